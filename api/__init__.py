@@ -1,0 +1,44 @@
+"""graphkiln compiles a tensor graph into fused native kernels, and runs it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphkiln.compiling import compile
+    from graphkiln.frontends import ops
+    from graphkiln.frontends.builder import Builder
+    from graphkiln.frontends.tensor import Tensor
+    from graphkiln.ir.errors import GraphkilnError
+    from graphkiln.ir.graph import Graph
+    from graphkiln.jitting import jit
+    from graphkiln.model import Model
+    from graphkiln.runtime.runner import Runner
+
+__all__ = ["Builder", "Graph", "GraphkilnError", "Model", "Runner", "Tensor", "compile", "jit", "ops"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Builder": "frontends.builder",
+    "Graph": "ir.graph",
+    "GraphkilnError": "ir.errors",
+    "Model": "model",
+    "Runner": "runtime.runner",
+    "Tensor": "frontends.tensor",
+    "compile": "compiling",
+    "jit": "jitting",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        value = import_module("graphkiln.frontends.ops")
+    elif name in _HOMES:
+        value = getattr(import_module(f"graphkiln.{_HOMES[name]}"), name)
+    else:
+        raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

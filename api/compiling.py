@@ -1,0 +1,78 @@
+"""`gk.compile`. This module is the whole of a warm start; building.py is imported only when the cache misses."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from graphkiln.backends.cpu.targets import host_target
+from graphkiln.fingerprint import fingerprint
+from graphkiln.ir.backend import Target
+from graphkiln.ir.digest import digest
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.log import phase
+from graphkiln.model import Model
+from graphkiln.runtime.cache import Cache
+from graphkiln.runtime.executable import Executable
+from graphkiln.runtime.store import load_program, save_program
+from graphkiln.runtime.threads import resolve_threads
+from graphkiln.sources import Outputs, open_source
+
+if TYPE_CHECKING:
+    import onnx
+
+    from graphkiln.ir.graph import Graph
+
+Progress = Callable[[int, int], None]  # Called with the kernels compiled so far, and their total.
+
+
+def compile(
+    source: "str | os.PathLike[str] | onnx.ModelProto | Graph",
+    device: str = "cpu",
+    threads: int | None = None,
+    *,
+    outputs: Sequence[str] | None = None,
+) -> Model:
+    """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
+
+    `source` is an `.onnx` or `.gkir` path, an `onnx.ModelProto` or a `Graph`. `threads` defaults to the usable cores.
+    `outputs` names the values to return, any in the model, in place of its own outputs.
+    """
+    return compile_for(target_of(device), source, threads, outputs)
+
+
+def target_of(device: str) -> Target:
+    if device != "cpu":
+        raise GraphkilnError(f"device {device!r} is not available; use 'cpu'")
+    return host_target()
+
+
+def compile_for(
+    target: Target,
+    source: object,
+    threads: int | None = None,
+    outputs: Outputs = None,
+    progress: Progress | None = None,
+) -> Model:
+    threads, cache = resolve_threads(threads), Cache()
+    if outputs is not None and (
+        isinstance(outputs, str) or not outputs or not all(isinstance(n, str) for n in outputs)
+    ):
+        raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
+
+    def key(content: str) -> str:
+        return digest(fingerprint(target), content, *(outputs or ()))
+
+    with phase("look up"):
+        opened = open_source(source)
+        program, compiled = load_program(cache, key(opened.digest), opened.digest_of), 0
+    if program is None:
+        from graphkiln.building import build_program, start_backend
+
+        backend = start_backend(target, cache)
+        with phase("import"):
+            imported = opened.load(outputs)
+        program, compiled = build_program(imported.graph, backend, cache, progress)
+        with phase("save"):
+            program = save_program(cache, key(imported.digest), program, imported.dependencies)
+    with phase("load"):
+        return Model(Executable(program, threads), compiled)

@@ -1,0 +1,115 @@
+"""The things that can be compiled. Each has a digest that is cheap to take, and a graph that is made only on a miss."""
+
+import codecs
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.ir.digest import digest, digest_array, digest_bytes, digest_file
+from graphkiln.ir.errors import GraphkilnError
+
+if TYPE_CHECKING:
+    from graphkiln.ir.graph import Graph
+
+Outputs = Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: "Graph"
+    digest: str  # Of what was really read: a file may have changed since it was first hashed.
+    dependencies: dict[str, str] = field(default_factory=dict)  # The digests of external data files.
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    digest: str
+    load: Callable[[Outputs], Imported]
+    folder: Path | None = None
+
+    def digest_of(self, dependency: str) -> str | None:
+        try:
+            return _digest_path(self.folder / dependency) if self.folder else None
+        except OSError:
+            return None
+
+
+def open_source(source: object) -> ModelSource:
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        with _reading(path):
+            return ModelSource(_digest_path(path), lambda outputs: _load_file(path, outputs), path.parent)
+
+    from graphkiln.ir.graph import Graph
+
+    if isinstance(source, Graph):
+        return _of_graph(source)
+    if type(source).__name__ == "ModelProto":
+        return _of_proto(source)
+    raise GraphkilnError(
+        f"cannot compile a {type(source).__name__}; pass an .onnx or .gkir path, an onnx.ModelProto or a gk.Graph"
+    )
+
+
+def _of_graph(graph: "Graph") -> ModelSource:
+    from graphkiln.ir.printer import to_text
+
+    key = digest(to_text(graph, digest_array))
+    return ModelSource(key, lambda outputs: Imported(_select(graph, outputs), key))
+
+
+def _of_proto(model: Any) -> ModelSource:
+    from graphkiln.frontends.onnx.files import digest_model
+    from graphkiln.frontends.onnx.importer import import_model
+
+    key = digest_model(model)
+    return ModelSource(key, lambda outputs: Imported(import_model(model, None, outputs), key))
+
+
+def _select(graph: "Graph", outputs: Outputs) -> "Graph":
+    return graph if outputs is None else graph.with_outputs(outputs)
+
+
+def _digest_path(path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
+        return digest_file(file)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """Names the file in whatever goes wrong."""
+    try:
+        yield
+    except OSError as error:
+        raise GraphkilnError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    except GraphkilnError as error:
+        raise GraphkilnError(f"{path}: {error}") from error.__cause__
+
+
+def _load_file(path: Path, outputs: Outputs) -> Imported:
+    with _reading(path):
+        data = path.read_bytes()
+        key = digest_bytes(data)
+        if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
+            from graphkiln.ir.parser import from_text
+
+            return Imported(_select(from_text(decode_text(data)), outputs), key)
+
+        from graphkiln.frontends.onnx.files import external_files, parse_model
+        from graphkiln.frontends.onnx.importer import import_model
+
+        model = parse_model(data)
+        del data
+        dependencies = {name: _digest_path(path.parent / name) for name in external_files(model, path.parent)}
+        return Imported(import_model(model, path.parent, outputs), key, dependencies)
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or UTF-16 as Windows shells write it."""
+    try:
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise GraphkilnError(f"byte {error.start} is not UTF-8 text") from None

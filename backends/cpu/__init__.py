@@ -1,0 +1,1 @@
+"""The CPU back end. Only its worker processes import Numba."""

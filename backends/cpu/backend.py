@@ -1,0 +1,48 @@
+"""The CPU's implementation of the Backend protocol."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.backends.cpu import schedules, workers
+from graphkiln.backends.cpu.emit.attention import lower_attention
+from graphkiln.backends.cpu.emit.loops import lower_loops
+from graphkiln.backends.cpu.emit.matmul import lower_matmul
+from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, Lowered, MatmulSchedule, Schedule, Source, Target
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
+    processes: int = 1
+
+    def schedule(self, kernel: Kernel) -> Schedule:
+        return schedules.choose(kernel, self.target)
+
+    def lower(self, kernel: Kernel, schedule: Schedule) -> Lowered:
+        match kernel, schedule:
+            case MapReduce() | Scan(), LoopSchedule():
+                return lower_loops(kernel, schedule)
+            case Matmul(), MatmulSchedule():
+                return lower_matmul(kernel, schedule)
+            case Attention(), AttentionSchedule():
+                return lower_attention(kernel, schedule)
+        raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
+
+    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+        """[k, n] becomes [panel, k, columns], so that the micro-kernel reads it front to back."""
+        assert isinstance(schedule, MatmulSchedule)
+        columns, (depth, width) = schedule.tile.columns, weight.shape
+        packed = np.zeros((-(-width // columns), depth, columns), weight.dtype)
+        for panel, start in zip(packed, range(0, width, columns), strict=True):
+            panel[:, : width - start] = weight[:, start : start + columns]
+        return packed
+
+    def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        return workers.build("object_code", sources, self.target, self.processes)
+
+    def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        return workers.build("assembly", sources, self.target, self.processes)

@@ -1,0 +1,152 @@
+"""Prints map-reduce and scan kernels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from graphkiln.backends.cpu.emit.function import Function, offset, variable
+from graphkiln.backends.cpu.emit.names import applied, literal, typed
+from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.ir import dims
+from graphkiln.ir.backend import LoopSchedule, Lowered
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, DType
+from graphkiln.ir.expr import Expr, Reduce, is_costly, walk
+from graphkiln.ir.kernel import MapReduce, Scan
+from graphkiln.ir.ops import Op, identity
+
+_MAX_FLOAT32_TERMS = 1024  # In one lane of a running sum. Longer sums are kept in float64.
+
+
+def lower_loops(kernel: MapReduce | Scan, schedule: LoopSchedule) -> Lowered:
+    return _Loops(kernel, schedule).lower()
+
+
+class _Loops:
+    def __init__(self, kernel: MapReduce | Scan, schedule: LoopSchedule) -> None:
+        self.kernel, self.schedule = kernel, schedule
+        self.function = Function(kernel)
+        self.values = Values(self.function)
+        self.row = kernel.row if isinstance(kernel, MapReduce) else (kernel.along,)
+        self.row_size = dims.product(axis.extent for axis in self.row)
+        self.along_row = schedule.vector in self.row
+        self.saved: dict[Expr, str] = {}  # Values that one pass over the row leaves in scratch for the next.
+
+    def lower(self) -> Lowered:
+        kernel = self.kernel
+        with self._task() as tasks:
+            if isinstance(kernel, Scan):
+                self._scan(kernel)
+            else:
+                self._map_reduce(kernel)
+        cost = sum(16 if is_costly(expr) else 4 for expr in walk(kernel.value))
+        work = dims.product(axis.extent for axis in kernel.axes) * self.row_size * cost
+        return self.function.finish(
+            "scan" if isinstance(kernel, Scan) else "reduce" if self.row else "map", tasks, work
+        )
+
+    @contextmanager
+    def _task(self) -> Iterator[Dim]:
+        """Opens the loops over one task's points, and yields the number of tasks.
+
+        If the lanes lie along a parallel axis, that is cut into chunks. A task is a run of points, or of chunks.
+        """
+        function, schedule, axes = self.function, self.schedule, list(self.kernel.axes)
+        vector = None if self.along_row else schedule.vector
+        unit_size, span = self.row_size, 0
+        if vector:
+            span = schedule.lanes if self.row else schedule.grain
+            unit_size *= dims.minimum(vector.extent, span)
+            axes[-1:] = [] if dims.at_most(vector.extent, span) else [Axis("chunk", dims.ceil_div(vector.extent, span))]
+        units = dims.product(axis.extent for axis in axes)
+        per_task = dims.maximum(schedule.grain // dims.maximum(unit_size, 1), 1)
+
+        with ExitStack() as loops:
+            unit = variable("task")
+            if axes and per_task != 1:
+                count = function.let("per_task", per_task)
+                name = axes[0].name if len(axes) == 1 else "unit"
+                unit = loops.enter_context(function.loop(name, unit * count, dims.minimum(unit * count + count, units)))
+            if len(axes) > 1 or per_task == 1:
+                function.split(unit, axes)
+            if vector:
+                start = 0 if dims.at_most(vector.extent, span) else variable("chunk") * span
+                if not self.row:
+                    self.values.hoist([self.kernel.value], [vector])
+                stop = dims.minimum(start + span, vector.extent)
+                loops.enter_context(self.values.loop(vector, start, stop, schedule.lanes))
+            yield dims.ceil_div(units, per_task)
+
+    @contextmanager
+    def _pass(self, roots: Sequence[Expr], later: Sequence[Expr] = ()) -> Iterator[None]:
+        """Opens the loops over the row. Costly values that `later` passes need again are saved for them."""
+        values = self.values
+        values.hoist(roots, self.row)
+        needed = walk(*roots, into=lambda expr: expr not in self.saved and not isinstance(expr, Reduce))
+        again = set(walk(*later, into=lambda expr: expr not in needed))
+        to_save = [expr for expr in needed if expr in again and expr not in self.saved and self._worth_saving(expr)]
+        lanes = self.schedule.lanes
+        places = {
+            expr: self.function.scratch(values.fresh("saved"), expr.dtype, self.row_size + lanes) for expr in to_save
+        }
+        with ExitStack() as loops:
+            for axis in self.row:
+                loops.enter_context(values.loop(axis, width=lanes if axis is self.schedule.vector else None))
+            for expr in needed:
+                if expr in self.saved:
+                    values.define(expr, f"load({self.saved[expr]}, {lanes})")
+            for expr, place in places.items():
+                self.saved[expr] = offset(place, dims.of(self.row[0]))
+                self.function.line(f"store({self.saved[expr]}, {values.named(expr)})")
+            yield
+
+    def _worth_saving(self, expr: Expr) -> bool:
+        if not self.along_row or len(self.row) > 1 or self.row[0] not in expr.axes:
+            return False
+        parts = walk(expr, into=lambda part: self.row[0] in part.axes and part not in self.saved)
+        return any(is_costly(part) and self.row[0] in part.axes and part not in self.saved for part in parts)
+
+    def _map_reduce(self, kernel: MapReduce) -> None:
+        stages = kernel.stages
+        passes = [[reduction.body for reduction in stage] for stage in stages] + [[kernel.value]] * kernel.stores_row
+        for number, stage in enumerate(stages):
+            self._stage(stage, later=[root for roots in passes[number + 1 :] for root in roots])
+        if kernel.stores_row:
+            with self._pass([kernel.value]):
+                self.values.store_result()
+        else:
+            self.values.store_result()
+
+    def _stage(self, reductions: Sequence[Reduce], later: Sequence[Expr]) -> None:
+        values = self.values
+        totals = {reduction: values.fresh("total") for reduction in reductions}
+        for reduction, total in totals.items():
+            across = self.along_row or values.varies(reduction)
+            self._start(total, reduction.combine, self._accumulator(reduction), across)
+        with self._pass([reduction.body for reduction in reductions], later):
+            for reduction, total in totals.items():
+                term = values.operand(reduction.body, bare=False)
+                term = term if self._accumulator(reduction) == reduction.dtype else f"f64({term})"
+                if self.along_row and values.lanes:
+                    term = values.lanes.only_valid(
+                        term, literal(identity(reduction.combine, reduction.dtype), reduction.dtype)
+                    )
+                self.function.line(f"{total} = {applied(reduction.combine, total, term)}")
+        for reduction, total in totals.items():
+            result = f"reduce_{reduction.combine.value}({total})" if self.along_row else total
+            values.define(reduction, result if self._accumulator(reduction) == reduction.dtype else f"f32({result})")
+
+    def _accumulator(self, reduction: Reduce) -> DType:
+        short = dims.at_most(self.row_size, _MAX_FLOAT32_TERMS * (self.schedule.lanes if self.along_row else 1))
+        return FLOAT64 if reduction.dtype == FLOAT32 and reduction.combine is Op.ADD and not short else reduction.dtype
+
+    def _start(self, total: str, combine: Op, dtype: DType, across_lanes: bool) -> None:
+        start = typed(identity(combine, dtype), dtype)
+        self.function.line(f"{total} = fill({start}, {self.schedule.lanes})" if across_lanes else f"{total} = {start}")
+
+    def _scan(self, kernel: Scan) -> None:
+        self._start("total", kernel.combine, kernel.value.dtype, across_lanes=self.values.lanes is not None)
+        with self._pass([kernel.value]):
+            self.function.line(
+                f"total = {applied(kernel.combine, 'total', self.values.operand(kernel.value, bare=False))}"
+            )
+            self.values.store(kernel.offset, "total", varies=True)

@@ -1,0 +1,179 @@
+"""Prints scalar expressions as operations on tiles."""
+
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, TYPE_NAMES, applied, literal, typed
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Product, walk
+from graphkiln.ir.kernel import expressions
+from graphkiln.ir.ops import Op
+
+_MAX_INLINE = 48  # Characters. A longer subexpression gets a variable.
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """An axis that is laid across tiles. Its variable is the position of lane 0."""
+
+    axis: Axis
+    width: int
+    left: Dim | None  # How many positions are left from lane 0 on, if that can be fewer than `width`.
+
+    @property
+    def count(self) -> str:
+        """The optional last argument of a load or a store."""
+        return "" if self.left is None else f", {self.left}"
+
+    def only_valid(self, value: str, otherwise: str) -> str:
+        return value if self.left is None else f"where(first({self.left}, {self.width}), {value}, {otherwise})"
+
+
+class Values:
+    """Knows which expressions already have a variable at this point of the function."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.lanes: Lanes | None = None
+        self._names: ChainMap[Expr, str] = ChainMap()
+        self._uses = Counter(operand for expr in expressions(function.kernel) for operand in expr.operands)
+        self._variables = 0
+
+    @contextmanager
+    def loop(self, axis: Axis, start: Dim = 0, stop: Dim | None = None, width: int | None = None) -> Iterator[None]:
+        """A loop over an axis. With a `width` it goes a tile at a time, and only the axis's own end may cut one short."""
+        outer, stop = self.lanes, axis.extent if stop is None else stop
+        self._names = self._names.new_child()
+        with self.function.loop(axis.name, start, stop, width or 1):
+            if width:
+                left = None if axis.extent % width == 0 else self.function.let("left", axis.extent - dims.of(axis))
+                self.lanes = Lanes(axis, width, left)
+            yield
+        self._names, self.lanes = self._names.parents, outer
+
+    def fresh(self, prefix: str) -> str:
+        self._variables += 1
+        return f"{prefix}{self._variables}"
+
+    def define(self, expr: Expr, text: str) -> str:
+        self._names[expr] = name = self.fresh("v")
+        self.function.line(f"{name} = {text}")
+        return name
+
+    def define_product(self, root: Expr, text: str) -> None:
+        """Says what the anchor's `Product` is, within `root`."""
+        for expr in walk(root):
+            if isinstance(expr, Product):
+                self.define(expr, text)
+
+    def named(self, expr: Expr) -> str:
+        text = self.text(expr)
+        return text if expr in self._names else self.define(expr, text)
+
+    def hoist(self, roots: Iterable[Expr], inner: Collection[Axis]) -> None:
+        """Computes now what will not change in the loops over `inner`. LLVM cannot: a store might alias any load."""
+        for expr in walk(*roots, into=lambda expr: expr not in self._names and not expr.axes.isdisjoint(inner)):
+            if expr.axes.isdisjoint(inner) and not isinstance(expr, Const):
+                self.named(expr)
+
+    def text(self, expr: Expr) -> str:
+        if expr in self._names:
+            return self._names[expr]
+        text = self._print(expr)
+        return self.define(expr, text) if self._uses[expr] > 1 and not isinstance(expr, Const) else text
+
+    def operand(self, expr: Expr, bare: bool = True) -> str:
+        """Text to put inside a larger expression. Unless that takes it `bare`, it is safe beside any operator."""
+        text = self.text(expr)
+        if len(text) > _MAX_INLINE:
+            return self.define(expr, text)
+        compound = isinstance(expr, Apply) and expr not in self._names and (expr.op in INFIX or expr.op in PREFIX)
+        return f"({text})" if compound and not bare else text
+
+    def store(self, at: Dim, value: str, varies: bool) -> None:
+        """Writes to the output. `varies` says whether `value` already differs from lane to lane."""
+        lanes = self.lanes
+        if lanes is None:
+            return self.function.line(f"store({offset('out', at)}, {value})")
+        value = value if varies else f"fill({value}, {lanes.width})"
+        if (split := dims.linear(at, lanes.axis)) and split[0] == 1:
+            return self.function.line(f"store({offset('out', at)}, {value}{lanes.count})")
+        return self.function.line(f"scatter(out, {self._positions(at)}, {value}{lanes.count})")
+
+    def store_result(self) -> None:
+        kernel = self.function.kernel
+        self.store(kernel.offset, self.operand(kernel.value), self.varies(kernel.value))
+
+    def varies(self, expr: Expr | None) -> bool:
+        return expr is not None and self.lanes is not None and self.lanes.axis in expr.axes
+
+    def _print(self, expr: Expr) -> str:
+        match expr:
+            case Const():
+                return typed(expr.value, expr.dtype)
+            case Index():
+                return self._positions(expr.dim) if self.varies(expr) else f"i64({expr.dim})"
+            case Load():
+                return self._load(expr)
+            case Checked():
+                index = self.operand(expr.index)
+                return (
+                    f"checked({index}, {expr.length}, status, {expr.check}{self._mask(expr.mask, self.varies(expr))})"
+                )
+            case Apply(op=Op.CAST):
+                return f"{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.args[0])})"
+            case Apply():
+                return self._apply(expr)
+        raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
+
+    def _apply(self, expr: Apply) -> str:
+        bare = expr.op not in INFIX and expr.op not in PREFIX
+        # A plain number takes the dtype of a tile beside it.
+        beside_tile = expr.op is not Op.WHERE and not all(isinstance(arg, Const) for arg in expr.args)
+        args = (
+            literal(arg.value, arg.dtype) if beside_tile and isinstance(arg, Const) else self.operand(arg, bare)
+            for arg in expr.args
+        )
+        return applied(expr.op, *args)
+
+    def _positions(self, dim: Dim) -> str:
+        """A formula's value in each lane."""
+        assert self.lanes
+        axis, width = self.lanes.axis, self.lanes.width
+        stride, _ = dims.linear(dim, axis) or (None, None)
+        if stride == 1:
+            return f"arange({dim}, {width})"
+        if stride == 0:
+            return f"fill(i64({dim}), {width})"
+        tile = Axis(self.fresh("at"), axis.extent)
+        self.function.line(f"{tile} = arange({axis}, {width})")
+        return f"({dims.substitute(dim, {axis: dims.of(tile)})})"
+
+    def _mask(self, mask: Expr | None, across_lanes: bool) -> str:
+        if not (across_lanes and self.lanes):
+            return f", {self.operand(mask)}" if mask else ""
+        if mask is None:
+            return self.lanes.count
+        tail = "" if self.lanes.left is None else f" & first({self.lanes.left}, {self.lanes.width})"
+        return f", {self.operand(mask, bare=not tail)}{tail}"
+
+    def _load(self, load: Load) -> str:
+        base, scattered = f"x{load.param}", self.varies(load.indirect)
+        indirect = self.operand(load.indirect, bare=False) if load.indirect else None
+        if indirect and not scattered:
+            base += f" + {indirect}"
+        mask = self._mask(load.mask, self.varies(load))
+        if not (self.lanes and self.varies(load)):
+            return f"load({offset(base, load.offset)}, 1{mask})"
+        split = dims.linear(load.offset, self.lanes.axis)
+        if scattered and split and split[0] == 0:
+            return f"gather({offset(base, load.offset)}, {indirect}{mask})"
+        if scattered or split is None:
+            return f"gather({base}, {self._positions(load.offset)}{f' + {indirect}' if scattered else ''}{mask})"
+        if split[0] == 1:
+            return f"load({offset(base, load.offset)}, {self.lanes.width}{mask})"
+        return f"load_strided({offset(base, load.offset)}, {split[0]}, {self.lanes.width}{mask})"

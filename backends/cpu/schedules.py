@@ -1,0 +1,65 @@
+"""The heuristics that choose a schedule for each kind of kernel."""
+
+from graphkiln.ir import dims
+from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Target, Tile
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import FLOAT32, DType
+from graphkiln.ir.expr import Load, is_costly, walk
+from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan
+
+_GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
+_PANEL_BYTES = 320 << 10  # A block of weights, and the next one being prefetched, stay in the second-level cache.
+
+
+def choose(kernel: Kernel, target: Target) -> Schedule:
+    match kernel:
+        case Matmul():
+            return _matmul(kernel, target)
+        case Attention():
+            return AttentionSchedule(_tile(target, kernel.v.dtype, vectors=2), block_queries=128, block_keys=256)
+    return _loops(kernel, target)
+
+
+def _tile(target: Target, dtype: DType, vectors: int) -> Tile:
+    """As many rows as leave registers for one row of `b` and a broadcast of `a`. Past 8, addressing them costs more."""
+    lanes = target.lanes(dtype)
+    return Tile(min((target.registers - vectors - 1) // vectors, 8), vectors * lanes, lanes)
+
+
+def _matmul(kernel: Matmul, target: Target) -> MatmulSchedule:
+    dtype, width = kernel.a.dtype, kernel.n.extent
+    tiles = [_tile(target, dtype, vectors) for vectors in ((3, 2, 1) if target.registers >= 32 else (2, 1))]
+    tile = tiles[0]
+    if isinstance(width, int):  # The widest tile that pads the columns by little more than the best does.
+        padded = [-(-width // tile.columns) * tile.columns for tile in tiles]
+        tile = next(tile for tile, total in zip(tiles, padded, strict=True) if total <= 1.1 * min(padded))
+    packed = kernel.params[kernel.b.param].packable
+    depth = _PANEL_BYTES // (tile.columns * dtype.itemsize) // 64 * 64 if packed else 256
+    return MatmulSchedule(tile, block_rows=tile.rows * (16 if packed else 32), block_depth=depth)
+
+
+def _loops(kernel: MapReduce | Scan, target: Target) -> LoopSchedule:
+    exprs = walk(kernel.value)
+    loads = [expr for expr in exprs if isinstance(expr, Load)]
+    candidates = [*kernel.row[-1:], *kernel.axes[-1:]] if isinstance(kernel, MapReduce) else [*kernel.axes[-1:]]
+    if isinstance(kernel, Scan) and _stride(kernel.offset, kernel.along) == 1:
+        candidates = []
+    if not candidates:
+        return LoopSchedule(None, 1, _GRAIN)
+
+    def strided_accesses(axis: Axis) -> int:
+        return sum(_stride(offset, axis) not in (0, 1) for offset in (kernel.offset, *(load.offset for load in loads)))
+
+    vector = min(candidates, key=strided_accesses)
+    varying = [expr for expr in exprs if vector in expr.axes]
+    lanes = min(target.lanes(dtype) for dtype in (FLOAT32, *(expr.dtype for expr in varying)))
+    if not strided_accesses(vector):  # Independent vectors hide latency, as long as they fit in the registers.
+        lanes *= 4 if isinstance(kernel, MapReduce) and kernel.row and not any(map(is_costly, varying)) else 2
+    while lanes > 1 and dims.at_most(vector.extent, lanes // 2):
+        lanes //= 2
+    return LoopSchedule(vector, lanes, _GRAIN)
+
+
+def _stride(offset: Dim, axis: Axis) -> Dim | None:
+    split = dims.linear(offset, axis)
+    return split[0] if split else None

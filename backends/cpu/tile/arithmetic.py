@@ -1,0 +1,127 @@
+"""Operations on tiles that are more than one instruction: conversions, safe integer division, and reductions."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from llvmlite import ir
+
+from graphkiln.backends.cpu.tile.vec import Vec, select, unify
+from graphkiln.ir.dtypes import FLOAT32, DType, extremes, kind
+
+UINT16, UINT32 = np.dtype("uint16"), np.dtype("uint32")
+
+
+def minimum(a: Vec, b: Vec) -> Vec:
+    return select((a < b) | (a != a), a, b)
+
+
+def maximum(a: Vec, b: Vec) -> Vec:
+    return select((a > b) | (a != a), a, b)
+
+
+def broadcast(a: Vec, b: Vec) -> Vec:
+    """Of lengths; see `dims.broadcast`."""
+    return select(a == 1, b, a)
+
+
+def variadic(function: Callable[[Vec, Vec], Vec]) -> Callable[..., Vec]:
+    return lambda *args: functools.reduce(function, args)
+
+
+def fold(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """Combines the lanes, as a tree."""
+    while (half := x.lanes // 2) >= 1:
+        x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
+    return x
+
+
+# Integer division never traps, not even in the zero-filled lanes past a tensor's end.
+
+
+def trunc_div(a: Vec, b: Vec) -> Vec:
+    a, b = unify(a, b)
+    if kind(a.dtype) == "u":
+        return select(b == 0, 0, a / select(b == 0, 1, b))
+    return select(b == -1, -a, select(b == 0, 0, a / select((b == 0) | (b == -1), 1, b)))
+
+
+def rem(a: Vec, b: Vec) -> Vec:
+    a, b = unify(a, b)
+    if kind(a.dtype) == "f":
+        return a.like(a.b.frem(a.value, b.value))
+    return select(b == 0, 0, a - trunc_div(a, b) * b)
+
+
+def floor_div(a: Vec, b: Vec) -> Vec:
+    a, b = unify(a, b)
+    quotient = trunc_div(a, b)
+    return select((b != 0) & (quotient * b != a) & ((a ^ b) < 0), quotient - 1, quotient)
+
+
+def floor_mod(a: Vec, b: Vec) -> Vec:
+    a, b = unify(a, b)
+    return select(b == 0, 0, a - floor_div(a, b) * b)
+
+
+def shift_left(a: Vec, count: Vec) -> Vec:
+    a, count = unify(a, count)
+    return select(_within_width(count), a << count, 0)
+
+
+def shift_right(a: Vec, count: Vec) -> Vec:
+    a, count = unify(a, count)
+    return select(_within_width(count), a >> count, select(a < 0, a.full(-1), 0))
+
+
+def _within_width(count: Vec) -> Vec:
+    return (count >= 0) & (count < 8 * count.dtype.itemsize)
+
+
+def cast(x: Vec, dtype: DType, native_half: bool) -> Vec:
+    """Storage types go through float32. Without `native_half`, LLVM would call helpers that a process may not have."""
+    if x.dtype == dtype:
+        return x.convert(dtype)
+    if kind(x.dtype) == "s":
+        x = _widen_bfloat(x) if x.dtype != "float16" else _widen_half(x, native_half)
+    if kind(dtype) == "s":
+        x = x.convert(FLOAT32)
+        return (_narrow_bfloat(x) if dtype != "float16" else _narrow_half(x, native_half)).bits_as(dtype)
+    if kind(x.dtype) == "f" and kind(dtype) in "iu":
+        low, high = extremes(dtype)
+        inside = select((x > low) & (x < high + 1), x, 0).convert(dtype)
+        return select(x <= low, low, select(x >= high + 1, high, inside))
+    return x.convert(dtype)
+
+
+def _widen_bfloat(x: Vec) -> Vec:
+    return (x.bits_as(UINT16).convert(UINT32) << 16).bits_as(FLOAT32)
+
+
+def _narrow_bfloat(x: Vec) -> Vec:
+    bits = x.bits_as(UINT32)
+    nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
+    return (select(x != x, bits | 0x400000, nearest_even) >> 16).convert(UINT16)
+
+
+def _widen_half(x: Vec, native: bool) -> Vec:
+    if native:
+        half = x.b.bitcast(x.value, ir.VectorType(ir.HalfType(), x.lanes))
+        return Vec(x.b, x.b.fpext(half, x.type_as(FLOAT32)), FLOAT32)
+    bits = x.bits_as(UINT16).convert(UINT32)
+    size = bits & 0x7FFF
+    normal = (size << 13) + select(size >= 0x7C00, size.full(224 << 23), 112 << 23)
+    subnormal = (size.convert(FLOAT32) * 2.0**-24).bits_as(UINT32)
+    return (select(size < 0x400, subnormal, normal) | ((bits & 0x8000) << 16)).bits_as(FLOAT32)
+
+
+def _narrow_half(x: Vec, native: bool) -> Vec:
+    if native:
+        half = x.b.fptrunc(x.value, ir.VectorType(ir.HalfType(), x.lanes))
+        return Vec(x.b, x.b.bitcast(half, x.type_as(UINT16)), UINT16)
+    size = abs(x)
+    bits = size.bits_as(UINT32)
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
+    subnormal = (size + 0.5).bits_as(UINT32) - 0x3F000000  # Beside 0.5, float32's last place is float16's least value.
+    result = select(x != x, 0x7E00, select(size >= 65520, 0x7C00, select(size < 2.0**-14, subnormal, normal)))
+    return (result | ((x.bits_as(UINT32) >> 16) & 0x8000)).convert(UINT16)

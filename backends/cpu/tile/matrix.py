@@ -1,0 +1,96 @@
+"""The micro-kernel that every anchor shares, and the transposition that feeds it.
+
+A matrix is a tuple: a pointer, the stride between rows and, if it may not be 1, the stride between columns.
+"""
+
+from llvmlite import ir
+
+from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
+from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Variable, Vec, call, fma, repeat, select
+from graphkiln.ir.dtypes import kind
+
+_CACHE_LINE = 64
+Rows = tuple[Pointer, Vec]
+
+
+def dot(
+    c: Rows,
+    a: tuple[Pointer, Vec, Vec],
+    b: Rows,
+    rows: Vec,
+    depth: Vec,
+    max_rows: int,
+    columns: int,
+    lanes: int,
+    add: Vec | None = None,
+    ahead: Rows | None = None,
+) -> None:
+    """`c[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns]`, on top of what `c` holds if `add` is true.
+
+    Meanwhile `depth` rows of `ahead` are prefetched. Each row count has its own loop, so a short tile wastes nothing.
+    """
+    builder = rows.b
+    done = builder.append_basic_block("done")
+    switch = builder.switch(rows.scalar, done)
+    for count in range(1, max_rows + 1):
+        switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
+        builder.position_at_end(block)
+        _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _dot(
+    c: Rows,
+    a: tuple[Pointer, Vec, Vec],
+    b: Rows,
+    depth: Vec,
+    rows: int,
+    columns: range,
+    add: Vec | None,
+    ahead: Rows | None,
+) -> None:
+    lanes = columns.step
+    places = {(row, column): c[0] + c[1] * row + column for row in range(rows) for column in columns}
+    sums = {place: Variable(zeros(c[0], lanes)) for place in places}
+    if add is not None:
+        with depth.b.if_then(add.scalar):
+            for place, pointer in places.items():
+                sums[place].set(load(pointer, lanes))
+    starts = [a[0] + a[1] * row for row in range(rows)]
+    lines = -(-columns.stop * c[0].dtype.itemsize // _CACHE_LINE)
+    spacing = [] if ahead is None else [ahead[0] + ahead[1] * line / lines for line in range(lines)]
+    with repeat(depth) as k:
+        along, panel = k * a[2], b[0] + k * b[1]
+        right = {column: load(panel + column, lanes) for column in columns}
+        for pointer in spacing:
+            _prefetch(pointer + k * ahead[1])  # type: ignore[index]
+        for row, start in enumerate(starts):
+            left = load(start + along, 1).splat(lanes)
+            for column in columns:
+                total = sums[row, column]
+                total.set(_multiply_add(left, right[column], total.get()))
+    for place, pointer in places.items():
+        store(pointer, sums[place].get())
+
+
+def _multiply_add(a: Vec, b: Vec, c: Vec) -> Vec:
+    return fma(a, b, c) if kind(a.dtype) == "f" else a * b + c
+
+
+def _prefetch(pointer: Pointer) -> None:
+    """Into the second-level cache. It cannot fault, so it may point anywhere."""
+    read, locality, data = I32(0), I32(2), I32(1)
+    call(pointer.b, "llvm.prefetch.p0", ir.VoidType(), pointer.to(I8), read, locality, data)
+
+
+def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int) -> None:
+    """Transposes a square of `lanes`. Only `rows` by `columns` of it is read; the rest of `target` gets junk."""
+    mask = first(columns, lanes)
+    tiles = [load(source[0] + source[1] * select(rows > row, row, rows - 1), lanes, mask) for row in range(lanes)]
+    half = lanes // 2
+    zips = [[start + lane + side * lanes for lane in range(half) for side in (0, 1)] for start in (0, half)]
+    for _ in range(lanes.bit_length() - 1):  # Each perfect shuffle moves one bit of the row number into the column's.
+        tiles = [tiles[row].shuffle(order, tiles[row + half]) for row in range(half) for order in zips]
+    for row, tile in enumerate(tiles):
+        store(target[0] + target[1] * row, tile)

@@ -1,0 +1,100 @@
+"""What the step walker needs beyond tiles: shared words, the clock, calls through an address, and the float mode."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Vec, call
+from graphkiln.ir.dtypes import INT64
+
+_VOID = ir.VoidType()
+
+
+def _word(b: Any, value: Any) -> Vec:
+    return Vec.of(b, value, INT64, weak=True)
+
+
+def _on_x86(b: Any) -> bool:
+    return bool(b.module.triple.startswith("x86_64"))
+
+
+def _assembly(b: Any, text: str, constraints: str = "", result: Any = _VOID, *args: Any) -> Any:
+    return b.asm(ir.FunctionType(result, [arg.type for arg in args]), text, constraints, args, side_effect=True)
+
+
+def _temporary(b: Any, pointee: Any) -> Any:
+    with b.goto_entry_block():
+        return b.alloca(pointee)
+
+
+def words(address: Vec) -> Pointer:
+    return Pointer(address.b, address.b.inttoptr(address.scalar, I64.as_pointer()), INT64)
+
+
+def address_of(pointer: Pointer) -> Vec:
+    return _word(pointer.b, pointer.b.ptrtoint(pointer.value, I64))
+
+
+def read(pointer: Pointer, at: Vec) -> Vec:
+    return _word(at.b, at.b.load_atomic((pointer + at).value, "acquire", align=8))
+
+
+def write(pointer: Pointer, at: Vec, value: Vec) -> None:
+    at.b.store_atomic(value.scalar, (pointer + at).value, "release", align=8)
+
+
+def fetch_add(pointer: Pointer, value: Vec) -> Vec:
+    return _word(value.b, value.b.atomic_rmw("add", pointer.value, value.scalar, "acq_rel"))
+
+
+def exchange(pointer: Pointer, value: Vec) -> Vec:
+    return _word(value.b, value.b.atomic_rmw("xchg", pointer.value, value.scalar, "acq_rel"))
+
+
+def compare_exchange(pointer: Pointer, expected: Vec, value: Vec) -> Vec:
+    """Returns the word that it found."""
+    b = value.b
+    return _word(b, b.extract_value(b.cmpxchg(pointer.value, expected.scalar, value.scalar, "acq_rel", "acquire"), 0))
+
+
+def invoke(entry: Vec, frame: Pointer, slots: Vec, task: Vec, scratch: Vec) -> None:
+    args = [address_of(frame).scalar, slots.scalar, task.scalar, scratch.scalar]
+    entry.b.call(entry.b.inttoptr(entry.scalar, ir.FunctionType(_VOID, [I64] * 4).as_pointer()), args)
+
+
+def nanoseconds(clock: Vec) -> Vec:
+    b = clock.b
+    time = Pointer(b, b.bitcast(_temporary(b, ir.ArrayType(I64, 2)), I64.as_pointer()), INT64)
+    call(b, "clock_gettime", I32, b.trunc(clock.scalar, I32), time.value)
+    return _word(b, b.load(time.value)) * 10**9 + _word(b, b.load((time + 1).value))
+
+
+def relax(yielding: Vec) -> None:
+    """One turn of a spin loop. `yielding` also offers the core to any thread that is waiting for one."""
+    b = yielding.b
+    _assembly(b, "pause" if _on_x86(b) else "yield")
+    with b.if_then(yielding.scalar):
+        call(b, "sched_yield", I32)
+
+
+def flush_denormals(anchor: Pointer) -> Vec:
+    """Makes this thread treat denormals as zero. Returns the mode to restore."""
+    b = anchor.b
+    if _on_x86(b):
+        register = _temporary(b, I32)
+        call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
+        mode = _word(b, b.zext(b.load(register), I64))
+    else:
+        mode = _word(b, _assembly(b, "mrs $0, fpcr", "=r", I64))
+    restore_mode(mode | (0x8040 if _on_x86(b) else 1 << 24))
+    return mode
+
+
+def restore_mode(mode: Vec) -> None:
+    b = mode.b
+    if _on_x86(b):
+        register = _temporary(b, I32)
+        b.store(b.trunc(mode.scalar, I32), register)
+        call(b, "llvm.x86.sse.ldmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
+    else:
+        _assembly(b, "msr fpcr, $0", "r", _VOID, mode.scalar)

@@ -1,0 +1,82 @@
+"""Every name and operator that a generated kernel may use."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from graphkiln.backends.cpu.emit.names import TYPE_NAMES
+from graphkiln.backends.cpu.tile import arithmetic, functions, matrix, memory, system
+from graphkiln.backends.cpu.tile.primitives import overload_operator, primitive
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec, memory_type, select
+from graphkiln.ir.dtypes import as_dtype
+
+_AS_ON_VEC = (
+    operator.add, operator.sub, operator.mul, operator.truediv, operator.and_, operator.or_, operator.xor,
+    operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge,
+)  # fmt: skip
+_OPERATORS: dict[Any, tuple[Callable[..., Any], int]] = {
+    **{function: (function, 2) for function in _AS_ON_VEC},
+    operator.neg: (operator.neg, 1),
+    operator.invert: (operator.invert, 1),
+    operator.floordiv: (arithmetic.floor_div, 2),
+    operator.mod: (arithmetic.floor_mod, 2),
+    operator.lshift: (arithmetic.shift_left, 2),
+    operator.rshift: (arithmetic.shift_right, 2),
+    operator.getitem: (system.read, 2),
+    operator.setitem: (system.write, 3),
+}
+for _operator, (_function, _arity) in _OPERATORS.items():
+    overload_operator(_operator, _function, _arity)
+
+
+def _fill(x: Vec, lanes: int) -> Vec:
+    return x.splat(lanes)
+
+
+_PRIMITIVES: dict[str, Callable[..., Any]] = {
+    "abs": Vec.__abs__,
+    "floor": lambda x: x.intrinsic("floor"),
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "round": lambda x: x.intrinsic("rint"),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "pow": lambda x, y: functions.library("pow", x, y),
+    **{name: getattr(functions, name) for name in functions.ULP_BOUNDS},
+    "trunc_div": arithmetic.trunc_div,
+    "rem": arithmetic.rem,
+    "min": arithmetic.variadic(arithmetic.minimum),
+    "max": arithmetic.variadic(arithmetic.maximum),
+    "broadcast": arithmetic.variadic(arithmetic.broadcast),
+    "where": select,
+    "fill": _fill,
+    "reduce_add": lambda x: arithmetic.fold(x, operator.add),
+    "reduce_mul": lambda x: arithmetic.fold(x, operator.mul),
+    "reduce_min": lambda x: arithmetic.fold(x, arithmetic.minimum),
+    "reduce_max": lambda x: arithmetic.fold(x, arithmetic.maximum),
+    **{
+        function.__name__: function
+        for function in (
+            memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
+            memory.checked, matrix.dot, matrix.transpose,
+        )
+    },
+}  # fmt: skip
+_COMMON = {"inf": math.inf, "nan": math.nan} | {name: primitive(function) for name, function in _PRIMITIVES.items()}
+
+
+def _converter(name: str, native_half: bool) -> Callable[..., Any]:
+    """`f32(x)` converts a tile, makes one of a number, or retypes a pointer."""
+
+    def convert(x: Vec | Pointer) -> Vec | Pointer:
+        dtype = as_dtype(name)
+        if isinstance(x, Pointer):
+            return Pointer(x.b, x.to(memory_type(dtype)), dtype)
+        return arithmetic.cast(x, dtype, native_half)
+
+    return primitive(convert)
+
+
+@cache
+def vocabulary(native_half: bool) -> dict[str, Any]:
+    return _COMMON | {short: _converter(name, native_half) for name, short in TYPE_NAMES.items()}

@@ -1,0 +1,103 @@
+"""The step walker: the native code that runs a plan's steps on several threads. ir/abi.py lays out its memory.
+
+The calling thread leads. It posts a step's tasks on a board, as one range for each lane, and works on its own range.
+A thread takes tasks from the front of its range, and then from the back of the others', so that neighbouring tasks stay
+on one core and nobody waits for a thread that is late. A step ends when its tasks are done, not when threads arrive.
+
+A step cannot end while one of its tasks is claimed. So a thread that reads the job only after claiming always reads the
+right one, however long it slept before.
+"""
+
+import time
+from typing import Any
+
+import numba
+
+from graphkiln.backends.cpu.tile import system
+from graphkiln.backends.cpu.tile.primitives import primitive
+from graphkiln.ir import abi
+
+words, address_of, invoke = map(primitive, (system.words, system.address_of, system.invoke))
+fetch_add, exchange, compare_exchange = map(primitive, (system.fetch_add, system.exchange, system.compare_exchange))
+nanoseconds, relax = map(primitive, (system.nanoseconds, system.relax))
+flush_denormals, restore_mode = map(primitive, (system.flush_denormals, system.restore_mode))
+
+CLOCK = time.CLOCK_MONOTONIC
+SLICE_NS = 50_000_000  # The leader returns to Python this often, so that signals are handled.
+SPIN_NS = 800_000  # A pool thread that finds no work for this long goes to sleep.
+POLITE_NS = 20_000  # A thread that has waited this long starts to yield its core.
+FOREVER = 2**63 - 1
+LOW = 2**32 - 1
+
+
+def work(board: Any, lane: int, deadline: int) -> None:
+    """Runs tasks until none is unclaimed, or the deadline has passed."""
+    lanes = board[abi.LANES]
+    finished = turn = 0
+    while turn < lanes:
+        cell = board + abi.RANGES + (lane + turn) % lanes * abi.LINE
+        span = cell[0]
+        first, end = span & LOW, span >> 32
+        if first >= end:
+            turn += 1
+        elif compare_exchange(cell, span, span + 1 if turn == 0 else span - LOW - 1) == span:
+            frame, step = words(board[abi.JOB_FRAME]), words(board[abi.JOB_STEP])
+            if frame[abi.STATUS] == 0:
+                scratch = frame[abi.SCRATCH] + lane * frame[abi.SCRATCH_STRIDE]
+                invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
+            finished += 1
+            if deadline != FOREVER and finished % 4 == 0 and nanoseconds(CLOCK) > deadline:
+                break
+    if finished:
+        fetch_add(board + abi.PENDING, -finished)
+
+
+inlined_work = numba.njit(inline="always")(work)
+
+
+def walk(frame: Any) -> int:
+    """Carries a run on from where it is. See `abi.DONE` for the result."""
+    mode = flush_denormals(frame)
+    deadline = nanoseconds(CLOCK) + SLICE_NS
+    result = abi.DONE
+    while frame[abi.STEP] < frame[abi.N_STEPS] and (frame[abi.STATUS] == 0 or frame[abi.POSTED]):
+        step = words(frame[abi.STEPS]) + frame[abi.STEP] * abi.STEP_WORDS
+        board = words(frame[abi.POOL_BOARD if step[abi.SHARED] else abi.OWN_BOARD])
+        if not frame[abi.POSTED]:
+            frame[abi.POSTED] = 1
+            tasks, lanes = step[abi.TASKS], board[abi.LANES]
+            board[abi.JOB_FRAME], board[abi.JOB_STEP], board[abi.PENDING] = address_of(frame), address_of(step), tasks
+            for lane in range(lanes):
+                first, end = -(-lane * tasks // lanes), -(-(lane + 1) * tasks // lanes)
+                board[abi.RANGES + lane * abi.LINE] = end << 32 | first
+        if board[abi.ASLEEP]:
+            result = exchange(board + abi.ASLEEP, 0)
+            break
+        inlined_work(board, 0, deadline)
+        now = since = nanoseconds(CLOCK)
+        while board[abi.PENDING] and now <= deadline:
+            relax(now - since > POLITE_NS)
+            now = nanoseconds(CLOCK)
+        if now > deadline:
+            result = abi.PAUSED
+            break
+        frame[abi.STEP] += 1
+        frame[abi.POSTED] = 0
+    restore_mode(mode)
+    return result
+
+
+def serve(board: Any, lane: int) -> int:
+    """Helps with whatever is posted. Returns, counted as asleep, when nothing has been for a while."""
+    mode = flush_denormals(board)
+    now = since = nanoseconds(CLOCK)
+    while now - since < SPIN_NS:
+        span = board[abi.RANGES + lane * abi.LINE]
+        if span & LOW < span >> 32:
+            inlined_work(board, lane, FOREVER)
+            since = nanoseconds(CLOCK)
+        relax(now - since > POLITE_NS)
+        now = nanoseconds(CLOCK)
+    fetch_add(board + abi.ASLEEP, 1)
+    restore_mode(mode)
+    return 0

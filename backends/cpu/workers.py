@@ -1,0 +1,124 @@
+"""The pool of compile processes.
+
+Numba holds one global lock and is slow to import, so it runs in other processes, which also uses every core. They are
+plain subprocesses: `multiprocessing` would need a `__main__` guard in the user's script.
+"""
+
+import atexit
+import contextlib
+import os
+import pickle
+import selectors
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import IO, Literal, cast
+
+from graphkiln.ir.backend import Source, Target
+from graphkiln.ir.errors import GraphkilnError
+
+Product = Literal["object_code", "assembly"]
+
+_IDLE_SECONDS = 20  # Each process holds about 150 MB, so it does not stay long.
+_MAX_JOBS = 300  # Numba's type tables only grow.
+_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from graphkiln.backends.cpu.worker import main; main()"
+
+
+class _Worker:
+    def __init__(self) -> None:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+        environment["OPENBLAS_NUM_THREADS"] = "1"
+        command = [sys.executable, "-P", "-c", _MAIN, *map(str, sys.path)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        self.requests, self.replies = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
+        self.jobs = 0
+
+    def send(self, product: Product, source: Source, target: Target) -> None:
+        self.jobs += 1
+        with contextlib.suppress(BrokenPipeError):  # `receive` reports it.
+            pickle.dump((product, source, target), self.requests)
+            self.requests.flush()
+
+    def receive(self, source: Source) -> bytes:
+        try:
+            reply = pickle.load(self.replies)
+        except (EOFError, pickle.UnpicklingError):
+            reply = f"the compile process ended with status {self.process.wait()}"
+        if isinstance(reply, bytes):
+            return reply
+        raise GraphkilnError(f"kernel {source.name} did not compile:\n{source.text}\n{reply}")
+
+    def stop(self) -> None:
+        self.process.kill()
+        with contextlib.suppress(BrokenPipeError), self.process:  # Closes the pipes, and waits.
+            pass
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.idle: list[_Worker] = []
+        self.timer: threading.Timer | None = None
+
+    def take(self, count: int) -> list[_Worker]:
+        with self.lock:
+            taken, self.idle = self.idle[:count], self.idle[count:]
+        taken = [worker for worker in taken if worker.process.poll() is None]
+        return taken + [_Worker() for _ in range(count - len(taken))]
+
+    def give_back(self, workers: Sequence[_Worker]) -> None:
+        for worker in workers:
+            if worker.jobs >= _MAX_JOBS:
+                worker.stop()
+        with self.lock:
+            self.idle += [worker for worker in workers if worker.jobs < _MAX_JOBS]
+            if self.timer:
+                self.timer.cancel()
+            self.timer = threading.Timer(_IDLE_SECONDS, self.stop_idle)
+            self.timer.daemon = True
+            self.timer.start()
+
+    def stop_idle(self) -> None:
+        with self.lock:
+            stopping, self.idle = self.idle, []
+        for worker in stopping:
+            worker.stop()
+
+
+_pool = _Pool()
+atexit.register(_pool.stop_idle)
+os.register_at_fork(after_in_child=_pool.reset)
+
+
+def warm_up(processes: int) -> None:
+    """Starts processes now, so that they have imported Numba by the time there is something to compile."""
+    _pool.give_back(_pool.take(processes))
+
+
+def build(
+    product: Product, sources: Sequence[Source], target: Target, processes: int
+) -> Iterator[tuple[Source, bytes]]:
+    waiting = deque(sorted(sources, key=lambda source: -len(source.text)))
+    free = _pool.take(min(processes, len(waiting)))
+    busy: dict[_Worker, Source] = {}
+    try:
+        with selectors.DefaultSelector() as selector:
+            while waiting or busy:
+                while waiting and free:
+                    busy[worker := free.pop()] = waiting.popleft()
+                    selector.register(worker.replies, selectors.EVENT_READ, worker)
+                    worker.send(product, busy[worker], target)
+                for key, _ in selector.select():
+                    selector.unregister(key.fileobj)
+                    binary = key.data.receive(busy[key.data])
+                    free.append(key.data)
+                    yield busy.pop(key.data), binary
+    finally:
+        for worker in busy:
+            worker.stop()
+        _pool.give_back(free)

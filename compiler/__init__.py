@@ -1,0 +1,1 @@
+"""The passes from a Graph to a Plan. pipeline.py orders them."""

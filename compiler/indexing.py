@@ -1,0 +1,123 @@
+"""Index arithmetic: which elements of its operands a node reads for one element of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim, Shape
+from graphkiln.ir.graph import Node
+from graphkiln.ir.ops import POINTWISE, Op
+
+Index = tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A position in a tensor. It exists only where no condition is negative: elsewhere it must not be read."""
+
+    index: Index
+    conditions: tuple[Dim, ...] = ()
+
+    @property
+    def axes(self) -> set[Axis]:
+        return {v for dim in (*self.index, *self.conditions) for v in dims.variables(dim) if isinstance(v, Axis)}
+
+
+def new_axes(prefix: str, shape: Shape) -> tuple[Axis, ...]:
+    return tuple(Axis(f"{prefix}{number}", length) for number, length in enumerate(shape))
+
+
+def index_of(axes: Sequence[Axis]) -> Index:
+    return tuple(0 if axis.extent == 1 else dims.of(axis) for axis in axes)
+
+
+def flatten(index: Index, shape: Shape) -> Dim:
+    offset: Dim = 0
+    for position, length in zip(index, shape, strict=True):
+        offset = offset * length + position
+    return dims.recombine(offset)
+
+
+def unflatten(offset: Dim, shape: Shape) -> Index:
+    index: list[Dim] = [0] * len(shape)
+    long = [axis for axis, length in enumerate(shape) if length != 1]
+    for axis in reversed(long):
+        index[axis], offset = (offset, 0) if axis == long[0] else (offset % shape[axis], offset // shape[axis])
+    return tuple(index)
+
+
+def unbroadcast(index: Index, shape: Shape, operand: Shape) -> Index:
+    """The position in an operand that was stretched to `shape`."""
+    skipped = len(shape) - len(operand)
+    return tuple(map(_unstretch, index[skipped:], shape[skipped:], operand))
+
+
+def _unstretch(position: Dim, length: Dim, own: Dim) -> Dim:
+    if own == 1:
+        return 0
+    if dims.ones_together(own, length):
+        return position
+    return position * dims.minimum(dims.maximum(own - 1, 0), 1)  # A stride of 0 or 1, settled at run time.
+
+
+def through_view(view: Node, index: Index) -> Index:
+    (source,) = view.args
+    match view.op:
+        case Op.RESHAPE:
+            return unflatten(flatten(index, view.shape), source.shape)
+        case Op.PERMUTE:
+            return tuple(index[view.attrs["axes"].index(axis)] for axis in range(len(index)))
+        case Op.BROADCAST:
+            return unbroadcast(index, view.shape, source.shape)
+    slices = zip(view.attrs["starts"], view.attrs["steps"], index, strict=True)
+    return tuple(start + step * position for start, step, position in slices)
+
+
+def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, Site]]:
+    """The operands that can be computed on the spot, with their sites. A reduction runs over the axes of `row`.
+
+    That leaves out the data of a gather, which must be in memory, and the parts of a concat that `site` cannot be in.
+    """
+    index, conditions = site.index, site.conditions
+    if node.op in POINTWISE:
+        return [(arg, Site(unbroadcast(index, node.shape, arg.shape), conditions)) for arg in node.args]
+    match node.op:
+        case Op.IOTA | Op.DIM:
+            return []
+        case Op.CONCAT:
+            return _parts(node, site)
+        case Op.GATHER:
+            picked = picked_axes(node)
+            return [
+                (a, Site(unbroadcast(index[picked], node.shape[picked], a.shape), conditions)) for a in node.args[1:]
+            ]
+        case Op.REDUCE:
+            (source,), positions = node.args, iter(index_of(row))
+            folded = [axis in node.attrs["axes"] and length != 1 for axis, length in enumerate(source.shape)]
+            return [(source, Site(tuple(next(positions) if f else i for f, i in zip(folded, index, strict=True))))]
+        case Op.SCAN:
+            return [(node.args[0], site)]
+    return [(node.args[0], Site(through_view(node, index), conditions))]
+
+
+def picked_axes(gather: Node) -> slice:
+    """The axes of a gather's result that come from its indices."""
+    data, *indices = gather.args
+    return slice(gather.attrs["axis"], gather.attrs["axis"] + len(gather.shape) - len(data.shape) + len(indices))
+
+
+def folded_lengths(reduction: Node) -> Shape:
+    return tuple(length for axis in reduction.attrs["axes"] if (length := reduction.args[0].shape[axis]) != 1)
+
+
+def _parts(concat: Node, site: Site) -> list[tuple[Node, Site]]:
+    axis = concat.attrs["axis"]
+    position, parts = site.index[axis], []
+    for number, part in enumerate(concat.args):
+        # The site is inside the concat, so the two ends need no test.
+        limits = [position] * (number > 0) + [part.shape[axis] - 1 - position] * (number < len(concat.args) - 1)
+        if part.shape[axis] != 0 and not any(dims.at_most(limit, -1) for limit in limits):
+            conditions = (*site.conditions, *(limit for limit in limits if not dims.at_most(0, limit)))
+            parts.append((part, Site((*site.index[:axis], position, *site.index[axis + 1 :]), conditions)))
+        position -= part.shape[axis]
+    return parts

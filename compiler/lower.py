@@ -1,0 +1,164 @@
+"""Turns a group of nodes into a Kernel."""
+
+import functools
+from dataclasses import dataclass
+
+from graphkiln.compiler.axes import normalise
+from graphkiln.compiler.groups import Fused, Group
+from graphkiln.compiler.indexing import Index as Position
+from graphkiln.compiler.indexing import Site, flatten, index_of, picked_axes, reads, unbroadcast
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim, Shape
+from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
+from graphkiln.ir.graph import Node
+from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Param, Scan
+from graphkiln.ir.ops import POINTWISE, Op
+from graphkiln.ir.plan import Check
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel, and what one group passes to it."""
+
+    group: Group
+    kernel: Kernel
+    args: tuple[Node, ...]  # One for each of the kernel's params.
+    lengths: Shape  # One for each of the kernel's symbols.
+    checks: tuple[Check, ...]
+
+
+def lower(fused: Fused) -> list[Call]:
+    return [_Lowering(fused, group).call() for group in fused.groups]
+
+
+class _Lowering:
+    def __init__(self, fused: Fused, group: Group) -> None:
+        self.operands, self.group = fused.operands, group
+        self.params: dict[tuple[Node, bool], int] = {}
+        self.checks: dict[Check, int] = {}
+        self.values: dict[tuple[Node, Site], Expr] = {}
+
+    def call(self) -> Call:
+        group = self.group
+        kernel, lengths = normalise(
+            self._attention() if group.attention else self._matmul() if group.matmul else self._loops()
+        )
+        return Call(group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
+
+    # Kernels
+
+    def _common(self, axes: tuple[Axis, ...], value: Expr) -> tuple[tuple[Param, ...], tuple[Axis, ...], Dim, Expr]:
+        params = tuple(Param(node.dtype, packable) for node, packable in self.params)
+        return params, axes, flatten(self.group.site.index, self.group.root.shape), value
+
+    def _loops(self) -> MapReduce | Scan:
+        group, root = self.group, self.group.root
+        if root.op is Op.SCAN:
+            along = group.axes[root.attrs["axis"]]
+            axes = tuple(axis for axis in group.axes if axis is not along)
+            return Scan(*self._common(axes, self.value(root.args[0], group.site)), along, root.attrs["combine"])
+        value = self.value(root, group.site)
+        row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
+        return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)
+
+    def _matmul(self) -> Matmul:
+        *batch, m, n = self.group.axes
+        k, a, b = self._factors(m, n, may_pack=True)
+        return Matmul(*self._common(tuple(batch), self.value(self.group.root, self.group.site)), m, n, k, a, b)
+
+    def _attention(self) -> Attention:
+        node, key = self.group.attention, self.group.key
+        assert node and key
+        *batch, query, channel = self.group.axes
+        index = self.group.placed[node]
+        depth, q, k = self._factors(query, key, may_pack=False) if self.group.matmul else (Axis("k", 0), None, None)
+        v = self._operand(node, 1, index[:-2], (key, channel))
+        score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
+        common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
+        return Attention(*common, query, key, depth, channel, q, k, v, score, node.attrs["zero_rows"])
+
+    def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:
+        node = self.group.matmul
+        assert node
+        k, batch, weight = Axis("k", node.args[0].shape[-1]), self.group.placed[node][:-2], node.args[1]
+        packable = may_pack and weight.op is Op.CONSTANT and len(weight.shape) == 2
+        return k, self._operand(node, 0, batch, (m, k)), self._operand(node, 1, batch, (k, n), packable)
+
+    def _operand(
+        self, anchor: Node, position: int, batch: Position, matrix: tuple[Axis, Axis], packable: bool = False
+    ) -> Load:
+        operand = self.operands[anchor, position]
+        index = (*unbroadcast(batch, anchor.shape[:-2], anchor.args[position].shape[:-2]), *index_of(matrix))
+        return Load(operand.base.dtype, self._param(operand.base, packable), operand.at(index), None, None)
+
+    def _param(self, node: Node, packable: bool = False) -> int:
+        return self.params.setdefault((node, packable), len(self.params))
+
+    # Expressions. The recursion is no deeper than a group is large.
+
+    def value(self, node: Node, site: Site) -> Expr:
+        if node in self.group.placed:
+            site = Site(self.group.placed[node])
+        if (node, site) not in self.values:
+            self.values[node, site] = (
+                self._compute(node, site) if node in self.group.members else self._fetch(node, site)
+            )
+        return self.values[node, site]
+
+    def _fetch(self, node: Node, site: Site) -> Expr:
+        if node.size == 0:
+            return const(0, node.dtype)
+        if node.op is Op.CONSTANT and node.size == 1:
+            return const(node.attrs["value"], node.dtype)
+        return Load(node.dtype, self._param(node), flatten(site.index, node.shape), None, _holds(site.conditions))
+
+    def _compute(self, node: Node, site: Site) -> Expr:
+        group = self.group
+        if node is group.attention or node is group.matmul:
+            last = group.key if node is group.matmul and group.key else group.axes[-1]
+            return Product(node.dtype, (*group.axes[:-1], last))
+        operands = reads(node, site, group.row)
+        args = [self.value(*operand) for operand in operands]
+        if node.op in POINTWISE:
+            return Apply(node.dtype, node.op, tuple(args))
+        match node.op:
+            case Op.IOTA:
+                return Index(INT64, site.index[0])
+            case Op.DIM:
+                return Index(INT64, node.attrs["size"])
+            case Op.REDUCE:
+                return Reduce(node.dtype, node.attrs["combine"], args[0], group.row) if group.row else args[0]
+            case Op.GATHER:
+                return self._gather(node, site, args)
+            case Op.CONCAT:
+                result = args[-1] if args else const(0, node.dtype)
+                for (_, part), value in reversed(list(zip(operands[:-1], args, strict=False))):
+                    inside = _holds(part.conditions[len(site.conditions) :])
+                    result = Apply(node.dtype, Op.WHERE, (inside, value, result)) if inside else value
+                return result
+        return args[0]
+
+    def _gather(self, node: Node, site: Site, indices: list[Expr]) -> Expr:
+        operand, picked, mask = self.operands[node, 0], picked_axes(node), _holds(site.conditions)
+        axes = operand.axes[picked.start : picked.start + len(indices)]
+        before, after = site.index[: picked.start], site.index[picked.stop :]
+        offset = operand.at((*before, *index_of(axes), *after))
+        steps, valid = [], []
+        for axis, index in zip(axes, indices, strict=True):
+            check = self.checks.setdefault(Check(node.label, axis.extent), len(self.checks))
+            position = Checked(INT64, index, axis.extent, check, mask)
+            stride, offset = dims.linear(offset, axis) or (0, offset)
+            steps.append(position if stride == 1 else Apply(INT64, Op.MUL, (position, Index(INT64, stride))))
+            valid.append(Apply(BOOL, Op.LE, (const(0, INT64), position)))
+        readable = _fold(Op.AND, [*valid, mask] if mask else valid)
+        return Load(node.dtype, self._param(operand.base), offset, _fold(Op.ADD, steps), readable)
+
+
+def _fold(op: Op, terms: list[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Apply(a.dtype, op, (a, b)), terms)
+
+
+def _holds(conditions: tuple[Dim, ...]) -> Expr | None:
+    tests: list[Expr] = [Apply(BOOL, Op.LE, (const(0, INT64), Index(INT64, dim))) for dim in conditions]
+    return _fold(Op.AND, tests) if tests else None

@@ -1,0 +1,52 @@
+"""The memory plan: which arena buffer lies above which. That order is right for every shape."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.plan import Place, Plan, Slot, align
+
+_TYPICAL_LENGTH = 64  # Stands in for every symbol while the order is chosen.
+
+
+def plan_memory(plan: Plan) -> Plan:
+    """Largest first, each buffer takes the lowest gap among those that are live with it."""
+    lives = _lifetimes(plan)
+    rivals = _overlaps(lives)
+    sizes = Sizes(defaultdict(lambda: _TYPICAL_LENGTH))
+    nbytes = {number: align(max(sizes(plan.buffers[number].nbytes), 1)) for number in lives}
+    starts: dict[int, int] = {}
+    for number in sorted(lives, key=lambda number: -nbytes[number]):
+        start = 0
+        for other in sorted((other for other in rivals[number] if other in starts), key=starts.__getitem__):
+            if starts[other] >= start + nbytes[number]:
+                break
+            start = max(start, starts[other] + nbytes[other])
+        starts[number] = start
+    slots = (
+        Slot(number, *lives[number], below=tuple(other for other in rivals[number] if starts[other] < starts[number]))
+        for number in sorted(starts, key=starts.__getitem__)
+    )
+    return replace(plan, slots=tuple(slots))
+
+
+def _lifetimes(plan: Plan) -> dict[int, tuple[int, int]]:
+    """The first and last step that touches each arena buffer, in order of the first."""
+    lives: dict[int, tuple[int, int]] = {}
+    for step, launch in enumerate(plan.steps):
+        for number in launch.buffers:
+            if plan.buffers[number].place is Place.ARENA:
+                lives[number] = lives.get(number, (step, step))[0], step
+    return lives
+
+
+def _overlaps(lives: dict[int, tuple[int, int]]) -> dict[int, list[int]]:
+    rivals: dict[int, list[int]] = {}
+    live: list[int] = []
+    for number, (first, _) in lives.items():
+        live = [other for other in live if lives[other][1] >= first]
+        rivals[number] = live.copy()
+        for other in live:
+            rivals[other].append(number)
+        live.append(number)
+    return rivals

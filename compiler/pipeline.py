@@ -1,0 +1,37 @@
+"""The order of the passes."""
+
+from dataclasses import replace
+
+from graphkiln.compiler.attention import find_attention
+from graphkiln.compiler.cse import merge_duplicates
+from graphkiln.compiler.fold import fold_constants
+from graphkiln.compiler.fuse import fuse
+from graphkiln.compiler.lower import lower
+from graphkiln.compiler.memory import plan_memory
+from graphkiln.compiler.reshape_work import reshape_work
+from graphkiln.compiler.schedule import Scheduled, schedule
+from graphkiln.compiler.simplify import simplify
+from graphkiln.ir.backend import Backend
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.log import phase
+
+GRAPH_PASSES = (fold_constants, simplify, merge_duplicates, find_attention, reshape_work, simplify, merge_duplicates)
+
+
+def optimize(graph: Graph) -> Graph:
+    for graph_pass in GRAPH_PASSES:
+        with phase(graph_pass.__name__):
+            graph = graph_pass(graph)
+    return graph
+
+
+def make_plan(graph: Graph, backend: Backend) -> Scheduled:
+    optimized = optimize(graph)
+    with phase("fuse"):
+        fused = fuse(optimized)
+    with phase("lower"):
+        calls = lower(fused)
+    with phase("schedule"):
+        scheduled = schedule(graph, fused, calls, backend)
+    with phase("plan_memory"):
+        return replace(scheduled, plan=plan_memory(scheduled.plan))

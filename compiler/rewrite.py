@@ -1,0 +1,65 @@
+"""The engine of the graph passes: one sweep, operands first. What no result needs falls away, so this is DCE too."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+from graphkiln.ir.dims import Shape
+from graphkiln.ir.dtypes import Scalar
+from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.ops import Op
+
+Rule = Callable[[Node], Node | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Offers each node, on its rewritten operands, to `rule`. A replacement must have the same dtype and shape."""
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        args = tuple(new[arg] for arg in node.args)
+        current = node if args == node.args else replace(node, args=args)
+        new[node] = result = rule(current) or current
+        assert (result.dtype, result.shape) == (node.dtype, node.shape), f"{rule} turned {node} into {result}"
+    return Graph(
+        graph.name,
+        graph.inputs,
+        {name: new[node] for name, node in graph.outputs.items()},
+        {state: new[value] for state, value in graph.updates.items()},
+        {name: new[node] for name, node in graph.names.items() if node in new},
+        graph.guards,
+    )
+
+
+class Rules:
+    """A table of rules by op. As a rule itself, it applies them to a node until none matches."""
+
+    def __init__(self) -> None:
+        self._by_op: dict[Op, list[Rule]] = defaultdict(list)
+
+    def on(self, *ops: Op) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            for op in ops:
+                self._by_op[op].append(rule)
+            return rule
+
+        return register
+
+    def __call__(self, node: Node) -> Node:
+        while better := next(filter(None, (rule(node) for rule in self._by_op[node.op])), None):
+            node = better
+        return node
+
+
+def scalar(node: Node) -> Scalar | None:
+    """The value of a constant with one element."""
+    return node.attrs["value"].item() if node.op is Op.CONSTANT and node.size == 1 else None
+
+
+def reshaped(x: Node, shape: Shape, origin: str) -> Node:
+    if x.op is Op.RESHAPE:
+        (x,) = x.args
+    return x if x.shape == shape else make(Op.RESHAPE, x, shape=shape, origin=origin)
+
+
+def stretched(x: Node, like: Node) -> Node:
+    return x if x.shape == like.shape else make(Op.BROADCAST, x, shape=like.shape, origin=like.origin)

@@ -1,0 +1,123 @@
+"""The graph builder. Every front end makes its nodes through it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from graphkiln.frontends.tensor import Operand, Tensor, as_dim
+from graphkiln.ir.dims import Dim, Poly
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, Array, DType, as_dtype, compute_type, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.ops import Op
+from graphkiln.ir.syntax import parse_dim
+from graphkiln.ir.verify import verify_interface
+
+
+class Builder:
+    """Declares a graph's inputs, weights and state. Operators on the tensors it returns, and `gk.ops`, do the rest."""
+
+    def __init__(self, name: str = "graph") -> None:
+        self._name = name
+        self._origin = ""
+        self._inputs: list[Node] = []
+        self._updates: dict[Node, Node] = {}
+        self._names: dict[str, Node] = {}
+
+    def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
+        """A string in `shape` is a length that is known only at run time: a name, or a formula such as "2 * n"."""
+        lengths = tuple(parse_dim(dim) if isinstance(dim, str) else as_dim(dim) for dim in shape)
+        tensor = self._make(Op.INPUT, name=name, dtype=as_dtype(dtype), shape=lengths)
+        self._inputs.append(tensor._node)
+        return tensor
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """A weight. The graph keeps its own copy."""
+        return self._adopt(_copy(value, dtype))
+
+    def state(self, name: str, initial: ArrayLike) -> Tensor:
+        """A tensor that lasts between runs. It reads as `initial` until a run replaces it through `update`."""
+        return self._make(Op.STATE, name=name, value=_copy(initial, None))
+
+    def update(self, state: Tensor, value: Tensor) -> None:
+        """Makes `value` the state's value in the next run."""
+        self._updates[self._node(state)] = self._node(value)
+
+    def arange(self, size: Dim) -> Tensor:
+        """0, 1, ..., `size - 1`, as int64."""
+        return self._make(Op.IOTA, size=as_dim(size))
+
+    def name(self, name: str, tensor: Tensor) -> Tensor:
+        """Names a value, so that `compile(graph, outputs=[name])` can ask for it."""
+        self._names[name] = self._node(tensor)
+        return tensor
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Errors and dumps call the nodes that are made in this block `name`."""
+        outer, self._origin = self._origin, name
+        try:
+            yield
+        finally:
+            self._origin = outer
+
+    def build(self, outputs: Mapping[str, Tensor]) -> Graph:
+        if not isinstance(outputs, Mapping):
+            raise GraphkilnError('build takes a dict that names the outputs, such as {"y": y}')
+        nodes = {name: self._node(tensor) for name, tensor in outputs.items()}
+        graph = Graph(self._name, tuple(self._inputs), nodes, dict(self._updates), dict(self._names))
+        verify_interface(graph)
+        return graph
+
+    # The rest serves Tensor, ops and the other front ends.
+
+    def _node(self, tensor: Tensor) -> Node:
+        if not isinstance(tensor, Tensor) or tensor._builder is not self:
+            raise GraphkilnError(f"{tensor!r:.60} is not a tensor of this builder")
+        return tensor._node
+
+    def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
+        return Tensor(self, make(op, *map(self._node, args), origin=self._origin, **attrs))
+
+    def _adopt(self, array: Array) -> Tensor:
+        """A constant from an array that nobody else will write."""
+        return self._make(Op.CONSTANT, value=array)
+
+    def _lift(self, operands: Sequence[Operand]) -> list[Tensor]:
+        """Arrays become constants. Python numbers and lengths take the dtype of the tensors beside them."""
+        typed = (as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.ndarray | np.generic))
+        floats = any(isinstance(x, float) for x in operands)
+        plain = FLOAT32 if floats else BOOL if all(isinstance(x, bool) for x in operands) else INT64
+        dtype = next(typed, plain)
+        return [x if isinstance(x, Tensor) else self._literal(x, dtype) for x in operands]
+
+    def _literal(self, value: Any, dtype: DType) -> Tensor:
+        if isinstance(value, Poly):
+            return self._make(Op.DIM, size=value).astype(dtype)
+        if isinstance(value, np.ndarray | np.generic):
+            return self.constant(value)
+        if isinstance(value, float) and kind(dtype) not in "fs":
+            raise GraphkilnError(f"{value} is a float, but the tensor beside it is {dtype}; cast the tensor first")
+        return self.constant(value, dtype)
+
+    def _compute(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
+        """An arithmetic node. On a storage type it works in float32, and rounds its result back."""
+        args = self._lift(operands)
+        dtype = args[0].dtype
+        if kind(dtype) != "s" or any(arg.dtype != dtype for arg in args):
+            return self._make(op, *args, **attrs)
+        result = self._make(op, *(arg.astype(compute_type(dtype)) for arg in args), **attrs)
+        return result if result.dtype == BOOL else result.astype(dtype)
+
+
+def _copy(value: ArrayLike, dtype: DTypeLike | None) -> Array:
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(value, as_dtype(np.asarray(value).dtype if dtype is None else dtype), order="C")
+    except (OverflowError, TypeError, ValueError) as error:
+        raise GraphkilnError(f"cannot make a constant of {value!r:.60}: {error}") from None

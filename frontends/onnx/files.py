@@ -1,0 +1,87 @@
+"""Reads ONNX files, and the tensors in and beside them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from graphkiln.ir.digest import digest
+from graphkiln.ir.dtypes import Array, DType, as_dtype
+from graphkiln.ir.errors import GraphkilnError
+
+
+def parse_model(data: bytes) -> ModelProto:
+    model = ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        model.Clear()
+    if not model.HasField("graph") or not model.opset_import:
+        if data.startswith(b"version https://git-lfs"):
+            raise GraphkilnError("this is a Git LFS pointer, not the model; run `git lfs pull`")
+        raise GraphkilnError("this is not an ONNX model, or it is truncated; download or export it again")
+    return model
+
+
+def digest_model(model: ModelProto) -> str:
+    """Part by part, because a model with its external data loaded may be too large to serialise whole."""
+    graph = model.graph
+    sections = (model.opset_import, graph.input, graph.output, graph.node, graph.initializer)
+    return digest(graph.name, *(digest(*(digest(part.SerializeToString()) for part in parts)) for parts in sections))
+
+
+def element_type(code: int) -> DType:
+    try:
+        return as_dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except (KeyError, GraphkilnError):
+        known = code in TensorProto.DataType.values()
+        raise GraphkilnError(f"type {TensorProto.DataType.Name(code) if known else code} is not supported") from None
+
+
+def external_files(model: ModelProto, folder: Path) -> list[str]:
+    """The files, relative to `folder`, that hold the model's external data."""
+    locations = (_locate(tensor, folder)[0] for tensor in _tensors(model) if _is_external(tensor))
+    return sorted(set(locations))
+
+
+def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
+    dtype = element_type(tensor.data_type)
+    try:
+        if any(dim < 0 for dim in tensor.dims):
+            raise ValueError("it has a negative dimension")
+        if not _is_external(tensor):
+            return numpy_helper.to_array(tensor).view(dtype)
+        if folder is None:
+            raise ValueError("its data is in another file; pass the model's path, or load it with onnx.load")
+        location, offset = _locate(tensor, folder)
+        count = int(np.prod(tensor.dims, dtype=object))
+        if (folder / location).stat().st_size < offset + count * dtype.itemsize:
+            raise ValueError(f"{location} is truncated")
+        return np.fromfile(folder / location, dtype, count, offset=offset).reshape(tensor.dims)
+    except (OSError, ValueError, TypeError) as error:
+        raise GraphkilnError(f"cannot read tensor {tensor.name!r}: {error}") from None
+
+
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    yield from model.graph.initializer
+    yield from (attribute.t for node in model.graph.node for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def _locate(tensor: TensorProto, folder: Path) -> tuple[str, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, offset = entries.get("location", ""), entries.get("offset", "0")
+    # Links are followed: model hubs keep every file of a download behind one.
+    if Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location:
+        raise GraphkilnError(f"tensor {tensor.name!r} has its data in {location!r}, outside the model's folder")
+    if not (folder / location).is_file():
+        raise GraphkilnError(f"tensor {tensor.name!r} has its data in {location!r}, which is not beside the model")
+    if not offset.isdecimal():
+        raise GraphkilnError(f"tensor {tensor.name!r} has its data at offset {offset!r}, which is no position")
+    return location, int(offset)

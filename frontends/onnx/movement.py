@@ -1,0 +1,155 @@
+"""Converters for the ONNX ops that make, measure or rearrange tensors."""
+
+import math
+from itertools import accumulate
+
+import numpy as np
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT32, INT64, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.infer import broadcast_shapes
+from graphkiln.ir.ops import Op
+
+_INT32_MAX = 2**31 - 1
+
+
+def _constant(call: Call) -> Tensor:
+    for name, dtype in (
+        ("value_float", FLOAT32),
+        ("value_floats", FLOAT32),
+        ("value_int", INT64),
+        ("value_ints", INT64),
+    ):
+        if (value := call.attr(name, None)) is not None:
+            return call.builder.constant(value, dtype)
+    return call.builder._adopt(call.attr("value"))
+
+
+def _constant_of_shape(call: Call) -> Tensor:
+    return call.builder.constant(call.attr("value", np.float32(0)).reshape(())).broadcast_to(call.dims(0))
+
+
+def _range(call: Call) -> Tensor:
+    start, limit, delta = (call.value(position).item() for position in range(3))
+    if delta == 0 or not isinstance(delta, int | float):
+        raise GraphkilnError(f"the step must be a constant other than 0, not {delta}")
+    if kind(call[0].dtype) in "iu":
+        count = dims.ceil_div(limit - start, delta) if delta > 0 else dims.ceil_div(start - limit, -delta)
+    else:
+        count = math.ceil((limit - start) / delta)
+    return call.builder.arange(dims.maximum(count, 0)).astype(call[0].dtype) * delta + start
+
+
+def _shape(call: Call) -> Tensor:
+    return call.known.tensor(np.array(call[0].shape[call.attr("start", 0) : call.attr("end", None)], object))
+
+
+def _reshape(call: Call) -> Tensor:
+    x, copies_zeros = call[0], not call.attr("allowzero", 0)
+    return x.reshape([x.shape[axis] if dim == 0 and copies_zeros else dim for axis, dim in enumerate(call.dims(1))])
+
+
+def _flatten(call: Call) -> Tensor:
+    x, axis = call[0], call.attr("axis", 1)
+    return x.reshape(dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
+
+
+def _squeeze(call: Call) -> Tensor:
+    x = call[0]
+    ones = [axis for axis, dim in enumerate(x.shape) if dim == 1]
+    axes = [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ()) or ones]
+    return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
+
+
+def _unsqueeze(call: Call) -> Tensor:
+    shape, axes = list(call[0].shape), call.ints(1, "axes")
+    for axis in sorted(resolve_axis(axis, len(shape) + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return call[0].reshape(shape)
+
+
+def _expand(call: Call) -> Tensor:
+    return call[0].broadcast_to(broadcast_shapes([call[0].shape, tuple(call.dims(1))])[0])
+
+
+def _slice(call: Call) -> Tensor:
+    x, starts, ends = call[0], call.dims(1, "starts"), call.dims(2, "ends")
+    axes, steps = call.ints(3, "axes", range(len(starts))), call.ints(4, default=[1] * len(starts))
+    key = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis = resolve_axis(axis, x.ndim)
+        if step < 0:  # ONNX clamps a start before the first element to it, where Python takes nothing.
+            start = dims.maximum(start, -x.shape[axis])
+        key[axis] = slice(start, 2**63 if end == _INT32_MAX else end, step)
+    return x[tuple(key)]
+
+
+def _split(call: Call) -> list[Tensor]:
+    x, count = call[0], len(call.proto.output)
+    axis = resolve_axis(call.attr("axis", 0), x.ndim)
+    part = dims.ceil_div(x.shape[axis], count)
+    sizes = call.dims(1, "split", ()) or [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
+
+    def on_axis(value: Dim, others: tuple[Dim, ...]) -> tuple[Dim, ...]:
+        return (*others[:axis], value, *others[axis + 1 :])
+
+    whole = x.reshape(on_axis(sum(sizes, 0), x.shape))  # Guards that the parts add up.
+    origin, steps = (0,) * x.ndim, (1,) * x.ndim
+    return [
+        call.builder._make(Op.SLICE, whole, starts=on_axis(start, origin), steps=steps, shape=on_axis(size, x.shape))
+        for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
+    ]
+
+
+def _positions(call: Call, like: Tensor, axis: int) -> Tensor:
+    """Each element's own position along `axis`."""
+    return call.builder.arange(like.shape[axis]).reshape(like.shape[axis], *[1] * (like.ndim - axis - 1))
+
+
+def _gather_elements(call: Call) -> Tensor:
+    data, index = call[0], call[1]
+    axis = resolve_axis(call.attr("axis", 0), data.ndim)
+    return ops.take(data, *(index if a == axis else _positions(call, index, a) for a in range(data.ndim)))
+
+
+def _gather_nd(call: Call) -> Tensor:
+    data, index = call[0], call[1]
+    if not isinstance(depth := index.shape[-1], int):
+        raise GraphkilnError(f"the last axis of the indices must have a fixed length, not {depth}")
+    picks = [index[..., part] for part in range(depth)]
+    return ops.take(data, *(_positions(call, picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks)
+
+
+def _dropout(call: Call) -> list[Tensor]:
+    if call.optional(2) is not None and call.value(2).any():
+        raise GraphkilnError("training mode is not supported; export the model in evaluation mode")
+    return [call[0], call.builder.constant(True).broadcast_to(call[0].shape)]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Concat": lambda call: ops.concat(call.operands, call.attr("axis")),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "Dropout": _dropout,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Identity": lambda call: call[0],
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda call: call.known.tensor(np.array(dims.product(call[0].shape), object)),
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Transpose": lambda call: call[0].transpose(call.attr("perm", ())),
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,167 @@
+"""`gk.ops`: functions on tensors. Each composite is written once, here, and shared by all front ends."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec
+
+from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.tensor import Axes, Operand, Tensor
+from graphkiln.ir.dtypes import INT64, compute_type, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.ops import Op
+
+__all__ = [
+    "argmax", "argmin", "attention", "ceil", "concat", "cos", "erf", "exp", "floor", "gelu", "isinf", "isnan",
+    "layer_norm", "log", "log_softmax", "maximum", "minimum", "relu", "rint", "sigmoid", "sign", "sin", "softmax",
+    "sqrt", "take", "tanh", "trunc", "where",
+]  # fmt: skip
+
+_P = ParamSpec("_P")
+_MAX_CONCAT = 8  # A kernel tests each part of a concat in turn, so a longer one becomes a tree.
+
+
+def _builder(operands: Sequence[Operand]) -> Builder:
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            return operand._builder
+    raise GraphkilnError("at least one operand must be a tensor; make one with Builder.input or Builder.constant")
+
+
+def _unary(op: Op) -> Callable[[Tensor], Tensor]:
+    return lambda x: _builder([x])._compute(op, x)
+
+
+def _binary(op: Op) -> Callable[[Operand, Operand], Tensor]:
+    return lambda a, b: _builder([a, b])._compute(op, a, b)
+
+
+def _rounds_once(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
+    """Makes a composite on a storage type work in float32 throughout."""
+
+    @functools.wraps(function)
+    def wrapper(x: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        return function(x.astype(compute_type(x.dtype)), *args, **kwargs).astype(x.dtype)
+
+    return wrapper
+
+
+floor, ceil, rint, sqrt = map(_unary, (Op.FLOOR, Op.CEIL, Op.ROUND, Op.SQRT))
+exp, log, tanh, erf, sin, cos = map(_unary, (Op.EXP, Op.LOG, Op.TANH, Op.ERF, Op.SIN, Op.COS))
+minimum, maximum = map(_binary, (Op.MIN, Op.MAX))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
+    builder = _builder([condition, a, b])
+    return builder._make(Op.WHERE, *builder._lift([condition]), *builder._lift([a, b]))
+
+
+def isnan(x: Tensor) -> Tensor:
+    return x != x
+
+
+def isinf(x: Tensor) -> Tensor:
+    return abs(x) == math.inf if kind(x.dtype) in "fs" else isnan(x)
+
+
+def trunc(x: Tensor) -> Tensor:
+    return where(x < 0, ceil(x), floor(x))
+
+
+def sign(x: Tensor) -> Tensor:
+    return where(isnan(x), x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
+    builder = _builder(parts)
+    tensors = builder._lift(parts)
+    axis = resolve_axis(axis, tensors[0].ndim)
+    while len(tensors) > 1:
+        groups = (tensors[start : start + _MAX_CONCAT] for start in range(0, len(tensors), _MAX_CONCAT))
+        tensors = [builder._make(Op.CONCAT, *group, axis=axis) for group in groups]
+    return tensors[0]
+
+
+def take(x: Operand, *indices: Operand, axis: int = 0) -> Tensor:
+    """`x[:, ..., i, j]` for integer arrays at `axis` and after. An index that is out of range fails the run."""
+    builder = _builder([x, *indices])
+    (data,), picks = builder._lift([x]), builder._lift(indices)
+    if not picks or any(kind(pick.dtype) not in "iu" for pick in picks):
+        raise GraphkilnError(f"take needs integer indices, not {picks}")
+    picks = [minimum(pick, 2**63 - 1) if pick.dtype == "uint64" else pick for pick in picks]  # Never made negative.
+    return builder._make(Op.GATHER, data, *(pick.astype(INT64) for pick in picks), axis=resolve_axis(axis, data.ndim))
+
+
+def argmax(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
+    """The first position of the greatest value, or of a NaN."""
+    return _first_position(x, x.max(axis, keepdims=True), axis, keepdims)
+
+
+def argmin(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
+    return _first_position(x, x.min(axis, keepdims=True), axis, keepdims)
+
+
+def _first_position(x: Tensor, best: Tensor, axis: int, keepdims: bool) -> Tensor:
+    axis = resolve_axis(axis, x.ndim)
+    positions = x._builder.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+    return where((x == best) | isnan(x), positions, x.shape[axis]).min(axis, keepdims)
+
+
+def relu(x: Tensor) -> Tensor:
+    return maximum(x, 0)
+
+
+@_rounds_once
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + exp(-x))
+
+
+@_rounds_once
+def gelu(x: Tensor, approximate: bool = False) -> Tensor:
+    """With `approximate`, the tanh form."""
+    bend = tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) if approximate else erf(x * math.sqrt(0.5))
+    return x * 0.5 * (bend + 1)
+
+
+@_rounds_once
+def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    weights = exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+@_rounds_once
+def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - log(exp(shifted).sum(axis, keepdims=True))
+
+
+@_rounds_once
+def layer_norm(
+    x: Tensor, scale: Operand | None = None, bias: Operand | None = None, axis: Axes = -1, eps: float = 1e-5
+) -> Tensor:
+    centred = x - x.mean(axis, keepdims=True)
+    y = centred * (1 / sqrt((centred * centred).mean(axis, keepdims=True) + eps))
+    y = y if scale is None else y * _like(y, scale)
+    return y if bias is None else y + _like(y, bias)
+
+
+@_rounds_once
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Operand | None = None, scale: float | None = None) -> Tensor:
+    """`softmax(q @ k.T * scale + mask) @ v` over the last two axes. A bool mask keeps the keys where it is true.
+
+    A query whose keys are all masked out gives zeros.
+    """
+    factor = 1 / sqrt(_like(q, q.shape[-1])) if scale is None else scale
+    scores = q @ _like(q, k).swapaxes(-1, -2) * factor
+    if mask is None:
+        return softmax(scores) @ _like(q, v)
+    (mask,) = q._builder._lift([mask])
+    scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + _like(q, mask)
+    return q._builder._make(Op.ATTENTION, scores, _like(q, v), zero_rows="masked")
+
+
+def _like(x: Tensor, operand: Operand) -> Tensor:
+    return x._builder._lift([x, operand])[1].astype(x.dtype)

@@ -1,0 +1,46 @@
+"""The memory that the runtime shares with native code. Everything is a 64-bit word; the constants are word offsets.
+
+A kernel's entry point is `void (frame, slots, task, scratch)`: its i-th argument is `frame[slots[i]]`.
+The walker has two: `walk(frame)`, for the thread that called the model, and `serve(board, lane)`, for the pool's.
+"""
+
+from typing import Final
+
+WALKER: Final = "walker"  # Its name among a program's binaries.
+LINE: Final = 16  # Words that different threads write are kept this far apart.
+
+# A frame: one runner's view of one run.
+STATUS: Final = 0  # 0, CANCELLED, or 1 + the number of the check that failed.
+BAD_INDEX: Final = 1
+SCRATCH: Final = 2
+SCRATCH_STRIDE: Final = 3
+STEPS: Final = LINE
+N_STEPS: Final = LINE + 1
+STEP: Final = LINE + 2  # The step in progress.
+POSTED: Final = LINE + 3  # Whether that step's tasks are on a board.
+POOL_BOARD: Final = LINE + 4
+OWN_BOARD: Final = LINE + 5  # A board with one lane, for work that is not shared.
+VALUES: Final = 2 * LINE  # Buffer addresses, then lengths.
+
+CANCELLED: Final = -1
+
+# A row of the step table.
+ENTRY: Final = 0
+SLOTS: Final = 1
+TASKS: Final = 2
+SHARED: Final = 3
+STEP_WORDS: Final = 4
+
+# A board: where a step's tasks are posted.
+JOB_STEP: Final = 0
+JOB_FRAME: Final = 1
+LANES: Final = 2
+PENDING: Final = LINE
+ASLEEP: Final = 2 * LINE
+RANGES: Final = 3 * LINE  # A line for each lane, with its unclaimed tasks as `end << 32 | first`.
+
+MAX_TASKS: Final = (1 << 31) - 1
+
+# What `walk` returns. A positive number asks for that many sleeping threads to be woken, and then another call.
+DONE: Final = 0
+PAUSED: Final = -1

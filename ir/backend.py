@@ -1,0 +1,98 @@
+"""The meeting point of the passes and a back end: targets, schedules, and the protocol between them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import Array, DType
+from graphkiln.ir.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Target:
+    """A machine. The first three fields shape the tiles and the rest pick the instructions, so they mix freely."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    triple: str = ""
+    cpu: str = ""
+    features: str = ""
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+@dataclass(frozen=True)
+class LoopSchedule:
+    """How a map-reduce or a scan runs."""
+
+    vector: Axis | None  # The axis that is laid across the lanes of a tile.
+    lanes: int
+    grain: int  # Elements in a task, roughly.
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The block of a matrix product that is held in registers."""
+
+    rows: int
+    columns: int
+    lanes: int  # Of one register. It divides `columns`.
+
+
+@dataclass(frozen=True)
+class MatmulSchedule:
+    """A task is `block_rows` rows of one panel of `tile.columns` columns, taken `block_depth` at a time."""
+
+    tile: Tile
+    block_rows: int
+    block_depth: int
+
+
+@dataclass(frozen=True)
+class AttentionSchedule:
+    """A task is `block_queries` queries of one head, which meet `block_keys` keys at a time."""
+
+    tile: Tile
+    block_queries: int
+    block_keys: int
+
+
+Schedule = LoopSchedule | MatmulSchedule | AttentionSchedule
+
+
+@dataclass(frozen=True)
+class Source:
+    """One generated function. Its name ends in a hash of the rest."""
+
+    name: str
+    text: str
+    params: tuple[str, ...]  # A dtype's name for each buffer, then "length" for each symbol.
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A kernel under a schedule. The dims are over the kernel's own symbols."""
+
+    source: Source
+    tasks: Dim
+    work: Dim  # In multiply-adds or their equal. It decides whether other threads are worth calling.
+    scratch_bytes: Dim  # For each thread.
+
+
+class Backend(Protocol):
+    @property
+    def target(self) -> Target: ...
+
+    def schedule(self, kernel: Kernel) -> Schedule:
+        """The heuristic's choice."""
+
+    def lower(self, kernel: Kernel, schedule: Schedule) -> Lowered: ...
+
+    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+        """A packable parameter, in the layout that the lowered kernel reads."""
+
+    def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        """Compiles to binaries, and yields them as they finish."""

@@ -1,0 +1,60 @@
+"""Element types. They are NumPy dtypes; this module says which ones exist here and how they are classed."""
+
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from graphkiln.ir.errors import GraphkilnError
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+Scalar: TypeAlias = bool | int | float
+
+# b: bool, i: signed, u: unsigned, f: float, s: a float that is only stored and converted, never computed with.
+KINDS = {
+    "bool": "b",
+    **dict.fromkeys(("int8", "int16", "int32", "int64"), "i"),
+    **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "u"),
+    **dict.fromkeys(("float32", "float64"), "f"),
+    **dict.fromkeys(("float16", "bfloat16"), "s"),
+}
+
+BOOL: DType = np.dtype("bool")
+INT32: DType = np.dtype("int32")
+INT64: DType = np.dtype("int64")
+FLOAT32: DType = np.dtype("float32")
+FLOAT64: DType = np.dtype("float64")
+
+
+def as_dtype(like: DTypeLike) -> DType:
+    """The supported, native-endian dtype that `like` names."""
+    try:
+        name = like if isinstance(like, str) and like in KINDS else np.dtype(like).name
+    except TypeError:
+        name = str(like)
+    if name not in KINDS:
+        raise GraphkilnError(f"dtype {name} is not supported; use one of {', '.join(KINDS)}")
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+@cache
+def kind(dtype: DType) -> str:
+    return KINDS[dtype.name]
+
+
+def compute_type(dtype: DType) -> DType:
+    """The type in which arithmetic on `dtype` is done."""
+    return FLOAT32 if kind(dtype) == "s" else dtype
+
+
+def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
+    """The least and the greatest value of a type."""
+    if kind(dtype) in "iu":
+        return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    return (False, True) if dtype == BOOL else (-np.inf, np.inf)

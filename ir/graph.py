@@ -1,0 +1,124 @@
+"""Graphs of immutable SSA nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.guards import Guard
+from graphkiln.ir.infer import infer
+from graphkiln.ir.ops import Op
+from graphkiln.ir.signature import TensorSpec, suggest
+from graphkiln.ir.syntax import format_type
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Node:
+    """One value. Build it with `make`, which works out its type."""
+
+    op: Op
+    args: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    dtype: DType
+    shape: Shape
+    guards: tuple[Guard, ...]
+    origin: str  # The node of the source model that this is, or is a part of.
+
+    @property
+    def size(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def label(self) -> str:
+        """What messages call this node."""
+        return self.origin or self.op.value
+
+    def __repr__(self) -> str:
+        return f"<{self.op.value}: {format_type(self.dtype, self.shape)}>"
+
+
+def make(op: Op, *args: Node, origin: str = "", **attrs: Any) -> Node:
+    try:
+        result = infer(op, args, attrs)
+    except GraphkilnError as error:
+        operands = " and ".join(format_type(arg.dtype, arg.shape) for arg in args)
+        raise GraphkilnError(f"{op.value}{' of ' if args else ''}{operands} {error}") from None
+    guards = tuple(replace(guard, origin=origin or op.value) for guard in result.guards)
+    return Node(op, args, attrs, result.dtype, result.shape, guards, origin)
+
+
+def post_order(roots: Iterable[T], operands: Callable[[T], Iterable[T]]) -> list[T]:
+    """Everything reachable in a DAG, once each and after its operands. Iterative, so depth is no limit."""
+    order: list[T] = []
+    seen: set[T] = set()
+    path: list[T] = []
+    pending = [iter(roots)]
+    while pending:
+        for item in pending[-1]:
+            if item not in seen:
+                seen.add(item)
+                path.append(item)
+                pending.append(iter(operands(item)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A model: named inputs and outputs, and state that lasts between runs. Make one with `Builder`."""
+
+    name: str
+    inputs: tuple[Node, ...]
+    outputs: Mapping[str, Node]
+    updates: Mapping[Node, Node] = field(default_factory=dict)  # Each state's value in the next run.
+    names: Mapping[str, Node] = field(default_factory=dict)  # The source model's names for values.
+    assumed: tuple[Guard, ...] = ()  # Guards beyond the nodes' own: those of nodes that a pass removed.
+
+    @property
+    def results(self) -> tuple[Node, ...]:
+        return (*self.outputs.values(), *self.updates.values())
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """The inputs and all that the results depend on, operands first."""
+        return tuple(post_order((*self.inputs, *self.updates, *self.results), lambda node: node.args))
+
+    @cached_property
+    def users(self) -> Mapping[Node, Sequence[Node]]:
+        """The distinct nodes that read each node."""
+        users: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for arg in dict.fromkeys(node.args):
+                users[arg].append(node)
+        return users
+
+    @cached_property
+    def guards(self) -> tuple[Guard, ...]:
+        return tuple(dict.fromkeys((*self.assumed, *(guard for node in self.nodes for guard in node.guards))))
+
+    @property
+    def input_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(node.attrs["name"], node.dtype, node.shape) for node in self.inputs)
+
+    def with_outputs(self, names: Sequence[str]) -> Graph:
+        """The graph that returns the named values instead."""
+        known = {**{node.attrs["name"]: node for node in self.inputs}, **self.names, **self.outputs}
+        for name in names:
+            if name not in known:
+                raise GraphkilnError(f"the model has no value named {name!r}{suggest(name, known)}")
+        return replace(self, outputs={name: known[name] for name in names})
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {len(self.nodes)} nodes>"

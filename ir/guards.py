@@ -1,0 +1,53 @@
+"""Conditions on dims that could not be proved while compiling, and so are checked when a new shape arrives."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Sizes
+from graphkiln.ir.errors import GraphkilnError
+
+
+@dataclass(frozen=True)
+class Relation:
+    phrase: str
+    proved: Callable[[Dim, Dim], bool]  # Exact on integers.
+    refuted: Callable[[Dim, Dim], bool]
+
+
+def _differ(a: Dim, b: Dim) -> bool:
+    return dims.at_most(a + 1, b) or dims.at_most(b + 1, a)
+
+
+RELATIONS = {
+    "==": Relation("to equal", lambda a, b: a == b, _differ),
+    "<=": Relation("to be at most", dims.at_most, lambda a, b: dims.at_most(b + 1, a)),
+    "->": Relation("to be 1 or to equal", lambda a, b: a in (1, b), lambda a, b: _differ(a, b) and _differ(a, 1)),
+}
+
+
+@dataclass(frozen=True)
+class Guard:
+    left: Dim
+    relation: str  # A key of RELATIONS.
+    right: Dim
+    origin: str = field(default="", compare=False)
+
+    @property
+    def proved(self) -> bool:
+        return RELATIONS[self.relation].proved(self.left, self.right)
+
+    @property
+    def refuted(self) -> bool:
+        return RELATIONS[self.relation].refuted(self.left, self.right)
+
+    def __str__(self) -> str:
+        return f"{self.left} {RELATIONS[self.relation].phrase} {self.right}"
+
+
+def check_guards(guards: Iterable[Guard], sizes: Sizes) -> None:
+    for guard in guards:
+        if not RELATIONS[guard.relation].proved(sizes(guard.left), sizes(guard.right)):
+            names = dict.fromkeys(v.name for v in (*dims.variables(guard.left), *dims.variables(guard.right)))
+            found = ", ".join(f"{name} = {sizes.symbols[name]}" for name in names)
+            raise GraphkilnError(f"node {guard.origin!r} needs {guard}, but the inputs have {found}")

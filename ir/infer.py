@@ -1,0 +1,188 @@
+"""The type rule of every op: its result's dtype and shape, and the guards under which they hold.
+
+The guards are what makes kernels memory-safe: once they pass, every index that a view computes is in range.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dtypes import BOOL, INT64, Array, DType, as_dtype, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.guards import Guard
+from graphkiln.ir.ops import COMBINERS, POINTWISE, ZERO_ROWS, Op
+
+
+class Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def shape(self) -> Shape: ...
+
+
+@dataclass(frozen=True)
+class Inferred:
+    dtype: DType
+    shape: Shape
+    guards: Sequence[Guard] = ()
+
+
+def infer(op: Op, args: Sequence[Typed], attrs: Mapping[str, Any]) -> Inferred:
+    result = _pointwise(op, args, **attrs) if op in POINTWISE else _RULES[op](*args, **attrs)
+    guards = [guard for guard in result.guards if not guard.proved]
+    for guard in guards:
+        _expect(not guard.refuted, f"needs {guard}")
+    return Inferred(result.dtype, result.shape, guards)
+
+
+def _expect(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise GraphkilnError(complaint)
+
+
+def _common_dtype(args: Sequence[Typed], kinds: str) -> DType:
+    dtype = args[0].dtype
+    _expect(all(arg.dtype == dtype for arg in args), "needs operands of one dtype; cast one of them")
+    _expect(kind(dtype) in kinds, f"is not defined for {dtype}")
+    return dtype
+
+
+def _expect_axes(axes: Sequence[int], x: Typed) -> None:
+    valid = list(axes) == sorted(set(axes)) and all(0 <= axis < len(x.shape) for axis in axes)
+    _expect(valid, f"needs distinct, ascending axes below {len(x.shape)}, not {list(axes)}")
+
+
+def _valid(shape: Shape) -> list[Guard]:
+    return [Guard(0, "<=", dim) for dim in shape]
+
+
+def _stretches(shape: Shape, to: Shape) -> list[Guard]:
+    _expect(len(shape) <= len(to), f"cannot broadcast rank {len(shape)} to rank {len(to)}")
+    return [Guard(a, "->", b) for a, b in zip(reversed(shape), reversed(to), strict=False) if a != b and a != 1]
+
+
+def broadcast_shapes(shapes: Iterable[Shape]) -> tuple[Shape, list[Guard]]:
+    distinct = list(dict.fromkeys(shape for shape in shapes if shape))
+    if len(distinct) <= 1:
+        return (distinct[0] if distinct else ()), []
+    rank = max(map(len, distinct))
+    joint = tuple(dims.broadcast(*(s[axis] for s in distinct if len(s) >= -axis)) for axis in range(-rank, 0))
+    return joint, [guard for shape in distinct for guard in _stretches(shape, joint)]
+
+
+def _pointwise(op: Op, args: Sequence[Typed], dtype: DType | None = None) -> Inferred:
+    facts = POINTWISE[op]
+    _expect(len(args) == facts.arity, f"takes {facts.arity} operands")
+    _expect((dtype is not None) == (op is Op.CAST), "takes a dtype only if it is a cast")
+    _expect(op is not Op.WHERE or args[0].dtype == BOOL, "needs a bool condition")
+    operands = _common_dtype(args[1:] if op is Op.WHERE else args, facts.kinds)
+    result = dtype if dtype is not None else BOOL if facts.compares else operands
+    return Inferred(result, *broadcast_shapes(arg.shape for arg in args))
+
+
+def _input(*, name: str, dtype: DType, shape: Shape) -> Inferred:
+    return Inferred(dtype, shape, _valid(shape))
+
+
+def _constant(*, value: Array) -> Inferred:
+    return Inferred(as_dtype(value.dtype), value.shape)
+
+
+def _state(*, name: str, value: Array) -> Inferred:
+    return _constant(value=value)
+
+
+def _iota(*, size: Dim) -> Inferred:
+    return Inferred(INT64, (size,), _valid((size,)))
+
+
+def _dim(*, size: Dim) -> Inferred:
+    return Inferred(INT64, ())
+
+
+def _reshape(x: Typed, *, shape: Shape) -> Inferred:
+    return Inferred(x.dtype, shape, [*_valid(shape), Guard(dims.product(x.shape), "==", dims.product(shape))])
+
+
+def _permute(x: Typed, *, axes: tuple[int, ...]) -> Inferred:
+    _expect(sorted(axes) == list(range(len(x.shape))), f"needs each axis once, not {list(axes)}")
+    return Inferred(x.dtype, tuple(x.shape[axis] for axis in axes))
+
+
+def _broadcast(x: Typed, *, shape: Shape) -> Inferred:
+    return Inferred(x.dtype, shape, _valid(shape) + _stretches(x.shape, shape))
+
+
+def _slice(x: Typed, *, starts: Shape, steps: tuple[int, ...], shape: Shape) -> Inferred:
+    _expect(len(starts) == len(steps) == len(shape) == len(x.shape), "needs a start, a step and a size for each axis")
+    _expect(0 not in steps, "cannot step by 0")
+    guards = _valid(shape)
+    for length, start, step, size in zip(x.shape, starts, steps, shape, strict=True):
+        low, high = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
+        taken = dims.minimum(size, 1)  # An empty slice may start anywhere.
+        inside = (Guard(0, "<=", low), Guard(high + 1, "<=", length))
+        guards += [Guard(g.left * taken, "<=", g.right * taken) for g in inside if not g.proved]
+    return Inferred(x.dtype, shape, guards)
+
+
+def _concat(first: Typed, *rest: Typed, axis: int) -> Inferred:
+    parts = (first, *rest)
+    _expect_axes([axis], first)
+    _expect(all(len(part.shape) == len(first.shape) for part in rest), "needs operands of one rank")
+    shape = (*first.shape[:axis], sum((part.shape[axis] for part in parts), 0), *first.shape[axis + 1 :])
+    guards = [Guard(dim, "==", shape[i]) for part in rest for i, dim in enumerate(part.shape) if i != axis]
+    return Inferred(_common_dtype(parts, "biufs"), shape, guards)
+
+
+def _gather(data: Typed, first: Typed, *rest: Typed, axis: int) -> Inferred:
+    indices = (first, *rest)
+    _expect_axes(range(axis, axis + len(indices)), data)
+    _expect(all(index.dtype == INT64 for index in indices), "needs int64 indices")
+    picked, guards = broadcast_shapes(index.shape for index in indices)
+    return Inferred(data.dtype, (*data.shape[:axis], *picked, *data.shape[axis + len(indices) :]), guards)
+
+
+def _reduce(x: Typed, *, combine: Op, axes: tuple[int, ...]) -> Inferred:
+    _expect(combine in COMBINERS, f"cannot fold with {combine.value}")
+    _expect_axes(axes, x)
+    shape = tuple(1 if axis in axes else dim for axis, dim in enumerate(x.shape))
+    return Inferred(_common_dtype([x], POINTWISE[combine].kinds), shape)
+
+
+def _scan(x: Typed, *, combine: Op, axis: int) -> Inferred:
+    return Inferred(_reduce(x, combine=combine, axes=(axis,)).dtype, x.shape)
+
+
+def _matmul(a: Typed, b: Typed) -> Inferred:
+    _expect(len(a.shape) >= 2 and len(b.shape) >= 2, "needs operands of rank 2 or more")
+    batch, guards = broadcast_shapes((a.shape[:-2], b.shape[:-2]))
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    return Inferred(_common_dtype([a, b], "iuf"), shape, [*guards, Guard(a.shape[-1], "==", b.shape[-2])])
+
+
+def _attention(scores: Typed, values: Typed, *, zero_rows: str) -> Inferred:
+    _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")
+    result = _matmul(scores, values)
+    _expect(result.shape[:-1] == scores.shape[:-1], "cannot broadcast the scores")
+    return Inferred(_common_dtype([scores], "f"), result.shape, result.guards)
+
+
+_RULES: dict[Op, Callable[..., Inferred]] = {
+    Op.INPUT: _input,
+    Op.CONSTANT: _constant,
+    Op.STATE: _state,
+    Op.IOTA: _iota,
+    Op.DIM: _dim,
+    Op.RESHAPE: _reshape,
+    Op.PERMUTE: _permute,
+    Op.BROADCAST: _broadcast,
+    Op.SLICE: _slice,
+    Op.CONCAT: _concat,
+    Op.GATHER: _gather,
+    Op.REDUCE: _reduce,
+    Op.SCAN: _scan,
+    Op.MATMUL: _matmul,
+    Op.ATTENTION: _attention,
+}

@@ -1,0 +1,152 @@
+"""Kernels: what one fused step computes, free of any target and of any name from the model.
+
+Equal kernels compare and hash equal, so repeated layers are compiled once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias, TypeVar
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim, Poly, Symbol, Variable
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.expr import Expr, Load, Reduce, walk
+from graphkiln.ir.graph import post_order
+from graphkiln.ir.ops import Op
+
+
+@dataclass(frozen=True)
+class Param:
+    """A buffer that a kernel reads."""
+
+    dtype: DType
+    packable: bool = False  # A constant matrix read by this kernel's product alone, so its layout is the schedule's.
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    """Every kernel writes `value` to `offset` of one output buffer."""
+
+    params: tuple[Param, ...]
+    axes: tuple[Axis, ...]  # Independent of each other, outermost first. For an anchor, the batch.
+    offset: Dim
+    value: Expr
+
+
+@dataclass(frozen=True)
+class MapReduce(_Kernel):
+    """For each point of `axes`: any number of reductions over one row, then a store of one element or of the row."""
+
+    row: tuple[Axis, ...]
+
+    @property
+    def stages(self) -> list[list[Reduce]]:
+        """The reductions, in groups that each need one pass over the row and only the results of earlier passes."""
+        passes: dict[Expr, int] = {}
+        stages: dict[int, list[Reduce]] = {}
+        for expr in walk(self.value):
+            passes[expr] = max((passes[operand] for operand in expr.operands), default=0) + isinstance(expr, Reduce)
+            if isinstance(expr, Reduce):
+                stages.setdefault(passes[expr], []).append(expr)
+        return [stages[number] for number in sorted(stages)]
+
+    @property
+    def stores_row(self) -> bool:
+        return any(axis in dims.variables(self.offset) for axis in self.row)
+
+
+@dataclass(frozen=True)
+class Scan(_Kernel):
+    """Stores the running fold of `value` along one more axis."""
+
+    along: Axis
+    combine: Op
+
+
+@dataclass(frozen=True)
+class Matmul(_Kernel):
+    """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads are linear in their axes."""
+
+    m: Axis
+    n: Axis
+    k: Axis
+    a: Load
+    b: Load
+
+
+@dataclass(frozen=True)
+class Attention(_Kernel):
+    """`value` is the epilogue, in which `Product` is the sum over `key` of `softmax(score) * v`.
+
+    In `score`, `Product` is the sum over `depth` of `q * k`. Those two are absent if the scores come from elsewhere.
+    """
+
+    query: Axis
+    key: Axis
+    depth: Axis
+    channel: Axis
+    q: Load | None
+    k: Load | None
+    v: Load
+    score: Expr
+    zero_rows: str  # One of ops.ZERO_ROWS.
+
+
+Kernel: TypeAlias = MapReduce | Scan | Matmul | Attention
+K = TypeVar("K", bound=_Kernel)
+
+
+def anchor_operands(kernel: Kernel) -> list[Expr]:
+    """What an anchor reads before its epilogue. Many tasks read each element of these."""
+    match kernel:
+        case Matmul():
+            return [kernel.a, kernel.b]
+        case Attention():
+            return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score) if expr]
+    return []
+
+
+def _children(item: Any) -> tuple[Any, ...]:
+    if isinstance(item, _Kernel | Expr | Axis):
+        values = (getattr(item, field.name) for field in fields(item))
+        parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
+        return tuple(part for part in parts if isinstance(part, Expr | Axis | Poly))
+    return ()
+
+
+def contents(kernel: Kernel) -> list[Expr | Axis | Poly]:
+    """Every expression, axis and symbolic dim of a kernel, each after its own parts."""
+    return post_order(_children(kernel), _children)
+
+
+def expressions(kernel: Kernel) -> list[Expr]:
+    return [item for item in contents(kernel) if isinstance(item, Expr)]
+
+
+def symbols(kernel: Kernel) -> tuple[Symbol, ...]:
+    """The run-time lengths that a kernel takes, in an order that depends only on its structure."""
+    found = (v for item in contents(kernel) if isinstance(item, Poly) for v in item.variables)
+    return tuple(dict.fromkeys(v for v in found if isinstance(v, Symbol)))
+
+
+def substitute(kernel: K, values: Mapping[Variable, Dim], loops: Mapping[Axis, tuple[Axis, ...]]) -> K:
+    """Replaces variables in all index arithmetic, and each axis of `loops` by others wherever axes are listed."""
+    done: dict[Any, Any] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(new for part in item for new in (loops[part] if part in loops else (visit(part),)))
+        if isinstance(item, Axis):
+            return loops.get(item, (item,))[0]
+        if isinstance(item, Poly):
+            return dims.recombine(dims.substitute(item, values))
+        if isinstance(item, _Kernel | Expr):
+            if item not in done:
+                done[item] = type(item)(*(visit(getattr(item, field.name)) for field in fields(item)))
+            return done[item]
+        return item
+
+    result: K = visit(kernel)
+    return result

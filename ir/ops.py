@@ -1,0 +1,109 @@
+"""The op set, and the facts about each op that passes look up."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from graphkiln.ir.dtypes import DType, Scalar, extremes
+
+
+class Op(Enum):
+    """Each value is the op's name in `.gkir` files, so it never changes. docs/ir.md defines them."""
+
+    INPUT = "input"
+    CONSTANT = "constant"
+    STATE = "state"
+
+    NEG = "neg"
+    ABS = "abs"
+    NOT = "invert"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    ROUND = "round"
+    SQRT = "sqrt"
+    EXP = "exp"
+    LOG = "log"
+    TANH = "tanh"
+    ERF = "erf"
+    SIN = "sin"
+    COS = "cos"
+    ADD = "add"
+    SUB = "sub"
+    MUL = "mul"
+    DIV = "div"
+    FLOOR_DIV = "floor_div"
+    TRUNC_DIV = "trunc_div"
+    REM = "rem"
+    POW = "pow"
+    MIN = "min"
+    MAX = "max"
+    AND = "bit_and"
+    OR = "bit_or"
+    XOR = "bit_xor"
+    SHL = "shl"
+    SHR = "shr"
+    EQ = "eq"
+    NE = "ne"
+    LT = "lt"
+    LE = "le"
+    WHERE = "where"
+    CAST = "cast"
+
+    IOTA = "iota"
+    DIM = "dim"
+    RESHAPE = "reshape"
+    PERMUTE = "permute"
+    BROADCAST = "broadcast"
+    SLICE = "slice"
+    CONCAT = "concat"
+    GATHER = "gather"
+
+    REDUCE = "reduce"
+    SCAN = "scan"
+
+    MATMUL = "matmul"
+    ATTENTION = "attention"
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    arity: int
+    kinds: str  # The classes of dtype it takes; see dtypes.KINDS.
+    compares: bool = False  # The result is bool.
+    costly: bool = False  # Worth a trip through memory to avoid computing it twice.
+
+
+POINTWISE = {
+    **dict.fromkeys((Op.NEG, Op.ABS), Pointwise(1, "iuf")),
+    Op.NOT: Pointwise(1, "biu"),
+    **dict.fromkeys((Op.FLOOR, Op.CEIL, Op.ROUND), Pointwise(1, "f")),
+    **dict.fromkeys((Op.SQRT, Op.EXP, Op.LOG, Op.TANH, Op.ERF, Op.SIN, Op.COS), Pointwise(1, "f", costly=True)),
+    **dict.fromkeys((Op.ADD, Op.SUB, Op.MUL), Pointwise(2, "iuf")),
+    **dict.fromkeys((Op.DIV, Op.POW), Pointwise(2, "f", costly=True)),
+    **dict.fromkeys((Op.FLOOR_DIV, Op.TRUNC_DIV), Pointwise(2, "iu", costly=True)),
+    Op.REM: Pointwise(2, "iuf", costly=True),
+    **dict.fromkeys((Op.MIN, Op.MAX), Pointwise(2, "biuf")),
+    **dict.fromkeys((Op.AND, Op.OR, Op.XOR), Pointwise(2, "biu")),
+    **dict.fromkeys((Op.SHL, Op.SHR), Pointwise(2, "iu")),
+    **dict.fromkeys((Op.EQ, Op.NE, Op.LT, Op.LE), Pointwise(2, "biuf", compares=True)),
+    Op.WHERE: Pointwise(3, "biufs"),
+    Op.CAST: Pointwise(1, "biufs"),
+}
+
+LEAVES = frozenset({Op.INPUT, Op.CONSTANT, Op.STATE})
+VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE})  # Index arithmetic on one operand.
+GENERATORS = frozenset({Op.IOTA, Op.DIM})  # Index arithmetic on none.
+COMBINERS = (Op.ADD, Op.MUL, Op.MIN, Op.MAX)  # What a reduction or a scan folds with.
+
+
+# What attention makes of a row of scores whose softmax is NaN. "none": NaN. "masked": zeros if every score is -inf, as
+# PyTorch's attention does. "all": zeros also if a score is NaN or +inf, as PyTorch's ONNX export of it does.
+ZERO_ROWS = ("none", "masked", "all")
+
+
+def identity(combine: Op, dtype: DType) -> Scalar:
+    """The result of folding no values."""
+    least, greatest = extremes(dtype)
+    return {Op.ADD: 0, Op.MUL: 1, Op.MIN: greatest, Op.MAX: least}[combine]

@@ -1,0 +1,174 @@
+"""Reads `.gkir` text. Each line has Python's syntax, and is taken apart as a syntax tree, never executed."""
+
+import ast
+import base64
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir.dims import Shape, Sizes
+from graphkiln.ir.dtypes import Array, DType, as_dtype
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.guards import RELATIONS, Guard
+from graphkiln.ir.ops import Op
+from graphkiln.ir.printer import VERSION
+from graphkiln.ir.signature import TensorSpec, as_input
+from graphkiln.ir.syntax import format_type, read_dim
+from graphkiln.ir.verify import verify_interface
+
+_FROM_TYPE = {
+    Op.INPUT: ("dtype", "shape"),
+    Op.CAST: ("dtype",),
+    **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE), ("shape",)),
+}
+
+
+def from_text(text: str) -> Graph:
+    reader = _Reader()
+    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+        try:
+            for statement in ast.parse(line.strip()).body:
+                reader.read(statement)
+        except GraphkilnError as error:
+            raise GraphkilnError(f"line {number}: {error}") from None
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            raise GraphkilnError(f"line {number}: cannot read {line.strip()[:60]!r}") from None
+    if reader.name is None or not reader.ended:
+        raise GraphkilnError("the text stops before its `end()` line, so it is truncated")
+    inputs = tuple(node for node in reader.nodes.values() if node.op is Op.INPUT)
+    graph = Graph(reader.name, inputs, reader.outputs, reader.updates, reader.names, tuple(reader.assumed))
+    verify_interface(graph)
+    return graph
+
+
+@dataclass
+class _Reader:
+    name: str | None = None
+    ended: bool = False
+    nodes: dict[str, Node] = field(default_factory=dict)
+    names: dict[str, Node] = field(default_factory=dict)
+    outputs: dict[str, Node] = field(default_factory=dict)
+    updates: dict[Node, Node] = field(default_factory=dict)
+    assumed: list[Guard] = field(default_factory=list)
+
+    def read(self, statement: ast.stmt) -> None:
+        match statement:
+            case ast.Expr(ast.Call(ast.Name("gkir"), [version, name], [])) if self.name is None:
+                if _integer(version) != VERSION:
+                    raise GraphkilnError(f"this is format {_integer(version)}, not {VERSION}; upgrade graphkiln")
+                self.name = _string(name)
+            case _ if self.name is None:
+                raise GraphkilnError(f"this is not gkir text, which starts with `gkir({VERSION}, 'name')`")
+            case _ if self.ended:
+                raise GraphkilnError("there is more after `end()`")
+            case ast.AnnAssign(ast.Name(target), annotation, ast.Call(ast.Name(op), args, keywords)):
+                self.define(target, *_type(annotation), _op(op), args, {k.arg or "": k.value for k in keywords})
+            case ast.Expr(ast.Call(ast.Name("require"), [left, ast.Constant(str(how)), right, origin], [])) if (
+                how in RELATIONS
+            ):
+                self.assumed.append(Guard(read_dim(left), how, read_dim(right), _string(origin)))
+            case ast.Expr(ast.Call(ast.Name("update"), [state, value], [])):
+                self.updates[self.node(state)] = self.node(value)
+            case ast.Expr(ast.Call(ast.Name("output"), [name, value], [])):
+                if _string(name) in self.outputs:
+                    raise GraphkilnError(f"output {_string(name)!r} is given twice")
+                self.outputs[_string(name)] = self.node(value)
+            case ast.Expr(ast.Call(ast.Name("end"), [], [])):
+                self.ended = True
+            case _:
+                raise ValueError
+
+    def node(self, tree: ast.expr) -> Node:
+        if not isinstance(tree, ast.Name) or tree.id not in self.nodes:
+            raise GraphkilnError(f"{ast.unparse(tree)[:60]} is not a value defined above")
+        return self.nodes[tree.id]
+
+    def define(
+        self, target: str, dtype: DType, shape: Shape, op: Op, args: list[ast.expr], keywords: dict[str, ast.expr]
+    ) -> None:
+        if target in self.nodes:
+            raise GraphkilnError(f"{target} is defined twice")
+        attrs: dict[str, Any] = {key: {"dtype": dtype, "shape": shape}[key] for key in _FROM_TYPE.get(op, ())}
+        for key, tree in keywords.items():
+            if key != "value" and key not in _ATTRS:
+                raise GraphkilnError(f"{key!r} is not an attribute")
+            attrs[key] = _array(tree, TensorSpec(target, dtype, shape)) if key == "value" else _ATTRS[key](tree)
+        names = attrs.pop("names", ())
+        node = self.nodes[target] = make(op, *map(self.node, args), **attrs)
+        if (node.dtype, node.shape) != (dtype, shape):
+            raise GraphkilnError(f"{target} is {format_type(node.dtype, node.shape)}, not {format_type(dtype, shape)}")
+        self.names.update(dict.fromkeys(names, node))
+
+
+def _literal(expected: type) -> Callable[[ast.expr], Any]:
+    def read(tree: ast.expr) -> Any:
+        if type(value := ast.literal_eval(tree)) is not expected:
+            raise ValueError
+        return value
+
+    return read
+
+
+def _list_of(item: Callable[[ast.expr], Any]) -> Callable[[ast.expr], tuple[Any, ...]]:
+    def read(tree: ast.expr) -> tuple[Any, ...]:
+        if not isinstance(tree, ast.List):
+            raise ValueError
+        return tuple(map(item, tree.elts))
+
+    return read
+
+
+def _op(name: str) -> Op:
+    try:
+        return Op(name)
+    except ValueError:
+        raise GraphkilnError(f"{name[:60]!r} is not an op") from None
+
+
+def _type(tree: ast.expr) -> tuple[DType, Shape]:
+    match tree:
+        case ast.Name(dtype):
+            return as_dtype(dtype), ()
+        case ast.Subscript(ast.Name(dtype), shape):
+            return as_dtype(dtype), tuple(map(read_dim, shape.elts if isinstance(shape, ast.Tuple) else [shape]))
+    raise ValueError
+
+
+def _number(tree: ast.expr) -> Any:
+    text = ast.unparse(tree)
+    return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(tree)
+
+
+def _array(tree: ast.expr, spec: TensorSpec) -> Array:
+    if not all(isinstance(dim, int) and dim >= 0 for dim in spec.shape):
+        raise GraphkilnError("a constant needs a fixed shape")
+    match tree:
+        case ast.Constant(str(encoded)):
+            flat = np.frombuffer(base64.b64decode(encoded, validate=True), spec.dtype)
+        case ast.Constant(value) if value is Ellipsis:
+            raise GraphkilnError("this weight was left out; `graphkiln dump --output FILE` writes a complete graph")
+        case _:
+            flat = as_input(spec, [_number(item) for item in (tree.elts if isinstance(tree, ast.List) else [tree])])
+    shape = Sizes({}).shape(spec.shape)
+    if flat.size != math.prod(shape):
+        raise GraphkilnError(f"{spec.name} has {flat.size} values, but its shape holds {math.prod(shape)}")
+    return flat.reshape(shape)
+
+
+_integer, _string = _literal(int), _literal(str)
+_ATTRS: dict[str, Callable[[ast.expr], Any]] = {
+    "name": _string,
+    "origin": _string,
+    "names": _list_of(_string),
+    "size": read_dim,
+    "starts": _list_of(read_dim),
+    "axis": _integer,
+    "axes": _list_of(_integer),
+    "steps": _list_of(_integer),
+    "combine": lambda tree: _op(ast.unparse(tree)),
+    "zero_rows": _string,
+}

@@ -1,0 +1,121 @@
+"""Plans: all that the runtime needs to run a model, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from itertools import accumulate
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Shape, Sizes
+from graphkiln.ir.dtypes import Array, DType
+from graphkiln.ir.guards import Guard
+from graphkiln.ir.signature import TensorSpec
+
+ALIGNMENT = 64
+
+
+class Place(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    STATE = "state"
+    NEXT_STATE = "next state"  # Trades places with the state of the same name after a run that succeeds.
+    ARENA = "arena"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: DType
+    shape: Shape
+    place: Place
+
+    @cached_property
+    def nbytes(self) -> Dim:
+        return dims.product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Check:
+    """What to report when a kernel meets an index that is out of range."""
+
+    origin: str
+    length: Dim
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    buffers: tuple[int, ...]  # Positions in `Plan.buffers`. The last one is written.
+    lengths: Shape
+    tasks: Dim
+    work: Dim
+    scratch_bytes: Dim
+    checks: tuple[Check, ...]
+    origins: tuple[str, ...]  # The source model's nodes that were fused into this step.
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A buffer's part of the arena. It starts where the highest of the buffers below it ends, whatever their sizes."""
+
+    buffer: int
+    first_step: int
+    last_step: int
+    below: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    n_nodes: int
+    n_leafs: int
+    guards: tuple[Guard, ...]
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Launch, ...]
+    slots: tuple[Slot, ...]  # Each comes after those below it.
+
+    def placed(self, place: Place) -> dict[int, Buffer]:
+        return {number: buffer for number, buffer in enumerate(self.buffers) if buffer.place is place}
+
+    def specs(self, place: Place) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(buffer.name, buffer.dtype, buffer.shape) for buffer in self.placed(place).values())
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.kernel for step in self.steps))
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plan with the bytes that it refers to."""
+
+    plan: Plan
+    data: Mapping[int, Array]  # Weights and initial states, by buffer. Only their bytes matter.
+    binaries: Mapping[str, bytes]  # By kernel name.
+
+
+def align(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def arena_layout(plan: Plan, sizes: Sizes) -> tuple[dict[int, int], int]:
+    """Each arena buffer's offset at these sizes, and the arena's length."""
+    starts: dict[int, int] = {}
+    ends: dict[int, int] = {}
+    for slot in plan.slots:
+        buffer = plan.buffers[slot.buffer]
+        starts[slot.buffer] = max((ends[below] for below in slot.below), default=0)
+        ends[slot.buffer] = starts[slot.buffer] + align(sizes(buffer.nbytes))
+    return starts, max(ends.values(), default=0)
+
+
+def peak_live_bytes(plan: Plan, sizes: Sizes) -> int:
+    """The least that any arena could be."""
+    change = [0] * (len(plan.steps) + 1)
+    for slot in plan.slots:
+        nbytes = sizes(plan.buffers[slot.buffer].nbytes)
+        change[slot.first_step] += nbytes
+        change[slot.last_step + 1] -= nbytes
+    return max(accumulate(change))

@@ -1,0 +1,101 @@
+"""What a model takes, and the check of a caller's arrays against it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Shape, Sizes, Symbol
+from graphkiln.ir.dtypes import Array, DType, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.syntax import format_shape, format_type
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. Each entry of `shape` is an int, or a symbolic length that prints as its formula."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.name}: {format_type(self.dtype, self.shape)}"
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    import difflib
+
+    close = difflib.get_close_matches(str(name), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, object]) -> tuple[list[Array], Sizes]:
+    """The inputs in order, as aligned C-ordered arrays, and the lengths that they give the symbols."""
+    names = [spec.name for spec in specs]
+    if not isinstance(feeds, Mapping):
+        raise GraphkilnError(f"feeds must be a dict with the keys {names}, not a {type(feeds).__name__}")
+    for name in feeds:
+        if name not in names:
+            raise GraphkilnError(f"unknown input {name!r}: the model takes {names}{suggest(name, names)}")
+    for spec in specs:
+        if spec.name not in feeds:
+            raise GraphkilnError(f"input {spec.name!r} is missing; pass a {format_type(spec.dtype, spec.shape)}")
+    arrays = [as_input(spec, feeds[spec.name]) for spec in specs]
+    return arrays, bind_symbols(specs, [array.shape for array in arrays])
+
+
+def as_input(spec: TensorSpec, value: object) -> Array:
+    """Arrays must have the right dtype. Python numbers and lists have none, and take it if they fit."""
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise GraphkilnError(f"input {spec.name!r} is not an array: {error}") from None
+    if type(value) in (bool, int, float, list, tuple):
+        array = _adopt_dtype(spec, array)
+    if array.dtype.newbyteorder("=") != spec.dtype:
+        raise GraphkilnError(
+            f"input {spec.name!r} has dtype {array.dtype}, but the model takes {spec.dtype}; convert it with astype"
+        )
+    return np.require(array, spec.dtype, ("C", "A"))
+
+
+def _adopt_dtype(spec: TensorSpec, array: Array) -> Array:
+    if array.dtype.kind not in "biuf":
+        raise GraphkilnError(f"input {spec.name!r} holds something other than numbers of type {spec.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(spec.dtype)
+    changed = np.isfinite(converted) != np.isfinite(array) if kind(spec.dtype) in "fs" else converted != array
+    if changed.any():
+        raise GraphkilnError(f"input {spec.name!r} holds {array[changed].flat[0]}, which does not fit {spec.dtype}")
+    return converted
+
+
+def bind_symbols(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> Sizes:
+    lengths: dict[str, int] = {}
+    given_by: dict[str, str] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        if len(shape) != len(spec.shape):
+            raise GraphkilnError(f"{_mismatch(spec, shape)}: its rank must be {len(spec.shape)}, not {len(shape)}")
+        for dim, length in zip(spec.shape, shape, strict=True):
+            if isinstance(atom := dims.as_atom(dim), Symbol) and atom.name not in lengths:
+                lengths[atom.name], given_by[atom.name] = length, spec.name
+    sizes = Sizes(lengths)
+    for spec, shape in zip(specs, shapes, strict=True):
+        for axis, (dim, length) in enumerate(zip(spec.shape, shape, strict=True)):
+            if sizes(dim) != length:
+                why = "".join(
+                    f", as input {given_by[v.name]!r} has {v} = {lengths[v.name]}" for v in dims.variables(dim)
+                )
+                raise GraphkilnError(f"{_mismatch(spec, shape)}: axis {axis} must be {sizes(dim)}{why}")
+    return sizes
+
+
+def _mismatch(spec: TensorSpec, shape: Shape) -> str:
+    return f"input {spec.name!r} has shape {format_shape(shape)}, but the model takes {format_shape(spec.shape)}"
+
+
+def index_error(label: str, index: int, length: int) -> GraphkilnError:
+    return GraphkilnError(f"node {label!r}: index {index} is out of range for an axis of length {length}")

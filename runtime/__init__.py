@@ -1,0 +1,1 @@
+"""Runs Programs, and keeps them between processes. It generates no code."""

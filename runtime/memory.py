@@ -1,0 +1,71 @@
+"""Aligned memory, and the addresses of arrays."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+from io import RawIOBase
+
+import numpy as np
+
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.errors import GraphkilnError
+
+_ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
+_HUGE_PAGE = 2 << 20
+_DATA_FIELD = object.__basicsize__  # An ndarray's first field is its data pointer; that is part of NumPy's ABI.
+_read_word = ctypes.c_int64.from_address
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data`, which would take several times longer than a small model's whole run."""
+    return _read_word(id(array) + _DATA_FIELD).value
+
+
+def allocate(nbytes: int) -> Array:
+    """Zeroed bytes. A large block is mapped for itself, in huge pages, and goes back to the system when it is dropped."""
+    if nbytes < _HUGE_PAGE // 2:
+        return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
+    try:
+        block = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise GraphkilnError(f"cannot allocate {nbytes / 2**30:.1f} GiB for a run; use smaller inputs") from None
+    with contextlib.suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return _aligned(np.frombuffer(block, np.uint8), _HUGE_PAGE, nbytes)
+
+
+def allocate_words(count: int) -> Array:
+    return allocate(8 * count).view(np.int64)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def map_file(file: RawIOBase, nbytes: int) -> Array:
+    """A file's first bytes, read-only. Python's own mmap would hold a descriptor open for each of a model's weights."""
+    start = _libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if start == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    owner = _Mapping(start, nbytes)
+    weakref.finalize(owner, _libc.munmap, start, nbytes).atexit = False
+    return np.asarray(owner)
+
+
+class _Mapping:
+    def __init__(self, start: int, nbytes: int) -> None:
+        self.__array_interface__ = {"data": (start, True), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+
+
+def _aligned(block: Array, alignment: int, nbytes: int) -> Array:
+    skip = -address(block) % alignment
+    return block[skip : skip + nbytes]

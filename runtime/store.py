@@ -1,0 +1,55 @@
+"""Whole programs in the cache. A warm start reads one entry, and maps the large weights that it names."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from graphkiln.ir.digest import as_bytes
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan import Program
+from graphkiln.ir.serialize import plan_from_json, to_json
+from graphkiln.runtime.cache import Cache
+
+_MAX_INLINE = 1 << 16  # Bytes. A smaller weight is not worth a file and a mapping.
+
+
+def save_program(cache: Cache, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:
+    """Returns the program over the cache's copy of its weights. `dependencies` has the digests of further files."""
+    blob = bytearray()
+
+    def inline(data: bytes | memoryview) -> list[int]:
+        blob.extend(data)
+        return [len(blob) - len(data), len(blob)]
+
+    data = dict(program.data)
+    places: dict[int, str | list[int]] = {}
+    for number, array in program.data.items():
+        if array.nbytes <= _MAX_INLINE:
+            places[number] = inline(as_bytes(array))
+        else:
+            places[number], mapped = cache.put_weight(array)
+            data[number] = array if mapped is None else mapped
+    binaries = {name: inline(binary) for name, binary in program.binaries.items()}
+    header = {"plan": to_json(program.plan), "data": places, "binaries": binaries, "dependencies": dependencies}
+    cache.put("models", key, json.dumps(header).encode() + b"\n" + blob)
+    return replace(program, data=data)
+
+
+def load_program(cache: Cache, key: str, digest_of: Callable[[str], str | None]) -> Program | None:
+    """`digest_of` gives the present digest of a dependency."""
+    if (entry := cache.get("models", key)) is None:
+        return None
+    text, _, blob = entry.partition(b"\n")
+    header = json.loads(text)
+    if any(digest_of(name) != expected for name, expected in header["dependencies"].items()):
+        return None
+    data: dict[int, Array] = {}
+    for number, place in header["data"].items():
+        array = cache.get_weight(place) if isinstance(place, str) else np.frombuffer(blob[slice(*place)], np.uint8)
+        if array is None:
+            return None
+        data[int(number)] = array
+    binaries = {name: blob[start:end] for name, (start, end) in header["binaries"].items()}
+    return Program(plan_from_json(header["plan"]), data, binaries)
