@@ -24,7 +24,7 @@ def make_backend(target: Target) -> CpuBackend:
 
 
 def start_backend(target: Target, cache: Cache) -> CpuBackend:
-    """If the cache is new, kernels will have to be compiled, so the processes for that start while the model is read."""
+    """A new cache means that kernels must be compiled, so the processes for that start while the model is read."""
     backend = make_backend(target)
     if cache.get("kernels", _key(_WALKER, target)) is None:
         workers.warm_up(backend.processes)

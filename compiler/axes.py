@@ -1,4 +1,4 @@
-"""Puts a kernel's loops in a normal form: as few as its strides allow, free of division, and without the model's names."""
+"""Puts a kernel's loops in a normal form: as few as its strides allow, free of division and of the model's names."""
 
 from itertools import pairwise
 

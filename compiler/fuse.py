@@ -1,7 +1,7 @@
 """Fusion: splits a graph into groups that each become one kernel.
 
-First, going forward, anchors take their epilogues. Then, going backward, each other node joins the kernel that reads it,
-unless there is a reason to write it to memory. Every group has one result, so groups can never form a cycle.
+First, going forward, anchors take their epilogues. Then, going backward, each other node joins the kernel that reads
+it, unless there is a reason to write it to memory. Every group has one result, so groups can never form a cycle.
 """
 
 from collections import defaultdict

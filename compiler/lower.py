@@ -144,7 +144,8 @@ class _Lowering:
         axes = operand.axes[picked.start : picked.start + len(indices)]
         before, after = site.index[: picked.start], site.index[picked.stop :]
         offset = operand.at((*before, *index_of(axes), *after))
-        steps, valid = [], []
+        steps: list[Expr] = []
+        valid: list[Expr] = []
         for axis, index in zip(axes, indices, strict=True):
             check = self.checks.setdefault(Check(node.label, axis.extent), len(self.checks))
             position = Checked(INT64, index, axis.extent, check, mask)

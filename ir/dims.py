@@ -1,6 +1,6 @@
 """Symbolic integers, for tensor dimensions and for the index arithmetic inside kernels.
 
-A `Dim` is an `int` or a `Poly`: a canonical sum of products of atoms. Both are interned, so `==` means "provably equal".
+A `Dim` is an `int` or a `Poly`: a canonical sum of products of atoms. It is interned, so `==` means "provably equal".
 Division is floor division, and dividing by zero gives zero: that only happens where a tensor is empty.
 """
 

@@ -1,6 +1,7 @@
 """Element types. They are NumPy dtypes; this module says which ones exist here and how they are classed."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,10 +38,8 @@ def as_dtype(like: DTypeLike) -> DType:
     if name not in KINDS:
         raise GraphkilnError(f"dtype {name} is not supported; use one of {', '.join(KINDS)}")
     if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
+        import_module("ml_dtypes")  # It registers the name with NumPy.
+    return np.dtype(str(name))
 
 
 @cache

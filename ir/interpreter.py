@@ -91,9 +91,10 @@ _POINTWISE: dict[Op, Callable[..., Any]] = {
 MOVEMENT = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE, Op.CONCAT, Op.GATHER})
 
 
-def rearrange(node: Node, args: Sequence[Array], sizes: Sizes) -> Array:
+def rearrange(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
     """The ops of `MOVEMENT`. They never look at an element, so they also work on arrays of objects."""
-    x, attrs, shape = args[0], node.attrs, sizes.shape(node.shape)
+    x: Any = args[0]
+    attrs, shape = node.attrs, sizes.shape(node.shape)
     match node.op:
         case Op.RESHAPE:
             return x.reshape(shape)

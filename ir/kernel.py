@@ -67,7 +67,7 @@ class Scan(_Kernel):
 
 @dataclass(frozen=True)
 class Matmul(_Kernel):
-    """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads are linear in their axes."""
+    """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads have fixed strides."""
 
     m: Axis
     n: Axis

@@ -29,7 +29,6 @@ def to_json(value: Any) -> Any:
 def plan_from_json(data: Any) -> Plan:
     formula, dtype = cache(parse_dim), cache(as_dtype)  # A plan repeats a few of each many times.
 
-    @cache
     def reader(annotation: Any) -> Callable[[Any], Any]:
         if annotation == Dim:
             return lambda value: formula(value) if isinstance(value, str) else value

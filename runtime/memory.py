@@ -29,7 +29,7 @@ def address(array: Array) -> int:
 
 
 def allocate(nbytes: int) -> Array:
-    """Zeroed bytes. A large block is mapped for itself, in huge pages, and goes back to the system when it is dropped."""
+    """Zeroed bytes. A large block has its own mapping, in huge pages, which the system gets back when it is dropped."""
     if nbytes < _HUGE_PAGE // 2:
         return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
     try:

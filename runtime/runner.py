@@ -33,7 +33,7 @@ class _Binding:
 
 
 class Runner:
-    """Runs a model with state and working memory of its own. The weights are the model's. Get one from `Model.runner`."""
+    """Runs a model with state and working memory of its own. Get one from `Model.runner`."""
 
     def __init__(self, executable: Executable) -> None:
         self._executable: Executable | None = executable

@@ -97,7 +97,7 @@ def _through_frame(module: Any, name: str, count: int) -> tuple[Any, list[Any]]:
 
 
 def _lower(function: Any, params: Sequence[Any], result: Any, target: Target, entry: Entry) -> Any:
-    """A module that exports only a C entry point under the function's name. `entry` makes it, and finds the arguments."""
+    """A module that exports one C function, under `function`'s name. `entry` makes it, and finds the arguments."""
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.error_model = False, "numpy"

@@ -17,10 +17,16 @@ from graphkiln.backends.cpu.tile import system
 from graphkiln.backends.cpu.tile.primitives import primitive
 from graphkiln.ir import abi
 
-words, address_of, invoke = map(primitive, (system.words, system.address_of, system.invoke))
-fetch_add, exchange, compare_exchange = map(primitive, (system.fetch_add, system.exchange, system.compare_exchange))
-nanoseconds, relax = map(primitive, (system.nanoseconds, system.relax))
-flush_denormals, restore_mode = map(primitive, (system.flush_denormals, system.restore_mode))
+address_of = primitive(system.address_of)
+compare_exchange = primitive(system.compare_exchange)
+exchange = primitive(system.exchange)
+fetch_add = primitive(system.fetch_add)
+flush_denormals = primitive(system.flush_denormals)
+invoke = primitive(system.invoke)
+nanoseconds = primitive(system.nanoseconds)
+relax = primitive(system.relax)
+restore_mode = primitive(system.restore_mode)
+words = primitive(system.words)
 
 CLOCK = time.CLOCK_MONOTONIC
 SLICE_NS = 50_000_000  # The leader returns to Python this often, so that signals are handled.

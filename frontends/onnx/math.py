@@ -40,7 +40,7 @@ def _reduction(function: Reducer) -> Converter:
 
 def _arg_reduction(function: Callable[[Tensor, int, bool], Tensor]) -> Converter:
     def convert(call: Call) -> Tensor:
-        x, axis, keepdims = call[0], call.attr("axis", 0), bool(call.attr("keepdims", 1))
+        x, axis, keepdims = call[0], int(call.attr("axis", 0)), bool(call.attr("keepdims", 1))
         if call.attr("select_last_index", 0):
             return -function(_flip(x, axis), axis, keepdims) + (x.shape[axis] - 1)
         return function(x, axis, keepdims)

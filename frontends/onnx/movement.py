@@ -37,13 +37,13 @@ def _constant_of_shape(call: Call) -> Tensor:
 
 def _range(call: Call) -> Tensor:
     start, limit, delta = (call.value(position).item() for position in range(3))
-    if delta == 0 or not isinstance(delta, int | float):
+    if delta == 0 or isinstance(delta, dims.Poly):
         raise GraphkilnError(f"the step must be a constant other than 0, not {delta}")
     if kind(call[0].dtype) in "iu":
         count = dims.ceil_div(limit - start, delta) if delta > 0 else dims.ceil_div(start - limit, -delta)
     else:
         count = math.ceil((limit - start) / delta)
-    return call.builder.arange(dims.maximum(count, 0)).astype(call[0].dtype) * delta + start
+    return call.builder.arange(dims.maximum(count, 0)).astype(call[0].dtype) * call[2].reshape() + call[0].reshape()
 
 
 def _shape(call: Call) -> Tensor:

@@ -93,7 +93,7 @@ class _Attention:
         return panels
 
     def _values(self, key0: Dim, keys: Dim) -> Matrix:
-        """A dense copy of a block of values. In place, their rows are often a stride apart that the cache cannot hold."""
+        """A dense copy of a block of values. In place, their rows would often fall in the same few cache sets."""
         kernel = self.kernel
         copy = Matrix(self.function.scratch("values", self.dtype, self.schedule.block_keys * self.width), 0, self.width)
         source = Matrix.of(kernel.v, kernel.key, kernel.channel).at(key0, 0)
@@ -112,9 +112,8 @@ class _Attention:
                 place = self.scores.at(row, dims.of(kernel.key) - key0).address
                 values.define_product(kernel.score, f"load({place}, {self.tile.lanes})")
                 score = values.operand(kernel.score)
-                function.line(
-                    f"score = {values.lanes.only_valid(score if values.varies(kernel.score) else self._fill(score), '-inf')}"
-                )
+                score = score if values.varies(kernel.score) else self._fill(score)
+                function.line(f"score = {values.lanes.only_valid(score, '-inf')}")
                 function.line(f"store({place}, score)")
                 function.line("peak = max(peak, score)")
             function.line(f"store({offset('shifts', row)}, reduce_max(peak))")

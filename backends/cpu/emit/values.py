@@ -45,7 +45,7 @@ class Values:
 
     @contextmanager
     def loop(self, axis: Axis, start: Dim = 0, stop: Dim | None = None, width: int | None = None) -> Iterator[None]:
-        """A loop over an axis. With a `width` it goes a tile at a time, and only the axis's own end may cut one short."""
+        """A loop over an axis. With a `width` it goes by tiles, and only the axis's own end may cut one short."""
         outer, stop = self.lanes, axis.extent if stop is None else stop
         self._names = self._names.new_child()
         with self.function.loop(axis.name, start, stop, width or 1):

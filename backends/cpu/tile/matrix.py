@@ -6,16 +6,17 @@ A matrix is a tuple: a pointer, the stride between rows and, if it may not be 1,
 from llvmlite import ir
 
 from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
-from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Variable, Vec, call, fma, repeat, select
+from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Variable, Vec, call, fma, out_of_line, repeat, select
 from graphkiln.ir.dtypes import kind
 
 _CACHE_LINE = 64
 Rows = tuple[Pointer, Vec]
+Strided = tuple[Pointer, Vec, Vec]
 
 
 def dot(
     c: Rows,
-    a: tuple[Pointer, Vec, Vec],
+    a: Strided,
     b: Rows,
     rows: Vec,
     depth: Vec,
@@ -29,20 +30,25 @@ def dot(
 
     Meanwhile `depth` rows of `ahead` are prefetched. Each row count has its own loop, so a short tile wastes nothing.
     """
-    builder = rows.b
-    done = builder.append_basic_block("done")
-    switch = builder.switch(rows.scalar, done)
-    for count in range(1, max_rows + 1):
-        switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
-        builder.position_at_end(block)
-        _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead)
-        builder.branch(done)
-    builder.position_at_end(done)
+
+    def body(c: Rows, a: Strided, b: Rows, rows: Vec, depth: Vec, add: Vec | None, ahead: Rows | None) -> None:
+        builder = rows.b
+        done = builder.append_basic_block("done")
+        switch = builder.switch(rows.scalar, done)
+        for count in range(1, max_rows + 1):
+            switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
+            builder.position_at_end(block)
+            _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    # Inlined, it would lose registers to the constants that LLVM hoists out of an epilogue, and spill its sums.
+    out_of_line(rows.b, "dot", body, c, a, b, rows, depth, add, ahead)
 
 
 def _dot(
     c: Rows,
-    a: tuple[Pointer, Vec, Vec],
+    a: Strided,
     b: Rows,
     depth: Vec,
     rows: int,
@@ -59,12 +65,12 @@ def _dot(
                 sums[place].set(load(pointer, lanes))
     starts = [a[0] + a[1] * row for row in range(rows)]
     lines = -(-columns.stop * c[0].dtype.itemsize // _CACHE_LINE)
-    spacing = [] if ahead is None else [ahead[0] + ahead[1] * line / lines for line in range(lines)]
+    streams = [] if ahead is None else [(ahead[0] + ahead[1] * line / lines, ahead[1]) for line in range(lines)]
     with repeat(depth) as k:
         along, panel = k * a[2], b[0] + k * b[1]
         right = {column: load(panel + column, lanes) for column in columns}
-        for pointer in spacing:
-            _prefetch(pointer + k * ahead[1])  # type: ignore[index]
+        for pointer, stride in streams:
+            _prefetch(pointer + k * stride)
         for row, start in enumerate(starts):
             left = load(start + along, 1).splat(lanes)
             for column in columns:

@@ -238,3 +238,32 @@ def branch(condition: Vec, usual: Callable[[], Vec], otherwise: Callable[[], Vec
     for result, block in arrivals:
         phi.add_incoming(result.value, block)
     return arrivals[0][0].like(phi)
+
+
+def out_of_line(b: Any, name: str, body: Callable[..., None], *args: Any) -> None:
+    """Emits `body(*args)` as a function of its own, and a call of it. LLVM still propagates constant arguments."""
+
+    def convert(arg: Any, change: Callable[[Any], Any]) -> Any:
+        return (
+            tuple(convert(part, change) for part in arg)
+            if isinstance(arg, tuple)
+            else arg
+            if arg is None
+            else change(arg)
+        )
+
+    passed: list[Any] = []
+    convert(args, lambda arg: passed.append(arg.scalar if isinstance(arg, Vec) else arg.value))
+    signature = ir.FunctionType(ir.VoidType(), [value.type for value in passed])
+    function = ir.Function(b.module, signature, b.module.get_unique_name(name))
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    inner, received = ir.IRBuilder(function.append_basic_block()), iter(function.args)
+
+    def receive(arg: Vec | Pointer) -> Vec | Pointer:
+        value = next(received)
+        return Vec.of(inner, value, arg.dtype, arg.weak) if isinstance(arg, Vec) else Pointer(inner, value, arg.dtype)
+
+    body(*convert(args, receive))
+    inner.ret_void()
+    b.call(function, passed)

@@ -1,0 +1,27 @@
+"""Runs the suites, and prints a Markdown table."""
+
+import argparse
+from importlib.metadata import version
+
+from benchmarks.suites import PEERS, SUITES
+from graphkiln.backends.cpu.targets import host_target
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=11, help="turns for each engine")
+    args = parser.parse_args()
+    if unknown := set(args.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+
+    target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in PEERS)
+    print(f"{target.cpu} ({target.name}), {args.threads} threads, {peers}\n")
+    print("| measure | graphkiln | against | ratio |\n|---|---|---|---|")
+    for name in args.suites or SUITES:
+        for row in SUITES[name](args.threads, args.rounds):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+main()

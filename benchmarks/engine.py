@@ -1,0 +1,65 @@
+"""One engine in a process of its own: `python -m benchmarks.engine ENGINE MODEL THREADS`.
+
+It answers each pickled `(feeds, runs)` with the first output, the time of each run, and its peak memory.
+"""
+
+import os
+import pickle
+import resource
+import sys
+import time
+from pathlib import Path
+
+
+def graphkiln(path, threads):
+    import graphkiln as gk
+
+    model = gk.compile(path, threads=threads)
+    return model.run, lambda outputs: next(iter(outputs.values()))
+
+
+def onnxruntime(path, threads):
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds), lambda outputs: outputs[0]
+
+
+def openvino(path, threads):
+    import openvino as ov
+
+    # Left alone, it drops to bfloat16 on CPUs that have it.
+    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    request = ov.Core().compile_model(path, "CPU", options).create_infer_request()
+    return request.infer, lambda outputs: outputs[0]
+
+
+ENGINES = {engine.__name__: engine for engine in (graphkiln, onnxruntime, openvino)}
+
+
+def peak_bytes():
+    """On Linux, `ru_maxrss` would include the parent's size at the fork."""
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def serve(engine, path, threads):
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    run, first_output = ENGINES[engine](path, int(threads))
+    while sys.stdin.buffer.peek(1):
+        feeds, runs = pickle.load(sys.stdin.buffer)
+        times = []
+        for _ in range(runs):
+            start = time.perf_counter()
+            outputs = run(feeds)
+            times.append(time.perf_counter() - start)
+        pickle.dump((first_output(outputs), times, peak_bytes()), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])

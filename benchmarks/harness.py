@@ -1,0 +1,71 @@
+"""Starts engines and makes them take turns."""
+
+import os
+import pickle
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.workloads import relative_error
+
+OURS = "graphkiln"
+TOLERANCE = 1e-4
+PAUSE = 0.25  # Seconds between turns, for the last engine's threads to stop spinning.
+TURN = 0.4  # Seconds of runs in one turn.
+
+
+class Reply(NamedTuple):
+    output: np.ndarray
+    times: list[float]
+    peak_bytes: int
+
+
+class Engine(ExitStack):
+    def __init__(self, name: str, model: Path, threads: int, **environment: str) -> None:
+        super().__init__()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.engine", name, str(model), str(threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=Path(__file__).parents[1],
+            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", **environment},
+        )
+        self.process = self.enter_context(process)
+
+    def run(self, feeds: dict[str, np.ndarray], runs: int = 1) -> Reply:
+        pickle.dump((feeds, runs), self.process.stdin)
+        self.process.stdin.flush()
+        return Reply(*pickle.load(self.process.stdout))
+
+
+def alternating(names: list[str], rounds: int):
+    for number in range(rounds):
+        for name in names[:: -1 if number % 2 else 1]:
+            time.sleep(PAUSE)
+            yield name
+
+
+def race(model: Path, feeds: dict[str, np.ndarray], peers: list[str], threads: int, rounds: int) -> dict:
+    """Each engine's median seconds, our error, and the median over the rounds of our speed-up on the fastest peer."""
+    with ExitStack() as stack:
+        engines, first = {}, {}
+        for name in (OURS, *peers):
+            engines[name] = stack.enter_context(Engine(name, model, threads))
+            first[name] = engines[name].run(feeds, 5)
+        errors = {name: relative_error(reply.output, first[peers[0]].output) for name, reply in first.items()}
+        if not max(errors.values()) <= TOLERANCE:
+            raise SystemExit(f"the engines disagree on {model.name}: {errors}")
+        runs = min(max(int(TURN / min(first[OURS].times)), 5), 20_000)
+        turns = {name: [] for name in engines}
+        for name in alternating(list(engines), rounds):
+            turns[name].append(median(engines[name].run(feeds, runs).times))
+    seconds = {name: median(times) for name, times in turns.items()}
+    fastest = min(peers, key=seconds.get)
+    speedup = median(theirs / ours for theirs, ours in zip(turns[fastest], turns[OURS], strict=True))
+    return {"seconds": seconds, "speedup": speedup, "error": errors[OURS]}

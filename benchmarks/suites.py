@@ -1,0 +1,138 @@
+"""The measurements. Each suite yields rows of (what, our figure, what it is compared with, ratio)."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+from statistics import geometric_mean, median
+from unittest import mock
+
+import numpy as np
+from onnx import TensorProto, helper, save
+
+import graphkiln as gk
+from benchmarks.harness import OURS, Engine, alternating, race
+from benchmarks.models import model_path
+from benchmarks.workloads import WORKLOADS, Workload, relative_error
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.plan import arena_layout, peak_live_bytes
+
+PEERS = ["onnxruntime", "openvino"]
+
+
+def speed(threads, rounds):
+    speedups = {}
+    for workload in WORKLOADS:
+        result = race(model_path(workload.model), workload.feeds(), PEERS, threads, rounds)
+        speedups[workload] = result["speedup"]
+        times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
+        peers = ", ".join(f"{name} {times[name]}" for name in PEERS)
+        yield str(workload), times[OURS], peers, f"{result['speedup']:.2f}x faster"
+    minilm = geometric_mean(speedup for workload, speedup in speedups.items() if workload.model == "minilm")
+    yield "minilm, geometric mean", "", "the faster peer", f"{minilm:.2f}x faster"
+
+
+def accuracy(threads, rounds):
+    for model in ("minilm", "gpt2"):
+        with Engine(OURS, model_path(model), threads) as ours, Engine(PEERS[0], model_path(model), threads) as peer:
+            cases = [
+                Workload(model, *size).feeds(padded=True) for size in ((1, 1), (1, 16), (3, 37), (5, 129), (2, 301))
+            ]
+            worst = max(relative_error(ours.run(feeds).output, peer.run(feeds).output) for feeds in cases)
+        yield f"{model}, worst relative L2 error", f"{worst:.1e}", PEERS[0], ""
+
+
+def plan(threads, rounds):
+    plan = gk.compile(model_path("minilm"))._executable.plan
+    yield "minilm, steps", str(len(plan.steps)), "", ""
+    for workload in (workload for workload in WORKLOADS if workload.model == "minilm"):
+        sizes = Sizes({"batch_size": workload.batch, "sequence_length": workload.length})
+        arena, peak = arena_layout(plan, sizes)[1], peak_live_bytes(plan, sizes)
+        yield f"{workload}, arena", f"{arena} B", f"peak of live bytes {peak} B", f"{arena / peak:.2f}x the size"
+
+
+def startup(threads, rounds):
+    """From starting a process to its first result."""
+    model, feeds = model_path("minilm"), WORKLOADS[0].feeds()
+    samples = {"cold": [], "warm": [], PEERS[0]: []}
+    with tempfile.TemporaryDirectory() as folder:
+
+        def first_result(case):
+            cache = f"{folder}/warm" if case == "warm" else tempfile.mkdtemp(dir=folder)
+            start = time.perf_counter()
+            with Engine(case if case in PEERS else OURS, model, threads, GRAPHKILN_CACHE_DIR=cache) as engine:
+                peak = engine.run(feeds).peak_bytes
+                return time.perf_counter() - start, peak
+
+        first_result("warm")
+        for case in alternating(list(samples), rounds):
+            samples[case].append(first_result(case))
+    cold, warm, peer = (np.median(values, axis=0) for values in samples.values())
+    for name, ours in (("empty cache", cold), ("warm cache", warm)):
+        yield (
+            f"{name} to first result",
+            f"{ours[0]:.2f} s",
+            f"{PEERS[0]} {peer[0]:.2f} s",
+            f"{ours[0] / peer[0]:.2f}x the time",
+        )
+    yield (
+        "warm start, peak memory",
+        f"{warm[1] / 1e6:.0f} MB",
+        f"{PEERS[0]} {peer[1] / 1e6:.0f} MB",
+        f"{warm[1] / peer[1]:.2f}x the size",
+    )
+
+
+def new_length(threads, rounds):
+    """The first run at a length, less the median of the next ones. Lengths rise, so the arena has to grow each time."""
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        Engine(OURS, model_path("minilm"), threads, GRAPHKILN_CACHE_DIR=cache) as engine,
+    ):
+        engine.run(WORKLOADS[0].feeds(), 10)
+        kernels = len(list(Path(cache, "kernels").iterdir()))
+        runs = [engine.run(Workload("minilm", 1, length).feeds(), 8).times for length in range(17, 200, 9)]
+        compiled = len(list(Path(cache, "kernels").iterdir())) - kernels
+    extra = [(times[0] - median(times[1:])) * 1e3 for times in runs]
+    yield (
+        "a new length, extra time",
+        f"{median(extra):.2f} ms, at worst {max(extra):.2f}",
+        f"{compiled} kernels compiled",
+        "",
+    )
+
+
+def call(threads, rounds):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [16]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "relu.onnx")
+        save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+        result = race(path, {"x": np.linspace(-1, 1, 16, dtype=np.float32)}, PEERS[:1], threads, rounds)
+    ours, peer = (f"{seconds * 1e6:.2f} us" for seconds in result["seconds"].values())
+    yield "one call of a one-op graph", ours, f"{PEERS[0]} {peer}", f"{1 / result['speedup']:.2f}x the time"
+
+
+def chain(threads, rounds):
+    """Builds and compiles chains from an empty cache. No two kernels are alike, so every one is compiled."""
+    per_node = {}
+    for nodes in (7_500, 15_000, 30_000):
+        with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAPHKILN_CACHE_DIR=cache):
+            start = time.perf_counter()
+            builder = gk.Builder()
+            x = builder.input("x", "float32", ["n"])
+            for step in range(nodes // 3):
+                x = abs(x * 0.5 - (step + 1) / nodes)
+            stats = gk.compile(builder.build({"y": x}), threads=threads).stats
+            seconds = time.perf_counter() - start
+        per_node[nodes] = seconds / stats.n_nodes
+        ratio = f"{per_node[nodes] / per_node[7_500]:.2f}x the time a node"
+        yield (
+            f"a chain of {stats.n_nodes} nodes",
+            f"{seconds:.1f} s, {stats.kernels_compiled} kernels",
+            "the shortest chain",
+            ratio,
+        )
+
+
+SUITES = {suite.__name__: suite for suite in (accuracy, speed, plan, startup, new_length, call, chain)}

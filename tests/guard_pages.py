@@ -1,0 +1,57 @@
+"""A runner that puts every buffer against a page that cannot be touched, so that a stray access ends the process."""
+
+import ctypes
+import mmap
+
+from graphkiln.ir import abi
+from graphkiln.ir.plan import Place
+from graphkiln.runtime.runner import Runner
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_READ_ONLY = (Place.INPUT, Place.WEIGHT, Place.STATE)
+
+
+class Fenced:
+    """`nbytes` between two forbidden pages, flush against one of them. It starts as 0xFF bytes, which are NaN."""
+
+    def __init__(self, nbytes, at_end):
+        self.room = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        self.block = mmap.mmap(-1, self.room + 2 * mmap.PAGESIZE)
+        self.start = ctypes.addressof(ctypes.c_char.from_buffer(self.block)) + mmap.PAGESIZE
+        self.address = self.start + (self.room - nbytes if at_end else 0)
+        ctypes.memset(self.start, 0xFF, self.room)
+        for fence in (self.start - mmap.PAGESIZE, self.start + self.room):
+            assert _libc.mprotect(fence, mmap.PAGESIZE, 0) == 0
+
+    def freeze(self):
+        assert _libc.mprotect(self.start, self.room, mmap.PROT_READ) == 0
+
+
+class GuardedRunner(Runner):
+    def __init__(self, model, at_end):
+        super().__init__(model._executable)
+        self.at_end = at_end
+
+    def _launch(self, executable, binding):
+        frame, plan = self._frame, executable.plan
+        slots = [*range(abi.VALUES, abi.VALUES + len(plan.buffers)), abi.SCRATCH]
+        sizes = [
+            *(binding.sizes(buffer.nbytes) for buffer in plan.buffers),
+            frame[abi.SCRATCH_STRIDE] * executable.threads,
+        ]
+        places = [*(buffer.place for buffer in plan.buffers), Place.ARENA]
+        moved = [
+            (slot, frame[slot], n, place, Fenced(n, self.at_end))
+            for slot, n, place in zip(slots, sizes, places, strict=True)
+        ]
+        for slot, home, nbytes, place, fenced in moved:
+            frame[slot] = fenced.address
+            if place in _READ_ONLY:
+                ctypes.memmove(fenced.address, home, nbytes)
+                fenced.freeze()
+        super()._launch(executable, binding)
+        for slot, home, nbytes, place, fenced in moved:
+            frame[slot] = home
+            if place in (Place.OUTPUT, Place.NEXT_STATE):
+                ctypes.memmove(home, fenced.address, nbytes)

@@ -1,0 +1,159 @@
+"""Random graphs over every kind of op.
+
+Floats never reach an op with a jump in it, and products are squashed, so rounding cannot grow into a false alarm.
+"""
+
+import operator
+
+import numpy as np
+
+import graphkiln as gk
+from graphkiln import ops
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Sizes
+
+LENGTHS = [1, 2, 3, 4, 5, 6, 8, 17, 32, 35, dims.symbol("a"), dims.symbol("a"), dims.symbol("b"), dims.symbol("b")]
+SIZES = [0, 1, 1, 2, 3, 4, 7, 9, 16, 33]
+MOVES = [  # By the least rank that they need. One that is listed twice is taken twice as often.
+    ["unary", "binary", "binary", "integers", "widen", "stretch"],
+    ["positions", "reshape", "reshape", "slice", "slice", "concat", "take", "reduce", "reduce", "normalise", "scan"],
+    ["transpose", "transpose", "matmul", "matmul", "attend"],
+]
+_LARGEST = Sizes({"a": max(SIZES), "b": max(SIZES)})
+
+
+class RandomGraph:
+    def __init__(self, rng, steps):
+        self.rng, self.builder = rng, gk.Builder()
+        self.numbers = np.random.default_rng(rng.randrange(1 << 16))
+        self.builder.input("lengths", "bool", ["a", "b"])
+        self.values = [self.leaf([self.length() for _ in range(rng.randint(1, 3))], variable=True)]
+        for _ in range(steps):
+            x = rng.choice(self.values[-3:] if rng.random() < 0.8 else self.values)
+            y = getattr(self, rng.choice([move for moves in MOVES[: x.ndim + 1] for move in moves]))(x)
+            if y is not None and y.ndim <= 5 and _LARGEST(y._node.size) < 400_000:
+                self.values.append(y)
+        outputs = [self.values[-1], *(rng.choice(self.values) for _ in range(rng.randint(0, 2)))]
+        self.graph = self.builder.build({f"y{number}": y for number, y in enumerate(outputs)})
+
+    def feeds(self):
+        sizes = Sizes({"a": self.rng.choice(SIZES), "b": self.rng.choice(SIZES)})
+        return {spec.name: self.data(spec.dtype, sizes.shape(spec.shape)) for spec in self.graph.input_specs}
+
+    def data(self, dtype, shape):
+        return np.asarray(self.numbers.uniform(-1.5, 1.5, shape) * (1 if np.dtype(dtype).kind == "f" else 4)).astype(
+            dtype
+        )
+
+    def length(self):
+        return self.rng.choice(LENGTHS)
+
+    def axis(self, x):
+        return self.rng.randrange(x.ndim)
+
+    def leaf(self, shape, dtype="float32", variable=False):
+        if not variable and all(isinstance(dim, int) for dim in shape) and self.rng.random() < 0.5:
+            return self.builder.constant(self.data(dtype, shape))
+        return self.builder.input(f"x{len(self.builder._inputs)}", dtype, shape)
+
+    def beside(self, x, dtype="float32"):
+        """An old value or a new leaf that broadcasts against `x`."""
+        fitting = [
+            y
+            for y in self.values
+            if y.ndim <= x.ndim and all(p in (1, q) for p, q in zip(y.shape[::-1], x.shape[::-1], strict=False))
+        ]
+        if dtype == "float32" and fitting and self.rng.random() < 0.6:
+            return self.rng.choice(fitting)
+        return self.leaf([dim if self.rng.random() < 0.7 else 1 for dim in x.shape[self.rng.randint(0, 1) :]], dtype)
+
+    # The moves
+
+    def unary(self, x):
+        return self.rng.choice(
+            [operator.neg, abs, ops.relu, ops.tanh, ops.erf, ops.sigmoid, ops.gelu, lambda x: ops.sqrt(abs(x) + 1)]
+        )(x)
+
+    def binary(self, x):
+        choices = [
+            operator.add,
+            operator.sub,
+            ops.maximum,
+            ops.minimum,
+            lambda x, y: x * ops.tanh(y),
+            lambda x, y: x / (abs(y) + 1),
+        ]
+        return self.rng.choice(choices)(x, self.beside(x))
+
+    def integers(self, x):
+        dtype = self.rng.choice(["int8", "int32", "int64"])
+        op = self.rng.choice([operator.add, operator.mul, operator.floordiv, operator.mod, operator.xor])
+        n = op(self.beside(x, dtype), self.beside(x, dtype))
+        return ops.where(n > 0, x, self.beside(x)) if self.rng.random() < 0.6 else x + n.astype("float32") * 0.1
+
+    def positions(self, x):
+        return x + ops.tanh(self.builder.arange(x.shape[-1]).astype("float32") / (x.shape[0] + 1))
+
+    def widen(self, x):
+        return (x.astype("float64") * 0.5).astype("float32")
+
+    def transpose(self, x):
+        return x.transpose(self.rng.sample(range(x.ndim), x.ndim))
+
+    def reshape(self, x):
+        shape, axis = list(x.shape), self.axis(x)
+        factors = [f for f in LENGTHS if shape[axis] % f == 0]
+        if self.rng.random() < 0.5:
+            shape[axis : axis + 2] = [dims.product(shape[axis : axis + 2])]
+        else:
+            factor = self.rng.choice(factors)
+            shape[axis : axis + 1] = [factor, shape[axis] // factor][:: self.rng.choice([1, -1])]
+        return x.reshape(shape)
+
+    def slice(self, x):
+        start, stop = (self.rng.choice([None, None, 0, 1, 2, 5, -1, -3]) for _ in range(2))
+        return x[(*[slice(None)] * self.axis(x), slice(start, stop, self.rng.choice([1, 1, 1, 2, 3, -1, -2])))]
+
+    def stretch(self, x):
+        axis = self.rng.randint(0, x.ndim)
+        return x[(*[slice(None)] * axis, None)].broadcast_to([*x.shape[:axis], self.length(), *x.shape[axis:]])
+
+    def concat(self, x):
+        axis = self.axis(x)
+        other = self.leaf([*x.shape[:axis], self.length(), *x.shape[axis + 1 :]])
+        return ops.concat([self.rng.choice([x, -x, other]) for _ in range(self.rng.randint(2, 3))], axis)
+
+    def take(self, x):
+        axis = self.axis(x)
+        if not dims.at_most(1, x.shape[axis]):
+            return None
+        index = self.leaf([self.length() for _ in range(self.rng.randint(0, 2))], "int64") % x.shape[axis]
+        return ops.take(x, index - self.rng.choice([0, x.shape[axis]]), axis=axis)
+
+    def reduce(self, x):
+        axes, keepdims = self.rng.sample(range(x.ndim), self.rng.randint(1, min(x.ndim, 2))), self.rng.random() < 0.6
+        if self.rng.random() < 0.5:
+            return x.sum(axes, keepdims) / (dims.product(x.shape[axis] for axis in axes) + 1)
+        return ops.tanh(self.rng.choice([x.max, x.min])(axes, keepdims))
+
+    def normalise(self, x):
+        axis = self.rng.choice([-1, self.axis(x)])
+        return self.rng.choice([ops.softmax, ops.log_softmax, lambda x, axis: ops.layer_norm(x, axis=axis, eps=0.5)])(
+            x, axis
+        )
+
+    def scan(self, x):
+        axis = self.axis(x)
+        return x.cumsum(axis) / (x.shape[axis] + 1)
+
+    def matmul(self, x):
+        batch = self.rng.choice([(), (), x.shape[:-2], x.shape[-3:-2]])
+        b = self.rng.choice([self.leaf([*batch, x.shape[-1], self.length()]), ops.tanh(x).swapaxes(-1, -2)])
+        return x @ b / (x.shape[-1] + 1)
+
+    def attend(self, x):
+        keys = self.length()
+        k, v = self.leaf([*x.shape[:-2], keys, x.shape[-1]]), self.leaf([*x.shape[-3:-2], keys, self.length()])
+        shape = [self.rng.choice([1, x.shape[-2]]), keys]
+        mask = self.rng.choice([None, self.leaf(shape), self.leaf(shape, "bool")])
+        return ops.attention(ops.tanh(x), k, v, mask, scale=0.1)

@@ -1,0 +1,117 @@
+"""Builds small graphs, and holds compiled kernels to the interpreter."""
+
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import graphkiln as gk
+from graphkiln.backends.cpu import targets
+from graphkiln.building import make_backend
+from graphkiln.compiler.pipeline import GRAPH_PASSES, make_plan
+from graphkiln.compiling import compile_for
+from graphkiln.ir.dtypes import as_dtype, kind
+from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.verify import verify
+from tests.guard_pages import GuardedRunner
+
+HOST = targets.host_target()
+TARGETS = [targets.on_host(shape) for shape in (targets.AVX512, targets.AVX2, targets.NEON)]
+every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+
+
+def f32(*values):
+    return np.array(values[0] if len(values) == 1 else values, np.float32)
+
+
+def random(*shape, dtype="float32", seed=0):
+    rng, dtype = np.random.default_rng([seed, *shape]), as_dtype(dtype)
+    if kind(dtype) in "fs":
+        return np.asarray(rng.standard_normal(shape), dtype)
+    return np.asarray(rng.integers(0 if kind(dtype) in "bu" else -9, 2 if kind(dtype) == "b" else 10, shape), dtype)
+
+
+def graph_of(function, **inputs):
+    """Each input is an example array, a float32 shape, or a dtype and a shape. `function` returns the outputs."""
+    builder = gk.Builder()
+
+    def declare(name, spec):
+        if isinstance(spec, np.ndarray):
+            return builder.input(name, spec.dtype, spec.shape)
+        return builder.input(name, *(spec if isinstance(spec, tuple) else ("float32", spec)))
+
+    results = function(*(declare(name, spec) for name, spec in inputs.items()))
+    results = results if isinstance(results, tuple | list) else [results]
+    return builder.build({f"y{number}": result for number, result in enumerate(results)})
+
+
+def plan_of(graph):
+    return make_plan(graph, make_backend(HOST)).plan
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if kind(actual.dtype) in "fs":
+        np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol=rtol, atol=atol)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def check(graph, *cases, target=HOST, **tolerance):
+    """Runs each case plainly and on guard pages, against the interpreter. Returns the last case's outputs."""
+    stage = graph
+    for graph_pass in GRAPH_PASSES:
+        verify(stage := graph_pass(stage))
+    model = compile_for(target, graph, threads=2)
+    runners = [model.runner(), GuardedRunner(model, at_end=True), GuardedRunner(model, at_end=False)]
+    state = {}
+    for feeds in cases:
+        expected = interpret(graph, feeds, state)
+        for runner in runners:
+            actual = runner.run(feeds)
+            assert list(actual) == list(expected)
+            for name in expected:
+                assert_close(actual[name], expected[name], **tolerance)
+    return list(actual.values())
+
+
+def run(function, *arrays, target=HOST, **tolerance):
+    """`check`, for a function of run-time inputs of these very shapes. Returns one output, or a list of them."""
+    feeds = {f"x{number}": array for number, array in enumerate(arrays)}
+    outputs = check(graph_of(function, **feeds), feeds, target=target, **tolerance)
+    return outputs[0] if len(outputs) == 1 else outputs
+
+
+def onnx_model(nodes, inputs, outputs, constants=None, opset=18):
+    """`inputs` maps names to example arrays, or to a dtype and a shape."""
+
+    def declare(name, spec):
+        dtype, shape = (spec.dtype, spec.shape) if isinstance(spec, np.ndarray) else spec
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [declare(name, spec) for name, spec in inputs.items()],
+        [onnx.ValueInfoProto(name=name) for name in outputs],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def dense_model(weight):
+    """y = relu(x @ weight), for any number of rows."""
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["h"], "dense"), helper.make_node("Relu", ["h"], ["y"], "act")]
+    return onnx_model(nodes, {"x": ("float32", ["rows", len(weight)])}, ["y"], {"w": weight})
+
+
+def python(script, *args):
+    """Runs a script in a new process, and returns what it printed."""
+    command = [sys.executable, "-P", "-c", textwrap.dedent(script), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

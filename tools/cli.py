@@ -1,0 +1,28 @@
+"""The `graphkiln` command."""
+
+import os
+import sys
+
+import typer
+
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.tools.commands import bench, cache, demo, dump, run
+from graphkiln.tools.terminal import printable
+
+app = typer.Typer(
+    help="Compile a tensor graph into fused native kernels, run it, and look inside.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, run.run, bench.bench, dump.dump, cache.cache):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="graphkiln")
+    except GraphkilnError as error:
+        sys.exit(f"graphkiln: {printable(str(error))}")
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,57 @@
+"""`graphkiln run`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.syntax import format_type
+from graphkiln.tools import options
+from graphkiln.tools.feeds import gather_feeds, input_path
+from graphkiln.tools.tensor_files import check_output, write_arrays
+from graphkiln.tools.terminal import print_json, print_table
+
+_FIGURES = ("min", "mean", "max", "n_not_finite")
+
+
+def run(
+    path: options.ModelPath,
+    inputs: options.Inputs = None,
+    lengths: options.Lengths = None,
+    seed: options.Seed = None,
+    values: options.Values = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file.")
+    ] = None,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a model once, and summarise its outputs."""
+    model = options.compile_with_progress(path, device, threads, values)
+    if output:
+        options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
+        check_output(output, [spec.name for spec in model.outputs])
+    results = model.run(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
+    if output:
+        write_arrays(output, results)
+
+    summaries = {name: _summarise(array) for name, array in results.items()}
+    if as_json:
+        return print_json({"outputs": summaries, "stats": asdict(model.stats)})
+    rows = (
+        (name, format_type(s["dtype"], s["shape"]), *("" if s[key] is None else f"{s[key]:.6g}" for key in _FIGURES))
+        for name, s in summaries.items()
+    )
+    return print_table(("output", "type", ">min", ">mean", ">max", ">NaN or inf"), rows)
+
+
+def _summarise(array: Array) -> dict[str, Any]:
+    finite = array[np.isfinite(array)].astype(np.float64)
+    figures = [float(f(finite)) if finite.size else None for f in (np.min, np.mean, np.max)] + [
+        array.size - finite.size
+    ]
+    return {"dtype": str(array.dtype), "shape": array.shape, **dict(zip(_FIGURES, figures, strict=True))}

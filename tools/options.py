@@ -1,0 +1,39 @@
+"""The arguments that several commands share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from graphkiln.compiling import compile_for, target_of
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.model import Model
+from graphkiln.tools.terminal import progress_bar
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .gkir file.", readable=False)]
+Inputs = Annotated[
+    list[str] | None,
+    Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy, .npz, .safetensors or .json file."),
+]
+Lengths = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=N", help="A length for seeded inputs; the start of its name will do. Others are 1."),
+]
+Seed = Annotated[int | None, Option(min=0, help="Seed the inputs that no file gives.")]
+Values = Annotated[
+    list[str] | None, Option("--value", metavar="NAME", help="Return this value of the model instead of its outputs.")
+]
+Device = Annotated[str, Option(help="Where to run.")]
+Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+
+
+def compile_with_progress(source: object, device: str, threads: int | None, values: list[str] | None = None) -> Model:
+    with progress_bar() as progress:
+        return compile_for(target_of(device), source, threads, values or None, progress)
+
+
+def refuse_overwriting(output: Path, sources: Iterable[Path]) -> None:
+    if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
+        raise GraphkilnError(f"{output} is also read by this command; choose another --output")

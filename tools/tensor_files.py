@@ -1,0 +1,129 @@
+"""Reads and writes files of arrays: .npy, .npz, .safetensors and JSON."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from graphkiln.ir.dtypes import KINDS, Array, as_dtype, compute_type, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.sources import decode_text
+
+_SAFETENSORS_TYPES = {
+    name.upper().replace("LOAT", "").replace("UINT", "U").replace("INT", "I"): name for name in KINDS
+}  # "F32", "BF16", "U8", "BOOL", ...
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    RecursionError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+    safetensors.SafetensorError,
+)
+
+
+def read_arrays(path: Path) -> Any:
+    """A dict of named values, or one unnamed value. JSON's values stay lists, which have no dtype yet."""
+    read = _by_extension(_READERS, path)
+    try:
+        return read(path.read_bytes())
+    except OSError as error:
+        raise GraphkilnError(f"cannot read {path}: {error.strerror}") from None
+    except (*_DAMAGE, MemoryError, GraphkilnError) as error:
+        raise GraphkilnError(f"{path} is truncated, or is not a valid {path.suffix} file: {error}") from None
+
+
+def check_output(path: Path, names: list[str]) -> None:
+    """Finds before a run what would stop its results from being written."""
+    if _by_extension(_WRITERS, path) is _npy and len(names) > 1:
+        raise GraphkilnError(f"{path} can hold one array, but there are {len(names)} outputs; use .npz")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    write_file(path, _by_extension(_WRITERS, path)(arrays))
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """A failure leaves any old file as it was."""
+    partial = path.parent / f".graphkiln-{os.getpid()}.part"
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+            path.write_bytes(data)
+            return
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _by_extension(table: Mapping[str, Callable[[Any], Any]], path: Path) -> Callable[[Any], Any]:
+    if path.suffix.lower() not in table:
+        raise GraphkilnError(f"{path} is not a file of arrays; use one of {', '.join(table)}")
+    return table[path.suffix.lower()]
+
+
+def _read_numpy(data: bytes) -> Any:
+    if not data.startswith((b"\x93NUMPY", b"PK")):
+        raise ValueError("it does not start as one")
+    loaded = np.load(io.BytesIO(data), allow_pickle=False)
+    return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+
+
+def _read_safetensors(data: bytes) -> dict[str, Array]:
+    """`safetensors.numpy` knows no bfloat16."""
+    return {
+        name: np.frombuffer(entry["data"], as_dtype(_SAFETENSORS_TYPES.get(entry["dtype"], entry["dtype"]))).reshape(
+            entry["shape"]
+        )
+        for name, entry in safetensors.deserialize(data)  # type: ignore[no-untyped-call]
+    }
+
+
+def _read_json(data: bytes) -> Any:
+    def no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(named := dict(pairs)) < len(pairs):
+            raise ValueError("it gives one name twice")
+        return named
+
+    return json.loads(decode_text(data), object_pairs_hook=no_repeats)
+
+
+def _plain(array: Array) -> Array:
+    """NumPy's formats have no bfloat16, and float32 holds it exactly."""
+    return array.astype(compute_type(array.dtype)) if kind(array.dtype) == "s" and array.dtype != "float16" else array
+
+
+def _npy(arrays: Mapping[str, Array]) -> bytes:
+    (array,) = arrays.values()
+    np.save(file := io.BytesIO(), _plain(array))
+    return file.getvalue()
+
+
+def _npz(arrays: Mapping[str, Array]) -> bytes:
+    """Not through `np.savez`, which would take an output named "file" for its own argument."""
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name, array in arrays.items():
+            archive.writestr(f"{name}.npy", _npy({name: array}))
+    return file.getvalue()
+
+
+_READERS = {".npy": _read_numpy, ".npz": _read_numpy, ".safetensors": _read_safetensors, ".json": _read_json}
+_WRITERS: dict[str, Callable[[Mapping[str, Array]], bytes]] = {
+    ".npy": _npy,
+    ".npz": _npz,
+    ".safetensors": lambda arrays: safetensors.numpy.save(dict(arrays)),
+    ".json": lambda arrays: json.dumps({name: _plain(array).tolist() for name, array in arrays.items()}).encode(),
+}
