@@ -34,7 +34,9 @@ def _split(kernel: Kernel) -> Kernel | None:
             axis, size = dims.as_atom(atom.args[0]), atom.args[1]
             if isinstance(axis, Axis) and axis in loops and axis.extent % size == 0:
                 outer, inner = Axis(f"{axis.name}a", axis.extent // size), Axis(f"{axis.name}b", size)
-                return substitute(kernel, {axis: dims.of(outer) * size + dims.of(inner)}, {axis: (outer, inner)})
+                joined = dims.of(outer) * size + dims.of(inner)
+                if size != axis.extent and joined // size == dims.of(outer):  # Or the division would only move.
+                    return substitute(kernel, {axis: joined}, {axis: (outer, inner)})
     return None
 
 

@@ -426,11 +426,12 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
 
 @lru_cache(maxsize=1 << 14)
 def _never_negative(dim: Dim, depth: int) -> bool:
-    """Replaces one atom at a time, outermost first, by its limit on the side that makes `dim` smaller."""
+    """Replaces one atom at a time by its limit on the side that makes `dim` smaller."""
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
-    for atom in sorted(atoms(dim), key=lambda atom: (not isinstance(atom, Call), -len(str(atom)))):
+    free_axes = [atom for atom in atoms(dim) if isinstance(atom, Axis) and linear(dim, atom)]
+    for atom in (*free_axes, *sorted(atoms(dim), key=lambda atom: (not isinstance(atom, Call), -len(str(atom))))):
         slope, rest = _factor_out(dim, atom)
         least, most = bounds(slope)
         if not isinstance(atom, Symbol) and atom not in atoms(slope) and (least >= 0 or most <= 0):

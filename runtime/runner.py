@@ -14,6 +14,7 @@ from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import check_guards
 from graphkiln.ir.plan import Place, align, arena_layout
 from graphkiln.ir.signature import check_feeds, index_error
+from graphkiln.ir.syntax import format_type
 from graphkiln.runtime.executable import Executable
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 from graphkiln.runtime.pool import Pool, new_board, pool_of
@@ -67,7 +68,10 @@ class Runner:
                 binding, inputs = self._take_any(executable, feeds)
             outputs = {}
             for name, slot, shape, dtype in binding.outputs:
-                outputs[name] = output = np.empty(shape, dtype)
+                try:
+                    outputs[name] = output = np.empty(shape, dtype)
+                except (MemoryError, ValueError):
+                    raise GraphkilnError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
                 frame[slot] = address(output)
             self._launch(executable, binding)
             del inputs  # Only now may they be freed.

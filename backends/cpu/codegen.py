@@ -55,7 +55,6 @@ def _optimised(source: Source, target: Target) -> Any:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    llvm.initialize_native_asmparser()
     family = llvm.Target.from_triple(target.triple)
     # The JIT's code model, since the loader may put code and its constants any distance apart.
     reloc = "static" if target.triple.startswith("x86_64") else "default"

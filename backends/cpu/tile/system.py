@@ -18,10 +18,6 @@ def _on_x86(b: Any) -> bool:
     return bool(b.module.triple.startswith("x86_64"))
 
 
-def _assembly(b: Any, text: str, constraints: str = "", result: Any = _VOID, *args: Any) -> Any:
-    return b.asm(ir.FunctionType(result, [arg.type for arg in args]), text, constraints, args, side_effect=True)
-
-
 def _temporary(b: Any, pointee: Any) -> Any:
     with b.goto_entry_block():
         return b.alloca(pointee)
@@ -72,7 +68,10 @@ def nanoseconds(clock: Vec) -> Vec:
 def relax(yielding: Vec) -> None:
     """One turn of a spin loop. `yielding` also offers the core to any thread that is waiting for one."""
     b = yielding.b
-    _assembly(b, "pause" if _on_x86(b) else "yield")
+    if _on_x86(b):
+        call(b, "llvm.x86.sse2.pause", _VOID)
+    else:
+        call(b, "llvm.aarch64.hint", _VOID, I32(1))
     with b.if_then(yielding.scalar):
         call(b, "sched_yield", I32)
 
@@ -85,7 +84,7 @@ def flush_denormals(anchor: Pointer) -> Vec:
         call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
         mode = _word(b, b.zext(b.load(register), I64))
     else:
-        mode = _word(b, _assembly(b, "mrs $0, fpcr", "=r", I64))
+        mode = _word(b, call(b, "llvm.aarch64.get.fpcr", I64))
     restore_mode(mode | (0x8040 if _on_x86(b) else 1 << 24))
     return mode
 
@@ -97,4 +96,4 @@ def restore_mode(mode: Vec) -> None:
         b.store(b.trunc(mode.scalar, I32), register)
         call(b, "llvm.x86.sse.ldmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
     else:
-        _assembly(b, "msr fpcr, $0", "r", _VOID, mode.scalar)
+        call(b, "llvm.aarch64.set.fpcr", _VOID, mode.scalar)

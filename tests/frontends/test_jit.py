@@ -1,0 +1,142 @@
+"""`gk.jit` against NumPy running the same function."""
+
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import graphkiln as gk
+from graphkiln.frontends.numpy.ufuncs import UFUNCS
+from tests.support import assert_close, f32, random
+
+X, W, INTS = random(3, 4, 5), random(5, 6), random(3, 4, 5, dtype="int16")
+FLOATS = np.concatenate([random(40) * 3, f32(0, 1, -1, 0.5, 2.5, 1e-9, 88.9, -200, np.inf, -np.inf, np.nan)])
+
+
+def same_as_numpy(function, *args, **tolerance):
+    with np.errstate(all="ignore"):
+        expected = function(*args)
+    actual = gk.jit(function)(*args)
+    assert type(actual) is type(expected)
+    for pair in zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]:
+        assert_close(*pair, **tolerance)
+
+
+@pytest.mark.parametrize(
+    "ufunc", [ufunc for ufunc in UFUNCS if ufunc is not np.matmul], ids=lambda ufunc: ufunc.__name__
+)
+def test_ufuncs(ufunc):
+    integers = np.arange(-9, 10, dtype=np.int32) * 4
+    for x in (FLOATS, integers, np.array([False, True])):
+        args = (x[:, None], x)[: ufunc.nin]
+        try:
+            ufunc.resolve_dtypes((x.dtype,) * ufunc.nin + (None,))
+        except TypeError:
+            continue
+        if x is FLOATS or (ufunc is not np.power and (x is not integers or ufunc is not np.reciprocal)):
+            same_as_numpy(ufunc, *args, rtol=2e-3 if x.dtype == bool else 2e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: np.tanh(x @ W).sum(axis=-1),
+        lambda x: (x.sum(), x.prod(0), x.mean((0, 2), keepdims=True), x.max(-1), np.min(x, axis=1)),
+        lambda x: (x.var(1, ddof=1), np.std(x), (x > 1).any(0), np.all(x < 2), (x > 0).sum(), (x > 0).mean()),
+        lambda x: (x.argmax(), np.argmin(x, 1, keepdims=True), x.cumsum(), np.cumsum(x, axis=1)),
+        lambda x: (np.add.reduce(x), np.maximum.reduce(x, axis=None)),
+        lambda x: (x.reshape(-1, 10), x.reshape((5, 12)).T, x.transpose(1, 0, 2), x.mT, x.flatten(), x.swapaxes(0, 2)),
+        lambda x: (
+            np.moveaxis(x, 0, -1),
+            np.expand_dims(x, (0, 2)).squeeze(0),
+            np.flip(x, 1),
+            np.broadcast_to(x, (2, 3, 4, 5)),
+        ),
+        lambda x: (x[1], x[..., ::-2], x[:, None, 1:3, -1], x[0, 0, 0], sum(x), x[5:]),
+        lambda x: (
+            np.where(x > 0, x, 0),
+            x.clip(-1, 1),
+            np.clip(x, None, 0.5),
+            np.zeros_like(x),
+            np.ones_like(x, bool),
+        ),
+        lambda x: (np.concatenate([x, X.astype("d"), x], axis=1), np.stack([x, -x], axis=-1)),
+        lambda x: (x.dot(W), W.T @ x[0, 0], x[0, 0] @ x[0, 1], x @ x.mT),
+        lambda x: (x + 1, x * np.float64(2), x + INTS, 2 ** x.astype("f"), x / 3, x**2, x.astype("float16") * 0.5),
+    ],
+)
+@pytest.mark.parametrize("x", [X, INTS], ids=["float32", "int16"])
+def test_functions_and_promotion(function, x):
+    same_as_numpy(function, x, rtol=2e-5, atol=2e-5)
+
+
+def test_nested_and_static_arguments():
+    Pair = namedtuple("Pair", ["low", "high"])
+
+    @gk.jit(threads=1)
+    def spread(params, *, axis, scale=1.0):
+        x = params["x"][0] * scale
+        return {"range": Pair(x.min(axis), x.max(axis)), "axis": axis}
+
+    for axis, scale in [(0, 1.0), (1, 1.0), (1, -2.0)]:
+        result = spread({"x": [X]}, axis=axis, scale=scale)
+        assert result["axis"] == axis
+        assert_close(result["range"].high, (X * scale).max(axis))
+
+
+def test_a_function_is_traced_once_for_each_signature():
+    traces = []
+    double = gk.jit(lambda x: traces.append(x.shape) or x * 2)
+    for x in (X, -X, X.T, X.astype("d"), X):
+        assert_close(double(x), x * 2)
+    assert traces == [(3, 4, 5), (5, 4, 3), (3, 4, 5)]
+
+
+def test_jitted_functions_compose():
+    inner = gk.jit(np.exp)
+    same_as_numpy(lambda x: inner(x) + 1, X)
+
+
+def test_a_local_array_can_be_changed_in_place():
+    def accumulate(x):
+        total = alias = x * 2
+        total += 1
+        np.exp(total, out=total)
+        return alias
+
+    same_as_numpy(accumulate, X)
+
+
+def branches(x):
+    return x if x.sum() > 0 else -x
+
+
+def writes_argument(x):
+    x += 1
+
+
+def reads_stale_view(x):
+    y = x * 2
+    view = y[0]
+    y += 1
+    return view + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (branches, f"test_jit.py:{branches.__code__.co_firstlineno + 1}: .*use np.where"),
+        (writes_argument, "arguments and outside arrays are never written"),
+        (reads_stale_view, "shares memory with one that was changed in place"),
+        (np.linalg.inv, "np.inv is not supported"),
+        (np.arctan, "np.arctan is not supported"),
+        (lambda x: x.sum(where=True), "np.sum is not supported with these arguments.*where"),
+        (lambda x: x.reshape(-1, order="F"), "only C order"),
+        (lambda x: x.tolist(), "ndarray.tolist is not supported"),
+        (lambda x: x[:0].max(), "empty axis"),
+        (lambda x: x + 1j, "complex"),
+    ],
+)
+def test_what_cannot_be_traced_is_named(function, message):
+    with pytest.raises(gk.GraphkilnError, match=message):
+        gk.jit(function)(X)

@@ -1,0 +1,128 @@
+"""Each ONNX op against onnxruntime, with its data as run-time inputs."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from graphkiln.frontends.onnx.importer import CONVERTERS, import_model
+from tests.support import assert_close, check, f32, onnx_model, random
+
+X, ROW, MASK, INTS = random(2, 3, 4), random(4), random(2, 3, 4, dtype=bool), random(2, 3, 4, dtype="int32")
+DIVISORS = np.int32([2, -3, 4, -1])
+SPECIAL = f32(0, np.nan, np.inf, -np.inf, 1.5)
+TIES = f32([1, 3, 3, 1], [2, 2, 0, 0])
+
+
+def case(op, *inputs, outputs=1, opset=20, **attrs):
+    """An array is a run-time input, a list or a NumPy scalar is a constant, and None is left out."""
+    return pytest.param(op, inputs, outputs, opset, attrs, id=op)
+
+
+CASES = [
+    *(
+        case(op, X * 3)
+        for op in [
+            "Abs",
+            "Ceil",
+            "Cos",
+            "Erf",
+            "Exp",
+            "Floor",
+            "Gelu",
+            "Identity",
+            "Neg",
+            "Reciprocal",
+            "Relu",
+            "Round",
+            "Sigmoid",
+            "Sign",
+            "Sin",
+            "Tanh",
+        ]
+    ),
+    *(case(op, abs(X)) for op in ["Log", "Sqrt"]),
+    *(
+        case(op, X, ROW)
+        for op in ["Add", "Sub", "Mul", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
+    ),
+    *(case(op, MASK, MASK[0, 0]) for op in ["And", "Or", "Xor"]),
+    *(case(op, X, ROW, X[0] * 2) for op in ["Max", "Min", "Sum"]),
+    *(case(f"Reduce{op}", X, [0, -1], keepdims=0) for op in ["L2", "Max", "Mean", "Min", "Prod", "Sum"]),
+    *(case(op, TIES, axis=1, select_last_index=last) for op in ["ArgMax", "ArgMin"] for last in (0, 1)),
+    *(case(op, X, axis=1, opset=opset) for op in ["Softmax", "LogSoftmax"] for opset in (11, 13)),
+    *(case("CumSum", X, np.int64(1), exclusive=e, reverse=r) for e in (0, 1) for r in (0, 1)),
+    *(case("Pow", abs(X), np.float32(exponent)) for exponent in (2, 3, 0.5, -1, 1.7)),
+    case("Pow", INTS, np.int32(3)),
+    case("Pow", X, DIVISORS),
+    case("ReduceMean", X, axes=[1], opset=11),
+    case("ReduceSum", X),
+    case("ReduceSum", X, noop_with_empty_axes=1),
+    case("Div", INTS, DIVISORS),
+    case("Mod", INTS, DIVISORS),
+    case("Mod", X, ROW, fmod=1),
+    case("Not", MASK),
+    case("Where", MASK, X, ROW),
+    case("Gelu", X, approximate="tanh"),
+    case("LeakyRelu", X, alpha=0.2),
+    case("IsNaN", SPECIAL),
+    case("IsInf", SPECIAL, detect_negative=0),
+    case("Clip", X, None, np.float32(0.5)),
+    case("Clip", X, min=-0.5, max=0.25, opset=10),
+    case("Cast", X * 5, to=TensorProto.INT8),
+    case("Cast", X, to=TensorProto.FLOAT16),
+    case("CastLike", INTS, X),
+    case("MatMul", X, random(4, 5)),
+    case("MatMul", ROW, random(2, 4, 5)),
+    case("MatMul", X, ROW),
+    case("Gemm", random(4, 3), random(5, 4), random(5), transA=1, transB=1, alpha=0.5, beta=2.0),
+    case("Gemm", random(3, 4), random(4, 5)),
+    case("LayerNormalization", X, random(3, 4), random(3, 4, seed=1), axis=1, outputs=3),
+    case("LayerNormalization", X, ROW, epsilon=0.1),
+    case("Concat", X, X[:, :1], X * 2, axis=-2),
+    case("Constant", value=numpy_helper.from_array(X)),
+    case("Constant", value_ints=[1, 2]),
+    case("ConstantOfShape", [2, 3], value=numpy_helper.from_array(np.int32([7]))),
+    case("Dropout", X),
+    case("Expand", X[:, :1], [5, 1, 3, 1]),
+    case("Flatten", X, axis=-1),
+    case("Gather", X, np.int32([[2, -1], [0, 0]]), axis=1),
+    case("Gather", X, np.int64(-1), axis=2),
+    case("GatherElements", X, INTS[:, :2] % 3, axis=1),
+    case("GatherND", X, np.array([[0, 2], [1, -1]])),
+    case("GatherND", X, np.array([[[2]], [[0]]]), batch_dims=1),
+    case("Range", np.int32(10), np.int32(1), np.int32(-4)),
+    case("Range", np.float32(1), np.float32(2), np.float32(0.3)),
+    case("Reshape", X, [0, -1, 2]),
+    case("Shape", X, start=1),
+    case("Size", X),
+    case("Slice", X, [1, -1], [2**31 - 1, -9], [1, 2], [1, -2]),
+    case("Slice", X, [-9], [-9], [2], [-1]),
+    case("Slice", X, starts=[1], ends=[-1], axes=[2], opset=9),
+    case("Split", X, [1, 3], axis=2, outputs=2),
+    case("Split", random(7), num_outputs=3, outputs=3),
+    case("Squeeze", X[:, :1], [1]),
+    case("Transpose", X),
+    case("Transpose", X, perm=[1, 2, 0]),
+    case("Unsqueeze", X, [-1, 0]),
+    case("Unsqueeze", X, axes=[1], opset=11),
+]
+
+
+@pytest.mark.parametrize(("op", "inputs", "outputs", "opset", "attrs"), CASES)
+def test_matches_onnxruntime(op, inputs, outputs, opset, attrs):
+    names = ["" if value is None else f"x{number}" for number, value in enumerate(inputs)]
+    feeds = {name: value for name, value in zip(names, inputs, strict=True) if isinstance(value, np.ndarray)}
+    constants = {name: value for name, value in zip(names, inputs, strict=True) if name and name not in feeds}
+    results = [f"y{number}" for number in range(outputs)]
+    declared = {
+        name: (value.dtype, ["n", *value.shape[1:]] if name == "x0" else value.shape) for name, value in feeds.items()
+    }
+    model = onnx_model([helper.make_node(op, names, results, **attrs)], declared, results, constants, opset)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    for actual, wanted in zip(check(import_model(model), feeds), expected, strict=True):
+        assert_close(actual, wanted)
+
+
+def test_every_op_has_a_case():
+    assert {case.id for case in CASES} == set(CONVERTERS)

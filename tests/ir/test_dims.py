@@ -1,0 +1,89 @@
+import operator
+import pickle
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from graphkiln import GraphkilnError
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Sizes, symbol
+from graphkiln.ir.syntax import parse_dim
+
+m, n = symbol("m"), symbol("n")
+i, j, k = (dims.of(Axis(*axis)) for axis in [("i", m), ("j", n), ("k", 6)])
+
+# Each as (on dims, on plain integers).
+OPERATIONS = [
+    *[(function, function) for function in (operator.add, operator.add, operator.sub, operator.mul)],
+    (dims.FUNCTIONS["//"], lambda a, b: a // b if b else None),
+    (dims.FUNCTIONS["%"], lambda a, b: a % b if b else None),
+    (dims.minimum, min),
+    (dims.maximum, max),
+]
+trees = st.recursive(
+    st.sampled_from([m, n, i, j, k]) | st.integers(-4, 12),
+    lambda inner: st.tuples(st.sampled_from(OPERATIONS), inner, inner),
+    max_leaves=8,
+)
+points = st.tuples(st.integers(1, 9), st.integers(1, 9)).flatmap(
+    lambda ends: st.fixed_dictionaries(
+        {"m": st.just(ends[0]), "n": st.just(ends[1])}
+        | {name: st.integers(0, end - 1) for name, end in zip("ijk", (*ends, 6), strict=True)}
+    )
+)
+
+
+def build(tree):
+    return tree[0][0](build(tree[1]), build(tree[2])) if isinstance(tree, tuple) else tree
+
+
+def compute(tree, point):
+    """None where there is a division by zero."""
+    if not isinstance(tree, tuple):
+        return Sizes(point)(tree)
+    args = compute(tree[1], point), compute(tree[2], point)
+    return None if None in args else tree[0][1](*args)
+
+
+@settings(max_examples=2000)
+@given(trees, trees, points)
+def test_simplifying_printing_and_proving_are_sound(tree, other, point):
+    dim, value, rival = build(tree), compute(tree, point), compute(other, point)
+    if value is not None:
+        assert Sizes(point)(dim) == Sizes(point)(dims.recombine(dim)) == value
+        assert Sizes(point)(parse_dim(str(dim))) == value
+        assert dims.bounds(dim)[0] <= value <= dims.bounds(dim)[1]
+        assert rival is None or value <= rival or not dims.at_most(dim, build(other))
+
+
+@pytest.mark.parametrize(
+    ("dim", "text"),
+    [
+        (320 * n - 8, "n * 320 - 8"),
+        ((m + 1) * (m - 1) - m * m, "-1"),
+        (m * n * 384 // (n * 32), "m * 12"),
+        ((i * n + j) // n, "i"),
+        ((i * n + j) % n, "j"),
+        ((i * 6 + k) // 12, "i // 2"),
+        (n // 2 // 3, "n // 6"),
+        (dims.recombine(i // n * n * 4 + i % n * 4 + k), "i * 4 + k"),
+        (dims.minimum(n, n + 1), "n"),
+        (dims.maximum(dims.maximum(n - 1, 0) - 1, 0), "max(n - 2, 0)"),
+        (dims.broadcast(n, 1), "n"),
+        (dims.broadcast(n, dims.minimum(n, 512)), "n"),
+        (dims.broadcast(dims.broadcast(m, n), m), "broadcast(m, n)"),
+    ],
+)
+def test_canonical_forms(dim, text):
+    assert str(dim) == text
+
+
+def test_equal_dims_are_one_object():
+    assert (m + n) * 2 is 2 * n + m + m is pickle.loads(pickle.dumps(2 * (m + n)))
+
+
+@pytest.mark.parametrize("text", ["", "n +", "1.5", "n ** 2", "exit()", "a.b", "True"])
+def test_other_text_is_not_a_dim(text):
+    with pytest.raises(GraphkilnError, match="is not a dimension"):
+        parse_dim(text)

@@ -1,0 +1,71 @@
+"""Published models, against onnxruntime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import graphkiln as gk
+from benchmarks.models import model_path
+from benchmarks.workloads import Workload, relative_error
+from graphkiln.compiling import compile_for
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.plan import arena_layout, peak_live_bytes
+from tests.guard_pages import GuardedRunner
+from tests.support import every_target
+
+pytestmark = pytest.mark.models
+
+
+@pytest.mark.parametrize("name", ["minilm", "gpt2"])
+def test_matches_onnxruntime_at_any_size(name):
+    model, peer = gk.compile(path := model_path(name)), onnxruntime.InferenceSession(path)
+    for batch, length in [(1, 1), (1, 16), (3, 37), (2, 129), (2, 301), (1, 2)]:
+        feeds = Workload(name, batch, length).feeds(padded=True)
+        assert relative_error(model(**feeds), peer.run(None, feeds)[0]) <= 1e-4
+    assert (
+        sum(step.kernel.startswith("attention") for step in model._executable.plan.steps)
+        == {"minilm": 6, "gpt2": 12}[name]
+    )
+
+
+@every_target
+def test_minilm_on_every_tile_shape_and_guard_pages(target):
+    model, feeds = compile_for(target, model_path("minilm")), Workload("minilm", 3, 19).feeds(padded=True)
+    (expected,) = onnxruntime.InferenceSession(model_path("minilm")).run(None, feeds)
+    assert relative_error(GuardedRunner(model, at_end=True).run(feeds)["last_hidden_state"], expected) <= 1e-4
+
+
+def test_minilm_has_a_tight_plan():
+    model = gk.compile(model_path("minilm"))
+    assert (model.stats.n_steps, model.stats.n_kernels) == (56, 8)
+    assert str(model.outputs[0]) == "last_hidden_state: float32[batch_size, sequence_length, 384]"
+    for batch, length in [(1, 1), (1, 16), (1, 128), (16, 64), (7, 511)]:
+        plan, sizes = model._executable.plan, Sizes({"batch_size": batch, "sequence_length": length})
+        assert arena_layout(plan, sizes)[1] <= 1.15 * peak_live_bytes(plan, sizes)
+
+
+def test_values_that_fusion_removes_can_be_outputs():
+    proto, feeds = onnx.load(model_path("minilm")), Workload("minilm", 2, 9).feeds(padded=True)
+    names = [
+        next(node.output[0] for node in proto.graph.node if node.op_type == op) for op in ("Softmax", "Erf", "Pow")
+    ]
+    outputs = gk.compile(proto, outputs=names).run(feeds)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    assert list(outputs) == names
+    for name, expected in zip(
+        names, onnxruntime.InferenceSession(proto.SerializeToString()).run(names, feeds), strict=True
+    ):
+        assert relative_error(outputs[name], expected) <= 1e-4
+
+
+def test_minilm_refuses_bad_inputs_and_carries_on():
+    model, feeds = gk.compile(model_path("minilm"), threads=2), Workload("minilm", 4, 64).feeds()
+    before = model(**feeds)
+    with pytest.raises(gk.GraphkilnError, match=r"word_embeddings/Gather': index 30522 is out of range"):
+        model(**{**feeds, "input_ids": np.full((4, 64), 30522)})
+    with pytest.raises(gk.GraphkilnError, match=r"min\(sequence_length, 512\).* sequence_length = 513"):
+        model(**Workload("minilm", 1, 513).feeds())
+    assert model(**Workload("minilm", 0, 5).feeds()).shape == (0, 5, 384)
+    assert model(**Workload("minilm", 2, 0).feeds()).shape == (2, 0, 384)
+    np.testing.assert_array_equal(model(**feeds), before)

@@ -1,0 +1,174 @@
+"""Kinds of fault that graph compilers have shipped, each with a small input and its right value.
+
+The data are run-time inputs: a constant would be folded and never reach a kernel.
+"""
+
+import numpy as np
+import pytest
+from numpy import inf, nan
+from numpy.testing import assert_allclose, assert_array_equal
+from onnx import helper
+
+import graphkiln as gk
+from graphkiln import ops
+from tests.support import check, every_target, f32, graph_of, onnx_model, random, run
+
+
+def test_a_later_run_keeps_earlier_outputs():
+    model = gk.compile(graph_of(lambda x: 2 * x, x=[1]))
+    assert [y.item() for y in [model(f32([value])) for value in (1, 2, 3)]] == [2, 4, 6]
+
+
+def test_an_output_that_is_a_view_has_its_own_memory():
+    square, total = run(lambda x: ((t := x + 1).reshape(2, 2), (2 * t).sum()), np.arange(4))
+    assert (square.tolist(), total) == ([[1, 2], [3, 4]], 20)
+
+
+def test_fusion_keeps_a_value_that_is_also_an_output():
+    total, normal = run(lambda a, b: (s := a + b, ops.layer_norm(s, eps=0)), f32(1, 2), f32(1, 4))
+    assert (total.tolist(), normal.tolist()) == ([2, 6], [-1, 1])
+
+
+def test_a_flipped_read_is_not_done_in_place():
+    assert run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), f32(1, 2, 3, 4)).tolist() == [10, 20, 30, 40]
+    assert (run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), np.arange(999)) == 1996 * np.arange(1, 1000)).all()
+
+
+def test_state_that_shifts_is_a_true_shift():
+    builder = gk.Builder()
+    window = builder.state("window", f32(1, 2, 3))
+    builder.update(window, shifted := ops.concat([window[1:], builder.input("new", "float32", [1])]))
+    assert check(builder.build({"y": shifted}), {"new": f32([4])}, {"new": f32([5])})[0].tolist() == [3, 4, 5]
+
+
+@every_target
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "float16"])
+def test_the_tail_of_every_width_stays_in_bounds(target, dtype):
+    graph = graph_of(lambda x: (x + 1, x > 0, x.max(0), x.min(1), x.transpose() * 2), x=(dtype, [3, "n"]))
+    check(graph, *({"x": random(3, width, dtype=dtype)} for width in range(1, 68)), target=target)
+
+
+def test_softmax_over_another_axis_is_not_attention():
+    y = run(lambda s, v: ops.softmax(s, 0) @ v, np.zeros((2, 1, 1, 3), "f"), np.ones((2, 1, 3, 2), "f"))
+    assert (y == 1.5).all()
+
+
+def test_a_row_kernel_respects_a_broadcast():
+    y = run(lambda x, g: x / ops.sqrt((x * x).mean(-1, keepdims=True)) * g, f32([1, -1], [2, 2]), f32([1], [10]))
+    assert y.tolist() == [[1, -1], [10, 10]]
+
+
+def test_a_lossy_chain_of_casts_is_kept():
+    assert run(lambda x: x.astype("int32").astype(bool), f32(0.5, 1.5)).tolist() == [False, True]
+
+
+def test_algebra_is_exact():
+    assert_array_equal(run(lambda x: x * 0, f32(inf, 2)), [nan, 0])
+    assert_array_equal(run(lambda x: x - x, f32(inf, 2)), [nan, 0])
+    assert not np.signbit(run(lambda x: x + 0, f32([-0.0])))
+
+
+def test_argmax_is_in_logical_order():
+    assert gk.jit(lambda x: (x.T + 1).argmax())(np.array([[0, 9, 1], [2, 3, 4]])) == 2
+
+
+@every_target
+def test_nan_survives_at_every_position(target):
+    x = np.where(np.eye(70, dtype=bool), nan, random(70, 70))
+    *folded, rectified = run(lambda x: (x.max(0), x.max(1), x.min(0), x.min(1), ops.relu(x)), x, target=target)
+    assert np.isnan(folded).all()
+    assert np.isnan(rectified.diagonal()).all()
+
+
+def test_a_fully_masked_row():
+    q, v, mask = random(2, 4), random(3, 4), f32([0, 0, 0], [-inf] * 3)
+    zeros, nans = run(lambda q, v, m: (ops.attention(q, v, v, m), ops.softmax(q @ v.transpose() + m) @ v), q, v, mask)
+    assert (zeros[1] == 0).all()
+    assert np.isnan(nans[1]).all()
+    assert np.isfinite([zeros[0], nans[0]]).all()
+
+
+@every_target
+def test_online_softmax_may_start_on_a_masked_block(target):
+    mask = np.where(np.arange(700) < 600, f32(-inf), f32(0))
+    y = run(lambda q, k, m: ops.softmax(q @ k.transpose() + m) @ k, random(5, 8), random(700, 8), mask, target=target)
+    assert np.isfinite(y).all()
+
+
+def test_nan_beyond_the_valid_length_is_not_read():
+    graph = graph_of(lambda s, v: ops.softmax(s) @ v[: s.shape[1]], s=[2, "n"], v=[2, 2])
+    assert (check(graph, {"s": np.zeros((2, 1), "f"), "v": f32([5, 5], [nan, nan])})[0] == 5).all()
+
+
+def test_a_recomputed_product_has_the_same_bits():
+    assert run(lambda x: ops.softmax(x * 1.7e10), f32(1.1, 3.3)).tolist() == [0, 1]
+
+
+def test_variance_does_not_cancel():
+    assert_allclose(run(ops.layer_norm, f32(30000, 30001, 30002)), [-1.2247, 0, 1.2247], atol=1e-4)
+
+
+def test_approximations_keep_their_range():
+    assert run(lambda x: ops.gelu(x, approximate=True), f32(-20, 12)).tolist() == [0, 12]
+    assert run(ops.gelu, f32(-20, 12)).tolist() == [0, 12]
+    assert_allclose(run(ops.sin, f32([14000])), np.sin(14000), rtol=2e-7)
+
+
+@pytest.mark.parametrize("shape", [[2**25], ["n"], ["n", 2]], ids=str)
+def test_a_long_sum_does_not_stall(shape):
+    model = gk.compile(graph_of(lambda x: x.sum(0), x=shape))
+    assert (model(np.ones((2**25, *shape[1:]), "f")) == 33554432).all()
+
+
+def test_floor_and_truncating_division_differ():
+    feeds = {"a": np.array([-9]), "b": np.array([2])}
+    assert gk.jit(lambda a, b: a // b)(**feeds) == -5
+    assert gk.compile(onnx_model([helper.make_node("Div", ["a", "b"], ["y"])], feeds, ["y"]))(**feeds) == -4
+
+
+def test_integer_division_never_traps():
+    assert run(lambda a, b: a // b, np.int32([-(2**31), 5]), np.int32([-1, 0])).tolist() == [-(2**31), 0]
+
+
+def test_offsets_are_64_bit():
+    table = np.zeros((70000, 32768), np.uint8)  # Only the last row is ever touched.
+    table[-1] = np.arange(32768) % 251
+    model = gk.compile(graph_of(lambda t, i: (ops.take(t, i), t[-1] + 0), t=("uint8", ["n", 32768]), i=("int32", [])))
+    for row in model(table, np.int32(69999)):
+        assert_array_equal(row, table[-1])
+
+
+def test_indices_are_checked():
+    inputs = {"x": f32(10, 20, 30), "i": np.array(-1)}
+    model = gk.compile(onnx_model([helper.make_node("Gather", ["x", "i"], ["y"], "pick")], inputs, ["y"]))
+    with pytest.raises(gk.GraphkilnError, match="'pick': index 3 is out of range for an axis of length 3"):
+        model(inputs["x"], 3)
+    assert model(**inputs) == 30
+
+
+@pytest.mark.parametrize("length", [5, "n"])
+def test_slice_with_a_negative_step(length):
+    bounds = {"start": [-1], "end": [-(2**63)], "axis": [0], "step": [-2]}
+    model = onnx_model([helper.make_node("Slice", ["x", *bounds], ["y"])], {"x": ("int64", [length])}, ["y"], bounds)
+    assert gk.compile(model)(np.arange(5)).tolist() == [4, 2, 0]
+
+
+@pytest.mark.parametrize("depth", [0, "k"])
+def test_a_product_over_nothing_is_zero(depth):
+    graph = graph_of(lambda a, b: a @ b, a=[2, depth], b=[depth, 3])
+    assert check(graph, {"a": np.ones((2, 0), "f"), "b": np.ones((0, 3), "f")})[0].tolist() == [[0] * 3] * 2
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(11, 1 / 6), (13, 1 / 2)])
+def test_softmax_follows_its_opset(opset, expected):
+    x = np.zeros((1, 2, 3), "f")
+    model = onnx_model([helper.make_node("Softmax", ["x"], ["y"], axis=1)], {"x": x}, ["y"], opset=opset)
+    assert_allclose(gk.compile(model)(x), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_denormals_count_as_zero_only_inside_a_run(threads):
+    """That is what keeps denormal weights from slowing a run."""
+    model = gk.compile(graph_of(lambda x: x @ np.full((256, 256), 1e-40, "f") * 1e30, x=[256, 256]), threads=threads)
+    assert not model(np.ones((256, 256), "f")).any()
+    assert np.float32(1e-40) * np.float32(1e30) > 0

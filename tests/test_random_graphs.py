@@ -1,0 +1,23 @@
+import random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graphkiln.ir.parser import from_text
+from graphkiln.ir.printer import to_text
+from tests.random_graphs import RandomGraph
+from tests.support import check, every_target
+
+graphs = st.builds(RandomGraph, st.integers(0, 2**32).map(random.Random), steps=st.integers(1, 16))
+
+
+@every_target
+@given(graphs)
+def test_kernels_match_the_interpreter_on_guard_pages(target, case):
+    check(case.graph, *(case.feeds() for _ in range(4)), target=target, rtol=1e-4, atol=1e-4)
+
+
+@given(graphs)
+def test_text_parses_back(case):
+    text = to_text(case.graph)
+    assert to_text(from_text(text)) == text

@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import safetensors.numpy
+from onnx.helper import make_node
+
+from graphkiln.tools.cli import main
+from tests.support import assert_close, onnx_model, random
+
+TABLE, IDS, SCALE = random(20, 8), np.array([[3, 1, 19]]), np.float32([2])
+EXPECTED = np.tanh(TABLE[IDS] @ TABLE.T * 2)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nodes = [
+        make_node("Gather", ["table", "ids"], ["embedded"], "[red]embed"),
+        make_node("MatMul", ["embedded", "head"], ["logits"], "project"),
+        make_node("Mul", ["logits", "scale"], ["scaled"], "scale\x1b[2J"),
+        make_node("Tanh", ["scaled"], ["y"], "squash"),
+    ]
+    inputs = {"ids": ("int64", ["batch", "sequence"]), "scale": SCALE}
+    onnx.save(onnx_model(nodes, inputs, ["y"], {"table": TABLE, "head": TABLE.T}), "m.onnx")
+    np.save("ids.npy", IDS)
+    np.save("two.npy", SCALE)
+    np.savez("all.npz", ids=IDS, scale=SCALE)
+    safetensors.numpy.save_file({"ids": IDS, "scale": SCALE}, "all.safetensors")
+    Path("all.JSON").write_text('{"ids": [[3, 1.0, 19]],\r\n "scale": [2]}', "utf-8-sig")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Returns what a command printed, or its error line if it `fails`."""
+
+    def call(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["graphkiln", *line.split()])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        assert bool(stopped.value.code) == fails, stopped.value.code
+        return stopped.value.code if fails else capsys.readouterr().out
+
+    return call
+
+
+@pytest.mark.parametrize("inputs", ["-i ids.npy -i scale=two.npy", "-i all.npz", "-i all.safetensors", "-i all.JSON"])
+def test_run_reads_every_format(cli, inputs):
+    assert "float32[1, 3, 20]" in cli(f"run m.onnx {inputs} -o y.npy")
+    assert_close(np.load("y.npy"), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "load"),
+    [
+        ("npz", np.load),
+        ("safetensors", safetensors.numpy.load_file),
+        ("json", lambda p: json.loads(Path(p).read_text())),
+    ],
+)
+def test_run_writes_every_format(cli, suffix, load):
+    cli(f"run m.onnx -i all.npz --value y --value embedded -o out.{suffix}")
+    written = load(f"out.{suffix}")
+    assert_close(np.float32(written["y"]), EXPECTED)
+    assert_close(np.float32(written["embedded"]), TABLE[IDS])
+
+
+def test_seeded_inputs_repeat(cli):
+    first, again, other = (
+        json.loads(cli(f"run m.onnx --dim seq=7 --json --seed {seed}"))["outputs"] for seed in (1, 1, 2)
+    )
+    assert first["y"]["shape"] == [1, 7, 20]
+    assert first == again != other
+
+
+def test_bench(cli):
+    report = json.loads(cli("bench m.onnx --dim batch=2 --iterations 3 --threads 1 --json"))
+    assert (report["threads"], report["stats"]["n_steps"]) == (1, 2)
+    assert 0 < report["min_ms"] <= report["median_ms"]
+    assert "4 nodes in 2 steps" in cli("bench m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("stage", "shown"),
+    [
+        ("graph", "constant(value=..., names=['table'])"),
+        ("optimized", "float32[batch * sequence, 20] = matmul("),
+        ("fused", "stored because matmul 'project' reads it from memory"),
+        ("memory", "0          160       0-1  ##"),
+        ("source", "store(out + col + row * 20, tanh("),
+        ("asm", ".globl"),
+    ],
+)
+def test_dump(cli, stage, shown):
+    text = cli(f"dump m.onnx --stage {stage} --dim seq=5")
+    assert shown in text
+    assert "\x1b" not in text
+    assert json.loads(cli(f"dump m.onnx --stage {stage} --json"))
+
+
+@pytest.mark.parametrize("stage", ["graph", "optimized"])
+def test_a_dumped_graph_runs(cli, stage):
+    cli(f"dump m.onnx --stage {stage} -o m.gkir")
+    cli("run m.gkir -i all.npz -o y.npy")
+    assert_close(np.load("y.npy"), EXPECTED)
+
+
+def test_cache_clears_only_its_own_files(cli, empty_cache):
+    cli("run m.onnx")
+    (notes := empty_cache / "models" / "notes.txt").write_text("mine")
+    assert json.loads(cli("cache --json"))["models"]["entries"] == 1
+    assert "cleared" in cli("cache clear")
+    assert [path for path in empty_cache.rglob("*") if path.is_file()] == [notes]
+
+
+def test_demo(cli):
+    assert json.loads(cli("demo --json"))["relative_error"] < 1e-5
+    assert "It matches NumPy" in cli("demo")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run absent.onnx", "cannot read absent.onnx"),
+        ("dump all.npz", "all.npz: this is not an ONNX model"),
+        ("run m.onnx -i ids.npy", "input 'scale' is missing"),
+        ("run m.onnx -i two.npy", "two.npy does not say which"),
+        ("run m.onnx -i all.npz -i ids.npy", "input 'ids' is given twice"),
+        ("run m.onnx -i ids=two.npy --seed 0", "input 'ids' has dtype float32"),
+        ("run m.onnx -i m.onnx", "m.onnx is not a file of arrays"),
+        ("run m.onnx -i far.json", "node '[red]embed': index 20 is out of range"),
+        ("run m.onnx -i half.json", "holds 1.5, which does not fit int64"),
+        ("run m.onnx --dim width=3", "['batch', 'sequence']"),
+        ("run m.onnx --dim seq", "NAME=LENGTH"),
+        ("run m.onnx -i all.npz --dim seq=9", "conflicts with sequence = 3"),
+        ("run m.onnx --value logit", "did you mean 'logits'"),
+        ("run m.onnx --value y --value logits -o y.npy", "can hold one array"),
+        ("run m.onnx -i all.npz -o all.npz", "is also read by this command"),
+        ("run m.onnx -o absent/y.npy", "cannot write absent/y.npy"),
+        ("bench m.onnx --threads 0", "threads must be"),
+    ],
+)
+def test_errors_are_one_line(cli, line, message):
+    Path("far.json").write_text('{"ids": [[20]], "scale": [1]}')
+    Path("half.json").write_text('{"ids": [[1.5]], "scale": [1]}')
+    error = cli(line, fails=True)
+    assert message in error
+    assert "\n" not in error
+
+
+@pytest.mark.parametrize("name", ["ids.npy", "all.npz", "all.safetensors", "all.JSON"])
+def test_a_truncated_input_file_is_named(cli, name):
+    whole = Path(name).read_bytes()
+    for end in range(0, len(whole), 17):
+        Path(name).write_bytes(whole[:end])
+        assert f"{name} is truncated" in cli(f"run m.onnx -i {name}", fails=True)
+
+
+def test_the_installed_command():
+    done = subprocess.run(
+        [Path(sys.executable).with_name("graphkiln"), "run", "absent.onnx"], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
