@@ -7,11 +7,12 @@ from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.compiler.pipeline import make_plan
 from graphkiln.fingerprint import fingerprint
 from graphkiln.ir import abi
-from graphkiln.ir.backend import Backend, Source, Target
+from graphkiln.ir.backend import Backend, Source
 from graphkiln.ir.digest import digest
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.log import log, phase
 from graphkiln.ir.plan import Program
+from graphkiln.ir.target import Target
 from graphkiln.runtime.cache import Cache
 from graphkiln.runtime.threads import usable_cores
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from graphkiln.backends.cpu.targets import host_target
 from graphkiln.fingerprint import fingerprint
-from graphkiln.ir.backend import Target
 from graphkiln.ir.digest import digest
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.log import phase
+from graphkiln.ir.target import Target
 from graphkiln.model import Model
 from graphkiln.runtime.cache import Cache
 from graphkiln.runtime.executable import Executable

@@ -9,8 +9,8 @@ from pathlib import Path
 import llvmlite
 import numpy as np
 
-from graphkiln.ir.backend import Target
 from graphkiln.ir.digest import digest
+from graphkiln.ir.target import Target
 
 _PACKAGES = ("graphkiln", *(f"graphkiln.{name}" for name in ("ir", "frontends", "compiler", "backends", "runtime")))
 _VERSION_FILES = {"numba": "_version.py", "onnx": "__init__.py"}  # Read as text: a warm start imports neither.

@@ -1,27 +1,13 @@
-"""The meeting point of the passes and a back end: targets, schedules, and the protocol between them."""
+"""The meeting point of the passes and a back end: schedules, generated source, and the protocol between them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import Array, DType
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.kernel import Kernel
-
-
-@dataclass(frozen=True)
-class Target:
-    """A machine. The first three fields shape the tiles and the rest pick the instructions, so they mix freely."""
-
-    name: str
-    vector_bytes: int
-    registers: int
-    triple: str = ""
-    cpu: str = ""
-    features: str = ""
-
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // max(dtype.itemsize, 4)
+from graphkiln.ir.target import Target
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,8 @@ def plan_of(graph):
 def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if kind(actual.dtype) in "fs":
-        np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol=rtol, atol=atol)
+        with np.errstate(invalid="ignore"):  # Widening a signalling NaN.
+            np.testing.assert_allclose(actual.astype(np.float64), expected.astype(np.float64), rtol=rtol, atol=atol)
     else:
         np.testing.assert_array_equal(actual, expected)
 

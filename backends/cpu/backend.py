@@ -9,9 +9,10 @@ from graphkiln.backends.cpu import schedules, workers
 from graphkiln.backends.cpu.emit.attention import lower_attention
 from graphkiln.backends.cpu.emit.loops import lower_loops
 from graphkiln.backends.cpu.emit.matmul import lower_matmul
-from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, Lowered, MatmulSchedule, Schedule, Source, Target
+from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, Lowered, MatmulSchedule, Schedule, Source
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan
+from graphkiln.ir.target import Target
 
 
 @dataclass(frozen=True)

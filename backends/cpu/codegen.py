@@ -19,8 +19,9 @@ from graphkiln.backends.cpu.tile.primitives import PointerType
 from graphkiln.backends.cpu.tile.vec import I64
 from graphkiln.backends.cpu.tile.vocabulary import vocabulary
 from graphkiln.ir import abi
-from graphkiln.ir.backend import Source, Target
+from graphkiln.ir.backend import Source
 from graphkiln.ir.dtypes import INT64, as_dtype
+from graphkiln.ir.target import Target
 
 _WORDS = PointerType(INT64)
 

@@ -1,11 +1,12 @@
 """The heuristics that choose a schedule for each kind of kernel."""
 
 from graphkiln.ir import dims
-from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Target, Tile
+from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT32, DType
 from graphkiln.ir.expr import Load, is_costly, walk
 from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan
+from graphkiln.ir.target import Target
 
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
 _PANEL_BYTES = 320 << 10  # A block of weights, and the next one being prefetched, stay in the second-level cache.

@@ -16,8 +16,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import IO, Literal, cast
 
-from graphkiln.ir.backend import Source, Target
+from graphkiln.ir.backend import Source
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.target import Target
 
 Product = Literal["object_code", "assembly"]
 

@@ -80,5 +80,5 @@ def test_ulp_bounds(target, name):
     with np.errstate(all="ignore"):
         exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype(np.float64))
     normal = (abs(exact) > 2e-38) & (abs(exact) < 3.4e38)
-    ulps = abs(actual - exact)[normal] / np.spacing(abs(exact[normal]).astype("f")).astype(np.float64)
+    ulps = abs(actual[normal] - exact[normal]) / np.spacing(abs(exact[normal]).astype("f")).astype(np.float64)
     assert ulps.max() <= ULP_BOUNDS[name]

@@ -59,7 +59,8 @@ def test_a_long_concat():
 
 
 def test_a_constant_is_copied():
-    graph = graph_of(lambda x, weight=(weight := f32(1, 2)): x * weight, x=[2])
+    weight = f32(1, 2)
+    graph = graph_of(lambda x: x * weight, x=[2])
     weight[:] = 0
     assert gk.compile(graph)(f32(1, 1)).tolist() == [1, 2]
 

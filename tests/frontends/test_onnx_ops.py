@@ -20,32 +20,11 @@ def case(op, *inputs, outputs=1, opset=20, **attrs):
 
 
 CASES = [
-    *(
-        case(op, X * 3)
-        for op in [
-            "Abs",
-            "Ceil",
-            "Cos",
-            "Erf",
-            "Exp",
-            "Floor",
-            "Gelu",
-            "Identity",
-            "Neg",
-            "Reciprocal",
-            "Relu",
-            "Round",
-            "Sigmoid",
-            "Sign",
-            "Sin",
-            "Tanh",
-        ]
-    ),
+    *(case(op, X * 3) for op in ["Abs", "Ceil", "Floor", "Identity", "Neg", "Reciprocal", "Relu", "Round", "Sign"]),
+    *(case(op, X * 3) for op in ["Cos", "Erf", "Exp", "Gelu", "Sigmoid", "Sin", "Tanh"]),
     *(case(op, abs(X)) for op in ["Log", "Sqrt"]),
-    *(
-        case(op, X, ROW)
-        for op in ["Add", "Sub", "Mul", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]
-    ),
+    *(case(op, X, ROW) for op in ["Add", "Sub", "Mul", "Div"]),
+    *(case(op, X, ROW) for op in ["Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"]),
     *(case(op, MASK, MASK[0, 0]) for op in ["And", "Or", "Xor"]),
     *(case(op, X, ROW, X[0] * 2) for op in ["Max", "Min", "Sum"]),
     *(case(f"Reduce{op}", X, [0, -1], keepdims=0) for op in ["L2", "Max", "Mean", "Min", "Prod", "Sum"]),

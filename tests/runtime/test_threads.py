@@ -66,7 +66,8 @@ def test_ctrl_c_stops_a_run_and_the_model_carries_on():
     try:
         runner.run({"x": big})
     except KeyboardInterrupt:
-        print("stopped after step", runner._frame[gk.ir.abi.STEP], runner.run({"x": np.ones((2, 2), "f")})["y"][0, 0], works())
+        step = runner._frame[gk.ir.abi.STEP]
+        print("stopped after step", step, runner.run({"x": np.ones((2, 2), "f")})["y"][0, 0], works())
     """
     assert python(PRELUDE + script) == "stopped after step 1 8.0 True"
 

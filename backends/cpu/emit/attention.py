@@ -101,29 +101,26 @@ class _Attention:
         return copy
 
     def _score(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
-        """Turns products into scores, and finds how far each row's peak has risen."""
+        """Turns products into scores, and finds how far each row's peak has risen. A NaN shows in the weights."""
         kernel, function, values = self.kernel, self.function, self.values
         with values.loop(kernel.query, row0, row0 + rows):
             row = dims.of(kernel.query) - row0
             values.hoist([kernel.score], [kernel.key])
             function.line(f"peak = {self._fill(typed(-math.inf, self.dtype))}")
             with values.loop(kernel.key, key0, key0 + keys, self.tile.lanes):
-                assert values.lanes
                 place = self.scores.at(row, dims.of(kernel.key) - key0).address
                 values.define_product(kernel.score, f"load({place}, {self.tile.lanes})")
-                score = values.operand(kernel.score)
-                score = score if values.varies(kernel.score) else self._fill(score)
-                function.line(f"score = {values.lanes.only_valid(score, '-inf')}")
+                function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
                 function.line(f"store({place}, score)")
-                function.line("peak = max(peak, score)")
-            function.line(f"store({offset('shifts', row)}, reduce_max(peak))")
+                function.line("peak = larger(peak, score)")
+            function.line(f"store({offset('shifts', row)}, reduce_larger(peak))")
         peaks = self.peaks.at(row0, 0).address
         function.line(f"old = load({peaks}, {self.stat_lanes})")
-        function.line(f"new = max(old, load(shifts, {self.stat_lanes}))")
+        function.line(f"new = larger(old, load(shifts, {self.stat_lanes}))")
         function.line(f"store({peaks}, new, {rows})")
         function.line("shift = where(new == -inf, 0, new)  # -inf - -inf would be NaN.")
         function.line("store(shifts, shift)")
-        function.line("store(decays, exp(old - shift))")
+        function.line("store(decays, exp_nonpositive(old - shift))")
 
     def _weigh(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
         """Turns scores into weights, and scales down what was summed under a lower peak."""
@@ -133,7 +130,7 @@ class _Attention:
             function.line("level, decay = load(shifts + i, 1), load(decays + i, 1)")
             function.line(f"weights = load({total}, {lanes}) * decay")
             with function.loop("j", 0, keys, lanes) as j:
-                function.line(f"weight = exp(load({self.scores.at(i, j).address}, {lanes}) - level)")
+                function.line(f"weight = exp_nonpositive(load({self.scores.at(i, j).address}, {lanes}) - level)")
                 function.line(f"store({self.scores.at(i, j).address}, weight)")
                 function.line("weights = weights + weight")
             function.line(f"store({total}, weights)")
@@ -151,4 +148,4 @@ class _Attention:
                 result = f"load({self.sums.at(query, dims.of(kernel.channel)).address}, {lanes}) / total"
                 zero_if = _ZERO_IF.get(kernel.zero_rows)
                 values.define_product(kernel.value, f"where({zero_if}, 0, {result})" if zero_if else result)
-                values.store_result()
+                values.store()

@@ -112,9 +112,9 @@ class _Loops:
             self._stage(stage, later=[root for roots in passes[number + 1 :] for root in roots])
         if kernel.stores_row:
             with self._pass([kernel.value]):
-                self.values.store_result()
+                self.values.store()
         else:
-            self.values.store_result()
+            self.values.store()
 
     def _stage(self, reductions: Sequence[Reduce], later: Sequence[Expr]) -> None:
         values = self.values
@@ -124,12 +124,13 @@ class _Loops:
             self._start(total, reduction.combine, self._accumulator(reduction), across)
         with self._pass([reduction.body for reduction in reductions], later):
             for reduction, total in totals.items():
-                term = values.operand(reduction.body, bare=False)
-                term = term if self._accumulator(reduction) == reduction.dtype else f"f64({term})"
-                if self.along_row and values.lanes:
-                    term = values.lanes.only_valid(
-                        term, literal(identity(reduction.combine, reduction.dtype), reduction.dtype)
+                if self.along_row and values.lanes and values.lanes.left is not None:
+                    term = values.tile(
+                        reduction.body, literal(identity(reduction.combine, reduction.dtype), reduction.dtype)
                     )
+                else:
+                    term = values.operand(reduction.body, bare=False)
+                term = term if self._accumulator(reduction) == reduction.dtype else f"f64({term})"
                 self.function.line(f"{total} = {applied(reduction.combine, total, term)}")
         for reduction, total in totals.items():
             result = f"reduce_{reduction.combine.value}({total})" if self.along_row else total
@@ -149,4 +150,4 @@ class _Loops:
             self.function.line(
                 f"total = {applied(kernel.combine, 'total', self.values.operand(kernel.value, bare=False))}"
             )
-            self.values.store(kernel.offset, "total", varies=True)
+            self.values.store("total")

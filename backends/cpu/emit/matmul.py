@@ -76,7 +76,7 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
             with values.loop(kernel.n, col0, right, tile.lanes):
                 place = product.at(dims.of(kernel.m) - row0, dims.of(kernel.n) - col0)
                 values.define_product(kernel.value, f"load({place.address}, {tile.lanes})")
-                values.store_result()
+                values.store()
 
     batch = dims.product(axis.extent for axis in kernel.axes)
     # Reading a weight costs about as much as using it in a tile of rows.

@@ -29,9 +29,6 @@ class Lanes:
         """The optional last argument of a load or a store."""
         return "" if self.left is None else f", {self.left}"
 
-    def only_valid(self, value: str, otherwise: str) -> str:
-        return value if self.left is None else f"where(first({self.left}, {self.width}), {value}, {otherwise})"
-
 
 class Values:
     """Knows which expressions already have a variable at this point of the function."""
@@ -94,19 +91,21 @@ class Values:
         compound = isinstance(expr, Apply) and expr not in self._names and (expr.op in INFIX or expr.op in PREFIX)
         return f"({text})" if compound and not bare else text
 
-    def store(self, at: Dim, value: str, varies: bool) -> None:
-        """Writes to the output. `varies` says whether `value` already differs from lane to lane."""
-        lanes = self.lanes
-        if lanes is None:
-            return self.function.line(f"store({offset('out', at)}, {value})")
-        value = value if varies else f"fill({value}, {lanes.width})"
-        if (split := dims.linear(at, lanes.axis)) and split[0] == 1:
-            return self.function.line(f"store({offset('out', at)}, {value}{lanes.count})")
-        return self.function.line(f"scatter(out, {self._positions(at)}, {value}{lanes.count})")
+    def tile(self, expr: Expr, past_end: str | None = None) -> str:
+        """Like `operand`, but as wide as the loop's tiles, and with `past_end` in any lanes beyond the axis."""
+        text, lanes = self.operand(expr), self.lanes
+        if lanes and not self.varies(expr):
+            text = f"fill({text}, {lanes.width})"
+        return f"keep({text}, {lanes.left}, {past_end})" if lanes and lanes.left is not None and past_end else text
 
-    def store_result(self) -> None:
-        kernel = self.function.kernel
-        self.store(kernel.offset, self.operand(kernel.value), self.varies(kernel.value))
+    def store(self, value: str | None = None) -> None:
+        """Writes a tile, by default the kernel's value, to the output."""
+        kernel, lanes = self.function.kernel, self.lanes
+        value = value or self.tile(kernel.value)
+        if lanes is None or ((split := dims.linear(kernel.offset, lanes.axis)) and split[0] == 1):
+            self.function.line(f"store({offset('out', kernel.offset)}, {value}{lanes.count if lanes else ''})")
+        else:
+            self.function.line(f"scatter(out, {self._positions(kernel.offset)}, {value}{lanes.count})")
 
     def varies(self, expr: Expr | None) -> bool:
         return expr is not None and self.lanes is not None and self.lanes.axis in expr.axes

@@ -20,6 +20,11 @@ def maximum(a: Vec, b: Vec) -> Vec:
     return select((a > b) | (a != a), a, b)
 
 
+def larger(a: Vec, b: Vec) -> Vec:
+    """One instruction, for when it does not matter what a NaN does."""
+    return select(a > b, a, b)
+
+
 def broadcast(a: Vec, b: Vec) -> Vec:
     """Of lengths; see `dims.broadcast`."""
     return select(a == 1, b, a)

@@ -51,14 +51,27 @@ def _power_of_two(n: Vec) -> Vec:
     return ((n + 127) << 23).bits_as(FLOAT32)
 
 
-@_float32_only
-def exp(x: Vec) -> Vec:
-    x = _clamp(x, -104, 89)
+def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
+    """`(m, n)` with `exp(x) == m * 2**n`."""
     shifted = fma(x, 1 / math.log(2), 1.5 * 2**23)  # Rounds to an integer, which lands in the low bits.
-    n, whole = shifted - 1.5 * 2**23, shifted.bits_as(INT32) - 0x4B400000
+    n = shifted - 1.5 * 2**23
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))  # |r| <= log(2) / 2
     series = _polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602))
-    return series * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))  # 2**128 itself would overflow.
+    return series, shifted.bits_as(INT32) - 0x4B400000
+
+
+@_float32_only
+def exp(x: Vec) -> Vec:
+    series, n = _exp_parts(_clamp(x, -104, 89))
+    return series * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # 2**128 itself would overflow.
+
+
+def exp_nonpositive(x: Vec) -> Vec:
+    """`exp` for softmax, in two thirds of the instructions."""
+    if x.dtype != FLOAT32:
+        return exp(x)
+    series, n = _exp_parts(select(x < -88, -88, x))  # There, n is -127, and its power of two has the bits of 0.
+    return series * _power_of_two(n)
 
 
 @_float32_only

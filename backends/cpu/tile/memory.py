@@ -34,6 +34,11 @@ def first(count: Vec, lanes: int) -> Vec:
     return positions < select(count < lanes, count, lanes)
 
 
+def keep(x: Vec, count: Vec, otherwise: Vec) -> Vec:
+    """The leading `count` lanes of `x`, and `otherwise` in the rest."""
+    return branch(count >= x.lanes, lambda: x, lambda: select(first(count, x.lanes), x, otherwise))
+
+
 def zeros(pointer: Pointer, lanes: int) -> Vec:
     return Vec(pointer.b, ir.VectorType(element_type(pointer.dtype), lanes)(None), pointer.dtype)
 

@@ -43,10 +43,12 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "pow": lambda x, y: functions.library("pow", x, y),
     **{name: getattr(functions, name) for name in functions.ULP_BOUNDS},
+    "exp_nonpositive": functions.exp_nonpositive,
     "trunc_div": arithmetic.trunc_div,
     "rem": arithmetic.rem,
     "min": arithmetic.variadic(arithmetic.minimum),
     "max": arithmetic.variadic(arithmetic.maximum),
+    "larger": arithmetic.larger,
     "broadcast": arithmetic.variadic(arithmetic.broadcast),
     "where": select,
     "fill": _fill,
@@ -54,11 +56,12 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "reduce_mul": lambda x: arithmetic.fold(x, operator.mul),
     "reduce_min": lambda x: arithmetic.fold(x, arithmetic.minimum),
     "reduce_max": lambda x: arithmetic.fold(x, arithmetic.maximum),
+    "reduce_larger": lambda x: arithmetic.fold(x, arithmetic.larger),
     **{
         function.__name__: function
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
-            memory.checked, matrix.dot, matrix.transpose,
+            memory.keep, memory.checked, matrix.dot, matrix.transpose,
         )
     },
 }  # fmt: skip
