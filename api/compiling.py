@@ -4,15 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from graphkiln.backends.cpu.targets import host_target
+from graphkiln.devices import Device, open_device
 from graphkiln.fingerprint import fingerprint
 from graphkiln.ir.digest import digest
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.log import phase
-from graphkiln.ir.target import Target
 from graphkiln.model import Model
 from graphkiln.runtime.cache import Cache
-from graphkiln.runtime.executable import Executable
 from graphkiln.runtime.store import load_program, save_program
 from graphkiln.runtime.threads import resolve_threads
 from graphkiln.sources import Outputs, open_source
@@ -31,27 +29,25 @@ def compile(
     threads: int | None = None,
     *,
     outputs: Sequence[str] | None = None,
+    precision: str = "float32",
+    cpu_fallback: bool = True,
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
     `source` is an `.onnx` or `.gkir` path, an `onnx.ModelProto` or a `Graph`. `threads` defaults to the usable cores.
     `outputs` names the values to return, any in the model, in place of its own outputs.
+    On a GPU, `precision` may lower matrix products to "tf32" or "float16", and without `cpu_fallback` it is an error
+    if some node can only run on the CPU.
     """
-    return compile_for(target_of(device), source, threads, outputs)
-
-
-def target_of(device: str) -> Target:
-    if device != "cpu":
-        raise GraphkilnError(f"device {device!r} is not available; use 'cpu'")
-    return host_target()
+    return compile_for(open_device(device, precision, cpu_fallback), source, threads, outputs)
 
 
 def compile_for(
-    target: Target,
+    device: Device,
     source: object,
     threads: int | None = None,
     outputs: Outputs = None,
-    progress: Progress | None = None,
+    progress: Progress = lambda done, total: None,
 ) -> Model:
     threads, cache = resolve_threads(threads), Cache()
     if outputs is not None and (
@@ -60,19 +56,20 @@ def compile_for(
         raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
 
     def key(content: str) -> str:
-        return digest(fingerprint(target), content, *(outputs or ()))
+        gpu = f"{fingerprint(device.gpu)} {device.cpu_fallback}" if device.gpu else ""
+        return digest(fingerprint(device.cpu), gpu, content, *(outputs or ()))
 
     with phase("look up"):
         opened = open_source(source)
         program, compiled = load_program(cache, key(opened.digest), opened.digest_of), 0
     if program is None:
-        from graphkiln.building import build_program, start_backend
+        from graphkiln.building import build_program, warm_up
 
-        backend = start_backend(target, cache)
+        warm_up(device, cache)
         with phase("import"):
             imported = opened.load(outputs)
-        program, compiled = build_program(imported.graph, backend, cache, progress)
+        program, compiled = build_program(imported.graph, device, cache, progress)
         with phase("save"):
             program = save_program(cache, key(imported.digest), program, imported.dependencies)
     with phase("load"):
-        return Model(Executable(program, threads), compiled)
+        return Model(device.load(program, threads), compiled)

@@ -10,16 +10,21 @@ import llvmlite
 import numpy as np
 
 from graphkiln.ir.digest import digest
-from graphkiln.ir.target import Target
+from graphkiln.ir.target import GpuTarget, Target
 
 _PACKAGES = ("graphkiln", *(f"graphkiln.{name}" for name in ("ir", "frontends", "compiler", "backends", "runtime")))
 _VERSION_FILES = {"numba": "_version.py", "onnx": "__init__.py"}  # Read as text: a warm start imports neither.
 
 
 @cache
-def fingerprint(target: Target) -> str:
-    versions = (sys.version, np.__version__, llvmlite.__version__)
-    return digest(repr(target), *versions, *(path.read_bytes() for path in _files()))
+def fingerprint(target: Target | GpuTarget) -> str:
+    triton = (_folder("triton") / "__init__.py").read_bytes() if isinstance(target, GpuTarget) else b""
+    return digest(repr(target), _common(), triton)
+
+
+@cache
+def _common() -> str:
+    return digest(sys.version, np.__version__, llvmlite.__version__, *(path.read_bytes() for path in _files()))
 
 
 def _files() -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """A compiled model."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,19 +7,17 @@ from weakref import WeakSet
 
 import numpy as np
 
-from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import Place
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.runtime.executable import Executable
-from graphkiln.runtime.runner import Runner
+from graphkiln.runtime.runner import Executable, Runner
 
 
 @dataclass(frozen=True)
 class Stats:
     n_nodes: int  # The ops of the graph as it was imported, each once.
     n_leafs: int  # Its inputs, constants and states.
-    n_steps: int  # Kernel launches in one run.
+    n_steps: int  # Kernel launches and transfers in the plan.
     n_kernels: int  # Distinct kernels.
     kernels_compiled: int  # Those that were not in the cache.
 
@@ -58,7 +55,7 @@ class Model:
     def stats(self) -> Stats:
         return self._stats
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays, in the order of `outputs`. If the model has state, all calls of `run` share one copy of it."""
         if self._stateful:
             return self._stateful.run(feeds)
@@ -85,20 +82,16 @@ class Model:
         """A runner with its own state and working memory."""
         if self._executable is None:
             raise GraphkilnError("the model is closed")
-        runner = Runner(self._executable)
+        runner = Runner(self._executable.executor())
         self._runners.add(runner)
         return runner
 
     def benchmark(self, feeds: Mapping[str, Any], warmup: int = 3, iterations: int = 20) -> Timing:
-        """Times whole runs. The model's state is not touched."""
+        """Times whole runs, on a GPU with its events. The model's state is not touched."""
         if warmup < 0 or iterations < 1:
             raise GraphkilnError(f"benchmark needs warmup >= 0 and iterations >= 1, not {warmup} and {iterations}")
-        runner, times = self.runner(), []
-        for _ in range(warmup + iterations):
-            start = time.perf_counter()
-            runner.run(feeds)
-            times.append((time.perf_counter() - start) * 1e3)
-        timed = np.array(times[warmup:])
+        runner = self.runner()
+        timed = np.array([runner._time(feeds) for _ in range(warmup + iterations)][warmup:])
         return Timing(float(timed.mean()), float(np.median(timed)), float(timed.min()))
 
     def close(self) -> None:

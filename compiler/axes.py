@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Call, Dim, Poly, Shape, Variable
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, contents, substitute, symbols
+from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter, contents, substitute, symbols
 
 
 def normalise(kernel: Kernel) -> tuple[Kernel, Shape]:
@@ -19,7 +19,7 @@ def normalise(kernel: Kernel) -> tuple[Kernel, Shape]:
 
 def _runs(kernel: Kernel) -> list[tuple[Axis, ...]]:
     """The lists of loops that may be split and merged."""
-    return [kernel.axes, kernel.row] if isinstance(kernel, MapReduce) else [kernel.axes]
+    return [kernel.axes, kernel.row] if isinstance(kernel, MapReduce | Scatter) else [kernel.axes]
 
 
 def _formulas(kernel: Kernel) -> list[Poly]:
@@ -58,10 +58,8 @@ def _merge(kernel: Kernel) -> Kernel | None:
 def _rename(kernel: Kernel) -> tuple[Kernel, Shape]:
     names = {axis: f"i{number}" for number, axis in enumerate(kernel.axes)}
     match kernel:
-        case MapReduce():
+        case MapReduce() | Scan() | Scatter():
             names |= {axis: f"r{number}" for number, axis in enumerate(kernel.row)}
-        case Scan():
-            names[kernel.along] = "r0"
         case Matmul():
             names |= {kernel.m: "row", kernel.n: "col", kernel.k: "k"}
         case Attention():

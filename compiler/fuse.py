@@ -19,6 +19,7 @@ from graphkiln.compiler.indexing import (
     through_view,
     unbroadcast,
 )
+from graphkiln.compiler.rewrite import rewrite
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Shape
 from graphkiln.ir.graph import Graph, Node, make
@@ -26,12 +27,21 @@ from graphkiln.ir.ops import GENERATORS, LEAVES, POINTWISE, VIEWS, Op
 
 
 def fuse(graph: Graph) -> Fused:
-    graph, results = _separate_results(graph)
+    graph, results = _separate_results(rewrite(graph, _scatter_into_copy))
     fuser = _Fuser(graph, results)
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
     return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons)
+
+
+def _copy(node: Node, origin: str) -> Node:
+    return make(Op.BROADCAST, node, shape=node.shape, origin=origin)
+
+
+def _scatter_into_copy(node: Node) -> Node | None:
+    """A scatter overwrites its data, so it gets data that nothing else reads."""
+    return replace(node, args=(_copy(node.args[0], node.origin), *node.args[1:])) if node.op is Op.SCATTER else None
 
 
 def _unreshaped(node: Node) -> Node:
@@ -48,7 +58,7 @@ def _separate_results(graph: Graph) -> tuple[Graph, list[Node]]:
     def separate(node: Node) -> Node:
         base = _unreshaped(node)
         if base.op in LEAVES or base in stored:
-            node = base = make(Op.BROADCAST, node, shape=node.shape, origin=node.origin)
+            node = base = _copy(node, node.origin)
         stored[base] = None
         return node
 
@@ -78,6 +88,9 @@ class _Fuser:
                 self._read_in_place(node, position, strided=slice(-2, None))
         elif node.op is Op.GATHER:
             self._read_in_place(node, 0, strided=slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1))
+        elif node.op is Op.SCATTER:
+            self.reasons[node.args[0]] = f"scatter {node.label!r} writes into it"
+            self.reasons.setdefault(node, "a scatter is a kernel of its own")
         elif node.op is Op.SCAN:
             self.reasons.setdefault(node, "a scan is a kernel of its own")
         elif node.op is Op.REDUCE:
@@ -118,7 +131,7 @@ class _Fuser:
             for group, site in uses:
                 self._join(group, node, site)
             return None
-        group = Group(node, new_axes("i", node.shape))
+        group = Group(node, new_axes("i", node.args[1].shape if node.op is Op.SCATTER else node.shape))
         if node.op is Op.REDUCE:
             group.row = new_axes("r", folded_lengths(node))
         self._join(group, node, group.site)
@@ -182,7 +195,7 @@ def _fit_row(group: Group, node: Node, site: Site, lengths: Shape) -> str | None
 
     Each of the node's elements must be needed exactly once outside the row's loops.
     """
-    if group.placed or group.root.op is Op.SCAN:
+    if group.placed or group.root.op in (Op.SCAN, Op.SCATTER):
         return "the kernel that reads it has no row to reduce over"
     used = site.axes
     if site.conditions or dims.product(axis.extent for axis in used) != node.size:

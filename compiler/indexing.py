@@ -76,7 +76,8 @@ def through_view(view: Node, index: Index) -> Index:
 def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, Site]]:
     """The operands that can be computed on the spot, with their sites. A reduction runs over the axes of `row`.
 
-    That leaves out the data of a gather, which must be in memory, and the parts of a concat that `site` cannot be in.
+    That leaves out the data of a gather or a scatter, which must be in memory, and the parts of a concat that `site`
+    cannot be in. A scatter's site is a position in its updates.
     """
     index, conditions = site.index, site.conditions
     if node.op in POINTWISE:
@@ -86,11 +87,10 @@ def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, 
             return []
         case Op.CONCAT:
             return _parts(node, site)
-        case Op.GATHER:
-            picked = picked_axes(node)
-            return [
-                (a, Site(unbroadcast(index[picked], node.shape[picked], a.shape), conditions)) for a in node.args[1:]
-            ]
+        case Op.GATHER | Op.SCATTER:
+            shape, indices, picked = picks(node)
+            sites = [(a, Site(unbroadcast(index[picked], shape[picked], a.shape), conditions)) for a in indices]
+            return sites if node.op is Op.GATHER else [(node.args[1], site), *sites]
         case Op.REDUCE:
             (source,), positions = node.args, iter(index_of(row))
             folded = [axis in node.attrs["axes"] and length != 1 for axis, length in enumerate(source.shape)]
@@ -100,10 +100,11 @@ def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, 
     return [(node.args[0], Site(through_view(node, index), conditions))]
 
 
-def picked_axes(gather: Node) -> slice:
-    """The axes of a gather's result that come from its indices."""
-    data, *indices = gather.args
-    return slice(gather.attrs["axis"], gather.attrs["axis"] + len(gather.shape) - len(data.shape) + len(indices))
+def picks(node: Node) -> tuple[Shape, tuple[Node, ...], slice]:
+    """The shape of what a gather reads or a scatter writes, its indices, and the axes that come from them."""
+    shape, indices = (node.shape, node.args[1:]) if node.op is Op.GATHER else (node.args[1].shape, node.args[2:])
+    rank = len(shape) - len(node.args[0].shape) + len(indices)
+    return shape, indices, slice(node.attrs["axis"], node.attrs["axis"] + rank)
 
 
 def folded_lengths(reduction: Node) -> Shape:

@@ -4,15 +4,15 @@ import functools
 from dataclasses import dataclass
 
 from graphkiln.compiler.axes import normalise
-from graphkiln.compiler.groups import Fused, Group
+from graphkiln.compiler.groups import Fused, Group, Operand
 from graphkiln.compiler.indexing import Index as Position
-from graphkiln.compiler.indexing import Site, flatten, index_of, picked_axes, reads, unbroadcast
+from graphkiln.compiler.indexing import Site, flatten, index_of, new_axes, picks, reads, unbroadcast
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Param, Scan
+from graphkiln.ir.kernel import Attention, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
 
@@ -49,11 +49,15 @@ class _Lowering:
     # Kernels
 
     def _common(self, axes: tuple[Axis, ...], value: Expr) -> tuple[tuple[Param, ...], tuple[Axis, ...], Dim, Expr]:
-        params = tuple(Param(node.dtype, packable) for node, packable in self.params)
-        return params, axes, flatten(self.group.site.index, self.group.root.shape), value
+        return self._params(), axes, flatten(self.group.site.index, self.group.root.shape), value
 
-    def _loops(self) -> MapReduce | Scan:
+    def _params(self) -> tuple[Param, ...]:
+        return tuple(Param(node.dtype, packable) for node, packable in self.params)
+
+    def _loops(self) -> Loops:
         group, root = self.group, self.group.root
+        if root.op is Op.SCATTER:
+            return self._scatter(root)
         if root.op is Op.SCAN:
             along = group.axes[root.attrs["axis"]]
             axes = tuple(axis for axis in group.axes if axis is not along)
@@ -61,6 +65,16 @@ class _Lowering:
         value = self.value(root, group.site)
         row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
         return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)
+
+    def _scatter(self, node: Node) -> Scatter:
+        site, whole = self.group.site, new_axes("o", node.shape)
+        value, *indices = (self.value(*operand) for operand in reads(node, site))
+        offset, indirect, mask = self._pick(
+            node, Operand(node, whole, flatten(index_of(whole), node.shape)), site, indices
+        )
+        row = self.group.axes[picks(node)[2]]
+        axes = tuple(axis for axis in self.group.axes if axis not in row)
+        return Scatter(self._params(), axes, offset, value, row, indirect, mask, node.attrs.get("combine"))
 
     def _matmul(self) -> Matmul:
         *batch, m, n = self.group.axes
@@ -130,7 +144,8 @@ class _Lowering:
             case Op.REDUCE:
                 return Reduce(node.dtype, node.attrs["combine"], args[0], group.row) if group.row else args[0]
             case Op.GATHER:
-                return self._gather(node, site, args)
+                operand = self.operands[node, 0]
+                return Load(node.dtype, self._param(operand.base), *self._pick(node, operand, site, args))
             case Op.CONCAT:
                 result = args[-1] if args else const(0, node.dtype)
                 for (_, part), value in reversed(list(zip(operands[:-1], args, strict=False))):
@@ -139,8 +154,9 @@ class _Lowering:
                 return result
         return args[0]
 
-    def _gather(self, node: Node, site: Site, indices: list[Expr]) -> Expr:
-        operand, picked, mask = self.operands[node, 0], picked_axes(node), _holds(site.conditions)
+    def _pick(self, node: Node, operand: Operand, site: Site, indices: list[Expr]) -> tuple[Dim, Expr, Expr]:
+        """Where a gather or a scatter is in its data: an offset, an offset from the indices, and whether they are valid."""
+        picked, mask = picks(node)[2], _holds(site.conditions)
         axes = operand.axes[picked.start : picked.start + len(indices)]
         before, after = site.index[: picked.start], site.index[picked.stop :]
         offset = operand.at((*before, *index_of(axes), *after))
@@ -152,8 +168,7 @@ class _Lowering:
             stride, offset = dims.linear(offset, axis) or (0, offset)
             steps.append(position if stride == 1 else Apply(INT64, Op.MUL, (position, Index(INT64, stride))))
             valid.append(Apply(BOOL, Op.LE, (const(0, INT64), position)))
-        readable = _fold(Op.AND, [*valid, mask] if mask else valid)
-        return Load(node.dtype, self._param(operand.base), offset, _fold(Op.ADD, steps), readable)
+        return offset, _fold(Op.ADD, steps), _fold(Op.AND, [*valid, mask] if mask else valid)
 
 
 def _fold(op: Op, terms: list[Expr]) -> Expr:

@@ -10,8 +10,12 @@ _TYPICAL_LENGTH = 64  # Stands in for every symbol while the order is chosen.
 
 
 def plan_memory(plan: Plan) -> Plan:
+    return replace(plan, slots=(*_arrange(plan, on_gpu=False), *_arrange(plan, on_gpu=True)))
+
+
+def _arrange(plan: Plan, on_gpu: bool) -> list[Slot]:
     """Largest first, each buffer takes the lowest gap among those that are live with it."""
-    lives = _lifetimes(plan)
+    lives = _lifetimes(plan, on_gpu)
     rivals = _overlaps(lives)
     sizes = Sizes(defaultdict(lambda: _TYPICAL_LENGTH))
     nbytes = {number: align(max(sizes(plan.buffers[number].nbytes), 1)) for number in lives}
@@ -23,19 +27,18 @@ def plan_memory(plan: Plan) -> Plan:
                 break
             start = max(start, starts[other] + nbytes[other])
         starts[number] = start
-    slots = (
+    return [
         Slot(number, *lives[number], below=tuple(other for other in rivals[number] if starts[other] < starts[number]))
         for number in sorted(starts, key=starts.__getitem__)
-    )
-    return replace(plan, slots=tuple(slots))
+    ]
 
 
-def _lifetimes(plan: Plan) -> dict[int, tuple[int, int]]:
+def _lifetimes(plan: Plan, on_gpu: bool) -> dict[int, tuple[int, int]]:
     """The first and last step that touches each arena buffer, in order of the first."""
     lives: dict[int, tuple[int, int]] = {}
     for step, launch in enumerate(plan.steps):
         for number in launch.buffers:
-            if plan.buffers[number].place is Place.ARENA:
+            if plan.buffers[number].place is Place.ARENA and plan.buffers[number].on_gpu == on_gpu:
                 lives[number] = lives.get(number, (step, step))[0], step
     return lives
 

@@ -8,6 +8,7 @@ from graphkiln.compiler.fold import fold_constants
 from graphkiln.compiler.fuse import fuse
 from graphkiln.compiler.lower import lower
 from graphkiln.compiler.memory import plan_memory
+from graphkiln.compiler.place import place
 from graphkiln.compiler.reshape_work import reshape_work
 from graphkiln.compiler.schedule import Scheduled, schedule
 from graphkiln.compiler.simplify import simplify
@@ -25,12 +26,13 @@ def optimize(graph: Graph) -> Graph:
     return graph
 
 
-def make_plan(graph: Graph, backend: Backend) -> Scheduled:
+def make_plan(graph: Graph, backend: Backend, fallback: Backend | None = None) -> Scheduled:
+    """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
     optimized = optimize(graph)
     with phase("fuse"):
         fused = fuse(optimized)
     with phase("lower"):
-        calls = lower(fused)
+        calls = place(lower(fused), backend, fallback)
     with phase("schedule"):
         scheduled = schedule(graph, fused, calls, backend)
     with phase("plan_memory"):

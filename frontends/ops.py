@@ -12,12 +12,12 @@ from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir.dtypes import INT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.ops import Op
+from graphkiln.ir.ops import COMBINERS, Op
 
 __all__ = [
     "argmax", "argmin", "attention", "ceil", "concat", "cos", "erf", "exp", "floor", "gelu", "isinf", "isnan",
-    "layer_norm", "log", "log_softmax", "maximum", "minimum", "relu", "rint", "sigmoid", "sign", "sin", "softmax",
-    "sqrt", "take", "tanh", "trunc", "where",
+    "layer_norm", "log", "log_softmax", "maximum", "minimum", "relu", "rint", "scatter", "sigmoid", "sign", "sin",
+    "softmax", "sqrt", "take", "tanh", "trunc", "where",
 ]  # fmt: skip
 
 _P = ParamSpec("_P")
@@ -88,11 +88,32 @@ def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
 def take(x: Operand, *indices: Operand, axis: int = 0) -> Tensor:
     """`x[:, ..., i, j]` for integer arrays at `axis` and after. An index that is out of range fails the run."""
     builder = _builder([x, *indices])
-    (data,), picks = builder._lift([x]), builder._lift(indices)
+    (data,) = builder._lift([x])
+    return builder._make(Op.GATHER, data, *_indices(builder, indices), axis=resolve_axis(axis, data.ndim))
+
+
+def scatter(x: Operand, updates: Operand, *indices: Operand, axis: int = 0, combine: str | None = None) -> Tensor:
+    """`x`, with the elements that `take` would read replaced by `updates`, or combined with them.
+
+    `combine` is "add", "mul", "min" or "max". Without it, which of several updates to one element wins is unspecified.
+    """
+    builder = _builder([x, updates, *indices])
+    data, values = builder._lift([x, updates])
+    if combine not in (None, *(op.value for op in COMBINERS)):
+        raise GraphkilnError(f"scatter cannot combine with {combine!r}; use one of {COMBINERS}")
+    args = data, values.broadcast_to(take(data, *indices, axis=axis).shape), *_indices(builder, indices)
+    if combine is None:
+        return builder._make(Op.SCATTER, *args, axis=resolve_axis(axis, data.ndim))
+    wide = (arg.astype(compute_type(arg.dtype)) for arg in args)
+    return builder._make(Op.SCATTER, *wide, axis=resolve_axis(axis, data.ndim), combine=Op(combine)).astype(data.dtype)
+
+
+def _indices(builder: Builder, indices: Sequence[Operand]) -> list[Tensor]:
+    picks = builder._lift(indices)
     if not picks or any(kind(pick.dtype) not in "iu" for pick in picks):
-        raise GraphkilnError(f"take needs integer indices, not {picks}")
-    picks = [minimum(pick, 2**63 - 1) if pick.dtype == "uint64" else pick for pick in picks]  # Never made negative.
-    return builder._make(Op.GATHER, data, *(pick.astype(INT64) for pick in picks), axis=resolve_axis(axis, data.ndim))
+        raise GraphkilnError(f"expected integer indices, not {picks}")
+    # A huge unsigned index must stay out of range, not turn negative.
+    return [(minimum(pick, 2**63 - 1) if pick.dtype == "uint64" else pick).astype(INT64) for pick in picks]
 
 
 def argmax(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import Array
+from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Kernel
-from graphkiln.ir.target import Target
+from graphkiln.ir.target import GpuTarget, Target
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,29 @@ class AttentionSchedule:
     block_keys: int
 
 
-Schedule = LoopSchedule | MatmulSchedule | AttentionSchedule
+@dataclass(frozen=True)
+class BlockSchedule:
+    """How a kernel runs on a GPU: each program takes a block of `rows` by `columns`."""
+
+    rows: int  # Parallel points, rows of a product, or queries.
+    columns: int  # Positions of the row, columns of a product, or keys.
+    depth: int = 0  # Of a product, in one step.
+    warps: int = 4
+    stages: int = 1  # Of the pipeline that loads ahead.
+
+
+@dataclass(frozen=True)
+class GpuMatmulSchedule:
+    """A product of up to `thin_rows` rows has few blocks, so it takes smaller ones, and shares its depth among `splits`."""
+
+    tall: BlockSchedule
+    thin: BlockSchedule
+    thin_rows: int
+    splits: int
+    group: int  # Blocks are numbered down this many rows first, so that those running together share their operands.
+
+
+Schedule = LoopSchedule | MatmulSchedule | AttentionSchedule | BlockSchedule | GpuMatmulSchedule
 
 
 @dataclass(frozen=True)
@@ -56,29 +79,37 @@ class Source:
     name: str
     text: str
     params: tuple[str, ...]  # A dtype's name for each buffer, then "length" for each symbol.
+    warps: int = 0
+    stages: int = 0
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A kernel under a schedule. The dims are over the kernel's own symbols."""
+    """One launch of a kernel under a schedule. The dims are over the kernel's own symbols."""
 
     source: Source
     tasks: Dim
     work: Dim  # In multiply-adds or their equal. It decides whether other threads are worth calling.
-    scratch_bytes: Dim  # For each thread.
+    scratch_bytes: Dim  # For each CPU thread. On a GPU, for the launch, and it lasts until the kernel's next one.
 
 
 class Backend(Protocol):
     @property
-    def target(self) -> Target: ...
+    def target(self) -> Target | GpuTarget: ...
+
+    def refusal(self, node: Node) -> str | None:
+        """Why this back end cannot compute a node, if it cannot."""
 
     def schedule(self, kernel: Kernel) -> Schedule:
         """The heuristic's choice."""
 
-    def lower(self, kernel: Kernel, schedule: Schedule) -> Lowered: ...
+    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]: ...
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
         """A packable parameter, in the layout that the lowered kernel reads."""
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         """Compiles to binaries, and yields them as they finish."""
+
+    def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        """Like `build`, but yields listings."""

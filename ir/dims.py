@@ -117,10 +117,13 @@ class Poly(Interned):
 
     @cached_property
     def _text(self) -> str:
+        return self.format(str)
+
+    def format(self, spell: Callable[[Atom], str]) -> str:
         text = ""
         for monomial, coefficient in sorted(self.terms, key=lambda term: term[1] < 0):
             bare = len(monomial) == 1 and (coefficient == 1 or (coefficient == -1 and text))
-            factors = [f"({a})" if not bare and _is_division(a) else str(a) for a in monomial]
+            factors = [f"({spell(a)})" if not bare and _is_division(a) else spell(a) for a in monomial]
             if abs(coefficient) != 1 or not monomial:
                 factors.append(str(abs(coefficient)))
             sign = (" - " if text else "-") if coefficient < 0 else (" + " if text else "")
@@ -249,6 +252,11 @@ def linear(dim: Dim, variable: Variable) -> tuple[Dim, Dim] | None:
     """`(slope, rest)` such that `dim == slope * variable + rest`, if neither then depends on the variable."""
     slope, rest = _factor_out(dim, variable)
     return None if variable in variables(slope) or variable in variables(rest) else (slope, rest)
+
+
+def stride(dim: Dim, variable: Variable) -> Dim | None:
+    split = linear(dim, variable)
+    return split[0] if split else None
 
 
 def recombine(dim: Dim) -> Dim:

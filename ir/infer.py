@@ -144,6 +144,16 @@ def _gather(data: Typed, first: Typed, *rest: Typed, axis: int) -> Inferred:
     return Inferred(data.dtype, (*data.shape[:axis], *picked, *data.shape[axis + len(indices) :]), guards)
 
 
+def _scatter(data: Typed, updates: Typed, *indices: Typed, axis: int, combine: Op | None = None) -> Inferred:
+    _expect(combine is None or combine in COMBINERS, "can only add, mul, min or max")
+    picked = _gather(data, *indices, axis=axis)
+    _expect(len(updates.shape) == len(picked.shape), f"needs updates of rank {len(picked.shape)}")
+    guards = [*picked.guards, *(Guard(a, "==", b) for a, b in zip(updates.shape, picked.shape, strict=True))]
+    return Inferred(
+        _common_dtype([data, updates], POINTWISE[combine].kinds if combine else "biufs"), data.shape, guards
+    )
+
+
 def _reduce(x: Typed, *, combine: Op, axes: tuple[int, ...]) -> Inferred:
     _expect(combine in COMBINERS, f"cannot fold with {combine.value}")
     _expect_axes(axes, x)
@@ -181,6 +191,7 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.SLICE: _slice,
     Op.CONCAT: _concat,
     Op.GATHER: _gather,
+    Op.SCATTER: _scatter,
     Op.REDUCE: _reduce,
     Op.SCAN: _scan,
     Op.MATMUL: _matmul,

@@ -108,11 +108,16 @@ def rearrange(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
             return tail[(*map(slice, shape), ...)]
         case Op.CONCAT:
             return np.concatenate(args, attrs["axis"])
-    indices = np.broadcast_arrays(*args[1:])
-    for index, length in zip(indices, x.shape[attrs["axis"] :], strict=False):
+    return x[_picks(node, x, args[1:])]
+
+
+def _picks(node: Node, data: Array, indices: Sequence[Array]) -> Any:
+    """The NumPy index of a gather or a scatter."""
+    indices = np.broadcast_arrays(*indices)
+    for index, length in zip(indices, data.shape[node.attrs["axis"] :], strict=False):
         if (outside := index[(index < -length) | (index >= length)]).size:
             raise index_error(node.label, int(outside[0]), length)
-    return x[(*[slice(None)] * attrs["axis"], *indices, ...)]
+    return (*[slice(None)] * node.attrs["axis"], *indices, ...)
 
 
 def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
@@ -132,6 +137,14 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.SCAN:
             fold = _POINTWISE[attrs["combine"]]
             return fold.accumulate(args[0], attrs["axis"], node.dtype)
+        case Op.SCATTER:
+            result, picks = args[0].copy(), _picks(node, args[0], args[2:])
+            if "combine" in attrs:
+                fold = _POINTWISE[attrs["combine"]]
+                fold.at(result, picks, args[1])
+            else:
+                result[picks] = args[1]
+            return result
         case Op.MATMUL:
             return np.matmul(args[0], args[1], dtype=wide)
         case Op.ATTENTION:

@@ -64,6 +64,23 @@ class Scan(_Kernel):
     along: Axis
     combine: Op
 
+    @property
+    def row(self) -> tuple[Axis, ...]:
+        return (self.along,)
+
+
+@dataclass(frozen=True)
+class Scatter(_Kernel):
+    """For each point of `row`, in order: where `mask` holds, replaces or combines the element at `offset + indirect`.
+
+    The output already holds the data that is scattered into.
+    """
+
+    row: tuple[Axis, ...]
+    indirect: Expr
+    mask: Expr
+    combine: Op | None
+
 
 @dataclass(frozen=True)
 class Matmul(_Kernel):
@@ -94,8 +111,15 @@ class Attention(_Kernel):
     zero_rows: str  # One of ops.ZERO_ROWS.
 
 
-Kernel: TypeAlias = MapReduce | Scan | Matmul | Attention
+Loops: TypeAlias = MapReduce | Scan | Scatter  # The kernels that are no anchor.
+Kernel: TypeAlias = Loops | Matmul | Attention
 K = TypeVar("K", bound=_Kernel)
+
+
+def strided_accesses(kernel: Loops, axis: Axis) -> int:
+    """How many loads and stores would not be contiguous if neighbouring lanes or threads went along `axis`."""
+    offsets = [kernel.offset, *(expr.offset for expr in walk(kernel.value) if isinstance(expr, Load))]
+    return sum(dims.stride(offset, axis) not in (0, 1) for offset in offsets)
 
 
 def anchor_operands(kernel: Kernel) -> list[Expr]:

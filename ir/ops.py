@@ -56,6 +56,7 @@ class Op(Enum):
     SLICE = "slice"
     CONCAT = "concat"
     GATHER = "gather"
+    SCATTER = "scatter"
 
     REDUCE = "reduce"
     SCAN = "scan"

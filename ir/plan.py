@@ -30,6 +30,7 @@ class Buffer:
     dtype: DType
     shape: Shape
     place: Place
+    on_gpu: bool
 
     @cached_property
     def nbytes(self) -> Dim:
@@ -46,7 +47,10 @@ class Check:
 
 @dataclass(frozen=True)
 class Launch:
+    """One that has no tasks at some shape is skipped, which is how a step chooses between kernels."""
+
     kernel: str
+    on_gpu: bool
     buffers: tuple[int, ...]  # Positions in `Plan.buffers`. The last one is written.
     lengths: Shape
     tasks: Dim
@@ -57,8 +61,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """A copy between the host and the GPU."""
+
+    buffers: tuple[int, ...]  # From, and to.
+
+
+@dataclass(frozen=True)
 class Slot:
-    """A buffer's part of the arena. It starts where the highest of the buffers below it ends, whatever their sizes."""
+    """A buffer's part of its device's arena. It starts where the highest of the buffers below it ends, whatever their sizes."""
 
     buffer: int
     first_step: int
@@ -73,7 +84,7 @@ class Plan:
     n_leafs: int
     guards: tuple[Guard, ...]
     buffers: tuple[Buffer, ...]
-    steps: tuple[Launch, ...]
+    steps: tuple[Launch | Transfer, ...]
     slots: tuple[Slot, ...]  # Each comes after those below it.
 
     def placed(self, place: Place) -> dict[int, Buffer]:
@@ -82,9 +93,16 @@ class Plan:
     def specs(self, place: Place) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(buffer.name, buffer.dtype, buffer.shape) for buffer in self.placed(place).values())
 
+    def launches(self, on_gpu: bool) -> dict[int, Launch]:
+        """By step."""
+        return {n: step for n, step in enumerate(self.steps) if isinstance(step, Launch) and step.on_gpu == on_gpu}
+
     @property
     def kernels(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(step.kernel for step in self.steps))
+        return tuple(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
+
+    def arena(self, on_gpu: bool) -> list[Slot]:
+        return [slot for slot in self.slots if self.buffers[slot.buffer].on_gpu == on_gpu]
 
 
 @dataclass(frozen=True)
@@ -100,21 +118,21 @@ def align(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def arena_layout(plan: Plan, sizes: Sizes) -> tuple[dict[int, int], int]:
+def arena_layout(plan: Plan, sizes: Sizes, on_gpu: bool = False) -> tuple[dict[int, int], int]:
     """Each arena buffer's offset at these sizes, and the arena's length."""
     starts: dict[int, int] = {}
     ends: dict[int, int] = {}
-    for slot in plan.slots:
+    for slot in plan.arena(on_gpu):
         buffer = plan.buffers[slot.buffer]
         starts[slot.buffer] = max((ends[below] for below in slot.below), default=0)
         ends[slot.buffer] = starts[slot.buffer] + align(sizes(buffer.nbytes))
     return starts, max(ends.values(), default=0)
 
 
-def peak_live_bytes(plan: Plan, sizes: Sizes) -> int:
+def peak_live_bytes(plan: Plan, sizes: Sizes, on_gpu: bool = False) -> int:
     """The least that any arena could be."""
     change = [0] * (len(plan.steps) + 1)
-    for slot in plan.slots:
+    for slot in plan.arena(on_gpu):
         nbytes = sizes(plan.buffers[slot.buffer].nbytes)
         change[slot.first_step] += nbytes
         change[slot.last_step + 1] -= nbytes

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache
+from types import UnionType
 from typing import Any, get_args, get_origin
 
 import numpy as np
@@ -32,6 +33,9 @@ def plan_from_json(data: Any) -> Plan:
     def reader(annotation: Any) -> Callable[[Any], Any]:
         if annotation == Dim:
             return lambda value: formula(value) if isinstance(value, str) else value
+        if isinstance(annotation, UnionType):  # Of dataclasses, which differ in how many fields they have.
+            options = {len(fields(option)): reader(option) for option in get_args(annotation)}
+            return lambda values: options[len(values)](values)
         if get_origin(annotation) is np.dtype:
             return dtype
         if get_origin(annotation) is tuple:

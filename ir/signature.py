@@ -34,6 +34,12 @@ def suggest(name: object, known: Iterable[str]) -> str:
 
 def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, object]) -> tuple[list[Array], Sizes]:
     """The inputs in order, as aligned C-ordered arrays, and the lengths that they give the symbols."""
+    check_names(specs, feeds)
+    arrays = [as_input(spec, feeds[spec.name]) for spec in specs]
+    return arrays, bind_symbols(specs, [array.shape for array in arrays])
+
+
+def check_names(specs: Sequence[TensorSpec], feeds: Mapping[str, object]) -> None:
     names = [spec.name for spec in specs]
     if not isinstance(feeds, Mapping):
         raise GraphkilnError(f"feeds must be a dict with the keys {names}, not a {type(feeds).__name__}")
@@ -43,23 +49,27 @@ def check_feeds(specs: Sequence[TensorSpec], feeds: Mapping[str, object]) -> tup
     for spec in specs:
         if spec.name not in feeds:
             raise GraphkilnError(f"input {spec.name!r} is missing; pass a {format_type(spec.dtype, spec.shape)}")
-    arrays = [as_input(spec, feeds[spec.name]) for spec in specs]
-    return arrays, bind_symbols(specs, [array.shape for array in arrays])
 
 
 def as_input(spec: TensorSpec, value: object) -> Array:
     """Arrays must have the right dtype. Python numbers and lists have none, and take it if they fit."""
+    if hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__array__"):
+        raise GraphkilnError(f"input {spec.name!r} is on a GPU, but the model is not; copy it to the host first")
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise GraphkilnError(f"input {spec.name!r} is not an array: {error}") from None
     if type(value) in (bool, int, float, list, tuple):
         array = _adopt_dtype(spec, array)
-    if array.dtype.newbyteorder("=") != spec.dtype:
-        raise GraphkilnError(
-            f"input {spec.name!r} has dtype {array.dtype}, but the model takes {spec.dtype}; convert it with astype"
-        )
+    check_dtype(spec, array.dtype.newbyteorder("="))
     return np.require(array, spec.dtype, ("C", "A"))
+
+
+def check_dtype(spec: TensorSpec, dtype: DType) -> None:
+    if dtype != spec.dtype:
+        raise GraphkilnError(
+            f"input {spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}; convert it first"
+        )
 
 
 def _adopt_dtype(spec: TensorSpec, array: Array) -> Array:

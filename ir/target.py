@@ -7,7 +7,7 @@ from graphkiln.ir.dtypes import DType
 
 @dataclass(frozen=True)
 class Target:
-    """A machine. The first three fields shape the tiles and the rest pick the instructions, so they mix freely."""
+    """A CPU. The first three fields shape the tiles and the rest pick the instructions, so they mix freely."""
 
     name: str
     vector_bytes: int
@@ -18,3 +18,13 @@ class Target:
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
+
+
+PRECISIONS = ("float32", "tf32", "float16")
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    arch: int  # The compute capability: 90 is sm_90.
+    precision: str = "float32"  # Of the operands of float32 products.
+    simulated: bool = False  # Its binaries are source, for Triton's interpreter.

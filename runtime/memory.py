@@ -9,8 +9,9 @@ from io import RawIOBase
 
 import numpy as np
 
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.syntax import format_type
 
 _ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
 _HUGE_PAGE = 2 << 20
@@ -39,6 +40,13 @@ def allocate(nbytes: int) -> Array:
     with contextlib.suppress(AttributeError, OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
     return _aligned(np.frombuffer(block, np.uint8), _HUGE_PAGE, nbytes)
+
+
+def new_output(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError):
+        raise GraphkilnError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
 
 
 def allocate_words(count: int) -> Array:

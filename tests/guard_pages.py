@@ -5,6 +5,8 @@ import mmap
 
 from graphkiln.ir import abi
 from graphkiln.ir.plan import Place
+from graphkiln.runtime.cpu.executor import CpuExecutor
+from graphkiln.runtime.cpu.frame import Frame
 from graphkiln.runtime.runner import Runner
 
 _libc = ctypes.CDLL(None)
@@ -28,17 +30,21 @@ class Fenced:
         assert _libc.mprotect(self.start, self.room, mmap.PROT_READ) == 0
 
 
-class GuardedRunner(Runner):
-    def __init__(self, model, at_end):
-        super().__init__(model._executable)
+def guarded_runner(model, at_end):
+    return Runner(CpuExecutor(model._executable, GuardedFrame(model._executable.code, at_end)))
+
+
+class GuardedFrame(Frame):
+    def __init__(self, code, at_end):
+        super().__init__(code)
         self.at_end = at_end
 
-    def _launch(self, executable, binding):
-        frame, plan = self._frame, executable.plan
+    def run(self, start, stop):
+        frame, plan = self.words, self.code.plan
         slots = [*range(abi.VALUES, abi.VALUES + len(plan.buffers)), abi.SCRATCH]
         sizes = [
-            *(binding.sizes(buffer.nbytes) for buffer in plan.buffers),
-            frame[abi.SCRATCH_STRIDE] * executable.threads,
+            *(self.sizes(buffer.nbytes) for buffer in plan.buffers),
+            frame[abi.SCRATCH_STRIDE] * self.code.threads,
         ]
         places = [*(buffer.place for buffer in plan.buffers), Place.ARENA]
         moved = [
@@ -50,7 +56,7 @@ class GuardedRunner(Runner):
             if place in _READ_ONLY:
                 ctypes.memmove(fenced.address, home, nbytes)
                 fenced.freeze()
-        super()._launch(executable, binding)
+        super().run(start, stop)
         for slot, home, nbytes, place, fenced in moved:
             frame[slot] = home
             if place in (Place.OUTPUT, Place.NEXT_STATE):

@@ -17,7 +17,7 @@ SIZES = [0, 1, 1, 2, 3, 4, 7, 9, 16, 33]
 MOVES = [  # By the least rank that they need. One that is listed twice is taken twice as often.
     ["unary", "binary", "binary", "integers", "widen", "stretch"],
     ["positions", "reshape", "reshape", "slice", "slice", "concat", "take", "reduce", "reduce", "normalise", "scan"],
-    ["transpose", "transpose", "matmul", "matmul", "attend"],
+    ["transpose", "transpose", "scatter", "matmul", "matmul", "attend"],
 ]
 _LARGEST = Sizes({"a": max(SIZES), "b": max(SIZES)})
 
@@ -129,6 +129,14 @@ class RandomGraph:
             return None
         index = self.leaf([self.length() for _ in range(self.rng.randint(0, 2))], "int64") % x.shape[axis]
         return ops.take(x, index - self.rng.choice([0, x.shape[axis]]), axis=axis)
+
+    def scatter(self, x):
+        axis = self.axis(x)
+        if not dims.at_most(1, x.shape[axis]):
+            return None
+        index = self.leaf([self.length()], "int64") % x.shape[axis]
+        updates = self.beside(ops.take(x, index, axis=axis))
+        return ops.scatter(x, updates, index, axis=axis, combine=self.rng.choice(["add", "add", "max"]))
 
     def reduce(self, x):
         axes, keepdims = self.rng.sample(range(x.ndim), self.rng.randint(1, min(x.ndim, 2))), self.rng.random() < 0.6

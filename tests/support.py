@@ -1,5 +1,7 @@
 """Builds small graphs, and holds compiled kernels to the interpreter."""
 
+import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -11,17 +13,30 @@ from onnx import helper, numpy_helper
 
 import graphkiln as gk
 from graphkiln.backends.cpu import targets
-from graphkiln.building import make_backend
-from graphkiln.compiler.pipeline import GRAPH_PASSES, make_plan
+from graphkiln.building import plan_for
+from graphkiln.compiler.pipeline import GRAPH_PASSES
 from graphkiln.compiling import compile_for
+from graphkiln.devices import Device, open_device
 from graphkiln.ir.dtypes import as_dtype, kind
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.verify import verify
-from tests.guard_pages import GuardedRunner
+from tests.guard_pages import guarded_runner
 
-HOST = targets.host_target()
-TARGETS = [targets.on_host(shape) for shape in (targets.AVX512, targets.AVX2, targets.NEON)]
-every_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
+HOST = open_device("cpu")
+SIMULATOR = open_device("cuda-sim")
+CPUS = [Device(targets.on_host(shape)) for shape in (targets.AVX512, targets.AVX2, targets.NEON)]
+try:
+    GPU = open_device("cuda")
+except gk.GraphkilnError:
+    GPU = None
+
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="there is no GPU")]
+_GPUS = [pytest.param(SIMULATOR, id="cuda-sim"), pytest.param(GPU, id="cuda", marks=needs_gpu)]
+_CPUS = [pytest.param(device, id=device.cpu.name) for device in CPUS]
+every_cpu = pytest.mark.parametrize("device", _CPUS)
+every_gpu = pytest.mark.parametrize("device", _GPUS)
+every_target = pytest.mark.parametrize("device", _CPUS + _GPUS)
+every_backend = pytest.mark.parametrize("device", [pytest.param(HOST, id="cpu"), *_GPUS])
 
 
 def f32(*values):
@@ -49,8 +64,30 @@ def graph_of(function, **inputs):
     return builder.build({f"y{number}": result for number, result in enumerate(results)})
 
 
-def plan_of(graph):
-    return make_plan(graph, make_backend(HOST)).plan
+def plan_of(graph, device=HOST):
+    return plan_for(graph, device).plan
+
+
+def sources_of(graph, device=HOST):
+    """Those of the device's own back end, with that back end."""
+    found = plan_for(graph, device).sources.items()
+    return next(((b, sources) for b, sources in found if b.target == (device.gpu or device.cpu)), (None, []))
+
+
+def gpu_listings(graph, arch, precision="float32"):
+    """Each GPU kernel's PTX, after a check that it fits the smallest GPU of its generation and does not spill."""
+    backend, sources = sources_of(graph, open_device("cuda", precision, arch=arch))
+    missing = [source for source in sources if (source, arch) not in _listings]
+    _listings.update(
+        {(source, arch): text.decode() for source, text in (backend.disassemble(missing) if missing else ())}
+    )
+    for source in sources:
+        _, spilled, shared, _ = map(int, re.findall(r"\d+", _listings[source, arch].partition("\n")[0]))
+        assert (spilled, shared <= {"sm_80": 99, "sm_90": 227}[arch] * 1024) == (0, True), f"{arch}:\n{source.text}"
+    return {source.name: _listings[source, arch] for source in sources}
+
+
+_listings = {}
 
 
 def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
@@ -62,13 +99,18 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
         np.testing.assert_array_equal(actual, expected)
 
 
-def check(graph, *cases, target=HOST, **tolerance):
-    """Runs each case plainly and on guard pages, against the interpreter. Returns the last case's outputs."""
+def check(graph, *cases, device=HOST, **tolerance):
+    """Runs each case, on a CPU also on guard pages, against the interpreter. Returns the last case's outputs."""
     stage = graph
     for graph_pass in GRAPH_PASSES:
         verify(stage := graph_pass(stage))
-    model = compile_for(target, graph, threads=2)
-    runners = [model.runner(), GuardedRunner(model, at_end=True), GuardedRunner(model, at_end=False)]
+    model = compile_for(device, graph, threads=2)
+    runners = [model.runner()]
+    if device.gpu is None:
+        runners += [guarded_runner(model, at_end) for at_end in (True, False)]
+    elif device.gpu.simulated and not os.environ.get("NO_PTX"):  # The interpreter accepts source that does not compile.
+        for arch in ("sm_80", "sm_90"):
+            gpu_listings(graph, arch, device.gpu.precision)
     state = {}
     for feeds in cases:
         expected = interpret(graph, feeds, state)
@@ -80,10 +122,10 @@ def check(graph, *cases, target=HOST, **tolerance):
     return list(actual.values())
 
 
-def run(function, *arrays, target=HOST, **tolerance):
+def run(function, *arrays, device=HOST, **tolerance):
     """`check`, for a function of run-time inputs of these very shapes. Returns one output, or a list of them."""
     feeds = {f"x{number}": array for number, array in enumerate(arrays)}
-    outputs = check(graph_of(function, **feeds), feeds, target=target, **tolerance)
+    outputs = check(graph_of(function, **feeds), feeds, device=device, **tolerance)
     return outputs[0] if len(outputs) == 1 else outputs
 
 

@@ -11,8 +11,8 @@ from benchmarks.workloads import Workload, relative_error
 from graphkiln.compiling import compile_for
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
-from tests.guard_pages import GuardedRunner
-from tests.support import every_target
+from tests.guard_pages import guarded_runner
+from tests.support import every_cpu
 
 pytestmark = pytest.mark.models
 
@@ -29,11 +29,11 @@ def test_matches_onnxruntime_at_any_size(name):
     )
 
 
-@every_target
-def test_minilm_on_every_tile_shape_and_guard_pages(target):
-    model, feeds = compile_for(target, model_path("minilm")), Workload("minilm", 3, 19).feeds(padded=True)
+@every_cpu
+def test_minilm_on_every_tile_shape_and_guard_pages(device):
+    model, feeds = compile_for(device, model_path("minilm")), Workload("minilm", 3, 19).feeds(padded=True)
     (expected,) = onnxruntime.InferenceSession(model_path("minilm")).run(None, feeds)
-    assert relative_error(GuardedRunner(model, at_end=True).run(feeds)["last_hidden_state"], expected) <= 1e-4
+    assert relative_error(guarded_runner(model, at_end=True).run(feeds)["last_hidden_state"], expected) <= 1e-4
 
 
 def test_minilm_has_a_tight_plan():

@@ -43,9 +43,9 @@ def test_state_that_shifts_is_a_true_shift():
 
 @every_target
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "float16"])
-def test_the_tail_of_every_width_stays_in_bounds(target, dtype):
+def test_the_tail_of_every_width_stays_in_bounds(device, dtype):
     graph = graph_of(lambda x: (x + 1, x > 0, x.max(0), x.min(1), x.transpose() * 2), x=(dtype, [3, "n"]))
-    check(graph, *({"x": random(3, width, dtype=dtype)} for width in range(1, 68)), target=target)
+    check(graph, *({"x": random(3, width, dtype=dtype)} for width in range(1, 68)), device=device)
 
 
 def test_softmax_over_another_axis_is_not_attention():
@@ -73,9 +73,9 @@ def test_argmax_is_in_logical_order():
 
 
 @every_target
-def test_nan_survives_at_every_position(target):
+def test_nan_survives_at_every_position(device):
     x = np.where(np.eye(70, dtype=bool), nan, random(70, 70))
-    *folded, rectified = run(lambda x: (x.max(0), x.max(1), x.min(0), x.min(1), ops.relu(x)), x, target=target)
+    *folded, rectified = run(lambda x: (x.max(0), x.max(1), x.min(0), x.min(1), ops.relu(x)), x, device=device)
     assert np.isnan(folded).all()
     assert np.isnan(rectified.diagonal()).all()
 
@@ -89,9 +89,9 @@ def test_a_fully_masked_row():
 
 
 @every_target
-def test_online_softmax_may_start_on_a_masked_block(target):
+def test_online_softmax_may_start_on_a_masked_block(device):
     mask = np.where(np.arange(700) < 600, f32(-inf), f32(0))
-    y = run(lambda q, k, m: ops.softmax(q @ k.transpose() + m) @ k, random(5, 8), random(700, 8), mask, target=target)
+    y = run(lambda q, k, m: ops.softmax(q @ k.transpose() + m) @ k, random(5, 8), random(700, 8), mask, device=device)
     assert np.isfinite(y).all()
 
 

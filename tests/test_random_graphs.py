@@ -13,8 +13,8 @@ graphs = st.builds(RandomGraph, st.integers(0, 2**32).map(random.Random), steps=
 
 @every_target
 @given(graphs)
-def test_kernels_match_the_interpreter_on_guard_pages(target, case):
-    check(case.graph, *(case.feeds() for _ in range(4)), target=target, rtol=1e-4, atol=1e-4)
+def test_kernels_match_the_interpreter_on_guard_pages(device, case):
+    check(case.graph, *(case.feeds() for _ in range(4)), device=device, rtol=1e-4, atol=1e-4)
 
 
 @given(graphs)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from graphkiln.compiling import compile_for, target_of
+from graphkiln import devices
+from graphkiln.compiling import compile_for
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.model import Model
 from graphkiln.tools.terminal import progress_bar
@@ -24,14 +25,18 @@ Seed = Annotated[int | None, Option(min=0, help="Seed the inputs that no file gi
 Values = Annotated[
     list[str] | None, Option("--value", metavar="NAME", help="Return this value of the model instead of its outputs.")
 ]
-Device = Annotated[str, Option(help="Where to run.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:N, or cuda-sim for the GPU plan in Triton's interpreter.")]
+Precision = Annotated[str, Option(help="Of a GPU's matrix products: float32, tf32 or float16.")]
+Fallback = Annotated[bool, Option(help="Run on the CPU what the GPU back end cannot, instead of failing.")]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 
 
-def compile_with_progress(source: object, device: str, threads: int | None, values: list[str] | None = None) -> Model:
+def compile_with_progress(
+    source: object, device: devices.Device, threads: int | None, values: list[str] | None = None
+) -> Model:
     with progress_bar() as progress:
-        return compile_for(target_of(device), source, threads, values or None, progress)
+        return compile_for(device, source, threads, values or None, progress)
 
 
 def refuse_overwriting(output: Path, sources: Iterable[Path]) -> None:

@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphkiln.backends.cpu.backend import CpuBackend
+from graphkiln.building import plan_for
 from graphkiln.compiler.count import count
-from graphkiln.compiler.fuse import fuse
-from graphkiln.compiler.lower import lower
-from graphkiln.compiler.pipeline import make_plan, optimize
-from graphkiln.ir.backend import Backend
+from graphkiln.devices import Device
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.guards import check_guards
-from graphkiln.ir.plan import Place, arena_layout, peak_live_bytes
+from graphkiln.ir.plan import Launch, Place, Transfer, arena_layout, peak_live_bytes
 from graphkiln.ir.printer import node_ids, to_text
 from graphkiln.ir.syntax import format_type
 from graphkiln.tools.feeds import choose_sizes
 from graphkiln.tools.terminal import format_bytes, printable
 
+_SIDES = ("cpu", "gpu")
 _CHART_WIDTH = 56
 
 
@@ -33,35 +31,46 @@ def graph_text(graph: Graph, with_weights: bool) -> Report:
     return Report(f"{text}# {n_nodes} nodes, {n_leafs} leafs\n", {"n_nodes": n_nodes, "n_leafs": n_leafs, "gkir": text})
 
 
-def fusion(graph: Graph, backend: Backend) -> Report:
-    """Values have the numbers that the optimized stage gives them."""
-    optimized = optimize(graph)
-    fused, ids = fuse(optimized), node_ids(optimized)
-    steps, lines = [], []
-    for number, call in enumerate(lower(fused)):
-        root, nodes = call.group.root, call.group.nodes
-        step: dict[str, Any] = {
-            "kernel": backend.lower(call.kernel, backend.schedule(call.kernel)).source.name,
-            "reads": [ids.get(arg, "copy") for arg in call.args],
-            "writes": ids.get(root, "copy"),
-            "type": format_type(root.dtype, root.shape),
-            "ops": [node.op.value for node in nodes],
-            "origins": list(dict.fromkeys(node.origin for node in nodes if node.origin)),
-            "stored_because": fused.reasons[root],
-        }
-        steps.append(step)
-        lines.append(f"step {number}: {step['writes']}: {step['type']} = {step['kernel']}({', '.join(step['reads'])})")
-        lines.append(f"    ops:   {' '.join(step['ops'])}")
-        lines += [f"    from:  {' '.join(step['origins'])}"] * bool(step["origins"])
-        lines.append(f"    stored because {step['stored_because']}")
+def fusion(graph: Graph, device: Device) -> Report:
+    scheduled = plan_for(graph, device)
+    plan, ids = scheduled.plan, node_ids(scheduled.fused.graph)
+    steps: list[dict[str, Any]] = []
+    lines = []
+    for number, step in enumerate(plan.steps):
+        if isinstance(step, Transfer):
+            target = plan.buffers[step.buffers[1]]
+            steps.append({"transfer": target.name, "to": _SIDES[target.on_gpu]})
+            lines.append(f"step {number}: copy {target.name!r} to the {_SIDES[target.on_gpu].upper()}")
+            continue
+        placed = scheduled.steps[number]
+        root, ops = placed.call.group.root, [node.op.value for node in placed.call.group.nodes]
+        reads, described = [ids[arg] for arg in placed.call.args], format_type(root.dtype, root.shape)
+        facts = {"ops": ops, "origins": step.origins, "stored_because": scheduled.fused.reasons[root]}
+        facts |= {"on_cpu_because": placed.refusal} if placed.refusal else {}
+        written = ids[root]
+        steps.append(
+            {
+                "kernel": step.kernel,
+                "on": _SIDES[step.on_gpu],
+                "reads": reads,
+                "writes": written,
+                "type": described,
+                **facts,
+            }
+        )
+        lines.append(f"step {number}: {written}: {described} = {step.kernel}({', '.join(reads)})")
+        lines += [
+            f"    {key.replace('_', ' ')}: {v if isinstance(v, str) else ' '.join(v)}" for key, v in facts.items() if v
+        ]
     return Report(_join(lines), {"steps": steps})
 
 
-def memory(graph: Graph, backend: Backend, lengths: Sequence[str]) -> Report:
-    plan = make_plan(graph, backend).plan
+def memory(graph: Graph, device: Device, lengths: Sequence[str]) -> Report:
+    """The arena of the model's own device."""
+    plan, on_gpu = plan_for(graph, device).plan, device.gpu is not None
     sizes = choose_sizes(graph.input_specs, lengths, {})
     check_guards(plan.guards, sizes)
-    (offsets, arena), peak = arena_layout(plan, sizes), peak_live_bytes(plan, sizes)
+    (offsets, arena), peak = arena_layout(plan, sizes, on_gpu), peak_live_bytes(plan, sizes, on_gpu)
     weights = sum(sizes(buffer.nbytes) for buffer in plan.placed(Place.WEIGHT).values())
     at = ", ".join(f"{name} = {length}" for name, length in sizes.symbols.items())
     width = min(len(plan.steps), _CHART_WIDTH)
@@ -71,7 +80,7 @@ def memory(graph: Graph, backend: Backend, lengths: Sequence[str]) -> Report:
         f"{'offset':>12} {'bytes':>12} {'steps':>9}  {'lifetime':{width}}  buffer",
     ]
     buffers = []
-    for slot in sorted(plan.slots, key=lambda slot: slot.first_step):
+    for slot in sorted(plan.arena(on_gpu), key=lambda slot: slot.first_step):
         buffer, first, last = plan.buffers[slot.buffer], slot.first_step, slot.last_step
         offset, nbytes, described = offsets[slot.buffer], sizes(buffer.nbytes), format_type(buffer.dtype, buffer.shape)
         buffers.append(
@@ -84,14 +93,17 @@ def memory(graph: Graph, backend: Backend, lengths: Sequence[str]) -> Report:
     return Report(_join(lines), {"lengths": dict(sizes.symbols), **totals, "buffers": buffers})
 
 
-def code(graph: Graph, backend: CpuBackend, assembly: bool) -> Report:
-    scheduled = make_plan(graph, backend)
-    texts = {name: source.text for name, source in scheduled.sources.items()}
-    if assembly:
-        texts |= {source.name: text.decode() for source, text in backend.disassemble(list(scheduled.sources.values()))}
+def code(graph: Graph, device: Device, assembly: bool) -> Report:
+    scheduled = plan_for(graph, device)
+    texts: dict[str, str] = {}
+    for backend, sources in scheduled.sources.items():
+        texts |= {source.name: source.text for source in sources}
+        if assembly:
+            texts |= {source.name: text.decode() for source, text in backend.disassemble(sources)}
     steps: dict[str, list[int]] = {name: [] for name in texts}
     for number, step in enumerate(scheduled.plan.steps):
-        steps[step.kernel].append(number)
+        if isinstance(step, Launch):
+            steps[step.kernel].append(number)
     return Report(
         "\n\n".join(f"# {name}: steps {', '.join(map(str, steps[name]))}\n{text}" for name, text in texts.items()),
         {"kernels": [{"name": name, "steps": steps[name], "text": text} for name, text in texts.items()]},

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.backends.cpu import schedules, workers
+from graphkiln.backends import workers
+from graphkiln.backends.cpu import schedules
 from graphkiln.backends.cpu.emit.attention import lower_attention
 from graphkiln.backends.cpu.emit.loops import lower_loops
 from graphkiln.backends.cpu.emit.matmul import lower_matmul
 from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, Lowered, MatmulSchedule, Schedule, Source
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan
+from graphkiln.ir.graph import Node
+from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.target import Target
+
+CODEGEN = "graphkiln.backends.cpu.codegen"
 
 
 @dataclass(frozen=True)
@@ -23,14 +27,17 @@ class CpuBackend:
     def schedule(self, kernel: Kernel) -> Schedule:
         return schedules.choose(kernel, self.target)
 
-    def lower(self, kernel: Kernel, schedule: Schedule) -> Lowered:
+    def refusal(self, node: Node) -> str | None:
+        return None
+
+    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]:
         match kernel, schedule:
-            case MapReduce() | Scan(), LoopSchedule():
-                return lower_loops(kernel, schedule)
+            case MapReduce() | Scan() | Scatter(), LoopSchedule():
+                return [lower_loops(kernel, schedule)]
             case Matmul(), MatmulSchedule():
-                return lower_matmul(kernel, schedule)
+                return [lower_matmul(kernel, schedule)]
             case Attention(), AttentionSchedule():
-                return lower_attention(kernel, schedule)
+                return [lower_attention(kernel, schedule)]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
@@ -43,7 +50,7 @@ class CpuBackend:
         return packed
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
-        return workers.build("object_code", sources, self.target, self.processes)
+        return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)
 
     def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
-        return workers.build("assembly", sources, self.target, self.processes)
+        return workers.build(CODEGEN, "assembly", sources, self.target, self.processes)

@@ -24,6 +24,7 @@ from graphkiln.ir.dtypes import INT64, as_dtype
 from graphkiln.ir.target import Target
 
 _WORDS = PointerType(INT64)
+cpu_target.target_context.refresh()  # Now, while the parent is still busy, rather than in the first compile.
 
 
 def object_code(source: Source, target: Target) -> bytes:

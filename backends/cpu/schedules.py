@@ -2,10 +2,10 @@
 
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import stride
 from graphkiln.ir.dtypes import FLOAT32, DType
-from graphkiln.ir.expr import Load, is_costly, walk
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan
+from graphkiln.ir.expr import is_costly, walk
+from graphkiln.ir.kernel import Attention, Kernel, Loops, MapReduce, Matmul, strided_accesses
 from graphkiln.ir.target import Target
 
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
@@ -39,28 +39,20 @@ def _matmul(kernel: Matmul, target: Target) -> MatmulSchedule:
     return MatmulSchedule(tile, block_rows=tile.rows * (16 if packed else 32), block_depth=depth)
 
 
-def _loops(kernel: MapReduce | Scan, target: Target) -> LoopSchedule:
+def _loops(kernel: Loops, target: Target) -> LoopSchedule:
     exprs = walk(kernel.value)
-    loads = [expr for expr in exprs if isinstance(expr, Load)]
-    candidates = [*kernel.row[-1:], *kernel.axes[-1:]] if isinstance(kernel, MapReduce) else [*kernel.axes[-1:]]
-    if isinstance(kernel, Scan) and _stride(kernel.offset, kernel.along) == 1:
-        candidates = []
+    if isinstance(kernel, MapReduce):
+        candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
+    else:  # The row is taken in order.
+        candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
     if not candidates:
         return LoopSchedule(None, 1, _GRAIN)
 
-    def strided_accesses(axis: Axis) -> int:
-        return sum(_stride(offset, axis) not in (0, 1) for offset in (kernel.offset, *(load.offset for load in loads)))
-
-    vector = min(candidates, key=strided_accesses)
+    vector = min(candidates, key=lambda axis: strided_accesses(kernel, axis))
     varying = [expr for expr in exprs if vector in expr.axes]
     lanes = min(target.lanes(dtype) for dtype in (FLOAT32, *(expr.dtype for expr in varying)))
-    if not strided_accesses(vector):  # Independent vectors hide latency, as long as they fit in the registers.
+    if not strided_accesses(kernel, vector):  # Independent vectors hide latency, as long as they fit in the registers.
         lanes *= 4 if isinstance(kernel, MapReduce) and kernel.row and not any(map(is_costly, varying)) else 2
     while lanes > 1 and dims.at_most(vector.extent, lanes // 2):
         lanes //= 2
     return LoopSchedule(vector, lanes, _GRAIN)
-
-
-def _stride(offset: Dim, axis: Axis) -> Dim | None:
-    split = dims.linear(offset, axis)
-    return split[0] if split else None

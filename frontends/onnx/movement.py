@@ -112,18 +112,23 @@ def _positions(call: Call, like: Tensor, axis: int) -> Tensor:
     return call.builder.arange(like.shape[axis]).reshape(like.shape[axis], *[1] * (like.ndim - axis - 1))
 
 
-def _gather_elements(call: Call) -> Tensor:
-    data, index = call[0], call[1]
-    axis = resolve_axis(call.attr("axis", 0), data.ndim)
-    return ops.take(data, *(index if a == axis else _positions(call, index, a) for a in range(data.ndim)))
+def _element_indices(call: Call) -> list[Tensor]:
+    """Of GatherElements and ScatterElements, one for each axis."""
+    index, axis = call[1], resolve_axis(call.attr("axis", 0), call[0].ndim)
+    return [index if a == axis else _positions(call, index, a) for a in range(call[0].ndim)]
 
 
-def _gather_nd(call: Call) -> Tensor:
-    data, index = call[0], call[1]
-    if not isinstance(depth := index.shape[-1], int):
+def _nd_indices(call: Call) -> list[Tensor]:
+    """Of GatherND and ScatterND, one for each leading axis."""
+    if not isinstance(depth := call[1].shape[-1], int):
         raise GraphkilnError(f"the last axis of the indices must have a fixed length, not {depth}")
-    picks = [index[..., part] for part in range(depth)]
-    return ops.take(data, *(_positions(call, picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks)
+    picks = [call[1][..., part] for part in range(depth)]
+    return [*(_positions(call, picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
+
+
+def _scatter(call: Call, indices: list[Tensor]) -> Tensor:
+    reduction = call.attr("reduction", "none")
+    return ops.scatter(call[0], call[2], *indices, combine=None if reduction == "none" else reduction)
 
 
 def _dropout(call: Call) -> list[Tensor]:
@@ -140,11 +145,13 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
-    "GatherElements": _gather_elements,
-    "GatherND": _gather_nd,
+    "GatherElements": lambda call: ops.take(call[0], *_element_indices(call)),
+    "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
     "Identity": lambda call: call[0],
     "Range": _range,
     "Reshape": _reshape,
+    "ScatterElements": lambda call: _scatter(call, _element_indices(call)),
+    "ScatterND": lambda call: _scatter(call, _nd_indices(call)),
     "Shape": _shape,
     "Size": lambda call: call.known.tensor(np.array(dims.product(call[0].shape), object)),
     "Slice": _slice,

@@ -9,21 +9,21 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
-from graphkiln.building import make_backend
-from graphkiln.compiler.pipeline import make_plan
+from graphkiln.backends.cpu.backend import CpuBackend
+from graphkiln.devices import Device
 from graphkiln.ir import abi
 from graphkiln.ir.backend import Source
-from tests.support import HOST, check, every_target, graph_of, random, run
+from tests.support import HOST, check, every_target, graph_of, random, run, sources_of
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
 
 @every_target
 @pytest.mark.parametrize(("depth", "width"), [(1, 2), (7, 16), (33, 49), (64, 96), (7000, 20), (40, 1001)])
-def test_packed_matmul(target, depth, width):
+def test_packed_matmul(device, depth, width):
     weight, bias = random(depth, width) / depth**0.5, random(width)
     graph = graph_of(lambda x: ops.relu(x @ weight + bias), x=["m", depth])
-    check(graph, *({"x": random(m, depth)} for m in (*range(10), 17, 128, 131, 300)), target=target, **SUMS)
+    check(graph, *({"x": random(m, depth)} for m in (*range(10), 17, 128, 131, 300)), device=device, **SUMS)
 
 
 @every_target
@@ -32,15 +32,15 @@ def test_packed_matmul(target, depth, width):
     [lambda a, b: a @ b, lambda a, b: b.swapaxes(1, 2) @ a.swapaxes(1, 2), lambda a, b: a[:, ::-1] @ b[..., ::2]],
     ids=["plain", "transposed", "strided"],
 )
-def test_matmul_of_two_inputs(target, layout):
+def test_matmul_of_two_inputs(device, layout):
     graph = graph_of(layout, a=["batch", "m", "k"], b=["batch", "k", "n"])
     sizes = [(2, 1, 1, 1), (1, 9, 17, 50), (3, 260, 5, 3), (2, 5, 257, 97), (1, 3, 600, 16), (2, 3, 0, 4), (0, 1, 1, 1)]
-    check(graph, *({"a": random(b, m, k), "b": random(b, k, n)} for b, m, k, n in sizes), target=target, **SUMS)
+    check(graph, *({"a": random(b, m, k), "b": random(b, k, n)} for b, m, k, n in sizes), device=device, **SUMS)
 
 
 @every_target
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "uint8", "float16"])
-def test_matmul_and_matvec_of_every_type(target, dtype):
+def test_matmul_and_matvec_of_every_type(device, dtype):
     a, b, v = random(2, 1, 9, 19, dtype=dtype), random(3, 19, 21, dtype=dtype), random(19, dtype=dtype)
     tolerance = {"rtol": 1e-3, "atol": 1e-3} if dtype == "float16" else SUMS
     run(
@@ -48,21 +48,21 @@ def test_matmul_and_matvec_of_every_type(target, dtype):
         a,
         b,
         v,
-        target=target,
+        device=device,
         **tolerance,
     )
 
 
 @every_target
 @pytest.mark.parametrize(("depth", "channels"), [(32, 32), (5, 70), ("d", "c")])
-def test_attention(target, depth, channels):
+def test_attention(device, depth, channels):
     shapes = {"q": [2, "m", depth], "k": [2, "n", depth], "v": [2, "n", channels], "mask": ("bool", ["m", "n"])}
     d, c = (19 if isinstance(length, str) else length for length in (depth, channels))
     cases = (
         {"q": random(2, m, d) * 3, "k": random(2, n, d, seed=1), "v": random(2, n, c), "mask": random(m, n, dtype=bool)}
         for m, n in [(1, 1), (1, 300), (7, 15), (9, 33), (129, 256), (20, 600), (3, 0), (0, 3)]
     )
-    check(graph_of(ops.attention, **shapes), *cases, target=target, **SUMS)
+    check(graph_of(ops.attention, **shapes), *cases, device=device, **SUMS)
 
 
 def test_attention_in_float64_with_grouped_keys():
@@ -85,21 +85,41 @@ def test_attention_rows_of_nan():
 @pytest.mark.parametrize(
     "axes", [axes for count in (1, 2, 3) for axes in itertools.combinations(range(3), count)], ids=str
 )
-def test_reductions_over_any_axes(target, axes):
+def test_reductions_over_any_axes(device, axes):
     def function(x, n):
         return x.sum(axes), x.max(axes), ops.softmax(x, axes), n.prod(axes), n.min(axes), (n > -9).all(axes)
 
     graph = graph_of(function, x=["a", "b", "c"], n=("int32", ["a", "b", "c"]))
     shapes = [(1, 1, 1), (2, 3, 70), (67, 5, 3), (3, 0, 2), (2, 2, 5000)]
-    check(graph, *({"x": random(*s), "n": random(*s, dtype="int32")} for s in shapes), target=target, **SUMS)
+    check(graph, *({"x": random(*s), "n": random(*s, dtype="int32")} for s in shapes), device=device, **SUMS)
 
 
 @every_target
-def test_scans_and_gathers(target):
+def test_scans_and_gathers(device):
     def function(x, i):
         return x.cumsum(0), x.cumsum(1), i.cumsum(0), ops.take(x, i), ops.take(x, i, axis=1), ops.take(x, i, i[::-1])
 
-    run(function, random(37, 41), random(45, dtype="int64"), target=target)
+    run(function, random(37, 41), random(45, dtype="int64"), device=device)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", ["float32", "int64", "int8", "float16"])
+@pytest.mark.parametrize("combine", [None, "add", "mul", "min", "max"])
+def test_scatter(device, dtype, combine):
+    def function(x, updates, i):
+        rows = ops.scatter(x + 1, updates, i, combine=combine)
+        return (
+            rows,
+            ops.scatter(rows, updates[:, 0], i, axis=1, combine=combine) * 2,
+            ops.scatter(x, 7, i, -1 - i, combine=combine),
+        )
+
+    graph = graph_of(function, x=(dtype, ["n", "n"]), updates=(dtype, ["k", "n"]), i=("int32", ["k"]))
+    picks = [(37, [3, -1, 0, 3, 36] if combine else [3, -1, 0]), (2, []), (1, [0])]
+    cases = (
+        {"x": random(n, n, dtype=dtype), "updates": random(len(i), n, dtype=dtype), "i": np.int32(i)} for n, i in picks
+    )
+    check(graph, *cases, device=device, rtol=1e-3 if dtype == "float16" else 1e-5)
 
 
 def test_lanes_that_are_masked_off_never_fault():
@@ -134,8 +154,7 @@ def test_results_do_not_depend_on_the_thread_count():
     ids=lambda value: getattr(value, "name", ""),
 )
 def test_the_micro_kernel_fits_each_familys_registers(target, instruction):
-    backend = make_backend(target)
-    (source,) = make_plan(graph_of(lambda x: ops.gelu(x @ random(64, 96)), x=["m", 64]), backend).sources.values()
+    backend, (source,) = sources_of(graph_of(lambda x: ops.gelu(x @ random(64, 96)), x=["m", 64]), Device(target))
     listings = {s.name: text.decode() for s, text in backend.disassemble([source, Source(abi.WALKER, "", ())])}
     loop = max(listings[source.name].split(".LBB"), key=lambda block: block.count("vfmadd231") + block.count("fmla"))
     assert instruction in loop
@@ -146,4 +165,4 @@ def test_the_micro_kernel_fits_each_familys_registers(target, instruction):
 def test_a_kernel_that_fails_to_compile_is_reported():
     broken = Source("broken", "def broken(task, scratch, status):\n    store(missing)\n", ())
     with pytest.raises(gk.GraphkilnError, match=r"(?s)kernel broken did not compile.*missing"):
-        list(make_backend(HOST).build([broken]))
+        list(CpuBackend(HOST.cpu).build([broken]))

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from graphkiln.frontends.onnx.importer import CONVERTERS, import_model
-from tests.support import assert_close, check, f32, onnx_model, random
+from tests.support import assert_close, check, every_backend, f32, onnx_model, random
 
 X, ROW, MASK, INTS = random(2, 3, 4), random(4), random(2, 3, 4, dtype=bool), random(2, 3, 4, dtype="int32")
 DIVISORS = np.int32([2, -3, 4, -1])
@@ -73,6 +73,8 @@ CASES = [
     case("Range", np.int32(10), np.int32(1), np.int32(-4)),
     case("Range", np.float32(1), np.float32(2), np.float32(0.3)),
     case("Reshape", X, [0, -1, 2]),
+    case("ScatterElements", X, INTS[:, :2] % 3, X[:, 1:] * 2, axis=1, reduction="add"),
+    case("ScatterND", X, np.array([[0, 2], [1, -1]]), X[0, :2] * 2),
     case("Shape", X, start=1),
     case("Size", X),
     case("Slice", X, [1, -1], [2**31 - 1, -9], [1, 2], [1, -2]),
@@ -88,8 +90,9 @@ CASES = [
 ]
 
 
+@every_backend
 @pytest.mark.parametrize(("op", "inputs", "outputs", "opset", "attrs"), CASES)
-def test_matches_onnxruntime(op, inputs, outputs, opset, attrs):
+def test_matches_onnxruntime(device, op, inputs, outputs, opset, attrs):
     names = ["" if value is None else f"x{number}" for number, value in enumerate(inputs)]
     feeds = {name: value for name, value in zip(names, inputs, strict=True) if isinstance(value, np.ndarray)}
     constants = {name: value for name, value in zip(names, inputs, strict=True) if name and name not in feeds}
@@ -99,7 +102,7 @@ def test_matches_onnxruntime(op, inputs, outputs, opset, attrs):
     }
     model = onnx_model([helper.make_node(op, names, results, **attrs)], declared, results, constants, opset)
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-    for actual, wanted in zip(check(import_model(model), feeds), expected, strict=True):
+    for actual, wanted in zip(check(import_model(model), feeds, device=device), expected, strict=True):
         assert_close(actual, wanted)
 
 

@@ -6,7 +6,7 @@ import graphkiln as gk
 from graphkiln.compiling import compile_for
 from graphkiln.ir.serialize import plan_from_json, to_json
 from graphkiln.runtime.cache import SECTIONS, Cache
-from tests.support import TARGETS, assert_close, dense_model, graph_of, plan_of, python, random
+from tests.support import CPUS, assert_close, dense_model, graph_of, plan_of, python, random
 
 W, X = random(200, 100) / 10, random(3, 200)
 
@@ -50,7 +50,7 @@ def test_one_changed_weight_is_a_new_model_with_the_same_kernels(path):
 def test_the_key_covers_the_outputs_and_the_target(path):
     assert compiled(path) == 1
     assert_close(gk.compile(path, outputs=["h"])(X), X @ W)
-    assert sum(compile_for(target, path).stats.kernels_compiled for target in TARGETS) >= 2
+    assert sum(compile_for(device, path).stats.kernels_compiled for device in CPUS) >= 2
 
 
 def test_a_new_length_compiles_nothing(path):

@@ -7,7 +7,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln.ir import abi
-from graphkiln.runtime.pool import pool_of
+from graphkiln.runtime.cpu.pool import pool_of
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 from tests.support import assert_close, dense_model, python, random
 
@@ -38,7 +38,7 @@ def test_idle_helpers_sleep_and_are_woken():
     model, x = gk.compile(dense_model(W), threads=5), random(500, 128)
     for _ in range(3):
         assert_close(model(x), np.maximum(x @ W, 0))
-        board, deadline = pool_of(model._executable.walker, 5)._board, time.monotonic() + 30
+        board, deadline = pool_of(model._executable.code.walker, 5)._board, time.monotonic() + 30
         time.sleep(0.05)
         while board[abi.ASLEEP] != 4:
             assert time.monotonic() < deadline
@@ -58,7 +58,7 @@ def test_ctrl_c_stops_a_run_and_the_model_carries_on():
     script = """
     runner, big = model.runner(), np.zeros((6000, 6000), "f")
     def interrupt():
-        while not runner._frame[gk.ir.abi.POSTED]:
+        while not runner._executor._words[gk.ir.abi.POSTED]:
             time.sleep(0.001)
         os.kill(os.getpid(), signal.SIGINT)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -66,7 +66,7 @@ def test_ctrl_c_stops_a_run_and_the_model_carries_on():
     try:
         runner.run({"x": big})
     except KeyboardInterrupt:
-        step = runner._frame[gk.ir.abi.STEP]
+        step = runner._executor._words[gk.ir.abi.STEP]
         print("stopped after step", step, runner.run({"x": np.ones((2, 2), "f")})["y"][0, 0], works())
     """
     assert python(PRELUDE + script) == "stopped after step 1 8.0 True"

@@ -89,7 +89,7 @@ def test_bench(cli):
     [
         ("graph", "constant(value=..., names=['table'])"),
         ("optimized", "float32[batch * sequence, 20] = matmul("),
-        ("fused", "stored because matmul 'project' reads it from memory"),
+        ("fused", "stored because: matmul 'project' reads it from memory"),
         ("memory", "0          160       0-1  ##"),
         ("source", "store(out + col + row * 20, tanh("),
         ("asm", ".globl"),

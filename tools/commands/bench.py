@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from graphkiln.devices import open_device
 from graphkiln.runtime.threads import resolve_threads
 from graphkiln.tools import options
 from graphkiln.tools.feeds import gather_feeds
@@ -20,12 +21,14 @@ def bench(
     warmup: Annotated[int, Option(min=0, help="Runs before timing starts.")] = 3,
     iterations: Annotated[int, Option(min=1, help="Timed runs.")] = 20,
     device: options.Device = "cpu",
+    precision: options.Precision = "float32",
+    cpu_fallback: options.Fallback = True,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model."""
     threads, start = resolve_threads(threads), time.perf_counter()
-    model = options.compile_with_progress(path, device, threads)
+    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads)
     compile_ms = (time.perf_counter() - start) * 1e3
     timing = model.benchmark(gather_feeds(model.inputs, inputs or (), lengths or (), seed), warmup, iterations)
     stats = model.stats

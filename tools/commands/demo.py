@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from graphkiln.devices import open_device
 from graphkiln.frontends.numpy.trace import trace
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
@@ -41,7 +42,7 @@ def demo(device: options.Device = "cpu", threads: options.Threads = None, as_jso
     x = rng.standard_normal((TOKENS, WIDTH), np.float32)
 
     graph, _ = trace(lambda x: transformer_block(x, weights), (x,), {})
-    model = options.compile_with_progress(graph, device, threads)
+    model = options.compile_with_progress(graph, open_device(device), threads)
     result, ours = model(x), _median_ms(lambda: model(x))  # Before NumPy, whose threads keep spinning after a product.
     expected, numpy = transformer_block(x, weights), _median_ms(lambda: transformer_block(x, weights))
     error = float(np.linalg.norm(result - expected) / np.linalg.norm(expected))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from graphkiln.compiling import target_of
+from graphkiln.devices import open_device
 from graphkiln.sources import open_source
 from graphkiln.tools import options
 from graphkiln.tools.tensor_files import write_file
@@ -32,26 +32,28 @@ def dump(
         Option("--output", "-o", help="Write to a file. A graph then has its weights, and can be compiled."),
     ] = None,
     device: options.Device = "cpu",
+    arch: Annotated[str, Option(help="The GPU to compile for. None has to be present.")] = "sm_90",
+    precision: options.Precision = "float32",
+    cpu_fallback: options.Fallback = True,
     as_json: options.Json = False,
 ) -> None:
     """Show a model at one stage of compiling."""
-    from graphkiln.building import make_backend
     from graphkiln.compiler.pipeline import optimize
     from graphkiln.tools import stages
 
     if output:
         options.refuse_overwriting(output, [path])
-    backend = make_backend(target_of(device))
+    target = open_device(device, precision, cpu_fallback, arch)
     graph = open_source(path).load(values or None).graph
     match stage:
         case Stage.GRAPH | Stage.OPTIMIZED:
             report = stages.graph_text(graph if stage is Stage.GRAPH else optimize(graph), with_weights=bool(output))
         case Stage.FUSED:
-            report = stages.fusion(graph, backend)
+            report = stages.fusion(graph, target)
         case Stage.MEMORY:
-            report = stages.memory(graph, backend, lengths or ())
+            report = stages.memory(graph, target, lengths or ())
         case Stage.SOURCE | Stage.ASM:
-            report = stages.code(graph, backend, assembly=stage is Stage.ASM)
+            report = stages.code(graph, target, assembly=stage is Stage.ASM)
     text = json.dumps(report.data, indent=2) + "\n" if as_json else report.text
     if output:
         write_file(output, text.encode())

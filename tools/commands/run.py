@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
+from graphkiln.devices import open_device
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.syntax import format_type
 from graphkiln.tools import options
@@ -27,11 +28,13 @@ def run(
         Path | None, Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file.")
     ] = None,
     device: options.Device = "cpu",
+    precision: options.Precision = "float32",
+    cpu_fallback: options.Fallback = True,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and summarise its outputs."""
-    model = options.compile_with_progress(path, device, threads, values)
+    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, values)
     if output:
         options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
         check_output(output, [spec.name for spec in model.outputs])

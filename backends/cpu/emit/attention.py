@@ -2,17 +2,16 @@
 
 import math
 
-from graphkiln.backends.cpu.emit.function import Function, offset, variable
+from graphkiln.backends.common import ZERO_IF, padded
+from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES, typed
-from graphkiln.backends.cpu.emit.panels import Matrix, dot, pack, padded
+from graphkiln.backends.cpu.emit.panels import Matrix, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.kernel import Attention
-
-# When a row's result is zero instead of NaN, by the sum of its weights.
-_ZERO_IF = {"masked": "total == 0", "all": "~(total > 0)"}
 
 
 def lower_attention(kernel: Attention, schedule: AttentionSchedule) -> Lowered:
@@ -61,7 +60,7 @@ class _Attention:
         self._finish()
         pairs = dims.product(axis.extent for axis in (*kernel.axes, kernel.query, kernel.key))
         work = pairs * (kernel.depth.extent + kernel.channel.extent + 64)
-        return function.finish("attention", dims.product(axis.extent for axis in self.grid), work)
+        return function.finish(dims.product(axis.extent for axis in self.grid), work)
 
     def _fill(self, value: str) -> str:
         return f"fill({value}, {self.tile.lanes})"
@@ -146,6 +145,6 @@ class _Attention:
             values.hoist([kernel.value], [kernel.channel])
             with values.loop(kernel.channel, width=lanes):
                 result = f"load({self.sums.at(query, dims.of(kernel.channel)).address}, {lanes}) / total"
-                zero_if = _ZERO_IF.get(kernel.zero_rows)
+                zero_if = ZERO_IF.get(kernel.zero_rows)
                 values.define_product(kernel.value, f"where({zero_if}, 0, {result})" if zero_if else result)
                 values.store()

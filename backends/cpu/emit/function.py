@@ -4,19 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES
+from graphkiln.backends.writer import Writer, variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import Lowered, Source
-from graphkiln.ir.digest import digest
+from graphkiln.ir.backend import Lowered
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.expr import Apply, Load, Reduce, is_costly, walk
-from graphkiln.ir.kernel import Kernel, symbols
+from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.plan import ALIGNMENT
-
-
-def variable(name: str) -> Dim:
-    """An integer variable of the generated function, for use in index arithmetic. It must never be negative."""
-    return dims.symbol(name)
 
 
 def offset(pointer: str, by: Dim) -> str:
@@ -24,22 +18,10 @@ def offset(pointer: str, by: Dim) -> str:
     return pointer if by == 0 else f"{pointer} - {text[1:]}" if text.startswith("-") else f"{pointer} + {text}"
 
 
-class Function:
+class Function(Writer):
     def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        self._lines: list[str] = []
-        self._depth = 1
+        super().__init__(kernel)
         self._scratch: Dim = 0
-
-    def line(self, text: str) -> None:
-        self._lines.append("    " * self._depth + text)
-
-    @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header}:")
-        self._depth += 1
-        yield
-        self._depth -= 1
 
     @contextmanager
     def loop(self, name: str, start: Dim, stop: Dim, step: int = 1) -> Iterator[Dim]:
@@ -66,19 +48,5 @@ class Function:
         self._scratch += dims.ceil_div(elements * dtype.itemsize, ALIGNMENT) * ALIGNMENT
         return name
 
-    def finish(self, kind: str, tasks: Dim, work: Dim) -> Lowered:
-        kernel, lengths = self.kernel, symbols(self.kernel)
-        names = [*(f"x{number}" for number in range(len(kernel.params))), "out", *map(str, lengths)]
-        params = (*(p.dtype.name for p in kernel.params), kernel.value.dtype.name, *["length"] * len(lengths))
-        rest = f"({', '.join(names)}, task, scratch, status):\n" + "".join(f"{line}\n" for line in self._lines)
-        name = "_".join([kind, *_highlights(kernel), digest(rest, *params)[:12]])
-        return Lowered(Source(name, f"def {name}{rest}", params), tasks, work, self._scratch)
-
-
-def _highlights(kernel: Kernel) -> list[str]:
-    """A few words by which to tell kernels apart."""
-    exprs = walk(kernel.value)
-    words = ["gather" for expr in exprs if isinstance(expr, Load) and expr.indirect]
-    words += [expr.combine.value for expr in exprs if isinstance(expr, Reduce)]
-    words += [expr.op.value for expr in sorted(exprs, key=is_costly, reverse=True) if isinstance(expr, Apply)]
-    return list(dict.fromkeys(words))[:3]
+    def finish(self, tasks: Dim, work: Dim) -> Lowered:
+        return Lowered(self.source(), tasks, work, self._scratch)

@@ -1,32 +1,32 @@
-"""Prints map-reduce and scan kernels."""
+"""Prints map-reduce, scan and scatter kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from graphkiln.backends.cpu.emit.function import Function, offset, variable
-from graphkiln.backends.cpu.emit.names import applied, literal, typed
+from graphkiln.backends.common import accumulator_type, literal
+from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.names import applied, typed
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import LoopSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, DType
+from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Reduce, is_costly, walk
-from graphkiln.ir.kernel import MapReduce, Scan
+from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
 from graphkiln.ir.ops import Op, identity
 
-_MAX_FLOAT32_TERMS = 1024  # In one lane of a running sum. Longer sums are kept in float64.
 
-
-def lower_loops(kernel: MapReduce | Scan, schedule: LoopSchedule) -> Lowered:
+def lower_loops(kernel: Loops, schedule: LoopSchedule) -> Lowered:
     return _Loops(kernel, schedule).lower()
 
 
 class _Loops:
-    def __init__(self, kernel: MapReduce | Scan, schedule: LoopSchedule) -> None:
+    def __init__(self, kernel: Loops, schedule: LoopSchedule) -> None:
         self.kernel, self.schedule = kernel, schedule
         self.function = Function(kernel)
         self.values = Values(self.function)
-        self.row = kernel.row if isinstance(kernel, MapReduce) else (kernel.along,)
+        self.row = kernel.row
         self.row_size = dims.product(axis.extent for axis in self.row)
         self.along_row = schedule.vector in self.row
         self.saved: dict[Expr, str] = {}  # Values that one pass over the row leaves in scratch for the next.
@@ -34,15 +34,16 @@ class _Loops:
     def lower(self) -> Lowered:
         kernel = self.kernel
         with self._task() as tasks:
-            if isinstance(kernel, Scan):
-                self._scan(kernel)
-            else:
-                self._map_reduce(kernel)
+            match kernel:
+                case MapReduce():
+                    self._map_reduce(kernel)
+                case Scan():
+                    self._scan(kernel)
+                case Scatter():
+                    self._scatter(kernel)
         cost = sum(16 if is_costly(expr) else 4 for expr in walk(kernel.value))
         work = dims.product(axis.extent for axis in kernel.axes) * self.row_size * cost
-        return self.function.finish(
-            "scan" if isinstance(kernel, Scan) else "reduce" if self.row else "map", tasks, work
-        )
+        return self.function.finish(tasks, work)
 
     @contextmanager
     def _task(self) -> Iterator[Dim]:
@@ -137,8 +138,7 @@ class _Loops:
             values.define(reduction, result if self._accumulator(reduction) == reduction.dtype else f"f32({result})")
 
     def _accumulator(self, reduction: Reduce) -> DType:
-        short = dims.at_most(self.row_size, _MAX_FLOAT32_TERMS * (self.schedule.lanes if self.along_row else 1))
-        return FLOAT64 if reduction.dtype == FLOAT32 and reduction.combine is Op.ADD and not short else reduction.dtype
+        return accumulator_type(reduction, self.row_size, self.schedule.lanes if self.along_row else 1)
 
     def _start(self, total: str, combine: Op, dtype: DType, across_lanes: bool) -> None:
         start = typed(identity(combine, dtype), dtype)
@@ -151,3 +151,13 @@ class _Loops:
                 f"total = {applied(kernel.combine, 'total', self.values.operand(kernel.value, bare=False))}"
             )
             self.values.store("total")
+
+    def _scatter(self, kernel: Scatter) -> None:
+        values = self.values
+        with self._pass([kernel.value, kernel.indirect, kernel.mask]):
+            update, place = values.tile(kernel.value), offset(f"out + {values.named(kernel.indirect)}", kernel.offset)
+            width, count = (values.lanes.width, values.lanes.count) if values.lanes else (1, "")
+            if kernel.combine:
+                update = applied(kernel.combine, f"load({place}, {width}{count})", f"({update})")
+            with self.function.block(f"if holds({values.operand(kernel.mask)})"):
+                self.function.line(f"store({place}, {update}{count})")

@@ -2,9 +2,11 @@
 
 from contextlib import ExitStack
 
-from graphkiln.backends.cpu.emit.function import Function, variable
-from graphkiln.backends.cpu.emit.panels import Matrix, dot, pack, padded
+from graphkiln.backends.common import padded
+from graphkiln.backends.cpu.emit.function import Function
+from graphkiln.backends.cpu.emit.panels import Matrix, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import Lowered, MatmulSchedule
 from graphkiln.ir.dims import Axis, Dim
@@ -80,4 +82,4 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
 
     batch = dims.product(axis.extent for axis in kernel.axes)
     # Reading a weight costs about as much as using it in a tile of rows.
-    return function.finish("matmul", dims.product(axis.extent for axis in grid), batch * (m + tile.rows) * n * k)
+    return function.finish(dims.product(axis.extent for axis in grid), batch * (m + tile.rows) * n * k)

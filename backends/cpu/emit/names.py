@@ -1,8 +1,7 @@
 """How dtypes, ops and numbers are spelled in kernel source."""
 
-import numpy as np
-
-from graphkiln.ir.dtypes import FLOAT32, DType, Scalar, kind
+from graphkiln.backends.common import literal
+from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.ops import Op
 
 TYPE_NAMES = {
@@ -19,15 +18,6 @@ INFIX = {
     Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOOR_DIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
     Op.SHL: "<<", Op.SHR: ">>", Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<=",
 }  # fmt: skip
-
-
-def literal(value: Scalar, dtype: DType) -> str:
-    """The shortest text that gives `value` back when it is read as a Python number and converted to `dtype`."""
-    if kind(dtype) not in "fs":
-        return str(int(value))
-    if dtype == FLOAT32 and np.float32(float(short := str(np.float32(value)))) == value:
-        return short
-    return repr(float(value))
 
 
 def typed(value: Scalar, dtype: DType) -> str:

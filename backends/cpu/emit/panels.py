@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
-from graphkiln.ir import dims
 from graphkiln.ir.backend import Tile
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Load
@@ -18,10 +18,7 @@ class Matrix:
 
     @classmethod
     def of(cls, load: Load, rows: Axis, columns: Axis) -> "Matrix":
-        by_row = dims.linear(load.offset, rows)
-        by_column = by_row and dims.linear(by_row[1], columns)
-        assert by_row and by_column, "fusion leaves an anchor's operands with fixed strides"
-        return cls(f"x{load.param}", by_column[1], by_row[0], by_column[0])
+        return cls(f"x{load.param}", *matrix_layout(load, rows, columns))
 
     def at(self, row: Dim, column: Dim) -> "Matrix":
         start = self.start + row * self.row_stride + column * self.column_stride
@@ -34,10 +31,6 @@ class Matrix:
     @property
     def rows(self) -> str:
         return f"({self.address}, {self.row_stride})"
-
-
-def padded(length: Dim, unit: int) -> Dim:
-    return dims.ceil_div(length, unit) * unit
 
 
 def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: Dim, lanes: int) -> None:

@@ -1,19 +1,17 @@
 """Prints scalar expressions as operations on tiles."""
 
-from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from graphkiln.backends.common import literal
 from graphkiln.backends.cpu.emit.function import Function, offset
-from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, TYPE_NAMES, applied, literal, typed
+from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, TYPE_NAMES, applied, typed
+from graphkiln.backends.writer import Scope
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Product, walk
-from graphkiln.ir.kernel import expressions
+from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load
 from graphkiln.ir.ops import Op
-
-_MAX_INLINE = 48  # Characters. A longer subexpression gets a variable.
 
 
 @dataclass(frozen=True)
@@ -30,66 +28,23 @@ class Lanes:
         return "" if self.left is None else f", {self.left}"
 
 
-class Values:
-    """Knows which expressions already have a variable at this point of the function."""
+class Values(Scope):
+    function: Function
 
     def __init__(self, function: Function) -> None:
-        self.function = function
+        super().__init__(function)
         self.lanes: Lanes | None = None
-        self._names: ChainMap[Expr, str] = ChainMap()
-        self._uses = Counter(operand for expr in expressions(function.kernel) for operand in expr.operands)
-        self._variables = 0
 
     @contextmanager
     def loop(self, axis: Axis, start: Dim = 0, stop: Dim | None = None, width: int | None = None) -> Iterator[None]:
         """A loop over an axis. With a `width` it goes by tiles, and only the axis's own end may cut one short."""
         outer, stop = self.lanes, axis.extent if stop is None else stop
-        self._names = self._names.new_child()
-        with self.function.loop(axis.name, start, stop, width or 1):
+        with self.nested(), self.function.loop(axis.name, start, stop, width or 1):
             if width:
                 left = None if axis.extent % width == 0 else self.function.let("left", axis.extent - dims.of(axis))
                 self.lanes = Lanes(axis, width, left)
             yield
-        self._names, self.lanes = self._names.parents, outer
-
-    def fresh(self, prefix: str) -> str:
-        self._variables += 1
-        return f"{prefix}{self._variables}"
-
-    def define(self, expr: Expr, text: str) -> str:
-        self._names[expr] = name = self.fresh("v")
-        self.function.line(f"{name} = {text}")
-        return name
-
-    def define_product(self, root: Expr, text: str) -> None:
-        """Says what the anchor's `Product` is, within `root`."""
-        for expr in walk(root):
-            if isinstance(expr, Product):
-                self.define(expr, text)
-
-    def named(self, expr: Expr) -> str:
-        text = self.text(expr)
-        return text if expr in self._names else self.define(expr, text)
-
-    def hoist(self, roots: Iterable[Expr], inner: Collection[Axis]) -> None:
-        """Computes now what will not change in the loops over `inner`. LLVM cannot: a store might alias any load."""
-        for expr in walk(*roots, into=lambda expr: expr not in self._names and not expr.axes.isdisjoint(inner)):
-            if expr.axes.isdisjoint(inner) and not isinstance(expr, Const):
-                self.named(expr)
-
-    def text(self, expr: Expr) -> str:
-        if expr in self._names:
-            return self._names[expr]
-        text = self._print(expr)
-        return self.define(expr, text) if self._uses[expr] > 1 and not isinstance(expr, Const) else text
-
-    def operand(self, expr: Expr, bare: bool = True) -> str:
-        """Text to put inside a larger expression. Unless that takes it `bare`, it is safe beside any operator."""
-        text = self.text(expr)
-        if len(text) > _MAX_INLINE:
-            return self.define(expr, text)
-        compound = isinstance(expr, Apply) and expr not in self._names and (expr.op in INFIX or expr.op in PREFIX)
-        return f"({text})" if compound and not bare else text
+        self.lanes = outer
 
     def tile(self, expr: Expr, past_end: str | None = None) -> str:
         """Like `operand`, but as wide as the loop's tiles, and with `past_end` in any lanes beyond the axis."""
@@ -102,7 +57,7 @@ class Values:
         """Writes a tile, by default the kernel's value, to the output."""
         kernel, lanes = self.function.kernel, self.lanes
         value = value or self.tile(kernel.value)
-        if lanes is None or ((split := dims.linear(kernel.offset, lanes.axis)) and split[0] == 1):
+        if lanes is None or dims.stride(kernel.offset, lanes.axis) == 1:
             self.function.line(f"store({offset('out', kernel.offset)}, {value}{lanes.count if lanes else ''})")
         else:
             self.function.line(f"scatter(out, {self._positions(kernel.offset)}, {value}{lanes.count})")
@@ -143,7 +98,7 @@ class Values:
         """A formula's value in each lane."""
         assert self.lanes
         axis, width = self.lanes.axis, self.lanes.width
-        stride, _ = dims.linear(dim, axis) or (None, None)
+        stride = dims.stride(dim, axis)
         if stride == 1:
             return f"arange({dim}, {width})"
         if stride == 0:
@@ -168,11 +123,11 @@ class Values:
         mask = self._mask(load.mask, self.varies(load))
         if not (self.lanes and self.varies(load)):
             return f"load({offset(base, load.offset)}, 1{mask})"
-        split = dims.linear(load.offset, self.lanes.axis)
-        if scattered and split and split[0] == 0:
+        stride = dims.stride(load.offset, self.lanes.axis)
+        if scattered and stride == 0:
             return f"gather({offset(base, load.offset)}, {indirect}{mask})"
-        if scattered or split is None:
+        if scattered or stride is None:
             return f"gather({base}, {self._positions(load.offset)}{f' + {indirect}' if scattered else ''}{mask})"
-        if split[0] == 1:
+        if stride == 1:
             return f"load({offset(base, load.offset)}, {self.lanes.width}{mask})"
-        return f"load_strided({offset(base, load.offset)}, {split[0]}, {self.lanes.width}{mask})"
+        return f"load_strided({offset(base, load.offset)}, {stride}, {self.lanes.width}{mask})"

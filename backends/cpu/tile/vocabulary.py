@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -51,6 +52,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "larger": arithmetic.larger,
     "broadcast": arithmetic.variadic(arithmetic.broadcast),
     "where": select,
+    "holds": lambda mask: replace(mask, weak=True),
     "fill": _fill,
     "reduce_add": lambda x: arithmetic.fold(x, operator.add),
     "reduce_mul": lambda x: arithmetic.fold(x, operator.mul),

@@ -8,7 +8,7 @@ from functools import cache
 
 from graphkiln.ir import abi
 from graphkiln.ir.dtypes import Array
-from graphkiln.runtime.loader import Library
+from graphkiln.runtime.cpu.loader import Library
 from graphkiln.runtime.memory import address, allocate_words
 
 _WORD = ctypes.c_int64

@@ -1,6 +1,6 @@
 """The pool of compile processes.
 
-Numba holds one global lock and is slow to import, so it runs in other processes, which also uses every core. They are
+Numba and Triton are slow to import and compile one kernel at a time, so they run in other processes. Those are
 plain subprocesses: `multiprocessing` would need a `__main__` guard in the user's script.
 """
 
@@ -18,25 +18,27 @@ from typing import IO, Literal, cast
 
 from graphkiln.ir.backend import Source
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.target import Target
+from graphkiln.ir.target import GpuTarget, Target
 
 Product = Literal["object_code", "assembly"]
 
 _IDLE_SECONDS = 20  # Each process holds about 150 MB, so it does not stay long.
 _MAX_JOBS = 300  # Numba's type tables only grow.
-_MAIN = "import sys; sys.path[:] = sys.argv[1:]; from graphkiln.backends.cpu.worker import main; main()"
+_DEBUG_SETTINGS = ("NUMBA_", "TRITON_INTERPRET")  # They would change the code behind the cache's back.
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from graphkiln.backends.worker import main; main(sys.argv[1])"
 
 
 class _Worker:
-    def __init__(self) -> None:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    def __init__(self, module: str) -> None:
+        self.module = module
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(_DEBUG_SETTINGS)}
         environment["OPENBLAS_NUM_THREADS"] = "1"
-        command = [sys.executable, "-P", "-c", _MAIN, *map(str, sys.path)]
+        command = [sys.executable, "-P", "-c", _MAIN, module, *map(str, sys.path)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.requests, self.replies = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
         self.jobs = 0
 
-    def send(self, product: Product, source: Source, target: Target) -> None:
+    def send(self, product: Product, source: Source, target: Target | GpuTarget) -> None:
         self.jobs += 1
         with contextlib.suppress(BrokenPipeError):  # `receive` reports it.
             pickle.dump((product, source, target), self.requests)
@@ -66,11 +68,12 @@ class _Pool:
         self.idle: list[_Worker] = []
         self.timer: threading.Timer | None = None
 
-    def take(self, count: int) -> list[_Worker]:
+    def take(self, module: str, count: int) -> list[_Worker]:
         with self.lock:
-            taken, self.idle = self.idle[:count], self.idle[count:]
+            taken = [worker for worker in self.idle if worker.module == module][:count]
+            self.idle = [worker for worker in self.idle if worker not in taken]
         taken = [worker for worker in taken if worker.process.poll() is None]
-        return taken + [_Worker() for _ in range(count - len(taken))]
+        return taken + [_Worker(module) for _ in range(count - len(taken))]
 
     def give_back(self, workers: Sequence[_Worker]) -> None:
         for worker in workers:
@@ -96,16 +99,17 @@ atexit.register(_pool.stop_idle)
 os.register_at_fork(after_in_child=_pool.reset)
 
 
-def warm_up(processes: int) -> None:
-    """Starts processes now, so that they have imported Numba by the time there is something to compile."""
-    _pool.give_back(_pool.take(processes))
+def warm_up(module: str, processes: int) -> None:
+    """Starts processes now, so that they have imported their compiler by the time there is something to compile."""
+    _pool.give_back(_pool.take(module, processes))
 
 
 def build(
-    product: Product, sources: Sequence[Source], target: Target, processes: int
+    module: str, product: Product, sources: Sequence[Source], target: Target | GpuTarget, processes: int
 ) -> Iterator[tuple[Source, bytes]]:
+    """Calls the function `product` of `module` on each source."""
     waiting = deque(sorted(sources, key=lambda source: -len(source.text)))
-    free = _pool.take(min(processes, len(waiting)))
+    free = _pool.take(module, min(processes, len(waiting)))
     busy: dict[_Worker, Source] = {}
     try:
         with selectors.DefaultSelector() as selector:

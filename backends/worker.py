@@ -1,6 +1,7 @@
 """A compile process. It answers requests from its standard input until that closes."""
 
 import gc
+import importlib
 import os
 import pickle
 import signal
@@ -8,17 +9,12 @@ import sys
 import traceback
 
 
-def main() -> None:
+def main(module: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Nothing that a library prints may get among the replies.
-    gc.disable()  # Importing Numba makes many objects and no garbage.
-
-    from numba.core.registry import cpu_target
-
-    from graphkiln.backends.cpu import codegen
-
-    cpu_target.target_context.refresh()
+    gc.disable()  # Importing a compiler makes many objects and no garbage.
+    codegen = importlib.import_module(module)
     gc.freeze()
     gc.enable()
     while True:

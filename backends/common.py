@@ -1,0 +1,41 @@
+"""Decisions that both back ends must make alike."""
+
+import numpy as np
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, DType, Scalar, kind
+from graphkiln.ir.expr import Load, Reduce
+from graphkiln.ir.ops import Op
+
+_MAX_FLOAT32_TERMS = 1024  # In one lane of a running sum.
+
+# When a row of attention is zero instead of NaN, by the `total` of its weights. See `ops.ZERO_ROWS`.
+ZERO_IF = {"masked": "total == 0", "all": "~(total > 0)"}
+
+
+def accumulator_type(reduction: Reduce, length: Dim, lanes: int) -> DType:
+    """A long float32 sum is kept in float64, or its later terms would be rounded away."""
+    short = dims.at_most(length, _MAX_FLOAT32_TERMS * lanes)
+    return FLOAT64 if reduction.dtype == FLOAT32 and reduction.combine is Op.ADD and not short else reduction.dtype
+
+
+def matrix_layout(load: Load, rows: Axis, columns: Axis) -> tuple[Dim, Dim, Dim]:
+    """The start, the row stride and the column stride of an anchor's operand."""
+    by_row = dims.linear(load.offset, rows)
+    by_column = by_row and dims.linear(by_row[1], columns)
+    assert by_row and by_column, "fusion leaves an anchor's operands with fixed strides"
+    return by_column[1], by_row[0], by_column[0]
+
+
+def padded(length: Dim, unit: int) -> Dim:
+    return dims.ceil_div(length, unit) * unit
+
+
+def literal(value: Scalar, dtype: DType) -> str:
+    """The shortest text that gives `value` back when it is read as a Python number and converted to `dtype`."""
+    if kind(dtype) not in "fs":
+        return str(int(value))
+    if dtype == FLOAT32 and np.float32(float(short := str(np.float32(value)))) == value:
+        return short
+    return repr(float(value))

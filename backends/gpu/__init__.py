@@ -1,0 +1,1 @@
+"""The GPU back end. Only its compile processes and its simulator import Triton."""

@@ -1,0 +1,65 @@
+"""The GPU's implementation of the Backend protocol."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.backends import workers
+from graphkiln.backends.gpu import schedules
+from graphkiln.backends.gpu.emit.attention import lower_attention
+from graphkiln.backends.gpu.emit.loops import lower_loops
+from graphkiln.backends.gpu.emit.matmul import lower_matmul, packed_shape
+from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered, Schedule, Source
+from graphkiln.ir.driver import Image
+from graphkiln.ir.dtypes import FLOAT32, Array, kind
+from graphkiln.ir.graph import Node
+from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.ops import Op
+from graphkiln.ir.target import GpuTarget
+
+CODEGEN = "graphkiln.backends.gpu.codegen"
+_ATOMICS = {Op.ADD: "iuf", Op.MIN: "iu", Op.MAX: "iu"}  # Triton's float minimum and maximum lose NaN.
+
+
+@dataclass(frozen=True)
+class GpuBackend:
+    target: GpuTarget
+    processes: int = 1
+
+    def refusal(self, node: Node) -> str | None:
+        if node.op in (Op.MATMUL, Op.ATTENTION) and node.dtype != FLOAT32:
+            return f"the GPU back end has no {node.op.value} of {node.dtype}"
+        if node.op is Op.SCATTER and (combine := node.attrs.get("combine")):
+            supported = kind(node.dtype) in _ATOMICS.get(combine, "") and node.dtype.itemsize >= 4
+            return None if supported else f"the GPU has no atomic {combine.value} of {node.dtype}"
+        return None
+
+    def schedule(self, kernel: Kernel) -> Schedule:
+        return schedules.choose(kernel)
+
+    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]:
+        match kernel, schedule:
+            case MapReduce() | Scan() | Scatter(), BlockSchedule():
+                return [lower_loops(kernel, schedule)]
+            case Matmul(), GpuMatmulSchedule():
+                return lower_matmul(kernel, schedule, self.target.precision)
+            case Attention(), BlockSchedule():
+                return [lower_attention(kernel, schedule, self.target.precision)]
+        raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
+
+    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+        """[k, n] becomes [n, k], which is what tensor cores read without a transposition, padded to whole blocks."""
+        assert isinstance(kernel, Matmul) and isinstance(schedule, GpuMatmulSchedule)
+        packed = np.zeros(packed_shape(kernel, schedule), np.float16 if self.target.precision == "float16" else FLOAT32)
+        with np.errstate(over="ignore"):
+            packed[: weight.shape[1], : weight.shape[0]] = weight.T
+        return packed
+
+    def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        if self.target.simulated:
+            return ((s, Image(s.name, s.params, 0, 0, s.text.encode()).to_bytes()) for s in sources)
+        return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)
+
+    def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        return workers.build(CODEGEN, "assembly", sources, self.target, self.processes)

@@ -1,0 +1,76 @@
+"""Prints flash attention: a program takes a block of queries, and meets the keys a block at a time."""
+
+from graphkiln.backends.common import ZERO_IF
+from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.matmul import dot
+from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.schedules import MIN_DOT, fitted
+from graphkiln.ir import dims
+from graphkiln.ir.backend import BlockSchedule, Lowered
+from graphkiln.ir.dims import Axis
+from graphkiln.ir.kernel import Attention
+
+_MAX_CHANNELS = 64  # In one program. Wider values take several, which each compute the scores.
+
+
+def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> Lowered:
+    function = Function(kernel, block)
+    values, line = Values(function), function.line
+    query, key, depth, channel = kernel.query, kernel.key, kernel.depth, kernel.channel
+    channels = fitted(channel.extent, _MAX_CHANNELS, MIN_DOT)
+    shallow = dims.at_most(depth.extent, block.depth)  # Then the queries are loaded once.
+
+    def along(axis: Axis, start: str, size: int, shape: str) -> None:
+        values.lay_out(axis, f"{start}{function.arange(size, shape)}")
+
+    def load_queries(start: str) -> None:
+        if kernel.q:
+            along(depth, start, block.depth, "[None, :]")
+            line(f"queries = {values.load(kernel.q, [query, depth])}")
+
+    def multiply(start: str) -> None:
+        if kernel.k:
+            along(depth, start, block.depth, "[:, None]")
+            line(f"keys = {values.load(kernel.k, [depth, key])}")
+            line(f"scores = {dot('queries', 'keys', 'scores', precision)}")
+
+    grid = (
+        *kernel.axes,
+        Axis("down", dims.ceil_div(query.extent, block.rows)),
+        Axis("across", dims.ceil_div(channel.extent, channels)),
+    )
+    function.split(function.program(), grid)
+    along(query, f"down * {block.rows} + ", block.rows, "[:, None]")
+    along(channel, f"across * {channels} + ", channels, "[None, :]")
+    if shallow:
+        load_queries("")
+    line(f'peak = tl.full(({block.rows}, 1), float("-inf"), tl.float32)')
+    line(f"total = tl.zeros(({block.rows}, 1), tl.float32)")
+    line(f"sums = tl.zeros(({block.rows}, {channels}), tl.float32)")
+    values.hoist([kernel.score], [key])
+
+    with values.nested(), function.block(f"for first in range(0, {function.index(key.extent)}, {block.columns})"):
+        along(key, "first + ", block.columns, "[None, :]")
+        line(f"scores = tl.zeros(({block.rows}, {block.columns}), tl.float32)")
+        if shallow:
+            multiply("")
+        else:
+            with function.block(f"for start in range(0, {function.index(depth.extent)}, {block.depth})"):
+                load_queries("start + ")
+                multiply("start + ")
+        values.define_product(kernel.score, "scores")
+        line(f'scores = tl.where(query_valid & key_valid, {values.operand(kernel.score)}, float("-inf"))')
+        line("higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))")
+        line('shift = tl.where(higher == float("-inf"), 0.0, higher)  # -inf - -inf would be NaN.')
+        line("weights, decay = tl.exp(scores - shift), tl.exp(peak - shift)")
+        line("peak, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)")
+        along(key, "first + ", block.columns, "[:, None]")
+        line(f"values = {values.load(kernel.v, [key, channel])}")
+        line(f"sums = {dot('weights', 'values', 'sums * decay', precision)}")
+
+    if not dims.at_most(1, key.extent):
+        line(f"total = tl.where({function.index(key.extent)} == 0, 1.0, total)")
+    zero_if = ZERO_IF.get(kernel.zero_rows)
+    values.define_product(kernel.value, f"tl.where({zero_if}, 0.0, sums / total)" if zero_if else "sums / total")
+    values.store([query, channel])
+    return function.finish(dims.product(axis.extent for axis in grid))

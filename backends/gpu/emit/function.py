@@ -1,0 +1,67 @@
+"""A Triton function while it is being written, and its index arithmetic."""
+
+from collections.abc import Sequence
+
+from graphkiln.backends.writer import Writer, enclosed, variable
+from graphkiln.ir import dims
+from graphkiln.ir.backend import BlockSchedule, Lowered
+from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly
+from graphkiln.ir.expr import Load
+from graphkiln.ir.kernel import Kernel, contents
+
+_NARROW = 1 << 30  # Leaves room for the lanes past an axis's end.
+_CALLS = {"min": "tl.minimum", "max": "tl.maximum", "broadcast": "broadcast"}
+
+
+class Function(Writer):
+    trailing_params = "scratch, status"
+
+    def __init__(self, kernel: Kernel, schedule: BlockSchedule) -> None:
+        super().__init__(kernel)
+        self.schedule = schedule
+        items = contents(kernel)
+        self._volume = dims.product(item.extent for item in items if isinstance(item, Axis))
+        formulas = [item for item in items if isinstance(item, Poly)] + [self._volume]
+        starts = [item.offset for item in items if isinstance(item, Load)]
+        # Indices are 32-bit only if that is provably enough.
+        self.wide = bool(self.lengths) or any(
+            abs(end) >= _NARROW for d in (*formulas, *starts) for end in dims.bounds(d)
+        )
+
+    def program(self) -> Dim:
+        self.line(f"program = tl.program_id(0){'.to(tl.int64)' * self.wide}")
+        return variable("program")
+
+    def arange(self, size: int, shape: str = "") -> str:
+        """`shape` is a subscript such as "[:, None]"."""
+        return f"tl.arange(0, {size}){'.to(tl.int64)' * self.wide}{shape}"
+
+    def split(self, number: Dim, axes: Sequence[Axis]) -> None:
+        """Defines each axis as a digit of `number`, the last one varying fastest. No extent is 0 in a launch."""
+        for position, axis in enumerate(axes):
+            stride = dims.product(inner.extent for inner in axes[position + 1 :])
+            digit = self.index(number) + (f" // {enclosed(self.index(stride))}" if stride != 1 else "")
+            self.line(f"{axis} = {digit}" + (f" % {enclosed(self.index(axis.extent))}" if position else ""))
+
+    def index(self, dim: Dim) -> str:
+        return str(dim) if isinstance(dim, int) else dim.format(self._atom)
+
+    def _atom(self, atom: Atom) -> str:
+        if not isinstance(atom, Call):
+            return str(atom)
+        first, *rest = args = [self.index(arg) for arg in atom.args]
+        if atom.function in _CALLS:
+            for arg in rest:
+                first = f"{_CALLS[atom.function]}({first}, {arg})"
+            return first
+        a, b = atom.args
+        in_loop = any(isinstance(v, Axis) for v in dims.variables(a)) and self._volume % b == 0  # So it is not 0.
+        if dims.at_most(0, a) and (dims.at_most(1, b) or (dims.at_most(0, b) and in_loop)):  # Triton's // truncates.
+            return f" {atom.function} ".join(map(enclosed, args))
+        typed = (
+            f"tl.full((), {t}, tl.int64)" if isinstance(d, int) else t for d, t in zip(atom.args, args, strict=True)
+        )
+        return f"{'floor_div' if atom.function == '//' else 'floor_mod'}({', '.join(typed)})"
+
+    def finish(self, programs: Dim, variant: str = "", scratch_bytes: Dim = 0) -> Lowered:
+        return Lowered(self.source(variant, self.schedule.warps, self.schedule.stages), programs, 0, scratch_bytes)

@@ -1,0 +1,123 @@
+"""Prints matmul kernels: one for tall products, and for thin ones another, or a pair that splits the depth."""
+
+import math
+
+import numpy as np
+
+from graphkiln.backends.common import padded
+from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.writer import enclosed, variable
+from graphkiln.ir import dims
+from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered
+from graphkiln.ir.dims import Axis, Dim, Sizes
+from graphkiln.ir.kernel import Matmul
+
+
+def dot(a: str, b: str, total: str, precision: str) -> str:
+    """The mode "tf32x3" makes three tensor-core products of each operand's high and low parts, for float32 accuracy."""
+    if precision == "float16":
+        return f"tl.dot({a}.to(tl.float16), {b}.to(tl.float16), {total})"
+    return f'tl.dot({a}, {b}, {total}, input_precision="{"tf32x3" if precision == "float32" else "tf32"}")'
+
+
+def packed_shape(kernel: Matmul, schedule: GpuMatmulSchedule) -> tuple[int, ...]:
+    columns = math.lcm(schedule.tall.columns, schedule.thin.columns)
+    depth = math.lcm(schedule.tall.depth, schedule.thin.depth)
+    return Sizes({}).shape((padded(kernel.n.extent, columns), padded(kernel.k.extent, depth)))
+
+
+def lower_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, precision: str) -> list[Lowered]:
+    """All launches are in the plan. At any one shape, those for the other size class have no programs."""
+    is_tall = dims.minimum(dims.maximum(kernel.m.extent - schedule.thin_rows, 0), 1)
+
+    def printer(block: BlockSchedule, enabled: Dim) -> _Matmul:
+        return _Matmul(kernel, schedule, block, enabled, precision)
+
+    launches = [printer(schedule.tall, is_tall).whole("")]
+    if schedule.splits == 1:
+        launches.append(printer(schedule.thin, 1 - is_tall).whole("thin"))
+    else:
+        launches += [printer(schedule.thin, 1 - is_tall).split(), printer(schedule.thin, 1 - is_tall).join()]
+    return [launch for launch in launches if launch.tasks != 0]
+
+
+class _Matmul:
+    def __init__(
+        self, kernel: Matmul, schedule: GpuMatmulSchedule, block: BlockSchedule, enabled: Dim, precision: str
+    ) -> None:
+        self.kernel, self.schedule, self.block, self.enabled, self.precision = (
+            kernel,
+            schedule,
+            block,
+            enabled,
+            precision,
+        )
+        self.function = Function(kernel, block)
+        self.values = Values(self.function)
+        self.packed = kernel.params[kernel.b.param].packable
+        if self.packed and precision == "float16":
+            self.function.dtypes[kernel.b.param] = np.dtype("float16")
+        self.down = Axis("down", dims.ceil_div(kernel.m.extent, block.rows))
+        self.across = Axis("across", dims.ceil_div(kernel.n.extent, block.columns))
+        self.part_size = schedule.thin_rows * kernel.n.extent  # Of one split's sums, in scratch.
+
+    def whole(self, variant: str) -> Lowered:
+        programs = self._place(self.kernel.axes)
+        self._multiply(0, self.kernel.k.extent)
+        self._finish()
+        return self.function.finish(programs, variant)
+
+    def split(self) -> Lowered:
+        """The partial sums go through memory, not atomics, so that the result is the same in every run."""
+        part, k = Axis("part", self.schedule.splits), self.kernel.k.extent
+        programs, share = self._place((part,)), padded(dims.ceil_div(k, self.schedule.splits), self.block.depth)
+        self._multiply(variable("part") * share, dims.minimum(variable("part") * share + share, k))
+        self.function.line(f"tl.store({self._partial()}, total, row_valid & col_valid)")
+        return self.function.finish(programs, "split", self.schedule.splits * self.part_size * 4)
+
+    def join(self) -> Lowered:
+        programs = self._place(())
+        with self.function.block(f"for part in range({self.schedule.splits})"):
+            self.function.line(f"total += tl.load({self._partial()}, row_valid & col_valid, 0)")
+        self._finish()
+        return self.function.finish(programs, "join", self.schedule.splits * self.part_size * 4)
+
+    def _partial(self) -> str:
+        kernel = self.kernel
+        offset = variable("part") * self.part_size + dims.of(kernel.m) * kernel.n.extent + dims.of(kernel.n)
+        return self.values.address("scratch", offset, [kernel.m, kernel.n])
+
+    def _place(self, outer: tuple[Axis, ...]) -> Dim:
+        """Finds this program's block, and returns the number of programs."""
+        function, block, group = self.function, self.block, self.schedule.group
+        tile = Axis("tile", self.down.extent * self.across.extent)
+        if block is self.schedule.thin or dims.at_most(self.down.extent, group):
+            function.split(function.program(), (*outer, self.across, self.down))
+        else:
+            function.split(function.program(), (*outer, tile))
+            band = enclosed(function.index(self.across.extent * group))
+            function.line(f"top = tile // {band} * {group}")
+            function.line(f"height = tl.minimum({function.index(self.down.extent)} - top, {group})")
+            function.line(f"down, across = top + tile % {band} % height, tile % {band} // height")
+        self.values.lay_out(self.kernel.m, f"down * {block.rows} + {function.arange(block.rows, '[:, None]')}")
+        self.values.lay_out(self.kernel.n, f"across * {block.columns} + {function.arange(block.columns, '[None, :]')}")
+        function.line(f"total = tl.zeros(({block.rows}, {block.columns}), tl.float32)")
+        return dims.product(axis.extent for axis in (*outer, tile)) * self.enabled
+
+    def _multiply(self, start: Dim, stop: Dim) -> None:
+        kernel, function, values, depth = self.kernel, self.function, self.values, self.block.depth
+        ragged = kernel.k.extent % depth != 0
+        with function.block(f"for start in range({function.index(start)}, {function.index(stop)}, {depth})"):
+            values.lay_out(kernel.k, f"start + {function.arange(depth, '[None, :]')}", ragged)
+            function.line(f"a = {values.load(kernel.a, [kernel.m, kernel.k])}")
+            values.lay_out(kernel.k, f"start + {function.arange(depth, '[:, None]')}", ragged and not self.packed)
+            if self.packed:
+                function.line(f"b = tl.load(x{kernel.b.param} + col * {packed_shape(kernel, self.schedule)[1]} + k)")
+            else:
+                function.line(f"b = {values.load(kernel.b, [kernel.k, kernel.n])}")
+            function.line(f"total = {dot('a', 'b', 'total', self.precision)}")
+
+    def _finish(self) -> None:
+        self.values.define_product(self.kernel.value, "total")
+        self.values.store([self.kernel.m, self.kernel.n])

@@ -1,0 +1,115 @@
+"""Functions that generated Triton kernels call, where Triton's own would not give the interpreter's result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+
+_jit: Callable[[Callable[..., Any]], Any] = triton.jit
+
+
+@_jit
+def add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a + b
+
+
+@_jit
+def mul(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a * b
+
+
+@_jit
+def both(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a & b
+
+
+@_jit
+def either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a | b
+
+
+@_jit
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@_jit
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@_jit
+def trunc_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    if a.dtype.is_int_signed():
+        quotient = tl.where(b == -1, -a, a // tl.where((b == 0) | (b == -1), 1, b))
+    else:
+        quotient = a // tl.where(b == 0, 1, b)
+    return tl.where(b == 0, 0, quotient)
+
+
+@_jit
+def floor_div(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    quotient = trunc_div(a, b)
+    return tl.where((b != 0) & (quotient * b != a) & ((a < 0) != (b < 0)), quotient - 1, quotient)
+
+
+@_jit
+def floor_mod(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(b == 0, 0, a - floor_div(a, b) * b)
+
+
+@_jit
+def rem(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(b == 0, 0, a - trunc_div(a, b) * b)
+
+
+@_jit
+def shl(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(within, a << tl.where(within, count, 0), 0)
+
+
+@_jit
+def shr(a: tl.tensor, count: tl.tensor) -> tl.tensor:
+    within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
+    return tl.where(within, a >> tl.where(within, count, 0), tl.where(a < 0, a | ~a, 0))
+
+
+@_jit
+def broadcast(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(a == 1, b, a)
+
+
+@_jit
+def saturate(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """A float as an integer of the type of `low` and `high`."""
+    floor, ceiling = low.to(x.dtype), high.to(x.dtype)
+    inside = tl.where((x > floor) & (x < ceiling), x, 0).to(low.dtype)
+    return tl.where(x <= floor, low, tl.where(x >= ceiling, high, inside))
+
+
+# A bfloat16 is held as its bits: Triton's interpreter would round it wrongly.
+
+
+@_jit
+def from_bfloat16(bits: tl.tensor) -> tl.tensor:
+    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@_jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.uint32, bitcast=True)
+    return (tl.where(x != x, bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
+
+
+@_jit
+def checked(index: tl.tensor, length: tl.tensor, status: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """See `expr.Checked`. Threads may race to report, but whichever wins reports an index that is really bad."""
+    position = tl.where(index < 0, index + length, index)
+    outside = (position < 0) | (position >= length)
+    faults = outside & wanted
+    everywhere = status + faults.to(tl.int32) * 0
+    tl.store(everywhere, 1, faults)
+    tl.store(everywhere + 1, index, faults)
+    return tl.where(outside, -1, position)

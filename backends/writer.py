@@ -1,0 +1,127 @@
+"""Writes a kernel as a Python function, in either back end's dialect. No text from a model is ever part of it."""
+
+from abc import ABC, abstractmethod
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from graphkiln.ir import dims
+from graphkiln.ir.backend import Source
+from graphkiln.ir.digest import digest
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.expr import Apply, Const, Expr, Load, Product, Reduce, is_costly, walk
+from graphkiln.ir.kernel import Kernel, MapReduce, expressions, symbols
+
+_MAX_INLINE = 48  # Characters. A longer subexpression gets a variable.
+
+
+def variable(name: str) -> Dim:
+    """An integer variable of the generated function, for use in index arithmetic. It must never be negative."""
+    return dims.symbol(name)
+
+
+class Writer:
+    trailing_params = "task, scratch, status"
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.lengths = symbols(kernel)
+        self.dtypes = [*(param.dtype for param in kernel.params), kernel.value.dtype]
+        self._lines: list[str] = []
+        self._depth = 1
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(f"{header}:")
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    def source(self, variant: str = "", warps: int = 0, stages: int = 0) -> Source:
+        lengths = self.lengths
+        names = [*(f"x{number}" for number in range(len(self.kernel.params))), "out", *map(str, lengths)]
+        params = (*(dtype.name for dtype in self.dtypes), *["length"] * len(lengths))
+        rest = f"({', '.join(names)}, {self.trailing_params}):\n" + "".join(f"{line}\n" for line in self._lines)
+        kind, *words = _description(self.kernel)
+        name = "_".join(filter(None, [kind, variant, *words, digest(rest, *params, f"{warps} {stages}")[:12]]))
+        return Source(name, f"def {name}{rest}", params, warps, stages)
+
+
+def _description(kernel: Kernel) -> list[str]:
+    """The kind of kernel, and a few words by which to tell it from others."""
+    exprs = walk(kernel.value)
+    words = ["gather" for expr in exprs if isinstance(expr, Load) and expr.indirect]
+    words += [expr.combine.value for expr in exprs if isinstance(expr, Reduce)]
+    words += [expr.op.value for expr in sorted(exprs, key=is_costly, reverse=True) if isinstance(expr, Apply)]
+    kind = ("reduce" if kernel.row else "map") if isinstance(kernel, MapReduce) else type(kernel).__name__.lower()
+    return [kind, *list(dict.fromkeys(words))[:3]]
+
+
+class Scope(ABC):
+    """Prints expressions, and knows which of them already have a variable at this point of the function."""
+
+    def __init__(self, function: Writer) -> None:
+        self.function = function
+        self._names: ChainMap[Expr, str] = ChainMap()
+        self._uses = Counter(operand for expr in expressions(function.kernel) for operand in expr.operands)
+        self._variables = 0
+
+    @abstractmethod
+    def _print(self, expr: Expr) -> str: ...
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+
+    def fresh(self, prefix: str) -> str:
+        self._variables += 1
+        return f"{prefix}{self._variables}"
+
+    def define(self, expr: Expr, text: str) -> str:
+        self._names[expr] = name = text if text.isidentifier() else self.fresh("v")
+        if name != text:
+            self.function.line(f"{name} = {text}")
+        return name
+
+    def define_product(self, root: Expr, text: str) -> None:
+        """Says what the anchor's `Product` is, within `root`."""
+        for expr in walk(root):
+            if isinstance(expr, Product):
+                self.define(expr, text)
+
+    def named(self, expr: Expr) -> str:
+        return self.define(expr, self.text(expr))
+
+    def hoist(self, roots: Iterable[Expr], inner: Collection[Axis]) -> None:
+        """Computes now what will not change in the loops over `inner`. LLVM cannot: a store might alias any load."""
+        for expr in walk(*roots, into=lambda expr: expr not in self._names and not expr.axes.isdisjoint(inner)):
+            if expr.axes.isdisjoint(inner) and not isinstance(expr, Const):
+                self.named(expr)
+
+    def text(self, expr: Expr) -> str:
+        if expr in self._names:
+            return self._names[expr]
+        text = self._print(expr)
+        return self.define(expr, text) if self._uses[expr] > 1 and not isinstance(expr, Const) else text
+
+    def operand(self, expr: Expr, bare: bool = True) -> str:
+        """Text to put inside a larger expression. Unless that takes it `bare`, it is safe beside any operator."""
+        text = self.text(expr)
+        if len(text) > _MAX_INLINE:
+            return self.define(expr, text)
+        return text if bare else enclosed(text)
+
+
+def enclosed(text: str) -> str:
+    """Adds parentheses, if there is an operator outside all others."""
+    depth = 0
+    for char in text:
+        depth += (char in "([") - (char in ")]")
+        if depth == 0 and char in " ~-":
+            return f"({text})"
+    return text

@@ -1,0 +1,28 @@
+"""Placement: gives each kernel to the device's back end, or else to the fallback.
+
+It comes after fusion, so that a refused node takes its cheap neighbours along, and only whole buffers cross a split.
+"""
+
+from dataclasses import dataclass
+
+from graphkiln.compiler.lower import Call
+from graphkiln.ir.backend import Backend
+from graphkiln.ir.errors import GraphkilnError
+
+
+@dataclass(frozen=True)
+class Placed:
+    call: Call
+    backend: Backend
+    refusal: str | None  # Why it is on the fallback.
+
+
+def place(calls: list[Call], backend: Backend, fallback: Backend | None) -> list[Placed]:
+    refusals = [_refusal(call, backend) for call in calls]
+    if fallback is None and (reasons := list(dict.fromkeys(filter(None, refusals)))):
+        raise GraphkilnError(f"part of the model needs the CPU, and the fallback to it is off: {'; '.join(reasons)}")
+    return [Placed(call, (why and fallback) or backend, why) for call, why in zip(calls, refusals, strict=True)]
+
+
+def _refusal(call: Call, backend: Backend) -> str | None:
+    return next((f"node {node.label!r}: {why}" for node in call.group.nodes if (why := backend.refusal(node))), None)

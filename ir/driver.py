@@ -1,0 +1,95 @@
+"""What the runtime needs of a GPU. NVIDIA's driver and the simulator both provide it."""
+
+import json
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, Protocol
+
+ALIGNMENT = 16  # Kernels are compiled for pointers that are multiples of this.
+CHECK_WORDS = 2  # A kernel's `status` has these int64s for each check: whether it failed, and a bad index.
+
+
+@dataclass(frozen=True)
+class Image:
+    """A kernel's binary."""
+
+    name: str
+    params: Sequence[str]  # As in `Source`.
+    threads: int
+    shared_bytes: int
+    code: bytes  # A cubin, or source for the simulator.
+
+    def to_bytes(self) -> bytes:
+        return json.dumps({**asdict(self), "code": None}).encode() + b"\n" + self.code
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Image":
+        header, _, code = data.partition(b"\n")
+        return cls(**{**json.loads(header), "code": code})
+
+
+class Span(NamedTuple):
+    address: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A launch's arguments. Only the simulator, which checks every access, looks at the spans' lengths."""
+
+    inputs: Sequence[Span]
+    out: Span
+    lengths: Sequence[int]
+    scratch: Span
+    status: Span
+
+    def words(self) -> list[int]:
+        """The kernel's parameters, all 64 bits wide. Triton adds two pointers, to scratch memory that we never need."""
+        buffers = (span.address for span in (*self.inputs, self.out))
+        return [*buffers, *self.lengths, self.scratch.address, self.status.address, 0, 0]
+
+
+class Driver(Protocol):
+    """One device. Handles are opaque, and every call is made inside `active()`. Work on a stream happens in order."""
+
+    arch: int
+    dlpack_device: tuple[int, int]
+
+    def active(self) -> AbstractContextManager[None]: ...
+
+    def free_bytes(self) -> int: ...
+    def allocate(self, nbytes: int) -> int: ...
+    def free(self, address: int) -> None: ...
+    def owns(self, address: int) -> bool:
+        """Whether kernels on this device can use an address."""
+
+    def create_stream(self) -> int: ...
+    def destroy_stream(self, stream: int) -> None: ...
+    def synchronize(self, stream: int | None) -> None:
+        """Waits for a stream, or for all of them."""
+
+    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        """The host's memory may change as soon as this returns."""
+
+    def download(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        """The host's memory is ready once the stream has been synchronised."""
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None: ...
+    def clear(self, target: int, nbytes: int, stream: int) -> None: ...
+
+    def load(self, image: Image) -> Any: ...
+    def unload(self, function: Any) -> None: ...
+    def launch(self, function: Any, programs: int, arguments: Arguments, stream: int) -> None: ...
+
+    def capture(self, launches: Sequence[tuple[Any, int, Arguments]]) -> Any:
+        """Records launches as a graph, without running them."""
+
+    def replay(self, graph: Any, stream: int) -> None: ...
+    def destroy_graph(self, graph: Any) -> None: ...
+
+    def record(self, stream: int) -> Any:
+        """An event at this point of the stream."""
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        """Waits for the second event. Both are used up."""

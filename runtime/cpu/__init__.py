@@ -1,0 +1,1 @@
+"""Runs a plan's CPU steps, in native code."""

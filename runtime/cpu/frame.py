@@ -1,0 +1,114 @@
+"""A plan's CPU steps: their linked code, and the frame through which the walker runs them."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from graphkiln.ir import abi
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.plan import ALIGNMENT, Place, Program, align, arena_layout
+from graphkiln.ir.signature import index_error
+from graphkiln.runtime.cpu.loader import Library
+from graphkiln.runtime.cpu.pool import Pool, load_walker, new_board, pool_of
+from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
+
+_SHARED_WORK = 150_000  # Multiply-adds. Below about this, passing work and its data to another core costs more.
+
+
+class Code:
+    """The kernels and weights that all frames of one model share."""
+
+    def __init__(self, program: Program, threads: int) -> None:
+        self.plan = plan = program.plan
+        self.threads, self.launches = threads, plan.launches(on_gpu=False)
+        self.data = {
+            number: array if array.flags.c_contiguous and address(array) % ALIGNMENT == 0 else aligned_copy(array)
+            for number, array in program.data.items()
+            if not plan.buffers[number].on_gpu
+        }
+        self.walker = load_walker(program.binaries[abi.WALKER])
+        rows, steps = list(self.launches), self.launches.values()
+        kernels = dict.fromkeys(step.kernel for step in steps)
+        self._library = Library(program.binaries[name] for name in kernels)
+
+        # A frame holds each buffer's address and then each distinct length. A step's slots are positions in it.
+        lengths = dict.fromkeys(length for step in steps for length in step.lengths)
+        self.length_slots = {length: abi.VALUES + len(plan.buffers) + n for n, length in enumerate(lengths)}
+        self.frame_words = abi.VALUES + len(plan.buffers) + len(lengths)
+        slots = [[*(abi.VALUES + n for n in step.buffers), *map(self.length_slots.get, step.lengths)] for step in steps]
+        self._slots = np.array([slot for step in slots for slot in step], np.int64)
+
+        self.step_table = np.zeros((len(plan.steps), abi.STEP_WORDS), np.int64)  # A frame's copy adds the tasks.
+        entries = {name: self._library.address(name) for name in kernels}
+        self.step_table[rows, abi.ENTRY] = [entries[step.kernel] for step in steps]
+        self.step_table[rows, abi.SLOTS] = [*accumulate((8 * len(s) for s in slots), initial=address(self._slots))][:-1]
+
+
+class Frame:
+    """An arena, and the words that the walker reads. Buffer `n` is at the address in `words[abi.VALUES + n]`."""
+
+    def __init__(self, code: Code) -> None:
+        self.code, self.sizes = code, Sizes({})
+        self._arena, self._shares_work = allocate(0), False
+        self._steps, self._board = code.step_table.copy(), new_board(1)
+        words = allocate_words(code.frame_words)
+        self.words, self._address = words.data.cast("B").cast("q"), address(words)
+        self.words[abi.STEPS], self.words[abi.OWN_BOARD] = address(self._steps), address(self._board)
+        for number, array in code.data.items():
+            if code.plan.buffers[number].place is Place.WEIGHT:
+                self.words[abi.VALUES + number] = address(array)
+
+    def bind(self, sizes: Sizes) -> None:
+        code, words, steps = self.code, self.words, self.code.launches.values()
+        tasks = [sizes(step.tasks) for step in steps]
+        if max(tasks) > abi.MAX_TASKS:
+            raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
+        shared = [
+            code.threads > 1 and n > 1 and sizes(s.work) >= _SHARED_WORK for n, s in zip(tasks, steps, strict=True)
+        ]
+        self._steps[list(code.launches), abi.TASKS] = tasks
+        self._steps[list(code.launches), abi.SHARED] = shared
+        self.sizes, self._shares_work = sizes, any(shared)
+
+        offsets, arena_bytes = arena_layout(code.plan, sizes)
+        scratch_bytes = align(max(sizes(step.scratch_bytes) for step in steps))
+        if (needed := arena_bytes + scratch_bytes * code.threads) > len(self._arena):
+            self._arena = allocate(needed)
+        base = address(self._arena)
+        for number, offset in offsets.items():
+            words[abi.VALUES + number] = base + offset
+        words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = base + arena_bytes, scratch_bytes
+        for length, slot in code.length_slots.items():
+            words[slot] = sizes(length)
+
+    def run(self, start: int, stop: int) -> None:
+        """Runs the steps from `start` up to `stop`."""
+        words = self.words
+        words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
+        pool = pool_of(self.code.walker, self.code.threads) if self._shares_work else None
+        if pool is None or not pool.lock.acquire(blocking=False):
+            self._walk(None)
+        else:
+            try:
+                self._walk(pool)
+            finally:
+                pool.lock.release()
+        if words[abi.STATUS]:
+            check = self.code.launches[words[abi.STEP] - 1].checks[words[abi.STATUS] - 1]
+            raise index_error(check.origin, words[abi.BAD_INDEX], self.sizes(check.length))
+
+    def _walk(self, pool: Pool | None) -> None:
+        words, walk = self.words, self.code.walker.walk
+        words[abi.POOL_BOARD] = pool.board if pool else words[abi.OWN_BOARD]
+        try:
+            while (result := walk(self._address)) != abi.DONE:
+                if pool:
+                    pool.wake(result)
+        except BaseException:  # Ctrl-C. Helpers may be writing to the outputs, so wait for their tasks to end.
+            words[abi.STATUS] = abi.CANCELLED
+            while walk(self._address) != abi.DONE:
+                pass
+            if pool:
+                pool.wake(self.code.threads - 1)  # The interrupt may have swallowed a request to wake them.
+            raise

@@ -1,0 +1,1 @@
+"""Runs plans on a GPU, through the Driver protocol."""

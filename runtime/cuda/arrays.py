@@ -1,0 +1,148 @@
+"""Arrays on the device: ours going out and other libraries' coming in, by DLPack or `__cuda_array_interface__`."""
+
+import ctypes
+import math
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir.driver import Driver
+from graphkiln.ir.dtypes import Array, DType, as_dtype
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.signature import TensorSpec, check_dtype
+from graphkiln.ir.syntax import format_type
+from graphkiln.runtime.cuda.resources import Block
+from graphkiln.runtime.memory import address
+
+_DLPACK_ON_GPU = (2, 13)  # CUDA memory, and managed memory.
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+_DEFAULT_STREAMS = (None, 0, 1)  # Ours are ordered with it.
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+    @classmethod
+    def inside(cls, capsule: object) -> "_DLTensor":
+        return cls.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+@dataclass
+class Lease:
+    """A block that an output lives in. It is used again once the output and all views of it are gone."""
+
+    block: Block
+    on_other_stream: bool = False  # Then work that reads it may still be waiting there.
+
+
+class DeviceArray:
+    """An output that stayed on the GPU. Pass it to another model, or to a library's `from_dlpack` or `asarray`."""
+
+    def __init__(self, driver: Driver, lease: Lease, shape: tuple[int, ...], dtype: DType) -> None:
+        self._driver, self._lease = driver, lease
+        self.shape, self.dtype = shape, dtype
+
+    def numpy(self) -> Array:
+        """A copy on the host."""
+        array = np.empty(self.shape, self.dtype)
+        with self._driver.active():
+            self._driver.download(address(array), self._lease.block.address, array.nbytes, 0)
+            self._driver.synchronize(0)
+        return array
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._lease.on_other_stream = True  # This protocol does not say where the array will be used.
+        return {**self._interface(self.dtype), "strides": None, "stream": None}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._driver.dlpack_device
+
+    def __dlpack__(
+        self, *, stream: int | None = None, dl_device: Any = None, copy: bool | None = None, **_: Any
+    ) -> Any:
+        """NumPy makes the capsule, and keeps this array alive for it. It never reads the memory."""
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a graphkiln array is exported only in place; use its numpy() for a copy on the host")
+        self._lease.on_other_stream |= stream not in _DEFAULT_STREAMS
+        interface = self._interface(np.dtype(f"u{self.dtype.itemsize}"))
+        interface["data"] = self._lease.block.address, False  # Even if it is empty, or NumPy would allocate.
+        capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).__dlpack__()
+        tensor = _DLTensor.inside(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.code = next(code for code, kind in _DLPACK_KINDS.items() if self.dtype.name.startswith(kind))
+        return capsule
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {format_type(self.dtype, self.shape)}>"
+
+    def _interface(self, dtype: DType) -> dict[str, Any]:
+        start = self._lease.block.address if math.prod(self.shape) else 0
+        return {"version": 3, "shape": self.shape, "typestr": dtype.str, "data": (start, False)}
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """An input that is already on the device."""
+
+    address: int
+    shape: tuple[int, ...]
+    owner: object  # Keeps the memory alive.
+
+
+def borrow(driver: Driver, spec: TensorSpec, value: Any, stream: int) -> Borrowed | None:
+    """None if `value` is not on a GPU. Work on `stream` will see whatever its producer has queued for it."""
+    if isinstance(value, np.ndarray):
+        return None
+    try:
+        if isinstance(value, DeviceArray):
+            found, dtype, strides = Borrowed(value._lease.block.address, value.shape, value), value.dtype, None
+        elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_ON_GPU:
+            found, dtype, strides = _from_dlpack(value.__dlpack__(stream=stream))
+        elif hasattr(value, "__cuda_array_interface__"):
+            found, dtype, strides = _from_interface(driver, value)
+        else:
+            return None
+    except (BufferError, RuntimeError, TypeError, ValueError, KeyError, GraphkilnError) as error:
+        raise GraphkilnError(f"input {spec.name!r} cannot be shared: {error}") from None
+    check_dtype(spec, dtype)
+    if math.prod(found.shape):
+        dense = [math.prod(found.shape[axis + 1 :]) * dtype.itemsize for axis in range(len(found.shape))]
+        if any(n > 1 and a != b for n, a, b in zip(found.shape, strides or dense, dense, strict=True)):
+            raise GraphkilnError(f"input {spec.name!r} is on the GPU but is not contiguous; make a contiguous copy")
+        if not driver.owns(found.address):
+            raise GraphkilnError(f"input {spec.name!r} is on another device than the model; move it first")
+    return found
+
+
+def _from_dlpack(capsule: object) -> tuple[Borrowed, DType, list[int] | None]:
+    """The capsule is left unconsumed, so dropping it releases the producer's array."""
+    tensor = _DLTensor.inside(capsule)
+    kind = _DLPACK_KINDS.get(tensor.code, "unknown")
+    dtype = as_dtype(kind if kind == "bool" else f"{kind}{tensor.bits}")
+    strides = [step * dtype.itemsize for step in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    return Borrowed(tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim]), capsule), dtype, strides
+
+
+def _from_interface(driver: Driver, value: Any) -> tuple[Borrowed, DType, list[int] | None]:
+    interface = value.__cuda_array_interface__
+    if interface.get("stream") not in _DEFAULT_STREAMS:
+        driver.synchronize(interface["stream"])
+    found = Borrowed(interface["data"][0], tuple(interface["shape"]), value)
+    return found, as_dtype(interface["typestr"]), interface.get("strides")

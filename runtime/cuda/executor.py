@@ -1,0 +1,258 @@
+"""Runs a plan on a GPU: one stream, one arena, and a CUDA graph for each run of launches once it repeats."""
+
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, groupby
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import abi
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Image, Span
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.guards import check_guards
+from graphkiln.ir.plan import Launch, Place, Program, Transfer, align, arena_layout
+from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
+from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
+from graphkiln.runtime.cuda.resources import Block, Owned
+from graphkiln.runtime.memory import address, new_output
+from graphkiln.runtime.runner import Executable, Executor
+
+_MAX_GRAPHS = 32  # For each runner. A graph is for one shape, and one set of input, output and state addresses.
+
+
+def _pack(sizes: Mapping[int, int], start: int = 0) -> tuple[dict[int, int], int]:
+    """Offsets for buffers that lie one after another, and where they end."""
+    *offsets, end = accumulate(map(align, sizes.values()), initial=start)
+    return dict(zip(sizes, offsets, strict=True)), end
+
+
+class CudaExecutable(Executable):
+    def __init__(self, program: Program, driver: Driver, threads: int) -> None:
+        super().__init__(plan := program.plan)
+        self.driver, self.launches = driver, plan.launches(on_gpu=True)
+        self.host = None
+        if plan.launches(on_gpu=False):
+            from graphkiln.runtime.cpu.frame import Code
+
+            self.host = Code(program, threads)
+
+        # Runs of steps of one kind: the GPU's launches, the CPU's, or transfers.
+        kinds = groupby(range(len(plan.steps)), lambda n: (type(plan.steps[n]), n in self.launches))
+        self.segments = [list(steps) for _, steps in kinds]
+        self.checks = [check for launch in self.launches.values() for check in launch.checks]
+        first_checks = accumulate((len(launch.checks) for launch in self.launches.values()), initial=0)
+        self.first_check = dict(zip(self.launches, first_checks, strict=False))
+
+        data = {n: np.ascontiguousarray(array) for n, array in program.data.items() if plan.buffers[n].on_gpu}
+        offsets, total = _pack({number: array.nbytes for number, array in data.items()})
+        with driver.active():
+            self._weights = Block(driver, total, "the model's weights")
+            self.data = {number: self._weights.address + offset for number, offset in offsets.items()}
+            for number, array in data.items():
+                driver.upload(self.data[number], address(array), array.nbytes, 0)
+            driver.synchronize(0)
+            self.functions = {
+                name: Owned(driver, driver.load(Image.from_bytes(program.binaries[name])), driver.unload)
+                for name in dict.fromkeys(launch.kernel for launch in self.launches.values())
+            }
+
+    def executor(self) -> "CudaExecutor":
+        with self.driver.active():
+            return CudaExecutor(self)
+
+
+@dataclass
+class _Binding:
+    """The device's memory at one shape."""
+
+    sizes: Sizes
+    nbytes: list[int]  # Of every buffer.
+    addresses: dict[int, int]  # Of the arena's buffers, and of the places where host inputs and outputs are staged.
+    scratch: Span
+    spare: dict[int, list[Lease]] = field(default_factory=lambda: defaultdict(list))  # For each output.
+
+
+class CudaExecutor(Executor):
+    def __init__(self, executable: CudaExecutable) -> None:
+        self._executable, self._plan = executable, executable.plan
+        self._driver = driver = executable.driver
+        self._stream = Owned(driver, driver.create_stream(), driver.destroy_stream)
+        self._binding: _Binding | None = None
+        self._arena: Block | None = None
+        self._graphs: OrderedDict[Hashable, Owned | None] = OrderedDict()  # None: seen once.
+        self._frame = None
+        if executable.host:
+            from graphkiln.runtime.cpu.frame import Frame
+
+            self._frame = Frame(executable.host)
+
+        self._status = np.zeros((len(executable.checks), CHECK_WORDS), np.int64)
+        states = {**self._plan.placed(Place.STATE), **self._plan.placed(Place.NEXT_STATE)}
+        self._state_bytes = {number: Sizes({})(buffer.nbytes) for number, buffer in states.items()}
+        offsets, total = _pack(self._state_bytes, start=align(self._status.nbytes))
+        self._lasting = Block(driver, total, "the model's state")  # The status words come first.
+        self._state = {number: self._lasting.address + offset for number, offset in offsets.items()}
+        self.reset()
+
+    def reset(self) -> None:
+        with self._driver.active():
+            for number in self._plan.placed(Place.STATE):
+                initial = self._executable.data[number]
+                self._driver.copy(self._state[number], initial, self._state_bytes[number], self._stream.handle)
+
+    def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs stay on the device if any input came from there."""
+        executable, driver, stream = self._executable, self._driver, self._stream.handle
+        check_names(executable.inputs, feeds)
+        with driver.active():
+            inputs = [borrow(driver, s, feeds[s.name], stream) for s in executable.inputs]
+            arrays = [x or as_input(s, feeds[s.name]) for s, x in zip(executable.inputs, inputs, strict=True)]
+            binding = self._bind(bind_symbols(executable.inputs, [array.shape for array in arrays]))
+            moving = dict(self._state)  # The addresses that may differ from the last run's.
+            outputs = self._make_outputs(binding, moving, on_device=any(inputs))
+            try:
+                self._take_inputs(binding, moving, arrays)
+                self._run_steps(binding, moving)
+                for number, output in outputs.items():
+                    if isinstance(output, np.ndarray):
+                        driver.download(address(output), binding.addresses[number], output.nbytes, stream)
+                self._raise_fault(binding)
+            finally:
+                driver.synchronize(stream)
+        for current, following in executable.updates:
+            self._state[current], self._state[following] = self._state[following], self._state[current]
+        return {self._plan.buffers[number].name: output for number, output in outputs.items()}
+
+    def time(self, feeds: Mapping[str, Any]) -> float:
+        with self._driver.active():
+            start = self._driver.record(self._stream.handle)
+            try:
+                self.run(feeds)
+            finally:
+                elapsed = self._driver.elapsed_ms(start, self._driver.record(self._stream.handle))
+        return elapsed
+
+    def _bind(self, sizes: Sizes) -> _Binding:
+        if self._binding and self._binding.sizes.symbols == sizes.symbols:
+            return self._binding
+        plan, launches, self._binding = self._plan, self._executable.launches.values(), None
+        check_guards(plan.guards, sizes)
+        if any(sizes(launch.tasks) > abi.MAX_TASKS for launch in launches):
+            raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
+        if self._frame:
+            self._frame.bind(sizes)
+        nbytes = [sizes(buffer.nbytes) for buffer in plan.buffers]
+        offsets, end = arena_layout(plan, sizes, on_gpu=True)
+        staged, end = _pack({n: nbytes[n] for place in (Place.INPUT, Place.OUTPUT) for n in plan.placed(place)}, end)
+        scratch_bytes = max((sizes(launch.scratch_bytes) for launch in launches), default=0)
+        if self._arena is None or self._arena.nbytes < end + scratch_bytes:
+            self._arena = None  # Free the old one first.
+            self._graphs.clear()
+            self._arena = Block(self._driver, end + scratch_bytes, f"a run with {dict(sizes.symbols)}")
+        base = self._arena.address
+        addresses = {number: base + offset for number, offset in (offsets | staged).items()}
+        self._binding = _Binding(sizes, nbytes, self._executable.data | addresses, Span(base + end, scratch_bytes))
+        return self._binding
+
+    def _take_inputs(self, binding: _Binding, moving: dict[int, int], arrays: Sequence[Array | Borrowed]) -> None:
+        for number, array in zip(self._plan.placed(Place.INPUT), arrays, strict=True):
+            staging, nbytes = binding.addresses[number], binding.nbytes[number]
+            if not isinstance(array, Borrowed):
+                self._driver.upload(staging, address(array), nbytes, self._stream.handle)
+            elif array.address % ALIGNMENT:
+                self._driver.copy(staging, array.address, nbytes, self._stream.handle)
+            else:
+                moving[number] = array.address
+
+    def _make_outputs(self, binding: _Binding, moving: dict[int, int], on_device: bool) -> dict[int, Any]:
+        outputs: dict[int, Any] = {}
+        for number, buffer in self._plan.placed(Place.OUTPUT).items():
+            shape, spare = binding.sizes.shape(buffer.shape), binding.spare[number]
+            if not on_device:
+                outputs[number] = new_output(buffer.name, shape, buffer.dtype)
+                continue
+            lease = (
+                spare.pop() if spare else Lease(Block(self._driver, binding.nbytes[number], f"output {buffer.name!r}"))
+            )
+            if lease.on_other_stream:
+                self._driver.synchronize(None)
+                lease.on_other_stream = False
+            outputs[number], moving[number] = DeviceArray(self._driver, lease, shape, buffer.dtype), lease.block.address
+            weakref.finalize(outputs[number], _give_back, spare, lease).atexit = False
+        return outputs
+
+    def _run_steps(self, binding: _Binding, moving: dict[int, int]) -> None:
+        if self._status.size:
+            self._driver.clear(self._lasting.address, self._status.nbytes, self._stream.handle)
+        for steps in self._executable.segments:
+            first = self._plan.steps[steps[0]]
+            if isinstance(first, Transfer):
+                for step in steps:
+                    self._transfer(binding, moving, *self._plan.steps[step].buffers)
+            elif first.on_gpu:
+                self._launch(binding, moving, steps)
+            elif self._frame:
+                self._raise_fault(binding)  # Now, or a fault of the CPU's could hide its cause.
+                self._frame.run(steps[0], steps[-1] + 1)
+
+    def _transfer(self, binding: _Binding, moving: dict[int, int], source: int, target: int) -> None:
+        assert self._frame
+        to_gpu = self._plan.buffers[target].on_gpu
+        there, here = (target, source) if to_gpu else (source, target)
+        device, host = moving.get(there) or binding.addresses[there], self._frame.words[abi.VALUES + here]
+        if to_gpu:
+            self._driver.upload(device, host, binding.nbytes[there], self._stream.handle)
+        else:
+            self._driver.download(host, device, binding.nbytes[there], self._stream.handle)
+
+    def _launch(self, binding: _Binding, moving: dict[int, int], steps: list[int]) -> None:
+        """Launches one by one the first time, captures a graph the second, and replays that from then on."""
+        driver, key = self._driver, (steps[0], *binding.sizes.symbols.values(), *moving.items())
+        if (graph := self._graphs.get(key)) is None:
+            launches = [self._prepare(binding, moving, step, self._executable.launches[step]) for step in steps]
+            launches = [launch for launch in launches if launch[1]]
+            if key in self._graphs and launches:
+                graph = Owned(driver, driver.capture(launches), driver.destroy_graph)
+            else:
+                for launch in launches:
+                    driver.launch(*launch, self._stream.handle)
+        if graph:
+            driver.replay(graph.handle, self._stream.handle)
+        self._graphs[key] = graph
+        self._graphs.move_to_end(key)
+        if len(self._graphs) > _MAX_GRAPHS * len(self._executable.segments):
+            self._graphs.popitem(last=False)
+
+    def _prepare(
+        self, binding: _Binding, moving: dict[int, int], step: int, launch: Launch
+    ) -> tuple[Any, int, Arguments]:
+        *inputs, out = (
+            Span(moving[n] if n in moving else binding.addresses[n], binding.nbytes[n]) for n in launch.buffers
+        )
+        check_bytes = 8 * CHECK_WORDS
+        status = Span(
+            self._lasting.address + self._executable.first_check[step] * check_bytes, len(launch.checks) * check_bytes
+        )
+        arguments = Arguments(inputs, out, binding.sizes.shape(launch.lengths), binding.scratch, status)
+        return self._executable.functions[launch.kernel].handle, binding.sizes(launch.tasks), arguments
+
+    def _raise_fault(self, binding: _Binding) -> None:
+        """Waits for the stream, and reports the first index that was out of range."""
+        if self._status.size:
+            self._driver.download(
+                address(self._status), self._lasting.address, self._status.nbytes, self._stream.handle
+            )
+        self._driver.synchronize(self._stream.handle)
+        for number in np.flatnonzero(self._status[:, 0]):
+            check = self._executable.checks[number]
+            raise index_error(check.origin, int(self._status[number, 1]), binding.sizes(check.length))
+
+
+def _give_back(spare: list[Lease], lease: Lease) -> None:
+    if len(spare) < 2:  # Enough for a loop that still holds its last result while it asks for the next.
+        spare.append(lease)
