@@ -1,7 +1,7 @@
 """`gk.compile`. This module is the whole of a warm start; building.py is imported only when the cache misses."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from graphkiln.devices import Device, open_device
@@ -50,10 +50,11 @@ def compile_for(
     progress: Progress = lambda done, total: None,
 ) -> Model:
     threads, cache = resolve_threads(threads), Cache()
-    if outputs is not None and (
-        isinstance(outputs, str) or not outputs or not all(isinstance(n, str) for n in outputs)
-    ):
-        raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
+    if outputs is not None:
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
+        outputs = names
 
     def key(content: str) -> str:
         gpu = f"{fingerprint(device.gpu)} {device.cpu_fallback}" if device.gpu else ""

@@ -57,6 +57,9 @@ def _signature(value: Any, arrays: list[Any]) -> Hashable:
         return dict, *((key, _signature(item, arrays)) for key, item in value.items())
     if isinstance(value, tuple | list):
         return type(value), *(_signature(item, arrays) for item in value)
-    if not isinstance(value, Hashable):
-        raise GraphkilnError(f"an argument of type {type(value).__name__} must be an array, or hashable")
-    return type(value), repr(value) if isinstance(value, float) else value  # 0.0 equals -0.0, and NaN nothing.
+    try:
+        hash(value)
+    except TypeError:
+        raise GraphkilnError(f"an argument of type {type(value).__name__} must be an array, or hashable") from None
+    # Equal values can trace differently: 2 and 2.0, or 0.0 and -0.0, also as fields. And NaN equals nothing.
+    return repr(type(value)), repr(value), None if isinstance(value, float) else value

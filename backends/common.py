@@ -36,6 +36,6 @@ def literal(value: Scalar, dtype: DType) -> str:
     """The shortest text that gives `value` back when it is read as a Python number and converted to `dtype`."""
     if kind(dtype) not in "fs":
         return str(int(value))
-    if dtype == FLOAT32 and np.float32(float(short := str(np.float32(value)))) == value:
+    if dtype == FLOAT32 and abs(value) < 1e38 and np.float32(float(short := str(np.float32(value)))) == value:
         return short
     return repr(float(value))

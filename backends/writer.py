@@ -122,6 +122,6 @@ def enclosed(text: str) -> str:
     depth = 0
     for char in text:
         depth += (char in "([") - (char in ")]")
-        if depth == 0 and char in " ~-":
+        if depth == 0 and (char in " ~" or text[0] == "-"):
             return f"({text})"
     return text

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Collection, Mapping, Sequence
 
 from graphkiln.compiler.groups import MAX_NODES, Group
-from graphkiln.compiler.indexing import Index, flatten, index_of, new_axes, unflatten
+from graphkiln.compiler.indexing import Index, flatten, index_of, new_axes, too_intricate, unflatten
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import POINTWISE, Op
@@ -43,7 +43,7 @@ class Epilogues:
             node = self.nodes[heapq.heappop(queue)]
             if node in placed:
                 continue
-            if (at := self._follow(group, node, placed)) is None:
+            if (at := self._follow(group, node, placed)) is None or too_intricate(at):
                 break
             for arg in set(node.args) & placed.keys():
                 unread[arg] -= 1

@@ -18,8 +18,7 @@ def fold(node: Node) -> Node | None:
     """Computes a node of constants now, unless the result has more elements than its operands together."""
     if node.op in LEAVES or any(arg.op is not Op.CONSTANT for arg in node.args):
         return None
-    lengths = (*node.shape, *node.attrs.get("starts", ()), node.attrs.get("size", 0))
-    if any(map(dims.variables, lengths)) or not dims.at_most(node.size, sum((arg.size for arg in node.args), 0) or 1):
+    if node.symbolic or not dims.at_most(node.size, sum((arg.size for arg in node.args), 0) or 1):
         return None
     value = evaluate(node, [arg.attrs["value"] for arg in node.args], Sizes({}))
     return make(Op.CONSTANT, value=np.require(value, requirements="C"), origin=node.origin)

@@ -17,6 +17,7 @@ from graphkiln.compiler.indexing import (
     new_axes,
     reads,
     through_view,
+    too_intricate,
     unbroadcast,
 )
 from graphkiln.compiler.rewrite import rewrite
@@ -106,7 +107,7 @@ class _Fuser:
         axes = new_axes("o", node.shape)
         index = index_of(axes)
         best = Operand(node, axes, flatten(index, node.shape))
-        while node.op in VIEWS and node not in self.reasons:
+        while node.op in VIEWS and node not in self.reasons and not too_intricate(index):
             index, node = through_view(node, index), node.args[0]
             offset = flatten(index, node.shape)
             if all(dims.linear(offset, axis) for axis in axes[strided]):
@@ -158,7 +159,8 @@ class _Fuser:
         if any(group.size >= MAX_NODES for group, _ in uses):
             return "the kernel that reads it is full"
         if node.op in VIEWS:
-            return None
+            tangled = any(too_intricate(through_view(node, site.index)) for _, site in uses)
+            return "its index arithmetic has grown too long" if tangled else None
         if len(uses) > 1:
             kernels = len({group for group, _ in uses})
             return f"it is read by {kernels} kernels" if kernels > 1 else "it is read at several positions"

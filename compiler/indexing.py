@@ -9,6 +9,7 @@ from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import POINTWISE, Op
 
 Index = tuple[Dim, ...]
+_MAX_CALLS = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Site:
     @property
     def axes(self) -> set[Axis]:
         return {v for dim in (*self.index, *self.conditions) for v in dims.variables(dim) if isinstance(v, Axis)}
+
+
+def too_intricate(index: Index) -> bool:
+    """Each reshape of a transposition can triple an index's formula, so a chain of them has to stop in memory."""
+    return sum(dims.count_calls(position, over=Axis) for position in index) > _MAX_CALLS
 
 
 def new_axes(prefix: str, shape: Shape) -> tuple[Axis, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly
-from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, Array, DType, as_dtype, compute_type, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, as_dtype, compute_type, from_python, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.guards import Guard
 from graphkiln.ir.ops import Op
 from graphkiln.ir.syntax import parse_dim
 from graphkiln.ir.verify import verify_interface
@@ -28,9 +29,12 @@ class Builder:
         self._inputs: list[Node] = []
         self._updates: dict[Node, Node] = {}
         self._names: dict[str, Node] = {}
+        self._assumed: list[Guard] = []
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
         """A string in `shape` is a length that is known only at run time: a name, or a formula such as "2 * n"."""
+        if isinstance(shape, str) or not isinstance(shape, Iterable):
+            raise GraphkilnError(f"the shape of input {name!r} must be a list, such as [{shape!r}]")
         lengths = tuple(parse_dim(dim) if isinstance(dim, str) else as_dim(dim) for dim in shape)
         tensor = self._make(Op.INPUT, name=name, dtype=as_dtype(dtype), shape=lengths)
         self._inputs.append(tensor._node)
@@ -70,7 +74,9 @@ class Builder:
         if not isinstance(outputs, Mapping):
             raise GraphkilnError('build takes a dict that names the outputs, such as {"y": y}')
         nodes = {name: self._node(tensor) for name, tensor in outputs.items()}
-        graph = Graph(self._name, tuple(self._inputs), nodes, dict(self._updates), dict(self._names))
+        graph = Graph(
+            self._name, tuple(self._inputs), nodes, dict(self._updates), dict(self._names), tuple(self._assumed)
+        )
         verify_interface(graph)
         return graph
 
@@ -84,6 +90,10 @@ class Builder:
     def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
         return Tensor(self, make(op, *map(self._node, args), origin=self._origin, **attrs))
 
+    def _assume(self, left: Dim, relation: str, right: Dim) -> None:
+        if not (guard := Guard(left, relation, right, self._origin)).proved:
+            self._assumed.append(guard)
+
     def _adopt(self, array: Array) -> Tensor:
         """A constant from an array that nobody else will write."""
         return self._make(Op.CONSTANT, value=array)
@@ -91,9 +101,11 @@ class Builder:
     def _lift(self, operands: Sequence[Operand]) -> list[Tensor]:
         """Arrays become constants. Python numbers and lengths take the dtype of the tensors beside them."""
         typed = (as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.ndarray | np.generic))
-        floats = any(isinstance(x, float) for x in operands)
-        plain = FLOAT32 if floats else BOOL if all(isinstance(x, bool) for x in operands) else INT64
-        dtype = next(typed, plain)
+        plain = [item for x in operands if not hasattr(x, "dtype") for item in np.array(x, object).flat]
+        default = (
+            FLOAT32 if any(isinstance(x, float) for x in plain) else BOOL if set(map(type, plain)) == {bool} else INT64
+        )
+        dtype = next(typed, default)
         return [x if isinstance(x, Tensor) else self._literal(x, dtype) for x in operands]
 
     def _literal(self, value: Any, dtype: DType) -> Tensor:
@@ -101,9 +113,8 @@ class Builder:
             return self._make(Op.DIM, size=value).astype(dtype)
         if isinstance(value, np.ndarray | np.generic):
             return self.constant(value)
-        if isinstance(value, float) and kind(dtype) not in "fs":
-            raise GraphkilnError(f"{value} is a float, but the tensor beside it is {dtype}; cast the tensor first")
-        return self.constant(value, dtype)
+        # A mask of -1e9 beside float16 means minus infinity, as it does in NumPy.
+        return self.constant(from_python(value, FLOAT64 if kind(dtype) in "fs" else dtype), dtype)
 
     def _compute(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
         """An arithmetic node. On a storage type it works in float32, and rounds its result back."""

@@ -181,6 +181,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Operand | None = None, scal
         return softmax(scores) @ _like(q, v)
     (mask,) = q._builder._lift([mask])
     scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + _like(q, mask)
+    scores = scores.broadcast_to([*(scores @ _like(q, v)).shape[:-1], scores.shape[-1]])
     return q._builder._make(Op.ATTENTION, scores, _like(q, v), zero_rows="masked")
 
 

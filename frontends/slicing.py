@@ -39,6 +39,8 @@ def resolve_shape(size: Dim, shape: Shape) -> Shape:
     """Fills in the one -1 that `shape` may hold."""
     if shape.count(-1) > 1:
         raise GraphkilnError("a shape can hold only one -1")
+    if -1 in shape and 0 in shape:
+        raise GraphkilnError("the -1 in a shape could be any length if another is 0")
     return tuple(size // dims.product(d for d in shape if d != -1) if dim == -1 else dim for dim in shape)
 
 

@@ -25,6 +25,7 @@ Operand: TypeAlias = "Tensor | Array | np.generic | Scalar | Poly"
 Axes: TypeAlias = int | Sequence[int] | None
 _Binary: TypeAlias = Callable[["Tensor", "Tensor"], "Tensor"]
 _Method: TypeAlias = Callable[["Tensor", Operand], "Tensor"]
+_MAX_STEP = 1 << 40  # Longer than any axis, and short enough for offsets not to overflow.
 
 
 def as_dim(value: Any) -> Dim:
@@ -182,7 +183,9 @@ class Tensor:
         for item in items:
             if isinstance(item, slice):
                 start, stop, step = (None if x is None else as_dim(x) for x in (item.start, item.stop, item.step))
-                steps.append(1 if step is None else operator.index(step))  # type: ignore[arg-type]
+                if isinstance(step, Poly):
+                    raise GraphkilnError(f"a slice's step must be fixed, not {step}")
+                steps.append(1 if step is None else max(-_MAX_STEP, min(step, _MAX_STEP)))
                 first, size = resolve_slice(next(lengths), start, stop, steps[-1])
                 starts.append(first)
                 sizes.append(size)
@@ -236,4 +239,6 @@ class Tensor:
 
 def _spread(args: Sequence[Any]) -> tuple[Any, ...]:
     """Takes both `f(2, 3)` and `f((2, 3))`."""
-    return tuple(map(as_dim, args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args))
+    return tuple(
+        map(as_dim, args[0] if len(args) == 1 and (isinstance(args[0], Sequence) or np.ndim(args[0])) else args)
+    )

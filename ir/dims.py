@@ -47,7 +47,7 @@ class Call(Interned):
     @cached_property
     def _text(self) -> str:
         if self.function in ("//", "%"):
-            left, right = (f"({arg})" if " " in str(arg) else str(arg) for arg in self.args)
+            left, right = (f"({arg})" if " " in str(arg) or "-" in str(arg) else str(arg) for arg in self.args)
             return f"{left} {self.function} {right}"
         return f"{self.function}({', '.join(map(str, self.args))})"
 
@@ -265,9 +265,16 @@ def recombine(dim: Dim) -> Dim:
         if isinstance(atom, Call) and atom.function == "%":
             (a, b), (slope, rest) = atom.args, _factor_out(dim, atom)
             joined = slope * (a - b * (a // b)) + rest
-            if _count_calls(joined) < _count_calls(dim):
+            if count_calls(joined) < count_calls(dim):
                 return recombine(joined)
     return dim
+
+
+def count_calls(dim: Dim, over: type = object) -> int:
+    """How many calls it takes to evaluate `dim` as it is printed, of those that depend on a variable of type `over`."""
+    calls = (atom for atom in set(atoms(dim)) if isinstance(atom, Call))
+    varying = (call for call in calls if any(isinstance(v, over) for v in of(call).variables))
+    return sum(1 + sum(count_calls(arg, over) for arg in call.args) for call in varying)
 
 
 def bounds(dim: Dim) -> tuple[float, float]:
@@ -326,10 +333,6 @@ def _extremum(function: str, args: Iterable[Dim], beats: Callable[[Dim, Dim], bo
 
 def _is_division(atom: Atom) -> bool:
     return isinstance(atom, Call) and atom.function in ("//", "%")
-
-
-def _count_calls(dim: Dim) -> int:
-    return sum(1 + sum(map(_count_calls, atom.args)) for atom in set(atoms(dim)) if isinstance(atom, Call))
 
 
 # Division
@@ -428,6 +431,9 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
             count, rest = _long_division(substitute(a, ends) + 1, b)
             if ends and rest == 0 and at_most(a + 1, count * b):
                 return any, (count - 1,)
+            if at_most(0, a):
+                end = _atom_bounds(atom)[1]
+                return any, (a, *([int(end)] if math.isfinite(end) else []))
     end = _atom_bounds(atom)[upper]
     return any, ((int(end),) if math.isfinite(end) else ())
 

@@ -1,5 +1,7 @@
 """Element types. They are NumPy dtypes; this module says which ones exist here and how they are classed."""
 
+import math
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any, TypeAlias
@@ -57,3 +59,16 @@ def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
     if kind(dtype) in "iu":
         return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     return (False, True) if dtype == BOOL else (-np.inf, np.inf)
+
+
+def from_python(value: object, dtype: DType) -> Array:
+    """Python numbers, or nested lists of them, in `dtype`. Floats may be rounded; nothing else may change."""
+    items = np.array(value, object)  # NumPy's own choice for large integers would be float64.
+    low, high = extremes(dtype)
+    for position, item in np.ndenumerate(items):
+        if isinstance(item, int | float | np.number | np.bool) and (kind(dtype) in "fs" or low <= item <= high):
+            with np.errstate(over="ignore"), suppress(OverflowError):
+                if (math.isinf(dtype.type(item)) == math.isinf(item)) if kind(dtype) in "fs" else item == int(item):
+                    continue
+        raise GraphkilnError(f"{item!r:.40}{f' at {list(position)}' if position else ''} does not fit {dtype}")
+    return items.astype(dtype)

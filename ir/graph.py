@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dims import Dim, Poly, Shape
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import Guard
@@ -35,6 +35,12 @@ class Node:
     @property
     def size(self) -> Dim:
         return dims.product(self.shape)
+
+    @property
+    def symbolic(self) -> list[Poly]:
+        """The dims in its shape and attributes that are not fixed."""
+        attrs = (part for value in self.attrs.values() for part in (value if isinstance(value, tuple) else (value,)))
+        return [dim for dim in (*self.shape, *attrs) if isinstance(dim, Poly)]
 
     @property
     def label(self) -> str:

@@ -21,6 +21,7 @@ def _differ(a: Dim, b: Dim) -> bool:
 
 RELATIONS = {
     "==": Relation("to equal", lambda a, b: a == b, _differ),
+    "!=": Relation("to differ from", _differ, lambda a, b: a == b),
     "<=": Relation("to be at most", dims.at_most, lambda a, b: dims.at_most(b + 1, a)),
     "->": Relation("to be 1 or to equal", lambda a, b: a in (1, b), lambda a, b: _differ(a, b) and _differ(a, 1)),
 }

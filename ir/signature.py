@@ -7,7 +7,7 @@ import numpy as np
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Shape, Sizes, Symbol
-from graphkiln.ir.dtypes import Array, DType, kind
+from graphkiln.ir.dtypes import Array, DType, from_python
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.syntax import format_shape, format_type
 
@@ -56,11 +56,11 @@ def as_input(spec: TensorSpec, value: object) -> Array:
     if hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__array__"):
         raise GraphkilnError(f"input {spec.name!r} is on a GPU, but the model is not; copy it to the host first")
     try:
-        array = np.asarray(value)
+        array = from_python(value, spec.dtype) if type(value) in (bool, int, float, list, tuple) else np.asarray(value)
+    except GraphkilnError as error:
+        raise GraphkilnError(f"input {spec.name!r}: {error}") from None
     except (TypeError, ValueError, RuntimeError) as error:
         raise GraphkilnError(f"input {spec.name!r} is not an array: {error}") from None
-    if type(value) in (bool, int, float, list, tuple):
-        array = _adopt_dtype(spec, array)
     check_dtype(spec, array.dtype.newbyteorder("="))
     return np.require(array, spec.dtype, ("C", "A"))
 
@@ -70,17 +70,6 @@ def check_dtype(spec: TensorSpec, dtype: DType) -> None:
         raise GraphkilnError(
             f"input {spec.name!r} has dtype {dtype}, but the model takes {spec.dtype}; convert it first"
         )
-
-
-def _adopt_dtype(spec: TensorSpec, array: Array) -> Array:
-    if array.dtype.kind not in "biuf":
-        raise GraphkilnError(f"input {spec.name!r} holds something other than numbers of type {spec.dtype}")
-    with np.errstate(all="ignore"):
-        converted = array.astype(spec.dtype)
-    changed = np.isfinite(converted) != np.isfinite(array) if kind(spec.dtype) in "fs" else converted != array
-    if changed.any():
-        raise GraphkilnError(f"input {spec.name!r} holds {array[changed].flat[0]}, which does not fit {spec.dtype}")
-    return converted
 
 
 def bind_symbols(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> Sizes:

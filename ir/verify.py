@@ -1,9 +1,10 @@
 """Checks that a graph is well formed."""
 
+import math
 from collections import Counter
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Poly
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
@@ -38,21 +39,16 @@ def verify_interface(graph: Graph) -> None:
             raise GraphkilnError(f"state {state.attrs['name']!r} is {_type(state)}, but its update is {_type(value)}")
 
     bound = {dims.as_atom(dim) for node in graph.inputs for dim in node.shape}
-    used = [(node.label, dim) for node in graph.nodes for dim in _dims(node)]
+    used: list[tuple[str, Dim]] = [(node.label, dim) for node in graph.nodes for dim in node.symbolic]
     used += [(guard.origin, dim) for guard in graph.guards for dim in (guard.left, guard.right)]
     for label, dim in used:
         for symbol in dims.variables(dim):
             if symbol not in bound:
                 raise GraphkilnError(f"node {label!r} uses the length {symbol}, which is no axis of any input")
     for node in graph.nodes:
-        if dims.product(dim for dim in node.shape if isinstance(dim, int) and dim) * node.dtype.itemsize > _MAX_BYTES:  # type: ignore[operator]
+        if math.prod(dim for dim in node.shape if isinstance(dim, int) and dim) * node.dtype.itemsize > _MAX_BYTES:
             raise GraphkilnError(f"node {node.label!r} is a {_type(node)}, which no machine can address")
 
 
 def _type(node: Node) -> str:
     return format_type(node.dtype, node.shape)
-
-
-def _dims(node: Node) -> list[Dim]:
-    attrs = (part for value in node.attrs.values() for part in (value if isinstance(value, tuple) else (value,)))
-    return [dim for dim in (*node.shape, *attrs) if isinstance(dim, Poly)]

@@ -1,5 +1,6 @@
 """A model's inputs, from the command line's files and lengths."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def gather_feeds(
 
 def input_path(argument: str) -> Path:
     """The file in `FILE` or `NAME=FILE`."""
-    return Path(argument if Path(argument).exists() else argument.split("=", 1)[-1])
+    return Path(argument if os.path.exists(argument) else argument.split("=", 1)[-1])  # noqa: PTH110 (Path.exists can raise)
 
 
 def choose_sizes(specs: Sequence[TensorSpec], lengths: Sequence[str], given: dict[TensorSpec, Array]) -> Sizes:

@@ -40,5 +40,11 @@ def compile_with_progress(
 
 
 def refuse_overwriting(output: Path, sources: Iterable[Path]) -> None:
-    if output.exists() and any(source.exists() and output.samefile(source) for source in sources):
+    def same(source: Path) -> bool:
+        try:
+            return output.samefile(source)
+        except OSError:
+            return False
+
+    if any(map(same, sources)):
         raise GraphkilnError(f"{output} is also read by this command; choose another --output")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import zipfile
 import zlib
@@ -24,7 +25,7 @@ _SAFETENSORS_TYPES = {
 _DAMAGE = (
     ValueError,
     EOFError,
-    RecursionError,
+    RuntimeError,
     TokenError,
     zipfile.BadZipFile,
     zlib.error,
@@ -98,7 +99,12 @@ def _read_json(data: bytes) -> Any:
             raise ValueError("it gives one name twice")
         return named
 
-    return json.loads(decode_text(data), object_pairs_hook=no_repeats)
+    def finite(text: str) -> float:
+        if math.isinf(number := float(text)):
+            raise ValueError(f"{text} is too large for a float")
+        return number
+
+    return json.loads(decode_text(data), object_pairs_hook=no_repeats, parse_float=finite)
 
 
 def _plain(array: Array) -> Array:

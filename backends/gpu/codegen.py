@@ -9,6 +9,7 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from graphkiln.backends.gpu.loading import define, signature
@@ -17,7 +18,6 @@ from graphkiln.ir.driver import ALIGNMENT, Image
 from graphkiln.ir.target import GpuTarget
 
 WARP = 32
-_PTXAS = Path(triton.__file__).parent / "backends/nvidia/bin"
 
 
 def object_code(source: Source, target: GpuTarget) -> bytes:
@@ -61,7 +61,7 @@ def _assemble(ptx: str, target: GpuTarget) -> tuple[int, int]:
     (gpu,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [str(_PTXAS / ("ptxas" if target.arch < 100 else "ptxas-blackwell")), "-v", "--fmad=false"]
+        command = [get_ptxas(target.arch).path, "-v", "--fmad=false"]
         report = subprocess.run(
             [*command, f"-arch={gpu}", "kernel.ptx"], cwd=folder, capture_output=True, text=True, check=True
         )

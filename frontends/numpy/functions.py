@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from graphkiln.frontends import ops
+from graphkiln.frontends.numpy.ufuncs import UFUNCS
 from graphkiln.frontends.tensor import Axes, Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Sizes
-from graphkiln.ir.dtypes import FLOAT64, Array, DType, compute_type, kind
+from graphkiln.ir.dtypes import FLOAT64, Array, DType, compute_type, extremes, kind
 from graphkiln.ir.errors import GraphkilnError
 
 
@@ -79,7 +80,7 @@ def _flip(m: Tensor, axis: Axes = None) -> Tensor:
 def _promoted(values: Sequence[Any]) -> list[Any]:
     arrays = [value if isinstance(value, Tensor | int | float) else np.asarray(value) for value in values]
     dtype: DType = np.result_type(*(getattr(value, "dtype", value) for value in arrays))
-    return [value.astype(dtype) if isinstance(value, Tensor) else np.asarray(value, dtype) for value in arrays]
+    return [value.astype(dtype) if isinstance(value, Tensor) else np.asarray(value).astype(dtype) for value in arrays]
 
 
 def _where(condition: Any, x: Any, y: Any) -> Tensor:
@@ -90,6 +91,9 @@ def _where(condition: Any, x: Any, y: Any) -> Tensor:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     limits = [(ops.maximum, a_min), (ops.maximum, min), (ops.minimum, a_max), (ops.minimum, max)]
     limits = [(limit, bound) for limit, bound in limits if bound is not None]
+    if isinstance(a, Tensor) and kind(a.dtype) in "iu":  # NumPy ignores a bound that the type cannot reach.
+        low, high = extremes(a.dtype)
+        limits = [(f, b) for f, b in limits if type(b) is not int or (b >= low if f is ops.maximum else b <= high)]
     a, *bounds = _promoted([a, *(bound for _, bound in limits)])
     for (limit, _), bound in zip(limits, bounds, strict=True):
         a = limit(a, bound)
@@ -100,7 +104,7 @@ def _dot(a: Any, b: Any) -> Any:
     a, b = _promoted([a, b])
     if b.ndim > 2:
         raise GraphkilnError("dot of more than two axes is not supported; use matmul")
-    return a @ b if a.ndim and b.ndim else a * b
+    return UFUNCS[np.matmul if a.ndim and b.ndim else np.multiply](*(ops._builder([a, b])._lift([a, b])))
 
 
 def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:

@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
 
-_LIBRARIES = (str(Path(__file__).parents[1]), str(Path(np.__file__).parent))
+_PLAIN = (type(None), bool, int, float, str, bytes)
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Output:
 
 
 def is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+        raise GraphkilnError(f"a {type(value).__name__} has rules of its own, which are not traced; pass a plain array")
     return isinstance(value, np.ndarray | np.generic)
 
 
@@ -46,10 +47,14 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[s
     def to_input(value: Any) -> Any:
         if not is_array(value):
             return value
-        return Tracer.argument(builder.input(f"arg{len(builder._inputs)}", value.dtype, value.shape))
+        return Tracer.argument(
+            builder.input(f"arg{len(builder._inputs)}", value.dtype, value.shape), scalar=isinstance(value, np.generic)
+        )
 
     def to_output(value: Any) -> Any:
         if not isinstance(value, Tracer) and not is_array(value):
+            if not isinstance(value, _PLAIN):  # It may hold traced arrays.
+                raise GraphkilnError(f"a {type(value).__name__} cannot be returned; use a tuple, a list or a dict")
             return value
         name = f"out{len(outputs)}"
         outputs[name] = value.tensor if isinstance(value, Tracer) else builder.constant(value)
@@ -64,6 +69,6 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[s
 
 
 def _user_lines(error: Exception) -> Iterator[str]:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(_LIBRARIES):
-            yield f"{frame.filename}:{frame.lineno}"
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("graphkiln", "numpy"):
+            yield f"{frame.f_code.co_filename}:{line}"

@@ -13,7 +13,7 @@ from graphkiln.frontends.numpy.functions import FUNCTIONS, REDUCTIONS
 from graphkiln.frontends.numpy.ufuncs import UFUNCS
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Sizes
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.errors import GraphkilnError
 
 _METHODS = (
@@ -30,12 +30,14 @@ class _Memory:
 
 
 class Tracer(NDArrayOperatorsMixin):
-    def __init__(self, tensor: Tensor, memory: _Memory) -> None:
+    def __init__(self, tensor: Tensor, memory: _Memory, scalar: bool | None = None) -> None:
+        """By default, a result with no axes stands for one of NumPy's immutable scalars."""
+        self._scalar = not tensor.shape if scalar is None else scalar
         self._tensor, self._memory, self._version = tensor, memory, memory.version
 
     @classmethod
-    def argument(cls, tensor: Tensor) -> Tracer:
-        return cls(tensor, _Memory(writable=False))
+    def argument(cls, tensor: Tensor, scalar: bool) -> Tracer:
+        return cls(tensor, _Memory(writable=False), scalar)
 
     @property
     def tensor(self) -> Tensor:
@@ -93,7 +95,9 @@ class Tracer(NDArrayOperatorsMixin):
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Tracer:
-        return Tracer(self.tensor[_unwrap(key)], self._memory)
+        part = self.tensor[_unwrap(key)]
+        scalar = not part.shape and not any(item is ... for item in (key if isinstance(key, tuple) else [key]))
+        return Tracer(part, _Memory(writable=True) if scalar else self._memory, scalar)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise GraphkilnError("assignment to a part of an array is not supported; use np.where or np.concatenate")
@@ -103,7 +107,7 @@ class Tracer(NDArrayOperatorsMixin):
             "this needs an array's value, which is not known while tracing; for a branch, use np.where"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = _needs_value
+    __bool__ = __int__ = __float__ = __index__ = __round__ = __array__ = _needs_value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         if method == "reduce" and ufunc in REDUCTIONS and out is None:
@@ -111,10 +115,15 @@ class Tracer(NDArrayOperatorsMixin):
         if method != "__call__" or ufunc not in UFUNCS or options:
             name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
             raise GraphkilnError(f"np.{name}{''.join(f' with {key}=' for key in options)} is not supported")
+        if out and isinstance(out[0], Tracer) and out[0]._scalar:  # `s += x` makes a new value.
+            out = None
         values = [x if isinstance(x, Tracer) or type(x) in (int, float) else np.asarray(x) for x in inputs]
         loop = ufunc.resolve_dtypes((*(getattr(value, "dtype", type(value)) for value in values), None))
+        if loop[-1].kind == "b" and loop[0].kind in "iu" and loop[0] != "uint64" and int in map(type, values):
+            loop = (INT64, INT64, loop[-1])  # `uint8_array < 256` is allowed.
+        builder = self._tensor._builder
         args = [
-            value.tensor.astype(dtype) if isinstance(value, Tracer) else self._tensor._builder.constant(value, dtype)
+            value.tensor.astype(dtype) if isinstance(value, Tracer) else builder.constant(value, dtype)
             for value, dtype in zip(values, loop, strict=False)
         ]
         result = UFUNCS[ufunc](*args).astype(loop[-1])
@@ -125,12 +134,17 @@ class Tracer(NDArrayOperatorsMixin):
             raise GraphkilnError(f"np.{function.__name__} is not supported")
         try:
             result = FUNCTIONS[function](*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
+        except (ValueError, OverflowError) as error:
+            raise GraphkilnError(f"np.{function.__name__}: {error}") from None
         except TypeError as error:
             detail = str(error).partition("() ")[2] or error
             raise GraphkilnError(f"np.{function.__name__} is not supported with these arguments: {detail}") from None
         if not isinstance(result, Tensor):
             return result
-        return Tracer(result, self._memory if function in _VIEWS else _Memory(writable=True))
+        if function is np.astype and not kwargs.get("copy", True) and result is self._tensor:
+            return self
+        memory = self._memory if function in _VIEWS else _Memory(writable=True)
+        return Tracer(result, memory, scalar=False if function in _ARRAY_MAKERS and not self._scalar else None)
 
 
 _VIEWS = {
@@ -145,16 +159,18 @@ _VIEWS = {
     np.broadcast_to,
 }
 
+_ARRAY_MAKERS = {*_VIEWS, np.zeros_like, np.ones_like, np.copy, np.astype, np.where}  # Even with no axes.
+
 
 def _overwrite(target: Any, value: Tensor) -> Tracer:
     """`target += x` and `out=target`."""
     if not isinstance(target, Tracer) or not target._memory.writable:
-        raise GraphkilnError("arguments and outside arrays are never written; write `a = a + b` for `a += b`")
+        raise GraphkilnError(
+            "only an array that was computed from the arguments can be written; write `a = a + b` for `a += b`"
+        )
     if not np.can_cast(value.dtype, target.dtype, "same_kind"):
         raise GraphkilnError(f"cannot write a {value.dtype} result to a {target.dtype} array")
     value = value.astype(target.dtype).broadcast_to(target.shape)
-    if not target.shape:  # NumPy has an immutable scalar here.
-        return Tracer(value, _Memory(writable=True))
     target._memory.version += 1
     target._tensor, target._version = value, target._memory.version
     return target

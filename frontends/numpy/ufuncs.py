@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import BOOL, INT32, kind
+from graphkiln.ir.dtypes import BOOL, INT32, compute_type, kind
 from graphkiln.ir.ops import Op
 
 Rule = Callable[..., Tensor]
@@ -24,6 +24,17 @@ def _logical(function: Rule) -> Rule:
 
 def _same(x: Tensor) -> Tensor:
     return x
+
+
+def _logarithm(base: int) -> Rule:
+    def rule(x: Tensor) -> Tensor:
+        """A quotient within rounding of an integer is that integer, so that exact powers have exact logarithms."""
+        wide = x.astype(compute_type(x.dtype))
+        quotient = ops.log(wide) / math.log(base)
+        whole, error = ops.rint(quotient), 1.5 * float(np.finfo(wide.dtype).eps)
+        return ops.where(abs(quotient - whole) <= abs(whole) * error, whole, quotient)
+
+    return rule
 
 
 def _log1p(x: Tensor) -> Tensor:
@@ -72,8 +83,8 @@ UFUNCS: dict[np.ufunc, Rule] = {
     np.exp2: lambda x: 2**x,
     np.expm1: _expm1,
     np.log: ops.log,
-    np.log2: lambda x: ops.log(x) / math.log(2),
-    np.log10: lambda x: ops.log(x) / math.log(10),
+    np.log2: _logarithm(2),
+    np.log10: _logarithm(10),
     np.log1p: _log1p,
     np.logaddexp: _logaddexp,
     np.sin: ops.sin,

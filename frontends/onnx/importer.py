@@ -25,6 +25,11 @@ _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
 def import_model(model: ModelProto, folder: Path | None = None, outputs: Sequence[str] | None = None) -> Graph:
     """`folder` holds any external data. Only the nodes that `outputs` need are converted."""
     wanted = [output.name for output in model.graph.output] if outputs is None else outputs
+    texts = (*wanted, model.graph.name, *(i.name for i in model.graph.input), *(n.name for n in model.graph.node))
+    lengths = (dim.dim_param for info in model.graph.input for dim in info.type.tensor_type.shape.dim)
+    for text in (*texts, *lengths, *(name for node in model.graph.node for name in (*node.output, node.op_type))):
+        if not isinstance(text, str):
+            raise GraphkilnError(f"the name {text!r:.60} is not UTF-8, so the model is damaged")
     nodes = _needed_nodes(model, wanted)
     _refuse_unsupported(nodes)
     importer = _Importer(model, folder)

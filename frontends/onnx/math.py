@@ -11,6 +11,7 @@ from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import FLOAT64, compute_type, kind
+from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
@@ -109,6 +110,8 @@ def _is_inf(call: Call) -> Tensor:
 
 
 def _gemm(call: Call) -> Tensor:
+    if (call[0].ndim, call[1].ndim) != (2, 2):
+        raise GraphkilnError(f"it takes matrices, not {call[0]} and {call[1]}")
     a, b = (call[i].transpose() if call.attr(name, 0) else call[i] for i, name in enumerate(("transA", "transB")))
     alpha, beta, c = call.attr("alpha", 1.0), call.attr("beta", 1.0), call.optional(2)
     y = a @ b if alpha == 1 else (a @ b) * alpha

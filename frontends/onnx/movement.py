@@ -57,19 +57,24 @@ def _reshape(call: Call) -> Tensor:
 
 def _flatten(call: Call) -> Tensor:
     x, axis = call[0], call.attr("axis", 1)
+    axis = axis if axis == x.ndim else resolve_axis(axis, x.ndim)
     return x.reshape(dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
 
 
 def _squeeze(call: Call) -> Tensor:
     x = call[0]
-    ones = [axis for axis, dim in enumerate(x.shape) if dim == 1]
-    axes = [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ()) or ones]
+    if not (axes := [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ())]):
+        axes = [axis for axis, dim in enumerate(x.shape) if dim == 1]
+        for dim in (dim for dim in x.shape if dim != 1):
+            call.builder._assume(dim, "!=", 1)  # A rank cannot change at run time.
     return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
 
 
 def _unsqueeze(call: Call) -> Tensor:
     shape, axes = list(call[0].shape), call.ints(1, "axes")
-    for axis in sorted(resolve_axis(axis, len(shape) + len(axes)) for axis in axes):
+    if len(added := {resolve_axis(axis, len(shape) + len(axes)) for axis in axes}) < len(axes):
+        raise GraphkilnError(f"the axes {axes} repeat")
+    for axis in sorted(added):
         shape.insert(axis, 1)
     return call[0].reshape(shape)
 

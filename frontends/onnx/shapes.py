@@ -3,6 +3,7 @@
 A known value is an ordinary array, or an array of objects that are Dims.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -28,8 +29,10 @@ def _decide(relation: str, a: Dim, b: Dim) -> bool | None:
     return True if claim.proved else False if claim.refuted else None
 
 
-def _if_not_negative(function: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
-    return lambda a, b: function(a, b) if dims.at_most(0, a) and dims.at_most(0, b) else None
+def _trunc_div(a: Dim, b: Dim) -> Dim | None:
+    if not dims.at_most(0, b):
+        return None
+    return dims.FUNCTIONS["//"](dims.maximum(a, 0), b) - dims.FUNCTIONS["//"](dims.maximum(-a, 0), b)
 
 
 # Each gives None where the result is not a Dim, or cannot be decided.
@@ -40,8 +43,8 @@ _ON_DIMS: dict[Op, Callable[..., Any]] = {
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
     Op.FLOOR_DIV: dims.FUNCTIONS["//"],
-    Op.TRUNC_DIV: _if_not_negative(dims.FUNCTIONS["//"]),
-    Op.REM: _if_not_negative(dims.FUNCTIONS["%"]),
+    Op.TRUNC_DIV: _trunc_div,
+    Op.REM: lambda a, b: None if (quotient := _trunc_div(a, b)) is None else a - quotient * b,
     Op.MIN: dims.minimum,
     Op.MAX: dims.maximum,
     Op.EQ: lambda a, b: _decide("==", a, b),
@@ -78,7 +81,7 @@ class KnownValues:
         if node.op is Op.DIM:
             return np.array(node.attrs["size"], object)
         args = [value for arg in node.args if (value := self._values[arg]) is not None]
-        if len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE):
+        if len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE) or node.symbolic:
             return None
         if all(arg.dtype != object for arg in args):
             return evaluate(node, args, Sizes({}))
@@ -93,12 +96,12 @@ def _on_dims(node: Node, args: list[Array]) -> Any:
         return None if any(index.dtype == object for index in args[1:]) else rearrange(node, args, Sizes({}))
     args = [arg.astype(object) for arg in args]
     if node.op in MOVEMENT:
-        return None if any(map(dims.variables, node.attrs.get("starts", ()))) else rearrange(node, args, Sizes({}))
+        return rearrange(node, args, Sizes({}))
     if node.op is Op.CAST:
         return args[0] if node.dtype in (INT32, INT64) else None
-    if node.op is Op.REDUCE and node.attrs["combine"] in (Op.ADD, Op.MUL):
-        fold = np.sum if node.attrs["combine"] is Op.ADD else np.prod
-        return fold(args[0], node.attrs["axes"], keepdims=True)
+    if node.op is Op.REDUCE and args[0].size:
+        fold = np.frompyfunc(_ON_DIMS[node.attrs["combine"]], 2, 1)
+        return functools.reduce(lambda x, axis: fold.reduce(x, axis, keepdims=True), node.attrs["axes"], args[0])
     return np.frompyfunc(_ON_DIMS[node.op], len(args), 1)(*args) if node.op in _ON_DIMS else None
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.ir.parser import from_text
 from graphkiln.ir.printer import to_text
 from tests.support import assert_close, dense_model, f32, graph_of, random
 
@@ -68,8 +69,8 @@ def test_any_array_layout_works_and_is_not_written(model, form):
         ({"a": A[0], "b": B}, "input 'a' .* rank must be 2, not 1"),
         ({"a": A[:, :3], "b": B}, r"input 'a' has shape \[3, 3\].* axis 1 must be 4"),
         ({"a": A, "b": B[:2]}, "input 'b' .* axis 0 must be 3, as input 'a' has rows = 3"),
-        ({"a": [[1], [2, 3]], "b": B}, "input 'a' is not an array"),
-        ({"a": [["1"] * 4] * 3, "b": B}, "input 'a' holds something other than numbers"),
+        ({"a": [[1], [2, 3]], "b": B}, r"input 'a': \[1\] at \[0\] does not fit float32"),
+        ({"a": [["1"] * 4] * 3, "b": B}, r"input 'a': '1' at \[0, 0\] does not fit"),
         ({"a": [[1e300] * 4] * 3, "b": B}, "does not fit float32"),
         ({"a": None, "b": B}, "input 'a' has dtype object"),
         ([A, B], "feeds must be a dict"),
@@ -80,6 +81,12 @@ def test_a_bad_input_is_named_and_the_model_carries_on(model, feeds, message):
     with pytest.raises(gk.GraphkilnError, match=message):
         model.run(feeds)
     assert_close(model(A, B)[0], A - B)
+
+
+def test_large_integers_in_a_list_are_exact():
+    values = [2**64 - 1, 2**63 + 1, 1]
+    graph = from_text(to_text(graph_of(lambda x: (x, x ^ np.uint64(values)), x=("uint64", [3]))))
+    assert [y.tolist() for y in gk.compile(graph)(values)] == [values, [0, 0, 0]]
 
 
 def test_arguments_are_given_once_each(model):
@@ -151,6 +158,7 @@ class TestSources:
         builder = gk.Builder()
         graph = builder.build({"y": builder.name("half way", builder.input("x", "int8", []) + 1) * 2})
         assert gk.compile(graph, outputs=["y", "half way", "x"])(4) == (10, 5, 4)
+        assert (gk.compile(graph, outputs=iter(["half way"]))(4), gk.compile(graph)(4)) == (5, 10)
         with pytest.raises(gk.GraphkilnError, match="no value named 'halfway'; did you mean 'half way'"):
             gk.compile(graph, outputs=["halfway"])
 

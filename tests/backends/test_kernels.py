@@ -65,6 +65,11 @@ def test_attention(device, depth, channels):
     check(graph_of(ops.attention, **shapes), *cases, device=device, **SUMS)
 
 
+def test_a_deep_product_does_not_drift():
+    a = np.full((2, 1 << 16), 0.1, "f")
+    run(lambda a, b: (a @ b, a @ np.ones((1 << 16, 2), "f")), a, np.ones((1 << 16, 2), "f"), rtol=5e-5)
+
+
 def test_attention_in_float64_with_grouped_keys():
     def grouped(q, kv):
         kv = kv[:, None].broadcast_to([2, 3, 40, 8]).reshape(6, 40, 8)

@@ -9,7 +9,7 @@ from graphkiln.compiler.fuse import fuse
 from graphkiln.compiler.pipeline import optimize
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import Place, arena_layout, peak_live_bytes
-from tests.support import check, graph_of, plan_of, random
+from tests.support import check, graph_of, plan_of, random, sources_of
 
 W, BIAS = random(24, 24) / 5, random(24)
 
@@ -102,6 +102,18 @@ def test_a_chain_of_30000_nodes_compiles():
     model = gk.compile(graph_of(chain, x=["n"]))
     assert (model.stats.n_nodes, model.stats.n_kernels <= 4) == (30_000, True)
     np.testing.assert_array_equal(model(random(50)), chain(random(50)))
+
+
+@pytest.mark.parametrize("between", [lambda x: x, lambda x: x + 1])
+def test_a_long_chain_of_shuffles_stays_small(between):
+    def shuffles(x):
+        for _ in range(40):
+            x = between(x.reshape(3, 5, 7).transpose().reshape(-1))
+        return x.reshape(15, 7) @ random(7, 4)
+
+    graph = graph_of(shuffles, x=[105])
+    assert max(len(source.text) for source in sources_of(graph)[1]) < 2000
+    check(graph, {"x": random(105)}, rtol=1e-4, atol=1e-4)
 
 
 class TestMemory:

@@ -7,7 +7,7 @@ import torch
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.ir.interpreter import interpret
-from tests.support import assert_close, check, f32, graph_of, random, run
+from tests.support import assert_close, check, every_backend, f32, graph_of, random, run
 
 
 def test_every_slice_of_a_symbolic_length_is_numpys():
@@ -58,6 +58,32 @@ def test_a_long_concat():
     assert_close(run(lambda *parts: ops.concat(parts, 1), *parts), np.concatenate(parts, 1))
 
 
+def test_lists_keep_their_kind():
+    def function(x):
+        return ops.where(x[0] > 0, [1.5, 2.5], [0.5, 0.5]), ops.attention(x, x, x, mask=[True, False])
+
+    chosen, attended = run(function, f32([1, -1], [3, 4]))
+    assert (chosen.tolist(), attended.tolist()) == ([1.5, 0.5], [[1, -1], [1, -1]])
+
+
+def test_attention_broadcasts_its_values():
+    assert run(lambda q, v: ops.attention(q, q, v, q[0, :3]), random(3, 4), random(2, 3, 5)).shape == (2, 3, 5)
+
+
+@every_backend
+def test_a_step_longer_than_any_axis(device):
+    graph = graph_of(lambda x: (x[:: 2**63 - 1], x[:: -(2**63)]), x=["n", 2])
+    assert [y.tolist() for y in check(graph, {"x": f32([1, 2], [3, 4])}, device=device)] == [[[1, 2]], [[3, 4]]]
+
+
+@every_backend
+def test_reversed_slices_of_flattened_views(device):
+    def function(x):
+        return [y.reshape(-1)[start::-1].cumsum(0) for y in (x[0].broadcast_to([4, 4]), x[:, :3]) for start in (6, 8)]
+
+    assert run(function, np.arange(16).reshape(4, 4), device=device)[1].tolist() == [0, 3, 5, 6, 6, 9, 11, 12, 12]
+
+
 def test_a_constant_is_copied():
     weight = f32(1, 2)
     graph = graph_of(lambda x: x * weight, x=[2])
@@ -83,8 +109,13 @@ def test_a_shape_may_be_a_formula():
         (lambda x, i: x[2], "slice .* needs 3 to be at most 2"),
         (lambda x, i: x[0, 0, 0], "too many indices"),
         (lambda x, i: x[i], "use `take`"),
-        (lambda x, i: i * 0.5, "0.5 is a float"),
-        (lambda x, i: i.astype("uint8") + 300, "cannot make a constant of 300"),
+        (lambda x, i: i * 0.5, "0.5 does not fit int64"),
+        (lambda x, i: i.astype("uint8") + 300, "300 does not fit uint8"),
+        (lambda x, i: i * [1, 2.5, 3], r"2.5 at \[1\] does not fit int64"),
+        (lambda x, i: x + None, "None does not fit"),
+        (lambda x, i: (x > 0) == 2, "2 does not fit bool"),
+        (lambda x, i: x[:0].reshape(0, -1), "could be any length"),
+        (lambda x, i: x._builder.input("z", "float32", "rows"), "must be a list"),
         (lambda x, i: ops.exp(i), "not defined for int64"),
         (lambda x, i: ops.take(x, x), "integer indices"),
         (lambda x, i: x.astype("complex64"), "complex64 is not supported"),

@@ -1,6 +1,7 @@
 """`gk.jit` against NumPy running the same function."""
 
 from collections import namedtuple
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -107,6 +108,43 @@ def test_a_local_array_can_be_changed_in_place():
     same_as_numpy(accumulate, X)
 
 
+def test_scalars_and_arrays_without_axes_differ_as_in_numpy():
+    def function(x):
+        first, count, cell = x[0, 0, 0], (x > 0).sum(), np.zeros_like(x[0, 0, 0, ...])
+        first += x
+        count /= 2
+        np.add(count, 1, out=cell)
+        same = (total := x + 1).astype(x.dtype, copy=False)
+        same += 1
+        return first, count, cell + 0, total
+
+    same_as_numpy(function, X)
+
+
+def test_python_integers_beyond_a_type():
+    same_as_numpy(lambda x: (x < 256, x == -1, x.clip(-1, 300), (x > 9).dot(x > 9)), np.uint8([0, 255]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exact_powers_have_exact_logarithms(dtype):
+    exponents = np.arange(-30, 31, dtype=dtype)
+    for log, base in [(np.log2, 2.0), (np.log10, 10.0)]:
+        assert (gk.jit(log)((base ** exponents.astype(float)).astype(dtype)) == exponents).all()
+
+
+@dataclass(frozen=True)
+class Scale:
+    by: float
+
+
+def test_equal_arguments_of_other_types_are_traced_apart():
+    scaled = gk.jit(lambda x, scale: x * scale.by)
+    assert [scaled(np.uint8([200]), Scale(by)) for by in (2, 2.0)] == [144, 400]
+    for x, scale in [(np.ma.array([1.0]), Scale(1)), (X, Scale(X))]:
+        with pytest.raises(gk.GraphkilnError, match=r"plain array|hashable"):
+            scaled(x, scale)
+
+
 def branches(x):
     return x if x.sum() > 0 else -x
 
@@ -126,8 +164,11 @@ def reads_stale_view(x):
     ("function", "message"),
     [
         (branches, f"test_jit.py:{branches.__code__.co_firstlineno + 1}: .*use np.where"),
-        (writes_argument, "arguments and outside arrays are never written"),
+        (writes_argument, "only an array that was computed from the arguments can be written"),
         (reads_stale_view, "shares memory with one that was changed in place"),
+        (lambda x: x @ x, r"test_jit.py:\d+: matmul of"),
+        (lambda x: x.reshape(7, 9), "np.reshape: cannot reshape"),
+        (lambda x: (x, Scale(x)), "a Scale cannot be returned"),
         (np.linalg.inv, "np.inv is not supported"),
         (np.arctan, "np.arctan is not supported"),
         (lambda x: x.sum(where=True), "np.sum is not supported with these arguments.*where"),

@@ -41,6 +41,28 @@ def test_the_expand_idiom_of_torch_exports():
     assert check(graph, {"x": random(2, 3, 6)})[0].shape == (2, 3, 4)
 
 
+@pytest.mark.parametrize(
+    ("node", "lengths"),
+    [
+        (make_node("Div", ["less", "two"], ["end"]), [0, 0, 2]),
+        (make_node("Mod", ["less", "two"], ["end"], fmod=1), [0, 0, 1]),
+        (make_node("ReduceMin", ["shape"], ["end"]), [0, 1, 2]),
+    ],
+)
+def test_arithmetic_on_lengths(node, lengths):
+    nodes = [make_node("Shape", ["x"], ["shape"]), make_node("Shape", ["x"], ["n"], start=1, end=2)]
+    nodes += [make_node("Sub", ["n", "one"], ["less"]), node, make_node("Slice", ["x", "zero", "end", "one"], ["y"])]
+    model = gk.compile(onnx_model(nodes, X, ["y"], {"zero": [0], "one": [1], "two": [2]}))
+    assert [model(random(2, seq, 6)).shape[1] for seq in (0, 1, 6)] == lengths
+
+
+def test_squeeze_without_axes_refuses_a_length_of_one():
+    model = gk.compile(onnx_model([make_node("Squeeze", ["x"], ["y"])], {"x": ("float32", ["b", 1, 3])}, ["y"]))
+    assert model(random(2, 1, 3)).shape == (2, 3)
+    with pytest.raises(gk.GraphkilnError, match="needs b to differ from 1"):
+        model(random(1, 1, 3))
+
+
 def test_one_error_lists_every_unsupported_op():
     nodes = [
         make_node("Conv", ["x"], ["a"]),
@@ -82,7 +104,7 @@ def test_names_never_reach_generated_source():
         ([make_node("Cast", ["x"], ["y"], to=TensorProto.STRING)], "type STRING is not supported"),
         (
             [make_node("ArgMax", ["x"], ["s"]), make_node("Reshape", ["x", "s"], ["y"])],
-            "'s' sets a shape, but is computed",
+            "'s' sets a shape.* depends on data",
         ),
         ([make_node("Neg", ["x"], ["yy"])], "no value named 'y'; did you mean 'yy'"),
     ],

@@ -14,8 +14,7 @@ from graphkiln.ir.plan import ALIGNMENT
 
 
 def offset(pointer: str, by: Dim) -> str:
-    text = str(by)
-    return pointer if by == 0 else f"{pointer} - {text[1:]}" if text.startswith("-") else f"{pointer} + {text}"
+    return pointer if by == 0 else f"{pointer} + {by}"
 
 
 class Function(Writer):

@@ -59,10 +59,6 @@ def _dot(
     lanes = columns.step
     places = {(row, column): c[0] + c[1] * row + column for row in range(rows) for column in columns}
     sums = {place: Variable(zeros(c[0], lanes)) for place in places}
-    if add is not None:
-        with depth.b.if_then(add.scalar):
-            for place, pointer in places.items():
-                sums[place].set(load(pointer, lanes))
     starts = [a[0] + a[1] * row for row in range(rows)]
     lines = -(-columns.stop * c[0].dtype.itemsize // _CACHE_LINE)
     streams = [] if ahead is None else [(ahead[0] + ahead[1] * line / lines, ahead[1]) for line in range(lines)]
@@ -76,6 +72,10 @@ def _dot(
             for column in columns:
                 total = sums[row, column]
                 total.set(_multiply_add(left, right[column], total.get()))
+    if add is not None:  # Last, so that a deep product is a sum of short sums, which drifts far less.
+        with depth.b.if_then(add.scalar):
+            for place, pointer in places.items():
+                sums[place].set(sums[place].get() + load(pointer, lanes))
     for place, pointer in places.items():
         store(pointer, sums[place].get())
 

@@ -8,6 +8,7 @@ from graphkiln.backends.gpu.schedules import MIN_DOT, fitted
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, Lowered
 from graphkiln.ir.dims import Axis
+from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention
 
 _MAX_CHANNELS = 64  # In one program. Wider values take several, which each compute the scores.
@@ -25,8 +26,10 @@ def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> 
 
     def load_queries(start: str) -> None:
         if kernel.q:
-            along(depth, start, block.depth, "[None, :]")
-            line(f"queries = {values.load(kernel.q, [query, depth])}")
+            across = Axis("d", depth.extent)  # Triton wants a variable that outlives a loop to keep its shape.
+            along(across, start, block.depth, "[None, :]")
+            offset = dims.substitute(kernel.q.offset, {depth: dims.of(across)})
+            line(f"queries = {values.load(Load(kernel.q.dtype, kernel.q.param, offset, None, None), [query, across])}")
 
     def multiply(start: str) -> None:
         if kernel.k:

@@ -41,7 +41,8 @@ class Function(Writer):
         for position, axis in enumerate(axes):
             stride = dims.product(inner.extent for inner in axes[position + 1 :])
             digit = self.index(number) + (f" // {enclosed(self.index(stride))}" if stride != 1 else "")
-            self.line(f"{axis} = {digit}" + (f" % {enclosed(self.index(axis.extent))}" if position else ""))
+            digit += f" % {enclosed(self.index(axis.extent))}" if position else ""
+            self.line(f"{axis} = {0 if axis.extent == 1 else digit}")
 
     def index(self, dim: Dim) -> str:
         return str(dim) if isinstance(dim, int) else dim.format(self._atom)

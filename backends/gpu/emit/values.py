@@ -61,7 +61,7 @@ def _plain(value: Scalar, dtype: DType) -> bool:
     """Whether Triton keeps a number as it is. It would drop the sign of -0.0, and take a denormal for a float64."""
     if kind(dtype) != "f":
         return dtype != BOOL
-    return math.copysign(1, value) > 0 if value == 0 else np.finfo(dtype).tiny <= abs(value) < np.finfo(dtype).max
+    return math.copysign(1, value) > 0 if value == 0 else np.finfo(dtype).tiny <= abs(value) <= np.finfo(dtype).max
 
 
 def applied(op: Op, dtype: DType, *args: str) -> str:
