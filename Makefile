@@ -3,14 +3,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := api backends compiler frontends ir runtime tools
+OLD_TRITON := .venv/triton-3.6
 
-.PHONY: demo test lint bench format clean
+.PHONY: demo test test-old-triton lint bench format clean
 
 demo: .venv/has-core .venv/linked
 	$(BIN)/graphkiln demo
 
-test: lint
-	$(BIN)/pytest -n auto $(ARGS)
+test: lint $(OLD_TRITON)
+	$(BIN)/pytest -n auto
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto tests/gpu/test_ptx.py tests/gpu/test_executor.py -m 'not models'
+
+# Every test of the GPU path on the oldest Triton that we support. `test` has time only for a part.
+test-old-triton: .venv/has-test .venv/linked $(OLD_TRITON)
+	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto -k 'cuda or gpu'
 
 lint: .venv/has-test .venv/linked
 	$(BIN)/ruff check .
@@ -36,6 +42,9 @@ $(BIN)/pip:
 .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.$(if $(filter-out core,$*),[$*])'
 	touch $@ .venv/linked
+
+$(OLD_TRITON): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
 
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
 .venv/linked: $(shell find $(SOURCE) -type d -not -name __pycache__) | $(BIN)/pip

@@ -1,6 +1,5 @@
 """Builds small graphs, and holds compiled kernels to the interpreter."""
 
-import os
 import re
 import subprocess
 import sys
@@ -108,7 +107,7 @@ def check(graph, *cases, device=HOST, **tolerance):
     runners = [model.runner()]
     if device.gpu is None:
         runners += [guarded_runner(model, at_end) for at_end in (True, False)]
-    elif device.gpu.simulated and not os.environ.get("NO_PTX"):  # The interpreter accepts source that does not compile.
+    elif device.gpu.simulated:  # The interpreter accepts source that does not compile.
         for arch in ("sm_80", "sm_90"):
             gpu_listings(graph, arch, device.gpu.precision)
     state = {}

@@ -1,5 +1,7 @@
 """Published models, against onnxruntime."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,7 +14,7 @@ from graphkiln.compiling import compile_for
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
 from tests.guard_pages import guarded_runner
-from tests.support import every_cpu
+from tests.support import every_cpu, every_gpu
 
 pytestmark = pytest.mark.models
 
@@ -34,6 +36,16 @@ def test_minilm_on_every_tile_shape_and_guard_pages(device):
     model, feeds = compile_for(device, model_path("minilm")), Workload("minilm", 3, 19).feeds(padded=True)
     (expected,) = onnxruntime.InferenceSession(model_path("minilm")).run(None, feeds)
     assert relative_error(guarded_runner(model, at_end=True).run(feeds)["last_hidden_state"], expected) <= 1e-4
+
+
+@every_gpu
+def test_minilm_runs_wholly_on_the_gpu(device):
+    model = compile_for(replace(device, cpu_fallback=False), model_path("minilm"))
+    peer = onnxruntime.InferenceSession(model_path("minilm"))
+    for size in [(1, 16)] if device.gpu.simulated else [(1, 16), (3, 37), (16, 64), (2, 301)]:
+        feeds = Workload("minilm", *size).feeds(padded=True)
+        assert relative_error(model(**feeds), peer.run(None, feeds)[0]) <= 1e-4
+    assert not model._executable.plan.launches(on_gpu=False)
 
 
 def test_minilm_has_a_tight_plan():

@@ -11,34 +11,51 @@ from onnx import helper
 
 import graphkiln as gk
 from graphkiln import ops
-from tests.support import check, every_target, f32, graph_of, onnx_model, random, run
+from graphkiln.compiling import compile_for
+from tests.support import check, every_backend, every_gpu, every_target, f32, graph_of, onnx_model, random, run
 
 
-def test_a_later_run_keeps_earlier_outputs():
-    model = gk.compile(graph_of(lambda x: 2 * x, x=[1]))
+@every_backend
+def test_a_later_run_keeps_earlier_outputs(device):
+    model = compile_for(device, graph_of(lambda x: 2 * x, x=[1]))
     assert [y.item() for y in [model(f32([value])) for value in (1, 2, 3)]] == [2, 4, 6]
 
 
-def test_an_output_that_is_a_view_has_its_own_memory():
-    square, total = run(lambda x: ((t := x + 1).reshape(2, 2), (2 * t).sum()), np.arange(4))
+@every_backend
+def test_an_output_that_is_a_view_has_its_own_memory(device):
+    square, total = run(lambda x: ((t := x + 1).reshape(2, 2), (2 * t).sum()), np.arange(4), device=device)
     assert (square.tolist(), total) == ([[1, 2], [3, 4]], 20)
 
 
-def test_fusion_keeps_a_value_that_is_also_an_output():
-    total, normal = run(lambda a, b: (s := a + b, ops.layer_norm(s, eps=0)), f32(1, 2), f32(1, 4))
+@every_backend
+def test_fusion_keeps_a_value_that_is_also_an_output(device):
+    total, normal = run(lambda a, b: (s := a + b, ops.layer_norm(s, eps=0)), f32(1, 2), f32(1, 4), device=device)
     assert (total.tolist(), normal.tolist()) == ([2, 6], [-1, 1])
 
 
-def test_a_flipped_read_is_not_done_in_place():
-    assert run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), f32(1, 2, 3, 4)).tolist() == [10, 20, 30, 40]
-    assert (run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), np.arange(999)) == 1996 * np.arange(1, 1000)).all()
+@every_backend
+def test_a_flipped_read_is_not_done_in_place(device):
+    assert run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), f32(1, 2, 3, 4), device=device).tolist() == [
+        10,
+        20,
+        30,
+        40,
+    ]
+    assert (
+        run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), np.arange(999), device=device) == 1996 * np.arange(1, 1000)
+    ).all()
 
 
-def test_state_that_shifts_is_a_true_shift():
+@every_backend
+def test_state_that_shifts_is_a_true_shift(device):
     builder = gk.Builder()
     window = builder.state("window", f32(1, 2, 3))
     builder.update(window, shifted := ops.concat([window[1:], builder.input("new", "float32", [1])]))
-    assert check(builder.build({"y": shifted}), {"new": f32([4])}, {"new": f32([5])})[0].tolist() == [3, 4, 5]
+    assert check(builder.build({"y": shifted}), {"new": f32([4])}, {"new": f32([5])}, device=device)[0].tolist() == [
+        3,
+        4,
+        5,
+    ]
 
 
 @every_target
@@ -48,28 +65,38 @@ def test_the_tail_of_every_width_stays_in_bounds(device, dtype):
     check(graph, *({"x": random(3, width, dtype=dtype)} for width in range(1, 68)), device=device)
 
 
-def test_softmax_over_another_axis_is_not_attention():
-    y = run(lambda s, v: ops.softmax(s, 0) @ v, np.zeros((2, 1, 1, 3), "f"), np.ones((2, 1, 3, 2), "f"))
+@every_backend
+def test_softmax_over_another_axis_is_not_attention(device):
+    y = run(lambda s, v: ops.softmax(s, 0) @ v, np.zeros((2, 1, 1, 3), "f"), np.ones((2, 1, 3, 2), "f"), device=device)
     assert (y == 1.5).all()
 
 
-def test_a_row_kernel_respects_a_broadcast():
-    y = run(lambda x, g: x / ops.sqrt((x * x).mean(-1, keepdims=True)) * g, f32([1, -1], [2, 2]), f32([1], [10]))
+@every_backend
+def test_a_row_kernel_respects_a_broadcast(device):
+    y = run(
+        lambda x, g: x / ops.sqrt((x * x).mean(-1, keepdims=True)) * g,
+        f32([1, -1], [2, 2]),
+        f32([1], [10]),
+        device=device,
+    )
     assert y.tolist() == [[1, -1], [10, 10]]
 
 
-def test_a_lossy_chain_of_casts_is_kept():
-    assert run(lambda x: x.astype("int32").astype(bool), f32(0.5, 1.5)).tolist() == [False, True]
+@every_backend
+def test_a_lossy_chain_of_casts_is_kept(device):
+    assert run(lambda x: x.astype("int32").astype(bool), f32(0.5, 1.5), device=device).tolist() == [False, True]
 
 
-def test_algebra_is_exact():
-    assert_array_equal(run(lambda x: x * 0, f32(inf, 2)), [nan, 0])
-    assert_array_equal(run(lambda x: x - x, f32(inf, 2)), [nan, 0])
-    assert not np.signbit(run(lambda x: x + 0, f32([-0.0])))
+@every_backend
+def test_algebra_is_exact(device):
+    assert_array_equal(run(lambda x: x * 0, f32(inf, 2), device=device), [nan, 0])
+    assert_array_equal(run(lambda x: x - x, f32(inf, 2), device=device), [nan, 0])
+    assert not np.signbit(run(lambda x: x + 0, f32([-0.0]), device=device))
 
 
-def test_argmax_is_in_logical_order():
-    assert gk.jit(lambda x: (x.T + 1).argmax())(np.array([[0, 9, 1], [2, 3, 4]])) == 2
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+def test_argmax_is_in_logical_order(device):
+    assert gk.jit(lambda x: (x.T + 1).argmax(), device=device)(np.array([[0, 9, 1], [2, 3, 4]])) == 2
 
 
 @every_target
@@ -80,9 +107,12 @@ def test_nan_survives_at_every_position(device):
     assert np.isnan(rectified.diagonal()).all()
 
 
-def test_a_fully_masked_row():
+@every_backend
+def test_a_fully_masked_row(device):
     q, v, mask = random(2, 4), random(3, 4), f32([0, 0, 0], [-inf] * 3)
-    zeros, nans = run(lambda q, v, m: (ops.attention(q, v, v, m), ops.softmax(q @ v.transpose() + m) @ v), q, v, mask)
+    zeros, nans = run(
+        lambda q, v, m: (ops.attention(q, v, v, m), ops.softmax(q @ v.transpose() + m) @ v), q, v, mask, device=device
+    )
     assert (zeros[1] == 0).all()
     assert np.isnan(nans[1]).all()
     assert np.isfinite([zeros[0], nans[0]]).all()
@@ -95,23 +125,27 @@ def test_online_softmax_may_start_on_a_masked_block(device):
     assert np.isfinite(y).all()
 
 
-def test_nan_beyond_the_valid_length_is_not_read():
+@every_backend
+def test_nan_beyond_the_valid_length_is_not_read(device):
     graph = graph_of(lambda s, v: ops.softmax(s) @ v[: s.shape[1]], s=[2, "n"], v=[2, 2])
-    assert (check(graph, {"s": np.zeros((2, 1), "f"), "v": f32([5, 5], [nan, nan])})[0] == 5).all()
+    assert (check(graph, {"s": np.zeros((2, 1), "f"), "v": f32([5, 5], [nan, nan])}, device=device)[0] == 5).all()
 
 
-def test_a_recomputed_product_has_the_same_bits():
-    assert run(lambda x: ops.softmax(x * 1.7e10), f32(1.1, 3.3)).tolist() == [0, 1]
+@every_backend
+def test_a_recomputed_product_has_the_same_bits(device):
+    assert run(lambda x: ops.softmax(x * 1.7e10), f32(1.1, 3.3), device=device).tolist() == [0, 1]
 
 
-def test_variance_does_not_cancel():
-    assert_allclose(run(ops.layer_norm, f32(30000, 30001, 30002)), [-1.2247, 0, 1.2247], atol=1e-4)
+@every_backend
+def test_variance_does_not_cancel(device):
+    assert_allclose(run(ops.layer_norm, f32(30000, 30001, 30002), device=device), [-1.2247, 0, 1.2247], atol=1e-4)
 
 
-def test_approximations_keep_their_range():
-    assert run(lambda x: ops.gelu(x, approximate=True), f32(-20, 12)).tolist() == [0, 12]
-    assert run(ops.gelu, f32(-20, 12)).tolist() == [0, 12]
-    assert_allclose(run(ops.sin, f32([14000])), np.sin(14000), rtol=2e-7)
+@every_backend
+def test_approximations_keep_their_range(device):
+    assert run(lambda x: ops.gelu(x, approximate=True), f32(-20, 12), device=device).tolist() == [0, 12]
+    assert run(ops.gelu, f32(-20, 12), device=device).tolist() == [0, 12]
+    assert_allclose(run(ops.sin, f32([14000]), device=device), np.sin(14000), rtol=2e-7)
 
 
 @pytest.mark.parametrize("shape", [[2**25], ["n"], ["n", 2]], ids=str)
@@ -120,14 +154,24 @@ def test_a_long_sum_does_not_stall(shape):
     assert (model(np.ones((2**25, *shape[1:]), "f")) == 33554432).all()
 
 
-def test_floor_and_truncating_division_differ():
+@every_backend
+def test_floor_and_truncating_division_differ(device):
     feeds = {"a": np.array([-9]), "b": np.array([2])}
-    assert gk.jit(lambda a, b: a // b)(**feeds) == -5
-    assert gk.compile(onnx_model([helper.make_node("Div", ["a", "b"], ["y"])], feeds, ["y"]))(**feeds) == -4
+    assert run(lambda a, b: a // b, *feeds.values(), device=device) == -5
+    assert compile_for(device, onnx_model([helper.make_node("Div", ["a", "b"], ["y"])], feeds, ["y"]))(**feeds) == -4
 
 
-def test_integer_division_never_traps():
-    assert run(lambda a, b: a // b, np.int32([-(2**31), 5]), np.int32([-1, 0])).tolist() == [-(2**31), 0]
+@every_backend
+def test_integer_division_never_traps(device):
+    assert run(lambda a, b: a // b, np.int32([-(2**31), 5]), np.int32([-1, 0]), device=device).tolist() == [-(2**31), 0]
+
+
+@every_gpu
+def test_a_long_sum_does_not_stall_on_a_gpu(device):
+    """Beside 2**24, float32 cannot count further. The terms are few, because the simulator is slow."""
+    x = np.ones((1 << 15, 64), "f")
+    x[0] = 2**24
+    assert (compile_for(device, graph_of(lambda x: x.sum(0), x=["n", 64]))(x) == f32(2**24 + len(x) - 1)).all()
 
 
 def test_offsets_are_64_bit():
@@ -138,32 +182,38 @@ def test_offsets_are_64_bit():
         assert_array_equal(row, table[-1])
 
 
-def test_indices_are_checked():
+@every_backend
+def test_indices_are_checked(device):
     inputs = {"x": f32(10, 20, 30), "i": np.array(-1)}
-    model = gk.compile(onnx_model([helper.make_node("Gather", ["x", "i"], ["y"], "pick")], inputs, ["y"]))
+    model = compile_for(device, onnx_model([helper.make_node("Gather", ["x", "i"], ["y"], "pick")], inputs, ["y"]))
     with pytest.raises(gk.GraphkilnError, match="'pick': index 3 is out of range for an axis of length 3"):
         model(inputs["x"], 3)
     assert model(**inputs) == 30
 
 
+@every_backend
 @pytest.mark.parametrize("length", [5, "n"])
-def test_slice_with_a_negative_step(length):
+def test_slice_with_a_negative_step(device, length):
     bounds = {"start": [-1], "end": [-(2**63)], "axis": [0], "step": [-2]}
     model = onnx_model([helper.make_node("Slice", ["x", *bounds], ["y"])], {"x": ("int64", [length])}, ["y"], bounds)
-    assert gk.compile(model)(np.arange(5)).tolist() == [4, 2, 0]
+    assert compile_for(device, model)(np.arange(5)).tolist() == [4, 2, 0]
 
 
+@every_backend
 @pytest.mark.parametrize("depth", [0, "k"])
-def test_a_product_over_nothing_is_zero(depth):
+def test_a_product_over_nothing_is_zero(device, depth):
     graph = graph_of(lambda a, b: a @ b, a=[2, depth], b=[depth, 3])
-    assert check(graph, {"a": np.ones((2, 0), "f"), "b": np.ones((0, 3), "f")})[0].tolist() == [[0] * 3] * 2
+    assert (
+        check(graph, {"a": np.ones((2, 0), "f"), "b": np.ones((0, 3), "f")}, device=device)[0].tolist() == [[0] * 3] * 2
+    )
 
 
+@every_backend
 @pytest.mark.parametrize(("opset", "expected"), [(11, 1 / 6), (13, 1 / 2)])
-def test_softmax_follows_its_opset(opset, expected):
+def test_softmax_follows_its_opset(device, opset, expected):
     x = np.zeros((1, 2, 3), "f")
     model = onnx_model([helper.make_node("Softmax", ["x"], ["y"], axis=1)], {"x": x}, ["y"], opset=opset)
-    assert_allclose(gk.compile(model)(x), expected, rtol=1e-6)
+    assert_allclose(compile_for(device, model)(x), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("threads", [1, 2])

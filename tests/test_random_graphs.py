@@ -1,20 +1,27 @@
 import random
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphkiln.ir.parser import from_text
 from graphkiln.ir.printer import to_text
 from tests.random_graphs import RandomGraph
-from tests.support import check, every_target
+from tests.support import check, every_cpu, every_gpu
 
 graphs = st.builds(RandomGraph, st.integers(0, 2**32).map(random.Random), steps=st.integers(1, 16))
 
 
-@every_target
+@every_cpu
 @given(graphs)
 def test_kernels_match_the_interpreter_on_guard_pages(device, case):
     check(case.graph, *(case.feeds() for _ in range(4)), device=device, rtol=1e-4, atol=1e-4)
+
+
+@every_gpu
+@settings(max_examples=settings().max_examples // 2)  # Each is also compiled for two architectures.
+@given(graphs)
+def test_gpu_kernels_match_the_interpreter(device, case):
+    check(case.graph, *(case.feeds() for _ in range(3)), device=device, rtol=1e-4, atol=1e-4)
 
 
 @given(graphs)

@@ -1,15 +1,15 @@
 """Triton source to cubins. It needs neither a GPU nor a C compiler."""
 
+import io
 import os
 import re
-import subprocess
 import tempfile
-from pathlib import Path
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from graphkiln.backends.gpu.loading import define, signature
@@ -17,55 +17,67 @@ from graphkiln.ir.backend import Source
 from graphkiln.ir.driver import ALIGNMENT, Image
 from graphkiln.ir.target import GpuTarget
 
-WARP = 32
+_WARP = 32
+_MAX_WARPS = 8  # The most that leave each thread all its registers.
+_MAX_REGISTERS = 255
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    cubin: bytes
+    ptx: str
+    warps: int
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
 
 
 def object_code(source: Source, target: GpuTarget) -> bytes:
-    compiled = _compile(source, target)
-    return Image(
-        source.name, source.params, source.warps * WARP, compiled.metadata.shared, compiled.asm["cubin"]
-    ).to_bytes()
+    kernel = _without_spills(source, target)
+    return Image(source.name, source.params, kernel.warps * _WARP, kernel.shared_bytes, kernel.cubin).to_bytes()
 
 
 def assembly(source: Source, target: GpuTarget) -> bytes:
     """The PTX, under a line with what the kernel takes of a multiprocessor."""
-    compiled = _compile(source, target)
-    ptx = compiled.asm["ptx"]
-    registers, spilled = _assemble(ptx, target)
-    usage = f"// {registers} registers, {spilled} bytes spilled, {compiled.metadata.shared} bytes of shared memory"
-    return f"{usage}, {source.warps} warps\n{ptx}".encode()
+    kernel = _without_spills(source, target)
+    return (
+        f"// {kernel.registers} registers, {kernel.spilled_bytes} bytes spilled, "
+        f"{kernel.shared_bytes} bytes of shared memory, {kernel.warps} warps\n{kernel.ptx}"
+    ).encode()
 
 
-def _compile(source: Source, target: GpuTarget) -> Any:
+def _without_spills(source: Source, target: GpuTarget) -> _Compiled:
+    """A fused kernel's need for registers shows only in ptxas. None of these remedies changes the source or the grid."""
+    options = {"num_warps": source.warps, "num_stages": source.stages}
+    attempts: list[_Compiled] = []
+    for remedy in ({}, {"maxnreg": _MAX_REGISTERS}, {"num_warps": _MAX_WARPS}, {"num_stages": 1}):
+        if not attempts or (attempts[-1].spilled_bytes and options | remedy != options):
+            options |= remedy
+            attempts.append(_compile(source, target, options))
+    return min(attempts, key=lambda attempt: attempt.spilled_bytes)
+
+
+def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Compiled:
     function = triton.jit(define(source.name, source.text))
     types = signature(source.params)
     aligned = {(number,): [["tt.divisibility", ALIGNMENT]] for number, name in enumerate(types) if name.startswith("*")}
-    # Contracting `x * c - peak` would make it differ from the value that the peak was taken over. Products use tl.dot.
-    options = {"num_warps": source.warps, "num_stages": source.stages, "enable_fp_fusion": False}
-    with tempfile.TemporaryDirectory() as folder:  # Our cache keeps the result; Triton's would be a second copy.
-        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1")
-        tree = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
-        compiled = triton.compile(tree, GPUTarget("cuda", target.arch, WARP), options)
-        ptx, _ = compiled.asm["ptx"], compiled.asm["cubin"]
-
-    # We launch the kernel ourselves, so it must be what `Arguments.words` and the driver take it for.
-    metadata, declared = compiled.metadata, re.findall(r"\.param \.(\w+)", ptx.partition(".entry")[2].partition(")")[0])
-    assert declared == ["u64"] * (len(types) + 2), f"Triton {triton.__version__} gave the kernel parameters {declared}"
-    assert (metadata.num_ctas, metadata.num_warps) == (1, source.warps), "Triton changed the launch's shape"
-    assert not metadata.global_scratch_size and not metadata.profile_scratch_size, "Triton wants scratch memory"
-    return compiled
-
-
-def _assemble(ptx: str, target: GpuTarget) -> tuple[int, int]:
-    """Registers and spilled bytes. A cubin's stack size would also count the tables of `sin` and `cos`."""
-    (gpu,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        command = [get_ptxas(target.arch).path, "-v", "--fmad=false"]
-        report = subprocess.run(
-            [*command, f"-arch={gpu}", "kernel.ptx"], cwd=folder, capture_output=True, text=True, check=True
-        )
+    tree = ASTSource(function, dict(zip(function.arg_names, types, strict=True)), {}, aligned)
+    # Our cache keeps the result, so Triton's is a throwaway.
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as log:
+        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_DUMP_PTXAS_LOG="1")
+        # Contracted, `x * c - peak` would not be 0 where `x * c` is the peak. Products use tl.dot, and lose nothing.
+        compiled = triton.compile(tree, GPUTarget("cuda", target.arch, _WARP), {**options, "enable_fp_fusion": False})
+        cubin, ptx, metadata = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
+    _check_launch(ptx, metadata, len(types))
     registers, spills = (
-        re.findall(pattern, report.stderr) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill stores")
+        re.findall(pattern, log.getvalue()) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill st")
     )
-    return int(registers[0]), sum(map(int, spills))
+    return _Compiled(cubin, ptx, metadata.num_warps, int(registers[0]), sum(map(int, spills)), metadata.shared)
+
+
+def _check_launch(ptx: str, metadata: Any, params: int) -> None:
+    """We launch a kernel ourselves, so it must be what `Arguments.words` and the driver take it for."""
+    declared = re.findall(r"\.param \.(\w+)", ptx.partition(".entry")[2].partition(")")[0])
+    assert declared == ["u64"] * (params + 2), f"Triton {triton.__version__} gave the kernel the parameters {declared}"
+    assert metadata.num_ctas == 1, "Triton wants a cluster launch"
+    assert not metadata.global_scratch_size and not metadata.profile_scratch_size, "Triton wants scratch memory"

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -102,6 +103,28 @@ def test_dump(cli, stage, shown):
     assert json.loads(cli(f"dump m.onnx --stage {stage} --json"))
 
 
+def test_dump_for_a_gpu_needs_none(cli):
+    assert "tl.dot(" in cli("dump m.onnx --device cuda --arch sm_90 --stage source")
+    assert "tl.float16" in cli("dump m.onnx --device cuda --precision float16 --stage source")
+    listing = cli("dump m.onnx --device cuda --arch sm_80 --stage asm")
+    assert re.search(r"// \d+ registers, 0 bytes spilled, \d+ bytes of shared memory", listing)
+    assert ".target sm_80" in listing
+    assert "arena 128 B" in cli("dump m.onnx --device cuda --stage memory --dim seq=4")
+
+
+def test_dump_shows_the_splits(cli):
+    square = [make_node("Abs", ["x"], ["a"]), make_node("MatMul", ["a", "a"], ["y"], "square")]
+    onnx.save(onnx_model(square, {"x": np.eye(2)}, ["y"]), "double.onnx")
+    text = cli("dump double.onnx --device cuda --stage fused")
+    assert re.search(r"(?s)copy 'a' to the CPU.*on cpu because: node 'square'.*copy 'y' to the GPU", text)
+    assert "needs the CPU" in cli("run double.onnx --device cuda-sim --no-cpu-fallback", fails=True)
+
+
+def test_run_on_the_simulator(cli):
+    cli("run m.onnx -i all.npz -o y.npy --device cuda-sim")
+    assert_close(np.load("y.npy"), EXPECTED)
+
+
 @pytest.mark.parametrize("stage", ["graph", "optimized"])
 def test_a_dumped_graph_runs(cli, stage):
     cli(f"dump m.onnx --stage {stage} -o m.gkir")
@@ -142,6 +165,8 @@ def test_demo(cli):
         ("run m.onnx --value y --value logits -o y.npy", "can hold one array"),
         ("run m.onnx -i all.npz -o all.npz", "is also read by this command"),
         ("run m.onnx -o absent/y.npy", "cannot write absent/y.npy"),
+        ("dump m.onnx --device cuda --arch hopper", "write it as sm_80"),
+        ("run m.onnx --precision half", "precision must be one of"),
         ("bench m.onnx --threads 0", "threads must be"),
     ],
 )

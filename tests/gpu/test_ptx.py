@@ -1,0 +1,78 @@
+"""What Triton makes of our source. `gpu_listings` itself checks for spills and shared memory."""
+
+import re
+
+import pytest
+
+from benchmarks.models import model_path
+from graphkiln import ops
+from graphkiln.frontends.onnx.files import parse_model
+from graphkiln.frontends.onnx.importer import import_model
+from tests.support import SIMULATOR, gpu_listings, graph_of, random, sources_of
+
+pytestmark = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma"}
+OPERANDS = {"float32": ".tf32.tf32", "tf32": ".tf32.tf32", "float16": ".f16.f16"}
+
+
+@pytest.mark.parametrize("precision", OPERANDS)
+def test_large_products_use_tensor_cores_and_load_ahead(arch, precision):
+    graph = graph_of(lambda x, y: (ops.gelu(x @ random(768, 256) + random(256)), x @ y), x=["m", 768], y=[768, 512])
+    tall = [
+        ptx for name, ptx in gpu_listings(graph, arch, precision).items() if not re.search("_(split|join|thin)_", name)
+    ]
+    assert len(tall) == 2
+    for ptx in tall:
+        assert all(wanted in ptx for wanted in (TENSOR_CORES[arch], OPERANDS[precision], "cp.async"))
+
+
+def test_float32_takes_three_products_for_each_of_tf32(arch):
+    graph = graph_of(lambda x: x @ random(256, 64), x=[256, 256])
+    (full,), (quick,) = (gpu_listings(graph, arch, precision).values() for precision in ("float32", "tf32"))
+    assert full.count(OPERANDS["tf32"]) == 3 * quick.count(OPERANDS["tf32"])
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("depth", [32, 64, 128])
+def test_attention_uses_tensor_cores(arch, depth, precision):
+    graph = graph_of(ops.attention, **{name: ["b", 8, "n", depth] for name in "qkv"}, mask=["b", 1, 1, "n"])
+    (ptx,) = gpu_listings(graph, arch, precision).values()
+    assert TENSOR_CORES[arch] in ptx
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: ops.relu(x) * 2, ["n"]),
+        (lambda x: ops.relu(x) * 2, [100_001]),
+        (lambda x: ops.gelu(x + random(384)), ["b", "n", 384]),
+        (lambda x: x + x, ("float16", ["b", "n"])),
+        (ops.layer_norm, ["n", 1024]),
+    ],
+)
+def test_contiguous_kernels_load_128_bits(arch, function, x):
+    (ptx,) = gpu_listings(graph_of(function, x=x), arch).values()
+    assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx)
+    assert re.search(r"st\.global\.(v4\.b32|v2\.b64)", ptx)
+
+
+def test_pointwise_ops_are_never_contracted(arch):
+    (ptx,) = gpu_listings(graph_of(lambda x: (y := x * 1.7e10) - y.max(), x=[64]), arch).values()
+    assert "fma" not in ptx
+    assert "mul.rn.f32" in ptx
+
+
+@pytest.mark.parametrize(("rows", "wide"), [(100, False), (70_000, True), ("n", True)])
+def test_offsets_are_64_bit_where_they_must_be(arch, rows, wide):
+    graph = graph_of(lambda table: table[-1] + 1, table=("uint8", [rows, 32768]))
+    (source,) = sources_of(graph, SIMULATOR)[1]
+    assert ("tl.arange(0, 1024).to(tl.int64)" in source.text) == wide
+    assert gpu_listings(graph, arch)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", ["minilm", "gpt2"])
+def test_whole_models_compile(arch, name):
+    listings = gpu_listings(import_model(parse_model(model_path(name).read_bytes())), arch)
+    assert all(TENSOR_CORES[arch] in ptx for name, ptx in listings.items() if name.startswith("attention"))
+    assert len(listings) > 10
