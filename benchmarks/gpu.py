@@ -1,7 +1,7 @@
 """`python -m benchmarks.gpu`: checks results on a GPU, then races torch eager and torch.compile. It downloads nothing.
 
-It needs the `gpu` extra and a CUDA build of PyTorch. All engines take and return device arrays, and a run is timed by the
-clock until the device is idle. `--device cuda-sim` only checks results, at small sizes, with PyTorch on the CPU.
+It needs the `gpu` extra and a CUDA build of PyTorch. All engines take and return device arrays, and a run is timed
+until the device is idle. `--device cuda-sim` only checks results, at small sizes, with PyTorch on the CPU.
 """
 
 import argparse

@@ -155,7 +155,7 @@ class _Lowering:
         return args[0]
 
     def _pick(self, node: Node, operand: Operand, site: Site, indices: list[Expr]) -> tuple[Dim, Expr, Expr]:
-        """Where a gather or a scatter is in its data: an offset, an offset from the indices, and whether they are valid."""
+        """Where a gather or a scatter is in its data: a plain offset, one from the indices, and their validity."""
         picked, mask = picks(node)[2], _holds(site.conditions)
         axes = operand.axes[picked.start : picked.start + len(indices)]
         before, after = site.index[: picked.start], site.index[picked.stop :]

@@ -56,11 +56,12 @@ class BlockSchedule:
     depth: int = 0  # Of a product, in one step.
     warps: int = 4
     stages: int = 1  # Of the pipeline that loads ahead.
+    channels: int = 0  # Of attention's values. Wider ones take several programs, which each compute the scores.
 
 
 @dataclass(frozen=True)
 class GpuMatmulSchedule:
-    """A product of up to `thin_rows` rows has few blocks, so it takes smaller ones, and shares its depth among `splits`."""
+    """A product of up to `thin_rows` rows has few blocks, so it takes smaller ones, and cuts its depth in `splits`."""
 
     tall: BlockSchedule
     thin: BlockSchedule

@@ -69,7 +69,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Slot:
-    """A buffer's part of its device's arena. It starts where the highest of the buffers below it ends, whatever their sizes."""
+    """A buffer's part of its device's arena. At any sizes, it starts where the highest of those below it ends."""
 
     buffer: int
     first_step: int

@@ -47,7 +47,7 @@ def assembly(source: Source, target: GpuTarget) -> bytes:
 
 
 def _without_spills(source: Source, target: GpuTarget) -> _Compiled:
-    """A fused kernel's need for registers shows only in ptxas. None of these remedies changes the source or the grid."""
+    """A fused kernel's need for registers shows only in ptxas. No remedy changes the source or the grid."""
     options = {"num_warps": source.warps, "num_stages": source.stages}
     attempts: list[_Compiled] = []
     for remedy in ({}, {"maxnreg": _MAX_REGISTERS}, {"num_warps": _MAX_WARPS}, {"num_stages": 1}):

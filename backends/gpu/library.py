@@ -73,7 +73,7 @@ def shl(a: tl.tensor, count: tl.tensor) -> tl.tensor:
 @_jit
 def shr(a: tl.tensor, count: tl.tensor) -> tl.tensor:
     within = (count >= 0) & (count < a.dtype.primitive_bitwidth)
-    return tl.where(within, a >> tl.where(within, count, 0), tl.where(a < 0, a | ~a, 0))
+    return tl.where(within, a >> tl.where(within, count, 0), tl.where(a < 0, a - a - 1, 0))
 
 
 @_jit

@@ -19,7 +19,7 @@ def choose(kernel: Kernel) -> Schedule:
         case Matmul():
             return _matmul(kernel)
         case Attention():
-            return BlockSchedule(rows=64, columns=32, depth=fitted(kernel.depth.extent, 64, MIN_DOT), stages=2)
+            return _attention(kernel)
     return _loops(kernel)
 
 
@@ -39,6 +39,15 @@ def _matmul(kernel: Matmul) -> GpuMatmulSchedule:
     tall = BlockSchedule(rows=128, columns=columns, depth=depth, warps=8, stages=3)
     return GpuMatmulSchedule(
         tall, BlockSchedule(MIN_DOT, columns, depth, stages=3), thin_rows=32, splits=splits, group=8
+    )
+
+
+def _attention(kernel: Attention) -> BlockSchedule:
+    depth, channels = kernel.depth.extent, kernel.channel.extent
+    # Rows of other lengths are loaded one element at a time, and each element's address takes registers.
+    side = 64 if depth % MIN_DOT == channels % MIN_DOT == 0 else 32
+    return BlockSchedule(
+        64, side // 2, fitted(depth, side, MIN_DOT), stages=2, channels=fitted(channels, side, MIN_DOT)
     )
 
 

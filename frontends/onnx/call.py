@@ -54,8 +54,8 @@ class Call:
         """An input that must be known at import, because a shape depends on it."""
         if (value := self.known.of(self[position])) is None:
             raise GraphkilnError(
-                f"input {self.proto.input[position]!r} sets a shape, so it must follow from constants and the shapes of "
-                "tensors by integer arithmetic, but it depends on data, on floats or on a comparison of lengths"
+                f"input {self.proto.input[position]!r} sets a shape, so it must follow from constants and the shapes "
+                "of tensors by integer arithmetic, but it depends on data, on floats or on a comparison of lengths"
             )
         return value
 

@@ -30,8 +30,8 @@ class Block(Owned):
     def __init__(self, driver: Driver, nbytes: int, purpose: str) -> None:
         if nbytes > (free := driver.free_bytes()):
             raise GraphkilnError(
-                f"{purpose} would take {nbytes / 2**20:,.0f} MiB of GPU memory, but only {free / 2**20:,.0f} MiB is free; "
-                "free some, or use smaller inputs"
+                f"{purpose} would take {nbytes / 2**20:,.0f} MiB of GPU memory, but only {free / 2**20:,.0f} MiB "
+                "is free; free some, or use smaller inputs"
             )
         self.address, self.nbytes = driver.allocate(max(nbytes, 1)), nbytes
         super().__init__(driver, self.address, driver.free)

@@ -1,7 +1,7 @@
 """A stand-in for libcuda.so.1, so that the real driver class can run without a GPU.
 
-It records every call, holds each to the driver API's rules, and runs launches in the simulator. A launch's parameters are
-read as the driver would read them: as many, and as wide, as the kernel's PTX declares.
+It records every call, holds each to the driver API's rules, and runs launches in the simulator. A launch's parameters
+are read as the driver would read them: as many, and as wide, as the kernel's PTX declares.
 """
 
 import ctypes

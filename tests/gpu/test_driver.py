@@ -19,7 +19,7 @@ needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for l
 def in_new_process(scenario, folder):
     from tests.support import python
 
-    script = f"import sys; sys.path.append(sys.argv[1]); from tests.gpu.test_driver import *; {scenario.__name__}(sys.argv[2])"
+    script = f"import sys; sys.path.append(sys.argv[1]); from {__name__} import *; {scenario.__name__}(sys.argv[2])"
     assert python(script, Path(__file__).parents[2], folder) == "done"
 
 

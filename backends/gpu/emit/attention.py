@@ -4,21 +4,18 @@ from graphkiln.backends.common import ZERO_IF
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.matmul import dot
 from graphkiln.backends.gpu.emit.values import Values
-from graphkiln.backends.gpu.schedules import MIN_DOT, fitted
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, Lowered
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention
 
-_MAX_CHANNELS = 64  # In one program. Wider values take several, which each compute the scores.
-
 
 def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> Lowered:
     function = Function(kernel, block)
     values, line = Values(function), function.line
     query, key, depth, channel = kernel.query, kernel.key, kernel.depth, kernel.channel
-    channels = fitted(channel.extent, _MAX_CHANNELS, MIN_DOT)
+    channels = block.channels
     shallow = dims.at_most(depth.extent, block.depth)  # Then the queries are loaded once.
 
     def along(axis: Axis, start: str, size: int, shape: str) -> None:

@@ -140,7 +140,8 @@ class _Loops:
     def _scatter(self, kernel: Scatter) -> None:
         values = self.values
         value = in_memory(values.operand(kernel.value), kernel.value.dtype)
-        args = f"{values.address('out', kernel.offset, [self.i], kernel.indirect)}, {value}, {values.mask([self.i], kernel.mask)}"
+        place = values.address("out", kernel.offset, [self.i], kernel.indirect)
+        args = f"{place}, {value}, {values.mask([self.i], kernel.mask)}"
         self.function.line(
             f'tl.atomic_{kernel.combine.value}({args}, sem="relaxed")' if kernel.combine else f"tl.store({args})"
         )

@@ -19,7 +19,7 @@ from graphkiln.ir.ops import Op
 _SPELLINGS: dict[Op, dict[str, str]] = {
     Op.NEG: {"f": "{} * -1.0", "": "0 - {}"},  # Triton's own negation loses the sign of zero.
     Op.ABS: {"": "tl.abs({})"},
-    Op.NOT: {"b": "{} == 0", "": "~{}"},
+    Op.NOT: {"b": "{} == 0", "": "0 - {} - 1"},
     Op.FLOOR: {"": "tl.floor({})"},
     Op.CEIL: {"": "tl.ceil({})"},
     Op.ROUND: {"": "libdevice.rint({})"},
@@ -123,7 +123,8 @@ class Values(Scope):
 
     def load(self, load: Load, axes: Iterable[Axis]) -> str:
         mask = self.mask(axes, load.mask)
-        text = f"tl.load({self.address(f'x{load.param}', load.offset, axes, load.indirect)}{f', {mask}, 0' if mask else ''})"
+        place = self.address(f"x{load.param}", load.offset, axes, load.indirect)
+        text = f"tl.load({place}, {mask}, 0)" if mask else f"tl.load({place})"
         return f"{text} != 0" if load.dtype == BOOL else text
 
     def _print(self, expr: Expr) -> str:
@@ -139,7 +140,8 @@ class Values(Scope):
                 return self.load(expr, expr.axes)
             case Checked():
                 index, wanted = self.operand(expr.index), self.mask(expr.axes, expr.mask) or "True"
-                return f"checked({index}, {self.function.index(expr.length)}, status + {expr.check * CHECK_WORDS}, {wanted})"
+                length = self.function.index(expr.length)
+                return f"checked({index}, {length}, status + {expr.check * CHECK_WORDS}, {wanted})"
             case Apply(op=Op.CAST, args=(source,)):
                 return cast(self.operand(source), source.dtype, expr.dtype)
             case Apply():
