@@ -168,7 +168,7 @@ def test_markup_in_a_name_stays_text(view):
     page.fill("#search", "<img")
     for place in ("#alarm code", "#details .name", "#matches .link span"):
         expect(page.locator(place)).to_have_text(name)
-    expect(page.locator(".node .label")).to_contain_text("<img src=x>")
+    expect(page.locator(".node .label")).to_contain_text("<img src")
     expect(page.locator("img, #injected")).to_have_count(0)
 
 

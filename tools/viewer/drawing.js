@@ -36,7 +36,7 @@ export class Drawing {
       if (!detail) continue;
       const [node] = members;
       const shape = formatShape(node.shape);
-      detail.textContent = node.leaf ? clip(`${node.leaf} ${shape}`, 19) : clip(shape, 12);
+      detail.textContent = node.leaf ? clip(`${node.leaf} ${shape}`, 18) : clip(shape, 12);
       if (node.stats?.n_nan) figure.textContent = "NaN";
       element.style.setProperty("--heat", scale.colour(members));
     }
@@ -65,7 +65,7 @@ export class Drawing {
     handle.addEventListener("click", () => this.onClick(item));
 
     const room = Math.floor((width - 2 * INSET - (children ? FIGURE_WIDTH : 0)) / LETTER_WIDTH);
-    const label = clip(node ? item.label : `${children ? "▾" : "▸"} ${item.label}`, room);
+    const label = node ? clipMiddle(item.label, room) : clip(`${children ? "▾" : "▸"} ${item.label}`, room);
     if (children) element.append(handle);
     element.append(svg("text", { class: "label", x: INSET, y: LINES[0] }, label), figure);
     if (children) {
@@ -82,6 +82,12 @@ export class Drawing {
 }
 
 const clip = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+
+/** Keeps both the layer and the op of a name such as `layer.3/attention/self/Softmax`. */
+function clipMiddle(text, length) {
+  const half = Math.floor((length - 1) / 2);
+  return text.length > length ? `${text.slice(0, half)}…${text.slice(-half)}` : text;
+}
 
 /** A closed group still shows the colour of each node in it, in order of execution. */
 function drawStripes(members, width) {
