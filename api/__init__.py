@@ -8,13 +8,30 @@ if TYPE_CHECKING:
     from graphkiln.frontends import ops
     from graphkiln.frontends.builder import Builder
     from graphkiln.frontends.tensor import Tensor
-    from graphkiln.ir.errors import GraphkilnError
+    from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
     from graphkiln.ir.graph import Graph
     from graphkiln.jitting import jit
     from graphkiln.model import Model
     from graphkiln.runtime.runner import Runner
+    from graphkiln.tools.probing import probe
+    from graphkiln.tools.server import serve_scope
+    from graphkiln.tools.tuner import tune
 
-__all__ = ["Builder", "Graph", "GraphkilnError", "Model", "Runner", "Tensor", "compile", "jit", "ops"]
+__all__ = [
+    "Builder",
+    "Graph",
+    "GraphkilnError",
+    "Model",
+    "Runner",
+    "ScopeTakenError",
+    "Tensor",
+    "compile",
+    "jit",
+    "ops",
+    "probe",
+    "serve_scope",
+    "tune",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -23,9 +40,13 @@ _HOMES = {
     "GraphkilnError": "ir.errors",
     "Model": "model",
     "Runner": "runtime.runner",
+    "ScopeTakenError": "ir.errors",
     "Tensor": "frontends.tensor",
     "compile": "compiling",
     "jit": "jitting",
+    "probe": "tools.probing",
+    "serve_scope": "tools.server",
+    "tune": "tools.tuner",
 }
 
 

@@ -1,6 +1,6 @@
 """From a graph to a program: runs the passes, and compiles the kernels that the cache does not have."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import backend as cpu
@@ -14,20 +14,23 @@ from graphkiln.ir.backend import Backend, Source
 from graphkiln.ir.digest import digest
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.log import log, phase
-from graphkiln.ir.plan import Program
+from graphkiln.ir.plan import Launch, Program
 from graphkiln.ir.target import GpuTarget, Target
+from graphkiln.ir.tuning import Tuning
 from graphkiln.runtime.cache import Cache
 from graphkiln.runtime.threads import usable_cores
 
+Progress = Callable[[int, int], None]
 _MAX_PROCESSES = 8
 _WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
 
 
-def plan_for(graph: Graph, device: Device) -> Scheduled:
+def plan_for(graph: Graph, device: Device, tuning: Tuning | None = None) -> Scheduled:
+    tuning = tuning or Tuning()
     host = cpu.CpuBackend(device.cpu, _processes())
     if device.gpu is None:
-        return make_plan(graph, host)
-    return make_plan(graph, GpuBackend(device.gpu, _processes()), host if device.cpu_fallback else None)
+        return make_plan(graph, host, None, tuning)
+    return make_plan(graph, GpuBackend(device.gpu, _processes()), host if device.cpu_fallback else None, tuning)
 
 
 def warm_up(device: Device, cache: Cache) -> None:
@@ -36,27 +39,36 @@ def warm_up(device: Device, cache: Cache) -> None:
         workers.warm_up(cpu.CODEGEN, _processes())
 
 
-def build_program(
-    graph: Graph, device: Device, cache: Cache, progress: Callable[[int, int], None]
-) -> tuple[Program, int]:
+def build_program(scheduled: Scheduled, cache: Cache, progress: Progress | None = None) -> tuple[Program, int]:
     """Also returns how many of the model's kernels had to be compiled."""
-    scheduled = plan_for(graph, device)
+    binaries, compiled = build_kernels(scheduled.sources, cache, progress)
+    causes = {s.kernel: s.about for s in scheduled.plan.steps[::-1] if isinstance(s, Launch) and s.kernel in compiled}
+    for name, about in causes.items():
+        log.debug("compiled %s, which the cache did not have, for %s", name, about.origins or about.op)
+    return Program(scheduled.plan, scheduled.data, binaries), len(causes)
+
+
+def build_kernels(
+    sources: Mapping[Backend, Sequence[Source]], cache: Cache, progress: Progress | None = None
+) -> tuple[dict[str, bytes], set[str]]:
+    """The binaries by name, and the names of those that were not in the cache."""
     binaries: dict[str, bytes] = {}
     missing: dict[Backend, list[Source]] = {}
-    for backend, sources in scheduled.sources.items():
-        needed = [*sources, _WALKER] if backend.target is device.cpu else sources
+    for backend, own in sources.items():
+        needed = [*own, _WALKER] if isinstance(backend.target, Target) else own
         binaries |= {s.name: found for s in needed if (found := cache.get("kernels", _key(s, backend.target)))}
         missing[backend] = [source for source in needed if source.name not in binaries]
     cached, total = set(binaries), sum(map(len, missing.values()))
     log.debug("%d kernels are in the cache, and %d are not", len(cached), total)
+    report = progress or (lambda done, total: None)
     with phase("compile"):
-        progress(0, total)
-        for backend, sources in missing.items():
-            for source, binary in backend.build(sources):
+        report(0, total)
+        for backend, own in missing.items():
+            for source, binary in backend.build(own):
                 cache.put("kernels", _key(source, backend.target), binary)
                 binaries[source.name] = binary
-                progress(len(binaries) - len(cached), total)
-    return Program(scheduled.plan, scheduled.data, binaries), len(set(scheduled.plan.kernels) - cached)
+                report(len(binaries) - len(cached), total)
+    return binaries, binaries.keys() - cached
 
 
 def _processes() -> int:

@@ -8,12 +8,14 @@ from graphkiln.devices import Device, open_device
 from graphkiln.fingerprint import fingerprint
 from graphkiln.ir.digest import digest
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.log import phase
+from graphkiln.ir.log import log, phase
 from graphkiln.model import Model
+from graphkiln.recipe import Recipe
 from graphkiln.runtime.cache import Cache
 from graphkiln.runtime.store import load_program, save_program
 from graphkiln.runtime.threads import resolve_threads
 from graphkiln.sources import Outputs, open_source
+from graphkiln.tuning_file import PathLike, load_tuning
 
 if TYPE_CHECKING:
     import onnx
@@ -31,15 +33,16 @@ def compile(
     outputs: Sequence[str] | None = None,
     precision: str = "float32",
     cpu_fallback: bool = True,
+    tuning: PathLike | None = None,
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
     `source` is an `.onnx` or `.gkir` path, an `onnx.ModelProto` or a `Graph`. `threads` defaults to the usable cores.
     `outputs` names the values to return, any in the model, in place of its own outputs.
     On a GPU, `precision` may lower matrix products to "tf32" or "float16", and without `cpu_fallback` it is an error
-    if some node can only run on the CPU.
+    if some node can only run on the CPU. `tuning` names a tuning file to use in place of the user's own.
     """
-    return compile_for(open_device(device, precision, cpu_fallback), source, threads, outputs)
+    return compile_for(open_device(device, precision, cpu_fallback), source, threads, outputs, tuning=tuning)
 
 
 def compile_for(
@@ -47,7 +50,8 @@ def compile_for(
     source: object,
     threads: int | None = None,
     outputs: Outputs = None,
-    progress: Progress = lambda done, total: None,
+    progress: Progress | None = None,
+    tuning: PathLike | None = None,
 ) -> Model:
     threads, cache = resolve_threads(threads), Cache()
     if outputs is not None:
@@ -58,19 +62,23 @@ def compile_for(
 
     def key(content: str) -> str:
         gpu = f"{fingerprint(device.gpu)} {device.cpu_fallback}" if device.gpu else ""
-        return digest(fingerprint(device.cpu), gpu, content, *(outputs or ()))
+        return digest(fingerprint(device.cpu), gpu, repr(choices), content, *(outputs or ()))
 
     with phase("look up"):
         opened = open_source(source)
-        program, compiled = load_program(cache, key(opened.digest), opened.digest_of), 0
-    if program is None:
-        from graphkiln.building import build_program, warm_up
+        choices = load_tuning(tuning, device, opened.digest)
+        found, compiled = load_program(cache, key(opened.digest), opened.digest_of), 0
+    log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
+    if found is None:
+        from graphkiln.building import build_program, plan_for, warm_up
 
         warm_up(device, cache)
         with phase("import"):
             imported = opened.load(outputs)
-        program, compiled = build_program(imported.graph, device, cache, progress)
+        program, compiled = build_program(plan_for(imported.graph, device, choices), cache, progress)
         with phase("save"):
-            program = save_program(cache, key(imported.digest), program, imported.dependencies)
+            found = save_program(cache, key(imported.digest), program, imported.dependencies), imported.dependencies
     with phase("load"):
-        return Model(device.load(program, threads), compiled)
+        return Model(
+            device.load(found[0], threads), Recipe(opened, outputs, found[1], device, threads, choices), compiled
+        )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from graphkiln.backends.cpu.targets import host_target
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import Program
-from graphkiln.ir.target import PRECISIONS, GpuTarget, Target
+from graphkiln.ir.target import PRECISIONS, SHARED_KB, GpuTarget, Target
 from graphkiln.runtime.runner import Executable
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ def open_device(name: str, precision: str = "float32", cpu_fallback: bool = True
     target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision)
     if target.arch < OLDEST_ARCH:
         raise GraphkilnError(f"sm_{target.arch} is too old; graphkiln needs sm_{OLDEST_ARCH} (Ampere) or later")
+    if target.arch not in SHARED_KB:
+        raise GraphkilnError(f"sm_{target.arch} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
     return Device(host_target(), replace(target, simulated=name == "cuda-sim"), bool(cpu_fallback), driver)
 
 

@@ -1,16 +1,26 @@
 """A compiled model."""
 
+import logging
+import os
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import numpy as np
 
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
+from graphkiln.ir.log import log
 from graphkiln.ir.plan import Place
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.runtime.runner import Executable, Runner
+from graphkiln.recipe import Recipe
+from graphkiln.runtime.profile import Profile, Reporter, log_compute, make_profile, median_trace
+from graphkiln.runtime.runner import Executable, Observer, Runner
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -29,18 +39,27 @@ class Timing:
     min_ms: float
 
 
+@cache
+def _reporters() -> tuple[Observer, ...]:
+    return (Reporter(path),) if (path := os.environ.get("GRAPHKILN_PROFILE")) else ()
+
+
 class Model:
     """What `gk.compile` returns. Any number of threads may call it at once."""
 
-    def __init__(self, executable: Executable, kernels_compiled: int) -> None:
-        plan = executable.plan
+    def __init__(self, executable: Executable, recipe: Recipe, kernels_compiled: int) -> None:
         self._executable: Executable | None = executable
+        self._recipe: Recipe | None = recipe
         self._inputs, self._outputs = executable.inputs, executable.outputs
         self._names = [spec.name for spec in self._inputs]
-        self._stats = Stats(plan.n_nodes, plan.n_leafs, len(plan.steps), len(plan.kernels), kernels_compiled)
+        self._stats = _stats(executable, kernels_compiled)
+        self._observers = (*_reporters(), *[log_compute] * log.isEnabledFor(logging.DEBUG))
+        self._lock = threading.RLock()  # Over the set of runners, and which plan they run.
+        self._scope_slot = threading.Lock()
+        self._scoped: tuple[Executable, Scope] | None = None
         self._runners: WeakSet[Runner] = WeakSet()
         self._idle: list[Runner] = []
-        self._stateful = self.runner() if plan.placed(Place.STATE) else None
+        self._stateful = self.runner() if executable.plan.placed(Place.STATE) else None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -80,25 +99,110 @@ class Model:
 
     def runner(self) -> Runner:
         """A runner with its own state and working memory."""
-        if self._executable is None:
-            raise GraphkilnError("the model is closed")
-        runner = Runner(self._executable.executor())
-        self._runners.add(runner)
-        return runner
+        with self._lock:
+            executable, observers = self._current()
+            self._runners.add(runner := Runner(executable.executor(), observers))
+            return runner
 
     def benchmark(self, feeds: Mapping[str, Any], warmup: int = 3, iterations: int = 20) -> Timing:
         """Times whole runs, on a GPU with its events. The model's state is not touched."""
         if warmup < 0 or iterations < 1:
             raise GraphkilnError(f"benchmark needs warmup >= 0 and iterations >= 1, not {warmup} and {iterations}")
-        runner = self.runner()
-        timed = np.array([runner._time(feeds) for _ in range(warmup + iterations)][warmup:])
+        runner = self._private_runner()
+        timed = np.array([runner._open().time(lambda: runner.run(feeds)) for _ in range(warmup + iterations)][warmup:])
         return Timing(float(timed.mean()), float(np.median(timed)), float(timed.min()))
+
+    def profile(self, feeds: Mapping[str, Any], warmup: int = 2, iterations: int = 5) -> Profile:
+        """Times each step, and returns the run with the median total. The model's state is not touched."""
+        from graphkiln.roofline import roofline_of
+
+        if warmup < 0 or iterations < 1:
+            raise GraphkilnError(f"profile needs warmup >= 0 and iterations >= 1, not {warmup} and {iterations}")
+        recipe, executor = self._open_recipe(), self._private_runner()._open()
+        trace = median_trace([executor.trace(feeds)[1] for _ in range(warmup + iterations)][warmup:])
+        return make_profile(trace, roofline_of(recipe.device, recipe.threads))
+
+    def scope(self, filter: str | None = None, *, mode: str = "values") -> "Scope":
+        """Opens the model's one scope: a frame of statistics after each run, of the values whose names match `filter`.
+
+        In the mode "values", the model switches to a plan that computes each of them, even those that fusion removes.
+        In "kernels", it keeps its own kernels, and only their results are seen.
+        """
+        from graphkiln.runtime.scope import Scope
+        from graphkiln.scoping import instrument, matcher
+
+        matches, recipe = matcher(filter, mode), self._open_recipe()
+        if not self._scope_slot.acquire(blocking=False):
+            raise ScopeTakenError("this model already has an open scope; close that one first")
+        try:
+            scheduled, entries = instrument(recipe, matches, mode)
+            scope = Scope(scheduled.plan, entries, on_close=self._leave_scope)
+            executable = recipe.load(scheduled)
+            with self._lock:
+                self._open()
+                self._scoped = executable, scope
+                self._switch_runners()
+        except BaseException:
+            self._leave_scope()
+            raise
+        return scope
 
     def close(self) -> None:
         """Frees the weights, the code and every runner's memory, once the runs in progress have ended."""
-        self._executable = None
-        for runner in list(self._runners):
-            runner._close()
+        with self._lock:
+            self._executable = self._recipe = None
+            for runner in list(self._runners):
+                runner._switch(None)
+            if self._scoped:
+                self._scoped[1].close()
 
     def __repr__(self) -> str:
         return f"<Model ({', '.join(map(str, self._inputs))}) -> ({', '.join(map(str, self._outputs))})>"
+
+    def _open(self) -> Executable:
+        if self._executable is None:
+            raise GraphkilnError("the model is closed")
+        return self._executable
+
+    def _open_recipe(self) -> Recipe:
+        if self._recipe is None:
+            raise GraphkilnError("the model is closed")
+        return self._recipe
+
+    def _private_runner(self) -> Runner:
+        """On the model's own plan, with a copy of the state that `run` uses."""
+        executor = self._open().executor()
+        executor.set_state(self._stateful._state() if self._stateful else {})
+        return Runner(executor, self._observers)
+
+    def _adopt(self, executable: Executable, recipe: Recipe) -> None:
+        """Carries on with a tuned plan."""
+        with self._lock:
+            self._open()
+            self._executable, self._recipe = executable, recipe
+            self._stats = _stats(executable, self._stats.kernels_compiled)
+            self._switch_runners()
+
+    def _current(self) -> tuple[Executable, tuple[Observer, ...]]:
+        own = self._open()
+        return (
+            (self._scoped[0], (*self._observers, self._scoped[1]._observe)) if self._scoped else (own, self._observers)
+        )
+
+    def _switch_runners(self) -> None:
+        for runner in list(self._runners):
+            runner._switch(*self._current())
+
+    def _leave_scope(self) -> None:
+        try:
+            with self._lock:
+                scoped, self._scoped = self._scoped, None
+                if scoped and self._executable:
+                    self._switch_runners()
+        finally:
+            self._scope_slot.release()
+
+
+def _stats(executable: Executable, kernels_compiled: int) -> Stats:
+    plan = executable.plan
+    return Stats(plan.n_nodes, plan.n_leafs, len(plan.steps), len(plan.kernels), kernels_compiled)

@@ -39,9 +39,13 @@ class ModelSource:
 
 def open_source(source: object) -> ModelSource:
     if isinstance(source, str | os.PathLike):
-        path = Path(source)
+        path, folder = Path(source), Path.cwd()
+
+        def load(outputs: Outputs) -> Imported:  # An instrument may ask after a change of directory.
+            return _load_file(path if Path.cwd() == folder else folder / path, outputs)
+
         with _reading(path):
-            return ModelSource(_digest_path(path), lambda outputs: _load_file(path, outputs), path.parent)
+            return ModelSource(_digest_path(path), load, path.parent)
 
     from graphkiln.ir.graph import Graph
 

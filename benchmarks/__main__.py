@@ -3,8 +3,10 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks.suites import PEERS, SUITES
+from benchmarks import instruments, suites
 from graphkiln.backends.cpu.targets import host_target
+
+SUITES = suites.SUITES | instruments.SUITES
 
 
 def main():
@@ -16,7 +18,7 @@ def main():
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
 
-    target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in PEERS)
+    target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in suites.PEERS)
     print(f"{target.cpu} ({target.name}), {args.threads} threads, {peers}\n")
     print("| measure | graphkiln | against | ratio |\n|---|---|---|---|")
     for name in args.suites or SUITES:

@@ -27,10 +27,16 @@ def _arrange(plan: Plan, on_gpu: bool) -> list[Slot]:
                 break
             start = max(start, starts[other] + nbytes[other])
         starts[number] = start
-    return [
+    slots = [
         Slot(number, *lives[number], below=tuple(other for other in rivals[number] if starts[other] < starts[number]))
         for number in sorted(starts, key=starts.__getitem__)
     ]
+    below = tuple(starts)
+    for place in (Place.KEPT, Place.SUMMARY):  # They pile up on top.
+        for number in (number for number, buffer in plan.placed(place).items() if buffer.on_gpu == on_gpu):
+            slots.append(Slot(number, 0, len(plan.steps) - 1, below))
+            below = (number,)
+    return slots
 
 
 def _lifetimes(plan: Plan, on_gpu: bool) -> dict[int, tuple[int, int]]:

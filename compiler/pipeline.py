@@ -15,25 +15,27 @@ from graphkiln.compiler.simplify import simplify
 from graphkiln.ir.backend import Backend
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.log import phase
+from graphkiln.ir.tuning import Tuning
 
 GRAPH_PASSES = (fold_constants, simplify, merge_duplicates, find_attention, reshape_work, simplify, merge_duplicates)
 
 
-def optimize(graph: Graph) -> Graph:
+def optimize(graph: Graph, plain_attention: bool = False) -> Graph:
     for graph_pass in GRAPH_PASSES:
-        with phase(graph_pass.__name__):
-            graph = graph_pass(graph)
+        if not (plain_attention and graph_pass is find_attention):
+            with phase(graph_pass.__name__):
+                graph = graph_pass(graph)
     return graph
 
 
-def make_plan(graph: Graph, backend: Backend, fallback: Backend | None = None) -> Scheduled:
+def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, tuning: Tuning) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    optimized = optimize(graph)
+    optimized = optimize(graph, tuning.plain_attention)
     with phase("fuse"):
         fused = fuse(optimized)
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):
-        scheduled = schedule(graph, fused, calls, backend)
+        scheduled = schedule(graph, fused, calls, backend, tuning)
     with phase("plan_memory"):
         return replace(scheduled, plan=plan_memory(scheduled.plan))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from graphkiln.compiler.lower import Call
 from graphkiln.ir.backend import Backend
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.target import GpuTarget
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class Placed:
     call: Call
     backend: Backend
     refusal: str | None  # Why it is on the fallback.
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.backend.target, GpuTarget)
 
 
 def place(calls: list[Call], backend: Backend, fallback: Backend | None) -> list[Placed]:

@@ -27,6 +27,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         {state: new[value] for state, value in graph.updates.items()},
         {name: new[node] for name, node in graph.names.items() if node in new},
         graph.guards,
+        graph.source_ops,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphkiln.compiler.buffers import Buffers
 from graphkiln.compiler.count import count
+from graphkiln.compiler.describe import describe
 from graphkiln.compiler.groups import Fused
 from graphkiln.compiler.lower import Call
 from graphkiln.compiler.place import Placed
@@ -14,10 +15,11 @@ from graphkiln.ir.dims import Dim, Variable
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.graph import Graph, Node
-from graphkiln.ir.kernel import Kernel, anchor_operands, symbols
+from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Plan, Transfer
 from graphkiln.ir.target import GpuTarget
+from graphkiln.ir.tuning import Knobs, Tuning
 
 
 @dataclass(frozen=True)
@@ -31,16 +33,16 @@ class Scheduled:
     steps: dict[int, Placed]  # What each launch computes.
 
 
-def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend) -> Scheduled:
+def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning) -> Scheduled:
     steps: list[Launch | Transfer] = []
-    buffers = Buffers(fused, _on_gpu(home), steps)
+    buffers = Buffers(fused, isinstance(home.target, GpuTarget), steps)
     last_reader = {arg: placed for placed in calls for arg in placed.call.args}
     kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Lowered]]] = {}
     computed: dict[int, Placed] = {}
     for placed in calls:
-        call, backend, on_gpu, root = placed.call, placed.backend, _on_gpu(placed.backend), placed.call.group.root
+        call, backend, on_gpu, root = placed.call, placed.backend, placed.on_gpu, placed.call.group.root
         if (backend, call.kernel) not in kernels:
-            chosen = backend.schedule(call.kernel)
+            chosen = backend.schedule(call.kernel, Knobs(tuning.kernels.get(key(call.kernel))))
             kernels[backend, call.kernel] = chosen, backend.lower(call.kernel, chosen)
         chosen, launches = kernels[backend, call.kernel]
         args = [
@@ -53,7 +55,7 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend) 
         out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
         for lowered in launches:
             computed[len(steps)] = placed
-            steps.append(_launch(call, lowered, on_gpu, (*args, out)))
+            steps.append(launch_of(placed, lowered, (*args, out)))
         buffers.deliver(root)
 
     sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
@@ -63,16 +65,13 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend) 
     return Scheduled(plan, buffers.data, {backend: list(found) for backend, found in sources.items()}, fused, computed)
 
 
-def _on_gpu(backend: Backend) -> bool:
-    return isinstance(backend.target, GpuTarget)
-
-
-def _launch(call: Call, lowered: Lowered, on_gpu: bool, buffers: tuple[int, ...]) -> Launch:
+def launch_of(placed: Placed, lowered: Lowered, buffers: tuple[int, ...]) -> Launch:
+    call = placed.call
     lengths: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
     tasks, work, scratch = (dims.substitute(d, lengths) for d in (lowered.tasks, lowered.work, lowered.scratch_bytes))
-    tasks *= dims.minimum(call.group.root.size, 1)
-    origins = tuple(dict.fromkeys(node.origin for node in call.group.nodes if node.origin))
-    return Launch(lowered.source.name, on_gpu, buffers, call.lengths, tasks, work, scratch, call.checks, origins)
+    tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
+    about = describe(call, lengths)
+    return Launch(lowered.source.name, placed.on_gpu, buffers, call.lengths, tasks, work, scratch, call.checks, about)
 
 
 def _overwritable(call: Call) -> list[Node]:

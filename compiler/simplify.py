@@ -20,7 +20,7 @@ def simplify(graph: Graph) -> Graph:
     return rewrite(graph, rules)
 
 
-@rules.on(*(set(Op) - LEAVES))
+@rules.on(*(set(Op) - LEAVES - {Op.SCATTER}))
 def cut_loose_empty_tensor(node: Node) -> Node | None:
     if 0 not in node.shape or (node.op is Op.BROADCAST and scalar(node.args[0]) is not None):
         return None

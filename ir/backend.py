@@ -1,6 +1,6 @@
 """The meeting point of the passes and a back end: schedules, generated source, and the protocol between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +9,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.target import GpuTarget, Target
+from graphkiln.ir.tuning import Knobs
 
 
 @dataclass(frozen=True)
@@ -94,15 +95,15 @@ class Lowered:
     scratch_bytes: Dim  # For each CPU thread. On a GPU, for the launch, and it lasts until the kernel's next one.
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     @property
     def target(self) -> Target | GpuTarget: ...
 
     def refusal(self, node: Node) -> str | None:
         """Why this back end cannot compute a node, if it cannot."""
 
-    def schedule(self, kernel: Kernel) -> Schedule:
-        """The heuristic's choice."""
+    def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
+        """The heuristic's choice, but for what `knobs` overrides."""
 
     def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]: ...
 

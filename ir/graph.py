@@ -91,6 +91,7 @@ class Graph:
     updates: Mapping[Node, Node] = field(default_factory=dict)  # Each state's value in the next run.
     names: Mapping[str, Node] = field(default_factory=dict)  # The source model's names for values.
     assumed: tuple[Guard, ...] = ()  # Guards beyond the nodes' own: those of nodes that a pass removed.
+    source_ops: Mapping[str, str] = field(default_factory=dict)  # The source model's op for each origin.
 
     @property
     def results(self) -> tuple[Node, ...]:

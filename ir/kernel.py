@@ -7,9 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.ir import dims
+from graphkiln.ir.digest import digest
 from graphkiln.ir.dims import Axis, Dim, Poly, Symbol, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Reduce, walk
@@ -40,13 +42,14 @@ class MapReduce(_Kernel):
     """For each point of `axes`: any number of reductions over one row, then a store of one element or of the row."""
 
     row: tuple[Axis, ...]
+    also: tuple[Expr, ...] = ()  # More results for each point, stored right after `value`.
 
     @property
     def stages(self) -> list[list[Reduce]]:
         """The reductions, in groups that each need one pass over the row and only the results of earlier passes."""
         passes: dict[Expr, int] = {}
         stages: dict[int, list[Reduce]] = {}
-        for expr in walk(self.value):
+        for expr in walk(self.value, *self.also):
             passes[expr] = max((passes[operand] for operand in expr.operands), default=0) + isinstance(expr, Reduce)
             if isinstance(expr, Reduce):
                 stages.setdefault(passes[expr], []).append(expr)
@@ -143,6 +146,21 @@ def _children(item: Any) -> tuple[Any, ...]:
 def contents(kernel: Kernel) -> list[Expr | Axis | Poly]:
     """Every expression, axis and symbolic dim of a kernel, each after its own parts."""
     return post_order(_children(kernel), _children)
+
+
+@lru_cache(maxsize=256)
+def key(kernel: Kernel) -> str:
+    """A name for what a kernel computes, whatever its schedule. Tuning files use it."""
+    texts: dict[Any, str] = {}
+
+    def spell(item: Any) -> str:
+        if isinstance(item, tuple):
+            return f"({', '.join(map(spell, item))})"
+        if isinstance(item, _Kernel | Expr | Axis) and item not in texts:
+            texts[item] = digest(type(item).__name__, *(spell(getattr(item, field.name)) for field in fields(item)))
+        return texts[item] if isinstance(item, _Kernel | Expr | Axis) else repr(item)
+
+    return f"{type(kernel).__name__.lower()}-{spell(kernel)[:16]}"
 
 
 def expressions(kernel: Kernel) -> list[Expr]:

@@ -13,6 +13,7 @@ from graphkiln.ir.guards import Guard
 from graphkiln.ir.signature import TensorSpec
 
 ALIGNMENT = 64
+SUMMARY = ("n_finite", "n_nan", "n_zero", "min", "max", "sum", "squares")  # A watched value's float64 figures.
 
 
 class Place(Enum):
@@ -22,6 +23,8 @@ class Place(Enum):
     STATE = "state"
     NEXT_STATE = "next state"  # Trades places with the state of the same name after a run that succeeds.
     ARENA = "arena"
+    KEPT = "kept"  # In the arena, but never overwritten, so that a scope can read it after the run.
+    SUMMARY = "summary"  # Kept too. A device's summaries lie one after another.
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,16 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Description:
+    key: str  # See `kernel.key`.
+    op: str  # The anchor, or else the last op.
+    origins: tuple[str, ...]  # The source model's nodes that were fused into the step.
+    shape: Shape
+    flops: Dim
+    nbytes: Dim  # Read and written, each once.
+
+
+@dataclass(frozen=True)
 class Launch:
     """One that has no tasks at some shape is skipped, which is how a step chooses between kernels."""
 
@@ -57,7 +70,7 @@ class Launch:
     work: Dim
     scratch_bytes: Dim
     checks: tuple[Check, ...]
-    origins: tuple[str, ...]  # The source model's nodes that were fused into this step.
+    about: Description
 
 
 @dataclass(frozen=True)
@@ -112,6 +125,15 @@ class Program:
     plan: Plan
     data: Mapping[int, Array]  # Weights and initial states, by buffer. Only their bytes matter.
     binaries: Mapping[str, bytes]  # By kernel name.
+
+
+@dataclass(frozen=True)
+class Watched:
+    """Where an instrumented plan leaves a value."""
+
+    value: int  # A buffer.
+    summary: int
+    steps: range  # Those that compute it.
 
 
 def align(nbytes: int) -> int:

@@ -53,7 +53,7 @@ def check_names(specs: Sequence[TensorSpec], feeds: Mapping[str, object]) -> Non
 
 def as_input(spec: TensorSpec, value: object) -> Array:
     """Arrays must have the right dtype. Python numbers and lists have none, and take it if they fit."""
-    if hasattr(type(value), "__cuda_array_interface__") and not hasattr(value, "__array__"):
+    if type(value) is not np.ndarray and hasattr(value, "__cuda_array_interface__"):
         raise GraphkilnError(f"input {spec.name!r} is on a GPU, but the model is not; copy it to the host first")
     try:
         array = from_python(value, spec.dtype) if type(value) in (bool, int, float, list, tuple) else np.asarray(value)

@@ -28,3 +28,7 @@ class GpuTarget:
     arch: int  # The compute capability: 90 is sm_90.
     precision: str = "float32"  # Of the operands of float32 products.
     simulated: bool = False  # Its binaries are source, for Triton's interpreter.
+
+
+# The GPUs that we compile for, and the kilobytes of shared memory that a program may have on each.
+SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}

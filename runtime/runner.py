@@ -2,25 +2,59 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import Place, Plan
+
+
+@dataclass(frozen=True)
+class Trace:
+    """When each step of one run started and ended, in nanoseconds. Both are 0 where nothing ran."""
+
+    plan: Plan
+    sizes: Sizes
+    steps: Array  # [step, 2]
+    tracks: Mapping[str, Array]  # The same for each thread's share, and for the GPU.
 
 
 class Executor(ABC):
     """The state and the working memory for one run at a time."""
 
+    plan: Plan
+
     @abstractmethod
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]: ...
 
     @abstractmethod
-    def time(self, feeds: Mapping[str, Any]) -> float:
-        """Runs once, and returns the milliseconds that it took."""
+    def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
+        """`run`, with each step timed."""
+
+    @abstractmethod
+    def time(self, run: Callable[[], object]) -> float:
+        """The milliseconds that a call takes, by the device's clock."""
 
     @abstractmethod
     def reset(self) -> None: ...
+
+    @abstractmethod
+    def read(self, first: int, last: int) -> Array:
+        """A copy of the bytes from the start of one state or arena buffer to the end of another, on the same device."""
+
+    @abstractmethod
+    def write(self, state: int, data: Array) -> None: ...
+
+    def state(self) -> dict[str, Array]:
+        return {b.name: self.read(number, number) for number, b in self.plan.placed(Place.STATE).items()}
+
+    def set_state(self, state: Mapping[str, Array]) -> None:
+        for number, buffer in self.plan.placed(Place.STATE).items():
+            if buffer.name in state:
+                self.write(number, state[buffer.name])
 
 
 class Executable(ABC):
@@ -37,30 +71,45 @@ class Executable(ABC):
     def executor(self) -> Executor: ...
 
 
+Observer = Callable[["Runner", Trace], None]  # Called after each run, while the runner is still locked.
+
+
 class Runner:
     """Runs a model with state and working memory of its own. Get one from `Model.runner`."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, observers: Sequence[Observer] = ()) -> None:
         self._executor: Executor | None = executor
+        self._observers = observers
+        self._trace: Trace | None = None  # Of the last run, if it was observed and the arena still holds its values.
         self._lock = threading.Lock()
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays, in the order of the model's outputs. A run that fails leaves the state as it was."""
         with self._lock:
-            return self._open().run(feeds)
+            if not self._observers:
+                return self._open().run(feeds)
+            self._trace = None
+            outputs, self._trace = self._open().trace(feeds)
+            for observer in self._observers:
+                observer(self, self._trace)
+            return outputs
 
     def reset(self) -> None:
         """Puts the state back to its initial value."""
         with self._lock:
             self._open().reset()
 
-    def _time(self, feeds: Mapping[str, Any]) -> float:
+    def _switch(self, executable: Executable | None, observers: Sequence[Observer] = ()) -> None:
+        """Carries on with another plan of the same model, once any run in progress has ended. None closes it."""
         with self._lock:
-            return self._open().time(feeds)
+            executor = executable.executor() if executable else None
+            if executor:
+                executor.set_state(self._open().state())
+            self._executor, self._observers, self._trace = executor, observers, None
 
-    def _close(self) -> None:
+    def _state(self) -> dict[str, Array]:
         with self._lock:
-            self._executor = None
+            return self._open().state()
 
     def _open(self) -> Executor:
         if self._executor is None:

@@ -15,6 +15,13 @@ from graphkiln.runtime.cache import Cache
 _MAX_INLINE = 1 << 16  # Bytes. A smaller weight is not worth a file and a mapping.
 
 
+def share_weights(cache: Cache, program: Program) -> tuple[Program, dict[int, str]]:
+    """The program over the cache's copy of its large weights, and their keys."""
+    stored = {number: cache.put_weight(array) for number, array in program.data.items() if array.nbytes > _MAX_INLINE}
+    mapped = {number: array for number, (_, array) in stored.items() if array is not None}
+    return replace(program, data={**program.data, **mapped}), {number: key for number, (key, _) in stored.items()}
+
+
 def save_program(cache: Cache, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:
     """Returns the program over the cache's copy of its weights. `dependencies` has the digests of further files."""
     blob = bytearray()
@@ -23,22 +30,18 @@ def save_program(cache: Cache, key: str, program: Program, dependencies: Mapping
         blob.extend(data)
         return [len(blob) - len(data), len(blob)]
 
-    data = dict(program.data)
-    places: dict[int, str | list[int]] = {}
-    for number, array in program.data.items():
-        if array.nbytes <= _MAX_INLINE:
-            places[number] = inline(as_bytes(array))
-        else:
-            places[number], mapped = cache.put_weight(array)
-            data[number] = array if mapped is None else mapped
+    program, keys = share_weights(cache, program)
+    places = {number: keys.get(number) or inline(as_bytes(array)) for number, array in program.data.items()}
     binaries = {name: inline(binary) for name, binary in program.binaries.items()}
     header = {"plan": to_json(program.plan), "data": places, "binaries": binaries, "dependencies": dependencies}
     cache.put("models", key, json.dumps(header).encode() + b"\n" + blob)
-    return replace(program, data=data)
+    return program
 
 
-def load_program(cache: Cache, key: str, digest_of: Callable[[str], str | None]) -> Program | None:
-    """`digest_of` gives the present digest of a dependency."""
+def load_program(
+    cache: Cache, key: str, digest_of: Callable[[str], str | None]
+) -> tuple[Program, dict[str, str]] | None:
+    """The program and its dependencies. `digest_of` gives the present digest of a dependency."""
     if (entry := cache.get("models", key)) is None:
         return None
     text, _, blob = entry.partition(b"\n")
@@ -52,4 +55,4 @@ def load_program(cache: Cache, key: str, digest_of: Callable[[str], str | None])
             return None
         data[int(number)] = array
     binaries = {name: blob[start:end] for name, (start, end) in header["binaries"].items()}
-    return Program(plan_from_json(header["plan"]), data, binaries)
+    return Program(plan_from_json(header["plan"]), data, binaries), header["dependencies"]

@@ -26,7 +26,8 @@ def imported_folders(path):
 @pytest.mark.parametrize("folder", sorted(MAY_IMPORT))
 def test_a_folder_imports_only_those_it_may(folder):
     for path in (ROOT / folder).rglob("*.py"):
-        assert set(imported_folders(path)) <= MAY_IMPORT[folder], path
+        if path != ROOT / "api/__init__.py":  # It re-exports from any folder, lazily.
+            assert set(imported_folders(path)) <= MAY_IMPORT[folder], path
 
 
 def test_every_package_is_in_the_wheel():

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.tools.commands import bench, cache, demo, dump, run
+from graphkiln.tools.commands import bench, cache, check, demo, doctor, dump, profile, run, scope, tune
 from graphkiln.tools.terminal import printable
 
 app = typer.Typer(
@@ -15,7 +15,18 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, run.run, bench.bench, dump.dump, cache.cache):
+for command in (
+    demo.demo,
+    run.run,
+    bench.bench,
+    dump.dump,
+    check.check,
+    profile.profile,
+    scope.scope,
+    tune.tune,
+    cache.cache,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Sizes, Symbol
-from graphkiln.ir.dtypes import Array, kind
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.signature import TensorSpec, as_input
 from graphkiln.ir.syntax import format_type
+from graphkiln.tools.seeding import seeded_input
 from graphkiln.tools.tensor_files import read_arrays
 from graphkiln.tools.terminal import note
 
@@ -31,7 +32,7 @@ def gather_feeds(
     sizes = choose_sizes(specs, lengths, given)
     if (missing := [spec for spec in specs if spec not in given]) and (not files or lengths or seed is not None):
         rng = np.random.default_rng(seed or 0)
-        seeded = {spec.name: _random(rng, spec, sizes) for spec in missing}
+        seeded = {spec.name: seeded_input(rng, spec, sizes) for spec in missing}
         note("seeded " + ", ".join(f"{name}: {format_type(x.dtype, x.shape)}" for name, x in seeded.items()))
         feeds |= seeded
     return feeds
@@ -82,13 +83,3 @@ def _read(specs: Sequence[TensorSpec], argument: str) -> dict[str, Any]:
     if name not in content and len(content) != 1:
         raise GraphkilnError(f"{path} holds {list(content)}, and none is named {name!r}")
     return {name: content.get(name, next(iter(content.values())))}
-
-
-def _random(rng: np.random.Generator, spec: TensorSpec, sizes: Sizes) -> Array:
-    """Floats in [-0.5, 0.5). Integers are 0 or 1, which suits masks and most indices."""
-    shape = sizes.shape(spec.shape)
-    try:
-        values = rng.random(shape, np.float32) - 0.5 if kind(spec.dtype) in "fs" else rng.integers(0, 2, shape)
-        return np.asarray(values, spec.dtype)
-    except (MemoryError, ValueError):
-        raise GraphkilnError(f"cannot make input {spec.name!r} as a {format_type(spec.dtype, shape)}") from None

@@ -28,15 +28,20 @@ Values = Annotated[
 Device = Annotated[str, Option(help="cpu, cuda, cuda:N, or cuda-sim for the GPU plan in Triton's interpreter.")]
 Precision = Annotated[str, Option(help="Of a GPU's matrix products: float32, tf32 or float16.")]
 Fallback = Annotated[bool, Option(help="Run on the CPU what the GPU back end cannot, instead of failing.")]
+Tuning = Annotated[Path | None, Option(help="A tuning file to use in place of your own.", readable=False)]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 
 
 def compile_with_progress(
-    source: object, device: devices.Device, threads: int | None, values: list[str] | None = None
+    source: object,
+    device: devices.Device,
+    threads: int | None,
+    values: list[str] | None = None,
+    tuning: Path | None = None,
 ) -> Model:
     with progress_bar() as progress:
-        return compile_for(device, source, threads, values or None, progress)
+        return compile_for(device, source, threads, values or None, progress, tuning)
 
 
 def refuse_overwriting(output: Path, sources: Iterable[Path]) -> None:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from graphkiln.building import plan_for
 from graphkiln.compiler.count import count
-from graphkiln.devices import Device
+from graphkiln.compiler.schedule import Scheduled
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.guards import check_guards
-from graphkiln.ir.plan import Launch, Place, Transfer, arena_layout, peak_live_bytes
+from graphkiln.ir.plan import Launch, Place, Plan, Transfer, arena_layout, peak_live_bytes
 from graphkiln.ir.printer import node_ids, to_text
 from graphkiln.ir.syntax import format_type
+from graphkiln.tools.dot import to_dot
 from graphkiln.tools.feeds import choose_sizes
 from graphkiln.tools.terminal import format_bytes, printable
 
@@ -31,8 +31,14 @@ def graph_text(graph: Graph, with_weights: bool) -> Report:
     return Report(f"{text}# {n_nodes} nodes, {n_leafs} leafs\n", {"n_nodes": n_nodes, "n_leafs": n_leafs, "gkir": text})
 
 
-def fusion(graph: Graph, device: Device) -> Report:
-    scheduled = plan_for(graph, device)
+def drawing(graph: Graph, scheduled: Scheduled | None = None) -> Report:
+    """With a plan, each kernel is a box. A view that several kernels compute is drawn in the first."""
+    steps = {placed.call.group: number for number, placed in reversed(scheduled.steps.items())} if scheduled else {}
+    text = to_dot(graph, {f"step {number}": group.nodes for group, number in reversed(steps.items())})
+    return Report(text, {"dot": text})
+
+
+def fusion(scheduled: Scheduled) -> Report:
     plan, ids = scheduled.plan, node_ids(scheduled.fused.graph)
     steps: list[dict[str, Any]] = []
     lines = []
@@ -45,7 +51,7 @@ def fusion(graph: Graph, device: Device) -> Report:
         placed = scheduled.steps[number]
         root, ops = placed.call.group.root, [node.op.value for node in placed.call.group.nodes]
         reads, described = [ids[arg] for arg in placed.call.args], format_type(root.dtype, root.shape)
-        facts = {"ops": ops, "origins": step.origins, "stored_because": scheduled.fused.reasons[root]}
+        facts = {"ops": ops, "origins": step.about.origins, "stored_because": scheduled.fused.reasons[root]}
         facts |= {"on_cpu_because": placed.refusal} if placed.refusal else {}
         written = ids[root]
         steps.append(
@@ -65,10 +71,8 @@ def fusion(graph: Graph, device: Device) -> Report:
     return Report(_join(lines), {"steps": steps})
 
 
-def memory(graph: Graph, device: Device, lengths: Sequence[str]) -> Report:
-    """The arena of the model's own device."""
-    plan, on_gpu = plan_for(graph, device).plan, device.gpu is not None
-    sizes = choose_sizes(graph.input_specs, lengths, {})
+def memory(plan: Plan, on_gpu: bool, lengths: Sequence[str]) -> Report:
+    sizes = choose_sizes(plan.specs(Place.INPUT), lengths, {})
     check_guards(plan.guards, sizes)
     (offsets, arena), peak = arena_layout(plan, sizes, on_gpu), peak_live_bytes(plan, sizes, on_gpu)
     weights = sum(sizes(buffer.nbytes) for buffer in plan.placed(Place.WEIGHT).values())
@@ -93,8 +97,7 @@ def memory(graph: Graph, device: Device, lengths: Sequence[str]) -> Report:
     return Report(_join(lines), {"lengths": dict(sizes.symbols), **totals, "buffers": buffers})
 
 
-def code(graph: Graph, device: Device, assembly: bool) -> Report:
-    scheduled = plan_for(graph, device)
+def code(scheduled: Scheduled, assembly: bool) -> Report:
     texts: dict[str, str] = {}
     for backend, sources in scheduled.sources.items():
         texts |= {source.name: source.text for source in sources}

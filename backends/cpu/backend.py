@@ -15,6 +15,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.target import Target
+from graphkiln.ir.tuning import Knobs
 
 CODEGEN = "graphkiln.backends.cpu.codegen"
 
@@ -24,8 +25,8 @@ class CpuBackend:
     target: Target
     processes: int = 1
 
-    def schedule(self, kernel: Kernel) -> Schedule:
-        return schedules.choose(kernel, self.target)
+    def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
+        return schedules.choose(kernel, knobs, self.target)
 
     def refusal(self, node: Node) -> str | None:
         return None

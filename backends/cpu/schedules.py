@@ -1,4 +1,4 @@
-"""The heuristics that choose a schedule for each kind of kernel."""
+"""The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
@@ -7,52 +7,64 @@ from graphkiln.ir.dtypes import FLOAT32, DType
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Attention, Kernel, Loops, MapReduce, Matmul, strided_accesses
 from graphkiln.ir.target import Target
+from graphkiln.ir.tuning import Knobs, powers_of_two
 
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
 _PANEL_BYTES = 320 << 10  # A block of weights, and the next one being prefetched, stay in the second-level cache.
 
 
-def choose(kernel: Kernel, target: Target) -> Schedule:
+def choose(kernel: Kernel, knobs: Knobs, target: Target) -> Schedule:
     match kernel:
         case Matmul():
-            return _matmul(kernel, target)
+            return _matmul(kernel, knobs, target)
         case Attention():
-            return AttentionSchedule(_tile(target, kernel.v.dtype, vectors=2), block_queries=128, block_keys=256)
-    return _loops(kernel, target)
+            tile = _tile(knobs, target, kernel.v.dtype, vectors=2)
+            queries, keys = (
+                knobs.pick("queries", 128, powers_of_two(16, 512)),
+                knobs.pick("keys", 256, powers_of_two(64, 1024)),
+            )
+            return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
+    return _loops(kernel, knobs, target)
 
 
-def _tile(target: Target, dtype: DType, vectors: int) -> Tile:
+def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:
     """As many rows as leave registers for one row of `b` and a broadcast of `a`. Past 8, addressing them costs more."""
-    lanes = target.lanes(dtype)
-    return Tile(min((target.registers - vectors - 1) // vectors, 8), vectors * lanes, lanes)
+    lanes, vectors = target.lanes(dtype), knobs.pick("vectors", vectors, range(1, 5))
+    most = (target.registers - vectors - 1) // vectors
+    return Tile(knobs.pick("rows", min(most, 8), (n for n in (1, 2, 4, 6, 8, 12) if n <= most)), vectors * lanes, lanes)
 
 
-def _matmul(kernel: Matmul, target: Target) -> MatmulSchedule:
+def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
     dtype, width = kernel.a.dtype, kernel.n.extent
-    tiles = [_tile(target, dtype, vectors) for vectors in ((3, 2, 1) if target.registers >= 32 else (2, 1))]
-    tile = tiles[0]
+    widths = (3, 2, 1) if target.registers >= 32 else (2, 1)
+    vectors = widths[0]
     if isinstance(width, int):  # The widest tile that pads the columns by little more than the best does.
-        padded = [-(-width // tile.columns) * tile.columns for tile in tiles]
-        tile = next(tile for tile, total in zip(tiles, padded, strict=True) if total <= 1.1 * min(padded))
-    packed = kernel.params[kernel.b.param].packable
+        padded = [-(-width // (n * target.lanes(dtype))) * n for n in widths]
+        vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
+    tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
+    tiles = knobs.pick("tiles", 16 if packed else 32, powers_of_two(1, 64))  # Of rows, in a task.
     depth = _PANEL_BYTES // (tile.columns * dtype.itemsize) // 64 * 64 if packed else 256
-    return MatmulSchedule(tile, block_rows=tile.rows * (16 if packed else 32), block_depth=depth)
+    depths = (n for n in (16, 64, 128, 256, 512, 1024, 4096) if not dims.at_most(kernel.k.extent, n // 2))
+    return MatmulSchedule(tile, tile.rows * tiles, knobs.pick("depth", depth, depths))
 
 
-def _loops(kernel: Loops, target: Target) -> LoopSchedule:
+def _loops(kernel: Loops, knobs: Knobs, target: Target) -> LoopSchedule:
+    grain = knobs.pick("grain", _GRAIN, (1 << 8, 1 << 10, 1 << 14, 1 << 16, 1 << 20))
     exprs = walk(kernel.value)
     if isinstance(kernel, MapReduce):
         candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
     else:  # The row is taken in order.
         candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
     if not candidates:
-        return LoopSchedule(None, 1, _GRAIN)
+        return LoopSchedule(None, 1, grain)
 
-    vector = min(candidates, key=lambda axis: strided_accesses(kernel, axis))
+    best = min(candidates, key=lambda axis: strided_accesses(kernel, axis))
+    vector = candidates[knobs.pick("axis", candidates.index(best), range(len(candidates)))]
     varying = [expr for expr in exprs if vector in expr.axes]
     lanes = min(target.lanes(dtype) for dtype in (FLOAT32, *(expr.dtype for expr in varying)))
-    if not strided_accesses(kernel, vector):  # Independent vectors hide latency, as long as they fit in the registers.
-        lanes *= 4 if isinstance(kernel, MapReduce) and kernel.row and not any(map(is_costly, varying)) else 2
+    # Independent vectors hide latency, as long as they fit in the registers.
+    light_fold = isinstance(kernel, MapReduce) and kernel.row and not any(map(is_costly, varying))
+    lanes *= knobs.pick("unroll", 1 if strided_accesses(kernel, vector) else 4 if light_fold else 2, (1, 2, 4, 8))
     while lanes > 1 and dims.at_most(vector.extent, lanes // 2):
         lanes //= 2
-    return LoopSchedule(vector, lanes, _GRAIN)
+    return LoopSchedule(vector, lanes, grain)

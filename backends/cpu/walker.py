@@ -50,7 +50,12 @@ def work(board: Any, lane: int, deadline: int) -> None:
             frame, step = words(board[abi.JOB_FRAME]), words(board[abi.JOB_STEP])
             if frame[abi.STATUS] == 0:
                 scratch = frame[abi.SCRATCH] + lane * frame[abi.SCRATCH_STRIDE]
+                times = words(frame[abi.TRACE]) + (lane + 1) * frame[abi.TRACE_STRIDE]
+                if frame[abi.TRACE] and not times[2 * frame[abi.STEP]]:
+                    times[2 * frame[abi.STEP]] = nanoseconds(CLOCK)
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
+                if frame[abi.TRACE]:
+                    times[2 * frame[abi.STEP] + 1] = nanoseconds(CLOCK)
             finished += 1
             if deadline != FOREVER and finished % 4 == 0 and nanoseconds(CLOCK) > deadline:
                 break
@@ -71,6 +76,8 @@ def walk(frame: Any) -> int:
         board = words(frame[abi.POOL_BOARD if step[abi.SHARED] else abi.OWN_BOARD])
         if not frame[abi.POSTED]:
             frame[abi.POSTED] = 1
+            if frame[abi.TRACE]:
+                words(frame[abi.TRACE])[2 * frame[abi.STEP]] = nanoseconds(CLOCK)
             tasks, lanes = step[abi.TASKS], board[abi.LANES]
             board[abi.JOB_FRAME], board[abi.JOB_STEP], board[abi.PENDING] = address_of(frame), address_of(step), tasks
             for lane in range(lanes):
@@ -87,6 +94,8 @@ def walk(frame: Any) -> int:
         if now > deadline:
             result = abi.PAUSED
             break
+        if frame[abi.TRACE]:
+            words(frame[abi.TRACE])[2 * frame[abi.STEP] + 1] = now
         frame[abi.STEP] += 1
         frame[abi.POSTED] = 0
     restore_mode(mode)

@@ -17,6 +17,7 @@ from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.ops import Op
 from graphkiln.ir.target import GpuTarget
+from graphkiln.ir.tuning import Knobs
 
 CODEGEN = "graphkiln.backends.gpu.codegen"
 _ATOMICS = {Op.ADD: "iuf", Op.MIN: "iu", Op.MAX: "iu"}  # Triton's float minimum and maximum lose NaN.
@@ -35,8 +36,8 @@ class GpuBackend:
             return None if supported else f"the GPU has no atomic {combine.value} of {node.dtype}"
         return None
 
-    def schedule(self, kernel: Kernel) -> Schedule:
-        return schedules.choose(kernel)
+    def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
+        return schedules.choose(kernel, knobs)
 
     def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]:
         match kernel, schedule:

@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 from graphkiln.backends.gpu.loading import define, signature
 from graphkiln.ir.backend import Source
 from graphkiln.ir.driver import ALIGNMENT, Image
-from graphkiln.ir.target import GpuTarget
+from graphkiln.ir.target import SHARED_KB, GpuTarget
 
 _WARP = 32
 _MAX_WARPS = 8  # The most that leave each thread all its registers.
@@ -33,28 +33,32 @@ class _Compiled:
 
 
 def object_code(source: Source, target: GpuTarget) -> bytes:
-    kernel = _without_spills(source, target)
+    kernel = _fitting(source, target)
     return Image(source.name, source.params, kernel.warps * _WARP, kernel.shared_bytes, kernel.cubin).to_bytes()
 
 
 def assembly(source: Source, target: GpuTarget) -> bytes:
     """The PTX, under a line with what the kernel takes of a multiprocessor."""
-    kernel = _without_spills(source, target)
+    kernel = _fitting(source, target)
     return (
         f"// {kernel.registers} registers, {kernel.spilled_bytes} bytes spilled, "
         f"{kernel.shared_bytes} bytes of shared memory, {kernel.warps} warps\n{kernel.ptx}"
     ).encode()
 
 
-def _without_spills(source: Source, target: GpuTarget) -> _Compiled:
-    """A fused kernel's need for registers shows only in ptxas. No remedy changes the source or the grid."""
+def _fitting(source: Source, target: GpuTarget) -> _Compiled:
+    """A fused kernel's need for registers and shared memory shows only now. No remedy changes source or grid."""
     options = {"num_warps": source.warps, "num_stages": source.stages}
     attempts: list[_Compiled] = []
+
+    def excess(attempt: _Compiled) -> tuple[int, int]:
+        return max(attempt.shared_bytes - 1024 * SHARED_KB[target.arch], 0), attempt.spilled_bytes
+
     for remedy in ({}, {"maxnreg": _MAX_REGISTERS}, {"num_warps": _MAX_WARPS}, {"num_stages": 1}):
-        if not attempts or (attempts[-1].spilled_bytes and options | remedy != options):
+        if not attempts or (any(excess(attempts[-1])) and options | remedy != options):
             options |= remedy
             attempts.append(_compile(source, target, options))
-    return min(attempts, key=lambda attempt: attempt.spilled_bytes)
+    return min(attempts, key=excess)
 
 
 def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Compiled:

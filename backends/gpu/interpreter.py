@@ -66,6 +66,17 @@ def _reduce_by_halves(self: Any, inputs: Sequence[Any]) -> list[Any]:
     return [_tensor(data if self.keep_dims else data.squeeze(self.axis), tensor.dtype)]
 
 
+def _typing_comparisons(operate: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter gives a comparison its operands' type, and then broadcasts a scalar one as that."""
+
+    def typed(*args: Any) -> Any:
+        result = operate(*args)
+        result.dtype = tl.int1 if result.data.dtype == np.bool_ else result.dtype
+        return result
+
+    return typed
+
+
 def _checking(method: str, pointer_at: int, mask_at: int, name: str, spans: Sequence[Span]) -> Any:
     original = getattr(_builder, method)
 
@@ -91,6 +102,7 @@ def _interpreting(function: Callable[..., Any], arguments: Arguments) -> Iterato
         for patcher in (
             patch.object(JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
             patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
+            patch.object(_builder, "binary_op", _typing_comparisons(_builder.binary_op)),
             _checking("create_masked_load", 0, 1, name, [*arguments.inputs, *writable]),
             _checking("create_masked_store", 0, 2, name, writable),
             _checking("create_atomic_rmw", 1, 3, name, writable),

@@ -1,26 +1,33 @@
-"""The heuristics that choose a schedule for each kind of kernel.
+"""The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has.
 
-Every block compiles without spills, and fits in the 99 KB of shared memory that the smallest supported GPU has.
+The defaults are sized for the registers of sm_80 and the 99 KB of shared memory of sm_86. codegen.py has remedies for
+when what is fused in takes more.
 """
+
+from dataclasses import replace
 
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Schedule
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.kernel import Attention, Kernel, Loops, Matmul, Scatter, strided_accesses
+from graphkiln.ir.tuning import Knobs, powers_of_two
 
 MIN_DOT = 16  # The least side of a tl.dot.
 _BLOCK = 1024  # Elements in a program: 8 for each thread.
 _MAX_RESIDENT_ROW = 4096  # A row up to this long stays in registers for all of a kernel's passes.
+_WARPS, _STAGES = (2, 4, 8), (1, 2, 3, 4)
 _PROGRAMS = 128  # About what it takes to occupy a large GPU.
 
 
-def choose(kernel: Kernel) -> Schedule:
+def choose(kernel: Kernel, knobs: Knobs) -> Schedule:
     match kernel:
         case Matmul():
-            return _matmul(kernel)
+            return _matmul(kernel, knobs)
         case Attention():
-            return _attention(kernel)
-    return _loops(kernel)
+            return _attention(kernel, knobs)
+    block = _loops(kernel)
+    rows = knobs.pick("rows", block.rows, powers_of_two(block.rows // 4, block.rows * 4))
+    return replace(block, rows=rows, warps=knobs.pick("warps", block.warps, _WARPS))
 
 
 def fitted(length: Dim, most: int, least: int = 1) -> int:
@@ -30,24 +37,30 @@ def fitted(length: Dim, most: int, least: int = 1) -> int:
     return most
 
 
-def _matmul(kernel: Matmul) -> GpuMatmulSchedule:
+def _matmul(kernel: Matmul, knobs: Knobs) -> GpuMatmulSchedule:
     n, k = kernel.n.extent, kernel.k.extent
-    columns, depth = fitted(n, 64, MIN_DOT), fitted(k, 32, MIN_DOT)
+    columns = knobs.pick("columns", fitted(n, 64, MIN_DOT), powers_of_two(MIN_DOT, fitted(n, 256)))
+    depth = knobs.pick("depth", fitted(k, 32, MIN_DOT), powers_of_two(MIN_DOT, fitted(k, 128)))
     splits = 1
     if not kernel.axes and isinstance(n, int):  # Each split should still take several steps.
         splits = max(min(_PROGRAMS // -(-n // columns), k // (4 * depth) if isinstance(k, int) else 8), 1)
-    tall = BlockSchedule(rows=128, columns=columns, depth=depth, warps=8, stages=3)
-    return GpuMatmulSchedule(
-        tall, BlockSchedule(MIN_DOT, columns, depth, stages=3), thin_rows=32, splits=splits, group=8
-    )
+        splits = knobs.pick("splits", splits, powers_of_two(1, 16))
+    rows, stages = knobs.pick("rows", 128, (32, 64, 256)), knobs.pick("stages", 3, _STAGES)
+    tall = BlockSchedule(rows, columns, depth, knobs.pick("warps", 8, _WARPS), stages)
+    return GpuMatmulSchedule(tall, replace(tall, rows=MIN_DOT, warps=4), thin_rows=32, splits=splits, group=8)
 
 
-def _attention(kernel: Attention) -> BlockSchedule:
+def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:
     depth, channels = kernel.depth.extent, kernel.channel.extent
     # Rows of other lengths are loaded one element at a time, and each element's address takes registers.
     side = 64 if depth % MIN_DOT == channels % MIN_DOT == 0 else 32
     return BlockSchedule(
-        64, side // 2, fitted(depth, side, MIN_DOT), stages=2, channels=fitted(channels, side, MIN_DOT)
+        rows=knobs.pick("queries", 64, (16, 32, 128)),
+        columns=knobs.pick("keys", side // 2, (16, 32, 64, 128)),
+        depth=fitted(depth, side, MIN_DOT) if dims.at_most(depth, side) else 32,
+        warps=knobs.pick("warps", 4, _WARPS),
+        stages=knobs.pick("stages", 2, _STAGES),
+        channels=fitted(channels, side, MIN_DOT),
     )
 
 

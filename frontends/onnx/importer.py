@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto, ValueInfoProto
@@ -35,7 +36,8 @@ def import_model(model: ModelProto, folder: Path | None = None, outputs: Sequenc
     importer = _Importer(model, folder)
     for node in nodes:
         importer.convert(node)
-    return importer.builder.build({name: importer.value(name) for name in wanted})
+    graph = importer.builder.build({name: importer.value(name) for name in wanted})
+    return replace(graph, source_ops={_label(node): node.op_type for node in nodes})
 
 
 def _needed_nodes(model: ModelProto, outputs: Sequence[str]) -> list[NodeProto]:
@@ -50,6 +52,10 @@ def _needed_nodes(model: ModelProto, outputs: Sequence[str]) -> list[NodeProto]:
         return [producers[name] for name in values if name in producers]
 
     return [nodes[number] for number in post_order(producing(outputs), lambda n: producing(nodes[n].input))]
+
+
+def _label(node: NodeProto) -> str:
+    return str(node.name or next(name for name in node.output if name))
 
 
 def _op_name(node: NodeProto) -> str:
@@ -85,7 +91,7 @@ class _Importer:
         return self.values[name]
 
     def convert(self, node: NodeProto) -> None:
-        label = node.name or next(name for name in node.output if name)
+        label = _label(node)
         try:
             inputs = [self.value(name) if name else None for name in node.input]
             with self.builder.scope(label):

@@ -1,7 +1,7 @@
 """Runs a plan that is all on the CPU."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,12 @@ from graphkiln.ir import abi
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.guards import check_guards
+from graphkiln.ir.log import phase
 from graphkiln.ir.plan import Place, Program
 from graphkiln.ir.signature import check_feeds
 from graphkiln.runtime.cpu.frame import Code, Frame
 from graphkiln.runtime.memory import address, aligned_copy, new_output
-from graphkiln.runtime.runner import Executable, Executor
+from graphkiln.runtime.runner import Executable, Executor, Trace
 
 _READY = 0x101  # NumPy's flags for C order and alignment.
 
@@ -40,7 +41,7 @@ class _Binding:
 class CpuExecutor(Executor):
     def __init__(self, executable: CpuExecutable, frame: Frame) -> None:
         self._executable, self._frame, self._words = executable, frame, frame.words
-        self._steps = len(executable.plan.steps)
+        self.plan, self._steps = executable.plan, len(executable.plan.steps)
         self._binding: _Binding | None = None
         self._inputs: list[Array] = []  # Kept while native code may read them.
         self._state: dict[int, Array] = {}
@@ -62,10 +63,20 @@ class CpuExecutor(Executor):
             self._keep({current: self._state[following], following: self._state[current]})
         return outputs
 
-    def time(self, feeds: Mapping[str, Any]) -> float:
+    def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
+        with self._frame.tracing() as times:
+            return self.run(feeds), Trace(self.plan, self._frame.sizes, *times)
+
+    def time(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()
-        self.run(feeds)
+        run()
         return (time.perf_counter() - start) * 1e3
+
+    def read(self, first: int, last: int) -> Array:
+        return self._frame.read(first, last)
+
+    def write(self, state: int, data: Array) -> None:
+        self._keep({state: aligned_copy(data)})
 
     def reset(self) -> None:
         executable = self._executable
@@ -94,7 +105,8 @@ class CpuExecutor(Executor):
         self._inputs, sizes = check_feeds(self._executable.inputs, feeds)
         if self._binding is None or self._frame.sizes.symbols != sizes.symbols:
             self._binding = None  # If binding stops half way, the frame fits no shape.
-            self._binding = self._bind(sizes)
+            with phase("bind"):
+                self._binding = self._bind(sizes)
         for (_, slot, _, _), array in zip(self._binding.inputs, self._inputs, strict=True):
             self._words[slot] = address(array)
         return self._binding

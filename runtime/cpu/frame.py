@@ -1,12 +1,17 @@
 """A plan's CPU steps: their linked code, and the frame through which the walker runs them."""
 
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 import numpy as np
 
 from graphkiln.ir import abi
 from graphkiln.ir.dims import Sizes
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.log import log
 from graphkiln.ir.plan import ALIGNMENT, Place, Program, align, arena_layout
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
@@ -75,12 +80,29 @@ class Frame:
         scratch_bytes = align(max(sizes(step.scratch_bytes) for step in steps))
         if (needed := arena_bytes + scratch_bytes * code.threads) > len(self._arena):
             self._arena = allocate(needed)
+        log.debug("at %s, the arena takes %d bytes", dict(sizes.symbols), needed)
         base = address(self._arena)
         for number, offset in offsets.items():
             words[abi.VALUES + number] = base + offset
         words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = base + arena_bytes, scratch_bytes
         for length, slot in code.length_slots.items():
             words[slot] = sizes(length)
+
+    @contextmanager
+    def tracing(self) -> Iterator[tuple[Array, dict[str, Array]]]:
+        """Times the steps that run inside. Yields the arrays of a `Trace`."""
+        times = np.zeros((1 + self.code.threads, len(self._steps), 2), np.int64)
+        self.words[abi.TRACE], self.words[abi.TRACE_STRIDE] = address(times), times[0].size
+        try:
+            yield times[0], {f"thread {lane}": spans for lane, spans in enumerate(times[1:])}
+        finally:
+            self.words[abi.TRACE] = 0
+
+    def read(self, first: int, last: int) -> Array:
+        start, end = (self.words[abi.VALUES + number] for number in (first, last))
+        data = np.empty(end - start + self.sizes(self.code.plan.buffers[last].nbytes), np.uint8)
+        ctypes.memmove(address(data), start, len(data))
+        return data
 
     def run(self, start: int, stop: int) -> None:
         """Runs the steps from `start` up to `stop`."""

@@ -66,6 +66,12 @@ class DeviceArray:
             self._driver.synchronize(0)
         return array
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        raise TypeError("this array is on the GPU; use its numpy() for a copy on the host")
+
+    def __copy__(self) -> "DeviceArray":
+        return self  # Its memory is recycled when this object dies, so there must be no second one.
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         self._lease.on_other_stream = True  # This protocol does not say where the array will be used.
@@ -144,5 +150,7 @@ def _from_interface(driver: Driver, value: Any) -> tuple[Borrowed, DType, list[i
     interface = value.__cuda_array_interface__
     if interface.get("stream") not in _DEFAULT_STREAMS:
         driver.synchronize(interface["stream"])
-    found = Borrowed(interface["data"][0], tuple(interface["shape"]), value)
-    return found, as_dtype(interface["typestr"]), interface.get("strides")
+    shape, strides = tuple(interface["shape"]), interface.get("strides")
+    if not np.dtype(interface["typestr"]).isnative or (strides is not None and len(strides) != len(shape)):
+        raise ValueError("its bytes are swapped, or its strides do not match its shape")
+    return Borrowed(interface["data"][0], shape, value), as_dtype(interface["typestr"]), strides

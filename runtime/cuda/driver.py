@@ -1,5 +1,6 @@
 """The Driver protocol over NVIDIA's driver, through `cuda-bindings`."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from cuda.bindings import driver as cu
 
 from graphkiln.ir.driver import Arguments, Image
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.target import SHARED_KB
 from graphkiln.runtime.memory import address
 
 _DLPACK_CUDA = 2
@@ -17,7 +19,12 @@ _DEFAULT_SHARED_BYTES = 48 << 10  # A kernel must ask for more than this.
 
 
 def _call(name: str, *args: Any) -> Any:
-    status, *results = getattr(cu, name)(*args)
+    try:
+        status, *results = getattr(cu, name)(*args)
+    except RuntimeError as error:
+        if name == "cuInit":
+            raise
+        raise GraphkilnError(f"the NVIDIA driver lacks {name} ({error}); update it") from None
     if status != cu.CUresult.CUDA_SUCCESS:
         raise GraphkilnError(f"the NVIDIA driver's {name} failed with {status.name}")
     return results[0] if len(results) == 1 else results
@@ -52,6 +59,7 @@ class CudaDriver:
         )
         self.arch: int = 10 * major + minor
         self.dlpack_device = _DLPACK_CUDA, ordinal
+        self._capturing = threading.Lock()  # Synchronising the context would fail, and spoil the capture.
         self._context = _call("cuDevicePrimaryCtxRetain", device)  # The one that PyTorch and CuPy use.
 
     @contextmanager
@@ -83,7 +91,11 @@ class CudaDriver:
         _call("cuStreamDestroy", stream)
 
     def synchronize(self, stream: int | None) -> None:
-        _call("cuCtxSynchronize") if stream is None else _call("cuStreamSynchronize", stream)
+        if stream is not None:
+            _call("cuStreamSynchronize", stream)
+            return
+        with self._capturing:
+            _call("cuCtxSynchronize")
 
     def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
         _call("cuMemcpyHtoDAsync", target, source, nbytes, stream)  # It stages pageable memory before it returns.
@@ -98,7 +110,15 @@ class CudaDriver:
         _call("cuMemsetD8Async", target, 0, nbytes, stream)
 
     def load(self, image: Image) -> _Function:
-        module = _call("cuModuleLoadData", image.code)
+        if image.shared_bytes > 1024 * SHARED_KB[self.arch]:
+            raise GraphkilnError(
+                f"kernel {image.name} needs {image.shared_bytes} bytes of shared memory, too many for this GPU"
+            )
+        try:
+            module = _call("cuModuleLoadData", image.code)
+        except GraphkilnError as error:
+            advice = "the driver may be older than this Triton's CUDA toolkit; update it, or install triton 3.6"
+            raise GraphkilnError(f"{error}: {advice}") from None
         handle = _call("cuModuleGetFunction", module, image.name.encode())
         if image.shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -115,8 +135,9 @@ class CudaDriver:
         _call("cuLaunchKernel", function.handle, *grid, *block, function.shared_bytes, stream, address(pointers), 0)
 
     def capture(self, launches: Sequence[tuple[_Function, int, Arguments]]) -> Any:
-        """On a stream of its own, and in the relaxed mode, so that it disturbs no other user of the device."""
+        """On a stream of its own, and in the relaxed mode, so that other threads can go on launching."""
         stream = int(_call("cuStreamCreate", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self._capturing.acquire()
         try:
             _call("cuStreamBeginCapture", stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
@@ -125,6 +146,7 @@ class CudaDriver:
             finally:
                 graph = _call("cuStreamEndCapture", stream)
         finally:
+            self._capturing.release()
             self.destroy_stream(stream)
         try:
             return _call("cuGraphInstantiate", graph, 0)

@@ -1,8 +1,10 @@
 """Runs a plan on a GPU: one stream, one arena, and a CUDA graph for each run of launches once it repeats."""
 
+import time
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Any
@@ -15,12 +17,13 @@ from graphkiln.ir.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Image
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import check_guards
+from graphkiln.ir.log import log
 from graphkiln.ir.plan import Launch, Place, Program, Transfer, align, arena_layout
 from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
 from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
 from graphkiln.runtime.cuda.resources import Block, Owned
 from graphkiln.runtime.memory import address, new_output
-from graphkiln.runtime.runner import Executable, Executor
+from graphkiln.runtime.runner import Executable, Executor, Trace
 
 _MAX_GRAPHS = 32  # For each runner. A graph is for one shape, and one set of input, output and state addresses.
 
@@ -79,12 +82,13 @@ class _Binding:
 
 class CudaExecutor(Executor):
     def __init__(self, executable: CudaExecutable) -> None:
-        self._executable, self._plan = executable, executable.plan
+        self._executable, self.plan = executable, executable.plan
         self._driver = driver = executable.driver
         self._stream = Owned(driver, driver.create_stream(), driver.destroy_stream)
         self._binding: _Binding | None = None
         self._arena: Block | None = None
         self._graphs: OrderedDict[Hashable, Owned | None] = OrderedDict()  # None: seen once.
+        self._timed: list[tuple[int, int, tuple[Any, Any]]] | None = None  # While tracing: step, time queued, events.
         self._frame = None
         if executable.host:
             from graphkiln.runtime.cpu.frame import Frame
@@ -92,7 +96,7 @@ class CudaExecutor(Executor):
             self._frame = Frame(executable.host)
 
         self._status = np.zeros((len(executable.checks), CHECK_WORDS), np.int64)
-        states = {**self._plan.placed(Place.STATE), **self._plan.placed(Place.NEXT_STATE)}
+        states = {**self.plan.placed(Place.STATE), **self.plan.placed(Place.NEXT_STATE)}
         self._state_bytes = {number: Sizes({})(buffer.nbytes) for number, buffer in states.items()}
         offsets, total = _pack(self._state_bytes, start=align(self._status.nbytes))
         self._lasting = Block(driver, total, "the model's state")  # The status words come first.
@@ -101,7 +105,7 @@ class CudaExecutor(Executor):
 
     def reset(self) -> None:
         with self._driver.active():
-            for number in self._plan.placed(Place.STATE):
+            for number in self.plan.placed(Place.STATE):
                 initial = self._executable.data[number]
                 self._driver.copy(self._state[number], initial, self._state_bytes[number], self._stream.handle)
 
@@ -126,21 +130,70 @@ class CudaExecutor(Executor):
                 driver.synchronize(stream)
         for current, following in executable.updates:
             self._state[current], self._state[following] = self._state[following], self._state[current]
-        return {self._plan.buffers[number].name: output for number, output in outputs.items()}
+        return {self.plan.buffers[number].name: output for number, output in outputs.items()}
 
-    def time(self, feeds: Mapping[str, Any]) -> float:
+    def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
+        """Launches are made one by one, each between two events."""
+        alone: tuple[Array, dict[str, Array]] = np.zeros((len(self.plan.steps), 2), np.int64), {}
+        timed: list[tuple[int, int, tuple[Any, Any]]] = []
+        self._timed = timed
+        try:
+            with self._frame.tracing() if self._frame else nullcontext(alone) as (steps, tracks):
+                outputs = self.run(feeds)
+        finally:
+            self._timed = None
+            with self._driver.active():
+                elapsed = [(step, queued, self._driver.elapsed_ms(*events)) for step, queued, events in timed]
+        on_gpu, clock = np.zeros_like(steps), 0
+        for (
+            step,
+            queued,
+            ms,
+        ) in elapsed:  # Events give durations. A step starts once it is queued and the last has ended.
+            start = max(queued, clock)
+            on_gpu[step] = steps[step] = start, (clock := start + round(ms * 1e6))
+        assert self._binding
+        return outputs, Trace(self.plan, self._binding.sizes, steps, {"gpu": on_gpu, **tracks})
+
+    def time(self, run: Callable[[], object]) -> float:
         with self._driver.active():
             start = self._driver.record(self._stream.handle)
             try:
-                self.run(feeds)
+                run()
             finally:
                 elapsed = self._driver.elapsed_ms(start, self._driver.record(self._stream.handle))
         return elapsed
 
+    def read(self, first: int, last: int) -> Array:
+        if self._frame and not self.plan.buffers[first].on_gpu:
+            return self._frame.read(first, last)
+        addresses, sizes = (self._binding.addresses, self._binding.sizes) if self._binding else ({}, Sizes({}))
+        start, end = (self._state[number] if number in self._state else addresses[number] for number in (first, last))
+        data = np.empty(end - start + sizes(self.plan.buffers[last].nbytes), np.uint8)
+        with self._driver.active():
+            self._driver.download(address(data), start, len(data), self._stream.handle)
+            self._driver.synchronize(self._stream.handle)
+        return data
+
+    def write(self, state: int, data: Array) -> None:
+        with self._driver.active():
+            self._driver.upload(self._state[state], address(data), data.nbytes, self._stream.handle)
+
+    @contextmanager
+    def _timing(self, step: int) -> Iterator[None]:
+        if self._timed is None:
+            yield
+            return
+        queued, start = time.monotonic_ns(), self._driver.record(self._stream.handle)
+        try:
+            yield
+        finally:
+            self._timed.append((step, queued, (start, self._driver.record(self._stream.handle))))
+
     def _bind(self, sizes: Sizes) -> _Binding:
         if self._binding and self._binding.sizes.symbols == sizes.symbols:
             return self._binding
-        plan, launches, self._binding = self._plan, self._executable.launches.values(), None
+        plan, launches, self._binding = self.plan, self._executable.launches.values(), None
         check_guards(plan.guards, sizes)
         if any(sizes(launch.tasks) > abi.MAX_TASKS for launch in launches):
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
@@ -154,13 +207,14 @@ class CudaExecutor(Executor):
             self._arena = None  # Free the old one first.
             self._graphs.clear()
             self._arena = Block(self._driver, end + scratch_bytes, f"a run with {dict(sizes.symbols)}")
+        log.debug("at %s, the GPU arena takes %d bytes", dict(sizes.symbols), end + scratch_bytes)
         base = self._arena.address
         addresses = {number: base + offset for number, offset in (offsets | staged).items()}
         self._binding = _Binding(sizes, nbytes, self._executable.data | addresses, Span(base + end, scratch_bytes))
         return self._binding
 
     def _take_inputs(self, binding: _Binding, moving: dict[int, int], arrays: Sequence[Array | Borrowed]) -> None:
-        for number, array in zip(self._plan.placed(Place.INPUT), arrays, strict=True):
+        for number, array in zip(self.plan.placed(Place.INPUT), arrays, strict=True):
             staging, nbytes = binding.addresses[number], binding.nbytes[number]
             if not isinstance(array, Borrowed):
                 self._driver.upload(staging, address(array), nbytes, self._stream.handle)
@@ -171,7 +225,7 @@ class CudaExecutor(Executor):
 
     def _make_outputs(self, binding: _Binding, moving: dict[int, int], on_device: bool) -> dict[int, Any]:
         outputs: dict[int, Any] = {}
-        for number, buffer in self._plan.placed(Place.OUTPUT).items():
+        for number, buffer in self.plan.placed(Place.OUTPUT).items():
             shape, spare = binding.sizes.shape(buffer.shape), binding.spare[number]
             if not on_device:
                 outputs[number] = new_output(buffer.name, shape, buffer.dtype)
@@ -190,10 +244,16 @@ class CudaExecutor(Executor):
         if self._status.size:
             self._driver.clear(self._lasting.address, self._status.nbytes, self._stream.handle)
         for steps in self._executable.segments:
-            first = self._plan.steps[steps[0]]
+            first = self.plan.steps[steps[0]]
             if isinstance(first, Transfer):
                 for step in steps:
-                    self._transfer(binding, moving, *self._plan.steps[step].buffers)
+                    with self._timing(step):
+                        self._transfer(binding, moving, *self.plan.steps[step].buffers)
+            elif first.on_gpu and self._timed is not None:
+                for step in steps:
+                    if (launch := self._prepare(binding, moving, step, self._executable.launches[step]))[1]:
+                        with self._timing(step):
+                            self._driver.launch(*launch, self._stream.handle)
             elif first.on_gpu:
                 self._launch(binding, moving, steps)
             elif self._frame:
@@ -202,7 +262,7 @@ class CudaExecutor(Executor):
 
     def _transfer(self, binding: _Binding, moving: dict[int, int], source: int, target: int) -> None:
         assert self._frame
-        to_gpu = self._plan.buffers[target].on_gpu
+        to_gpu = self.plan.buffers[target].on_gpu
         there, here = (target, source) if to_gpu else (source, target)
         device, host = moving.get(there) or binding.addresses[there], self._frame.words[abi.VALUES + here]
         if to_gpu:
@@ -217,8 +277,9 @@ class CudaExecutor(Executor):
             launches = [self._prepare(binding, moving, step, self._executable.launches[step]) for step in steps]
             launches = [launch for launch in launches if launch[1]]
             if key in self._graphs and launches:
-                graph = Owned(driver, driver.capture(launches), driver.destroy_graph)
-            else:
+                with suppress(GraphkilnError):  # Another library's thread may spoil it. The next run tries again.
+                    graph = Owned(driver, driver.capture(launches), driver.destroy_graph)
+            if graph is None:
                 for launch in launches:
                     driver.launch(*launch, self._stream.handle)
         if graph:

@@ -10,10 +10,11 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
 from graphkiln.backends.cpu.backend import CpuBackend
+from graphkiln.compiling import compile_for
 from graphkiln.devices import Device
 from graphkiln.ir import abi
 from graphkiln.ir.backend import Source
-from tests.support import HOST, check, every_target, graph_of, random, run, sources_of
+from tests.support import HOST, check, every_backend, every_target, graph_of, random, run, sources_of
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -125,6 +126,21 @@ def test_scatter(device, dtype, combine):
         {"x": random(n, n, dtype=dtype), "updates": random(len(i), n, dtype=dtype), "i": np.int32(i)} for n, i in picks
     )
     check(graph, *cases, device=device, rtol=1e-3 if dtype == "float16" else 1e-5)
+
+
+@every_backend
+def test_scalars_meet_blocks(device):
+    def function(x, s, i):
+        return ops.take(x, i), ops.scatter(x, s, i), ops.maximum(0.0, x), ops.minimum(s, x), (x > 0) & (s > 0)
+
+    run(function, random(4, 3), np.float32([0.5]), np.array(-1), device=device)
+
+
+@every_backend
+def test_a_scatter_into_nothing_is_a_fault(device):
+    model = compile_for(device, graph_of(lambda x, i: ops.scatter(x, 1.0, i), x=["n"], i=("int64", [2])))
+    with pytest.raises(gk.GraphkilnError, match="out of range for an axis of length 0"):
+        model(np.zeros(0, "f"), [0, 0])
 
 
 def test_lanes_that_are_masked_off_never_fault():

@@ -1,3 +1,4 @@
+import copy
 import gc
 from dataclasses import replace
 from types import SimpleNamespace
@@ -47,13 +48,13 @@ class TestDeviceArrays:
     def test_come_in_and_go_out_without_a_copy(self, device, layer, disguise, monkeypatch):
         x = to_device(device, X)
         with monkeypatch.context() as patched:
-            for copy in ("upload", "download", "copy"):
-                patched.setattr(device.driver, copy, None)
+            for method in ("upload", "download", "copy"):
+                patched.setattr(device.driver, method, None)
             y = layer(disguise(layer(disguise(x))))
         assert_close(y.numpy(), np.maximum(np.maximum(X @ W, 0) @ W, 0))
 
     def test_earlier_outputs_survive_and_dropped_ones_are_reused(self, device, layer):
-        kept = [layer(to_device(device, X * scale)) for scale in range(5)]
+        kept = [copy.copy(layer(to_device(device, X * scale))) for scale in range(5)]
         for scale, y in enumerate(kept):
             assert_close(y.numpy(), np.maximum(X * scale @ W, 0))
         assert len({layer(kept[1]).__cuda_array_interface__["data"] for _ in range(6)}) == 1
@@ -68,6 +69,7 @@ class TestDeviceArrays:
         [
             ({"typestr": "<i4"}, "has dtype int32"),
             ({"typestr": "<c8"}, "cannot be shared: dtype complex64"),
+            ({"typestr": ">f4"}, "bytes are swapped"),
             ({"strides": (4, 20)}, "is not contiguous"),
             ({"shape": (24, 5)}, "axis 1 must be 24"),
             ({"data": (X.ctypes.data, False)}, "on another device"),

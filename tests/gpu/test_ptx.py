@@ -6,8 +6,11 @@ import pytest
 
 from benchmarks.models import model_path
 from graphkiln import ops
+from graphkiln.devices import open_device
 from graphkiln.frontends.onnx.files import parse_model
 from graphkiln.frontends.onnx.importer import import_model
+from graphkiln.ir.driver import Image
+from graphkiln.ir.target import SHARED_KB
 from tests.support import SIMULATOR, gpu_listings, graph_of, random, sources_of
 
 pytestmark = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -54,6 +57,18 @@ def test_contiguous_kernels_load_128_bits(arch, function, x):
     (ptx,) = gpu_listings(graph_of(function, x=x), arch).values()
     assert re.search(r"ld\.global\.(v4\.b32|v2\.b64)", ptx)
     assert re.search(r"st\.global\.(v4\.b32|v2\.b64)", ptx)
+
+
+def test_a_kernel_gives_up_its_pipeline_to_fit_shared_memory(arch):
+    def masked(q, a, b, *masks):
+        scores = q @ q.swapaxes(1, 2) + a + b
+        return ops.softmax(ops.where(masks[0] + masks[1] + masks[2] > 0, scores, -1e9)) @ q
+
+    square = [4, 256, 256]
+    graph = graph_of(masked, q=[4, 256, 64], a=square, b=square, **dict.fromkeys("cde", ("int64", square)))
+    backend, sources = sources_of(graph, open_device("cuda", arch={"sm_80": "sm_86"}.get(arch, arch)))
+    ((_, image),) = backend.build(sources)
+    assert 0 < Image.from_bytes(image).shared_bytes <= 1024 * SHARED_KB[backend.target.arch]
 
 
 def test_pointwise_ops_are_never_contracted(arch):

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import safetensors.numpy
 from onnx.helper import make_node
 
+from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.tools.cli import main
 from tests.support import assert_close, onnx_model, random
 
@@ -118,6 +120,67 @@ def test_dump_shows_the_splits(cli):
     text = cli("dump double.onnx --device cuda --stage fused")
     assert re.search(r"(?s)copy 'a' to the CPU.*on cpu because: node 'square'.*copy 'y' to the GPU", text)
     assert "needs the CPU" in cli("run double.onnx --device cuda-sim --no-cpu-fallback", fails=True)
+
+
+@pytest.mark.parametrize("stage", ["graph", "optimized", "fused"])
+def test_dump_for_graphviz(cli, stage):
+    text = cli(f"dump m.onnx --stage {stage} --format dot")
+    assert (text.count("subgraph"), "[red]embed" in text) == (2 * (stage == "fused"), True)
+    if shutil.which("dot"):
+        assert (
+            "squash" in subprocess.run(["dot", "-Tsvg"], input=text, capture_output=True, text=True, check=True).stdout
+        )
+
+
+def test_profile(cli):
+    assert re.search(r"(?s)2 steps.*by op.*of roofline.*project", cli("profile m.onnx --dim seq=9 --trace t.json"))
+    assert json.loads(Path("t.json").read_text())["traceEvents"]
+    assert json.loads(cli("profile m.onnx --json --device cuda-sim"))["steps"][0]["nodes"] == ["[red]embed"]
+
+
+def test_tune(cli):
+    assert "the whole model" in cli("tune m.onnx --budget 0.2 --tuning t.json")
+    assert json.loads(cli("tune m.onnx --budget 0.2 --device cuda-sim --json"))["path"] is None
+
+
+def test_doctor(cli):
+    report = json.loads(cli("doctor --json"))
+    assert report["cpu_roofline"]["gflops"] > 0 < report["cpu_roofline"]["gbps"]
+    assert {"cpu", "threads", "gpu", "cache"} < set(report)
+
+
+class TestCheck:
+    @pytest.fixture
+    def finding(self, cli, capsys):
+        return lambda line: cli(f"check {line} --json", fails=True) and json.loads(capsys.readouterr().out)
+
+    @pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+    def test_traces_a_nan_in_a_weight_to_its_first_node(self, cli, finding, device):
+        assert "all 2 kernel results agree" in cli(f"check m.onnx --dim seq=5 --device {device}")
+        model = onnx.load("m.onnx")
+        model.graph.initializer[1].CopyFrom(
+            onnx.numpy_helper.from_array(np.where(np.eye(8, 20, 19), np.nan, TABLE.T), "head")
+        )
+        onnx.save(model, "m.onnx")
+        first = {"node": "project", "op": "MatMul", "value": "logits", "n_nan": 3, "n_inf": 0, "inherited_from": "head"}
+        assert finding(f"m.onnx -i all.npz --device {device}") == {"diverges": None, "non_finite": first}
+
+    def test_blames_no_mask_but_what_goes_wrong_after_one(self, cli, finding):
+        nodes = [make_node("Log", ["keep"], ["mask"], "mask"), make_node("Softmax", ["mask"], ["y"], "softmax")]
+        onnx.save(onnx_model(nodes, {"keep": ("float32", [2])}, ["y"]), "mask.onnx")
+        for name, values in [("some", [0, 1]), ("none", [0, 0]), ("negative", [-1, 1])]:
+            np.save(name, np.float32(values))
+        assert "no node makes a NaN" in cli("check mask.onnx -i some.npy")
+        assert [finding(f"mask.onnx -i {name}.npy")["non_finite"]["node"] for name in ("none", "negative")] == [
+            "softmax",
+            "mask",
+        ]
+
+    def test_names_the_first_kernel_that_diverges(self, finding, monkeypatch, empty_cache):
+        pack = CpuBackend.pack
+        monkeypatch.setattr(CpuBackend, "pack", lambda *args: pack(*args) * np.float32(1.01))
+        wrong = finding("m.onnx -i all.npz")["diverges"]
+        assert (wrong["step"], wrong["value"], wrong["nodes"][0]) == (1, "y", "project")
 
 
 def test_run_on_the_simulator(cli):

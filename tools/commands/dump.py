@@ -8,9 +8,11 @@ from typing import Annotated
 from typer import Option
 
 from graphkiln.devices import open_device
+from graphkiln.ir.errors import GraphkilnError
 from graphkiln.sources import open_source
 from graphkiln.tools import options
 from graphkiln.tools.tensor_files import write_file
+from graphkiln.tuning_file import load_tuning
 
 
 class Stage(StrEnum):
@@ -22,9 +24,15 @@ class Stage(StrEnum):
     ASM = "asm"
 
 
+class Format(StrEnum):
+    TEXT = "text"
+    DOT = "dot"
+
+
 def dump(
     path: options.ModelPath,
     stage: Annotated[Stage, Option(help="How far to compile.")] = Stage.GRAPH,
+    form: Annotated[Format, Option("--format", help="dot is for Graphviz, up to the fused stage.")] = Format.TEXT,
     lengths: options.Lengths = None,
     values: options.Values = None,
     output: Annotated[
@@ -35,25 +43,34 @@ def dump(
     arch: Annotated[str, Option(help="The GPU to compile for. None has to be present.")] = "sm_90",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a model at one stage of compiling."""
+    from graphkiln.building import plan_for
     from graphkiln.compiler.pipeline import optimize
     from graphkiln.tools import stages
 
     if output:
         options.refuse_overwriting(output, [path])
     target = open_device(device, precision, cpu_fallback, arch)
-    graph = open_source(path).load(values or None).graph
-    match stage:
-        case Stage.GRAPH | Stage.OPTIMIZED:
-            report = stages.graph_text(graph if stage is Stage.GRAPH else optimize(graph), with_weights=bool(output))
-        case Stage.FUSED:
-            report = stages.fusion(graph, target)
-        case Stage.MEMORY:
-            report = stages.memory(graph, target, lengths or ())
-        case Stage.SOURCE | Stage.ASM:
-            report = stages.code(graph, target, assembly=stage is Stage.ASM)
+    imported = open_source(path).load(values or None)
+    graph, choices = imported.graph, load_tuning(tuning, target, imported.digest)
+    if stage in (Stage.GRAPH, Stage.OPTIMIZED):
+        graph = graph if stage is Stage.GRAPH else optimize(graph, choices.plain_attention)
+        report = stages.drawing(graph) if form is Format.DOT else stages.graph_text(graph, with_weights=bool(output))
+    elif form is Format.DOT and stage is not Stage.FUSED:
+        raise GraphkilnError(f"the {stage} stage has no dot format; use graph, optimized or fused")
+    else:
+        scheduled = plan_for(graph, target, choices)
+        if stage is Stage.FUSED:
+            report = (
+                stages.drawing(scheduled.fused.graph, scheduled) if form is Format.DOT else stages.fusion(scheduled)
+            )
+        elif stage is Stage.MEMORY:
+            report = stages.memory(scheduled.plan, target.gpu is not None, lengths or ())
+        else:
+            report = stages.code(scheduled, assembly=stage is Stage.ASM)
     text = json.dumps(report.data, indent=2) + "\n" if as_json else report.text
     if output:
         write_file(output, text.encode())

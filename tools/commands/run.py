@@ -31,10 +31,13 @@ def run(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     threads: options.Threads = None,
+    tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and summarise its outputs."""
-    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, values)
+    model = options.compile_with_progress(
+        path, open_device(device, precision, cpu_fallback), threads, values, tuning=tuning
+    )
     if output:
         options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
         check_output(output, [spec.name for spec in model.outputs])

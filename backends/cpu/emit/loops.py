@@ -115,7 +115,8 @@ class _Loops:
             with self._pass([kernel.value]):
                 self.values.store()
         else:
-            self.values.store()
+            for after, value in enumerate((kernel.value, *kernel.also)):
+                self.values.store(self.values.tile(value), after)
 
     def _stage(self, reductions: Sequence[Reduce], later: Sequence[Expr]) -> None:
         values = self.values

@@ -109,7 +109,8 @@ class _Loops:
             with self._pass([kernel.value]):
                 self.values.store([self.i, self.r])
         else:
-            self.values.store([self.i])
+            for after, value in enumerate((kernel.value, *kernel.also)):
+                self.values.store([self.i], self.values.operand(value), after)
 
     def _accumulate(self, stage: Sequence[Reduce]) -> dict[Reduce, tuple[str, DType]]:
         """For each reduction, a block whose fold along its columns is the result."""

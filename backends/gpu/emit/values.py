@@ -113,12 +113,12 @@ class Values(Scope):
         covered, wanted = {*dims.variables(offset), *(indirect.axes if indirect else ())}, set(axes)
         return " + ".join([*terms, *(f"{axis} * 0" for axis in self.blocks if axis in wanted and axis not in covered)])
 
-    def store(self, axes: Iterable[Axis], value: str | None = None) -> None:
+    def store(self, axes: Iterable[Axis], value: str | None = None, after: int = 0) -> None:
         """Writes a block over `axes`, by default the kernel's value, to the output."""
         kernel = self.function.kernel
         value, mask = in_memory(value or self.operand(kernel.value), kernel.value.dtype), self.mask(axes)
         self.function.line(
-            f"tl.store({self.address('out', kernel.offset, axes)}, {value}{f', {mask}' if mask else ''})"
+            f"tl.store({self.address('out', kernel.offset + after, axes)}, {value}{f', {mask}' if mask else ''})"
         )
 
     def load(self, load: Load, axes: Iterable[Axis]) -> str:

@@ -1,0 +1,91 @@
+"""Tuning files. docs/instruments.md describes the format."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from graphkiln.devices import Device
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.log import log
+from graphkiln.ir.tuning import Tuning
+from graphkiln.runtime.cache import Cache
+from graphkiln.sources import decode_text
+
+FORMAT, VERSION = "graphkiln tuning", 1
+PathLike = str | os.PathLike[str]
+
+
+def default_path() -> Path:
+    return Cache().root / "tuning.json"
+
+
+def hardware_of(device: Device) -> str:
+    return f"sm_{device.gpu.arch} {device.gpu.precision}" if device.gpu else f"{device.cpu.cpu} {device.cpu.name}"
+
+
+def load_tuning(path: PathLike | None, device: Device, model: str) -> Tuning:
+    """From the named file, which must be sound, or else from the user's own, if there is one. `model` is a digest."""
+    hardware = hardware_of(device)
+    try:
+        machines = read_file(Path(path) if path else default_path(), must_exist=bool(path))["hardware"]
+    except GraphkilnError as error:
+        if path:
+            raise
+        log.warning("%s; compiling without it", error)
+        return Tuning()
+    if path and hardware not in machines:
+        log.warning(
+            "%s was tuned on %s, not on this %s; compiling without it",
+            path,
+            " and ".join(machines) or "nothing",
+            hardware,
+        )
+    section = machines.get(hardware, {})
+    return Tuning(section.get("kernels", {}), model in section.get("plain_attention", ()))
+
+
+def updated(path: Path, device: Device, model: str, tuning: Tuning) -> bytes:
+    """The file's content with these results, and all that it held for other kernels, models and machines."""
+    content = read_file(path, must_exist=False)
+    section = content["hardware"].setdefault(hardware_of(device), {})
+    section["kernels"] = {**section.get("kernels", {}), **tuning.kernels}
+    section["plain_attention"] = sorted(
+        {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
+    )
+    return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
+
+
+def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
+    try:
+        content = json.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        if must_exist or not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise GraphkilnError(f"cannot read the tuning file {path}: {error.strerror}") from None
+        return {"format": FORMAT, "version": VERSION, "hardware": {}}
+    except (ValueError, RecursionError, GraphkilnError) as error:
+        raise GraphkilnError(
+            f"the tuning file {path} is damaged ({error}); restore it, or delete it and tune again"
+        ) from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise GraphkilnError(f"{path} is not a graphkiln tuning file; make one with `graphkiln tune`")
+    if content.get("version") != VERSION:
+        raise GraphkilnError(
+            f"the tuning file {path} has format {content.get('version')!r}, not {VERSION}; upgrade graphkiln"
+        )
+    if complaint := _complaint(content.get("hardware")):
+        raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
+    return content
+
+
+def _complaint(machines: Any) -> str | None:
+    if not isinstance(machines, dict) or not all(isinstance(section, dict) for section in machines.values()):
+        return '"hardware" must hold an object for each machine'
+    for section in machines.values():
+        kernels, models = section.get("kernels", {}), section.get("plain_attention", [])
+        if not isinstance(kernels, dict) or not isinstance(models, list) or not all(isinstance(m, str) for m in models):
+            return '"kernels" must be an object, and "plain_attention" a list of strings'
+        for key, choices in kernels.items():
+            if not isinstance(choices, dict) or not all(type(value) is int for value in choices.values()):
+                return f"the choices for {key!r} must be whole numbers, by name"
+    return None

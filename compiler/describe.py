@@ -1,0 +1,40 @@
+"""What the profiler says about a step."""
+
+from collections.abc import Mapping
+
+from graphkiln.compiler.lower import Call
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.expr import Apply, Load, Reduce, walk
+from graphkiln.ir.kernel import Attention, Kernel, Matmul, key
+from graphkiln.ir.plan import Description
+
+
+def describe(call: Call, lengths: Mapping[Variable, Dim]) -> Description:
+    group, root = call.group, call.group.root
+    origins = tuple(dict.fromkeys(node.origin for node in group.nodes if node.origin))
+    tables = {expr.param for expr in walk(call.kernel.value) if isinstance(expr, Load) and expr.indirect}
+    nbytes = root.size * root.dtype.itemsize
+    for number, arg in enumerate(call.args):  # Of a table, only the rows that are looked up are read.
+        nbytes += (dims.minimum(arg.size, root.size) if number in tables else arg.size) * arg.dtype.itemsize
+    flops = dims.substitute(_flops(call.kernel), lengths)
+    return Description(
+        key(call.kernel), (group.attention or group.matmul or root).op.value, origins, root.shape, flops, nbytes
+    )
+
+
+def _flops(kernel: Kernel) -> Dim:
+    """For an anchor, those of its products. Elsewhere, one for each op on each element."""
+    points = dims.product(axis.extent for axis in kernel.axes)
+    match kernel:
+        case Matmul():
+            return 2 * points * kernel.m.extent * kernel.n.extent * kernel.k.extent
+        case Attention():
+            return 2 * points * kernel.query.extent * kernel.key.extent * (kernel.depth.extent + kernel.channel.extent)
+    ops = [
+        expr.body if isinstance(expr, Reduce) else expr
+        for expr in walk(kernel.value)
+        if isinstance(expr, Apply | Reduce)
+    ]
+    along_row = sum(not expr.axes.isdisjoint(kernel.row) for expr in ops)
+    return points * (along_row * dims.product(axis.extent for axis in kernel.row) + len(ops) - along_row)

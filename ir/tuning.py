@@ -1,0 +1,32 @@
+"""Tuning: the choices that override a back end's heuristics."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+Choices = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    kernels: Mapping[str, Choices] = field(default_factory=dict)  # By `kernel.key`.
+    plain_attention: bool = False  # Leave attention as two products and a softmax.
+
+
+class Knobs:
+    """What a heuristic decides through. Each decision thereby declares the options that the tuner may try instead."""
+
+    def __init__(self, chosen: Choices | None = None) -> None:
+        self._chosen = chosen or {}
+        self.values: dict[str, int] = {}
+        self.options: dict[str, list[int]] = {}
+
+    def pick(self, name: str, default: int, options: Iterable[int]) -> int:
+        """A choice that is no option counts as the nearest one, so no tuning file can make a kernel unsafe."""
+        self.options[name] = sorted({default, *options})
+        wanted = self._chosen.get(name, default)
+        self.values[name] = min(self.options[name], key=lambda option: abs(option - wanted))
+        return self.values[name]
+
+
+def powers_of_two(least: int, most: int) -> list[int]:
+    return [1 << power for power in range(most.bit_length()) if 1 << power >= least]

@@ -1,0 +1,113 @@
+"""Finds the first kernel that disagrees with the interpreter, and the first node that makes a NaN or an infinity."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.ir.dtypes import Array, kind
+from graphkiln.ir.graph import Node, post_order
+from graphkiln.ir.interpreter import evaluate
+from graphkiln.ir.ops import LEAVES
+from graphkiln.scoping import named_sources, root_names, value_names
+from graphkiln.tools.capture import Capture
+
+_STORAGE_TOLERANCE = 1e-2  # A kernel and the interpreter may round a float16 or a bfloat16 to different neighbours.
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int
+    kernel: str
+    value: str
+    nodes: tuple[str, ...]
+    problem: str
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    node: str
+    op: str
+    value: str
+    n_nan: int
+    n_inf: int
+    inherited_from: str | None  # The input, weight or state that brought it in, unless the node made it.
+
+
+def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
+    """Each kernel is judged on the inputs that it really had, so an error does not spread to those after it."""
+    scheduled, names = captured.scheduled, root_names(captured.scheduled)
+    launches = {**scheduled.plan.launches(on_gpu=False), **scheduled.plan.launches(on_gpu=True)}
+    ran = {placed.call.group: n for n, placed in reversed(scheduled.steps.items()) if captured.sizes(launches[n].tasks)}
+    for group, step in reversed(ran.items()):
+        if problem := disagreement(captured[group.root], _interpret(group.root, captured), tolerance):
+            yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
+
+
+def _interpret(root: Node, captured: Capture) -> Array:
+    """What a kernel should have made of the values that were in memory."""
+
+    def stored(node: Node) -> bool:
+        return node is not root and (node.op in LEAVES or node in captured.watched)
+
+    values: dict[Node, Array] = {}
+    for node in post_order([root], lambda node: () if stored(node) else node.args):
+        values[node] = (
+            captured[node] if stored(node) else evaluate(node, [values[a] for a in node.args], captured.sizes)
+        )
+    return values[root]
+
+
+def disagreement(actual: Array, expected: Array, tolerance: float) -> str | None:
+    """Floats are compared by their relative L2 error. NaN and infinity must be in the same places."""
+    if kind(actual.dtype) not in "fs":
+        return f"{wrong} of {actual.size} values differ" if (wrong := int((actual != expected).sum())) else None
+    tolerance = max(tolerance, _STORAGE_TOLERANCE) if kind(actual.dtype) == "s" else tolerance
+    with np.errstate(all="ignore"):
+        a, b = actual.astype(np.float64), expected.astype(np.float64)
+        finite = np.isfinite(a) & np.isfinite(b)
+        if wrong := int((~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))).sum()):
+            return f"{wrong} of {a.size} values differ in being NaN or infinite"
+        scale = max(float(abs(b[finite]).max(initial=0)), 1e-30)  # Denormals count as zero.
+        error = np.linalg.norm((a[finite] - b[finite]) / scale) / max(float(np.linalg.norm(b[finite] / scale)), 1)
+    return None if error <= tolerance else f"the relative error is {error:.1e}"
+
+
+def first_non_finite(captured: Capture) -> NonFinite | None:
+    """By the interpreter, on the graph as it was imported, so that fusion hides no node.
+
+    Minus infinity is how attention is masked. It is blamed only if nothing else is, and an output is not finite.
+    """
+    graph, names = captured.graph, value_names(captured.graph)
+    values: dict[Node, Array] = {}
+    counts: dict[Node, tuple[int, int, int]] = {}  # Of NaN, plus infinity and minus infinity.
+    unread = {node: len(users) for node, users in graph.users.items()}
+    mask: NonFinite | None = None
+    for node in graph.nodes:
+        value = captured[node] if node.op in LEAVES else evaluate(node, [values[a] for a in node.args], captured.sizes)
+        values[node] = value
+        for arg in set(node.args):
+            unread[arg] -= 1
+            if not unread[arg]:
+                del values[arg]
+        if node not in names:
+            continue
+        found = (np.isnan(value), value == np.inf, value == -np.inf) if kind(node.dtype) in "fs" else (np.False_,) * 3
+        nan, above, below = counts[node] = int(found[0].sum()), int(found[1].sum()), int(found[2].sum())
+        if node.op not in LEAVES and (nan or above or (below and not mask)):
+            carriers = (
+                s for s in named_sources(node, names) if s.op in LEAVES and any(counts[s][: 2 if nan or above else 3])
+            )
+            op, carrier = graph.source_ops.get(node.origin, node.op.value), next(carriers, None)
+            finding = NonFinite(
+                node.origin or names[node][0],
+                op,
+                names[node][0],
+                nan,
+                above + below,
+                names[carrier][0] if carrier else None,
+            )
+            if nan or above:
+                return finding
+            mask = finding
+    return mask if any(any(counts[output]) for output in graph.outputs.values()) else None

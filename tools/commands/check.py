@@ -1,0 +1,52 @@
+"""`graphkiln check`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Exit, Option
+
+from graphkiln.devices import open_device
+from graphkiln.tools import options
+from graphkiln.tools.feeds import gather_feeds
+from graphkiln.tools.terminal import print_json, printable
+
+
+def check(
+    path: options.ModelPath,
+    inputs: options.Inputs = None,
+    lengths: options.Lengths = None,
+    seed: options.Seed = None,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="Of a kernel's relative L2 error. Default: 1e-4 in float32.")
+    ] = None,
+    device: options.Device = "cpu",
+    precision: options.Precision = "float32",
+    cpu_fallback: options.Fallback = True,
+    threads: options.Threads = None,
+    tuning: options.Tuning = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare each kernel with the interpreter, and find where a NaN or an infinity starts. A finding exits with 1."""
+    from graphkiln.tools.capture import capture
+    from graphkiln.tools.checking import divergences, first_non_finite
+
+    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, tuning=tuning)
+    captured = capture(model, gather_feeds(model.inputs, inputs or (), lengths or (), seed))
+    tolerance = (1e-4 if precision == "float32" else 1e-2) if tolerance is None else tolerance
+    wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured)
+    if as_json:
+        print_json({"diverges": asdict(wrong) if wrong else None, "non_finite": asdict(origin) if origin else None})
+    else:
+        agreement = f"all {len(captured.watched)} kernel results agree with the interpreter"
+        if wrong:
+            agreement = (
+                f"step {wrong.step}, {wrong.kernel}, is the first to diverge, at {wrong.value!r}: {wrong.problem}"
+            )
+        finiteness = "no node makes a NaN or an infinity, other than a mask"
+        if origin:
+            cause = f"it reads them from {origin.inherited_from!r}" if origin.inherited_from else "it makes them"
+            counts = f"{origin.n_nan} NaN and {origin.n_inf} infinite values"
+            finiteness = f"node {origin.node!r} ({origin.op}) is the first with {counts}: {cause}"
+        print(printable(agreement), printable(finiteness), sep="\n")
+    if wrong or origin:
+        raise Exit(1)

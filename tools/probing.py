@@ -1,0 +1,186 @@
+"""`gk.probe`: is a candidate right, and really faster?"""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.driver import Driver
+from graphkiln.ir.dtypes import Array, DType
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.model import Model
+from graphkiln.tools.seeding import seeded_input
+
+Feeds = Mapping[str, Any]
+DEFAULT_LENGTH = 8
+clock = time.perf_counter
+
+
+@dataclass(frozen=True)
+class Verdict:
+    completed: bool = False
+    candidate_faster: bool = False
+    reference_ms: float | None = None
+    candidate_ms: float | None = None
+    error: str | None = None  # One of the names in docs/instruments.md.
+    detail: str = ""
+
+
+class _Stop(Exception):
+    """With an error's name, and the detail."""
+
+
+def probe(
+    reference: Model | Callable[..., Any],
+    candidate: Model | Callable[..., Any],
+    cases: Sequence[Feeds] | None = None,
+    *,
+    warmup_runs: int = 1,
+    measurement_runs: int = 5,
+    time_budget_ms: float = 1000,
+    min_improvement: float = 0.05,
+    atol: float = 1e-4,
+    rtol: float = 1e-3,
+    min_free_device_bytes: int = 128 << 20,
+    comparator: Callable[[Any, Any], bool] | None = None,
+    lengths: Mapping[str, int] | None = None,
+) -> Verdict:
+    """Compares two models or callables on each case, and then times them in turns. It reports errors, and raises none.
+
+    Without `cases`, models get seeded inputs, with each symbolic length from `lengths`, or else 8. `comparator` takes
+    both results and replaces the test by `atol` and `rtol`. A model's own state is not touched.
+    """
+    try:
+        _check(warmup_runs=warmup_runs, measurement_runs=measurement_runs, least=1, whole=True)
+        _check(time_budget_ms=time_budget_ms, atol=atol, rtol=rtol, min_free_device_bytes=min_free_device_bytes)
+        _check(min_improvement=min_improvement, below=1)
+        models = [engine for engine in (reference, candidate) if isinstance(engine, Model)]
+        if not (callable(reference) and callable(candidate)):
+            raise _Stop("unsupported_graph", "the reference and the candidate must be models or callables")
+        if len({tuple((spec.name, spec.dtype, len(spec.shape)) for spec in model.inputs) for model in models}) > 1:
+            raise _Stop("unsupported_graph", f"the models take different inputs: {reference} and {candidate}")
+        cases = _seeded(models[0], lengths or {}) if cases is None and models else cases
+        if not isinstance(cases, Sequence) or not cases or not all(isinstance(case, Mapping) for case in cases):
+            raise _Stop("invalid_options", "cases must be a list with at least one dict of inputs")
+        drivers = _drivers(models, min_free_device_bytes)
+        engines = [_Engine(name, e, drivers) for name, e in (("reference", reference), ("candidate", candidate))]
+        for number, case in enumerate(cases):
+            expected, actual = ([engine.run(case)[0] for _ in range(warmup_runs)][-1] for engine in engines)
+            if difference := _compare(expected, actual, comparator, atol, rtol):
+                raise _Stop("outputs_differ", f"case {number}: {difference}")
+        reference_ms, candidate_ms = _race(engines, cases, measurement_runs, time_budget_ms)
+    except _Stop as stop:
+        return Verdict(error=stop.args[0], detail=stop.args[1])
+    return Verdict(True, candidate_ms < reference_ms * (1 - min_improvement), reference_ms, candidate_ms)
+
+
+def _check(least: int = 0, below: float = math.inf, whole: bool = False, **options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, int | np.integer if whole else int | float | np.number) or not least <= value < below:
+            wanted = f"a {'whole' if whole else 'finite'} number, at least {least}" + f" and below {below}" * (
+                below < math.inf
+            )
+            raise _Stop("invalid_options", f"{name} must be {wanted}, not {value!r}")
+
+
+def _seeded(model: Model, lengths: Mapping[str, int]) -> list[Feeds]:
+    names = {v.name for spec in model.inputs for dim in spec.shape for v in dims.variables(dim)}
+    if not set(lengths) <= names or not all(isinstance(n, int) and n >= 0 for n in lengths.values()):
+        raise _Stop("invalid_options", f"lengths must give whole numbers for some of {sorted(names)}, not {lengths}")
+    sizes, rng = Sizes({**dict.fromkeys(names, DEFAULT_LENGTH), **lengths}), np.random.default_rng(0)
+    try:
+        return [{spec.name: seeded_input(rng, spec, sizes) for spec in model.inputs}]
+    except GraphkilnError as error:
+        raise _Stop("unsupported_graph", str(error)) from None
+
+
+def _drivers(models: Sequence[Model], min_free_bytes: int) -> list[Driver]:
+    drivers = list({model._recipe.device.driver for model in models if model._recipe} - {None})
+    for driver in filter(None, drivers):
+        with driver.active():
+            if (free := driver.free_bytes()) < min_free_bytes:
+                raise _Stop("low_device_memory", f"{free} bytes are free on the GPU, and {min_free_bytes} are wanted")
+    return list(filter(None, drivers))
+
+
+class _Engine:
+    def __init__(self, name: str, engine: Model | Callable[..., Any], drivers: Sequence[Driver]) -> None:
+        self._name, self._engine, self._drivers = name, engine, drivers
+        self._run: Callable[[Feeds], Any] | None = None
+
+    def run(self, case: Feeds) -> tuple[Any, float]:
+        """The result, and the milliseconds from an idle device to an idle device."""
+        try:
+            if self._run is None:
+                engine = self._engine
+                self._run = engine._private_runner().run if isinstance(engine, Model) else lambda feeds: engine(**feeds)
+            self._synchronize()
+            start = clock()
+            result = self._run(case)
+            self._synchronize()
+            return result, (clock() - start) * 1e3
+        except Exception as error:
+            raise _Stop("run_failed", f"the {self._name} raised {type(error).__name__}: {error}") from None
+
+    def _synchronize(self) -> None:
+        for driver in self._drivers:
+            with driver.active():
+                driver.synchronize(None)
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+
+def _race(engines: Sequence[_Engine], cases: Sequence[Feeds], runs: int, budget_ms: float) -> list[float]:
+    """For each engine, the sum of its medians over the cases."""
+    totals, spent = [0.0, 0.0], 0.0
+    for case in cases:
+        times: list[list[float]] = [[], []]
+        for number in range(runs):
+            for side in (0, 1)[:: -1 if number % 2 else 1]:
+                if spent >= budget_ms:
+                    raise _Stop("over_budget", f"the timed runs used up the budget of {budget_ms} ms")
+                times[side].append(engines[side].run(case)[1])
+                spent += times[side][-1]
+        totals = [total + median(side) for total, side in zip(totals, times, strict=True)]
+    return totals
+
+
+def _compare(
+    expected: Any, actual: Any, comparator: Callable[[Any, Any], bool] | None, atol: float, rtol: float
+) -> str | None:
+    try:
+        if comparator:
+            return None if comparator(expected, actual) else "the comparator refused the candidate's result"
+        wanted, found = _arrays(expected), _arrays(actual)
+        if len(wanted) != len(found):
+            return f"there are {len(found)} outputs, not {len(wanted)}"
+        differences = (_difference(a, b, atol, rtol) for a, b in zip(wanted, found, strict=True))
+        return next((f"output {number} {text}" for number, text in enumerate(differences) if text), None)
+    except Exception as error:
+        return f"the results cannot be compared: {type(error).__name__}: {error}"
+
+
+def _arrays(result: Any) -> list[Array]:
+    if isinstance(result, Mapping | tuple | list):
+        return [
+            array for item in (result.values() if isinstance(result, Mapping) else result) for array in _arrays(item)
+        ]
+    on_host = result.detach().cpu() if hasattr(result, "detach") else result
+    return [np.asarray(on_host.numpy() if hasattr(on_host, "numpy") else on_host)]
+
+
+def _difference(a: Array, b: Array, atol: float, rtol: float) -> str | None:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return f"is {b.dtype}{list(b.shape)}, not {a.dtype}{list(a.shape)}"
+    wide: DType = np.dtype(np.longdouble if a.dtype.kind in "iu" else np.float64)
+    a, b = a.astype(wide), b.astype(wide)
+    if not (np.isfinite(a).all() and np.isfinite(b).all()):
+        return "is not finite"
+    return f"is off by up to {abs(a - b).max():.3g}" if (abs(a - b) > atol + rtol * abs(a)).any() else None
