@@ -76,7 +76,7 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str) -> tuple[Scheduled, 
         bases = {node: node for node in wanted}
     else:
         names = value_names(graph)
-        bases = {node: _base(node, names) for node in names if node.op not in LEAVES and any(map(matches, names[node]))}
+        bases = {node: _base(node) for node in names if node.op not in LEAVES and any(map(matches, names[node]))}
         added = {f"\0{number}": base for number, base in enumerate(dict.fromkeys(bases.values()))}
         scheduled = plan_for(replace(graph, outputs={**graph.outputs, **added}), recipe.device, recipe.tuning)
         roots = dict(zip(added.values(), scheduled.fused.results[len(graph.outputs) :], strict=False))
@@ -85,7 +85,7 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str) -> tuple[Scheduled, 
     return scheduled, _entries(graph, scheduled.plan, names, matches, {n: (b, watched[b]) for n, b in bases.items()})
 
 
-def _base(node: Node, names: Mapping[Node, object]) -> Node:
+def _base(node: Node) -> Node:
     """A reshape or a transposition has the statistics of what it views, and needs no memory of its own."""
     while node.op in (Op.RESHAPE, Op.PERMUTE) and node.args[0].op not in LEAVES:
         (node,) = node.args
@@ -108,11 +108,10 @@ def _entries(
 ) -> list[Entry]:
     entries: list[Entry] = []
     positions: dict[Node, int] = {}
-    home = next(buffer.on_gpu for buffer in plan.buffers)
 
     def add(node: Node, name: str, **details: object) -> int:
         op = node.op.value if node.op in LEAVES else graph.source_ops.get(node.origin, node.op.value)
-        entries.append(replace(Entry(name, op, node.dtype, node.shape, home), **details))  # type: ignore[arg-type]
+        entries.append(replace(Entry(name, op, node.dtype, node.shape, plan.on_gpu), **details))  # type: ignore[arg-type]
         return positions.setdefault(node, len(entries) - 1)
 
     for node, (base, watched) in captured.items():

@@ -106,6 +106,11 @@ class Plan:
     def specs(self, place: Place) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(buffer.name, buffer.dtype, buffer.shape) for buffer in self.placed(place).values())
 
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the model's own device is a GPU. The first buffer is always on that device."""
+        return self.buffers[0].on_gpu
+
     def launches(self, on_gpu: bool) -> dict[int, Launch]:
         """By step."""
         return {n: step for n, step in enumerate(self.steps) if isinstance(step, Launch) and step.on_gpu == on_gpu}

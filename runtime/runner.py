@@ -18,8 +18,17 @@ class Trace:
 
     plan: Plan
     sizes: Sizes
-    steps: Array  # [step, 2]
-    tracks: Mapping[str, Array]  # The same for each thread's share, and for the GPU.
+    times: Array  # [track, step, 2]. Track 0 is for whole steps; each CPU thread's share follows, and then the GPU's.
+
+    @property
+    def steps(self) -> Array:
+        return self.times[0]  # type: ignore[no-any-return]
+
+    @property
+    def tracks(self) -> dict[str, Array]:
+        threads = self.times[1:-1] if self.plan.on_gpu else self.times[1:]
+        gpu = {"gpu": self.times[-1]} if self.plan.on_gpu else {}
+        return gpu | {f"thread {lane}": spans for lane, spans in enumerate(threads)}
 
 
 class Executor(ABC):

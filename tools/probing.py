@@ -102,12 +102,12 @@ def _seeded(model: Model, lengths: Mapping[str, int]) -> list[Feeds]:
 
 
 def _drivers(models: Sequence[Model], min_free_bytes: int) -> list[Driver]:
-    drivers = list({model._recipe.device.driver for model in models if model._recipe} - {None})
-    for driver in filter(None, drivers):
+    drivers = [driver for model in models if model._recipe and (driver := model._recipe.device.driver)]
+    for driver in drivers:
         with driver.active():
             if (free := driver.free_bytes()) < min_free_bytes:
                 raise _Stop("low_device_memory", f"{free} bytes are free on the GPU, and {min_free_bytes} are wanted")
-    return list(filter(None, drivers))
+    return drivers
 
 
 class _Engine:

@@ -71,10 +71,10 @@ def fusion(scheduled: Scheduled) -> Report:
     return Report(_join(lines), {"steps": steps})
 
 
-def memory(plan: Plan, on_gpu: bool, lengths: Sequence[str]) -> Report:
+def memory(plan: Plan, lengths: Sequence[str]) -> Report:
     sizes = choose_sizes(plan.specs(Place.INPUT), lengths, {})
     check_guards(plan.guards, sizes)
-    (offsets, arena), peak = arena_layout(plan, sizes, on_gpu), peak_live_bytes(plan, sizes, on_gpu)
+    (offsets, arena), peak = arena_layout(plan, sizes, plan.on_gpu), peak_live_bytes(plan, sizes, plan.on_gpu)
     weights = sum(sizes(buffer.nbytes) for buffer in plan.placed(Place.WEIGHT).values())
     at = ", ".join(f"{name} = {length}" for name, length in sizes.symbols.items())
     width = min(len(plan.steps), _CHART_WIDTH)
@@ -84,7 +84,7 @@ def memory(plan: Plan, on_gpu: bool, lengths: Sequence[str]) -> Report:
         f"{'offset':>12} {'bytes':>12} {'steps':>9}  {'lifetime':{width}}  buffer",
     ]
     buffers = []
-    for slot in sorted(plan.arena(on_gpu), key=lambda slot: slot.first_step):
+    for slot in sorted(plan.arena(plan.on_gpu), key=lambda slot: slot.first_step):
         buffer, first, last = plan.buffers[slot.buffer], slot.first_step, slot.last_step
         offset, nbytes, described = offsets[slot.buffer], sizes(buffer.nbytes), format_type(buffer.dtype, buffer.shape)
         buffers.append(

@@ -1,6 +1,7 @@
 """`gk.tune`: searches each kernel's schedule, and the graph's choices, with the probe as the only judge."""
 
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +30,7 @@ from graphkiln.tools.probing import Verdict, probe
 from graphkiln.tools.tensor_files import write_file
 
 _SEARCH_SHARE = 0.75  # Of the budget. The rest confirms the winners on the whole model.
-_MIN_SHARE = 0.01  # A kernel with less of the model's time is left alone.
+_MIN_SHARE = 0.001  # A kernel with less of the model's time is left alone.
 _KERNEL_MARGIN, _MODEL_MARGIN = 0.02, 0.015
 _TURN_MS = 1.0  # A short kernel is repeated until a timed run takes about this long.
 _TOLERANCE = 1e-4
@@ -80,8 +81,8 @@ class Tuner:
         self.deadline = time.monotonic() + budget_s * _SEARCH_SHARE
         self.recipe, self.cache = model._open_recipe(), Cache()
         self.path = Path(path) if path else tuning_file.default_path()
-        if path and not self.path.parent.is_dir():
-            raise GraphkilnError(f"cannot write {path}: its folder does not exist")
+        if not os.access(self.path.parent, os.W_OK):
+            raise GraphkilnError(f"cannot write {self.path}: its folder is missing or read-only")
         tuning_file.read_file(self.path, must_exist=False)  # Better now than after the search.
         self.state, self.captured = model._private_runner()._state(), capture(model, feeds)
         self.keys = {step: kernel.key(placed.call.kernel) for step, placed in self.captured.scheduled.steps.items()}
@@ -100,7 +101,6 @@ class Tuner:
 
         simulated = bool(self.recipe.device.gpu and self.recipe.device.gpu.simulated)
         if kept := executable is not original and not simulated:  # The simulator's times say nothing about a GPU.
-            self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             write_file(self.path, tuning_file.updated(self.path, self.recipe.device, self.recipe.source.digest, tuning))
             self.model._adopt(executable, replace(self.recipe, tuning=tuning))
         comparable = kept and tuning.plain_attention == self.recipe.tuning.plain_attention

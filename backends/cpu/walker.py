@@ -9,6 +9,7 @@ right one, however long it slept before.
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -36,6 +37,19 @@ FOREVER = 2**63 - 1
 LOW = 2**32 - 1
 
 
+inlined: Callable[[Callable[..., None]], Callable[..., None]] = numba.njit(inline="always")
+
+
+@inlined
+def stamp(frame: Any, row: int, ends: int) -> None:
+    """If the run is traced, notes the first start or the latest end of the step in progress."""
+    if frame[abi.TRACE]:
+        times = words(frame[abi.TRACE]) + row * frame[abi.TRACE_STRIDE] + 2 * frame[abi.STEP]
+        if ends or not times[0]:
+            times[ends] = nanoseconds(CLOCK)
+
+
+@inlined
 def work(board: Any, lane: int, deadline: int) -> None:
     """Runs tasks until none is unclaimed, or the deadline has passed."""
     lanes = board[abi.LANES]
@@ -48,22 +62,17 @@ def work(board: Any, lane: int, deadline: int) -> None:
             turn += 1
         elif compare_exchange(cell, span, span + 1 if turn == 0 else span - LOW - 1) == span:
             frame, step = words(board[abi.JOB_FRAME]), words(board[abi.JOB_STEP])
+            if not finished:
+                stamp(frame, lane + 1, 0)
             if frame[abi.STATUS] == 0:
                 scratch = frame[abi.SCRATCH] + lane * frame[abi.SCRATCH_STRIDE]
-                times = words(frame[abi.TRACE]) + (lane + 1) * frame[abi.TRACE_STRIDE]
-                if frame[abi.TRACE] and not times[2 * frame[abi.STEP]]:
-                    times[2 * frame[abi.STEP]] = nanoseconds(CLOCK)
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
-                if frame[abi.TRACE]:
-                    times[2 * frame[abi.STEP] + 1] = nanoseconds(CLOCK)
             finished += 1
             if deadline != FOREVER and finished % 4 == 0 and nanoseconds(CLOCK) > deadline:
                 break
-    if finished:
+    if finished:  # The step is still open, since these tasks are not counted yet.
+        stamp(words(board[abi.JOB_FRAME]), lane + 1, 1)
         fetch_add(board + abi.PENDING, -finished)
-
-
-inlined_work = numba.njit(inline="always")(work)
 
 
 def walk(frame: Any) -> int:
@@ -76,8 +85,7 @@ def walk(frame: Any) -> int:
         board = words(frame[abi.POOL_BOARD if step[abi.SHARED] else abi.OWN_BOARD])
         if not frame[abi.POSTED]:
             frame[abi.POSTED] = 1
-            if frame[abi.TRACE]:
-                words(frame[abi.TRACE])[2 * frame[abi.STEP]] = nanoseconds(CLOCK)
+            stamp(frame, 0, 0)
             tasks, lanes = step[abi.TASKS], board[abi.LANES]
             board[abi.JOB_FRAME], board[abi.JOB_STEP], board[abi.PENDING] = address_of(frame), address_of(step), tasks
             for lane in range(lanes):
@@ -86,7 +94,7 @@ def walk(frame: Any) -> int:
         if board[abi.ASLEEP]:
             result = exchange(board + abi.ASLEEP, 0)
             break
-        inlined_work(board, 0, deadline)
+        work(board, 0, deadline)
         now = since = nanoseconds(CLOCK)
         while board[abi.PENDING] and now <= deadline:
             relax(now - since > POLITE_NS)
@@ -94,8 +102,7 @@ def walk(frame: Any) -> int:
         if now > deadline:
             result = abi.PAUSED
             break
-        if frame[abi.TRACE]:
-            words(frame[abi.TRACE])[2 * frame[abi.STEP] + 1] = now
+        stamp(frame, 0, 1)
         frame[abi.STEP] += 1
         frame[abi.POSTED] = 0
     restore_mode(mode)
@@ -109,7 +116,7 @@ def serve(board: Any, lane: int) -> int:
     while now - since < SPIN_NS:
         span = board[abi.RANGES + lane * abi.LINE]
         if span & LOW < span >> 32:
-            inlined_work(board, lane, FOREVER)
+            work(board, lane, FOREVER)
             since = nanoseconds(CLOCK)
         relax(now - since > POLITE_NS)
         now = nanoseconds(CLOCK)

@@ -64,8 +64,11 @@ class CpuExecutor(Executor):
         return outputs
 
     def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
-        with self._frame.tracing() as times:
-            return self.run(feeds), Trace(self.plan, self._frame.sizes, *times)
+        self._frame.trace(times := np.zeros((1 + self._frame.code.threads, self._steps, 2), np.int64))
+        try:
+            return self.run(feeds), Trace(self.plan, self._frame.sizes, times)
+        finally:
+            self._frame.trace(None)
 
     def time(self, run: Callable[[], object]) -> float:
         start = time.perf_counter()

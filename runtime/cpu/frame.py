@@ -1,8 +1,6 @@
 """A plan's CPU steps: their linked code, and the frame through which the walker runs them."""
 
 import ctypes
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 
 import numpy as np
@@ -88,15 +86,10 @@ class Frame:
         for length, slot in code.length_slots.items():
             words[slot] = sizes(length)
 
-    @contextmanager
-    def tracing(self) -> Iterator[tuple[Array, dict[str, Array]]]:
-        """Times the steps that run inside. Yields the arrays of a `Trace`."""
-        times = np.zeros((1 + self.code.threads, len(self._steps), 2), np.int64)
-        self.words[abi.TRACE], self.words[abi.TRACE_STRIDE] = address(times), times[0].size
-        try:
-            yield times[0], {f"thread {lane}": spans for lane, spans in enumerate(times[1:])}
-        finally:
-            self.words[abi.TRACE] = 0
+    def trace(self, times: Array | None) -> None:
+        """Has later runs note their times in a zeroed array that the caller keeps, laid out as `Trace.times`."""
+        self.words[abi.TRACE] = 0 if times is None else address(times)
+        self.words[abi.TRACE_STRIDE] = 2 * len(self._steps)
 
     def read(self, first: int, last: int) -> Array:
         start, end = (self.words[abi.VALUES + number] for number in (first, last))

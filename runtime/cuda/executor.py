@@ -4,7 +4,7 @@ import time
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import Any
@@ -134,26 +134,23 @@ class CudaExecutor(Executor):
 
     def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
         """Launches are made one by one, each between two events."""
-        alone: tuple[Array, dict[str, Array]] = np.zeros((len(self.plan.steps), 2), np.int64), {}
+        times = np.zeros((2 + (self._frame.code.threads if self._frame else 0), len(self.plan.steps), 2), np.int64)
         timed: list[tuple[int, int, tuple[Any, Any]]] = []
-        self._timed = timed
         try:
-            with self._frame.tracing() if self._frame else nullcontext(alone) as (steps, tracks):
-                outputs = self.run(feeds)
+            self._timed = timed
+            if self._frame:
+                self._frame.trace(times)
+            outputs = self.run(feeds)
         finally:
-            self._timed = None
+            self._timed, clock = None, 0
+            if self._frame:
+                self._frame.trace(None)
             with self._driver.active():
-                elapsed = [(step, queued, self._driver.elapsed_ms(*events)) for step, queued, events in timed]
-        on_gpu, clock = np.zeros_like(steps), 0
-        for (
-            step,
-            queued,
-            ms,
-        ) in elapsed:  # Events give durations. A step starts once it is queued and the last has ended.
-            start = max(queued, clock)
-            on_gpu[step] = steps[step] = start, (clock := start + round(ms * 1e6))
+                for step, queued, events in timed:  # A step starts once it is queued and the one before it has ended.
+                    start = max(queued, clock)
+                    times[[0, -1], step] = start, (clock := start + round(self._driver.elapsed_ms(*events) * 1e6))
         assert self._binding
-        return outputs, Trace(self.plan, self._binding.sizes, steps, {"gpu": on_gpu, **tracks})
+        return outputs, Trace(self.plan, self._binding.sizes, times)
 
     def time(self, run: Callable[[], object]) -> float:
         with self._driver.active():

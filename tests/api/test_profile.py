@@ -53,7 +53,7 @@ def test_each_threads_work_lies_inside_its_own_step():
 
 def test_a_heavy_step_between_light_ones_gets_the_time():
     _, real = gk.compile(graph_of(layers, x=[4, 64]))._open().executor().trace({"x": random(4, 64)})
-    profile = make_profile(Trace(real.plan, real.sizes, np.array([[10, 20], [25, 1005], [1005, 1015]]) * 1000, {}))
+    profile = make_profile(Trace(real.plan, real.sizes, np.array([[[10, 20], [25, 1005], [1005, 1015]]]) * 1000))
     assert [(row.name, row.calls, row.percent) for row in profile.by_op[:1]] == [("matmul", 1, pytest.approx(98))]
 
 

@@ -68,7 +68,7 @@ def dump(
                 stages.drawing(scheduled.fused.graph, scheduled) if form is Format.DOT else stages.fusion(scheduled)
             )
         elif stage is Stage.MEMORY:
-            report = stages.memory(scheduled.plan, target.gpu is not None, lengths or ())
+            report = stages.memory(scheduled.plan, lengths or ())
         else:
             report = stages.code(scheduled, assembly=stage is Stage.ASM)
     text = json.dumps(report.data, indent=2) + "\n" if as_json else report.text
