@@ -106,20 +106,19 @@ class Model:
 
     def benchmark(self, feeds: Mapping[str, Any], warmup: int = 3, iterations: int = 20) -> Timing:
         """Times whole runs, on a GPU with its events. The model's state is not touched."""
-        if warmup < 0 or iterations < 1:
-            raise GraphkilnError(f"benchmark needs warmup >= 0 and iterations >= 1, not {warmup} and {iterations}")
         runner = self._private_runner()
-        timed = np.array([runner._open().time(lambda: runner.run(feeds)) for _ in range(warmup + iterations)][warmup:])
+        executor = runner._open()
+        timed = np.array(
+            [executor.time(lambda: runner.run(feeds)) for _ in executor.repeats(_runs(warmup, iterations))][warmup:]
+        )
         return Timing(float(timed.mean()), float(np.median(timed)), float(timed.min()))
 
     def profile(self, feeds: Mapping[str, Any], warmup: int = 2, iterations: int = 5) -> Profile:
         """Times each step, and returns the run with the median total. The model's state is not touched."""
         from graphkiln.roofline import roofline_of
 
-        if warmup < 0 or iterations < 1:
-            raise GraphkilnError(f"profile needs warmup >= 0 and iterations >= 1, not {warmup} and {iterations}")
         recipe, executor = self._open_recipe(), self._private_runner()._open()
-        trace = median_trace([executor.trace(feeds)[1] for _ in range(warmup + iterations)][warmup:])
+        trace = median_trace([executor.trace(feeds)[1] for _ in executor.repeats(_runs(warmup, iterations))][warmup:])
         return make_profile(trace, roofline_of(recipe.device, recipe.threads))
 
     def scope(self, filter: str | None = None, *, mode: str = "values") -> "Scope":
@@ -206,3 +205,11 @@ class Model:
 def _stats(executable: Executable, kernels_compiled: int) -> Stats:
     plan = executable.plan
     return Stats(plan.n_nodes, plan.n_leafs, len(plan.steps), len(plan.kernels), kernels_compiled)
+
+
+def _runs(warmup: int, iterations: int) -> int:
+    if not all(isinstance(n, int | np.integer) for n in (warmup, iterations)) or warmup < 0 or iterations < 1:
+        raise GraphkilnError(
+            f"warmup must be a whole number, and iterations a positive one, not {warmup} and {iterations}"
+        )
+    return warmup + iterations

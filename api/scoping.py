@@ -11,10 +11,11 @@ from graphkiln.compiler.watch import watch
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.graph import Graph, Node, post_order
+from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.interpreter import MOVEMENT, rearrange
 from graphkiln.ir.ops import LEAVES, Op
 from graphkiln.ir.plan import Plan, Watched
+from graphkiln.ir.printer import node_ids
 from graphkiln.recipe import Recipe
 from graphkiln.runtime.scope import Entry
 
@@ -26,9 +27,22 @@ def matcher(pattern: str | None, mode: str) -> Matcher:
     if mode not in ("values", "kernels"):
         raise GraphkilnError(f"a scope's mode must be 'values' or 'kernels', not {mode!r}")
     try:
-        return re.compile(pattern or "").search
+        (search := re.compile(pattern or "").search)("")
+        return search
     except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise GraphkilnError(f"the filter {pattern!r} is not a regular expression: {error}") from None
+
+
+def fully_named(graph: Graph) -> Graph:
+    """Numbers the values that have no name as `dump` does, and makes an output that is a leaf a value of its own."""
+    named = {*graph.names.values(), *graph.outputs.values()}
+    numbered = {
+        name: node
+        for node, name in node_ids(graph).items()
+        if node not in named and not node.origin and not (node.op is Op.CONSTANT and node.size == 1)
+    }
+    outputs = {name: make(Op.BROADCAST, y, shape=y.shape) if y.op in LEAVES else y for name, y in graph.outputs.items()}
+    return replace(graph, names=numbered | dict(graph.names), outputs=outputs)
 
 
 def value_names(graph: Graph) -> dict[Node, list[str]]:
@@ -37,12 +51,9 @@ def value_names(graph: Graph) -> dict[Node, list[str]]:
     for name, node in {**graph.names, **graph.outputs}.items():
         if node in names:
             names[node].append(name)
-    for number, (node, found) in enumerate(names.items()):
-        if node.op in (Op.INPUT, Op.STATE):
-            found[:] = [node.attrs["name"]]
-        elif not found and not node.origin and (node.op is not Op.CONSTANT or node.size != 1):
-            found.append(f"v{number}")  # As `dump` numbers it.
-    return {node: found for node, found in names.items() if found}
+    return {
+        n: [n.attrs["name"]] if "name" in n.attrs else found for n, found in names.items() if found or "name" in n.attrs
+    }
 
 
 def named_sources(node: Node, names: Mapping[Node, object]) -> list[Node]:
@@ -67,7 +78,7 @@ def root_names(scheduled: Scheduled) -> dict[Node, list[str]]:
 
 
 def instrument(recipe: Recipe, matches: Matcher, mode: str) -> tuple[Scheduled, list[Entry]]:
-    graph = recipe.graph()
+    graph = fully_named(recipe.graph())
     if mode == "kernels":
         scheduled = plan_for(graph, recipe.device, recipe.tuning)
         names = root_names(scheduled)

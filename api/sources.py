@@ -69,8 +69,10 @@ def _of_proto(model: Any) -> ModelSource:
     from graphkiln.frontends.onnx.files import digest_model
     from graphkiln.frontends.onnx.importer import import_model
 
-    key = digest_model(model)
-    return ModelSource(key, lambda outputs: Imported(import_model(model, None, outputs), key))
+    def load(outputs: Outputs) -> Imported:  # The caller may have changed the proto since.
+        return Imported(import_model(model, None, outputs), digest_model(model))
+
+    return ModelSource(digest_model(model), load)
 
 
 def _select(graph: "Graph", outputs: Outputs) -> "Graph":

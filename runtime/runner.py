@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,14 @@ class Executor(ABC):
 
     def state(self) -> dict[str, Array]:
         return {b.name: self.read(number, number) for number, b in self.plan.placed(Place.STATE).items()}
+
+    def repeats(self, count: int) -> Iterator[int]:
+        """For a loop of runs that each start from the present state."""
+        state = self.state()
+        for number in range(count):
+            if state:
+                self.set_state(state)
+            yield number
 
     def set_state(self, state: Mapping[str, Array]) -> None:
         for number, buffer in self.plan.placed(Place.STATE).items():

@@ -66,7 +66,7 @@ class Scope:
     def next_frame(self, timeout: float | None = None) -> dict[str, Any] | None:
         """The oldest frame that is waiting, as a JSON-ready dict. None after `timeout` seconds, or once closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed, timeout)
+            self._changed.wait_for(lambda: self._waiting or self._closed, None if timeout == math.inf else timeout)
             capture = self._waiting.popleft() if self._waiting else None
         return self._frame(capture) if capture else None
 

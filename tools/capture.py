@@ -15,6 +15,7 @@ from graphkiln.ir.plan import Watched
 from graphkiln.ir.signature import check_feeds
 from graphkiln.model import Model
 from graphkiln.runtime.runner import Executor
+from graphkiln.scoping import fully_named
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Capture(Mapping[Node, Array]):
 def capture(model: Model, feeds: Mapping[str, Any]) -> Capture:
     """On a copy of the model's state."""
     recipe, state = model._open_recipe(), model._private_runner()._state()
-    graph = recipe.graph()
+    graph = fully_named(recipe.graph())
     arrays, sizes = check_feeds(graph.input_specs, feeds)
     scheduled = plan_for(graph, recipe.device, recipe.tuning)
     instrumented, watched = watch(scheduled, {group.root for group in scheduled.fused.groups})

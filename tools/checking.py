@@ -74,40 +74,48 @@ def disagreement(actual: Array, expected: Array, tolerance: float) -> str | None
 
 
 def first_non_finite(captured: Capture) -> NonFinite | None:
-    """By the interpreter, on the graph as it was imported, so that fusion hides no node.
+    """The node behind the first NaN or plus infinity, or else behind a minus infinity that reaches an output.
 
-    Minus infinity is how attention is masked. It is blamed only if nothing else is, and an output is not finite.
+    Minus infinity from a constant or an input is a mask, and is never blamed. The graph is interpreted as it was
+    imported, so that fusion hides no node.
     """
     graph, names = captured.graph, value_names(captured.graph)
+    masks: set[Node] = set()
+    tainted: set[Node] = set()  # Leaves with a NaN or a plus infinity.
+    causes: dict[Node, NonFinite] = {}
+    for node, value in _values(captured):
+        if kind(node.dtype) not in "fs" or np.isfinite(value).all():
+            continue
+        nan, inf = int(np.isnan(value).sum()), int(np.isinf(value).sum())
+        serious = nan or bool((value == np.inf).any())
+        if not serious and (
+            node.op in LEAVES or (masks.intersection(node.args) and causes.keys().isdisjoint(node.args))
+        ):
+            masks.add(node)
+        elif node.op in LEAVES:
+            tainted.add(node)
+        elif node in names:
+            sources, name = named_sources(node, names), names[node][0]
+            carrier = next((names[source][0] for source in sources if source in tainted), None)
+            own = NonFinite(
+                node.origin or name, graph.source_ops.get(node.origin, node.op.value), name, nan, inf, carrier
+            )
+            causes[node] = own if carrier else next((causes[source] for source in sources if source in causes), own)
+            if serious:
+                return causes[node]
+    return next((causes[output] for output in graph.outputs.values() if output in causes), None)
+
+
+def _values(captured: Capture) -> Iterator[tuple[Node, Array]]:
+    """Each node's value in turn. It is kept only until its last reader."""
     values: dict[Node, Array] = {}
-    counts: dict[Node, tuple[int, int, int]] = {}  # Of NaN, plus infinity and minus infinity.
-    unread = {node: len(users) for node, users in graph.users.items()}
-    mask: NonFinite | None = None
-    for node in graph.nodes:
-        value = captured[node] if node.op in LEAVES else evaluate(node, [values[a] for a in node.args], captured.sizes)
-        values[node] = value
+    unread = {node: len(users) for node, users in captured.graph.users.items()}
+    for node in captured.graph.nodes:
+        values[node] = (
+            captured[node] if node.op in LEAVES else evaluate(node, [values[a] for a in node.args], captured.sizes)
+        )
+        yield node, values[node]
         for arg in set(node.args):
             unread[arg] -= 1
             if not unread[arg]:
                 del values[arg]
-        if node not in names:
-            continue
-        found = (np.isnan(value), value == np.inf, value == -np.inf) if kind(node.dtype) in "fs" else (np.False_,) * 3
-        nan, above, below = counts[node] = int(found[0].sum()), int(found[1].sum()), int(found[2].sum())
-        if node.op not in LEAVES and (nan or above or (below and not mask)):
-            carriers = (
-                s for s in named_sources(node, names) if s.op in LEAVES and any(counts[s][: 2 if nan or above else 3])
-            )
-            op, carrier = graph.source_ops.get(node.origin, node.op.value), next(carriers, None)
-            finding = NonFinite(
-                node.origin or names[node][0],
-                op,
-                names[node][0],
-                nan,
-                above + below,
-                names[carrier][0] if carrier else None,
-            )
-            if nan or above:
-                return finding
-            mask = finding
-    return mask if any(any(counts[output]) for output in graph.outputs.values()) else None

@@ -1,9 +1,10 @@
 """`gk.probe`: is a candidate right, and really faster?"""
 
+import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -61,10 +62,12 @@ def probe(
         _check(warmup_runs=warmup_runs, measurement_runs=measurement_runs, least=1, whole=True)
         _check(time_budget_ms=time_budget_ms, atol=atol, rtol=rtol, min_free_device_bytes=min_free_device_bytes)
         _check(min_improvement=min_improvement, below=1)
+        if not (comparator is None or callable(comparator)) or not isinstance(lengths, Mapping | None):
+            raise _Stop("invalid_options", "comparator must be a function, and lengths a dict")
         models = [engine for engine in (reference, candidate) if isinstance(engine, Model)]
         if not (callable(reference) and callable(candidate)):
             raise _Stop("unsupported_graph", "the reference and the candidate must be models or callables")
-        if len({tuple((spec.name, spec.dtype, len(spec.shape)) for spec in model.inputs) for model in models}) > 1:
+        if len({frozenset((spec.name, spec.dtype, len(spec.shape)) for spec in model.inputs) for model in models}) > 1:
             raise _Stop("unsupported_graph", f"the models take different inputs: {reference} and {candidate}")
         cases = _seeded(models[0], lengths or {}) if cases is None and models else cases
         if not isinstance(cases, Sequence) or not cases or not all(isinstance(case, Mapping) for case in cases):
@@ -72,7 +75,9 @@ def probe(
         drivers = _drivers(models, min_free_device_bytes)
         engines = [_Engine(name, e, drivers) for name, e in (("reference", reference), ("candidate", candidate))]
         for number, case in enumerate(cases):
-            expected, actual = ([engine.run(case)[0] for _ in range(warmup_runs)][-1] for engine in engines)
+            expected = [engines[0].run(case)[0] for _ in range(warmup_runs)][-1]
+            expected = expected if comparator else _arrays(expected)  # Copies: the two may write to one buffer.
+            actual = [engines[1].run(case)[0] for _ in range(warmup_runs)][-1]
             if difference := _compare(expected, actual, comparator, atol, rtol):
                 raise _Stop("outputs_differ", f"case {number}: {difference}")
         reference_ms, candidate_ms = _race(engines, cases, measurement_runs, time_budget_ms)
@@ -92,9 +97,12 @@ def _check(least: int = 0, below: float = math.inf, whole: bool = False, **optio
 
 def _seeded(model: Model, lengths: Mapping[str, int]) -> list[Feeds]:
     names = {v.name for spec in model.inputs for dim in spec.shape for v in dims.variables(dim)}
-    if not set(lengths) <= names or not all(isinstance(n, int) and n >= 0 for n in lengths.values()):
+    if not set(lengths) <= names or not all(isinstance(n, int | np.integer) and n >= 0 for n in lengths.values()):
         raise _Stop("invalid_options", f"lengths must give whole numbers for some of {sorted(names)}, not {lengths}")
-    sizes, rng = Sizes({**dict.fromkeys(names, DEFAULT_LENGTH), **lengths}), np.random.default_rng(0)
+    sizes, rng = (
+        Sizes({**dict.fromkeys(names, DEFAULT_LENGTH), **{name: int(n) for name, n in lengths.items()}}),
+        np.random.default_rng(0),
+    )
     try:
         return [{spec.name: seeded_input(rng, spec, sizes) for spec in model.inputs}]
     except GraphkilnError as error:
@@ -114,16 +122,18 @@ class _Engine:
     def __init__(self, name: str, engine: Model | Callable[..., Any], drivers: Sequence[Driver]) -> None:
         self._name, self._engine, self._drivers = name, engine, drivers
         self._run: Callable[[Feeds], Any] | None = None
+        self._restore: Iterator[object] = itertools.count()
 
     def run(self, case: Feeds) -> tuple[Any, float]:
         """The result, and the milliseconds from an idle device to an idle device."""
         try:
-            if self._run is None:
-                engine = self._engine
-                self._run = engine._private_runner().run if isinstance(engine, Model) else lambda feeds: engine(**feeds)
+            if self._run is None and isinstance(self._engine, Model):
+                runner = self._engine._private_runner()
+                self._run, self._restore = runner.run, runner._open().repeats(sys.maxsize)
+            next(self._restore)
             self._synchronize()
             start = clock()
-            result = self._run(case)
+            result = self._run(case) if self._run else self._engine(**case)
             self._synchronize()
             return result, (clock() - start) * 1e3
         except Exception as error:
@@ -144,10 +154,10 @@ def _race(engines: Sequence[_Engine], cases: Sequence[Feeds], runs: int, budget_
         times: list[list[float]] = [[], []]
         for number in range(runs):
             for side in (0, 1)[:: -1 if number % 2 else 1]:
-                if spent >= budget_ms:
-                    raise _Stop("over_budget", f"the timed runs used up the budget of {budget_ms} ms")
                 times[side].append(engines[side].run(case)[1])
                 spent += times[side][-1]
+                if spent >= budget_ms:
+                    raise _Stop("over_budget", f"the timed runs used up the budget of {budget_ms} ms")
         totals = [total + median(side) for total, side in zip(totals, times, strict=True)]
     return totals
 
@@ -158,28 +168,47 @@ def _compare(
     try:
         if comparator:
             return None if comparator(expected, actual) else "the comparator refused the candidate's result"
-        wanted, found = _arrays(expected), _arrays(actual)
-        if len(wanted) != len(found):
-            return f"there are {len(found)} outputs, not {len(wanted)}"
-        differences = (_difference(a, b, atol, rtol) for a, b in zip(wanted, found, strict=True))
-        return next((f"output {number} {text}" for number, text in enumerate(differences) if text), None)
+        found = _arrays(actual)
+        if len(expected) != len(found):
+            return f"there are {len(found)} outputs, not {len(expected)}"
+        if all(isinstance(key, str) for key in (*expected, *found)):  # Both have names, so those must match.
+            if expected.keys() != found.keys():
+                return f"the outputs are {list(found)}, not {list(expected)}"
+            found = {key: found[key] for key in expected}
+        differences = (
+            (key, _difference(a, b, atol, rtol)) for (key, a), b in zip(expected.items(), found.values(), strict=True)
+        )
+        return next((f"output {key!r} {text}" for key, text in differences if text), None)
+    except _Stop:
+        raise
     except Exception as error:
         return f"the results cannot be compared: {type(error).__name__}: {error}"
 
 
-def _arrays(result: Any) -> list[Array]:
-    if isinstance(result, Mapping | tuple | list):
-        return [
-            array for item in (result.values() if isinstance(result, Mapping) else result) for array in _arrays(item)
-        ]
-    on_host = result.detach().cpu() if hasattr(result, "detach") else result
-    return [np.asarray(on_host.numpy() if hasattr(on_host, "numpy") else on_host)]
+def _arrays(result: Any) -> dict[str | int, Array]:
+    """Host copies of a result's arrays, by name if it is a dict, and otherwise by position."""
+
+    def on_host(value: Any) -> Array:
+        value = value.detach().cpu() if hasattr(value, "detach") else value
+        if (array := np.array(value.numpy() if hasattr(value, "numpy") else value)).dtype.kind in "OSU":
+            raise TypeError(f"{value!r:.40} is not an array of numbers")
+        return array
+
+    items = (
+        result.items()
+        if isinstance(result, Mapping)
+        else enumerate(result if isinstance(result, tuple | list) else [result])
+    )
+    try:
+        return {key: on_host(value) for key, value in items}
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise _Stop("outputs_differ", f"a result cannot be compared without a comparator: {error}") from None
 
 
 def _difference(a: Array, b: Array, atol: float, rtol: float) -> str | None:
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return f"is {b.dtype}{list(b.shape)}, not {a.dtype}{list(a.shape)}"
-    wide: DType = np.dtype(np.longdouble if a.dtype.kind in "iu" else np.float64)
+    wide: DType = np.dtype({"i": np.longdouble, "u": np.longdouble, "c": np.complex128}.get(a.dtype.kind, np.float64))
     a, b = a.astype(wide), b.astype(wide)
     if not (np.isfinite(a).all() and np.isfinite(b).all()):
         return "is not finite"

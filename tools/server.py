@@ -40,7 +40,7 @@ class ScopeServer:
     def __init__(self, model: Model, port: int) -> None:
         try:
             self._listener = _Listener(model, port)
-        except (OSError, OverflowError) as error:
+        except (OSError, OverflowError, TypeError) as error:
             raise GraphkilnError(f"cannot serve the scope on port {port}: {error}") from None
         self.url = f"http://127.0.0.1:{self._listener.server_port}/"
         threading.Thread(target=self._listener.serve_forever, args=(_POLL_S,), name="scope server", daemon=True).start()

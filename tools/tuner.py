@@ -5,6 +5,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -75,12 +76,17 @@ class Tuner:
     def __init__(
         self, model: Model, feeds: Mapping[str, Any], budget_s: float, path: tuning_file.PathLike | None, report: Report
     ) -> None:
+        if not isinstance(model, Model) or not isinstance(path, str | os.PathLike | None):
+            raise GraphkilnError(f"tune takes a compiled model and a file's path, not {model!r:.60} and {path!r}")
         if not isinstance(budget_s, int | float) or not 0 < budget_s < math.inf:
             raise GraphkilnError(f"the budget must be a positive number of seconds, not {budget_s!r}")
         self.model, self.feeds, self.budget_s, self.report = model, feeds, budget_s, report
         self.deadline = time.monotonic() + budget_s * _SEARCH_SHARE
         self.recipe, self.cache = model._open_recipe(), Cache()
         self.path = Path(path) if path else tuning_file.default_path()
+        if not path:
+            with suppress(OSError):
+                self.path.parent.mkdir(0o700, parents=True)
         if not os.access(self.path.parent, os.W_OK):
             raise GraphkilnError(f"cannot write {self.path}: its folder is missing or read-only")
         tuning_file.read_file(self.path, must_exist=False)  # Better now than after the search.
@@ -204,11 +210,12 @@ class Tuner:
     def _kernel_times(self, executable: Executable) -> dict[str, float]:
         """Milliseconds by kernel, most first. Transfers are left out."""
         executor = self._executor(executable)
-        trace = median_trace([executor.trace(self.feeds)[1] for _ in range(5)])
+        trace = median_trace([executor.trace(self.feeds)[1] for _ in executor.repeats(5)])
         launches = {**trace.plan.launches(on_gpu=False), **trace.plan.launches(on_gpu=True)}
         times: dict[str, float] = defaultdict(float)
         for step, launch in launches.items():
-            times[launch.about.key] += int(trace.steps[step, 1] - trace.steps[step, 0]) / 1e6
+            if trace.sizes(launch.tasks):
+                times[launch.about.key] += int(trace.steps[step, 1] - trace.steps[step, 0]) / 1e6
         return {key: ms for key, ms in sorted(times.items(), key=lambda item: -item[1]) if ms}
 
     def _confirm(
@@ -246,13 +253,17 @@ class Tuner:
     def _race(self, leader: Executable, rival: Executable, runs: int) -> Verdict:
         def running(executable: Executable) -> Callable[[], dict[str, Any]]:
             executor = self._executor(executable)
-            return lambda: executor.run(self.feeds)
+            repeats = executor.repeats(runs + 1)
+            return lambda: (next(repeats), executor.run(self.feeds))[1]
 
         def agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
             return not any(disagreement(b[name], a[name], _TOLERANCE) for name in a)
 
         options: dict[str, Any] = {"measurement_runs": runs, "min_improvement": _MODEL_MARGIN, "comparator": agree}
-        return probe(running(leader), running(rival), [{}], time_budget_ms=1e9, **options)
+        verdict = probe(running(leader), running(rival), [{}], time_budget_ms=1e9, **options)
+        if verdict.error:
+            log.warning("a tuned plan was refused: %s", verdict.detail)
+        return verdict
 
     def _executor(self, executable: Executable) -> Executor:
         executor = executable.executor()

@@ -11,7 +11,7 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.compiling import compile_for
 from graphkiln.ir.dtypes import KINDS, kind
-from tests.support import assert_close, dense_model, every_backend, f32, random
+from tests.support import assert_close, dense_model, every_backend, f32, graph_of, random
 
 W, X = random(8, 6), random(3, 8)
 
@@ -97,6 +97,15 @@ def test_filters(model, pattern, seen):
         assert [(node["name"], node.get("leaf")) for node in scope.next_frame()["nodes"]] == seen
         with pytest.raises(gk.GraphkilnError, match="does not capture 'h'"):
             scope.tensor("h")
+
+
+@pytest.mark.parametrize("mode", ["values", "kernels"])
+def test_numbered_values_and_outputs_that_are_inputs(mode):
+    model = gk.compile(graph_of(lambda x: ((x * 1 + 0) @ W @ W.T, x), x=X))
+    with model.scope(mode=mode) as scope:
+        model(X)
+        assert_close(scope.tensor("v6"), X @ W)
+        assert_close(scope.tensor("y1"), X)
 
 
 def test_unread_frames_are_dropped_oldest_first(model):

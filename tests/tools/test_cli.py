@@ -166,15 +166,22 @@ class TestCheck:
         assert finding(f"m.onnx -i all.npz --device {device}") == {"diverges": None, "non_finite": first}
 
     def test_blames_no_mask_but_what_goes_wrong_after_one(self, cli, finding):
-        nodes = [make_node("Log", ["keep"], ["mask"], "mask"), make_node("Softmax", ["mask"], ["y"], "softmax")]
-        onnx.save(onnx_model(nodes, {"keep": ("float32", [2])}, ["y"]), "mask.onnx")
-        for name, values in [("some", [0, 1]), ("none", [0, 0]), ("negative", [-1, 1])]:
-            np.save(name, np.float32(values))
-        assert "no node makes a NaN" in cli("check mask.onnx -i some.npy")
-        assert [finding(f"mask.onnx -i {name}.npy")["non_finite"]["node"] for name in ("none", "negative")] == [
-            "softmax",
-            "mask",
+        nodes = [
+            make_node("Where", ["keep", "p", "never"], ["masked"], "mask"),
+            make_node("Softmax", ["masked"], ["y"], "softmax"),
         ]
+        nodes += [make_node("Log", ["p"], ["logs"], "log"), make_node("Mul", ["logs", "p"], ["terms"], "entropy")]
+        inputs = {"keep": ("bool", [2]), "p": ("float32", [2])}
+        onnx.save(onnx_model(nodes, inputs, ["masked", "y", "terms"], {"never": np.float32(-np.inf)}), "mask.onnx")
+        for name, (keep, p) in {
+            "healthy": ([0, 1], [1, 2]),
+            "none": ([0, 0], [1, 2]),
+            "zero": ([0, 1], [0, 2]),
+        }.items():
+            Path(f"{name}.json").write_text(json.dumps({"keep": keep, "p": p}))
+        assert "no node makes a NaN" in cli("check mask.onnx -i healthy.json")
+        blamed = [finding(f"mask.onnx -i {name}.json")["non_finite"]["node"] for name in ("none", "zero")]
+        assert blamed == ["softmax", "log"]
 
     def test_names_the_first_kernel_that_diverges(self, finding, monkeypatch, empty_cache):
         pack = CpuBackend.pack

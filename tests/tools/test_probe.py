@@ -75,6 +75,19 @@ def test_a_model_is_not_faster_than_itself_and_keeps_its_state(device, monkeypat
     assert (verdict.completed, verdict.candidate_faster, model(f32([0]))) == (True, False, 0)
 
 
+def test_results_are_copied_matched_by_name_and_compared_whole():
+    def writing(value, buffer=np.zeros(1)):  # noqa: B008
+        return lambda: np.add(0, value, out=buffer)
+
+    def refused(reference, candidate):
+        return gk.probe(reference, candidate, [{}], time_budget_ms=1e9).error == "outputs_differ"
+
+    assert refused(writing(1), writing(2))
+    assert refused(lambda: 1 + 1j, lambda: 1 + 5j)
+    assert refused(lambda: {"a": 1, "b": 2}, lambda: {"b": 1, "a": 2})
+    assert not refused(lambda: {"a": 1, "b": 2}, lambda: {"b": 2, "a": 1})
+
+
 def test_seeded_inputs():
     model, seen = gk.compile(graph_of(lambda x, i: x, x=["a", "b"], i=("int32", [99]))), []
     assert gk.probe(model, lambda x, i: seen.append((x, i)) or x, lengths={"b": 50}, time_budget_ms=1e9).completed
@@ -95,6 +108,8 @@ def test_seeded_inputs():
         {"time_budget_ms": math.inf},
         {"atol": math.nan},
         {"rtol": -1},
+        {"comparator": 3},
+        {"lengths": 5},
     ],
     ids=str,
 )

@@ -16,7 +16,7 @@ from graphkiln.ir import kernel
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.tuning import Knobs, Tuning
 from graphkiln.tools import tuner
-from tests.support import HOST, SIMULATOR, assert_close, dense_model, every_target, f32, graph_of, python, random
+from tests.support import CPUS, HOST, SIMULATOR, assert_close, dense_model, f32, graph_of, python, random
 
 W, X = random(40, 48) / 6, random(9, 40)
 
@@ -74,6 +74,19 @@ def test_tuning_leaves_the_state_alone_and_later_compiles_use_it(judge):
     assert gk.compile(graph)._executable.plan.kernels == model._executable.plan.kernels
 
 
+def test_instruments_repeat_from_one_state_and_skip_empty_kernels(judge):
+    builder = gk.Builder()
+    position = builder.state("position", 0)
+    builder.update(position, position + 1)
+    model = gk.compile(
+        builder.build({"y": ops.take(random(1, 8), position), "z": -builder.input("x", "float32", ["n"])})
+    )
+    feeds = {"x": f32([])}
+    assert len(model.profile(feeds).steps) == len(gk.tune(model, feeds, 600).kernels) == 2
+    assert (model.benchmark(feeds).min_ms > 0, gk.probe(model, model, time_budget_ms=1e9).error) == (True, None)
+    assert set(judge.errors) == {None}
+
+
 def test_ctrl_c_keeps_what_was_found(judge):
     def interrupt_once(options):
         if len(judge.errors) == 5:
@@ -105,7 +118,7 @@ def test_the_simulator_is_searched_but_never_saved(judge):
     assert not tuning_file.default_path().exists()
 
 
-@every_target
+@pytest.mark.parametrize("device", [*CPUS, SIMULATOR], ids=["avx512", "avx2", "neon", "cuda-sim"])
 @pytest.mark.parametrize("seed", range(4))
 def test_any_choice_of_knobs_is_right(device, seed, tmp_path):
     def block(x):
@@ -119,8 +132,6 @@ def test_any_choice_of_knobs_is_right(device, seed, tmp_path):
             name: rng.choice([*options, -1, 10**9]) for name, options in knobs.options.items()
         }
     (path := tmp_path / "t.json").write_bytes(tuning_file.updated(path, device, "", Tuning(chosen)))
-    if device.gpu and not device.gpu.simulated:
-        pytest.skip("some choices need more shared memory than a GPU has")
     model = compile_for(device, graph, tuning=path)
     for x in (random(3, 300) / 17, random(77, 300) / 17):
         for actual, expected in zip(model(x), interpret(graph, {"x": x}).values(), strict=True):
