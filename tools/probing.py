@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -80,10 +79,12 @@ def probe(
             actual = [engines[1].run(case)[0] for _ in range(warmup_runs)][-1]
             if difference := _compare(expected, actual, comparator, atol, rtol):
                 raise _Stop("outputs_differ", f"case {number}: {difference}")
-        reference_ms, candidate_ms = _race(engines, cases, measurement_runs, time_budget_ms)
+        medians, bests = _race(engines, cases, measurement_runs, time_budget_ms)
     except _Stop as stop:
         return Verdict(error=stop.args[0], detail=stop.args[1])
-    return Verdict(True, candidate_ms < reference_ms * (1 - min_improvement), reference_ms, candidate_ms)
+    # Noise only ever adds time. It can tilt the median of a few runs, but seldom the best of them as well.
+    faster = all(ours < theirs * (1 - min_improvement) for theirs, ours in (medians, bests))
+    return Verdict(True, faster, float(medians[0]), float(medians[1]))
 
 
 def _check(least: int = 0, below: float = math.inf, whole: bool = False, **options: object) -> None:
@@ -147,9 +148,9 @@ class _Engine:
             torch.cuda.synchronize()
 
 
-def _race(engines: Sequence[_Engine], cases: Sequence[Feeds], runs: int, budget_ms: float) -> list[float]:
-    """For each engine, the sum of its medians over the cases."""
-    totals, spent = [0.0, 0.0], 0.0
+def _race(engines: Sequence[_Engine], cases: Sequence[Feeds], runs: int, budget_ms: float) -> tuple[Array, Array]:
+    """For each engine, the sum of its medians over the cases, and that of its best times."""
+    medians, bests, spent = np.zeros(2), np.zeros(2), 0.0
     for case in cases:
         times: list[list[float]] = [[], []]
         for number in range(runs):
@@ -158,8 +159,9 @@ def _race(engines: Sequence[_Engine], cases: Sequence[Feeds], runs: int, budget_
                 spent += times[side][-1]
                 if spent >= budget_ms:
                     raise _Stop("over_budget", f"the timed runs used up the budget of {budget_ms} ms")
-        totals = [total + median(side) for total, side in zip(totals, times, strict=True)]
-    return totals
+        medians += np.median(times, axis=1)
+        bests += np.min(times, axis=1)
+    return medians, bests
 
 
 def _compare(

@@ -17,6 +17,7 @@ from graphkiln.runtime.cpu.pool import Pool, load_walker, new_board, pool_of
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _SHARED_WORK = 150_000  # Multiply-adds. Below about this, passing work and its data to another core costs more.
+_HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
 
 
 class Code:
@@ -77,7 +78,7 @@ class Frame:
         offsets, arena_bytes = arena_layout(code.plan, sizes)
         scratch_bytes = align(max(sizes(step.scratch_bytes) for step in steps))
         if (needed := arena_bytes + scratch_bytes * code.threads) > len(self._arena):
-            self._arena = allocate(needed)
+            self._arena = allocate(needed + min(needed, _HEADROOM))
         log.debug("at %s, the arena takes %d bytes", dict(sizes.symbols), needed)
         base = address(self._arena)
         for number, offset in offsets.items():

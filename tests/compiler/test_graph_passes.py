@@ -54,8 +54,8 @@ def test_simplification(function, left):
 @pytest.mark.parametrize("exponent", [1, 2, 3, -1, 0.5])
 def test_expanded_powers_keep_the_special_values(exponent):
     x = f32(0, -0.0, 1.5, -1.5, np.inf, -np.inf, np.nan)
-    y = run(lambda x: x**exponent, x)
-    assert (np.signbit(y) == np.signbit(np.float_power(x[:2], exponent).tolist() + y[2:].tolist())).all()
+    with np.errstate(divide="ignore"):
+        assert (np.signbit(run(lambda x: x**exponent, x)[:2]) == np.signbit(np.float_power(x[:2], exponent))).all()
 
 
 class TestAttention:

@@ -42,6 +42,12 @@ def test_medians_are_summed_and_must_beat_the_margin(clock, ms, faster):
     assert (verdict.reference_ms, verdict.candidate_ms) == pytest.approx((20, 2 * ms))
 
 
+def test_noise_in_the_references_runs_is_no_win(clock):
+    disturbed = map(clock.engine, [10, 10, 14, 14, 14, 10])
+    verdict = gk.probe(lambda x: next(disturbed)(x), clock.engine(10), CASES[:1])
+    assert (verdict.reference_ms, verdict.candidate_faster) == (pytest.approx(14), False)
+
+
 def test_the_engines_take_turns_going_first(clock):
     gk.probe(clock.engine(1), clock.engine(2), CASES[:1], measurement_runs=3)
     assert clock.order == [1, 2, 1, 2, 2, 1, 1, 2]
