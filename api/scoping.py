@@ -46,8 +46,8 @@ def fully_named(graph: Graph) -> Graph:
 
 
 def value_names(graph: Graph) -> dict[Node, list[str]]:
-    """The model's values, in order. A node that is only a part of one of the model's own has no name."""
-    names: dict[Node, list[str]] = {node: [] for node in graph.nodes}
+    """The model's values, in order. A node that is only a part of one of the model's own, or of a loop, has no name."""
+    names: dict[Node, list[str]] = {n: [] for n in graph.nodes if not graph.loops[n] and n.op is not Op.LOOP}
     for name, node in {**graph.names, **graph.outputs}.items():
         if node in names:
             names[node].append(name)

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Call, Dim, Poly, Shape, Variable
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter, contents, substitute, symbols
+from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, contents, substitute, symbols
 
 
 def normalise(kernel: Kernel) -> tuple[Kernel, Shape]:
@@ -62,6 +62,9 @@ def _rename(kernel: Kernel) -> tuple[Kernel, Shape]:
             names |= {axis: f"r{number}" for number, axis in enumerate(kernel.row)}
         case Matmul():
             names |= {kernel.m: "row", kernel.n: "col", kernel.k: "k"}
+        case Conv():
+            names |= {axis: f"pos{number}" for number, axis in enumerate(kernel.positions)} | {kernel.n: "col"}
+            names |= {axis: f"src{number}" for number, axis in enumerate(kernel.inputs)} | {kernel.k: "k"}
         case Attention():
             names |= {kernel.query: "query", kernel.key: "key", kernel.depth: "k", kernel.channel: "col"}
     originals = {dims.Symbol(f"n{number}"): symbol for number, symbol in enumerate(symbols(kernel))}

@@ -1,16 +1,17 @@
 """Which buffer holds each node on each device, and the transfers that keep that true."""
 
 from graphkiln.compiler.groups import Fused
+from graphkiln.compiler.loops import cells
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import Buffer, Launch, Place, Transfer
+from graphkiln.ir.plan import Buffer, Place, Step, Transfer
 
 
 class Buffers:
     """Inputs, outputs and state live on the model's own device, which is the GPU if `home_is_gpu`."""
 
-    def __init__(self, fused: Fused, home_is_gpu: bool, steps: list[Launch | Transfer]) -> None:
+    def __init__(self, fused: Fused, home_is_gpu: bool, steps: list[Step]) -> None:
         graph = fused.graph
         self.all: list[Buffer] = []
         self.data: dict[int, Array] = {}
@@ -26,11 +27,13 @@ class Buffers:
             )
         targets = [(name, Place.OUTPUT) for name in graph.outputs]
         targets += [(state.attrs["name"], Place.NEXT_STATE) for state in graph.updates]
+        targets += [(name, Place.KEPT) for name in graph.lengths]
         for (name, place), result, stored in zip(targets, graph.results, fused.results, strict=True):
             number = self._reserved[stored, home_is_gpu] = self._add(name, result, place, home_is_gpu)
             if stored.op is Op.SCATTER:
                 self._reserved[stored.args[0], home_is_gpu] = number
         self._results = set(fused.results)
+        self._cells = cells(graph)
 
     def to_read(self, node: Node, on_gpu: bool) -> int:
         if (node, on_gpu) not in self._holding:
@@ -46,6 +49,8 @@ class Buffers:
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:
         """A result's own buffer, or else one in the arena: a `spent` one, if there is any."""
         number = self._reserved.get((node, on_gpu))
+        if node in self._cells:
+            number = self._holding.get((self._cells[node], on_gpu))
         if number is None:
             number = next((number for number in spent if self.all[number].place is Place.ARENA), None)
         if number is None:
@@ -54,9 +59,12 @@ class Buffers:
         return number
 
     def deliver(self, node: Node) -> None:
-        """Brings a result home, if it was computed elsewhere."""
+        """Brings a result home, and a successor to every copy of its cell, if it was computed elsewhere."""
         if node in self._results:
             self.to_read(node, self._home)
+        for on_gpu in (False, True) if node in self._cells else ():
+            if (self._cells[node], on_gpu) in self._holding:
+                self.to_read(node, on_gpu)
 
     def _name(self, node: Node) -> str:
         return self._names.get(node, node.label)

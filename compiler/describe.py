@@ -1,12 +1,13 @@
 """What the profiler says about a step."""
 
+import math
 from collections.abc import Mapping
 
 from graphkiln.compiler.lower import Call
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Variable
 from graphkiln.ir.expr import Apply, Load, Reduce, walk
-from graphkiln.ir.kernel import Attention, Kernel, Matmul, key
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, key
 from graphkiln.ir.plan import Description
 
 
@@ -19,16 +20,24 @@ def describe(call: Call, lengths: Mapping[Variable, Dim]) -> Description:
         nbytes += (dims.minimum(arg.size, root.size) if number in tables else arg.size) * arg.dtype.itemsize
     flops = dims.substitute(_flops(call.kernel), lengths)
     return Description(
-        key(call.kernel), (group.attention or group.matmul or root).op.value, origins, root.shape, flops, nbytes
+        key(call.kernel),
+        (group.attention or group.matmul or group.conv or root).op.value,
+        origins,
+        root.shape,
+        flops,
+        nbytes,
     )
 
 
 def _flops(kernel: Kernel) -> Dim:
-    """For an anchor, those of its products. Elsewhere, one for each op on each element."""
+    """For an anchor, those of its products, done the plain way. Elsewhere, one for each op on each element."""
     points = dims.product(axis.extent for axis in kernel.axes)
     match kernel:
         case Matmul():
             return 2 * points * kernel.m.extent * kernel.n.extent * kernel.k.extent
+        case Conv():
+            depth = math.prod(kernel.taps) * kernel.k.extent
+            return 2 * points * dims.product(axis.extent for axis in kernel.positions) * kernel.n.extent * depth
         case Attention():
             return 2 * points * kernel.query.extent * kernel.key.extent * (kernel.depth.extent + kernel.channel.extent)
     ops = [

@@ -1,28 +1,42 @@
 """The first phase of fusion: an anchor takes the pointwise nodes that follow it."""
 
 import heapq
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from graphkiln.compiler.groups import MAX_NODES, Group
-from graphkiln.compiler.indexing import Index, flatten, index_of, new_axes, too_intricate, unflatten
+from graphkiln.compiler.indexing import (
+    Index,
+    flatten,
+    grouped_axes,
+    grouped_index,
+    index_of,
+    new_axes,
+    too_intricate,
+    unflatten,
+)
 from graphkiln.ir.dims import Axis
-from graphkiln.ir.graph import Node
+from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, Op
 
 
 class Epilogues:
-    def __init__(self, nodes: Sequence[Node], users: Mapping[Node, Sequence[Node]], results: Collection[Node]) -> None:
-        self.nodes, self.users, self.results = nodes, users, results
-        self.position = {node: number for number, node in enumerate(nodes)}
+    def __init__(self, graph: Graph, results: Collection[Node]) -> None:
+        self.nodes, self.users, self.loops, self.results = graph.nodes, graph.users, graph.loops, results
+        self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.owner: dict[Node, Group] = {}
 
     def claim(self, anchor: Node) -> Group:
-        """Starts a group at a matmul, or at an attention whose scores no matmul brought along."""
+        """Starts a group at a matmul, a conv, or at an attention whose scores no matmul brought along."""
         group = Group(anchor, new_axes("i", anchor.shape))
         if anchor.op is Op.MATMUL:
             group.matmul = anchor
             self._extend(group, anchor, index_of(group.axes))
-        if (attention := anchor if anchor.op is Op.ATTENTION else self._attention_after(group)) is not None:
+        if anchor.op is Op.CONV:
+            (x, weights), groups = anchor.args, Axis("group", anchor.attrs["groups"])
+            group.conv, group.sources = anchor, grouped_axes("s", x.shape, weights.shape[-2], groups)
+            group.axes = grouped_axes("i", anchor.shape, weights.shape[-1] // groups.extent, groups)
+            self._extend(group, anchor, grouped_index(group.axes))
+        elif (attention := anchor if anchor.op is Op.ATTENTION else self._attention_after(group)) is not None:
             *batch, query, _ = group.placed.get(attention.args[0], index_of(group.axes))
             group.attention, group.key = attention, Axis("key", attention.args[0].shape[-1])
             if group.matmul:  # The product's columns turn out to be the keys.
@@ -63,7 +77,7 @@ class Epilogues:
     def _follow(self, group: Group, node: Node, placed: Mapping[Node, Index]) -> Index | None:
         """Where `node` is when the placed nodes are at their indices, if it maps their elements one to one."""
         inside = [arg for arg in node.args if arg in placed]
-        if node in self.owner or len({placed[arg] for arg in inside}) > 1:
+        if node in self.owner or len({placed[arg] for arg in inside}) > 1 or self.loops[node] != self.loops[inside[0]]:
             return None
         index = placed[inside[0]]
         if node.op in POINTWISE and all(arg.shape == node.shape for arg in inside):
@@ -81,6 +95,7 @@ class Epilogues:
             return None
         (user,) = self.users[scores]
         aligned = group.placed[scores][-2:] == index_of(group.axes[-2:])
+        aligned = aligned and self.loops[user] == self.loops[scores]
         aligned = aligned and scores.shape[-2:] == tuple(axis.extent for axis in group.axes[-2:])
         return user if user.op is Op.ATTENTION and user.args[1] is not scores and aligned else None
 

@@ -20,29 +20,23 @@ from graphkiln.compiler.indexing import (
     too_intricate,
     unbroadcast,
 )
-from graphkiln.compiler.rewrite import rewrite
+from graphkiln.compiler.loops import add_copies
+from graphkiln.compiler.rewrite import copied
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Shape
-from graphkiln.ir.graph import Graph, Node, make
-from graphkiln.ir.ops import GENERATORS, LEAVES, POINTWISE, VIEWS, Op
+from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
+
+_MAX_LIGHT, _MAX_COPIES = 3, 4
 
 
 def fuse(graph: Graph) -> Fused:
-    graph, results = _separate_results(rewrite(graph, _scatter_into_copy))
+    graph, results = _separate_results(add_copies(graph))
     fuser = _Fuser(graph, results)
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
     return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons)
-
-
-def _copy(node: Node, origin: str) -> Node:
-    return make(Op.BROADCAST, node, shape=node.shape, origin=origin)
-
-
-def _scatter_into_copy(node: Node) -> Node | None:
-    """A scatter overwrites its data, so it gets data that nothing else reads."""
-    return replace(node, args=(_copy(node.args[0], node.origin), *node.args[1:])) if node.op is Op.SCATTER else None
 
 
 def _unreshaped(node: Node) -> Node:
@@ -59,33 +53,34 @@ def _separate_results(graph: Graph) -> tuple[Graph, list[Node]]:
     def separate(node: Node) -> Node:
         base = _unreshaped(node)
         if base.op in LEAVES or base in stored:
-            node = base = _copy(node, node.origin)
+            node = base = copied(node, node.origin)
         stored[base] = None
         return node
 
     outputs = {name: separate(node) for name, node in graph.outputs.items()}
     updates = {state: separate(node) for state, node in graph.updates.items()}
-    return replace(graph, outputs=outputs, updates=updates), list(stored)
+    lengths = {name: separate(node) for name, node in graph.lengths.items()}
+    return replace(graph, outputs=outputs, updates=updates, lengths=lengths), list(stored)
 
 
 class _Fuser:
     def __init__(self, graph: Graph, results: list[Node]) -> None:
-        self.epilogues = Epilogues(graph.nodes, graph.users, set(results))
+        self.epilogues = Epilogues(graph, set(results))
+        self.graph = graph
         self.reasons = dict.fromkeys(results, "it is a result")
         self.operands: dict[tuple[Node, int], Operand] = {}
-        self.statistics: dict[
-            Node, Shape
-        ] = {}  # For a reduction and what is derived from it alone: the folded lengths.
+        self.statistics: dict[Node, Shape] = {}  # For a reduction and what follows from it alone: the folded lengths.
+        self.light: dict[Node, tuple[Node, int]] = {}  # The stored node that each follows from, and by how many ops.
         self.uses: dict[Node, dict[tuple[Group, Site], None]] = defaultdict(dict)
 
     # Forward
 
     def look_ahead(self, node: Node) -> None:
         owner = self.epilogues.owner
-        if node.op in (Op.MATMUL, Op.ATTENTION):
+        if node.op in ANCHORS:
             if node not in owner:
                 self.reasons.setdefault(self.epilogues.claim(node).root, "it ends an epilogue")
-            for position in (0, 1) if node.op is Op.MATMUL else (1,):
+            for position in {Op.MATMUL: (0, 1), Op.ATTENTION: (1,)}.get(node.op, ()):
                 self._read_in_place(node, position, strided=slice(-2, None))
         elif node.op is Op.GATHER:
             self._read_in_place(node, 0, strided=slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1))
@@ -94,12 +89,30 @@ class _Fuser:
             self.reasons.setdefault(node, "a scatter is a kernel of its own")
         elif node.op is Op.SCAN:
             self.reasons.setdefault(node, "a scan is a kernel of its own")
+        elif node.op is Op.LOOP:
+            for carried, following in zip(node.args[::2], node.args[1::2], strict=True):
+                copies = (carried.args[0], following, *[carried] * (following.op is not Op.SCATTER))
+                self.reasons |= dict.fromkeys(copies, f"loop {node.label!r} carries it")
+        elif node.op is Op.FINAL:
+            self.reasons.setdefault(node, "it is the result of a loop")
         elif node.op is Op.REDUCE:
             self.statistics[node] = folded_lengths(node)
         elif node.op in POINTWISE or node.op is Op.RESHAPE:
             for arg in node.args:
                 if arg in self.statistics and arg.size == node.size:
                     self.statistics[node] = self.statistics[arg]
+        self._note_if_light(node)
+
+    def _note_if_light(self, node: Node) -> None:
+        """A few cheap ops on an anchor's result: each reader does them in less time than a store would take."""
+        if (group := self.epilogues.owner.get(node)) and node is group.root:
+            self.light[node] = node, 0
+        elif node.op in VIEWS or (node.op in POINTWISE and not POINTWISE[node.op].costly):
+            large = [arg for arg in node.args if arg.size == node.size or node.op in VIEWS]
+            if all(arg in self.light for arg in large) and len(bases := {self.light[a][0] for a in large}) == 1:
+                cost = sum(self.light[arg][1] for arg in large) + (node.op in POINTWISE)
+                if cost <= _MAX_LIGHT:
+                    self.light[node] = bases.pop(), cost
 
     def _read_in_place(self, reader: Node, position: int, strided: slice) -> None:
         """Finds an operand in memory, behind as many views as leave a fixed stride along the `strided` axes."""
@@ -147,6 +160,8 @@ class _Fuser:
         index = group.placed[node]
         if node is group.attention and group.key and not group.matmul:
             self.uses[node.args[0]][group, Site((*index[:-1], *index_of([group.key])))] = None
+        elif node is group.conv:
+            self.uses[node.args[0]][group, group.source_site] = None
         elif node.op in POINTWISE:
             for arg in node.args:
                 if arg not in group.placed:
@@ -161,7 +176,11 @@ class _Fuser:
         if node.op in VIEWS:
             tangled = any(too_intricate(through_view(node, site.index)) for _, site in uses)
             return "its index arithmetic has grown too long" if tangled else None
+        if any(self.graph.loops[group.root] - self.graph.loops[node] for group, _ in uses):
+            return "it is the same in every iteration of the loop that reads it"
         if len(uses) > 1:
+            if node in self.light and len(uses) <= _MAX_COPIES:
+                return None
             kernels = len({group for group, _ in uses})
             return f"it is read by {kernels} kernels" if kernels > 1 else "it is read at several positions"
         ((group, site),) = uses
@@ -182,6 +201,8 @@ class _Fuser:
 
 def _loops(group: Group, site: Site) -> list[Axis]:
     """The loops around a site. One that does not vary along the row is computed outside the row's loops."""
+    if not site.axes.isdisjoint(group.sources):  # A conv computes each element of its input once.
+        return list(group.sources)
     if group.key in site.axes:
         return [axis for axis in (*group.axes[:-1], group.key) if axis]
     outer = [axis for axis in group.axes if axis not in group.row]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from graphkiln.compiler.indexing import Index, Site, index_of
+from graphkiln.compiler.indexing import Index, Site, grouped_index, index_of
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.graph import Graph, Node, post_order
@@ -30,6 +30,10 @@ class Group:
     axes: tuple[Axis, ...]  # The loops. An attention's scores have another last axis: see `key`.
     row: tuple[Axis, ...] = ()  # What its reductions run over: some of `axes`, or loops of their own.
     matmul: Node | None = None
+    conv: Node | None = None
+    sources: tuple[
+        Axis, ...
+    ] = ()  # A conv's loops over its input. Like `axes`, they end with the group and the channel.
     attention: Node | None = None
     key: Axis | None = None
     placed: dict[Node, Index] = field(default_factory=dict)  # The anchors and what follows them, each at its one index.
@@ -39,6 +43,10 @@ class Group:
     @property
     def site(self) -> Site:
         return Site(self.placed.get(self.root, index_of(self.axes)))
+
+    @property
+    def source_site(self) -> Site:
+        return Site(grouped_index(self.sources))
 
     @property
     def nodes(self) -> list[Node]:

@@ -37,6 +37,16 @@ def index_of(axes: Sequence[Axis]) -> Index:
     return tuple(0 if axis.extent == 1 else dims.of(axis) for axis in axes)
 
 
+def grouped_axes(prefix: str, shape: Shape, channels: Dim, group: Axis) -> tuple[Axis, ...]:
+    """Loops over one side of a conv, whose last axis is made of groups of `channels`."""
+    return (*new_axes(prefix, shape[:-1]), group, Axis(f"{prefix}channel", channels))
+
+
+def grouped_index(axes: Sequence[Axis]) -> Index:
+    *positions, group, channel = index_of(axes)
+    return (*positions, group * axes[-1].extent + channel)
+
+
 def flatten(index: Index, shape: Shape) -> Dim:
     offset: Dim = 0
     for position, length in zip(index, shape, strict=True):
@@ -75,6 +85,9 @@ def through_view(view: Node, index: Index) -> Index:
             return tuple(index[view.attrs["axes"].index(axis)] for axis in range(len(index)))
         case Op.BROADCAST:
             return unbroadcast(index, view.shape, source.shape)
+        case Op.WINDOWS:
+            axis, stride, dilation = (view.attrs[name] for name in ("axis", "stride", "dilation"))
+            return (*index[:axis], index[axis] * stride + index[axis + 1] * dilation, *index[axis + 2 :])
     slices = zip(view.attrs["starts"], view.attrs["steps"], index, strict=True)
     return tuple(start + step * position for start, step, position in slices)
 
@@ -101,8 +114,8 @@ def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, 
             (source,), positions = node.args, iter(index_of(row))
             folded = [axis in node.attrs["axes"] and length != 1 for axis, length in enumerate(source.shape)]
             return [(source, Site(tuple(next(positions) if f else i for f, i in zip(folded, index, strict=True))))]
-        case Op.SCAN:
-            return [(node.args[0], site)]
+        case Op.SCAN | Op.CARRIED | Op.FINAL:
+            return [(node.args[-1], site)]
     return [(node.args[0], Site(through_view(node, index), conditions))]
 
 

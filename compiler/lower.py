@@ -12,7 +12,7 @@ from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
 
@@ -41,12 +41,15 @@ class _Lowering:
 
     def call(self) -> Call:
         group = self.group
-        kernel, lengths = normalise(
-            self._attention() if group.attention else self._matmul() if group.matmul else self._loops()
-        )
+        kernel, lengths = normalise(self._kernel())
         return Call(group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
 
     # Kernels
+
+    def _kernel(self) -> Kernel:
+        if self.group.attention:
+            return self._attention()
+        return self._matmul() if self.group.matmul else self._conv() if self.group.conv else self._loops()
 
     def _common(self, axes: tuple[Axis, ...], value: Expr) -> tuple[tuple[Param, ...], tuple[Axis, ...], Dim, Expr]:
         return self._params(), axes, flatten(self.group.site.index, self.group.root.shape), value
@@ -80,6 +83,16 @@ class _Lowering:
         *batch, m, n = self.group.axes
         k, a, b = self._factors(m, n, may_pack=True)
         return Matmul(*self._common(tuple(batch), self.value(self.group.root, self.group.site)), m, n, k, a, b)
+
+    def _conv(self) -> Conv:
+        group, node = self.group, self.group.conv
+        assert node
+        (*positions, groups, n), (*inputs, _, k), (x, weights) = group.axes, group.sources, node.args
+        operands = self.value(x, group.source_site), self._param(weights, packable=True)
+        taps, attrs = (1, *weights.attrs["value"].shape[:-2]), node.attrs
+        windows = taps, (1, *attrs["strides"]), (1, *attrs["dilations"]), (0, *attrs["pads"])
+        common = self._common((groups,), self.value(group.root, group.site))
+        return Conv(*common, tuple(positions), n, tuple(inputs), k, *operands, *windows)
 
     def _attention(self) -> Attention:
         node, key = self.group.attention, self.group.key
@@ -129,7 +142,7 @@ class _Lowering:
 
     def _compute(self, node: Node, site: Site) -> Expr:
         group = self.group
-        if node is group.attention or node is group.matmul:
+        if node in (group.attention, group.matmul, group.conv):
             last = group.key if node is group.matmul and group.key else group.axes[-1]
             return Product(node.dtype, (*group.axes[:-1], last))
         operands = reads(node, site, group.row)

@@ -4,18 +4,22 @@ from collections import defaultdict
 from dataclasses import replace
 
 from graphkiln.ir.dims import Sizes
-from graphkiln.ir.plan import Place, Plan, Slot, align
+from graphkiln.ir.plan import Place, Plan, Repeat, Slot, align
 
 _TYPICAL_LENGTH = 64  # Stands in for every symbol while the order is chosen.
 
 
 def plan_memory(plan: Plan) -> Plan:
-    return replace(plan, slots=(*_arrange(plan, on_gpu=False), *_arrange(plan, on_gpu=True)))
+    arenas: dict[tuple[bool, int], dict[int, tuple[int, int]]] = defaultdict(dict)
+    for number, life in _lifetimes(plan).items():
+        buffer = plan.buffers[number]
+        arenas[buffer.on_gpu, plan.segment_of(buffer.nbytes)][number] = life
+    return replace(plan, slots=tuple(slot for lives in arenas.values() for slot in _arrange(plan, lives)))
 
 
-def _arrange(plan: Plan, on_gpu: bool) -> list[Slot]:
+def _arrange(plan: Plan, all_lives: dict[int, tuple[int, int]]) -> list[Slot]:
     """Largest first, each buffer takes the lowest gap among those that are live with it."""
-    lives = _lifetimes(plan, on_gpu)
+    lives = {number: life for number, life in all_lives.items() if plan.buffers[number].place is Place.ARENA}
     rivals = _overlaps(lives)
     sizes = Sizes(defaultdict(lambda: _TYPICAL_LENGTH))
     nbytes = {number: align(max(sizes(plan.buffers[number].nbytes), 1)) for number in lives}
@@ -33,19 +37,21 @@ def _arrange(plan: Plan, on_gpu: bool) -> list[Slot]:
     ]
     below = tuple(starts)
     for place in (Place.KEPT, Place.SUMMARY):  # They pile up on top.
-        for number in (number for number, buffer in plan.placed(place).items() if buffer.on_gpu == on_gpu):
+        for number in sorted(number for number in all_lives if plan.buffers[number].place is place):
             slots.append(Slot(number, 0, len(plan.steps) - 1, below))
             below = (number,)
     return slots
 
 
-def _lifetimes(plan: Plan, on_gpu: bool) -> dict[int, tuple[int, int]]:
-    """The first and last step that touches each arena buffer, in order of the first."""
+def _lifetimes(plan: Plan) -> dict[int, tuple[int, int]]:
+    """The first and last step that needs each buffer of the arenas, in order of the first."""
     lives: dict[int, tuple[int, int]] = {}
-    for step, launch in enumerate(plan.steps):
-        for number in launch.buffers:
-            if plan.buffers[number].place is Place.ARENA and plan.buffers[number].on_gpu == on_gpu:
-                lives[number] = lives.get(number, (step, step))[0], step
+    for at, step in enumerate(plan.steps):
+        for number in step.buffers:
+            if plan.buffers[number].place in (Place.ARENA, Place.KEPT, Place.SUMMARY):
+                lives[number] = lives.get(number, (at, at))[0], at
+        if isinstance(step, Repeat):
+            lives |= {number: (first, at) for number, (first, last) in lives.items() if first < step.first <= last}
     return lives
 
 

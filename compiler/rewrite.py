@@ -28,6 +28,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         {name: new[node] for name, node in graph.names.items() if node in new},
         graph.guards,
         graph.source_ops,
+        {name: new[node] for name, node in graph.lengths.items()},
     )
 
 
@@ -64,3 +65,8 @@ def reshaped(x: Node, shape: Shape, origin: str) -> Node:
 
 def stretched(x: Node, like: Node) -> Node:
     return x if x.shape == like.shape else make(Op.BROADCAST, x, shape=like.shape, origin=like.origin)
+
+
+def copied(x: Node, origin: str) -> Node:
+    """The same value, as a node that can have a buffer of its own."""
+    return make(Op.BROADCAST, x, shape=x.shape, origin=origin)

@@ -1,12 +1,13 @@
 """Has the back ends schedule and lower each distinct kernel and pack its weights, and lays out the plan's steps."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.compiler.buffers import Buffers
 from graphkiln.compiler.count import count
 from graphkiln.compiler.describe import describe
 from graphkiln.compiler.groups import Fused
+from graphkiln.compiler.loops import in_step_order
 from graphkiln.compiler.lower import Call
 from graphkiln.compiler.place import Placed
 from graphkiln.ir import dims
@@ -14,10 +15,10 @@ from graphkiln.ir.backend import Backend, Lowered, Schedule, Source
 from graphkiln.ir.dims import Dim, Variable
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.expr import Load, walk
-from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.graph import Graph, Node, loop_number
 from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import Launch, Plan, Transfer
+from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
 from graphkiln.ir.target import GpuTarget
 from graphkiln.ir.tuning import Knobs, Tuning
 
@@ -34,35 +35,82 @@ class Scheduled:
 
 
 def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning) -> Scheduled:
-    steps: list[Launch | Transfer] = []
-    buffers = Buffers(fused, isinstance(home.target, GpuTarget), steps)
-    last_reader = {arg: placed for placed in calls for arg in placed.call.args}
-    kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Lowered]]] = {}
-    computed: dict[int, Placed] = {}
-    for placed in calls:
+    scheduler = _Scheduler(fused, calls, isinstance(home.target, GpuTarget), tuning)
+    for node in scheduler.order:
+        scheduler.add(node)
+    sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
+    for (backend, _), (_, launches) in scheduler.kernels.items():
+        sources[backend] |= dict.fromkeys(lowered.source for lowered in launches)
+    buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
+    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths)
+    return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
+
+
+class _Scheduler:
+    def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning) -> None:
+        graph = fused.graph
+        self.tuning, self.home_is_gpu = tuning, home_is_gpu
+        self.calls = {placed.call.group.root: placed for placed in calls}
+        self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
+        self.steps: list[Step] = []
+        self.lengths: list[Length] = []
+        self.buffers = Buffers(fused, home_is_gpu, self.steps)
+        self.kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Lowered]]] = {}
+        self.computed: dict[int, Placed] = {}
+        self.symbols = dict(zip(fused.results[::-1], [*graph.lengths][::-1], strict=False))
+        self.last_reader = {
+            arg: node for node in self.order if node in self.calls for arg in self.calls[node].call.args
+        }
+        self.loops = {loop_number(node): node for node in graph.nodes if node.op is Op.LOOP}
+        self.open: dict[Node, int] = {}  # The loops around the present step, and their first steps.
+        self.born_in: dict[Node, set[Node]] = {}
+
+    def add(self, node: Node) -> None:
+        if node.op is Op.LOOP:
+            self.steps.append(Repeat(self.open.pop(node), node.attrs["size"]))
+            return
+        if node.op is Op.CARRIED and (loop := self.loops[loop_number(node)]) not in self.open:
+            self._enter(loop)
+        self._launch(self.calls[node])
+        self.buffers.deliver(node)
+        self.born_in[node] = set(self.open)
+        if node in self.symbols:
+            buffer = self.buffers.to_read(node, self.home_is_gpu)
+            self.lengths.append(Length(self.symbols[node], buffer, len(self.steps), node.label))
+
+    def _enter(self, loop: Node) -> None:
+        """Whatever the body reads from before it goes to the reader's device now, while it is sure to be current."""
+        body = self.order[: self.order.index(loop)]
+        for placed in (self.calls[node] for node in body if node in self.calls and node not in self.born_in):
+            root = placed.call.group.root
+            for arg in (*placed.call.args, *root.args[: root.op is Op.SCATTER]):
+                if arg in self.born_in or arg.op in (Op.INPUT, Op.STATE):
+                    self.buffers.to_read(arg, placed.on_gpu)
+        self.open[loop] = len(self.steps)
+
+    def _launch(self, placed: Placed) -> None:
         call, backend, on_gpu, root = placed.call, placed.backend, placed.on_gpu, placed.call.group.root
-        if (backend, call.kernel) not in kernels:
-            chosen = backend.schedule(call.kernel, Knobs(tuning.kernels.get(key(call.kernel))))
-            kernels[backend, call.kernel] = chosen, backend.lower(call.kernel, chosen)
-        chosen, launches = kernels[backend, call.kernel]
+        if (backend, call.kernel) not in self.kernels:
+            chosen = backend.schedule(call.kernel, Knobs(self.tuning.kernels.get(key(call.kernel))))
+            self.kernels[backend, call.kernel] = chosen, backend.lower(call.kernel, chosen)
+        (chosen, launches), buffers = self.kernels[backend, call.kernel], self.buffers
         args = [
             buffers.weight(arg, backend.pack(call.kernel, chosen, arg.attrs["value"]), on_gpu)
             if param.packable
             else buffers.to_read(arg, on_gpu)
             for arg, param in zip(call.args, call.kernel.params, strict=True)
         ]
-        spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if last_reader[a] is placed]
+        spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if self._dies_in(a, root)]
         out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
+        runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open)
         for lowered in launches:
-            computed[len(steps)] = placed
-            steps.append(launch_of(placed, lowered, (*args, out)))
-        buffers.deliver(root)
+            self.computed[len(self.steps)] = placed
+            launch = launch_of(placed, lowered, (*args, out))
+            self.steps.append(replace(launch, tasks=launch.tasks * runs))
 
-    sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
-    for (backend, _), (_, launches) in kernels.items():
-        sources[backend] |= dict.fromkeys(lowered.source for lowered in launches)
-    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), tuple(steps), slots=())
-    return Scheduled(plan, buffers.data, {backend: list(found) for backend, found in sources.items()}, fused, computed)
+    def _dies_in(self, node: Node, reader: Node) -> bool:
+        """A value from before a loop is read again in the next iteration."""
+        return self.last_reader[node] is reader and self.born_in.get(node) == set(self.open)
 
 
 def launch_of(placed: Placed, lowered: Lowered, buffers: tuple[int, ...]) -> Launch:

@@ -10,7 +10,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, Scalar, kind
 from graphkiln.ir.graph import Graph, Node, make
-from graphkiln.ir.ops import LEAVES, Op
+from graphkiln.ir.ops import CONTROL, LEAVES, Op
 
 rules = Rules()
 rules.on(*Op)(fold)  # A rule may expose more constants.
@@ -20,7 +20,7 @@ def simplify(graph: Graph) -> Graph:
     return rewrite(graph, rules)
 
 
-@rules.on(*(set(Op) - LEAVES - {Op.SCATTER}))
+@rules.on(*(set(Op) - LEAVES - CONTROL - {Op.SCATTER}))
 def cut_loose_empty_tensor(node: Node) -> Node | None:
     if 0 not in node.shape or (node.op is Op.BROADCAST and scalar(node.args[0]) is not None):
         return None

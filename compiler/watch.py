@@ -18,7 +18,7 @@ from graphkiln.ir.expr import Apply, Expr, Load, Reduce, const
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Kernel, MapReduce, Param
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import SUMMARY, Buffer, Description, Launch, Place, Transfer, Watched
+from graphkiln.ir.plan import SUMMARY, Buffer, Description, Launch, Place, Repeat, Step, Watched
 from graphkiln.ir.tuning import Knobs
 
 _LENGTH = Symbol("n0")
@@ -32,7 +32,7 @@ def watch(
     hidden = {number for number, buffer in plan.placed(Place.OUTPUT).items() if buffer.name in added}
     buffers = [replace(b, place=Place.KEPT) if number in hidden else b for number, b in enumerate(plan.buffers)]
     sources = {backend: dict.fromkeys(found) for backend, found in scheduled.sources.items()}
-    steps: list[Launch | Transfer] = []
+    steps: list[Step] = []
     lowered = cache(lambda backend, kernel: backend.lower(kernel, backend.schedule(kernel, Knobs({"unroll": 2})))[0])
 
     def append(backend: Backend, kernel: Kernel, source: int, size: Dim, target: Buffer) -> int:
@@ -44,8 +44,10 @@ def watch(
 
     watched: dict[Node, Watched] = {}
     first: dict[Node, int] = {}
+    moved: list[int] = []  # Where each of the plan's own steps is now.
     for number, step in enumerate(plan.steps):
-        steps.append(step)
+        moved.append(len(steps))
+        steps.append(replace(step, first=moved[step.first]) if isinstance(step, Repeat) else step)
         if (placed := scheduled.steps.get(number)) and (root := placed.call.group.root) in roots:
             first.setdefault(root, len(steps) - 1)
             if scheduled.steps.get(number + 1) is placed:  # A kernel may have several launches.
@@ -58,7 +60,8 @@ def watch(
             watched[root] = Watched(
                 value, append(placed.backend, _summary(root.dtype), value, root.size, figures), computed
             )
-    plan = plan_memory(replace(plan, buffers=tuple(buffers), steps=tuple(steps)))
+    lengths = tuple(replace(length, step=[*moved, len(steps)][length.step]) for length in plan.lengths)
+    plan = plan_memory(replace(plan, buffers=tuple(buffers), steps=tuple(steps), lengths=lengths))
     return replace(scheduled, plan=plan, sources={b: list(found) for b, found in sources.items()}, steps={}), watched
 
 

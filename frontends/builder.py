@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
-from graphkiln.ir.dims import Dim, Poly
+from graphkiln.ir.dims import Dim, Poly, symbol
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, as_dtype, compute_type, from_python, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.guards import Guard
+from graphkiln.ir.numbering import ValueNumbers
 from graphkiln.ir.ops import Op
 from graphkiln.ir.syntax import parse_dim
 from graphkiln.ir.verify import verify_interface
@@ -30,6 +32,9 @@ class Builder:
         self._updates: dict[Node, Node] = {}
         self._names: dict[str, Node] = {}
         self._assumed: list[Guard] = []
+        self._lengths: dict[str, Node] = {}
+        self._measured = ValueNumbers[Dim]()
+        self._loops = itertools.count()
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
         """A string in `shape` is a length that is known only at run time: a name, or a formula such as "2 * n"."""
@@ -75,7 +80,13 @@ class Builder:
             raise GraphkilnError('build takes a dict that names the outputs, such as {"y": y}')
         nodes = {name: self._node(tensor) for name, tensor in outputs.items()}
         graph = Graph(
-            self._name, tuple(self._inputs), nodes, dict(self._updates), dict(self._names), tuple(self._assumed)
+            self._name,
+            tuple(self._inputs),
+            nodes,
+            dict(self._updates),
+            dict(self._names),
+            tuple(self._assumed),
+            lengths=dict(self._lengths),
         )
         verify_interface(graph)
         return graph
@@ -93,6 +104,33 @@ class Builder:
     def _assume(self, left: Dim, relation: str, right: Dim) -> None:
         if not (guard := Guard(left, relation, right, self._origin)).proved:
             self._assumed.append(guard)
+
+    def _length(self, value: Tensor) -> Dim:
+        """A dim that takes an integer's value at run time, and fails the run if that is negative."""
+        node = self._node(value.astype(INT64).reshape(()))
+
+        def new_symbol() -> Dim:
+            taken = {str(dim) for each in self._inputs for dim in each.shape} | self._lengths.keys()
+            name = next(name for n in itertools.count(len(self._lengths)) if (name := f"length{n}") not in taken)
+            self._lengths[name] = node
+            return symbol(name)
+
+        return self._measured.memo(node, new_symbol)
+
+    def _loop(
+        self, count: Dim, initial: Sequence[Tensor], body: Callable[[Tensor, list[Tensor]], Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """`for i in range(count): values = body(i, values)`, in native code. The values keep their types.
+
+        To collect a result from each iteration, carry a tensor that only `ops.scatter` reads: that happens in place.
+        """
+        number = next(self._loops)
+        counter, *values = carried = [
+            self._make(Op.CARRIED, x, loop=number, slot=slot) for slot, x in enumerate([self.constant(0), *initial])
+        ]
+        pairs = zip(carried, [counter + 1, *body(counter, values.copy())], strict=True)
+        loop = self._make(Op.LOOP, *(x for pair in pairs for x in pair), size=count)
+        return [self._make(Op.FINAL, loop, value) for value in values]
 
     def _adopt(self, array: Array) -> Tensor:
         """A constant from an array that nobody else will write."""

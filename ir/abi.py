@@ -1,6 +1,7 @@
 """The memory that the runtime shares with native code. Everything is a 64-bit word; the constants are word offsets.
 
 A kernel's entry point is `void (frame, slots, task, scratch)`: its i-th argument is `frame[slots[i]]`.
+The first word of `scratch` is -1 unless this thread's last task was of the same step, so a kernel can keep work there.
 The walker has two: `walk(frame)`, for the thread that called the model, and `serve(board, lane)`, for the pool's.
 """
 
@@ -32,6 +33,11 @@ SLOTS: Final = 1
 TASKS: Final = 2
 SHARED: Final = 3
 STEP_WORDS: Final = 4
+
+# A row with no entry ends a loop, and uses its other words thus.
+FIRST: Final = SLOTS
+COUNT: Final = TASKS
+ITERATION: Final = SHARED
 
 # A board: where a step's tasks are posted.
 JOB_STEP: Final = 0

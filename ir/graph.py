@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -81,6 +82,37 @@ def post_order(roots: Iterable[T], operands: Callable[[T], Iterable[T]]) -> list
     return order
 
 
+def loop_number(node: Node) -> int:
+    """Of a carried value, or of the node that closes its loop. An inner loop's is greater than an outer one's."""
+    return int((node.args[0] if node.op is Op.LOOP else node).attrs.get("loop", -1))
+
+
+def _enclosing_loops(nodes: Iterable[Node]) -> dict[Node, frozenset[int]]:
+    loops: dict[Node, frozenset[int]] = {}
+    none: frozenset[int] = frozenset()
+    for node in nodes:
+        inherited = [loops[arg] for arg in (node.args[:1] if node.op is Op.FINAL else node.args) if loops[arg]]
+        loops[node] = none.union(*inherited) if inherited else none
+        if node.op in (Op.CARRIED, Op.LOOP):
+            own = {loop_number(node)}
+            loops[node] = loops[node] | own if node.op is Op.CARRIED else loops[node] - own
+    return loops
+
+
+def _gather_bodies(nodes: list[Node]) -> list[Node]:
+    """Moves each loop's body up to the node that closes it, with the carried values first."""
+    if not any(node.op is Op.LOOP for node in nodes):
+        return nodes
+    bodies: dict[int | None, list[Node]] = defaultdict(list)
+    for node, loops in _enclosing_loops(nodes).items():
+        body = bodies.pop(loop_number(node), []) if node.op is Op.LOOP else []
+        body.sort(key=lambda part: part.op is not Op.CARRIED or loop_number(part) != loop_number(node))
+        bodies[max(loops, default=None)] += [*body, node]
+    if len(bodies) > 1:
+        raise GraphkilnError("a value from inside a loop is read outside it, other than through `final`")
+    return bodies[None]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A model: named inputs and outputs, and state that lasts between runs. Make one with `Builder`."""
@@ -92,15 +124,25 @@ class Graph:
     names: Mapping[str, Node] = field(default_factory=dict)  # The source model's names for values.
     assumed: tuple[Guard, ...] = ()  # Guards beyond the nodes' own: those of nodes that a pass removed.
     source_ops: Mapping[str, str] = field(default_factory=dict)  # The source model's op for each origin.
+    lengths: Mapping[str, Node] = field(default_factory=dict)  # Symbols that are computed from data, in order.
 
     @property
     def results(self) -> tuple[Node, ...]:
-        return (*self.outputs.values(), *self.updates.values())
+        return (*self.outputs.values(), *self.updates.values(), *self.lengths.values())
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """The inputs and all that the results depend on, operands first."""
-        return tuple(post_order((*self.inputs, *self.updates, *self.results), lambda node: node.args))
+        """The inputs and all that the results depend on, in an order in which they can run.
+
+        Operands come first, a length comes before any node that uses it, and a loop's body is all in one piece.
+        """
+        roots = (*self.inputs, *self.updates, *self.lengths.values(), *self.results)
+        return tuple(_gather_bodies(post_order(roots, lambda node: node.args)))
+
+    @cached_property
+    def loops(self) -> Mapping[Node, frozenset[int]]:
+        """The loops in whose iterations each node varies."""
+        return _enclosing_loops(self.nodes)
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:

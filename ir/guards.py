@@ -46,6 +46,12 @@ class Guard:
         return f"{self.left} {RELATIONS[self.relation].phrase} {self.right}"
 
 
+def check_length(origin: str, length: int) -> int:
+    if length < 0:
+        raise GraphkilnError(f"node {origin!r} gives the length {length}, but a length cannot be negative")
+    return length
+
+
 def check_guards(guards: Iterable[Guard], sizes: Sizes) -> None:
     for guard in guards:
         if not RELATIONS[guard.relation].proved(sizes(guard.left), sizes(guard.right)):

@@ -127,6 +127,17 @@ def _slice(x: Typed, *, starts: Shape, steps: tuple[int, ...], shape: Shape) -> 
     return Inferred(x.dtype, shape, guards)
 
 
+def _windows(x: Typed, *, axis: int, stride: int, dilation: int, shape: Shape) -> Inferred:
+    _expect_axes([axis], x)
+    others = len(shape) == len(x.shape) + 1 and shape[:axis] + shape[axis + 2 :] == x.shape[:axis] + x.shape[axis + 1 :]
+    _expect(others, f"must turn axis {axis} into two, and keep the others")
+    _expect(min(stride, dilation) > 0, "needs a positive stride and dilation")
+    count, taps = shape[axis : axis + 2]
+    inside = Guard((count - 1) * stride + (taps - 1) * dilation + 1, "<=", x.shape[axis])
+    taken = 1 if inside.proved else dims.minimum(count, taps, 1)
+    return Inferred(x.dtype, shape, [*_valid(shape), Guard(inside.left * taken, "<=", inside.right * taken)])
+
+
 def _concat(first: Typed, *rest: Typed, axis: int) -> Inferred:
     parts = (first, *rest)
     _expect_axes([axis], first)
@@ -172,11 +183,44 @@ def _matmul(a: Typed, b: Typed) -> Inferred:
     return Inferred(_common_dtype([a, b], "iuf"), shape, [*guards, Guard(a.shape[-1], "==", b.shape[-2])])
 
 
+def _conv(
+    x: Typed, w: Typed, *, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, groups: int, shape: Shape
+) -> Inferred:
+    rank = len(x.shape) - 2
+    _expect(rank > 0 and len(w.shape) == len(shape) == rank + 2, "needs operands and a result of one rank, 3 or more")
+    _expect(len(strides) == len(dilations) == len(pads) == rank, f"needs {rank} strides, dilations and pads")
+    _expect(min(*strides, *dilations, groups) > 0, "needs positive strides, dilations and groups")
+    _expect(
+        all(isinstance(n, int) for n in w.shape) and 0 not in w.shape[:-2], "needs weights of a fixed shape, with taps"
+    )
+    _expect(w.shape[-1] % groups == 0, f"cannot split {w.shape[-1]} filters in {groups} groups")
+    _expect(
+        (shape[0], shape[-1]) == (x.shape[0], w.shape[-1]), "must keep the batch, and give a channel for each filter"
+    )
+    channels = Guard(x.shape[-1], "==", w.shape[-2] * groups)
+    return Inferred(_common_dtype([x, w], "iuf"), shape, [*_valid(shape), channels])
+
+
 def _attention(scores: Typed, values: Typed, *, zero_rows: str) -> Inferred:
     _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")
     result = _matmul(scores, values)
     _expect(result.shape[:-1] == scores.shape[:-1], "cannot broadcast the scores")
     return Inferred(_common_dtype([scores], "f"), result.shape, result.guards)
+
+
+def _carried(initial: Typed, *, loop: int, slot: int) -> Inferred:
+    return Inferred(initial.dtype, initial.shape)
+
+
+def _loop(*pairs: Typed, size: Dim) -> Inferred:
+    _expect(bool(pairs) and len(pairs) % 2 == 0, "needs pairs of a carried value and its successor")
+    for now, then in zip(pairs[::2], pairs[1::2], strict=True):
+        _expect((now.dtype, now.shape) == (then.dtype, then.shape), "must keep the type of each carried value")
+    return Inferred(INT64, (), _valid((size,)))
+
+
+def _final(loop: Typed, carried: Typed) -> Inferred:
+    return Inferred(carried.dtype, carried.shape)
 
 
 _RULES: dict[Op, Callable[..., Inferred]] = {
@@ -189,11 +233,16 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.PERMUTE: _permute,
     Op.BROADCAST: _broadcast,
     Op.SLICE: _slice,
+    Op.WINDOWS: _windows,
     Op.CONCAT: _concat,
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.REDUCE: _reduce,
     Op.SCAN: _scan,
     Op.MATMUL: _matmul,
+    Op.CONV: _conv,
     Op.ATTENTION: _attention,
+    Op.CARRIED: _carried,
+    Op.LOOP: _loop,
+    Op.FINAL: _final,
 }

@@ -1,16 +1,16 @@
 """The NumPy interpreter: what each op means. It is the oracle for tests and folds constants; models never run on it."""
 
 import math
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.dims import Sizes
+from graphkiln.ir.dims import Sizes, variables
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, Array, DType, extremes, kind
-from graphkiln.ir.graph import Graph, Node
-from graphkiln.ir.guards import check_guards
-from graphkiln.ir.ops import Op, identity
+from graphkiln.ir.graph import Graph, Node, loop_number
+from graphkiln.ir.guards import check_guards, check_length
+from graphkiln.ir.ops import LEAVES, VIEWS, Op, identity
 from graphkiln.ir.signature import check_feeds, index_error
 
 
@@ -20,15 +20,55 @@ def interpret(
     """Runs a graph once. `state` is read, where it has an entry, and then updated."""
     state = {} if state is None else state
     arrays, sizes = check_feeds(graph.input_specs, feeds)
-    check_guards(graph.guards, sizes)
-    values = dict(zip(graph.inputs, arrays, strict=True))
-    for node in graph.nodes:
-        if node.op is Op.STATE:
-            values[node] = state.get(node.attrs["name"], node.attrs["value"])
-        elif node.op is not Op.INPUT:
-            values[node] = evaluate(node, [values[arg] for arg in node.args], sizes)
+    leaves = dict(zip(graph.inputs, arrays, strict=True))
+    leaves |= {n: state[n.attrs["name"]] for n in graph.nodes if n.op is Op.STATE and n.attrs["name"] in state}
+    results = set(graph.results)
+    values = {node: value for node, value in each_value(graph, leaves, sizes) if node in results}
     state.update({node.attrs["name"]: values[update].copy() for node, update in graph.updates.items()})
     return {name: values[node].copy() for name, node in graph.outputs.items()}
+
+
+def each_value(graph: Graph, leaves: Mapping[Node, Array], sizes: Sizes) -> Iterator[tuple[Node, Array]]:
+    """Each node's value as it is computed, in a loop once for each iteration. A state defaults to its initial value."""
+    nodes, values = graph.nodes, dict[Node, Array]()
+    ends = {loop_number(node): place for place, node in enumerate(nodes) if node.op is Op.LOOP}
+    last_read = {arg: place for place, node in enumerate(nodes) for arg in node.args}
+    unchecked = list(graph.guards)
+
+    def check_known_guards() -> None:
+        known = {g for g in unchecked if all(v.name in sizes.symbols for d in (g.left, g.right) for v in variables(d))}
+        check_guards((guard for guard in unchecked if guard in known), sizes)
+        unchecked[:] = [guard for guard in unchecked if guard not in known]
+
+    def run(place: int, stop: int, outermost: bool) -> Iterator[tuple[Node, Array]]:
+        nonlocal sizes
+        while place < stop:
+            if (node := nodes[place]).op is Op.CARRIED:
+                node = nodes[end := ends[loop_number(node)]]
+                carried, following = node.args[::2], node.args[1::2]
+                values.update({each: values[each.args[0]] for each in carried})
+                for _ in range(count := sizes(node.attrs["size"])):
+                    yield from ((each, values[each]) for each in carried)
+                    yield from run(place + len(carried), end, outermost=False)
+                    values.update(zip(carried, [values[each] for each in following], strict=True))
+                values[node], place = np.array(count), end
+            elif node.op in LEAVES:
+                values[node] = leaves[node] if node in leaves else node.attrs["value"]
+            elif node.op is Op.FINAL:
+                values[node] = values[node.args[1]]
+            else:
+                values[node] = evaluate(node, [values[arg] for arg in node.args], sizes)
+            yield node, values[node]
+            for name in (name for name, source in graph.lengths.items() if source is node):
+                sizes = Sizes({**sizes.symbols, name: check_length(node.label, int(values[node]))})
+                check_known_guards()
+            for arg in node.args if outermost else ():
+                if last_read[arg] == place:
+                    values.pop(arg, None)
+            place += 1
+
+    check_known_guards()
+    return run(0, len(nodes), outermost=True)
 
 
 def evaluate(node: Node, args: Sequence[Array], sizes: Sizes) -> Array:
@@ -88,7 +128,7 @@ _POINTWISE: dict[Op, Callable[..., Any]] = {
     Op.CAST: _cast,
 }
 
-MOVEMENT = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE, Op.CONCAT, Op.GATHER})
+MOVEMENT = VIEWS | {Op.CONCAT, Op.GATHER}
 
 
 def rearrange(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
@@ -106,6 +146,9 @@ def rearrange(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
             ranges = zip(sizes.shape(attrs["starts"]), attrs["steps"], shape, strict=True)
             tail = x[(*(slice(start, None, step) for start, step, _ in ranges), ...)]
             return tail[(*map(slice, shape), ...)]
+        case Op.WINDOWS:
+            starts, taps = np.ogrid[: shape[attrs["axis"]], : shape[attrs["axis"] + 1]]
+            return x[(*[slice(None)] * attrs["axis"], starts * attrs["stride"] + taps * attrs["dilation"], ...)]
         case Op.CONCAT:
             return np.concatenate(args, attrs["axis"])
     return x[_picks(node, x, args[1:])]
@@ -147,6 +190,8 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
             return result
         case Op.MATMUL:
             return np.matmul(args[0], args[1], dtype=wide)
+        case Op.CONV:
+            return _convolve(node, args[0].astype(wide), args[1].astype(wide), sizes)
         case Op.ATTENTION:
             peak = args[0].max(-1, keepdims=True, initial=-np.inf)
             weights = np.exp(args[0] - peak, dtype=wide)
@@ -154,3 +199,18 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
             zeroed = {"none": False, "masked": peak == -np.inf, "all": ~np.isfinite(peak)}[attrs["zero_rows"]]
             return np.where(zeroed, 0, weights @ args[1])
     raise AssertionError(f"{node.op} has no value of its own")
+
+
+def _convolve(node: Node, x: Array, w: Array, sizes: Sizes) -> Array:
+    attrs, (batch, *lengths, filters) = node.attrs, sizes.shape(node.shape)
+    groups, points, depth = attrs["groups"], batch * math.prod(lengths), w.shape[-2]
+    padded = np.pad(x, [(0, 0), *[(0, 1)] * len(lengths), (0, 0)])  # Every position outside reads this one zero.
+    total = np.zeros((groups, points, filters // groups), x.dtype)
+    for tap in np.ndindex(w.shape[:-2]):
+        read = padded
+        for axis, length in enumerate(lengths):
+            at = np.arange(length) * attrs["strides"][axis] + tap[axis] * attrs["dilations"][axis]
+            at -= sizes(attrs["pads"][axis])
+            read = read.take(np.where((at >= 0) & (at < x.shape[axis + 1]), at, -1), axis + 1)
+        total += read.reshape(points, groups, depth).swapaxes(0, 1) @ np.stack(np.split(w[tap], groups, -1))
+    return total.swapaxes(0, 1).reshape(batch, *lengths, filters)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.ir import dims
 from graphkiln.ir.digest import digest
-from graphkiln.ir.dims import Axis, Dim, Poly, Symbol, Variable
+from graphkiln.ir.dims import Axis, Dim, Poly, Shape, Symbol, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Reduce, walk
 from graphkiln.ir.graph import post_order
@@ -24,7 +24,7 @@ class Param:
     """A buffer that a kernel reads."""
 
     dtype: DType
-    packable: bool = False  # A constant matrix read by this kernel's product alone, so its layout is the schedule's.
+    packable: bool = False  # A constant read by this kernel's product alone, so its layout is the schedule's.
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,26 @@ class Matmul(_Kernel):
 
 
 @dataclass(frozen=True)
+class Conv(_Kernel):
+    """`value` is the epilogue, in which `Product` is the sum over the taps and `k` of `source` times a weight.
+
+    `axes` are the groups. The batch is the first of the `positions`, with one tap. Along each, a tap reads `source` at
+    `position * stride + tap * dilation - pad` of the matching axis of `inputs`, or 0 if that is outside the axis.
+    """
+
+    positions: tuple[Axis, ...]
+    n: Axis
+    inputs: tuple[Axis, ...]
+    k: Axis
+    source: Expr
+    weights: int  # A packable param, of the shape [*taps, k, groups * n].
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: Shape
+
+
+@dataclass(frozen=True)
 class Attention(_Kernel):
     """`value` is the epilogue, in which `Product` is the sum over `key` of `softmax(score) * v`.
 
@@ -115,7 +135,7 @@ class Attention(_Kernel):
 
 
 Loops: TypeAlias = MapReduce | Scan | Scatter  # The kernels that are no anchor.
-Kernel: TypeAlias = Loops | Matmul | Attention
+Kernel: TypeAlias = Loops | Matmul | Conv | Attention
 K = TypeVar("K", bound=_Kernel)
 
 
@@ -130,6 +150,8 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
     match kernel:
         case Matmul():
             return [kernel.a, kernel.b]
+        case Conv():
+            return [kernel.source]
         case Attention():
             return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score) if expr]
     return []

@@ -54,6 +54,7 @@ class Op(Enum):
     PERMUTE = "permute"
     BROADCAST = "broadcast"
     SLICE = "slice"
+    WINDOWS = "windows"
     CONCAT = "concat"
     GATHER = "gather"
     SCATTER = "scatter"
@@ -62,7 +63,12 @@ class Op(Enum):
     SCAN = "scan"
 
     MATMUL = "matmul"
+    CONV = "conv"
     ATTENTION = "attention"
+
+    CARRIED = "carried"
+    LOOP = "loop"
+    FINAL = "final"
 
     def __repr__(self) -> str:
         return self.value
@@ -94,8 +100,10 @@ POINTWISE = {
 }
 
 LEAVES = frozenset({Op.INPUT, Op.CONSTANT, Op.STATE})
-VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE})  # Index arithmetic on one operand.
+VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE, Op.WINDOWS})  # Index arithmetic on one operand.
 GENERATORS = frozenset({Op.IOTA, Op.DIM})  # Index arithmetic on none.
+ANCHORS = frozenset({Op.MATMUL, Op.CONV, Op.ATTENTION})
+CONTROL = frozenset({Op.CARRIED, Op.LOOP, Op.FINAL})  # Their values do not follow from their operands' alone.
 COMBINERS = (Op.ADD, Op.MUL, Op.MIN, Op.MAX)  # What a reduction or a scan folds with.
 
 

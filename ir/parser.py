@@ -23,7 +23,7 @@ from graphkiln.ir.verify import verify_interface
 _FROM_TYPE = {
     Op.INPUT: ("dtype", "shape"),
     Op.CAST: ("dtype",),
-    **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE), ("shape",)),
+    **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.CONV), ("shape",)),
 }
 
 
@@ -40,7 +40,9 @@ def from_text(text: str) -> Graph:
     if reader.name is None or not reader.ended:
         raise GraphkilnError("the text stops before its `end()` line, so it is truncated")
     inputs = tuple(node for node in reader.nodes.values() if node.op is Op.INPUT)
-    graph = Graph(reader.name, inputs, reader.outputs, reader.updates, reader.names, tuple(reader.assumed))
+    graph = Graph(
+        reader.name, inputs, reader.outputs, reader.updates, reader.names, tuple(reader.assumed), {}, reader.lengths
+    )
     verify_interface(graph)
     return graph
 
@@ -53,6 +55,7 @@ class _Reader:
     names: dict[str, Node] = field(default_factory=dict)
     outputs: dict[str, Node] = field(default_factory=dict)
     updates: dict[Node, Node] = field(default_factory=dict)
+    lengths: dict[str, Node] = field(default_factory=dict)
     assumed: list[Guard] = field(default_factory=list)
 
     def read(self, statement: ast.stmt) -> None:
@@ -71,6 +74,10 @@ class _Reader:
                 how in RELATIONS
             ):
                 self.assumed.append(Guard(read_dim(left), how, read_dim(right), _string(origin)))
+            case ast.Expr(ast.Call(ast.Name("length"), [ast.Name() as name, value], [])):
+                if str(read_dim(name)) in self.lengths:
+                    raise GraphkilnError(f"the length {name.id} is given twice")
+                self.lengths[name.id] = self.node(value)
             case ast.Expr(ast.Call(ast.Name("update"), [state, value], [])):
                 self.updates[self.node(state)] = self.node(value)
             case ast.Expr(ast.Call(ast.Name("output"), [name, value], [])):
@@ -165,10 +172,9 @@ _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "origin": _string,
     "names": _list_of(_string),
     "size": read_dim,
-    "starts": _list_of(read_dim),
-    "axis": _integer,
-    "axes": _list_of(_integer),
-    "steps": _list_of(_integer),
+    **dict.fromkeys(("starts", "pads"), _list_of(read_dim)),
+    **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot"), _integer),
+    **dict.fromkeys(("axes", "steps", "strides", "dilations"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
     "zero_rows": _string,
 }

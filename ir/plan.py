@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise, zip_longest
+from typing import ClassVar, TypeAlias
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape, Sizes
@@ -81,13 +82,49 @@ class Transfer:
 
 
 @dataclass(frozen=True)
+class Repeat:
+    """The end of a loop. The steps from `first` up to this one run `count` times; for 0, they have no tasks."""
+
+    first: int
+    count: Dim
+    buffers: ClassVar[tuple[int, ...]] = ()
+
+
+Step: TypeAlias = Launch | Transfer | Repeat
+
+
+@dataclass(frozen=True)
+class Length:
+    """A symbol that is computed from data. Once the steps before `step` have run, `buffer` holds its value."""
+
+    symbol: str
+    buffer: int
+    step: int
+    origin: str
+
+
+@dataclass(frozen=True)
 class Slot:
-    """A buffer's part of its device's arena. At any sizes, it starts where the highest of those below it ends."""
+    """A buffer's part of its arena. At any sizes, it starts where the highest of those below it ends."""
 
     buffer: int
     first_step: int
     last_step: int
     below: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The steps between one computed length and the next, and all that can be sized when they start.
+
+    Each has an arena of its own on each device, so a later length never moves a value that is already computed.
+    """
+
+    steps: range
+    guards: list[Guard]
+    slots: list[Slot]
+    outputs: list[int]
+    ends_with: Length | None
 
 
 @dataclass(frozen=True)
@@ -97,8 +134,41 @@ class Plan:
     n_leafs: int
     guards: tuple[Guard, ...]
     buffers: tuple[Buffer, ...]
-    steps: tuple[Launch | Transfer, ...]
+    steps: tuple[Step, ...]
     slots: tuple[Slot, ...]  # Each comes after those below it.
+    lengths: tuple[Length, ...] = ()
+
+    def segment_of(self, *sizes: Dim) -> int:
+        """The first segment in which these are known."""
+        return max((self._known_from.get(v.name, 0) for dim in sizes for v in dims.variables(dim)), default=0)
+
+    @cached_property
+    def _known_from(self) -> dict[str, int]:
+        return {length.symbol: number for number, length in enumerate(self.lengths, 1)}
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        ends = pairwise((0, *(length.step for length in self.lengths), len(self.steps)))
+        found = [Segment(range(*steps), [], [], [], length) for steps, length in zip_longest(ends, self.lengths)]
+        for guard in self.guards:
+            found[self.segment_of(guard.left, guard.right)].guards.append(guard)
+        for slot in self.slots:
+            found[self.segment_of(self.buffers[slot.buffer].nbytes)].slots.append(slot)
+        for number, buffer in self.placed(Place.OUTPUT).items():
+            found[self.segment_of(*buffer.shape)].outputs.append(number)
+        return found
+
+    def unrolled(self, steps: range, sizes: Sizes) -> list[int]:
+        """The launches and transfers among `steps`, in the order in which they run."""
+        order: list[int] = []
+        reached: dict[int, int] = {}
+        for number in steps:
+            reached[number] = len(order)
+            if isinstance(step := self.steps[number], Repeat):
+                order[reached[step.first] :] *= sizes(step.count)
+            else:
+                order.append(number)
+        return order
 
     def placed(self, place: Place) -> dict[int, Buffer]:
         return {number: buffer for number, buffer in enumerate(self.buffers) if buffer.place is place}
@@ -145,15 +215,20 @@ def align(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def arena_layout(plan: Plan, sizes: Sizes, on_gpu: bool = False) -> tuple[dict[int, int], int]:
-    """Each arena buffer's offset at these sizes, and the arena's length."""
+def arena_layout(
+    plan: Plan, sizes: Sizes, on_gpu: bool = False, segment: Segment | None = None
+) -> tuple[dict[int, int], int]:
+    """Each buffer's offset in a segment's arena, and the arena's length. By default, of all arenas end to end."""
     starts: dict[int, int] = {}
     ends: dict[int, int] = {}
-    for slot in plan.arena(on_gpu):
-        buffer = plan.buffers[slot.buffer]
-        starts[slot.buffer] = max((ends[below] for below in slot.below), default=0)
-        ends[slot.buffer] = starts[slot.buffer] + align(sizes(buffer.nbytes))
-    return starts, max(ends.values(), default=0)
+    total = 0
+    for each in [segment] if segment else plan.segments:
+        for slot in each.slots:
+            if (buffer := plan.buffers[slot.buffer]).on_gpu == on_gpu:
+                starts[slot.buffer] = max((ends[below] for below in slot.below), default=total)
+                ends[slot.buffer] = starts[slot.buffer] + align(sizes(buffer.nbytes))
+        total = max(ends.values(), default=0)
+    return starts, total
 
 
 def peak_live_bytes(plan: Plan, sizes: Sizes, on_gpu: bool = False) -> int:

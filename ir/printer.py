@@ -38,6 +38,8 @@ def _lines(graph: Graph, encode: Callable[[Array], str]) -> Iterator[str]:
         parts += [f"{key}={_attr(value, encode)}" for key, value in node.attrs.items() if key not in TYPE_ATTRS]
         parts += [f"{key}={value!r}" for key, value in (("origin", node.origin), ("names", names[node])) if value]
         yield f"{ids[node]}: {format_type(node.dtype, node.shape)} = {node.op.value}({', '.join(parts)})"
+    for name, node in graph.lengths.items():
+        yield f"length({name}, {ids[node]})"
     for guard in graph.assumed:
         yield f"require({guard.left}, {guard.relation!r}, {guard.right}, {guard.origin!r})"
     for state, value in graph.updates.items():

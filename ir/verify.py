@@ -1,12 +1,14 @@
 """Checks that a graph is well formed."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims import Dim, Symbol
+from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.graph import Graph, Node, loop_number, make
 from graphkiln.ir.ops import Op
 from graphkiln.ir.syntax import format_type
 
@@ -38,16 +40,50 @@ def verify_interface(graph: Graph) -> None:
         if _type(state) != _type(value):
             raise GraphkilnError(f"state {state.attrs['name']!r} is {_type(state)}, but its update is {_type(value)}")
 
-    bound = {dims.as_atom(dim) for node in graph.inputs for dim in node.shape}
-    used: list[tuple[str, Dim]] = [(node.label, dim) for node in graph.nodes for dim in node.symbolic]
-    used += [(guard.origin, dim) for guard in graph.guards for dim in (guard.left, guard.right)]
-    for label, dim in used:
-        for symbol in dims.variables(dim):
-            if symbol not in bound:
-                raise GraphkilnError(f"node {label!r} uses the length {symbol}, which is no axis of any input")
+    _verify_symbols(graph)
+    _verify_loops(graph)
     for node in graph.nodes:
         if math.prod(dim for dim in node.shape if isinstance(dim, int) and dim) * node.dtype.itemsize > _MAX_BYTES:
             raise GraphkilnError(f"node {node.label!r} is a {_type(node)}, which no machine can address")
+
+
+def _verify_symbols(graph: Graph) -> None:
+    bound = {atom.name for node in graph.inputs for dim in node.shape if isinstance(atom := dims.as_atom(dim), Symbol)}
+    defines: dict[Node, list[str]] = defaultdict(list)
+    for name, node in graph.lengths.items():
+        if name in bound or (node.dtype, node.shape) != (INT64, ()):
+            raise GraphkilnError(f"the length {name} must be one int64, and must not be an axis of an input")
+        defines[node].append(name)
+
+    def expect_bound(label: str, used: Iterable[Dim]) -> None:
+        for symbol in (symbol for dim in used for symbol in dims.variables(dim) if symbol.name not in bound):
+            why = "before it is computed" if symbol.name in graph.lengths else "which is no axis of any input"
+            raise GraphkilnError(f"node {label!r} uses the length {symbol}, {why}")
+
+    for node in graph.nodes:
+        expect_bound(node.label, node.symbolic)
+        bound.update(defines.get(node, ()))
+    for guard in graph.guards:
+        expect_bound(guard.origin, (guard.left, guard.right))
+
+
+def _verify_loops(graph: Graph) -> None:
+    closing = [node for node in graph.nodes if node.op is Op.LOOP]
+    carried = [node for node in graph.nodes if node.op is Op.CARRIED]
+    closed = Counter(arg for node in closing for arg in node.args[::2] if loop_number(arg) == loop_number(node))
+    distinct = len({(loop_number(node), node.attrs["slot"]) for node in carried}) == len(carried)
+    once = len(set(map(loop_number, closing))) == len(closing) and sum(len(n.args) for n in closing) == 2 * len(carried)
+    if closed != Counter(carried) or not distinct or not once:
+        raise GraphkilnError("each loop needs a number of its own, and must list each of its carried values once")
+    if inside := [node for node in graph.results if graph.loops[node] or node.op is Op.LOOP]:
+        raise GraphkilnError(f"node {inside[0].label!r} is part of a loop, so it cannot be a result or a length")
+    for node in graph.nodes:
+        if node.op is Op.FINAL and (node.args[0].op is not Op.LOOP or node.args[1] not in node.args[0].args[::2]):
+            raise GraphkilnError(f"node {node.label!r} needs a loop, and a value that the loop carries")
+        if node.op is Op.LOOP and any(user.op is not Op.FINAL for user in graph.users[node]):
+            raise GraphkilnError(f"only `final` can read loop {node.label!r}")
+        if node.op is Op.LOOP and max(graph.loops[node], default=-1) > loop_number(node):
+            raise GraphkilnError(f"loop {node.label!r} needs a greater number than the loops around it")
 
 
 def _type(node: Node) -> str:

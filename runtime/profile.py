@@ -3,7 +3,7 @@
 import json
 import os
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.log import log
-from graphkiln.ir.plan import Launch
+from graphkiln.ir.plan import Launch, Transfer
 from graphkiln.ir.syntax import format_shape
 from graphkiln.runtime.runner import Runner, Trace
 
@@ -99,9 +99,10 @@ class Profile:
 
 def make_profile(trace: Trace, roofline: Roofline | None = None) -> Profile:
     plan, sizes, steps = trace.plan, trace.sizes, []
+    runs = Counter(plan.unrolled(range(len(plan.steps)), sizes))
     for index, (step, (start, end)) in enumerate(zip(plan.steps, trace.steps.tolist(), strict=True)):
         nanoseconds = max(end - start, 1)
-        if not isinstance(step, Launch):
+        if isinstance(step, Transfer):
             buffer = plan.buffers[step.buffers[0]]
             rate = sizes(buffer.nbytes) / nanoseconds
             steps.append(
@@ -109,9 +110,9 @@ def make_profile(trace: Trace, roofline: Roofline | None = None) -> Profile:
                     index, buffer.name, "transfer", "", (), sizes.shape(buffer.shape), nanoseconds / 1e6, 0, rate, None
                 )
             )
-        elif sizes(step.tasks):
+        elif isinstance(step, Launch) and sizes(step.tasks):
             about = step.about
-            gflops, gbps = sizes(about.flops) / nanoseconds, sizes(about.nbytes) / nanoseconds
+            gflops, gbps = (runs[index] * sizes(amount) / nanoseconds for amount in (about.flops, about.nbytes))
             share = max(gflops / roofline.gflops, gbps / roofline.gbps) if roofline else None
             name, shape = next(iter(about.origins), step.kernel), sizes.shape(about.shape)
             steps.append(

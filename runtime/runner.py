@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.ir.dims import Sizes
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.plan import Place, Plan
+from graphkiln.ir.guards import check_length
+from graphkiln.ir.plan import Length, Place, Plan
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Executor(ABC):
 
     @abstractmethod
     def write(self, state: int, data: Array) -> None: ...
+
+    def measure(self, length: Length, sizes: Sizes) -> Sizes:
+        """Adds the length that a segment has just computed."""
+        value = int(self.read(length.buffer, length.buffer).view(INT64)[0])
+        return Sizes({**sizes.symbols, length.symbol: check_length(length.origin, value)})
 
     def state(self) -> dict[str, Array]:
         return {b.name: self.read(number, number) for number, b in self.plan.placed(Place.STATE).items()}

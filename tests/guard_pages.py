@@ -37,13 +37,14 @@ def guarded_runner(model, at_end):
 class GuardedFrame(Frame):
     def __init__(self, code, at_end):
         super().__init__(code)
-        self.at_end = at_end
+        self.at_end, self.segment = at_end, 0
 
     def run(self, start, stop):
         frame, plan = self.words, self.code.plan
+        self.segment = segment = self.segment + 1 if start else 0
         slots = [*range(abi.VALUES, abi.VALUES + len(plan.buffers)), abi.SCRATCH]
         sizes = [
-            *(self.sizes(buffer.nbytes) for buffer in plan.buffers),
+            *(self.sizes(b.nbytes) if plan.segment_of(b.nbytes) <= segment else 0 for b in plan.buffers),
             frame[abi.SCRATCH_STRIDE] * self.code.threads,
         ]
         places = [*(buffer.place for buffer in plan.buffers), Place.ARENA]
@@ -53,11 +54,12 @@ class GuardedFrame(Frame):
         ]
         for slot, home, nbytes, place, fenced in moved:
             frame[slot] = fenced.address
-            if place in _READ_ONLY:
+            if place in _READ_ONLY or segment:
                 ctypes.memmove(fenced.address, home, nbytes)
+            if place in _READ_ONLY:
                 fenced.freeze()
         super().run(start, stop)
         for slot, home, nbytes, place, fenced in moved:
             frame[slot] = home
-            if place in (Place.OUTPUT, Place.NEXT_STATE):
+            if place not in _READ_ONLY:
                 ctypes.memmove(home, fenced.address, nbytes)

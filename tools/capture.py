@@ -49,12 +49,12 @@ def capture(model: Model, feeds: Mapping[str, Any]) -> Capture:
     """On a copy of the model's state."""
     recipe, state = model._open_recipe(), model._private_runner()._state()
     graph = fully_named(recipe.graph())
-    arrays, sizes = check_feeds(graph.input_specs, feeds)
+    arrays, _ = check_feeds(graph.input_specs, feeds)
     scheduled = plan_for(graph, recipe.device, recipe.tuning)
     instrumented, watched = watch(scheduled, {group.root for group in scheduled.fused.groups})
     executor = recipe.load(instrumented).executor()
     executor.set_state(state)
-    executor.run(feeds)
+    sizes = executor.trace(feeds)[1].sizes
     leaves = dict(zip(graph.inputs, arrays, strict=True))
     for node in (node for node in graph.nodes if node.op is Op.STATE):
         initial = node.attrs["value"]

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.compiler.loops import cells
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Node, post_order
-from graphkiln.ir.interpreter import evaluate
-from graphkiln.ir.ops import LEAVES
+from graphkiln.ir.interpreter import each_value, evaluate
+from graphkiln.ir.ops import CONTROL, LEAVES, Op
 from graphkiln.scoping import named_sources, root_names, value_names
 from graphkiln.tools.capture import Capture
 
@@ -39,7 +40,10 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
     scheduled, names = captured.scheduled, root_names(captured.scheduled)
     launches = {**scheduled.plan.launches(on_gpu=False), **scheduled.plan.launches(on_gpu=True)}
     ran = {placed.call.group: n for n, placed in reversed(scheduled.steps.items()) if captured.sizes(launches[n].tasks)}
+    carried = cells(scheduled.fused.graph)
     for group, step in reversed(ran.items()):
+        if group.root.op in CONTROL or (group.root.op is Op.SCATTER and group.root in carried):
+            continue  # It holds what earlier iterations left. Other kernels in a loop are judged on the last one.
         if problem := disagreement(captured[group.root], _interpret(group.root, captured), tolerance):
             yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
 
@@ -83,7 +87,7 @@ def first_non_finite(captured: Capture) -> NonFinite | None:
     masks: set[Node] = set()
     tainted: set[Node] = set()  # Leaves with a NaN or a plus infinity.
     causes: dict[Node, NonFinite] = {}
-    for node, value in _values(captured):
+    for node, value in each_value(graph, captured.leaves, captured.sizes):
         if kind(node.dtype) not in "fs" or np.isfinite(value).all():
             continue
         nan, inf = int(np.isnan(value).sum()), int(np.isinf(value).sum())
@@ -104,18 +108,3 @@ def first_non_finite(captured: Capture) -> NonFinite | None:
             if serious:
                 return causes[node]
     return next((causes[output] for output in graph.outputs.values() if output in causes), None)
-
-
-def _values(captured: Capture) -> Iterator[tuple[Node, Array]]:
-    """Each node's value in turn. It is kept only until its last reader."""
-    values: dict[Node, Array] = {}
-    unread = {node: len(users) for node, users in captured.graph.users.items()}
-    for node in captured.graph.nodes:
-        values[node] = (
-            captured[node] if node.op in LEAVES else evaluate(node, [values[a] for a in node.args], captured.sizes)
-        )
-        yield node, values[node]
-        for arg in set(node.args):
-            unread[arg] -= 1
-            if not unread[arg]:
-                del values[arg]

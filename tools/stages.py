@@ -6,10 +6,13 @@ from typing import Any
 
 from graphkiln.compiler.count import count
 from graphkiln.compiler.schedule import Scheduled
+from graphkiln.ir.dims import symbol
+from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.guards import check_guards
-from graphkiln.ir.plan import Launch, Place, Plan, Transfer, arena_layout, peak_live_bytes
+from graphkiln.ir.plan import Launch, Place, Plan, Repeat, Transfer, arena_layout, peak_live_bytes
 from graphkiln.ir.printer import node_ids, to_text
+from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.syntax import format_type
 from graphkiln.tools.dot import to_dot
 from graphkiln.tools.feeds import choose_sizes
@@ -43,6 +46,11 @@ def fusion(scheduled: Scheduled) -> Report:
     steps: list[dict[str, Any]] = []
     lines = []
     for number, step in enumerate(plan.steps):
+        lines += [f"the segment ends, and {n.symbol} is read" for n in plan.lengths if n.step == number]
+        if isinstance(step, Repeat):
+            steps.append({"repeat_from": step.first, "count": str(step.count)})
+            lines.append(f"step {number}: the steps from {step.first} on run {step.count} times")
+            continue
         if isinstance(step, Transfer):
             target = plan.buffers[step.buffers[1]]
             steps.append({"transfer": target.name, "to": _SIDES[target.on_gpu]})
@@ -72,8 +80,9 @@ def fusion(scheduled: Scheduled) -> Report:
 
 
 def memory(plan: Plan, lengths: Sequence[str]) -> Report:
-    sizes = choose_sizes(plan.specs(Place.INPUT), lengths, {})
-    check_guards(plan.guards, sizes)
+    computed = TensorSpec("", INT64, tuple(symbol(length.symbol) for length in plan.lengths))
+    sizes = choose_sizes((*plan.specs(Place.INPUT), computed), lengths, {})
+    check_guards(plan.segments[0].guards, sizes)
     (offsets, arena), peak = arena_layout(plan, sizes, plan.on_gpu), peak_live_bytes(plan, sizes, plan.on_gpu)
     weights = sum(sizes(buffer.nbytes) for buffer in plan.placed(Place.WEIGHT).values())
     at = ", ".join(f"{name} = {length}" for name, length in sizes.symbols.items())

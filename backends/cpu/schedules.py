@@ -5,7 +5,7 @@ from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule
 from graphkiln.ir.dims import stride
 from graphkiln.ir.dtypes import FLOAT32, DType
 from graphkiln.ir.expr import is_costly, walk
-from graphkiln.ir.kernel import Attention, Kernel, Loops, MapReduce, Matmul, strided_accesses
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, strided_accesses
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs, powers_of_two
 
@@ -24,6 +24,7 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target) -> Schedule:
                 knobs.pick("keys", 256, powers_of_two(64, 1024)),
             )
             return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
+    assert not isinstance(kernel, Conv)
     return _loops(kernel, knobs, target)
 
 

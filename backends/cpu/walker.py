@@ -42,11 +42,10 @@ inlined: Callable[[Callable[..., None]], Callable[..., None]] = numba.njit(inlin
 
 @inlined
 def stamp(frame: Any, row: int, ends: int) -> None:
-    """If the run is traced, notes the first start or the latest end of the step in progress."""
+    """If the run is traced, notes a start or an end of the step in progress. Its spans add up, as in a loop."""
     if frame[abi.TRACE]:
         times = words(frame[abi.TRACE]) + row * frame[abi.TRACE_STRIDE] + 2 * frame[abi.STEP]
-        if ends or not times[0]:
-            times[ends] = nanoseconds(CLOCK)
+        times[ends] = nanoseconds(CLOCK) - (0 if ends else times[1] - times[0])
 
 
 @inlined
@@ -62,10 +61,11 @@ def work(board: Any, lane: int, deadline: int) -> None:
             turn += 1
         elif compare_exchange(cell, span, span + 1 if turn == 0 else span - LOW - 1) == span:
             frame, step = words(board[abi.JOB_FRAME]), words(board[abi.JOB_STEP])
+            scratch = frame[abi.SCRATCH] + lane * frame[abi.SCRATCH_STRIDE]
             if not finished:
                 stamp(frame, lane + 1, 0)
+                words(scratch)[0] = -1
             if frame[abi.STATUS] == 0:
-                scratch = frame[abi.SCRATCH] + lane * frame[abi.SCRATCH_STRIDE]
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
             finished += 1
             if deadline != FOREVER and finished % 4 == 0 and nanoseconds(CLOCK) > deadline:
@@ -82,6 +82,11 @@ def walk(frame: Any) -> int:
     result = abi.DONE
     while frame[abi.STEP] < frame[abi.N_STEPS] and (frame[abi.STATUS] == 0 or frame[abi.POSTED]):
         step = words(frame[abi.STEPS]) + frame[abi.STEP] * abi.STEP_WORDS
+        if not step[abi.ENTRY]:
+            again = step[abi.ITERATION] + 1 < step[abi.COUNT]
+            step[abi.ITERATION] = step[abi.ITERATION] + 1 if again else 0
+            frame[abi.STEP] = step[abi.FIRST] if again else frame[abi.STEP] + 1
+            continue
         board = words(frame[abi.POOL_BOARD if step[abi.SHARED] else abi.OWN_BOARD])
         if not frame[abi.POSTED]:
             frame[abi.POSTED] = 1

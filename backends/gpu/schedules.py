@@ -9,7 +9,7 @@ from dataclasses import replace
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Schedule
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.kernel import Attention, Kernel, Loops, Matmul, Scatter, strided_accesses
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, Matmul, Scatter, strided_accesses
 from graphkiln.ir.tuning import Knobs, powers_of_two
 
 MIN_DOT = 16  # The least side of a tl.dot.
@@ -25,6 +25,7 @@ def choose(kernel: Kernel, knobs: Knobs) -> Schedule:
             return _matmul(kernel, knobs)
         case Attention():
             return _attention(kernel, knobs)
+    assert not isinstance(kernel, Conv)
     block = _loops(kernel)
     rows = knobs.pick("rows", block.rows, powers_of_two(block.rows // 4, block.rows * 4))
     return replace(block, rows=rows, warps=knobs.pick("warps", block.warps, _WARPS))

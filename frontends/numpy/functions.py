@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.ufuncs import UFUNCS
+from graphkiln.frontends.ops.basic import builder_of
 from graphkiln.frontends.tensor import Axes, Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Sizes
@@ -104,7 +105,7 @@ def _dot(a: Any, b: Any) -> Any:
     a, b = _promoted([a, b])
     if b.ndim > 2:
         raise GraphkilnError("dot of more than two axes is not supported; use matmul")
-    return UFUNCS[np.matmul if a.ndim and b.ndim else np.multiply](*(ops._builder([a, b])._lift([a, b])))
+    return UFUNCS[np.matmul if a.ndim and b.ndim else np.multiply](*(builder_of([a, b])._lift([a, b])))
 
 
 def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.onnx import math, movement
+from graphkiln.frontends.onnx import convolution, math, movement
 from graphkiln.frontends.onnx.call import Call
 from graphkiln.frontends.onnx.files import element_type, read_tensor
 from graphkiln.frontends.onnx.shapes import KnownValues
@@ -18,7 +18,7 @@ from graphkiln.ir.graph import Graph, post_order
 from graphkiln.ir.signature import suggest
 from graphkiln.ir.syntax import symbol_name
 
-CONVERTERS = math.CONVERTERS | movement.CONVERTERS
+CONVERTERS = math.CONVERTERS | movement.CONVERTERS | convolution.CONVERTERS
 _STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
 

@@ -19,7 +19,7 @@ from graphkiln.ir.dtypes import INT32, INT64, Array, DType
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.guards import Guard
 from graphkiln.ir.interpreter import MOVEMENT, evaluate, rearrange
-from graphkiln.ir.ops import Op
+from graphkiln.ir.ops import CONTROL, Op
 
 _MAX_SIZE = 256
 
@@ -81,7 +81,7 @@ class KnownValues:
         if node.op is Op.DIM:
             return np.array(node.attrs["size"], object)
         args = [value for arg in node.args if (value := self._values[arg]) is not None]
-        if len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE) or node.symbolic:
+        if len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE, *CONTROL) or node.symbolic:
             return None
         if all(arg.dtype != object for arg in args):
             return evaluate(node, args, Sizes({}))

@@ -1,9 +1,8 @@
 """Runs a plan that is all on the CPU."""
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.guards import check_guards
 from graphkiln.ir.log import phase
-from graphkiln.ir.plan import Place, Program
+from graphkiln.ir.plan import Length, Place, Program
 from graphkiln.ir.signature import check_feeds
 from graphkiln.runtime.cpu.frame import Code, Frame
 from graphkiln.runtime.memory import address, aligned_copy, new_output
@@ -30,33 +29,42 @@ class CpuExecutable(Executable):
         return CpuExecutor(self, Frame(self.code))
 
 
-@dataclass(frozen=True)
-class _Binding:
-    """What the frame is set up for. Each input and output has a name, a frame slot, a shape and a dtype."""
+Port = tuple[str, int, tuple[int, ...], DType]  # An input's or output's name, frame slot, shape and dtype.
 
-    inputs: list[tuple[str, int, tuple[int, ...], DType]]
-    outputs: list[tuple[str, int, tuple[int, ...], DType]]
+
+class _Binding(NamedTuple):
+    """What a segment is set up for."""
+
+    sizes: Sizes
+    outputs: list[Port]
+    start: int
+    stop: int
+    ends_with: Length | None
 
 
 class CpuExecutor(Executor):
     def __init__(self, executable: CpuExecutable, frame: Frame) -> None:
         self._executable, self._frame, self._words = executable, frame, frame.words
         self.plan, self._steps = executable.plan, len(executable.plan.steps)
-        self._binding: _Binding | None = None
+        self._ports: list[Port] = []
+        self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
+        self._no_outputs: dict[str, Any] = dict.fromkeys(spec.name for spec in executable.outputs)
         self._inputs: list[Array] = []  # Kept while native code may read them.
         self._state: dict[int, Array] = {}
         self.reset()
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            binding = self._binding
-            if binding is None or not self._take_ready(binding, feeds):
-                binding = self._take_any(feeds)
-            outputs = {}
-            for name, slot, shape, dtype in binding.outputs:
-                outputs[name] = output = new_output(name, shape, dtype)
-                self._words[slot] = address(output)
-            self._frame.run(0, self._steps)
+            if not self._bindings or not self._take_ready(feeds):
+                self._take_any(feeds)
+            outputs = self._no_outputs.copy()
+            for number, (sizes, ports, start, stop, length) in enumerate(self._bindings):  # It grows as lengths arrive.
+                for name, slot, shape, dtype in ports:
+                    outputs[name] = output = new_output(name, shape, dtype)
+                    self._words[slot] = address(output)
+                self._frame.run(start, stop)
+                if length:
+                    self._bind(number + 1, self.measure(length, sizes))
         finally:
             self._inputs.clear()
         for current, following in self._executable.updates:
@@ -92,11 +100,11 @@ class CpuExecutor(Executor):
         for number, array in state.items():
             self._words[abi.VALUES + number] = address(array)
 
-    def _take_ready(self, binding: _Binding, feeds: Mapping[str, Any]) -> bool:
+    def _take_ready(self, feeds: Mapping[str, Any]) -> bool:
         """The fast path: the same shapes as last time, in arrays that kernels can read as they are."""
-        if type(feeds) is not dict or len(feeds) != len(binding.inputs):
+        if type(feeds) is not dict or len(feeds) != len(self._ports):
             return False
-        for name, slot, shape, dtype in binding.inputs:
+        for name, slot, shape, dtype in self._ports:
             x = feeds.get(name)
             if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _READY != _READY:
                 return False
@@ -104,22 +112,24 @@ class CpuExecutor(Executor):
             self._inputs.append(x)
         return True
 
-    def _take_any(self, feeds: Mapping[str, Any]) -> _Binding:
+    def _take_any(self, feeds: Mapping[str, Any]) -> None:
         self._inputs, sizes = check_feeds(self._executable.inputs, feeds)
-        if self._binding is None or self._frame.sizes.symbols != sizes.symbols:
-            self._binding = None  # If binding stops half way, the frame fits no shape.
-            with phase("bind"):
-                self._binding = self._bind(sizes)
-        for (_, slot, _, _), array in zip(self._binding.inputs, self._inputs, strict=True):
+        self._ports = self._ports_of(self.plan.placed(Place.INPUT), sizes)
+        self._bind(0, sizes)
+        for (_, slot, _, _), array in zip(self._ports, self._inputs, strict=True):
             self._words[slot] = address(array)
-        return self._binding
 
-    def _bind(self, sizes: Sizes) -> _Binding:
-        plan = self._executable.plan
-        check_guards(plan.guards, sizes)
-        self._frame.bind(sizes)
-        inputs, outputs = (
-            [(b.name, abi.VALUES + number, sizes.shape(b.shape), b.dtype) for number, b in plan.placed(place).items()]
-            for place in (Place.INPUT, Place.OUTPUT)
-        )
-        return _Binding(inputs, outputs)
+    def _bind(self, number: int, sizes: Sizes) -> None:
+        if number < len(self._bindings) and self._bindings[number].sizes.symbols == sizes.symbols:
+            return
+        del self._bindings[number:]  # First, since binding may stop half way.
+        segment = self.plan.segments[number]
+        with phase("bind"):
+            check_guards(segment.guards, sizes)
+            self._frame.bind(number, sizes)
+        outputs, steps = self._ports_of(segment.outputs, sizes), segment.steps
+        self._bindings.append(_Binding(sizes, outputs, steps.start, steps.stop, segment.ends_with))
+
+    def _ports_of(self, numbers: Iterable[int], sizes: Sizes) -> list[Port]:
+        buffers = ((number, self.plan.buffers[number]) for number in numbers)
+        return [(b.name, abi.VALUES + number, sizes.shape(b.shape), b.dtype) for number, b in buffers]

@@ -10,7 +10,7 @@ from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.log import log
-from graphkiln.ir.plan import ALIGNMENT, Place, Program, align, arena_layout
+from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, align, arena_layout
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
 from graphkiln.runtime.cpu.pool import Pool, load_walker, new_board, pool_of
@@ -32,6 +32,7 @@ class Code:
             if not plan.buffers[number].on_gpu
         }
         self.walker = load_walker(program.binaries[abi.WALKER])
+        self.repeats = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Repeat)}
         rows, steps = list(self.launches), self.launches.values()
         kernels = dict.fromkeys(step.kernel for step in steps)
         self._library = Library(program.binaries[name] for name in kernels)
@@ -47,14 +48,16 @@ class Code:
         entries = {name: self._library.address(name) for name in kernels}
         self.step_table[rows, abi.ENTRY] = [entries[step.kernel] for step in steps]
         self.step_table[rows, abi.SLOTS] = [*accumulate((8 * len(s) for s in slots), initial=address(self._slots))][:-1]
+        self.step_table[list(self.repeats), abi.FIRST] = [step.first for step in self.repeats.values()]
 
 
 class Frame:
-    """An arena, and the words that the walker reads. Buffer `n` is at the address in `words[abi.VALUES + n]`."""
+    """Working memory, and the words that the walker reads. Buffer `n` is at the address in `words[abi.VALUES + n]`."""
 
     def __init__(self, code: Code) -> None:
         self.code, self.sizes = code, Sizes({})
-        self._arena, self._shares_work = allocate(0), False
+        self._arenas, self._scratch = [allocate(0)] * len(code.plan.segments), allocate(0)
+        self._shares_work = False
         self._steps, self._board = code.step_table.copy(), new_board(1)
         words = allocate_words(code.frame_words)
         self.words, self._address = words.data.cast("B").cast("q"), address(words)
@@ -63,29 +66,36 @@ class Frame:
             if code.plan.buffers[number].place is Place.WEIGHT:
                 self.words[abi.VALUES + number] = address(array)
 
-    def bind(self, sizes: Sizes) -> None:
-        code, words, steps = self.code, self.words, self.code.launches.values()
-        tasks = [sizes(step.tasks) for step in steps]
-        if max(tasks) > abi.MAX_TASKS:
+    def bind(self, number: int, sizes: Sizes) -> None:
+        """Sets up a segment. Those before it must be bound already."""
+        code, words, segment = self.code, self.words, self.code.plan.segments[number]
+        steps = {row: code.launches[row] for row in segment.steps if row in code.launches}
+        tasks = [sizes(step.tasks) for step in steps.values()]
+        if max(tasks, default=0) > abi.MAX_TASKS:
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
         shared = [
-            code.threads > 1 and n > 1 and sizes(s.work) >= _SHARED_WORK for n, s in zip(tasks, steps, strict=True)
+            code.threads > 1 and n > 1 and sizes(step.work) >= _SHARED_WORK
+            for n, step in zip(tasks, steps.values(), strict=True)
         ]
-        self._steps[list(code.launches), abi.TASKS] = tasks
-        self._steps[list(code.launches), abi.SHARED] = shared
-        self.sizes, self._shares_work = sizes, any(shared)
+        self._steps[list(steps), abi.TASKS] = tasks
+        self._steps[list(steps), abi.SHARED] = shared
+        for row in code.repeats.keys() & segment.steps:
+            self._steps[row, abi.COUNT] = sizes(code.repeats[row].count)
+        for length in {length for step in steps.values() for length in step.lengths}:
+            words[code.length_slots[length]] = sizes(length)
+        self.sizes, self._shares_work = sizes, any(shared) or (number > 0 and self._shares_work)
 
-        offsets, arena_bytes = arena_layout(code.plan, sizes)
-        scratch_bytes = align(max(sizes(step.scratch_bytes) for step in steps))
-        if (needed := arena_bytes + scratch_bytes * code.threads) > len(self._arena):
-            self._arena = allocate(needed + min(needed, _HEADROOM))
+        offsets, needed = arena_layout(code.plan, sizes, segment=segment)
+        if needed > len(self._arenas[number]):
+            self._arenas[number] = allocate(needed + min(needed, _HEADROOM))
         log.debug("at %s, the arena takes %d bytes", dict(sizes.symbols), needed)
-        base = address(self._arena)
-        for number, offset in offsets.items():
-            words[abi.VALUES + number] = base + offset
-        words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = base + arena_bytes, scratch_bytes
-        for length, slot in code.length_slots.items():
-            words[slot] = sizes(length)
+        base = address(self._arenas[number])
+        for buffer, offset in offsets.items():
+            words[abi.VALUES + buffer] = base + offset
+        scratch_bytes = align(max([1, *(sizes(step.scratch_bytes) for step in steps.values())]))
+        if scratch_bytes > words[abi.SCRATCH_STRIDE]:
+            self._scratch = allocate(scratch_bytes * code.threads)
+            words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = address(self._scratch), scratch_bytes
 
     def trace(self, times: Array | None) -> None:
         """Has later runs note their times in a zeroed array that the caller keeps, laid out as `Trace.times`."""
@@ -101,6 +111,8 @@ class Frame:
     def run(self, start: int, stop: int) -> None:
         """Runs the steps from `start` up to `stop`."""
         words = self.words
+        if words[abi.STATUS]:  # The last run may have stopped inside a loop.
+            self._steps[list(self.code.repeats), abi.ITERATION] = 0
         words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
         pool = pool_of(self.code.walker, self.code.threads) if self._shares_work else None
         if pool is None or not pool.lock.acquire(blocking=False):

@@ -18,7 +18,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import check_guards
 from graphkiln.ir.log import log
-from graphkiln.ir.plan import Launch, Place, Program, Transfer, align, arena_layout
+from graphkiln.ir.plan import Launch, Place, Program, Segment, Transfer, align, arena_layout
 from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
 from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
 from graphkiln.runtime.cuda.resources import Block, Owned
@@ -44,9 +44,6 @@ class CudaExecutable(Executable):
 
             self.host = Code(program, threads)
 
-        # Runs of steps of one kind: the GPU's launches, the CPU's, or transfers.
-        kinds = groupby(range(len(plan.steps)), lambda n: (type(plan.steps[n]), n in self.launches))
-        self.segments = [list(steps) for _, steps in kinds]
         self.checks = [check for launch in self.launches.values() for check in launch.checks]
         first_checks = accumulate((len(launch.checks) for launch in self.launches.values()), initial=0)
         self.first_check = dict(zip(self.launches, first_checks, strict=False))
@@ -71,12 +68,14 @@ class CudaExecutable(Executable):
 
 @dataclass
 class _Binding:
-    """The device's memory at one shape."""
+    """The device's memory for one segment and those before it, at one shape."""
 
+    segment: Segment
     sizes: Sizes
-    nbytes: list[int]  # Of every buffer.
+    nbytes: dict[int, int]  # Of the buffers whose size is known by now.
     addresses: dict[int, int]  # Of the arena's buffers, and of the places where host inputs and outputs are staged.
     scratch: Span
+    runs: list[list[int]]  # Of steps of one kind: the GPU's launches, the CPU's, or transfers.
     spare: dict[int, list[Lease]] = field(default_factory=lambda: defaultdict(list))  # For each output.
 
 
@@ -85,8 +84,8 @@ class CudaExecutor(Executor):
         self._executable, self.plan = executable, executable.plan
         self._driver = driver = executable.driver
         self._stream = Owned(driver, driver.create_stream(), driver.destroy_stream)
-        self._binding: _Binding | None = None
-        self._arena: Block | None = None
+        self._bindings: list[_Binding] = []  # Of the leading segments.
+        self._arenas: dict[int, Block] = {}
         self._graphs: OrderedDict[Hashable, Owned | None] = OrderedDict()  # None: seen once.
         self._timed: list[tuple[int, int, tuple[Any, Any]]] | None = None  # While tracing: step, time queued, events.
         self._frame = None
@@ -116,12 +115,19 @@ class CudaExecutor(Executor):
         with driver.active():
             inputs = [borrow(driver, s, feeds[s.name], stream) for s in executable.inputs]
             arrays = [x or as_input(s, feeds[s.name]) for s, x in zip(executable.inputs, inputs, strict=True)]
-            binding = self._bind(bind_symbols(executable.inputs, [array.shape for array in arrays]))
+            binding = self._bind(0, bind_symbols(executable.inputs, [array.shape for array in arrays]))
             moving = dict(self._state)  # The addresses that may differ from the last run's.
-            outputs = self._make_outputs(binding, moving, on_device=any(inputs))
+            outputs: dict[int, Any] = dict.fromkeys(self.plan.placed(Place.OUTPUT))
             try:
                 self._take_inputs(binding, moving, arrays)
-                self._run_steps(binding, moving)
+                if self._status.size:
+                    driver.clear(self._lasting.address, self._status.nbytes, stream)
+                for segment, binding in enumerate(self._bindings):  # It grows as lengths arrive.
+                    outputs |= self._make_outputs(binding, moving, on_device=any(inputs))
+                    self._run_steps(binding, moving)
+                    if length := binding.segment.ends_with:
+                        self._raise_fault(binding)
+                        self._bind(segment + 1, self.measure(length, binding.sizes))
                 for number, output in outputs.items():
                     if isinstance(output, np.ndarray):
                         driver.download(address(output), binding.addresses[number], output.nbytes, stream)
@@ -148,9 +154,9 @@ class CudaExecutor(Executor):
             with self._driver.active():
                 for step, queued, events in timed:  # A step starts once it is queued and the one before it has ended.
                     start = max(queued, clock)
-                    times[[0, -1], step] = start, (clock := start + round(self._driver.elapsed_ms(*events) * 1e6))
-        assert self._binding
-        return outputs, Trace(self.plan, self._binding.sizes, times)
+                    clock = start + round(self._driver.elapsed_ms(*events) * 1e6)
+                    times[[0, -1], step] = start - np.diff(times[0, step]).item(), clock  # In a loop, spans add up.
+        return outputs, Trace(self.plan, self._bindings[-1].sizes, times)
 
     def time(self, run: Callable[[], object]) -> float:
         with self._driver.active():
@@ -164,7 +170,9 @@ class CudaExecutor(Executor):
     def read(self, first: int, last: int) -> Array:
         if self._frame and not self.plan.buffers[first].on_gpu:
             return self._frame.read(first, last)
-        addresses, sizes = (self._binding.addresses, self._binding.sizes) if self._binding else ({}, Sizes({}))
+        addresses, sizes = (
+            (self._bindings[-1].addresses, self._bindings[-1].sizes) if self._bindings else ({}, Sizes({}))
+        )
         start, end = (self._state[number] if number in self._state else addresses[number] for number in (first, last))
         data = np.empty(end - start + sizes(self.plan.buffers[last].nbytes), np.uint8)
         with self._driver.active():
@@ -187,28 +195,33 @@ class CudaExecutor(Executor):
         finally:
             self._timed.append((step, queued, (start, self._driver.record(self._stream.handle))))
 
-    def _bind(self, sizes: Sizes) -> _Binding:
-        if self._binding and self._binding.sizes.symbols == sizes.symbols:
-            return self._binding
-        plan, launches, self._binding = self.plan, self._executable.launches.values(), None
-        check_guards(plan.guards, sizes)
+    def _bind(self, number: int, sizes: Sizes) -> _Binding:
+        if number < len(self._bindings) and self._bindings[number].sizes.symbols == sizes.symbols:
+            return self._bindings[number]
+        del self._bindings[number:]
+        plan, segment, on_gpu = self.plan, self.plan.segments[number], self._executable.launches
+        launches = [on_gpu[step] for step in segment.steps if step in on_gpu]
+        check_guards(segment.guards, sizes)
         if any(sizes(launch.tasks) > abi.MAX_TASKS for launch in launches):
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
         if self._frame:
-            self._frame.bind(sizes)
-        nbytes = [sizes(buffer.nbytes) for buffer in plan.buffers]
-        offsets, end = arena_layout(plan, sizes, on_gpu=True)
-        staged, end = _pack({n: nbytes[n] for place in (Place.INPUT, Place.OUTPUT) for n in plan.placed(place)}, end)
+            self._frame.bind(number, sizes)
+        nbytes = {n: sizes(b.nbytes) for n, b in enumerate(plan.buffers) if plan.segment_of(b.nbytes) <= number}
+        offsets, end = arena_layout(plan, sizes, on_gpu=True, segment=segment)
+        ports = [*(() if number else plan.placed(Place.INPUT)), *segment.outputs]
+        staged, end = _pack({n: nbytes[n] for n in ports}, end)
         scratch_bytes = max((sizes(launch.scratch_bytes) for launch in launches), default=0)
-        if self._arena is None or self._arena.nbytes < end + scratch_bytes:
-            self._arena = None  # Free the old one first.
+        if number not in self._arenas or self._arenas[number].nbytes < end + scratch_bytes:
+            self._arenas.pop(number, None)  # Free the old one first.
             self._graphs.clear()
-            self._arena = Block(self._driver, end + scratch_bytes, f"a run with {dict(sizes.symbols)}")
+            self._arenas[number] = Block(self._driver, end + scratch_bytes, f"a run with {dict(sizes.symbols)}")
         log.debug("at %s, the GPU arena takes %d bytes", dict(sizes.symbols), end + scratch_bytes)
-        base = self._arena.address
-        addresses = {number: base + offset for number, offset in (offsets | staged).items()}
-        self._binding = _Binding(sizes, nbytes, self._executable.data | addresses, Span(base + end, scratch_bytes))
-        return self._binding
+        base, earlier = self._arenas[number].address, self._bindings[-1].addresses if number else self._executable.data
+        addresses = earlier | {n: base + offset for n, offset in (offsets | staged).items()}
+        kinds = groupby(plan.unrolled(segment.steps, sizes), lambda n: (type(plan.steps[n]), n in on_gpu))
+        runs = [list(steps) for _, steps in kinds]
+        self._bindings.append(_Binding(segment, sizes, nbytes, addresses, Span(base + end, scratch_bytes), runs))
+        return self._bindings[-1]
 
     def _take_inputs(self, binding: _Binding, moving: dict[int, int], arrays: Sequence[Array | Borrowed]) -> None:
         for number, array in zip(self.plan.placed(Place.INPUT), arrays, strict=True):
@@ -222,7 +235,8 @@ class CudaExecutor(Executor):
 
     def _make_outputs(self, binding: _Binding, moving: dict[int, int], on_device: bool) -> dict[int, Any]:
         outputs: dict[int, Any] = {}
-        for number, buffer in self.plan.placed(Place.OUTPUT).items():
+        for number in binding.segment.outputs:
+            buffer = self.plan.buffers[number]
             shape, spare = binding.sizes.shape(buffer.shape), binding.spare[number]
             if not on_device:
                 outputs[number] = new_output(buffer.name, shape, buffer.dtype)
@@ -238,24 +252,23 @@ class CudaExecutor(Executor):
         return outputs
 
     def _run_steps(self, binding: _Binding, moving: dict[int, int]) -> None:
-        if self._status.size:
-            self._driver.clear(self._lasting.address, self._status.nbytes, self._stream.handle)
-        for steps in self._executable.segments:
-            first = self.plan.steps[steps[0]]
-            if isinstance(first, Transfer):
+        for steps in binding.runs:
+            on_gpu = steps[0] in self._executable.launches
+            if isinstance(self.plan.steps[steps[0]], Transfer):
                 for step in steps:
                     with self._timing(step):
                         self._transfer(binding, moving, *self.plan.steps[step].buffers)
-            elif first.on_gpu and self._timed is not None:
+            elif on_gpu and self._timed is not None:
                 for step in steps:
                     if (launch := self._prepare(binding, moving, step, self._executable.launches[step]))[1]:
                         with self._timing(step):
                             self._driver.launch(*launch, self._stream.handle)
-            elif first.on_gpu:
+            elif on_gpu:
                 self._launch(binding, moving, steps)
             elif self._frame:
                 self._raise_fault(binding)  # Now, or a fault of the CPU's could hide its cause.
-                self._frame.run(steps[0], steps[-1] + 1)
+                for step in steps:
+                    self._frame.run(step, step + 1)
 
     def _transfer(self, binding: _Binding, moving: dict[int, int], source: int, target: int) -> None:
         assert self._frame
@@ -269,7 +282,7 @@ class CudaExecutor(Executor):
 
     def _launch(self, binding: _Binding, moving: dict[int, int], steps: list[int]) -> None:
         """Launches one by one the first time, captures a graph the second, and replays that from then on."""
-        driver, key = self._driver, (steps[0], *binding.sizes.symbols.values(), *moving.items())
+        driver, key = self._driver, (steps[0], len(steps), *binding.sizes.symbols.values(), *moving.items())
         if (graph := self._graphs.get(key)) is None:
             launches = [self._prepare(binding, moving, step, self._executable.launches[step]) for step in steps]
             launches = [launch for launch in launches if launch[1]]
@@ -283,7 +296,7 @@ class CudaExecutor(Executor):
             driver.replay(graph.handle, self._stream.handle)
         self._graphs[key] = graph
         self._graphs.move_to_end(key)
-        if len(self._graphs) > _MAX_GRAPHS * len(self._executable.segments):
+        if len(self._graphs) > _MAX_GRAPHS * sum(len(each.runs) for each in self._bindings):
             self._graphs.popitem(last=False)
 
     def _prepare(

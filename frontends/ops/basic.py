@@ -1,4 +1,4 @@
-"""`gk.ops`: functions on tensors. Each composite is written once, here, and shared by all front ends."""
+"""Pointwise functions, indexing, and the composites of transformers."""
 
 from __future__ import annotations
 
@@ -14,17 +14,11 @@ from graphkiln.ir.dtypes import INT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import COMBINERS, Op
 
-__all__ = [
-    "argmax", "argmin", "attention", "ceil", "concat", "cos", "erf", "exp", "floor", "gelu", "isinf", "isnan",
-    "layer_norm", "log", "log_softmax", "maximum", "minimum", "relu", "rint", "scatter", "sigmoid", "sign", "sin",
-    "softmax", "sqrt", "take", "tanh", "trunc", "where",
-]  # fmt: skip
-
 _P = ParamSpec("_P")
 _MAX_CONCAT = 8  # A kernel tests each part of a concat in turn, so a longer one becomes a tree.
 
 
-def _builder(operands: Sequence[Operand]) -> Builder:
+def builder_of(operands: Sequence[Operand]) -> Builder:
     for operand in operands:
         if isinstance(operand, Tensor):
             return operand._builder
@@ -32,14 +26,14 @@ def _builder(operands: Sequence[Operand]) -> Builder:
 
 
 def _unary(op: Op) -> Callable[[Tensor], Tensor]:
-    return lambda x: _builder([x])._compute(op, x)
+    return lambda x: builder_of([x])._compute(op, x)
 
 
 def _binary(op: Op) -> Callable[[Operand, Operand], Tensor]:
-    return lambda a, b: _builder([a, b])._compute(op, a, b)
+    return lambda a, b: builder_of([a, b])._compute(op, a, b)
 
 
-def _rounds_once(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
+def rounds_once(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
     """Makes a composite on a storage type work in float32 throughout."""
 
     @functools.wraps(function)
@@ -55,7 +49,7 @@ minimum, maximum = map(_binary, (Op.MIN, Op.MAX))
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    builder = _builder([condition, a, b])
+    builder = builder_of([condition, a, b])
     return builder._make(Op.WHERE, *builder._lift([condition]), *builder._lift([a, b]))
 
 
@@ -76,7 +70,7 @@ def sign(x: Tensor) -> Tensor:
 
 
 def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
-    builder = _builder(parts)
+    builder = builder_of(parts)
     tensors = builder._lift(parts)
     axis = resolve_axis(axis, tensors[0].ndim)
     while len(tensors) > 1:
@@ -87,7 +81,7 @@ def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
 
 def take(x: Operand, *indices: Operand, axis: int = 0) -> Tensor:
     """`x[:, ..., i, j]` for integer arrays at `axis` and after. An index that is out of range fails the run."""
-    builder = _builder([x, *indices])
+    builder = builder_of([x, *indices])
     (data,) = builder._lift([x])
     return builder._make(Op.GATHER, data, *_indices(builder, indices), axis=resolve_axis(axis, data.ndim))
 
@@ -97,7 +91,7 @@ def scatter(x: Operand, updates: Operand, *indices: Operand, axis: int = 0, comb
 
     `combine` is "add", "mul", "min" or "max". Without it, which of several updates to one element wins is unspecified.
     """
-    builder = _builder([x, updates, *indices])
+    builder = builder_of([x, updates, *indices])
     data, values = builder._lift([x, updates])
     if combine not in (None, *(op.value for op in COMBINERS)):
         raise GraphkilnError(f"scatter cannot combine with {combine!r}; use one of {COMBINERS}")
@@ -135,55 +129,55 @@ def relu(x: Tensor) -> Tensor:
     return maximum(x, 0)
 
 
-@_rounds_once
+@rounds_once
 def sigmoid(x: Tensor) -> Tensor:
     return 1 / (1 + exp(-x))
 
 
-@_rounds_once
+@rounds_once
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     """With `approximate`, the tanh form."""
     bend = tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) if approximate else erf(x * math.sqrt(0.5))
     return x * 0.5 * (bend + 1)
 
 
-@_rounds_once
+@rounds_once
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     weights = exp(x - x.max(axis, keepdims=True))
     return weights / weights.sum(axis, keepdims=True)
 
 
-@_rounds_once
+@rounds_once
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     shifted = x - x.max(axis, keepdims=True)
     return shifted - log(exp(shifted).sum(axis, keepdims=True))
 
 
-@_rounds_once
+@rounds_once
 def layer_norm(
     x: Tensor, scale: Operand | None = None, bias: Operand | None = None, axis: Axes = -1, eps: float = 1e-5
 ) -> Tensor:
     centred = x - x.mean(axis, keepdims=True)
     y = centred * (1 / sqrt((centred * centred).mean(axis, keepdims=True) + eps))
-    y = y if scale is None else y * _like(y, scale)
-    return y if bias is None else y + _like(y, bias)
+    y = y if scale is None else y * like(y, scale)
+    return y if bias is None else y + like(y, bias)
 
 
-@_rounds_once
+@rounds_once
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Operand | None = None, scale: float | None = None) -> Tensor:
     """`softmax(q @ k.T * scale + mask) @ v` over the last two axes. A bool mask keeps the keys where it is true.
 
     A query whose keys are all masked out gives zeros.
     """
-    factor = 1 / sqrt(_like(q, q.shape[-1])) if scale is None else scale
-    scores = q @ _like(q, k).swapaxes(-1, -2) * factor
+    factor = 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
+    scores = q @ like(q, k).swapaxes(-1, -2) * factor
     if mask is None:
-        return softmax(scores) @ _like(q, v)
+        return softmax(scores) @ like(q, v)
     (mask,) = q._builder._lift([mask])
-    scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + _like(q, mask)
-    scores = scores.broadcast_to([*(scores @ _like(q, v)).shape[:-1], scores.shape[-1]])
-    return q._builder._make(Op.ATTENTION, scores, _like(q, v), zero_rows="masked")
+    scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + like(q, mask)
+    scores = scores.broadcast_to([*(scores @ like(q, v)).shape[:-1], scores.shape[-1]])
+    return q._builder._make(Op.ATTENTION, scores, like(q, v), zero_rows="masked")
 
 
-def _like(x: Tensor, operand: Operand) -> Tensor:
+def like(x: Tensor, operand: Operand) -> Tensor:
     return x._builder._lift([x, operand])[1].astype(x.dtype)

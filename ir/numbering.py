@@ -1,0 +1,36 @@
+"""Tells when two nodes are the same computation."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from graphkiln.ir.digest import digest_array
+from graphkiln.ir.graph import Node, post_order
+from graphkiln.ir.ops import LEAVES, Op
+
+T = TypeVar("T")
+
+
+def identity(node: Node, operands: Hashable) -> Hashable:
+    """A key that equal nodes share, given such a key for their operands."""
+    if node.op is Op.CONSTANT:
+        return node.dtype, node.shape, digest_array(node.attrs["value"])
+    return node if node.op in LEAVES else (node.op, operands, frozenset(node.attrs.items()))
+
+
+class ValueNumbers(Generic[T]):
+    """Remembers one result for each distinct computation, in a graph whose duplicates are not merged yet."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Node, int] = {}
+        self._by_identity: dict[Hashable, int] = {}
+        self._results: dict[int, T] = {}
+
+    def memo(self, root: Node, compute: Callable[[], T]) -> T:
+        numbers = self._numbers
+        for node in post_order([root], lambda node: () if node in numbers else node.args):
+            if node not in numbers:
+                key = identity(node, tuple(numbers[arg] for arg in node.args))
+                numbers[node] = self._by_identity.setdefault(key, len(self._by_identity))
+        if numbers[root] not in self._results:
+            self._results[numbers[root]] = compute()
+        return self._results[numbers[root]]
