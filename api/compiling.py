@@ -34,6 +34,7 @@ def compile(
     precision: str = "float32",
     cpu_fallback: bool = True,
     tuning: PathLike | None = None,
+    winograd: bool = True,
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
@@ -41,8 +42,10 @@ def compile(
     `outputs` names the values to return, any in the model, in place of its own outputs.
     On a GPU, `precision` may lower matrix products to "tf32" or "float16", and without `cpu_fallback` it is an error
     if some node can only run on the CPU. `tuning` names a tuning file to use in place of the user's own.
+    Without `winograd`, the CPU computes every convolution by the direct method.
     """
-    return compile_for(open_device(device, precision, cpu_fallback), source, threads, outputs, tuning=tuning)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    return compile_for(target, source, threads, outputs, tuning=tuning)
 
 
 def compile_for(
@@ -62,7 +65,7 @@ def compile_for(
 
     def key(content: str) -> str:
         gpu = f"{fingerprint(device.gpu)} {device.cpu_fallback}" if device.gpu else ""
-        return digest(fingerprint(device.cpu), gpu, repr(choices), content, *(outputs or ()))
+        return digest(fingerprint(device.cpu), gpu, repr((choices, device.winograd)), content, *(outputs or ()))
 
     with phase("look up"):
         opened = open_source(source)

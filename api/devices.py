@@ -24,6 +24,7 @@ class Device:
     gpu: GpuTarget | None = None
     cpu_fallback: bool = True
     driver: "Driver | None" = None  # There is none if the GPU is only being compiled for.
+    winograd: bool = True
 
     def load(self, program: Program, threads: int) -> Executable:
         if self.gpu is None:
@@ -36,14 +37,16 @@ class Device:
         return CudaExecutable(program, self.driver, threads)
 
 
-def open_device(name: str, precision: str = "float32", cpu_fallback: bool = True, arch: str | None = None) -> Device:
+def open_device(
+    name: str, precision: str = "float32", cpu_fallback: bool = True, arch: str | None = None, winograd: bool = True
+) -> Device:
     """With an `arch` such as "sm_90", a GPU is only compiled for, and need not be there."""
     if precision not in PRECISIONS:
         raise GraphkilnError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if not (match := re.fullmatch(r"cpu|cuda-sim|cuda(?::([0-9]{1,4}))?", str(name))):
         raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
     if name == "cpu":
-        return Device(host_target())
+        return Device(host_target(), winograd=bool(winograd))
     _require(name, "triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
     target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision)

@@ -1,5 +1,6 @@
 """A compiled model."""
 
+import itertools
 import logging
 import os
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 
 from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
 from graphkiln.ir.log import log
-from graphkiln.ir.plan import Place
+from graphkiln.ir.plan import RANDOM_STATE, Place
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.recipe import Recipe
 from graphkiln.runtime.profile import Profile, Reporter, log_compute, make_profile, median_trace
@@ -59,7 +60,9 @@ class Model:
         self._scoped: tuple[Executable, Scope] | None = None
         self._runners: WeakSet[Runner] = WeakSet()
         self._idle: list[Runner] = []
-        self._stateful = self.runner() if executable.plan.placed(Place.STATE) else None
+        self._seeds = itertools.count()  # Callers of `run` that overlap draw different random numbers.
+        stateful = any(spec.name != RANDOM_STATE for spec in executable.plan.specs(Place.STATE))
+        self._stateful = self.runner() if stateful else None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -81,7 +84,7 @@ class Model:
         try:
             runner = self._idle.pop()
         except IndexError:
-            runner = self.runner()
+            runner = self.runner(next(self._seeds))
         try:
             return runner.run(feeds)
         finally:
@@ -97,11 +100,13 @@ class Model:
         results = tuple(self.run(feeds).values())
         return results[0] if len(results) == 1 else results
 
-    def runner(self) -> Runner:
-        """A runner with its own state and working memory."""
+    def runner(self, seed: int = 0) -> Runner:
+        """A runner with its own state and working memory. `seed` decides what the model's random ops draw."""
+        if not isinstance(seed, int | np.integer):
+            raise GraphkilnError(f"a seed must be a whole number, not {seed!r:.60}")
         with self._lock:
             executable, observers = self._current()
-            self._runners.add(runner := Runner(executable.executor(), observers))
+            self._runners.add(runner := Runner(executable.executor(), observers, int(seed)))
             return runner
 
     def benchmark(self, feeds: Mapping[str, Any], warmup: int = 3, iterations: int = 20) -> Timing:

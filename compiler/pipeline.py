@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 
+from graphkiln.compiler.affine import fold_batch_norm
 from graphkiln.compiler.attention import find_attention
+from graphkiln.compiler.convs import rewrite_convs
 from graphkiln.compiler.cse import merge_duplicates
 from graphkiln.compiler.fold import fold_constants
 from graphkiln.compiler.fuse import fuse
+from graphkiln.compiler.layouts import choose_layouts
 from graphkiln.compiler.lower import lower
 from graphkiln.compiler.memory import plan_memory
 from graphkiln.compiler.place import place
@@ -17,7 +20,18 @@ from graphkiln.ir.graph import Graph
 from graphkiln.ir.log import phase
 from graphkiln.ir.tuning import Tuning
 
-GRAPH_PASSES = (fold_constants, simplify, merge_duplicates, find_attention, reshape_work, simplify, merge_duplicates)
+GRAPH_PASSES = (
+    fold_constants,
+    simplify,
+    merge_duplicates,
+    find_attention,
+    choose_layouts,
+    fold_batch_norm,
+    rewrite_convs,
+    reshape_work,
+    simplify,
+    merge_duplicates,
+)
 
 
 def optimize(graph: Graph, plain_attention: bool = False) -> Graph:

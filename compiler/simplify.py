@@ -80,6 +80,17 @@ def slice_one_part_of_a_concat(node: Node) -> Node | None:
     return None
 
 
+@rules.on(Op.WINDOWS)
+def slice_for_windows_of_one_tap(node: Node) -> Node | None:
+    (source,), axis = node.args, node.attrs["axis"]
+    if node.shape[axis + 1] != 1:
+        return None
+    shape = (*node.shape[: axis + 1], *node.shape[axis + 2 :])
+    steps = tuple(node.attrs["stride"] if a == axis else 1 for a in range(len(shape)))
+    picked = make(Op.SLICE, source, starts=(0,) * len(shape), steps=steps, shape=shape, origin=node.origin)
+    return reshaped(rules(picked), node.shape, node.origin)
+
+
 @rules.on(Op.GATHER)
 def slice_for_one_constant_index(node: Node) -> Node | None:
     data, axis, index = node.args[0], node.attrs["axis"], scalar(node.args[1])

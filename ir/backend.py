@@ -40,6 +40,40 @@ class MatmulSchedule:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """Positions of one of a conv's axes, `step` apart, taken `outputs` to a tile and `tiles` to a block."""
+
+    axis: int
+    length: Dim
+    step: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    outputs: int = 1  # More than 1 under Winograd's transform,
+    segments: int = 1  # which takes the taps in this many parts.
+    tiles: int = 1
+
+    @property
+    def segment_taps(self) -> int:
+        return -(-self.taps // self.segments)
+
+    def span(self, tiles: Dim) -> Dim:
+        """How many input positions this many tiles read."""
+        return (tiles * self.outputs - 1) * self.stride + (self.segments * self.segment_taps - 1) * self.dilation + 1
+
+
+@dataclass(frozen=True)
+class ConvSchedule:
+    """A task is one block of positions, for `panels` panels of `tile.columns` filters."""
+
+    tile: Tile
+    cuts: tuple[Cut, ...]
+    panels: int
+    points: int  # Of Winograd's transform along each axis that has taps, or 0 for the direct method,
+    run: int  # which takes this many neighbouring taps in one product.
+
+
+@dataclass(frozen=True)
 class AttentionSchedule:
     """A task is `block_queries` queries of one head, which meet `block_keys` keys at a time."""
 
@@ -71,7 +105,7 @@ class GpuMatmulSchedule:
     group: int  # Blocks are numbered down this many rows first, so that those running together share their operands.
 
 
-Schedule = LoopSchedule | MatmulSchedule | AttentionSchedule | BlockSchedule | GpuMatmulSchedule
+Schedule = LoopSchedule | MatmulSchedule | ConvSchedule | AttentionSchedule | BlockSchedule | GpuMatmulSchedule
 
 
 @dataclass(frozen=True)

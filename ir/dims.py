@@ -146,6 +146,12 @@ def symbol(name: str) -> Poly:
     return of(Symbol(name))
 
 
+def fixed(dim: Dim) -> int:
+    """A dim that is known to hold no symbol."""
+    assert isinstance(dim, int), f"{dim} is not fixed"
+    return dim
+
+
 def as_atom(dim: Dim) -> Atom | None:
     """The atom that `dim` consists of, if it is nothing more."""
     match _terms(dim):

@@ -27,6 +27,7 @@ KINDS = {
 BOOL: DType = np.dtype("bool")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
+FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 

@@ -14,6 +14,7 @@ from graphkiln.ir.guards import Guard
 from graphkiln.ir.signature import TensorSpec
 
 ALIGNMENT = 64
+RANDOM_STATE = "graphkiln.random"  # The uint64 that random ops draw from. Each run adds 1 to it.
 SUMMARY = ("n_finite", "n_nan", "n_zero", "min", "max", "sum", "squares")  # A watched value's float64 figures.
 
 

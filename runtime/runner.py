@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import check_length
-from graphkiln.ir.plan import Length, Place, Plan
+from graphkiln.ir.plan import RANDOM_STATE, Length, Place, Plan
+
+_SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples lie far apart.
 
 
 @dataclass(frozen=True)
@@ -100,8 +104,10 @@ Observer = Callable[["Runner", Trace], None]  # Called after each run, while the
 class Runner:
     """Runs a model with state and working memory of its own. Get one from `Model.runner`."""
 
-    def __init__(self, executor: Executor, observers: Sequence[Observer] = ()) -> None:
+    def __init__(self, executor: Executor, observers: Sequence[Observer] = (), seed: int = 0) -> None:
         self._executor: Executor | None = executor
+        self._seeded = {RANDOM_STATE: np.array([seed * _SEED_SPACING % 2**64], np.uint64)} if seed else {}
+        executor.set_state(self._seeded)
         self._observers = observers
         self._trace: Trace | None = None  # Of the last run, if it was observed and the arena still holds its values.
         self._lock = threading.Lock()
@@ -118,9 +124,10 @@ class Runner:
             return outputs
 
     def reset(self) -> None:
-        """Puts the state back to its initial value."""
+        """Puts the state back to its initial value, and starts the random numbers again."""
         with self._lock:
             self._open().reset()
+            self._open().set_state(self._seeded)
 
     def _switch(self, executable: Executable | None, observers: Sequence[Observer] = ()) -> None:
         """Carries on with another plan of the same model, once any run in progress has ended. None closes it."""

@@ -44,15 +44,17 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
     for group, step in reversed(ran.items()):
         if group.root.op in CONTROL or (group.root.op is Op.SCATTER and group.root in carried):
             continue  # It holds what earlier iterations left. Other kernels in a loop are judged on the last one.
-        if problem := disagreement(captured[group.root], _interpret(group.root, captured), tolerance):
+        if group.conv and not np.isfinite(_interpret(group.conv.args[0], captured)).all():
+            continue  # Winograd's transform may spread that across a tile. `first_non_finite` names its source.
+        if problem := disagreement(captured[group.root], _interpret(group.root, captured, anew=True), tolerance):
             yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
 
 
-def _interpret(root: Node, captured: Capture) -> Array:
-    """What a kernel should have made of the values that were in memory."""
+def _interpret(root: Node, captured: Capture, anew: bool = False) -> Array:
+    """A node's value, from those that were in memory. With `anew`, what its kernel should have made of the others."""
 
     def stored(node: Node) -> bool:
-        return node is not root and (node.op in LEAVES or node in captured.watched)
+        return not (anew and node is root) and (node.op in LEAVES or node in captured.watched)
 
     values: dict[Node, Array] = {}
     for node in post_order([root], lambda node: () if stored(node) else node.args):

@@ -3,17 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import schedules
 from graphkiln.backends.cpu.emit.attention import lower_attention
+from graphkiln.backends.cpu.emit.conv import lower_conv
 from graphkiln.backends.cpu.emit.loops import lower_loops
 from graphkiln.backends.cpu.emit.matmul import lower_matmul
-from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, Lowered, MatmulSchedule, Schedule, Source
+from graphkiln.backends.cpu.packing import pack_conv, pack_matrix
+from graphkiln.ir import dims
+from graphkiln.ir.backend import (
+    AttentionSchedule,
+    ConvSchedule,
+    LoopSchedule,
+    Lowered,
+    MatmulSchedule,
+    Schedule,
+    Source,
+)
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs
 
@@ -24,9 +33,10 @@ CODEGEN = "graphkiln.backends.cpu.codegen"
 class CpuBackend:
     target: Target
     processes: int = 1
+    winograd: bool = True
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
-        return schedules.choose(kernel, knobs, self.target)
+        return schedules.choose(kernel, knobs, self.target, self.winograd)
 
     def refusal(self, node: Node) -> str | None:
         return None
@@ -37,18 +47,17 @@ class CpuBackend:
                 return [lower_loops(kernel, schedule)]
             case Matmul(), MatmulSchedule():
                 return [lower_matmul(kernel, schedule)]
+            case Conv(), ConvSchedule():
+                return [lower_conv(kernel, schedule)]
             case Attention(), AttentionSchedule():
                 return [lower_attention(kernel, schedule)]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
-        """[k, n] becomes [panel, k, columns], so that the micro-kernel reads it front to back."""
+        if isinstance(kernel, Conv) and isinstance(schedule, ConvSchedule):
+            return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
         assert isinstance(schedule, MatmulSchedule)
-        columns, (depth, width) = schedule.tile.columns, weight.shape
-        packed = np.zeros((-(-width // columns), depth, columns), weight.dtype)
-        for panel, start in zip(packed, range(0, width, columns), strict=True):
-            panel[:, : width - start] = weight[:, start : start + columns]
-        return packed
+        return pack_matrix(weight, schedule.tile.columns)
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)

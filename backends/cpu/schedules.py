@@ -1,5 +1,6 @@
 """The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
+from graphkiln.backends.cpu.conv_schedules import choose_conv
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
 from graphkiln.ir.dims import stride
@@ -13,10 +14,12 @@ _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the 
 _PANEL_BYTES = 320 << 10  # A block of weights, and the next one being prefetched, stay in the second-level cache.
 
 
-def choose(kernel: Kernel, knobs: Knobs, target: Target) -> Schedule:
+def choose(kernel: Kernel, knobs: Knobs, target: Target, winograd: bool) -> Schedule:
     match kernel:
         case Matmul():
             return _matmul(kernel, knobs, target)
+        case Conv():
+            return choose_conv(kernel, knobs, target, winograd)
         case Attention():
             tile = _tile(knobs, target, kernel.v.dtype, vectors=2)
             queries, keys = (
@@ -24,7 +27,6 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target) -> Schedule:
                 knobs.pick("keys", 256, powers_of_two(64, 1024)),
             )
             return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
-    assert not isinstance(kernel, Conv)
     return _loops(kernel, knobs, target)
 
 

@@ -7,15 +7,16 @@ import numpy as np
 
 from graphkiln.backends import workers
 from graphkiln.backends.gpu import schedules
+from graphkiln.backends.gpu.emit import conv
 from graphkiln.backends.gpu.emit.attention import lower_attention
 from graphkiln.backends.gpu.emit.loops import lower_loops
 from graphkiln.backends.gpu.emit.matmul import lower_matmul, packed_shape
 from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered, Schedule, Source
 from graphkiln.ir.driver import Image
-from graphkiln.ir.dtypes import FLOAT32, Array, kind
+from graphkiln.ir.dtypes import FLOAT16, FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Kernel, MapReduce, Matmul, Scan, Scatter
-from graphkiln.ir.ops import Op
+from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.ops import ANCHORS, Op
 from graphkiln.ir.target import GpuTarget
 from graphkiln.ir.tuning import Knobs
 
@@ -29,7 +30,7 @@ class GpuBackend:
     processes: int = 1
 
     def refusal(self, node: Node) -> str | None:
-        if node.op in (Op.MATMUL, Op.ATTENTION) and node.dtype != FLOAT32:
+        if node.op in ANCHORS and node.dtype != FLOAT32:
             return f"the GPU back end has no {node.op.value} of {node.dtype}"
         if node.op is Op.SCATTER and (combine := node.attrs.get("combine")):
             supported = kind(node.dtype) in _ATOMICS.get(combine, "") and node.dtype.itemsize >= 4
@@ -45,16 +46,23 @@ class GpuBackend:
                 return [lower_loops(kernel, schedule)]
             case Matmul(), GpuMatmulSchedule():
                 return lower_matmul(kernel, schedule, self.target.precision)
+            case Conv(), BlockSchedule():
+                return conv.lower_conv(kernel, schedule, self.target.precision)
             case Attention(), BlockSchedule():
                 return [lower_attention(kernel, schedule, self.target.precision)]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
-        """[k, n] becomes [n, k], which is what tensor cores read without a transposition, padded to whole blocks."""
-        assert isinstance(kernel, Matmul) and isinstance(schedule, GpuMatmulSchedule)
-        packed = np.zeros(packed_shape(kernel, schedule), np.float16 if self.target.precision == "float16" else FLOAT32)
+        """The depth goes last, which tensor cores read without a transposition. All is padded to whole blocks."""
+        if isinstance(kernel, Conv) and isinstance(schedule, BlockSchedule):
+            shape = conv.packed_shape(kernel, schedule)
+            turned = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)
+        else:
+            assert isinstance(kernel, Matmul) and isinstance(schedule, GpuMatmulSchedule)
+            shape, turned = packed_shape(kernel, schedule), weight.T
+        packed = np.zeros(shape, FLOAT16 if self.target.precision == "float16" else FLOAT32)
         with np.errstate(over="ignore"):
-            packed[: weight.shape[1], : weight.shape[0]] = weight.T
+            packed[tuple(map(slice, turned.shape))] = turned
         return packed
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:

@@ -23,9 +23,10 @@ def choose(kernel: Kernel, knobs: Knobs) -> Schedule:
     match kernel:
         case Matmul():
             return _matmul(kernel, knobs)
+        case Conv():
+            return _conv(kernel, knobs)
         case Attention():
             return _attention(kernel, knobs)
-    assert not isinstance(kernel, Conv)
     block = _loops(kernel)
     rows = knobs.pick("rows", block.rows, powers_of_two(block.rows // 4, block.rows * 4))
     return replace(block, rows=rows, warps=knobs.pick("warps", block.warps, _WARPS))
@@ -49,6 +50,17 @@ def _matmul(kernel: Matmul, knobs: Knobs) -> GpuMatmulSchedule:
     rows, stages = knobs.pick("rows", 128, (32, 64, 256)), knobs.pick("stages", 3, _STAGES)
     tall = BlockSchedule(rows, columns, depth, knobs.pick("warps", 8, _WARPS), stages)
     return GpuMatmulSchedule(tall, replace(tall, rows=MIN_DOT, warps=4), thin_rows=32, splits=splits, group=8)
+
+
+def _conv(kernel: Conv, knobs: Knobs) -> BlockSchedule:
+    n, k = kernel.n.extent, kernel.k.extent
+    return BlockSchedule(
+        rows=knobs.pick("rows", 64, (16, 32, 128, 256)),
+        columns=knobs.pick("columns", fitted(n, 64, MIN_DOT), powers_of_two(MIN_DOT, fitted(n, 256))),
+        depth=knobs.pick("depth", fitted(k, 32, MIN_DOT), powers_of_two(MIN_DOT, fitted(k, 128))),
+        warps=knobs.pick("warps", 4, _WARPS),
+        stages=knobs.pick("stages", 3, _STAGES),
+    )
 
 
 def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:

@@ -23,7 +23,7 @@ class Function(Writer):
         self._scratch: Dim = 0
 
     @contextmanager
-    def loop(self, name: str, start: Dim, stop: Dim, step: int = 1) -> Iterator[Dim]:
+    def loop(self, name: str, start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
         bounds = [start, stop, step] if step != 1 else [start, stop] if start != 0 else [stop]
         with self.block(f"for {name} in range({', '.join(map(str, bounds))})"):
             yield variable(name)

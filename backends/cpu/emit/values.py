@@ -22,6 +22,14 @@ class Lanes:
     width: int
     left: Dim | None  # How many positions are left from lane 0 on, if that can be fewer than `width`.
 
+    def stride(self, dim: Dim) -> Dim | None:
+        """From one lane to the next. A tile starts at a multiple of its width, so in `i % 64` that may still be 1."""
+        if (stride := dims.stride(dim, self.axis)) is not None:
+            return stride
+        lane = Axis("lane", self.width)
+        stride = dims.stride(dims.substitute(dim, {self.axis: dims.symbol("tile") * self.width + dims.of(lane)}), lane)
+        return stride if isinstance(stride, int) else None
+
     @property
     def count(self) -> str:
         """The optional last argument of a load or a store."""
@@ -57,7 +65,7 @@ class Values(Scope):
         """Writes a tile, by default the kernel's value, to the output."""
         kernel, lanes = self.function.kernel, self.lanes
         value = value or self.tile(kernel.value)
-        if lanes is None or dims.stride(kernel.offset, lanes.axis) == 1:
+        if lanes is None or lanes.stride(kernel.offset) == 1:
             self.function.line(f"store({offset('out', kernel.offset + after)}, {value}{lanes.count if lanes else ''})")
         else:
             self.function.line(f"scatter(out, {self._positions(kernel.offset + after)}, {value}{lanes.count})")
@@ -98,7 +106,7 @@ class Values(Scope):
         """A formula's value in each lane."""
         assert self.lanes
         axis, width = self.lanes.axis, self.lanes.width
-        stride = dims.stride(dim, axis)
+        stride = self.lanes.stride(dim)
         if stride == 1:
             return f"arange({dim}, {width})"
         if stride == 0:
@@ -123,7 +131,7 @@ class Values(Scope):
         mask = self._mask(load.mask, self.varies(load))
         if not (self.lanes and self.varies(load)):
             return f"load({offset(base, load.offset)}, 1{mask})"
-        stride = dims.stride(load.offset, self.lanes.axis)
+        stride = self.lanes.stride(load.offset)
         if scattered and stride == 0:
             return f"gather({offset(base, load.offset)}, {indirect}{mask})"
         if scattered or stride is None:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES
-from graphkiln.backends.cpu.tile import arithmetic, functions, matrix, memory, system
+from graphkiln.backends.cpu.tile import arithmetic, functions, matrix, memory, system, winograd
 from graphkiln.backends.cpu.tile.primitives import overload_operator, primitive
 from graphkiln.backends.cpu.tile.vec import Pointer, Vec, memory_type, select
 from graphkiln.ir.dtypes import as_dtype
@@ -63,7 +63,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
-            memory.keep, memory.checked, matrix.dot, matrix.transpose,
+            memory.keep, memory.checked, matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
         )
     },
 }  # fmt: skip

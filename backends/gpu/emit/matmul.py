@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from graphkiln.backends.common import padded
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.values import Values
@@ -11,6 +9,7 @@ from graphkiln.backends.writer import enclosed, variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim, Sizes
+from graphkiln.ir.dtypes import FLOAT16
 from graphkiln.ir.kernel import Matmul
 
 
@@ -57,7 +56,7 @@ class _Matmul:
         self.values = Values(self.function)
         self.packed = kernel.params[kernel.b.param].packable
         if self.packed and precision == "float16":
-            self.function.dtypes[kernel.b.param] = np.dtype("float16")
+            self.function.dtypes[kernel.b.param] = FLOAT16
         self.down = Axis("down", dims.ceil_div(kernel.m.extent, block.rows))
         self.across = Axis("across", dims.ceil_div(kernel.n.extent, block.columns))
         self.part_size = schedule.thin_rows * kernel.n.extent  # Of one split's sums, in scratch.

@@ -103,7 +103,7 @@ class Values(Scope):
 
     def mask(self, axes: Iterable[Axis], also: Expr | None = None) -> str:
         wanted = set(axes)
-        parts = [mask for axis, mask in self.blocks.items() if mask and axis in wanted]
+        parts = list(dict.fromkeys(mask for axis, mask in self.blocks.items() if mask and axis in wanted))
         return " & ".join([*parts, self.operand(also, bare=False)] if also else parts)
 
     def address(self, base: str, offset: Dim, axes: Iterable[Axis], indirect: Expr | None = None) -> str:

@@ -1,0 +1,118 @@
+"""The heuristics for convs: which algorithm, and how large a block."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphkiln.backends.cpu.winograd import PAIRS
+from graphkiln.ir import dims
+from graphkiln.ir.backend import ConvSchedule, Cut, Tile
+from graphkiln.ir.dims import Sizes
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.kernel import Conv
+from graphkiln.ir.target import Target
+from graphkiln.ir.tuning import Knobs
+
+_MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
+_MAX_TAPS = 16
+_TYPICAL_LENGTH = 256  # Stands in for a run-time length. A batch counts as 1.
+_BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
+_PIECE_BYTES = 320 << 10  # A panel of weights, and the next one being prefetched, stay in the second-level cache.
+_BLOCK_BYTES = 640 << 10  # So does a block of input up to this size.
+_RESIDENT_BYTES = 512 << 10  # And so do all of a conv's weights, from one block to the next.
+
+
+def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> ConvSchedule:
+    tile, itemsize = _tile(kernel, knobs, target), kernel.source.dtype.itemsize
+    channels, panels = dims.fixed(kernel.k.extent), -(-dims.fixed(kernel.n.extent) // tile.columns)
+    batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
+    typical = Sizes(defaultdict(lambda: _TYPICAL_LENGTH, batch))
+
+    plain = _cuts(kernel)
+    options = {0: plain} | (_transforms(plain) if winograd and kernel.source.dtype == FLOAT32 else {})
+    costs = {n: _cost(cuts, n, channels, panels * tile.columns, tile.lanes, typical) for n, cuts in options.items()}
+    points = knobs.pick("points", min(costs, key=costs.__getitem__), options)
+    cuts = options[points]
+
+    depth_bytes = _products(cuts, points) * channels * itemsize
+    resident = depth_bytes * panels * tile.columns <= _RESIDENT_BYTES
+    rows = (48 if resident else 64) if points else 256 if resident else 128
+    cuts = _blocked(cuts, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
+    # A block that the cache cannot hold is read again for each task, so tasks are made wider.
+    spilled = points and math.prod(cut.tiles for cut in cuts) * depth_bytes > _BLOCK_BYTES
+    wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
+
+    line = max(cuts, key=lambda cut: cut.axis)
+    dense = not points and line.dilation == 1 and line.taps * channels * tile.columns * itemsize <= _PIECE_BYTES
+    return ConvSchedule(tile, tuple(cuts), wide, points, run=line.taps if dense else 1)
+
+
+def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
+    """Strides in scratch are constants, so a tile can have as many rows as there are registers for."""
+    lanes = target.lanes(kernel.source.dtype)
+    needed = -(-dims.fixed(kernel.n.extent) // lanes)
+    widths = (4, 3, 2) if target.registers >= 32 else (2,)
+    best = min(widths, key=lambda n: round(-needed % n / needed, 1)) if needed > 1 else 1
+    vectors = knobs.pick("vectors", best, range(1, widths[0] + 1))
+    most = min((target.registers - vectors - 1) // vectors, 12)
+    return Tile(knobs.pick("rows", most, (n for n in (4, 6, 8) if n < most)), vectors * lanes, lanes)
+
+
+def _cuts(kernel: Conv) -> list[Cut]:
+    """A dilated axis is several undilated ones, interleaved: it is cut into those phases."""
+    cuts = []
+    for axis, position in enumerate(kernel.positions):
+        taps, stride, dilation = kernel.taps[axis], kernel.strides[axis], kernel.dilations[axis]
+        if stride == 1 and dilation > 1 and taps > 1:
+            cuts += [Cut(axis, dims.ceil_div(position.extent, dilation), dilation, taps), Cut(axis, dilation)]
+        else:
+            cuts.append(Cut(axis, position.extent, 1, taps, stride, dilation))
+    return cuts
+
+
+def _transforms(cuts: Sequence[Cut]) -> dict[int, list[Cut]]:
+    """The cuts under each number of points that applies. Taps that are too many for one transform take several."""
+    tapped = [cut for cut in cuts if cut.taps > 1]
+    if len(tapped) not in _MAX_POINTS or len({cut.taps for cut in tapped}) > 1 or any(cut.stride > 1 for cut in tapped):
+        return {}
+    taps, found = tapped[0].taps, {}
+    may_split = len(tapped) == 1 and tapped[0].axis == cuts[-1].axis
+    for points in (n for n in PAIRS if n <= _MAX_POINTS[len(tapped)] and taps <= _MAX_TAPS):
+        outputs = {segments: points + 1 - -(-taps // segments) for segments in ((1, 2, 3) if may_split else (1,))}
+        if usable := [segments for segments in outputs if outputs[segments] > 1 and taps >= 2 * segments]:
+            best = min(usable, key=lambda segments: segments / outputs[segments])
+            found[points] = [replace(c, outputs=outputs[best], segments=best) if c.taps > 1 else c for c in cuts]
+    return found
+
+
+def _products(cuts: Sequence[Cut], points: int) -> int:
+    """For one tile, one channel and one filter."""
+    return math.prod(points * cut.segments if cut.outputs > 1 else cut.taps for cut in cuts)
+
+
+def _cost(cuts: Sequence[Cut], points: int, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
+    """In vector operations. Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
+    tiles, products = math.prod(-(-sizes(cut.length) // cut.outputs) for cut in cuts), _products(cuts, points)
+    arithmetic = tiles * products * channels * filters / lanes
+    reading = products * channels * filters * FLOAT32.itemsize / _BYTES_PER_OP
+    transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * sum(cut.outputs > 1 for cut in cuts))
+    return math.hypot(arithmetic, reading) + transforms * bool(points)
+
+
+def _blocked(cuts: Sequence[Cut], rows: int, unit: int) -> list[Cut]:
+    """Gives a block about `rows` tiles, from the last cut back. A line keeps enough for the halo to be a small part."""
+    blocked: list[Cut] = []
+    line = max(cuts, key=lambda cut: cut.axis)
+    for cut in reversed(cuts):
+        room = max(rows // unit, 1) if cut.axis == line.axis and cut is not line else rows
+        total = dims.ceil_div(cut.length, cut.outputs)
+        if isinstance(total, int):
+            tiles = -(-total // max(round(total / room), 1))
+        else:
+            tiles = (
+                -(-room // unit) * unit if cut is line and len(cuts) - (cuts[-1] is not line) == 2 else min(room, 16)
+            )
+        blocked.append(replace(cut, tiles=max(tiles, 1)))
+        rows = max(round(rows / max(tiles, 1)), 1)
+    return blocked[::-1]
