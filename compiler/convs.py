@@ -75,13 +75,13 @@ def _patches(conv: Node) -> Node:
         stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
         axis, count = a + 1, conv.shape[a + 1]
         head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        reach = dims.maximum((count - 1) * stride + (w.shape[a] - 1) * dilation + 1, 0)
+        reach = (count - 1) * stride + (w.shape[a] - 1) * dilation + 1
         skipped, amounts = dims.maximum(-pad, 0), (pad, reach - pad - length)
         before, after = (new(Op.BROADCAST, zero, shape=(*head, dims.maximum(n, 0), *tail)) for n in amounts)
         x = new(Op.CONCAT, *(part for part in (before, x, after) if part is x or part.shape[axis] != 0), axis=axis)
         if skipped != 0:
             starts = (*[0] * axis, skipped, *[0] * len(tail))
-            x = new(Op.SLICE, x, starts=starts, steps=(1,) * len(starts), shape=(*head, reach, *tail))
+            x = new(Op.SLICE, x, starts=starts, steps=(1,) * len(starts), shape=(*head, dims.maximum(reach, 0), *tail))
         x = new(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=(*head, count, w.shape[a], *tail))
     patches = new.permute(x, 0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
     return new.reshape(patches, *patches.shape[:-1], w.shape[-2] * conv.attrs["groups"])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from graphkiln.frontends.facts import Facts
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
 from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, as_dtype, compute_type, from_python, kind
@@ -34,6 +35,7 @@ class Builder:
         self._assumed: list[Guard] = []
         self._lengths: dict[str, Node] = {}
         self._measured = ValueNumbers[Dim]()
+        self._facts = Facts(lambda dim: self._assume(0, "<=", dim))
         self._loops = itertools.count()
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
@@ -99,7 +101,15 @@ class Builder:
         return tensor._node
 
     def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
-        return Tensor(self, make(op, *map(self._node, args), origin=self._origin, **attrs))
+        attrs = {name: self._simplified(value) for name, value in attrs.items()}
+        node = make(op, *map(self._node, args), origin=self._origin, **attrs)
+        self._facts.learn(node.shape)
+        return Tensor(self, node)
+
+    def _simplified(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._simplified, value))
+        return self._facts.simplify(value) if isinstance(value, Poly) else value
 
     def _assume(self, left: Dim, relation: str, right: Dim) -> None:
         if not (guard := Guard(left, relation, right, self._origin)).proved:

@@ -228,7 +228,15 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
             return FUNCTIONS[atom.function](*(substitute(arg, values) for arg in atom.args))
         return values[atom] if atom in values else of(atom)
 
+    return map_atoms(dim, replaced)
+
+
+def map_atoms(dim: Dim, replaced: Callable[[Atom], Dim]) -> Dim:
     return sum((product(map(replaced, monomial)) * coefficient for monomial, coefficient in _terms(dim)), 0)
+
+
+def constant_term(dim: Dim) -> int:
+    return dict(_terms(dim)).get((), 0)
 
 
 class Sizes:
@@ -330,7 +338,7 @@ def _arguments(function: str, dim: Dim) -> tuple[Dim, ...]:
 def _extremum(function: str, args: Iterable[Dim], beats: Callable[[Dim, Dim], bool]) -> Dim:
     kept: list[Dim] = []
     for arg in args:
-        shift = dict(_terms(arg)).get((), 0)
+        shift = constant_term(arg)
         for candidate in (part + shift for part in _arguments(function, arg - shift)):
             if not any(beats(other, candidate) for other in kept):
                 kept = [*(other for other in kept if not beats(candidate, other)), candidate]
@@ -456,5 +464,10 @@ def _never_negative(dim: Dim, depth: int) -> bool:
         least, most = bounds(slope)
         if not isinstance(atom, Symbol) and atom not in atoms(slope) and (least >= 0 or most <= 0):
             quantifier, limits = _limits(atom, upper=least < 0)
-            return quantifier(_never_negative(slope * limit + rest, depth - 1) for limit in limits)
+            if quantifier(_never_negative(slope * limit + rest, depth - 1) for limit in limits):
+                return True
+            match atom:
+                case Call("//", (a, int(b))):  # b * (a // b) is a, or up to b - 1 less.
+                    return _never_negative(slope * (a if least < 0 else a - b + 1) + rest * b + b - 1, depth - 1)
+            return False
     return False

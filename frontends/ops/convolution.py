@@ -44,8 +44,8 @@ def pad_pairs(padding: Padding, rank: int) -> list[tuple[Dim, Dim]]:
 
 
 def window_count(length: Dim, taps: int, stride: int, dilation: int) -> Dim:
-    """How many windows fit in a length that includes its padding."""
-    return dims.maximum((length - (taps - 1) * dilation - 1) // stride + 1, 0)
+    """How many windows fit in a length that includes its padding. A run in which that is negative is refused."""
+    return (length - (taps - 1) * dilation - 1) // stride + 1
 
 
 @rounds_once
@@ -98,9 +98,7 @@ def conv_transpose(
     )
     extra, filters = per_axis("output_padding", output_padding, rank), w.shape[1]
     lengths = [
-        dims.maximum(
-            (x.shape[2 + a] - 1) * strides[a] + (taps[a] - 1) * dilations[a] + 1 + extra[a] - sum(pads[a], 0), 0
-        )
+        (x.shape[2 + a] - 1) * strides[a] + (taps[a] - 1) * dilations[a] + 1 + extra[a] - sum(pads[a], 0)
         for a in range(rank)
     ]
     skipped, starts = (

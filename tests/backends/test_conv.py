@@ -46,10 +46,10 @@ class Case:
         groups = int(rng.choice([1, 1, 1, 2, 5]))
         channels, filters = (groups * int(rng.choice([1, *rng.integers(2, widest, 3)])) for _ in "cf")
         lengths = tuple(
-            (k - 1) * d + int(rng.integers(1, longest // rank**2 + 2)) for k, d in zip(taps, dilation, strict=True)
+            (k - 1) * d + int(rng.integers(3, longest // rank**2 + 4)) for k, d in zip(taps, dilation, strict=True)
         )
         stride = each(1, 2, 3, 4) if rng.random() < 0.4 else 1
-        padding = tuple(zip(each(0, 1, 4), each(0, 1, 2), strict=True))
+        padding = tuple(zip(each(0, 1, 2), each(0, 1), strict=True))
         return cls(
             lengths, channels, filters, taps, stride, dilation, padding, groups, rng.random() < 0.3, 1 + seed % 3
         )
@@ -102,15 +102,17 @@ def fused(conv, x):
 
 def test_the_interpreter_agrees_with_torch():
     for case in map(Case.drawn, range(150)):
-        (y,) = interpret(case.graph(), {"x": case.x}).values()
-        np.testing.assert_allclose(y, case.by_torch(), atol=1e-5, err_msg=str(case))
+        if (expected := case.by_torch()).size:
+            (y,) = interpret(case.graph(), {"x": case.x}).values()
+            np.testing.assert_allclose(y, expected, atol=1e-5, err_msg=str(case))
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_random_convs_on_the_cpu(seed):
     case = Case.drawn(seed)
     graph = case.graph(fused) if seed % 4 else graph_of(case, x=case.x)
-    others = [replace(case, lengths=(n,) * len(case.lengths), batch=b) for n, b in ((0, 1), (1, 2), (5, 0)) if seed % 4]
+    shorter = [replace(case, lengths=tuple(n - less for n in case.lengths), batch=b) for less, b in ((1, 2), (0, 0))]
+    others = shorter if seed % 4 and not case.transposed else []
     check(graph, *({"x": each.x} for each in (*others, case)), device=CPUS[seed // 4 % len(CPUS)], atol=1e-4)
 
 
@@ -223,3 +225,18 @@ def test_a_residual_unit_is_two_kernels():
 def test_bad_options_are_refused(options, complaint):
     with pytest.raises(gk.GraphkilnError, match=complaint):
         graph_of(lambda x: ops.conv(x, random(6, 4, 3), **options), x=[1, 4, 9])
+
+
+def test_an_input_shorter_than_the_taps_is_refused():
+    model = gk.compile(Case((1,), 2, 2, (5,)).graph())
+    assert model(random(1, 2, 4)).shape == (1, 2, 0)
+    with pytest.raises(gk.GraphkilnError, match=r"needs 0 to be at most a - 4, but the inputs have a = 3"):
+        model(random(1, 2, 3))
+
+
+def test_clamps_that_cannot_bite_are_dropped():
+    graph = graph_of(lambda x: Case((1,), 2, 2, (5,))(x)[..., :].reshape(1, -1)[:, 0:], x=[1, 2, "n"])
+    assert (
+        str(graph_of(lambda x: Case((1,), 2, 2, (5,))(x)[..., ::-1], x=[1, 2, "n"]).outputs["y0"].shape[2]) == "n - 4"
+    )
+    check(graph, {"x": random(1, 2, 9)})

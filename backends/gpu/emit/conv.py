@@ -75,7 +75,7 @@ def _multiply(kernel: Conv, block: BlockSchedule, precision: str, staged: bool) 
         function.split(variable("step"), [axis for axis in (*tap_axes, Axis("part", slices)) if axis.extent != 1])
         for number, (axis, position, tap) in enumerate(zip(kernel.inputs, kernel.positions, tap_axes, strict=True)):
             at = dims.of(position) * kernel.strides[number] - kernel.pads[number]
-            at += dims.of(tap) * kernel.dilations[number] * (tap.extent > 1)
+            at += dims.of(tap) * kernel.dilations[number] * (tap.extent != 1)
             line(f"{axis} = {function.index(at)}{' + row * 0' * (position.extent == 1)}")
         inside = (f"({axis} >= 0) & ({axis} < {function.index(axis.extent)})" for axis in kernel.inputs[1:])
         line(f"inside = row_valid & {' & '.join(inside)}")

@@ -1,0 +1,39 @@
+"""What the shapes so far say about the symbols: a model that has a tensor of length `n - 8` only runs where n >= 8."""
+
+from collections.abc import Callable
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Atom, Call, Dim, Shape
+
+
+class Facts:
+    """Takes the clamps that cannot bite out of later dims. `max(n - 8, 0)` beside `n - 8` would defeat every pass."""
+
+    def __init__(self, rely_on: Callable[[Dim], None]) -> None:
+        self._rely_on = rely_on
+        self._least: dict[Dim, int] = {}  # Of formulas without a constant term.
+
+    def learn(self, shape: Shape) -> None:
+        for length in shape:
+            if dims.bounds(length)[0] < 0:
+                varying, least = length - dims.constant_term(length), -dims.constant_term(length)
+                self._least[varying] = max(self._least.get(varying, least), least)
+
+    def simplify(self, dim: Dim) -> Dim:
+        return dims.map_atoms(dim, self._atom) if self._least else dim
+
+    def _atom(self, atom: Atom) -> Dim:
+        if not isinstance(atom, Call):
+            return dims.of(atom)
+        args = list(map(self.simplify, atom.args))
+        if sign := {"max": 1, "min": -1}.get(atom.function):
+            for arg in args.copy():
+                if any(self._never_negative(sign * (other - arg)) for other in args if other != arg):
+                    args.remove(arg)
+        return dims.FUNCTIONS[atom.function](*args)
+
+    def _never_negative(self, dim: Dim) -> bool:
+        constant = dims.constant_term(dim)
+        if known := self._least.get(dim - constant, -constant - 1) + constant >= 0:
+            self._rely_on(dim)
+        return known
