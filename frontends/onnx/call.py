@@ -51,25 +51,31 @@ class Call:
         return default
 
     def value(self, position: int) -> Array:
-        """An input that must be known at import, because a shape depends on it."""
+        """An input that must be known at import, because the graph's structure depends on it."""
         if (value := self.known.of(self[position])) is None:
-            raise GraphkilnError(
-                f"input {self.proto.input[position]!r} sets a shape, so it must follow from constants and the shapes "
-                "of tensors by integer arithmetic, but it depends on data, on floats or on a comparison of lengths"
-            )
+            raise GraphkilnError(f"input {self.proto.input[position]!r} must be constant, but it depends on data")
         return value
 
-    def dims(self, position: int, attr: str = "", default: Any = _REQUIRED) -> list[Dim]:
-        """Integers from an input or, as older opsets have them, from an attribute."""
+    def items(self, position: int, attr: str = "", default: Any = _REQUIRED) -> list[Dim | Tensor]:
+        """Integers from an input or, as older opsets have them, from an attribute. Those from data are scalars."""
         if self.optional(position) is None and (attr or default is not _REQUIRED):
             return list(self.attr(attr, default))
         if kind(self[position].dtype) not in "iu":
             raise GraphkilnError(f"input {self.proto.input[position]!r} must hold integers")
-        return list(self.value(position).ravel().tolist())
+        if (items := self.known.items(self[position])) is None:
+            raise GraphkilnError(
+                f"input {self.proto.input[position]!r} sets a shape, so it must be short and of a fixed length, "
+                f"not {self[position]}"
+            )
+        return items
+
+    def dims(self, position: int, attr: str = "", default: Any = _REQUIRED) -> list[Dim]:
+        """Like `items`, for lengths. Each one from data costs a segment of the plan, and must not be negative."""
+        return [self.known.length(item) for item in self.items(position, attr, default)]
 
     def ints(self, position: int, attr: str = "", default: Any = _REQUIRED) -> list[int]:
-        """Like `dims`, for axes and steps, which cannot vary with the shapes."""
-        values = self.dims(position, attr, default)
+        """Like `items`, for axes and steps, which cannot vary."""
+        values = self.items(position, attr, default)
         if len(fixed := [value for value in values if isinstance(value, int)]) < len(values):
             raise GraphkilnError(f"input {self.proto.input[position]!r} must be constant, but is {values}")
         return fixed

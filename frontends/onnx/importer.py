@@ -8,8 +8,8 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.onnx import convolution, math, movement
-from graphkiln.frontends.onnx.call import Call
+from graphkiln.frontends.onnx import activations, convolution, lengths, math, movement, noise, recurrent, spatial
+from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.files import element_type, read_tensor
 from graphkiln.frontends.onnx.shapes import KnownValues
 from graphkiln.frontends.tensor import Tensor
@@ -18,7 +18,8 @@ from graphkiln.ir.graph import Graph, post_order
 from graphkiln.ir.signature import suggest
 from graphkiln.ir.syntax import symbol_name
 
-CONVERTERS = math.CONVERTERS | movement.CONVERTERS | convolution.CONVERTERS
+_FAMILIES = (activations, convolution, lengths, math, movement, noise, recurrent, spatial)
+CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
 _STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
 
@@ -27,8 +28,8 @@ def import_model(model: ModelProto, folder: Path | None = None, outputs: Sequenc
     """`folder` holds any external data. Only the nodes that `outputs` need are converted."""
     wanted = [output.name for output in model.graph.output] if outputs is None else outputs
     texts = (*wanted, model.graph.name, *(i.name for i in model.graph.input), *(n.name for n in model.graph.node))
-    lengths = (dim.dim_param for info in model.graph.input for dim in info.type.tensor_type.shape.dim)
-    for text in (*texts, *lengths, *(name for node in model.graph.node for name in (*node.output, node.op_type))):
+    symbols = (dim.dim_param for info in model.graph.input for dim in info.type.tensor_type.shape.dim)
+    for text in (*texts, *symbols, *(name for node in model.graph.node for name in (*node.output, node.op_type))):
         if not isinstance(text, str):
             raise GraphkilnError(f"the name {text!r:.60} is not UTF-8, so the model is damaged")
     nodes = _needed_nodes(model, wanted)

@@ -1,6 +1,7 @@
 """Converters for the ONNX ops that make, measure or rearrange tensors."""
 
-import math
+import functools
+import operator
 from itertools import accumulate
 
 import numpy as np
@@ -11,7 +12,7 @@ from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT64, kind
+from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import broadcast_shapes
 from graphkiln.ir.ops import Op
@@ -35,24 +36,19 @@ def _constant_of_shape(call: Call) -> Tensor:
     return call.builder.constant(call.attr("value", np.float32(0)).reshape(())).broadcast_to(call.dims(0))
 
 
-def _range(call: Call) -> Tensor:
-    start, limit, delta = (call.value(position).item() for position in range(3))
-    if delta == 0 or isinstance(delta, dims.Poly):
-        raise GraphkilnError(f"the step must be a constant other than 0, not {delta}")
-    if kind(call[0].dtype) in "iu":
-        count = dims.ceil_div(limit - start, delta) if delta > 0 else dims.ceil_div(start - limit, -delta)
-    else:
-        count = math.ceil((limit - start) / delta)
-    return call.builder.arange(dims.maximum(count, 0)).astype(call[0].dtype) * call[2].reshape() + call[0].reshape()
-
-
 def _shape(call: Call) -> Tensor:
     return call.known.tensor(np.array(call[0].shape[call.attr("start", 0) : call.attr("end", None)], object))
 
 
 def _reshape(call: Call) -> Tensor:
-    x, copies_zeros = call[0], not call.attr("allowzero", 0)
-    return x.reshape([x.shape[axis] if dim == 0 and copies_zeros else dim for axis, dim in enumerate(call.dims(1))])
+    x, copied = call[0], () if call.attr("allowzero", 0) else call[0].shape
+    shape = call.items(1)
+    for axis, (item, old) in enumerate(zip(shape, copied, strict=False)):
+        shape[axis] = ops.where(item == 0, old, item) if isinstance(item, Tensor) else old if item == 0 else item
+    if any(isinstance(item, Tensor) for item in shape):  # Only a run can tell whether one of those is -1.
+        rest = call.builder._literal(dims.product(x.shape), INT64) // -functools.reduce(operator.mul, shape)
+        shape = [ops.where(item == -1, rest, item) if isinstance(item, Tensor) else item for item in shape]
+    return x.reshape([call.known.length(item) for item in shape])
 
 
 def _flatten(call: Call) -> Tensor:
@@ -83,12 +79,34 @@ def _expand(call: Call) -> Tensor:
     return call[0].broadcast_to(broadcast_shapes([call[0].shape, tuple(call.dims(1))])[0])
 
 
+def _tile(call: Call) -> Tensor:
+    x, repeats = call[0], call.dims(1)
+    if len(repeats) != x.ndim:
+        raise GraphkilnError(f"repeats needs {x.ndim} entries, not {repeats}")
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            head, (length, *tail) = x.shape[:axis], x.shape[axis:]
+            copies = x.reshape(*head, 1, length, *tail).broadcast_to([*head, count, length, *tail])
+            x = copies.reshape(*head, count * length, *tail)
+    return x
+
+
+def _bound(call: Call, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
+    """One from data has either sign. Counted from the end at which the slice sets out, it is a single length."""
+    if not isinstance(bound, Tensor):
+        return bound
+    position = ops.where(bound < 0, ops.maximum(bound, -length - 1) + length, ops.minimum(bound, length))
+    distance = call.known.length(ops.maximum(position if step > 0 else -position + (length - 1), 0))
+    return distance if step > 0 else -1 - distance
+
+
 def _slice(call: Call) -> Tensor:
-    x, starts, ends = call[0], call.dims(1, "starts"), call.dims(2, "ends")
+    x, starts, ends = call[0], call.items(1, "starts"), call.items(2, "ends")
     axes, steps = call.ints(3, "axes", range(len(starts))), call.ints(4, default=[1] * len(starts))
     key = [slice(None)] * x.ndim
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    for axis, first, last, step in zip(axes, starts, ends, steps, strict=True):
         axis = resolve_axis(axis, x.ndim)
+        start, end = (_bound(call, bound, x.shape[axis], step) for bound in (first, last))
         if step < 0:  # ONNX clamps a start before the first element to it, where Python takes nothing.
             start = dims.maximum(start, -x.shape[axis])
         key[axis] = slice(start, 2**63 if end == _INT32_MAX else end, step)
@@ -153,7 +171,6 @@ CONVERTERS: dict[str, Converter] = {
     "GatherElements": lambda call: ops.take(call[0], *_element_indices(call)),
     "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
     "Identity": lambda call: call[0],
-    "Range": _range,
     "Reshape": _reshape,
     "ScatterElements": lambda call: _scatter(call, _element_indices(call)),
     "ScatterND": lambda call: _scatter(call, _nd_indices(call)),
@@ -162,6 +179,7 @@ CONVERTERS: dict[str, Converter] = {
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
+    "Tile": _tile,
     "Transpose": lambda call: call[0].transpose(call.attr("perm", ())),
     "Unsqueeze": _unsqueeze,
 }

@@ -1,27 +1,35 @@
 """Works out small integer tensors at import, so that Shape, Gather and Concat chains become dims.
 
-A known value is an ordinary array, or an array of objects that are Dims.
+A known value is an ordinary array, or an array of objects that are Dims. In one that is known only in part, each
+other element says where it was computed.
 """
 
 import functools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Sizes
-from graphkiln.ir.dtypes import INT32, INT64, Array, DType
+from graphkiln.ir.dtypes import BOOL, INT32, INT64, Array, DType
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.guards import Guard
 from graphkiln.ir.interpreter import MOVEMENT, evaluate, rearrange
 from graphkiln.ir.ops import CONTROL, Op
 
 _MAX_SIZE = 256
+
+
+@dataclass(frozen=True)
+class _Unknown:
+    node: Node
+    position: int
 
 
 def _decide(relation: str, a: Dim, b: Dim) -> bool | None:
@@ -51,7 +59,6 @@ _ON_DIMS: dict[Op, Callable[..., Any]] = {
     Op.NE: lambda a, b: None if (equal := _decide("==", a, b)) is None else not equal,
     Op.LE: lambda a, b: _decide("<=", a, b),
     Op.LT: lambda a, b: _decide("<=", a + 1, b),
-    Op.WHERE: lambda condition, a, b: a if condition else b,
 }
 
 
@@ -59,12 +66,28 @@ class KnownValues:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._values: dict[Node, Array | None] = {}
+        self._measured: dict[_Unknown, Dim] = {}
 
     def of(self, tensor: Tensor) -> Array | None:
-        for node in post_order([tensor._node], lambda n: n.args if n not in self._values and _is_small(n) else ()):
-            if node not in self._values:
-                self._values[node] = self._evaluate(node) if _is_small(node) else None
-        return self._values[tensor._node]
+        value = self._in_part(tensor)
+        return None if value is None or _holds(value, _Unknown) else value
+
+    def items(self, tensor: Tensor) -> list[Dim | Tensor] | None:
+        """The elements of a small tensor of integers. One that depends on data is a scalar, taken at its source."""
+        if (value := self._in_part(tensor.astype(INT64))) is None:
+            return None
+        return [self._source(item) if isinstance(item, _Unknown) else as_dim(item) for item in value.flat]
+
+    def length(self, item: Dim | Tensor) -> Dim:
+        """Measures a scalar if it must. From then on it is known, and so is all that follows from it."""
+        if not isinstance(item, Tensor):
+            return item
+        (element,) = np.ravel(np.array(self._in_part(item), object))
+        if not isinstance(element, _Unknown):
+            return as_dim(element)
+        self._measured[element] = self._builder._length(self._source(element))
+        self._values.clear()
+        return self._measured[element]
 
     def fold(self, tensor: Tensor) -> Tensor:
         """The same value, cut loose from the nodes that computed it, if it is a known integer tensor."""
@@ -72,23 +95,42 @@ class KnownValues:
         return tensor if value is None else self.tensor(value, tensor.dtype)
 
     def tensor(self, value: Array, dtype: DType = INT64) -> Tensor:
-        if not any(isinstance(item, Poly) for item in value.flat):
+        if not _holds(value, Poly):
             return self._builder.constant(value, dtype)
         items = [self._builder._literal(item, dtype).reshape(1) for item in value.flat]
         return ops.concat(items).reshape(value.shape)
+
+    def _source(self, item: _Unknown) -> Tensor:
+        return Tensor(self._builder, item.node).reshape(-1)[item.position].astype(INT64)
+
+    def _in_part(self, tensor: Tensor) -> Array | None:
+        for node in post_order([tensor._node], lambda n: n.args if n not in self._values and _is_small(n) else ()):
+            if node not in self._values:
+                self._values[node] = self._evaluate(node) if _is_small(node) else None
+        return self._values[tensor._node]
 
     def _evaluate(self, node: Node) -> Array | None:
         if node.op is Op.DIM:
             return np.array(node.attrs["size"], object)
         args = [value for arg in node.args if (value := self._values[arg]) is not None]
-        if len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE, *CONTROL) or node.symbolic:
-            return None
-        if all(arg.dtype != object for arg in args):
+        opaque = len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE, *CONTROL) or node.symbolic
+        if not opaque and all(arg.dtype != object for arg in args):
             return evaluate(node, args, Sizes({}))
-        result = np.array(_on_dims(node, args), object)
-        if any(item is None for item in result.flat):
+        if node.dtype not in (BOOL, INT32, INT64):
             return None
-        return result if any(isinstance(item, Poly) for item in result.flat) else result.astype(node.dtype)
+        result = np.empty(Sizes({}).shape(node.shape), object)
+        result[...] = None if opaque else _on_dims(node, args)
+        for position in (position for position, item in enumerate(result.flat) if item is None):
+            result.flat[position] = self._measured.get(unknown := _Unknown(node, position), unknown)
+        return result if _holds(result, Poly, _Unknown) else result.astype(node.dtype)
+
+
+def _holds(value: Array, *classes: type) -> bool:
+    return value.dtype == object and any(isinstance(item, classes) for item in value.flat)
+
+
+def _elementwise(op: Op, arity: int) -> Any:
+    return np.frompyfunc(lambda *xs: _ON_DIMS[op](*xs) if all(isinstance(x, Dim) for x in xs) else None, arity, 1)
 
 
 def _on_dims(node: Node, args: list[Array]) -> Any:
@@ -99,10 +141,12 @@ def _on_dims(node: Node, args: list[Array]) -> Any:
         return rearrange(node, args, Sizes({}))
     if node.op is Op.CAST:
         return args[0] if node.dtype in (INT32, INT64) else None
+    if node.op is Op.WHERE:
+        return np.frompyfunc(lambda test, a, b: None if isinstance(test, _Unknown) else a if test else b, 3, 1)(*args)
     if node.op is Op.REDUCE and args[0].size:
-        fold = np.frompyfunc(_ON_DIMS[node.attrs["combine"]], 2, 1)
+        fold = _elementwise(node.attrs["combine"], 2)
         return functools.reduce(lambda x, axis: fold.reduce(x, axis, keepdims=True), node.attrs["axes"], args[0])
-    return np.frompyfunc(_ON_DIMS[node.op], len(args), 1)(*args) if node.op in _ON_DIMS else None
+    return _elementwise(node.op, len(args))(*args) if node.op in _ON_DIMS else None
 
 
 def _is_small(node: Node) -> bool:

@@ -1,0 +1,155 @@
+"""Resizing, one axis at a time. Positions are fractions of integers, so that rounding never decides a tie."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from numbers import Real
+from typing import TypeAlias
+
+import numpy as np
+
+from graphkiln.frontends.ops.basic import like, maximum, minimum, take, where
+from graphkiln.frontends.ops.convolution import per_axis
+from graphkiln.frontends.tensor import Tensor, as_dim
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT32, compute_type, kind
+from graphkiln.ir.errors import GraphkilnError
+
+Positions: TypeAlias = tuple[Tensor, Dim]  # Numerators, and their denominator.
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """An axis goes from length `old` to `new`, at a scale of `up / down`. That may differ a little from their ratio."""
+
+    old: Dim
+    new: Dim
+    up: Dim
+    down: Dim
+
+    @staticmethod
+    def to(old: Dim, new: Dim) -> Stretch:
+        whole = isinstance(factor := new // old, int) and factor > 0 and old * factor == new
+        return Stretch(old, new, factor, 1) if whole else Stretch(old, new, new, old)
+
+    @staticmethod
+    def by(x: Tensor, axis: int, scale: float) -> Stretch:
+        """The new length is the floor of a float32 product, as in onnxruntime. A simple scale makes that a formula."""
+        if not isinstance(scale, Real) or not 2**-24 <= scale <= 2**24:
+            raise GraphkilnError(f"a scale must be a positive number between 2**-24 and 2**24, not {scale!r:.40}")
+        old, exact = x.shape[axis], Fraction(float(single := np.float32(scale)))
+        simple = exact.limit_denominator(4096)
+        up, down = (meant := simple if np.float32(simple) == single else exact).as_integer_ratio()
+        reaches_whole_products = exact >= meant * (1 - Fraction(1, 2**25))
+        if down == 1 or (up <= 16 and reaches_whole_products):
+            return Stretch(old, old * up // down, up, down)
+        if isinstance(old, int):
+            return Stretch(old, math.floor(np.float32(old) * single), up, down)
+        return Stretch(old, x._builder._length(x._builder._literal(old, FLOAT32) * single), up, down)
+
+
+def _half_pixel(at: Tensor, s: Stretch) -> Positions:
+    return (at * 2 + 1) * s.down - s.up, 2 * s.up
+
+
+# Where in the input each position of the result lies. The names are ONNX's.
+_COORDINATES: dict[str, Callable[[Tensor, Stretch], Positions]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda at, s: ((at * 2 + (1 - s.new)) * s.down + (s.old - 1) * s.up, 2 * s.up),
+    "pytorch_half_pixel": lambda at, s: (_half_pixel(at, s)[0] * dims.minimum(s.new - 1, 1), 2 * s.up),
+    "tf_half_pixel_for_nn": lambda at, s: ((at * 2 + 1) * s.down, 2 * s.up),
+    "align_corners": lambda at, s: (at * (s.old - 1), dims.maximum(s.new - 1, 1)),
+    "asymmetric": lambda at, s: (at * s.down, s.up),
+}
+_ROUNDINGS: dict[str, Callable[[Tensor, Dim], Tensor]] = {
+    "floor": lambda top, bottom: top // bottom,
+    "ceil": lambda top, bottom: (top + (bottom - 1)) // bottom,
+    "round_prefer_floor": lambda top, bottom: (top * 2 + (bottom - 1)) // (2 * bottom),
+    "round_prefer_ceil": lambda top, bottom: (top * 2 + bottom) // (2 * bottom),
+}
+# At a whole scale, these take each element that many times.
+_REPEATING = {("asymmetric", "floor"), ("half_pixel", "round_prefer_floor"), ("half_pixel", "round_prefer_ceil")}
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """How to read between the elements of an axis. Past either end it reads the end."""
+
+    mode: str
+    rounding: str
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False  # Taps past an end get no weight.
+
+    def __post_init__(self) -> None:
+        _expect_one_of("mode", self.mode, ("nearest", "linear", "cubic"))
+        _expect_one_of("rounding", self.rounding, _ROUNDINGS)
+
+    def stretch(self, x: Tensor, axis: int, stretch: Stretch, coordinates: str) -> Tensor:
+        _expect_one_of("coordinates", coordinates, _COORDINATES)
+        if stretch.up == stretch.down and stretch.old == stretch.new:
+            return x
+        repeats = self.mode == "nearest" and (coordinates, self.rounding) in _REPEATING
+        if repeats and (stretch.down, stretch.new) == (1, stretch.old * stretch.up):
+            head, tail = x.shape[:axis], x.shape[axis + 1 :]
+            copies = x.reshape(*head, stretch.old, 1, *tail).broadcast_to([*head, stretch.old, stretch.up, *tail])
+            return copies.reshape(*head, stretch.new, *tail)
+        return self.sample(x, axis, *_COORDINATES[coordinates](x._builder.arange(stretch.new), stretch))
+
+    def sample(self, x: Tensor, axis: int, top: Tensor, bottom: Dim) -> Tensor:
+        """The values at the positions `top / bottom`."""
+
+        def clamped(at: Tensor) -> Tensor:
+            return minimum(maximum(at, 0), x.shape[axis] - 1)
+
+        if self.mode == "nearest":
+            return take(x, clamped(_ROUNDINGS[self.rounding](top, bottom)), axis=axis)
+        if kind(x.dtype) not in "fs":
+            raise GraphkilnError(f"{self.mode} interpolation needs floats, not {x.dtype}; cast first")
+        wide, left = x.astype(compute_type(x.dtype)), top // bottom
+        past = like(wide, top - left * bottom) / bottom
+        taps = range(2) if self.mode == "linear" else range(-1, 3)
+        places, weights = [left + tap for tap in taps], [self._weight(abs(past - tap), tap in (0, 1)) for tap in taps]
+        if self.exclude_outside:
+            weights = [where(at == clamped(at), weight, 0) for at, weight in zip(places, weights, strict=True)]
+            total = functools.reduce(operator.add, weights)
+            weights = [weight / total for weight in weights]
+        shape = (*top.shape, *[1] * (x.ndim - axis - 1))
+        terms = (take(wide, clamped(at), axis=axis) * w.reshape(shape) for at, w in zip(places, weights, strict=True))
+        return like(x, functools.reduce(operator.add, terms))
+
+    def _weight(self, distance: Tensor, adjacent: bool) -> Tensor:
+        """The hat function, or Keys' cubic."""
+        d, a = distance, self.cubic_coefficient
+        if self.mode == "linear":
+            return 1 - d
+        return (d - 1) * (d * d * (a + 2) - d - 1) if adjacent else (d - 1) * (d - 2) * (d - 2) * a
+
+
+def _expect_one_of(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise GraphkilnError(f"cannot resize with the {name} {value!r:.40}; use one of {', '.join(choices)}")
+
+
+def resize(
+    x: Tensor,
+    size: Dim | Sequence[Dim] | None = None,
+    *,
+    scale: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    coordinates: str = "half_pixel",
+    rounding: str = "round_prefer_ceil",
+) -> Tensor:
+    """`x` is [batch, channels, *lengths]. The options have the names and meanings of ONNX's."""
+    if (size is None) == (scale is None) or x.ndim < 3:
+        raise GraphkilnError("resize takes [batch, channels, *lengths], and either a size or a scale")
+    sampler = Sampler(mode, rounding)
+    for axis, target in enumerate(per_axis("the size or scale", scale if size is None else size, x.ndim - 2), 2):
+        stretch = Stretch.by(x, axis, target) if size is None else Stretch.to(x.shape[axis], as_dim(target))
+        x = sampler.stretch(x, axis, stretch, coordinates)
+    return x

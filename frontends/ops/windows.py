@@ -1,0 +1,171 @@
+"""Padding, and what is computed over sliding windows: pools and the short-time Fourier transform."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.frontends.ops.basic import concat, cos, like, maximum, minimum, rounds_once, sin, take
+from graphkiln.frontends.ops.convolution import Padding, PerAxis, pad_pairs, steps, window_count
+from graphkiln.frontends.tensor import Operand, Tensor, as_dim
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dtypes import extremes, kind
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.ops import Op
+
+# Where each mode reads a position that may lie outside a length.
+_SOURCES: dict[str, Callable[[Tensor, Dim], Tensor]] = {
+    "edge": lambda at, length: minimum(maximum(at, 0), length - 1),
+    "reflect": lambda at, length: abs((at + (length - 1)) % dims.maximum(2 * length - 2, 1) - (length - 1)),
+    "wrap": lambda at, length: at % length,
+}
+
+
+def pad(x: Tensor, padding: Sequence[Dim | tuple[Dim, Dim]], *, mode: str = "constant", value: Operand = 0) -> Tensor:
+    """`padding` has a number or a pair (before, after) for each of the last axes. A negative amount crops."""
+    if mode != "constant" and mode not in _SOURCES:
+        raise GraphkilnError(f"cannot pad in mode {mode!r:.40}; use one of constant, {', '.join(_SOURCES)}")
+    if not isinstance(padding, Sequence) or len(padding) > x.ndim:
+        raise GraphkilnError(f"padding must be a list with at most an entry for each axis of {x}, not {padding!r:.60}")
+    for axis, (before, after) in enumerate(pad_pairs(padding, len(padding)), x.ndim - len(padding)):
+        length, added = x.shape[axis] + before + after, (dims.maximum(before, 0), dims.maximum(after, 0))
+        if mode == "constant":
+            fill = like(x, value).reshape(())
+            head, tail = ([fill.broadcast_to(_with(x.shape, axis, n))] if n != 0 else [] for n in added)
+            x = _crop(concat([*head, x, *tail], axis), axis, added[0] - before, length)
+        else:
+            x = _crop(x, axis, added[0] - before, length - sum(added, 0))
+            if added != (0, 0):
+                x = take(x, _SOURCES[mode](x._builder.arange(length) - added[0], x.shape[axis]), axis=axis)
+    return x
+
+
+def _with(shape: Shape, axis: int, *lengths: Dim) -> Shape:
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])
+
+
+def _crop(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
+    if (start, length) == (0, x.shape[axis]):
+        return x
+    starts, shape = _with((0,) * x.ndim, axis, start), _with(x.shape, axis, length)
+    return x._builder._make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
+
+
+def _windows(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int, dilation: int = 1) -> Tensor:
+    shape = _with(x.shape, axis, count, taps)
+    return x._builder._make(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The windows over the spatial axes of a tensor."""
+
+    taps: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: list[tuple[Dim, Dim]]
+    ceil_mode: bool  # A last window may hang over the end of the padding, if it starts before that padding.
+
+    @staticmethod
+    def over(
+        x: Tensor, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+    ) -> Pool:
+        if (rank := x.ndim - 2) < 1:
+            raise GraphkilnError(f"a pool needs [batch, channels, *lengths], not {x}")
+        taps, dilations = steps("the window's size", size, rank), steps("dilation", dilation, rank)
+        strides = taps if stride is None else steps("stride", stride, rank)
+        return Pool(taps, strides, dilations, pad_pairs(padding, rank), ceil_mode)
+
+    @property
+    def tap_axes(self) -> range:
+        return range(3, 2 + 2 * len(self.taps), 2)
+
+    def windows(self, x: Tensor, fill: Operand) -> Tensor:
+        """[batch, channels, count, taps, count, taps, ...]"""
+        lengths = x.shape[2:]
+        x = pad(x, [(before, after + self._overhang(a)) for a, (before, after) in enumerate(self.pads)], value=fill)
+        for a, length in enumerate(lengths):
+            x = _windows(x, 2 + 2 * a, self._count(a, length), self.taps[a], self.strides[a], self.dilations[a])
+        return x
+
+    def max(self, x: Tensor) -> Tensor:
+        return self.windows(x, extremes(x.dtype)[0]).max(self.tap_axes)
+
+    def sum(self, x: Tensor) -> Tensor:
+        return self.windows(x, 0).sum(self.tap_axes)
+
+    def mean(self, x: Tensor, count_include_pad: bool) -> Tensor:
+        divisor = like(x, 1)
+        for a, (length, (before, after)) in enumerate(zip(x.shape[2:], self.pads, strict=True)):
+            low, high = (0, before + length + after) if count_include_pad else (before, before + length)
+            if (low, high) == (0, before + length + after + self._overhang(a)):
+                divisor = divisor * self.taps[a]
+                continue
+            starts = x._builder.arange(self._count(a, length)) * self.strides[a]
+            at = starts[:, None] + x._builder.arange(self.taps[a]) * self.dilations[a]
+            counted = ((at >= low) & (at < high)).astype(x.dtype).sum(1)
+            divisor = divisor * counted.reshape(*counted.shape, *[1] * (x.ndim - 3 - a))
+        return self.sum(x) / divisor
+
+    def _overhang(self, a: int) -> int:
+        return self.strides[a] - 1 if self.ceil_mode else 0
+
+    def _count(self, a: int, length: Dim) -> Dim:
+        (before, after), stride = self.pads[a], self.strides[a]
+        count = window_count(before + length + after + self._overhang(a), self.taps[a], stride, self.dilations[a])
+        return dims.minimum(count, dims.ceil_div(before + length, stride)) if self.ceil_mode else count
+
+
+def max_pool(
+    x: Tensor,
+    size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`x` is [batch, channels, *lengths]. By default the stride is the size."""
+    return Pool.over(x, size, stride, padding, dilation, ceil_mode).max(x)
+
+
+@rounds_once
+def avg_pool(
+    x: Tensor,
+    size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """What hangs over the padding in `ceil_mode` is never counted."""
+    return Pool.over(x, size, stride, padding, dilation, ceil_mode).mean(x, count_include_pad)
+
+
+@rounds_once
+def stft(x: Tensor, size: Dim, hop: int, window: Operand | None = None, *, onesided: bool = True) -> Tensor:
+    """From [..., samples] to [..., frames, bins, 2], the real and imaginary parts. It does not pad."""
+    (hop,), size = steps("the hop", hop, 1), as_dim(size)
+    if x.ndim < 1 or kind(x.dtype) != "f" or dims.at_most(size, 0):
+        raise GraphkilnError(f"an STFT needs a signal of floats and a positive size, not {x} and {size}")
+    count, bins = dims.maximum((x.shape[-1] - size) // hop + 1, 0), size // 2 + 1 if onesided else size
+    basis = _fourier_basis(x, size, bins).reshape(size, 2 * bins)
+    basis = basis if window is None else basis * like(x, window).reshape(size, 1)
+    return (_windows(x, x.ndim - 1, count, size, hop) @ basis).reshape(*x.shape[:-1], count, bins, 2)
+
+
+def _fourier_basis(x: Tensor, size: Dim, bins: Dim) -> Tensor:
+    """[size, bins, 2]. Whole turns are taken off in integers, so that no angle is large."""
+    if isinstance(size, int) and isinstance(bins, int):
+        roots = np.exp(-2j * np.pi * np.arange(size) / size).view(np.float64).reshape(size, 2)
+        roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
+        return x._builder._adopt(roots.astype(x.dtype)[np.outer(range(size), range(bins)) % size])
+    turns = (x._builder.arange(size)[:, None] * x._builder.arange(bins) % size).astype(x.dtype) / size
+    angle = turns[..., None] * (-2 * math.pi)
+    return concat([cos(angle), sin(angle)], -1)
