@@ -11,6 +11,8 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
+_NARROW = 3  # Filters.
+
 rules = Rules()
 
 
@@ -51,6 +53,25 @@ def conv_is_a_matmul(node: Node) -> Node | None:
     return new.reshape(new.permute(product, 1, 0, 2), *node.shape)
 
 
+@rules.on(Op.CONV)
+def narrow_conv_multiplies_first(node: Node) -> Node | None:
+    """A few filters would leave most lanes idle. So the taps fill them, and the products are then summed diagonally."""
+    (x, w), new, rank = node.args, _Maker(node), len(node.shape) - 2
+    *taps, depth, filters = w.shape
+    strides, dilations = node.attrs["strides"], node.attrs["dilations"]
+    if node.attrs["groups"] > 1 or max(strides) > 1 or not dims.at_most(filters, dims.minimum(_NARROW, depth // 16)):
+        return None
+    columns = new.reshape(new.permute(w, rank, *range(rank), rank + 1), depth, dims.product(taps) * filters)
+    products = new.reshape(new(Op.MATMUL, x, columns), *x.shape[:-1], *taps, filters)
+    y = new.permute(products, 0, *(axis for a in range(rank) for axis in (1 + a, 1 + rank + a)), 2 * rank + 1)
+    for a in range(rank):  # The axis and its taps become one, in which a step of 1 more also moves on a tap.
+        y = _padded(node, y, a, axis=2 * a + 1)
+        y = new.reshape(y, *y.shape[: 2 * a + 1], y.shape[2 * a + 1] * taps[a], *y.shape[2 * a + 3 :])
+        y = _windows(node, y, a, 2 * a + 1, taps[a], dilations[a] * taps[a] + 1)
+    total = new(Op.REDUCE, _taps_after_positions(node, y), combine=Op.ADD, axes=tuple(range(rank + 1, 2 * rank + 1)))
+    return new.reshape(total, *node.shape)
+
+
 class _Maker:
     """Makes simplified nodes that stand for parts of one."""
 
@@ -70,18 +91,32 @@ class _Maker:
 def _patches(conv: Node) -> Node:
     """What a conv reads, as [batch, *positions, *taps, channels]."""
     (x, w), new, rank = conv.args, _Maker(conv), len(conv.shape) - 2
-    zero = make(Op.CONSTANT, value=np.zeros((), x.dtype))
     for a in reversed(range(rank)):
-        stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
-        axis, count = a + 1, conv.shape[a + 1]
-        head, length, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        reach = (count - 1) * stride + (w.shape[a] - 1) * dilation + 1
-        skipped, amounts = dims.maximum(-pad, 0), (pad, reach - pad - length)
-        before, after = (new(Op.BROADCAST, zero, shape=(*head, dims.maximum(n, 0), *tail)) for n in amounts)
-        x = new(Op.CONCAT, *(part for part in (before, x, after) if part is x or part.shape[axis] != 0), axis=axis)
-        if skipped != 0:
-            starts = (*[0] * axis, skipped, *[0] * len(tail))
-            x = new(Op.SLICE, x, starts=starts, steps=(1,) * len(starts), shape=(*head, dims.maximum(reach, 0), *tail))
-        x = new(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=(*head, count, w.shape[a], *tail))
-    patches = new.permute(x, 0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1)
+        x = _windows(conv, _padded(conv, x, a, a + 1), a, a + 1, conv.attrs["strides"][a], conv.attrs["dilations"][a])
+    patches = _taps_after_positions(conv, x)
     return new.reshape(patches, *patches.shape[:-1], w.shape[-2] * conv.attrs["groups"])
+
+
+def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
+    """Adds zeros to `axis`, the conv's spatial axis `a`, so that the first tap reads its start and none is outside."""
+    new, zero = _Maker(conv), make(Op.CONSTANT, value=np.zeros((), x.dtype))
+    stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
+    head, tail = x.shape[:axis], x.shape[axis + 1 :]
+    reach = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1
+    amounts = dims.maximum(pad, 0), dims.maximum(reach - pad - x.shape[axis], 0)
+    before, after = ([new(Op.BROADCAST, zero, shape=(*head, n, *tail))] * (n != 0) for n in amounts)
+    x = new(Op.CONCAT, *before, x, *after, axis=axis)
+    if (skipped := dims.maximum(-pad, 0)) == 0:
+        return x
+    starts = (*[0] * axis, skipped, *[0] * len(tail))
+    return new(Op.SLICE, x, starts=starts, steps=(1,) * len(starts), shape=(*head, dims.maximum(reach, 0), *tail))
+
+
+def _windows(conv: Node, x: Node, a: int, axis: int, stride: Dim, dilation: Dim) -> Node:
+    shape = (*x.shape[:axis], conv.shape[a + 1], conv.args[1].shape[a], *x.shape[axis + 1 :])
+    return _Maker(conv)(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
+
+
+def _taps_after_positions(conv: Node, x: Node) -> Node:
+    last = len(x.shape) - 1
+    return _Maker(conv).permute(x, 0, *range(1, last, 2), *range(2, last, 2), last)

@@ -240,3 +240,17 @@ def test_clamps_that_cannot_bite_are_dropped():
         str(graph_of(lambda x: Case((1,), 2, 2, (5,))(x)[..., ::-1], x=[1, 2, "n"]).outputs["y0"].shape[2]) == "n - 4"
     )
     check(graph, {"x": random(1, 2, 9)})
+
+
+@every_backend
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((40,), 32, 1, (7,), dilation=2, padding=[(5, 3)], batch=2),
+        Case((5, 6), 48, 3, (3, 2), padding=[(1, 1), (-1, 2)]),
+    ],
+    ids=["audio", "rgb"],
+)
+def test_a_conv_with_few_filters_fills_its_lanes_with_taps(device, case):
+    assert "conv" not in [step.about.op for step in plan_of(case.graph()).steps]
+    check(case.graph(), {"x": case.x}, device=device)

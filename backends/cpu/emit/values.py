@@ -138,4 +138,6 @@ class Values(Scope):
             return f"gather({base}, {self._positions(load.offset)}{f' + {indirect}' if scattered else ''}{mask})"
         if stride == 1:
             return f"load({offset(base, load.offset)}, {self.lanes.width}{mask})"
+        if stride == 0 and load.mask is None:
+            return f"fill(load({offset(base, load.offset)}, 1), {self.lanes.width})"
         return f"load_strided({offset(base, load.offset)}, {stride}, {self.lanes.width}{mask})"

@@ -6,16 +6,18 @@ The coefficients minimise the greatest relative error on the stated interval (La
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
+from itertools import pairwise
+
+import numpy as np
 
 from graphkiln.backends.cpu.tile.vec import Variable, Vec, branch, call, fma, integer, repeat, select, unify
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 ULP_BOUNDS = {"exp": 2, "log": 2, "sin": 2, "cos": 2, "tanh": 7, "erf": 7}
 
 _LN2_HIGH = 0.693359375  # Nine bits, so that a multiple of it by an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_HALF_PI_HIGH = math.ldexp(round(math.ldexp(math.pi, 27)), -28)  # 29 bits, for multiples below 2**24.
-_HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)  # The cosine is what math.pi / 2 leaves out.
 
 
 def library(name: str, *operands: Vec) -> Vec:
@@ -105,30 +107,47 @@ def erf(x: Vec) -> Vec:
     return _saturating(x, 3.92, numerator, (1, 0.50207984, 0.11411079, 0.01496954, 0.0011625676, 3.809086e-05))
 
 
-def _sine(x: Vec, quarter_turns: int, name: str) -> Vec:
-    def reduced() -> Vec:
-        wide = x.convert(FLOAT64)
-        shifted = fma(wide, 2 / math.pi, 1.5 * 2**52)
-        n, quadrant = shifted - 1.5 * 2**52, shifted.bits_as(INT64).convert(INT32) + quarter_turns
-        r = fma(n, -_HALF_PI_LOW, fma(n, -_HALF_PI_HIGH, wide)).convert(FLOAT32)  # |r| <= pi / 4
-        square = r * r
-        odd = fma(r * square, _polynomial(square, (-0.16666654, 0.00833215, -0.00019513801)), r).intrinsic(
-            "copysign", r
-        )
-        even = _polynomial(square, (1, -0.5, 0.041666646, -0.0013887301, 2.4431463e-05))
-        value = select((quadrant & 1) == 0, odd, even)
-        return (value.bits_as(INT32) ^ ((quadrant & 2) << 30)).bits_as(FLOAT32)
+def _pieces(value: Fraction, places: Sequence[int]) -> list[float]:
+    """Parts that add up to a number, each cut off at a binary place."""
+    cut = [Fraction(math.floor(value * 2**place), 2**place) for place in places]
+    return [float(more - less) for less, more in pairwise([Fraction(0), *cut])]
 
-    far = abs(x) > 2**24
-    near = reduced()
-    return branch(~far.any(), lambda: near, lambda: select(far, library(name, x), near))
+
+_PI = Fraction(math.pi) + Fraction(math.sin(math.pi))  # The sine is what math.pi leaves out.
+_PI_PIECES = {FLOAT32: _pieces(_PI, (9, 22, 36, 70)), FLOAT64: _pieces(_PI, (26, 90))}  # Short, so multiples are exact.
+
+
+def _sine(x: Vec, name: str) -> Vec:
+    """Takes off a whole number of half turns, or for the cosine that and a half, in the type that suffices."""
+
+    def reduced(dtype: DType) -> tuple[Vec, Vec]:
+        r, rounder, half = x.convert(dtype), 1.5 / float(np.finfo(dtype).eps), 0.5 * (name == "cos")
+        shifted = fma(r, 1 / math.pi, half) + rounder if half else fma(r, 1 / math.pi, rounder)
+        n = shifted - rounder - half if half else shifted - rounder
+        for piece in _PI_PIECES[dtype]:
+            r = fma(n, -piece, r)
+        return r.convert(FLOAT32), shifted.bits_as(INT32 if dtype == FLOAT32 else INT64).convert(INT32)
+
+    def value(r: Vec, turns: Vec) -> Vec:
+        square = r * r  # |r| <= pi / 2
+        series = _polynomial(square, (-0.1666666, 0.008333066, -0.00019809569, 2.6056994e-06))
+        sine = fma(r * square, series, r).intrinsic("copysign", r)
+        return (sine.bits_as(INT32) ^ (turns << 31)).bits_as(FLOAT32)
+
+    def far() -> Vec:
+        huge, wide = abs(x) > 2**24, value(*reduced(FLOAT64))
+        beyond = branch(~huge.any(), lambda: wide, lambda: select(huge, library(name, x), wide))
+        return select(outside, beyond, near)  # A lane's value must not depend on its neighbours.
+
+    near, outside = value(*reduced(FLOAT32)), abs(x) > 256
+    return branch(~outside.any(), lambda: near, far)
 
 
 @_float32_only
 def sin(x: Vec) -> Vec:
-    return _sine(x, 0, "sin")
+    return _sine(x, "sin")
 
 
 @_float32_only
 def cos(x: Vec) -> Vec:
-    return _sine(x, 1, "cos")
+    return _sine(x, "cos")
