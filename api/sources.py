@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.hub import SCHEME, HubFile
 from graphkiln.ir.digest import digest, digest_array, digest_bytes, digest_file
 from graphkiln.ir.errors import GraphkilnError
 
@@ -39,10 +40,11 @@ class ModelSource:
 
 def open_source(source: object) -> ModelSource:
     if isinstance(source, str | os.PathLike):
-        path, folder = Path(source), Path.cwd()
+        remote = HubFile.parse(os.fspath(source)) if os.fspath(source).startswith(SCHEME) else None
+        path, folder = remote.download() if remote else Path(source), Path.cwd()
 
         def load(outputs: Outputs) -> Imported:  # An instrument may ask after a change of directory.
-            return _load_file(path if Path.cwd() == folder else folder / path, outputs)
+            return _load_file(path if Path.cwd() == folder else folder / path, outputs, remote)
 
         with _reading(path):
             return ModelSource(_digest_path(path), load, path.parent)
@@ -54,7 +56,8 @@ def open_source(source: object) -> ModelSource:
     if type(source).__name__ == "ModelProto":
         return _of_proto(source)
     raise GraphkilnError(
-        f"cannot compile a {type(source).__name__}; pass an .onnx or .gkir path, an onnx.ModelProto or a gk.Graph"
+        f"cannot compile a {type(source).__name__}; pass an .onnx or .gkir path, an hf:// address, an onnx.ModelProto"
+        " or a gk.Graph"
     )
 
 
@@ -85,7 +88,7 @@ def _digest_path(path: Path) -> str:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Path | HubFile) -> Iterator[None]:
     """Names the file in whatever goes wrong."""
     try:
         yield
@@ -95,8 +98,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise GraphkilnError(f"{path}: {error}") from error.__cause__
 
 
-def _load_file(path: Path, outputs: Outputs) -> Imported:
-    with _reading(path):
+def _load_file(path: Path, outputs: Outputs, remote: HubFile | None) -> Imported:
+    with _reading(remote or path):
         data = path.read_bytes()
         key = digest_bytes(data)
         if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
@@ -104,11 +107,14 @@ def _load_file(path: Path, outputs: Outputs) -> Imported:
 
             return Imported(_select(from_text(decode_text(data)), outputs), key)
 
-        from graphkiln.frontends.onnx.files import external_files, parse_model
+        from graphkiln.frontends.onnx.files import external_files, external_locations, parse_model
         from graphkiln.frontends.onnx.importer import import_model
 
         model = parse_model(data)
         del data
+        if remote:
+            for name in external_locations(model):
+                remote.sibling(name, path).download()
         dependencies = {name: _digest_path(path.parent / name) for name in external_files(model, path.parent)}
         return Imported(import_model(model, path.parent, outputs), key, dependencies)
 

@@ -47,6 +47,11 @@ def external_files(model: ModelProto, folder: Path) -> list[str]:
     return sorted(set(locations))
 
 
+def external_locations(model: ModelProto) -> list[str]:
+    """`external_files`, whether they are there or not."""
+    return sorted({_location(tensor) for tensor in _tensors(model) if _is_external(tensor)})
+
+
 def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
     dtype = element_type(tensor.data_type)
     try:
@@ -74,12 +79,20 @@ def _is_external(tensor: TensorProto) -> bool:
     return bool(tensor.data_location == TensorProto.EXTERNAL)
 
 
-def _locate(tensor: TensorProto, folder: Path) -> tuple[str, int]:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, offset = entries.get("location", ""), entries.get("offset", "0")
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _location(tensor: TensorProto) -> str:
+    location = _entries(tensor).get("location", "")
     # Links are followed: model hubs keep every file of a download behind one.
     if Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location:
         raise GraphkilnError(f"tensor {tensor.name!r} has its data in {location!r}, outside the model's folder")
+    return location
+
+
+def _locate(tensor: TensorProto, folder: Path) -> tuple[str, int]:
+    location, offset = _location(tensor), _entries(tensor).get("offset", "0")
     if not (folder / location).is_file():
         raise GraphkilnError(f"tensor {tensor.name!r} has its data in {location!r}, which is not beside the model")
     if not offset.isdecimal():
