@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Sizes, Symbol
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.signature import TensorSpec, as_input
 from graphkiln.ir.syntax import format_type
@@ -77,6 +77,9 @@ def _read(specs: Sequence[TensorSpec], argument: str) -> dict[str, Any]:
         name = name or (names[0] if len(names) == 1 else path.stem if path.stem in names else None)
         if name is None:
             raise GraphkilnError(f"{path} does not say which of {names} it holds; pass --input NAME={path}")
+        if path.suffix.lower() == ".wav" and name in names:  # A sound has no batch axis of its own.
+            spec = specs[names.index(name)]
+            content = np.array(content, spec.dtype if kind(spec.dtype) in "fs" else None, ndmin=len(spec.shape))
         return {name: content}
     if name is None:
         return content

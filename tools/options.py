@@ -12,10 +12,10 @@ from graphkiln.ir.errors import GraphkilnError
 from graphkiln.model import Model
 from graphkiln.tools.terminal import progress_bar
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .gkir file.", readable=False)]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="An .onnx or .gkir file: a path, or hf://owner/repo/file.")]
 Inputs = Annotated[
     list[str] | None,
-    Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy, .npz, .safetensors or .json file."),
+    Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy, .npz, .safetensors, .json or .wav file."),
 ]
 Lengths = Annotated[
     list[str] | None,
@@ -28,6 +28,7 @@ Values = Annotated[
 Device = Annotated[str, Option(help="cpu, cuda, cuda:N, or cuda-sim for the GPU plan in Triton's interpreter.")]
 Precision = Annotated[str, Option(help="Of a GPU's matrix products: float32, tf32 or float16.")]
 Fallback = Annotated[bool, Option(help="Run on the CPU what the GPU back end cannot, instead of failing.")]
+Winograd = Annotated[bool, Option(help="Let the CPU convolve with fewer multiplies, and a little more rounding.")]
 Tuning = Annotated[Path | None, Option(help="A tuning file to use in place of your own.", readable=False)]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
@@ -44,8 +45,8 @@ def compile_with_progress(
         return compile_for(device, source, threads, values or None, progress, tuning)
 
 
-def refuse_overwriting(output: Path, sources: Iterable[Path]) -> None:
-    def same(source: Path) -> bool:
+def refuse_overwriting(output: Path, sources: Iterable[str | Path]) -> None:
+    def same(source: str | Path) -> bool:
         try:
             return output.samefile(source)
         except OSError:

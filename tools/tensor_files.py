@@ -1,9 +1,11 @@
-"""Reads and writes files of arrays: .npy, .npz, .safetensors and JSON."""
+"""Reads and writes files of arrays: .npy, .npz, .safetensors, JSON and .wav."""
 
 import io
 import json
 import math
 import os
+import struct
+import wave
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
@@ -18,6 +20,7 @@ import safetensors.numpy
 from graphkiln.ir.dtypes import KINDS, Array, as_dtype, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.sources import decode_text
+from graphkiln.tools.audio import SAMPLE_RATE, decode_wav, encode_wav
 
 _SAFETENSORS_TYPES = {
     name.upper().replace("LOAT", "").replace("UINT", "U").replace("INT", "I"): name for name in KINDS
@@ -27,6 +30,8 @@ _DAMAGE = (
     EOFError,
     RuntimeError,
     TokenError,
+    struct.error,
+    wave.Error,
     zipfile.BadZipFile,
     zlib.error,
     safetensors.SafetensorError,
@@ -46,12 +51,15 @@ def read_arrays(path: Path) -> Any:
 
 def check_output(path: Path, names: list[str]) -> None:
     """Finds before a run what would stop its results from being written."""
-    if _by_extension(_WRITERS, path) is _npy and len(names) > 1:
-        raise GraphkilnError(f"{path} can hold one array, but there are {len(names)} outputs; use .npz")
+    if _by_extension(_WRITERS, path) in (_npy, _wav) and len(names) > 1:
+        raise GraphkilnError(
+            f"{path} can hold one array, but the outputs are {names}; choose with --value, or use .npz"
+        )
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    write_file(path, _by_extension(_WRITERS, path)(arrays))
+def write_arrays(path: Path, arrays: Mapping[str, Array], sample_rate: int = SAMPLE_RATE) -> None:
+    write = _by_extension(_WRITERS, path)
+    write_file(path, _wav(arrays, sample_rate) if write is _wav else write(arrays))
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -126,10 +134,22 @@ def _npz(arrays: Mapping[str, Array]) -> bytes:
     return file.getvalue()
 
 
-_READERS = {".npy": _read_numpy, ".npz": _read_numpy, ".safetensors": _read_safetensors, ".json": _read_json}
+def _wav(arrays: Mapping[str, Array], sample_rate: int = SAMPLE_RATE) -> bytes:
+    ((name, array),) = arrays.items()
+    return encode_wav(name, _plain(array), sample_rate)
+
+
+_READERS = {
+    ".npy": _read_numpy,
+    ".npz": _read_numpy,
+    ".safetensors": _read_safetensors,
+    ".json": _read_json,
+    ".wav": decode_wav,
+}
 _WRITERS: dict[str, Callable[[Mapping[str, Array]], bytes]] = {
     ".npy": _npy,
     ".npz": _npz,
     ".safetensors": lambda arrays: safetensors.numpy.save(dict(arrays)),
     ".json": lambda arrays: json.dumps({name: _plain(array).tolist() for name, array in arrays.items()}).encode(),
+    ".wav": _wav,
 }

@@ -3,8 +3,10 @@ import re
 import shutil
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -78,6 +80,76 @@ def test_seeded_inputs_repeat(cli):
     )
     assert first["y"]["shape"] == [1, 7, 20]
     assert first == again != other
+
+
+def test_the_seed_reaches_random_ops(cli):
+    onnx.save(onnx_model([make_node("RandomNormalLike", ["x"], ["y"])], {"x": TABLE}, ["y"]), "noise.onnx")
+    np.save("x.npy", TABLE)
+    default, zero, other = (cli(f"run noise.onnx -i x.npy {seed}") for seed in ("", "--seed 0", "--seed 1"))
+    assert default == zero != other
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "dump", "check", "profile", "tune --budget 0.01"])
+def test_a_model_from_the_hub(cli, monkeypatch, command):
+    files = {("owner/repo", "onnx/model.onnx", "v2"): "m.onnx"}
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file, revision: files[repo, file, revision])
+    assert json.loads(cli(f"{command} hf://owner/repo@v2/onnx/model.onnx --no-winograd --json"))
+
+
+class TestWav:
+    @pytest.fixture
+    def echo(self, cli):
+        """Runs a model that returns its input."""
+
+        def call(x, options="", fails=False):
+            onnx.save(onnx_model([make_node("Identity", ["x"], ["y"])], {"x": x}, ["y"]), "echo.onnx")
+            np.save("x.npy", x)
+            return cli(f"run echo.onnx -i x.npy -o y.wav {options}", fails)
+
+        return call
+
+    def written(self):
+        with wave.open("y.wav") as wav:
+            samples = np.frombuffer(wav.readframes(wav.getnframes()), np.int16)
+            return wav.getframerate(), samples.reshape(-1, wav.getnchannels()).T.tolist()
+
+    @pytest.mark.parametrize("dtype", ["float32", "float16"])
+    def test_mono_is_squeezed_and_clipped(self, echo, dtype):
+        echo(np.array([[[0, 0.5, -1, 1, 7, -6e4]]], dtype))
+        assert self.written() == (24000, [[0, 16384, -32768, 32767, 32767, -32768]])
+
+    @pytest.mark.parametrize("x", [[[1, 2, 3], [4, 5, 6]], [[7]], [[]]])
+    def test_int16_is_kept(self, echo, x):
+        echo(np.int16([x]), "--sample-rate 8000")
+        assert self.written() == (8000, x)
+
+    @pytest.mark.parametrize(
+        ("x", "message"),
+        [
+            (np.float32([0, np.nan, np.inf]), "output 'y' has 2 NaN or infinite samples"),
+            (random(1, 80, 30), "float32[1, 80, 30], which is no signal"),
+            (random(2, 2, 30), "no signal"),
+            (random(), "no signal"),
+            (np.arange(9), "int64[9], which is no signal"),
+        ],
+    )
+    def test_what_is_no_sound_leaves_the_old_file(self, echo, x, message):
+        Path("y.wav").write_text("old")
+        assert message in echo(x, fails=True)
+        assert Path("y.wav").read_text() == "old"
+
+    @pytest.mark.parametrize("shape", [(20,), (1, 1, 20), (1, 2, 20)])
+    def test_is_read_back_at_the_rank_of_the_input(self, cli, echo, shape):
+        echo(x := np.tanh(random(*shape)))
+        cli("run echo.onnx -i y.wav -o y.npy")
+        assert_close(np.load("y.npy"), x, atol=2**-15)
+
+    def test_a_truncated_file_is_named(self, cli, echo):
+        echo(random(6))
+        whole = Path("y.wav").read_bytes()
+        for end in range(len(whole)):
+            Path("y.wav").write_bytes(whole[:end])
+            assert "y.wav is truncated" in cli("run echo.onnx -i y.wav", fails=True)
 
 
 def test_bench(cli):
@@ -233,6 +305,8 @@ def test_demo(cli):
         ("run m.onnx -i all.npz --dim seq=9", "conflicts with sequence = 3"),
         ("run m.onnx --value logit", "did you mean 'logits'"),
         ("run m.onnx --value y --value logits -o y.npy", "can hold one array"),
+        ("run m.onnx --value y --value logits -o y.wav", "choose with --value"),
+        ("scope hf://owner/repo", "write hf://owner/repo/file"),
         ("run m.onnx -i all.npz -o all.npz", "is also read by this command"),
         ("run m.onnx -o absent/y.npy", "cannot write absent/y.npy"),
         ("dump m.onnx --device cuda --arch hopper", "write it as sm_80"),

@@ -23,13 +23,15 @@ def bench(
     device: options.Device = "cpu",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    winograd: options.Winograd = True,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model."""
     threads, start = resolve_threads(threads), time.perf_counter()
-    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, tuning=tuning)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    model = options.compile_with_progress(path, target, threads, tuning=tuning)
     compile_ms = (time.perf_counter() - start) * 1e3
     timing = model.benchmark(gather_feeds(model.inputs, inputs or (), lengths or (), seed), warmup, iterations)
     stats = model.stats

@@ -22,6 +22,7 @@ def check(
     device: options.Device = "cpu",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    winograd: options.Winograd = True,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
@@ -30,7 +31,8 @@ def check(
     from graphkiln.tools.capture import capture
     from graphkiln.tools.checking import divergences, first_non_finite
 
-    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, tuning=tuning)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    model = options.compile_with_progress(path, target, threads, tuning=tuning)
     captured = capture(model, gather_feeds(model.inputs, inputs or (), lengths or (), seed))
     tolerance = (1e-4 if precision == "float32" else 1e-2) if tolerance is None else tolerance
     wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured)

@@ -43,6 +43,7 @@ def dump(
     arch: Annotated[str, Option(help="The GPU to compile for. None has to be present.")] = "sm_90",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    winograd: options.Winograd = True,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
@@ -53,7 +54,7 @@ def dump(
 
     if output:
         options.refuse_overwriting(output, [path])
-    target = open_device(device, precision, cpu_fallback, arch)
+    target = open_device(device, precision, cpu_fallback, arch, winograd=winograd)
     imported = open_source(path).load(values or None)
     graph, choices = imported.graph, load_tuning(tuning, target, imported.digest)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):

@@ -23,6 +23,7 @@ def profile(
     device: options.Device = "cpu",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    winograd: options.Winograd = True,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
@@ -30,7 +31,8 @@ def profile(
     """Show where a run's time goes."""
     if trace:
         options.refuse_overwriting(trace, [path, *map(input_path, inputs or ())])
-    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, tuning=tuning)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    model = options.compile_with_progress(path, target, threads, tuning=tuning)
     result = model.profile(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
     if trace:
         result.export_chrome_trace(trace)

@@ -11,6 +11,7 @@ from graphkiln.devices import open_device
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.syntax import format_type
 from graphkiln.tools import options
+from graphkiln.tools.audio import SAMPLE_RATE
 from graphkiln.tools.feeds import gather_feeds, input_path
 from graphkiln.tools.tensor_files import check_output, write_arrays
 from graphkiln.tools.terminal import print_json, print_table
@@ -22,28 +23,31 @@ def run(
     path: options.ModelPath,
     inputs: options.Inputs = None,
     lengths: options.Lengths = None,
-    seed: options.Seed = None,
+    seed: Annotated[
+        int | None, Option(min=0, help="Seed the model's random ops, and the inputs that no file gives.")
+    ] = None,
     values: options.Values = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="Write a .npy, .npz, .safetensors or .json file.")
+        Path | None, Option("--output", "-o", help="Write a .npy, .npz, .safetensors, .json or .wav file.")
     ] = None,
+    sample_rate: Annotated[int, Option(min=1, max=768_000, help="Of a .wav output, in Hz.")] = SAMPLE_RATE,
     device: options.Device = "cpu",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    winograd: options.Winograd = True,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and summarise its outputs."""
-    model = options.compile_with_progress(
-        path, open_device(device, precision, cpu_fallback), threads, values, tuning=tuning
-    )
+    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    model = options.compile_with_progress(path, target, threads, values, tuning=tuning)
     if output:
         options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
         check_output(output, [spec.name for spec in model.outputs])
-    results = model.run(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
+    results = model.runner(seed=seed or 0).run(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
     if output:
-        write_arrays(output, results)
+        write_arrays(output, results, sample_rate)
 
     summaries = {name: _summarise(array) for name, array in results.items()}
     if as_json:

@@ -22,6 +22,7 @@ def tune(
     device: options.Device = "cpu",
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
+    winograd: options.Winograd = True,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -29,7 +30,8 @@ def tune(
     from graphkiln.tools.tuner import Tuner
 
     start = tuning if tuning and tuning.is_file() else None
-    model = options.compile_with_progress(path, open_device(device, precision, cpu_fallback), threads, tuning=start)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    model = options.compile_with_progress(path, target, threads, tuning=start)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     with status_line("Tuning") as report:
         result = Tuner(model, feeds, budget, tuning, report).run()
