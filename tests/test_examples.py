@@ -1,0 +1,61 @@
+"""The programs in examples/ run."""
+
+import shutil
+import wave
+
+import numpy as np
+import pytest
+
+from examples import speak, stream_codec
+from graphkiln.ir.interpreter import interpret
+from tests.support import assert_close, random
+
+CONFIG = {
+    "phoneme_id_map": {symbol: [number] for number, symbol in enumerate("_^$ab")},
+    "inference": {"noise_w": 3, "noise_scale": 1, "length_scale": 2},
+    "num_speakers": 1,
+}
+
+
+def test_the_streamed_codec_matches_the_whole_signal(capsys):
+    stream_codec.main()
+    assert "The 1500 samples match" in capsys.readouterr().out
+
+
+def test_the_codec_streams_only_through_its_state():
+    latents, graph, state = random(1, stream_codec.CHANNELS, 9), stream_codec.decoder(streaming=True), {}
+    whole = interpret(stream_codec.decoder(streaming=False), {"latents": latents})["audio"]
+    chunks = [{"latents": chunk} for chunk in np.split(latents, [1, 1, 6], axis=2)]
+    assert_close(np.concatenate([interpret(graph, chunk, state)["audio"] for chunk in chunks], axis=2), whole)
+    assert abs(interpret(graph, chunks[-1])["audio"] - whole[..., 120:]).max() > 0.1
+
+
+@pytest.mark.models
+def test_speak_writes_speech(tmp_path):
+    speak.main(["-o", str(path := tmp_path / "speech.wav")])
+    with wave.open(str(path)) as wav:
+        assert (wav.getnchannels(), wav.getframerate()) == (1, 22050)
+        samples = np.frombuffer(wav.readframes(wav.getnframes()), np.int16) / 32768
+    assert 2 < len(samples) / 22050 < 6
+    assert samples.std() > 0.02
+    assert np.corrcoef(samples[1:], samples[:-1])[0, 1] > 0.5  # Noise would have none.
+
+
+def test_speak_spells_phonemes_as_piper_does():
+    feeds = {name: value.tolist() for name, value in speak.feeds_for("ba", CONFIG).items()}
+    assert feeds == {"input": [[1, 0, 4, 0, 3, 0, 2]], "input_lengths": [7], "scales": [1, 2, 3]}
+    with pytest.raises(SystemExit, match=r"no phonemes for \['Q'\]"):
+        speak.feeds_for("aQ", CONFIG)
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
+def test_speak_has_the_phonemes_of_its_sentence():
+    assert speak.phonemize(speak.SENTENCE, "en") == speak.PHONEMES
+
+
+def test_speak_says_what_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SystemExit, match="needs the espeak-ng program"):
+        speak.phonemize("Hello.", "en")
+    with pytest.raises(SystemExit, match=r"settings from .*absent\.onnx\.json"):
+        speak.main(["--voice", str(tmp_path / "absent.onnx")])
