@@ -4,6 +4,7 @@ import argparse
 from importlib.metadata import version
 
 from benchmarks import instruments, suites
+from benchmarks.workloads import WORKLOADS
 from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | instruments.SUITES
@@ -14,15 +15,26 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11, help="turns for each engine")
+    names = list(map(str, WORKLOADS))
+    parser.add_argument(
+        "--only",
+        type=lambda text: text.split(","),
+        default=names,
+        metavar="WORKLOAD,...",
+        help=f"limits the suites that go through workloads to some of {', '.join(names)}",
+    )
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
+    if unknown := set(args.only) - set(names):
+        parser.error(f"no such workload: {', '.join(unknown)}; there are {', '.join(names)}")
+    workloads = [workload for workload in WORKLOADS if str(workload) in args.only]
 
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in suites.PEERS)
     print(f"{target.cpu} ({target.name}), {args.threads} threads, {peers}\n")
     print("| measure | graphkiln | against | ratio |\n|---|---|---|---|")
     for name in args.suites or SUITES:
-        for row in SUITES[name](args.threads, args.rounds):
+        for row in SUITES[name](args.threads, args.rounds, workloads):
             print(f"| {' | '.join(row)} |", flush=True)
 
 

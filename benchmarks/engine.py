@@ -11,11 +11,15 @@ import time
 from pathlib import Path
 
 
-def graphkiln(path, threads):
+def graphkiln(path, threads, **options):
     import graphkiln as gk
 
-    model = gk.compile(path, threads=threads)
+    model = gk.compile(path, threads=threads, **options)
     return model.run, lambda outputs: next(iter(outputs.values()))
+
+
+def no_winograd(path, threads):
+    return graphkiln(path, threads, winograd=False)
 
 
 def onnxruntime(path, threads):
@@ -36,7 +40,7 @@ def openvino(path, threads):
     return request.infer, lambda outputs: outputs[0]
 
 
-ENGINES = {engine.__name__: engine for engine in (graphkiln, onnxruntime, openvino)}
+ENGINES = {engine.__name__: engine for engine in (graphkiln, no_winograd, onnxruntime, openvino)}
 
 
 def peak_bytes():

@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 import graphkiln as gk
+from benchmarks.conv_nets import SeededWeights, conv, dac, piper, resnet50
 from benchmarks.workloads import relative_error
 from graphkiln import ops
 
@@ -23,23 +24,34 @@ class Graphkiln:
     """The few functions that the workloads need beyond operators. `Torch` has the same."""
 
     gelu, softmax, layer_norm, attention = map(staticmethod, (ops.gelu, ops.softmax, ops.layer_norm, ops.attention))
+    relu, sin, tanh, maximum = map(staticmethod, (ops.relu, ops.sin, ops.tanh, ops.maximum))
+    conv, conv_transpose = map(staticmethod, (ops.conv, ops.conv_transpose))
 
 
 class Torch:
     gelu, attention = map(staticmethod, (functional.gelu, functional.scaled_dot_product_attention))
+    relu, sin, tanh, maximum = map(staticmethod, (torch.relu, torch.sin, torch.tanh, torch.maximum))
+    conv = staticmethod(lambda x, *args, **kw: (functional.conv1d, functional.conv2d)[x.ndim - 3](x, *args, **kw))
+    conv_transpose = staticmethod(functional.conv_transpose1d)
     softmax = staticmethod(lambda x: x.softmax(-1))
     layer_norm = staticmethod(lambda x, scale, bias: functional.layer_norm(x, x.shape[-1:], scale, bias))
 
 
-def encoder(lib, x, w):
-    """Six layers with the sizes of MiniLM."""
+def encoder(lib, x, w, layers=6, n_heads=12):
+    """By default, with the sizes of MiniLM."""
     batch, tokens, width = x.shape
-    for layer in range(6):
-        q, k, v = ((x @ w[name][layer]).reshape(batch, tokens, 12, -1).swapaxes(1, 2) for name in "qkv")
+    for layer in range(layers):
+        q, k, v = ((x @ w[name][layer]).reshape(batch, tokens, n_heads, -1).swapaxes(1, 2) for name in "qkv")
         heads = lib.attention(q, k, v).swapaxes(1, 2).reshape(batch, tokens, width)
         x = lib.layer_norm(x + heads @ w["out"][layer], w["scale"], w["bias"])
         x = lib.layer_norm(x + lib.gelu(x @ w["up"][layer]) @ w["down"][layer] + w["bias"], w["scale"], w["bias"])
     return x
+
+
+def whisper(lib, x, w):
+    """With the sizes of whisper-tiny's encoder."""
+    x = lib.gelu(conv(lib, lib.gelu(conv(lib, x, w, "first", 384, 3)), w, "second", 384, 3, stride=2))
+    return encoder(lib, x.swapaxes(1, 2), w, layers=4, n_heads=6)
 
 
 ROW = {"scale": (1024,), "bias": (1024,)}
@@ -59,22 +71,34 @@ WORKLOADS = {
     "encoder 1x128": (encoder, (1, 128, 384), LAYERS),
     "encoder 64x128": (encoder, (64, 128, 384), LAYERS),
 }
+# These have their channels first, and their convs ask for their weights as they go.
+CONVOLUTIONAL = {
+    "whisper-30s": (whisper, (1, 80, 3000), LAYERS),
+    "resnet50-1": (resnet50, (1, 64, 56, 56), {}),
+    "dac-1s": (dac, (1, 1024, 75), {}),
+    "piper-100": (piper, (1, 192, 216), {}),
+}
+WORKLOADS |= CONVOLUTIONAL
 
 
 def prepare(name, device, precision):
     """Our model and PyTorch's function, with their input, once ours is known to be right."""
     function, shape, weight_shapes = WORKLOADS[name]
-    simulated = device == "cuda-sim"
-    if simulated:
+    simulated, channel_axis = device == "cuda-sim", 1 if name in CONVOLUTIONAL else len(shape) - 1
+    if simulated and name in CONVOLUTIONAL:
+        shape = (1, shape[1] // 32, *[3] * (len(shape) - 2))
+    elif simulated:
         shape = (*[1] * (len(shape) - 2), min(shape[-2], 8), shape[-1])
     rng, where = np.random.default_rng(0), "cpu" if simulated else device
-    weights = {
-        key: rng.standard_normal(s, np.float32) / (s[-2] ** 0.5 if s[1:] else 1) for key, s in weight_shapes.items()
-    }
+    weights = SeededWeights(
+        (key, rng.standard_normal(s, np.float32) / (s[-2] ** 0.5 if s[1:] else 1)) for key, s in weight_shapes.items()
+    )
     x = torch.from_numpy(rng.standard_normal(shape, np.float32)).to(where)
 
     builder = gk.Builder(name)
-    declared = builder.input("x", "float32", [*(f"n{axis}" for axis in range(len(shape) - 1)), shape[-1]])
+    declared = builder.input(
+        "x", "float32", [n if axis == channel_axis else f"n{axis}" for axis, n in enumerate(shape)]
+    )
     graph = builder.build({"y": function(Graphkiln, declared, weights)})
     model = gk.compile(graph, device, precision=precision, cpu_fallback=False)
 
@@ -131,6 +155,7 @@ def main(argv=None):
     print(f"{torch.cuda.get_device_name(args.device)}, torch {torch.__version__}, {args.precision}\n")
     print("| workload | error | graphkiln | torch eager | torch.compile | speed-up |\n|---|---|---|---|---|---|")
     torch.set_float32_matmul_precision("highest" if args.precision == "float32" else "high")
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = args.precision != "float32", True
     speedups = []
     for name in args.workloads:
         model, eager, x, error = prepare(name, args.device, args.precision)

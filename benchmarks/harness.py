@@ -15,7 +15,6 @@ import numpy as np
 from benchmarks.workloads import relative_error
 
 OURS = "graphkiln"
-TOLERANCE = 1e-4
 PAUSE = 0.25  # Seconds between turns, for the last engine's threads to stop spinning.
 TURN = 0.4  # Seconds of runs in one turn.
 
@@ -51,17 +50,21 @@ def alternating(names: list[str], rounds: int):
             yield name
 
 
-def race(model: Path, feeds: dict[str, np.ndarray], peers: list[str], threads: int, rounds: int) -> dict:
+def race(
+    model: Path, feeds: dict[str, np.ndarray], peers: list[str], threads: int, rounds: int, tolerance=1e-4
+) -> dict:
     """Each engine's median seconds, our error, and the median over the rounds of our speed-up on the fastest peer."""
     with ExitStack() as stack:
         engines, first = {}, {}
         for name in (OURS, *peers):
             engines[name] = stack.enter_context(Engine(name, model, threads))
             first[name] = engines[name].run(feeds, 5)
+        if len(set((shapes := {name: reply.output.shape for name, reply in first.items()}).values())) > 1:
+            raise SystemExit(f"the engines disagree on the shape of {model.name}'s output: {shapes}")
         errors = {name: relative_error(reply.output, first[peers[0]].output) for name, reply in first.items()}
-        if not max(errors.values()) <= TOLERANCE:
+        if not all(error <= tolerance for error in errors.values()):
             raise SystemExit(f"the engines disagree on {model.name}: {errors}")
-        runs = min(max(int(TURN / min(first[OURS].times)), 5), 20_000)
+        runs = min(max(int(TURN / min(first[OURS].times)), 3), 20_000)
         turns = {name: [] for name in engines}
         for name in alternating(list(engines), rounds):
             turns[name].append(median(engines[name].run(feeds, runs).times))

@@ -12,11 +12,10 @@ import numpy as np
 
 import graphkiln as gk
 from benchmarks.models import model_path
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import MINILM, among
 from graphkiln import tuning_file
 from graphkiln.ir.tuning import Tuning
 
-MINILM = [workload for workload in WORKLOADS if workload.model == "minilm"]
 BAD_CHOICES = {
     "vectors": 1,
     "rows": 1,
@@ -43,10 +42,10 @@ def ratios(baseline, *others, seconds=3.0):
     return np.median(rounds, axis=0)
 
 
-def profiler(threads, rounds):
+def profiler(threads, rounds, workloads):
     model = gk.compile(model_path("minilm"), threads=threads)
     executor = model._open().executor()
-    for workload in MINILM:
+    for workload in among(workloads, *MINILM):
         feeds = workload.feeds()
         cost, total = ratios(
             lambda feeds=feeds: executor.run(feeds),
@@ -61,9 +60,9 @@ def profiler(threads, rounds):
     yield "a product between two row kernels", f"{heaviest.name} gets {heaviest.percent:.0f}%", "", ""
 
 
-def scope(threads, rounds):
+def scope(threads, rounds, workloads):
     plain, scoped = (gk.compile(model_path("minilm"), threads=threads) for _ in range(2))
-    for workload in MINILM:
+    for workload in among(workloads, *MINILM):
         feeds = workload.feeds()
         with scoped.scope() as opened:
             unread, read = ratios(
@@ -81,7 +80,7 @@ def scope(threads, rounds):
         yield f"{workload}, closed scope", "", "a model that never had one", f"{closed:.3f}x the time"
 
 
-def probe(threads, rounds):
+def probe(threads, rounds, workloads):
     model = gk.compile(model_path("minilm"), threads=threads)
     verdicts = [gk.probe(model, model, [MINILM[1].feeds()]) for _ in range(50)]
     ratio = median(verdict.candidate_ms / verdict.reference_ms for verdict in verdicts)
@@ -93,9 +92,10 @@ def probe(threads, rounds):
     )
 
 
-def tuner(threads, rounds):
+def tuner(threads, rounds, workloads):
     """`graphkiln tune` with its default budget. The result is then compiled afresh, and timed against the default."""
-    for workload, start in [(MINILM[1], "a bad schedule"), *((workload, "the default") for workload in WORKLOADS)]:
+    bad = [(workload, "a bad schedule") for workload in among(workloads, MINILM[1])]
+    for workload, start in [*bad, *((workload, "the default") for workload in workloads)]:
         path, feeds = model_path(workload.model), workload.feeds()
         default = gk.compile(path, threads=threads)
         with tempfile.TemporaryDirectory() as folder:

@@ -1,8 +1,11 @@
 """The measurements. Each suite yields rows of (what, our figure, what it is compared with, ratio)."""
 
+import math
 import os
 import tempfile
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from unittest import mock
@@ -12,27 +15,68 @@ from onnx import TensorProto, helper, save
 
 import graphkiln as gk
 from benchmarks.harness import OURS, Engine, alternating, race
-from benchmarks.models import model_path
-from benchmarks.workloads import WORKLOADS, Workload, relative_error
+from benchmarks.instruments import ratios
+from benchmarks.models import SPECTRUM, kokoro_halves, model_path
+from benchmarks.workloads import DAC, KOKORO, MINILM, PIPER, WORKLOADS, Workload, among, relative_error
 from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
 
 PEERS = ["onnxruntime", "openvino"]
 
 
-def speed(threads, rounds):
+def speed(threads, rounds, workloads):
     speedups = {}
-    for workload in WORKLOADS:
-        result = race(model_path(workload.model), workload.feeds(), PEERS, threads, rounds)
+    for workload in workloads:
+        result = race(model_path(workload.model), workload.feeds(), PEERS, threads, rounds, workload.tolerance)
         speedups[workload] = result["speedup"]
-        times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
-        peers = ", ".join(f"{name} {times[name]}" for name in PEERS)
-        yield str(workload), times[OURS], peers, f"{result['speedup']:.2f}x faster"
-    minilm = geometric_mean(speedup for workload, speedup in speedups.items() if workload.model == "minilm")
-    yield "minilm, geometric mean", "", "the faster peer", f"{minilm:.2f}x faster"
+        yield _race_row(f"{workload}, error {result['error']:.1e}", result)
+    for name, group in (("minilm", MINILM), (f"all {len(WORKLOADS)} workloads", WORKLOADS)):
+        if speedups.keys() >= set(group):
+            mean = geometric_mean(speedups[workload] for workload in group)
+            yield f"{name}, geometric mean", "", "the faster peer", f"{mean:.2f}x faster"
 
 
-def accuracy(threads, rounds):
+def _race_row(title, result):
+    times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
+    ours = times.pop(OURS)
+    return title, ours, ", ".join(map(" ".join, times.items())), f"{result['speedup']:.2f}x faster"
+
+
+def kokoro(threads, rounds, workloads):
+    """The phase of its STFT jumps by a whole turn when a sign rounds the other way, so it is checked in halves."""
+    feeds = KOKORO.feeds()
+    for name, half in zip(("up to its STFT", "after its STFT"), kokoro_halves(), strict=True):
+        with Engine(OURS, half, threads) as ours, Engine(PEERS[0], half, threads) as peer:
+            actual, expected = ours.run(feeds).output, peer.run(feeds).output
+        yield f"{KOKORO} {name}, relative L2 error", f"{relative_error(actual, expected):.1e}", PEERS[0], ""
+        feeds |= {SPECTRUM: expected}
+    yield _race_row(str(KOKORO), race(model_path("kokoro"), KOKORO.feeds(), PEERS[:1], threads, rounds, math.inf))
+
+
+def winograd(threads, rounds, workloads):
+    for workload in among(workloads, DAC, PIPER):
+        path = model_path(workload.model)
+        result = race(path, workload.feeds(), ["no_winograd"], threads, rounds, workload.tolerance)
+        yield _race_row(f"{workload}, with Winograd, which differs by {result['error']:.1e}", result)
+
+
+def scaling(threads, rounds, workloads):
+    """Ten times the input. A voice chooses how long its audio is, so that ratio is given too."""
+    for short in among(workloads, DAC, PIPER):
+        long, model = replace(short, length=10 * short.length), gk.compile(model_path(short.model), threads=threads)
+        runs, samples, arenas = [], [], []
+        for feeds in (short.feeds(), long.feeds()):
+            executor = model._open().executor()
+            outputs, trace = executor.trace(feeds)
+            runs.append(partial(executor.run, feeds))
+            samples.append(next(iter(outputs.values())).size)
+            arenas.append(arena_layout(trace.plan, trace.sizes)[1])
+        title, (time_ratio,) = f"{long}, {samples[1] / samples[0]:.2f}x the audio", ratios(*runs)
+        yield f"{title}, time", "", str(short), f"{time_ratio:.2f}x the time"
+        yield f"{title}, arena", f"{arenas[1]} B", f"{short} {arenas[0]} B", f"{arenas[1] / arenas[0]:.2f}x the size"
+
+
+def accuracy(threads, rounds, workloads):
     for model in ("minilm", "gpt2"):
         with Engine(OURS, model_path(model), threads) as ours, Engine(PEERS[0], model_path(model), threads) as peer:
             cases = [
@@ -42,18 +86,23 @@ def accuracy(threads, rounds):
         yield f"{model}, worst relative L2 error", f"{worst:.1e}", PEERS[0], ""
 
 
-def plan(threads, rounds):
+def plan(threads, rounds, workloads):
     plan = gk.compile(model_path("minilm"))._executable.plan
     yield "minilm, steps", str(len(plan.steps)), "", ""
-    for workload in (workload for workload in WORKLOADS if workload.model == "minilm"):
+    for workload in among(workloads, *MINILM):
         sizes = Sizes({"batch_size": workload.batch, "sequence_length": workload.length})
         arena, peak = arena_layout(plan, sizes)[1], peak_live_bytes(plan, sizes)
         yield f"{workload}, arena", f"{arena} B", f"peak of live bytes {peak} B", f"{arena / peak:.2f}x the size"
 
 
-def startup(threads, rounds):
+def startup(threads, rounds, workloads):
     """From starting a process to its first result."""
-    model, feeds = model_path("minilm"), WORKLOADS[0].feeds()
+    for workload in among(workloads, MINILM[0], PIPER):
+        yield from _startup(workload, threads, rounds)
+
+
+def _startup(workload, threads, rounds):
+    model, feeds = model_path(workload.model), workload.feeds()
     samples = {"cold": [], "warm": [], PEERS[0]: []}
     with tempfile.TemporaryDirectory() as folder:
 
@@ -70,26 +119,26 @@ def startup(threads, rounds):
     cold, warm, peer = (np.median(values, axis=0) for values in samples.values())
     for name, ours in (("empty cache", cold), ("warm cache", warm)):
         yield (
-            f"{name} to first result",
+            f"{workload}, {name} to first result",
             f"{ours[0]:.2f} s",
             f"{PEERS[0]} {peer[0]:.2f} s",
             f"{ours[0] / peer[0]:.2f}x the time",
         )
     yield (
-        "warm start, peak memory",
+        f"{workload}, warm start, peak memory",
         f"{warm[1] / 1e6:.0f} MB",
         f"{PEERS[0]} {peer[1] / 1e6:.0f} MB",
         f"{warm[1] / peer[1]:.2f}x the size",
     )
 
 
-def new_length(threads, rounds):
+def new_length(threads, rounds, workloads):
     """The first run at a length, less the median of the next ones. Lengths rise, so the arena has to grow each time."""
     with (
         tempfile.TemporaryDirectory() as cache,
         Engine(OURS, model_path("minilm"), threads, GRAPHKILN_CACHE_DIR=cache) as engine,
     ):
-        engine.run(WORKLOADS[0].feeds(), 10)
+        engine.run(MINILM[0].feeds(), 10)
         kernels = len(list(Path(cache, "kernels").iterdir()))
         runs = [engine.run(Workload("minilm", 1, length).feeds(), 8).times for length in range(17, 200, 9)]
         compiled = len(list(Path(cache, "kernels").iterdir())) - kernels
@@ -102,7 +151,7 @@ def new_length(threads, rounds):
     )
 
 
-def call(threads, rounds):
+def call(threads, rounds, workloads):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [16]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
     with tempfile.TemporaryDirectory() as folder:
@@ -113,7 +162,7 @@ def call(threads, rounds):
     yield "one call of a one-op graph", ours, f"{PEERS[0]} {peer}", f"{1 / result['speedup']:.2f}x the time"
 
 
-def chain(threads, rounds):
+def chain(threads, rounds, workloads):
     """Builds and compiles chains from an empty cache. No two kernels are alike, so every one is compiled."""
     per_node = {}
     for nodes in (7_500, 15_000, 30_000):
@@ -135,4 +184,7 @@ def chain(threads, rounds):
         )
 
 
-SUITES = {suite.__name__: suite for suite in (accuracy, speed, plan, startup, new_length, call, chain)}
+SUITES = {
+    suite.__name__: suite
+    for suite in (accuracy, speed, kokoro, winograd, scaling, plan, startup, new_length, call, chain)
+}

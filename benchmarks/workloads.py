@@ -4,31 +4,63 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_DAC_FRAMES_A_SECOND = 75
+
 
 @dataclass(frozen=True)
 class Workload:
     model: str
     batch: int
-    length: int
+    length: int  # In tokens, phonemes or frames; of an image, its side.
 
     def __str__(self) -> str:
-        return f"{self.model}-{self.batch}x{self.length}"
+        sizes = {
+            "whisper": f"{self.length / 100:g}s",
+            "dac": f"{self.length / _DAC_FRAMES_A_SECOND:g}s",
+            "resnet50": self.batch,
+            **dict.fromkeys(("piper", "kokoro"), self.length),
+        }
+        return f"{self.model}-{sizes.get(self.model, f'{self.batch}x{self.length}')}"
+
+    @property
+    def tolerance(self) -> float:
+        """Of the relative L2 error against onnxruntime."""
+        return 1e-3 if self.model == "piper" else 1e-4
 
     def feeds(self, padded: bool = False) -> dict[str, np.ndarray]:
-        """With `padded`, each row after the first is shorter than the batch."""
-        rng = np.random.default_rng(0)
-        tokens = rng.integers(1000, 20000, (self.batch, self.length))
+        """With `padded`, each row of tokens after the first is shorter than the batch."""
+        rng, batch, length = np.random.default_rng(0), self.batch, self.length
+        tokens = rng.integers(1000, 20000, (batch, length))
         mask = np.ones_like(tokens)
         if padded:
-            mask[1:] = np.arange(self.length) < rng.integers(1, self.length + 1, (self.batch - 1, 1))
-        if self.model == "gpt2":
-            return {"input_ids": tokens * mask}
-        return {"input_ids": tokens * mask, "attention_mask": mask, "token_type_ids": np.zeros_like(tokens)}
+            mask[1:] = np.arange(length) < rng.integers(1, length + 1, (batch - 1, 1))
+        phonemes = rng.integers(14, 60, (1, length))
+
+        def noise(deviation, *shape):
+            return rng.normal(0, deviation, shape).astype(np.float32)
+
+        return {
+            "minilm": lambda: {"input_ids": tokens * mask, "attention_mask": mask, "token_type_ids": 0 * tokens},
+            "gpt2": lambda: {"input_ids": tokens * mask},
+            "whisper": lambda: {"input_features": noise(0.5, batch, 80, 3000)},
+            "resnet50": lambda: {"pixel_values": noise(1, batch, 3, 224, 224)},
+            "dac": lambda: {"codes": rng.integers(0, 1024, (batch, 32, length))},
+            # The scales turn off both of the voice's noises, so that engines can be compared.
+            "piper": lambda: {"input": phonemes, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])},
+            "kokoro": lambda: {"input_ids": phonemes, "style": noise(0.1, 1, 256), "speed": np.float32([1])},
+        }[self.model]()
 
 
-WORKLOADS = (Workload("minilm", 1, 16), Workload("minilm", 1, 128), Workload("minilm", 16, 64), Workload("gpt2", 1, 64))
+MINILM = (Workload("minilm", 1, 16), Workload("minilm", 1, 128), Workload("minilm", 16, 64))
+DAC, PIPER = Workload("dac", 1, _DAC_FRAMES_A_SECOND), Workload("piper", 1, 100)
+WORKLOADS = (*MINILM, Workload("gpt2", 1, 64), Workload("whisper", 1, 3000), Workload("resnet50", 1, 224), DAC, PIPER)
+KOKORO = Workload("kokoro", 1, 100)  # Apart from the rest, since no two engines agree on its waveform.
+
+
+def among(chosen: list[Workload], *wanted: Workload) -> list[Workload]:
+    return [workload for workload in wanted if workload in chosen]
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    assert actual.shape == expected.shape
+    assert actual.shape == expected.shape, f"the shape is {actual.shape}, not {expected.shape}"
     return float(np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected.astype(np.float64)))
