@@ -216,6 +216,36 @@ def test_softmax_follows_its_opset(device, opset, expected):
     assert_allclose(compile_for(device, model)(x), expected, rtol=1e-6)
 
 
+def on_a_signal(device, values, *nodes, **constants):
+    """Runs ONNX nodes from "x" to "y" on one channel of any length."""
+    model = onnx_model(nodes, {"x": ("float32", [1, 1, "n"])}, ["y"], constants)
+    return compile_for(device, model)(f32([[values]]))[0, 0].tolist()
+
+
+@every_backend
+def test_a_zero_pad_is_not_the_padding_of_a_max_pool(device):
+    nodes = helper.make_node("Pad", ["x", "pads"], ["p"]), helper.make_node("MaxPool", ["p"], ["y"], kernel_shape=[2])
+    assert on_a_signal(device, [-3, -1, -2], *nodes, pads=[0, 0, 1] * 2) == [0, -1, -1, 0]
+
+
+@every_backend
+def test_a_transposed_conv_cuts_its_padding_from_the_right_end(device):
+    node = helper.make_node("ConvTranspose", ["x", "w"], ["y"], strides=[2], auto_pad="SAME_UPPER")
+    assert on_a_signal(device, [1, 2], node, w=f32([[[1, 10, 100]]])) == [1, 10, 102, 20]
+
+
+@every_backend
+def test_a_tie_in_resize_is_not_broken_by_a_float_scale(device):
+    node = helper.make_node("Resize", ["x", "", "", "sizes"], ["y"], nearest_mode="round_prefer_ceil")
+    assert on_a_signal(device, range(20), node, sizes=[1, 1, 6]) == [1, 5, 8, 11, 15, 18]
+
+
+@every_backend
+def test_an_average_counts_the_padding_but_not_what_hangs_over_it(device):
+    options = {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "ceil_mode": 1, "count_include_pad": 1}
+    assert on_a_signal(device, [1, 2, 3, 4], helper.make_node("AveragePool", ["x"], ["y"], **options)) == [1, 3, 2]
+
+
 @pytest.mark.parametrize("threads", [1, 2])
 def test_denormals_count_as_zero_only_inside_a_run(threads):
     """That is what keeps denormal weights from slowing a run."""

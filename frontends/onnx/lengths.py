@@ -54,8 +54,11 @@ def _non_zero(call: Call) -> Tensor:
     count, flat, zero = _count(call, mask), mask.reshape(size), call.builder.constant(0)
     slots = ops.where(flat, flat.astype(INT64).cumsum(0) - 1, count)  # The zeros all go to a spare slot.
     found = ops.scatter(zero.broadcast_to([count + 1]), call.builder.arange(size), slots)[None, :count]
-    rows = [found // dims.product(mask.shape[axis + 1 :]) % length for axis, length in enumerate(mask.shape)]
-    return ops.concat(rows) if rows else zero.broadcast_to([0, count])
+    rows: list[Tensor] = []
+    for length in mask.shape[:0:-1]:
+        higher = found // length
+        found, rows = higher, [found - higher * length, *rows]
+    return ops.concat([found, *rows]) if mask.ndim else zero.broadcast_to([0, count])
 
 
 def _count(call: Call, mask: Tensor) -> Dim:

@@ -34,11 +34,19 @@ def _pad(call: Call) -> Tensor:
     x, given = call[0], call.items(1, "pads")
     axes = _axes(x, call.ints(3, default=()))
     _expect_entries("pads", given, 2 * len(axes))
-    # An amount from data may be negative, but it cannot crop more than there is.
-    amounts = [call.known.length(n + x.shape[a]) - x.shape[a] for a, n in zip(axes * 2, given, strict=True)]
-    pairs = dict(zip(axes, zip(amounts, amounts[len(axes) :], strict=False), strict=True))
+    pairs = {a: _amounts(call, x.shape[a], *given[n :: len(axes)]) for n, a in enumerate(axes)}
     value = call.attr("value", 0) if call.optional(2) is None else call[2]
     return ops.pad(x, [pairs.get(a, 0) for a in range(x.ndim)], mode=call.attr("mode", "constant"), value=value)
+
+
+def _amounts(call: Call, length: Dim, before: Dim | Tensor, after: Dim | Tensor) -> tuple[Dim, Dim]:
+    """One from data may be negative, so what is measured is the length that it leaves."""
+    added = call.known.length(before + after + length) - length
+    if not isinstance(after, Tensor):
+        return added - after, after
+    if isinstance(before, Tensor):
+        before = call.known.length(ops.maximum(before + length, 0)) - length
+    return before, added - before
 
 
 def _pool(call: Call) -> Pool:

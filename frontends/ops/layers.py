@@ -7,6 +7,7 @@ import math
 
 from graphkiln.frontends.ops.basic import exp, layer_norm, like, log, maximum, rounds_once, sin, sqrt, where
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
+from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.errors import GraphkilnError
@@ -71,7 +72,7 @@ def group_norm(
 ) -> Tensor:
     """`scale` and `bias` are for each channel. With as many groups as channels, it is instance norm."""
     channels, groups = _channels(x), as_dim(groups)
-    if groups != channels and (not isinstance(groups, int) or groups < 1):
+    if groups != channels and (not isinstance(groups, int) or groups < 1 or dims.at_most(1, channels % groups)):
         raise GraphkilnError(f"cannot split {channels} channels in {groups} groups")
     split = x if groups == channels else x.reshape(x.shape[0], groups, channels // groups, *x.shape[2:])
     y = layer_norm(split, axis=range(2, split.ndim), eps=eps).reshape(x.shape)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphkiln.frontends.ops.basic import concat, cos, like, maximum, minimum, rounds_once, sin, take
+from graphkiln.frontends.ops.basic import concat, cos, like, maximum, minimum, rounds_once, sin, take, where
 from graphkiln.frontends.ops.convolution import Padding, PerAxis, pad_pairs, steps, window_count
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
@@ -17,11 +17,16 @@ from graphkiln.ir.dtypes import extremes, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
+
+def _wrapped(at: Tensor, period: Dim) -> Tensor:
+    return at - at // period * period
+
+
 # Where each mode reads a position that may lie outside a length.
 _SOURCES: dict[str, Callable[[Tensor, Dim], Tensor]] = {
     "edge": lambda at, length: minimum(maximum(at, 0), length - 1),
-    "reflect": lambda at, length: abs((at + (length - 1)) % dims.maximum(2 * length - 2, 1) - (length - 1)),
-    "wrap": lambda at, length: at % length,
+    "reflect": lambda at, length: abs(_wrapped(at + (length - 1), dims.maximum(2 * length - 2, 1)) - (length - 1)),
+    "wrap": _wrapped,
 }
 
 
@@ -166,6 +171,6 @@ def _fourier_basis(x: Tensor, size: Dim, bins: Dim) -> Tensor:
         roots = np.exp(-2j * np.pi * np.arange(size) / size).view(np.float64).reshape(size, 2)
         roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
         return x._builder._adopt(roots.astype(x.dtype)[np.outer(range(size), range(bins)) % size])
-    turns = (x._builder.arange(size)[:, None] * x._builder.arange(bins) % size).astype(x.dtype) / size
-    angle = turns[..., None] * (-2 * math.pi)
-    return concat([cos(angle), sin(angle)], -1)
+    phase = x._builder.arange(size)[:, None, None] * x._builder.arange(bins)[:, None] % size
+    angle = phase.astype(x.dtype) / size * (-2 * math.pi)
+    return concat([cos(angle), where(phase * 2 == size, 0, sin(angle))], -1)

@@ -65,16 +65,16 @@ def test_squeeze_without_axes_refuses_a_length_of_one():
 
 def test_one_error_lists_every_unsupported_op():
     nodes = [
-        make_node("Conv", ["x"], ["a"]),
+        make_node("Det", ["x"], ["a"]),
         make_node("Odd", ["a"], ["b"], domain="my"),
-        make_node("Conv", ["b"], ["y"]),
+        make_node("Det", ["b"], ["y"]),
     ]
-    with pytest.raises(gk.GraphkilnError, match=r"not supported: Conv \(2 nodes\), my.Odd \(1 node\)"):
+    with pytest.raises(gk.GraphkilnError, match=r"not supported: Det \(2 nodes\), my.Odd \(1 node\)"):
         gk.compile(onnx_model(nodes, X, ["y"]))
 
 
 def test_nodes_that_no_output_needs_are_skipped():
-    nodes = [make_node("Conv", ["a"], ["y"]), make_node("Neg", ["x"], ["a"])]
+    nodes = [make_node("Det", ["a"], ["y"]), make_node("Neg", ["x"], ["a"])]
     assert_close(gk.compile(onnx_model(nodes, X, ["y"]), outputs=["a"])(x := random(1, 2, 6)), -x)
 
 
@@ -104,7 +104,7 @@ def test_names_never_reach_generated_source():
         ([make_node("Cast", ["x"], ["y"], to=TensorProto.STRING)], "type STRING is not supported"),
         (
             [make_node("ArgMax", ["x"], ["s"]), make_node("Reshape", ["x", "s"], ["y"])],
-            "'s' sets a shape.* depends on data",
+            "'s' sets a shape.* of a fixed length",
         ),
         ([make_node("Neg", ["x"], ["yy"])], "no value named 'y'; did you mean 'yy'"),
     ],

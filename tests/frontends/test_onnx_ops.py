@@ -1,23 +1,19 @@
 """Each ONNX op against onnxruntime, with its data as run-time inputs."""
 
 import numpy as np
-import onnxruntime
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
-from graphkiln.frontends.onnx.importer import CONVERTERS, import_model
-from tests.support import assert_close, check, every_backend, f32, onnx_model, random
+from graphkiln.frontends.onnx import noise
+from graphkiln.frontends.onnx.importer import CONVERTERS
+from tests.frontends.single_op import case, compare, fixed, floats
+from tests.support import every_backend, f32, random
 
 X, ROW, MASK, INTS = random(2, 3, 4), random(4), random(2, 3, 4, dtype=bool), random(2, 3, 4, dtype="int32")
 DIVISORS = np.int32([2, -3, 4, -1])
 SPECIAL = f32(0, np.nan, np.inf, -np.inf, 1.5)
 TIES = f32([1, 3, 3, 1], [2, 2, 0, 0])
-
-
-def case(op, *inputs, outputs=1, opset=20, **attrs):
-    """An array is a run-time input, a list or a NumPy scalar is a constant, and None is left out."""
-    return pytest.param(op, inputs, outputs, opset, attrs, id=op)
-
+IMAGE, WAVE, CHANNELS = random(2, 4, 4, 6), random(2, 3, 7), random(3, 3)
 
 CASES = [
     *(case(op, X * 3) for op in ["Abs", "Ceil", "Floor", "Identity", "Neg", "Reciprocal", "Relu", "Round", "Sign"]),
@@ -87,24 +83,37 @@ CASES = [
     case("Transpose", X, perm=[1, 2, 0]),
     case("Unsqueeze", X, [-1, 0]),
     case("Unsqueeze", X, axes=[1], opset=11),
+    *(case(op, X * 3) for op in ["Atan", "Elu", "HardSigmoid", "HardSwish", "Mish", "Softplus", "Softsign"]),
+    *(case(op, WAVE) for op in ["GlobalAveragePool", "GlobalMaxPool"]),
+    *(case(op, IMAGE, blocksize=2) for op in ["DepthToSpace", "SpaceToDepth"]),
+    *(case(op, WAVE, kernel_shape=[3], strides=[2], pads=[1, 0], ceil_mode=1) for op in ["AveragePool", "LpPool"]),
+    *(
+        case(op, WAVE, fixed(1, gates * 2, 7), fixed(1, gates * 2, 2), hidden_size=2)
+        for op, gates in (("RNN", 1), ("GRU", 3), ("LSTM", 4))
+    ),
+    case("BatchNormalization", WAVE, *CHANNELS, abs(CHANNELS[0])),
+    case("Conv", IMAGE, fixed(6, 2, 3, 2), fixed(6), group=2, strides=[1, 2], auto_pad="SAME_LOWER"),
+    case("ConvTranspose", WAVE, fixed(3, 2, 4), fixed(2), strides=[2], pads=[1, 2], output_padding=[1]),
+    case("GroupNormalization", IMAGE, ROW, -ROW, num_groups=2, opset=21),
+    case("InstanceNormalization", WAVE, *CHANNELS[:2]),
+    case("MaxPool", IMAGE, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], outputs=2),
+    case("NonZero", MASK),
+    case("Pad", WAVE, [0, 0, 2, 0, -1, 3], mode="reflect"),
+    case("PRelu", X, ROW),
+    case("Resize", WAVE, None, None, [2, 3, 10], mode="linear"),
+    case("STFT", random(2, 12, 1), np.int64(3), ROW),
+    case("ThresholdedRelu", X, alpha=0.5),
+    case("Tile", X, [2, 1, 3]),
+    case("Upsample", IMAGE, floats(1, 1, 2, 3), opset=9),
 ]
 
 
 @every_backend
-@pytest.mark.parametrize(("op", "inputs", "outputs", "opset", "attrs"), CASES)
-def test_matches_onnxruntime(device, op, inputs, outputs, opset, attrs):
-    names = ["" if value is None else f"x{number}" for number, value in enumerate(inputs)]
-    feeds = {name: value for name, value in zip(names, inputs, strict=True) if isinstance(value, np.ndarray)}
-    constants = {name: value for name, value in zip(names, inputs, strict=True) if name and name not in feeds}
-    results = [f"y{number}" for number in range(outputs)]
-    declared = {
-        name: (value.dtype, ["n", *value.shape[1:]] if name == "x0" else value.shape) for name, value in feeds.items()
-    }
-    model = onnx_model([helper.make_node(op, names, results, **attrs)], declared, results, constants, opset)
-    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-    for actual, wanted in zip(check(import_model(model), feeds, device=device), expected, strict=True):
-        assert_close(actual, wanted)
+@pytest.mark.parametrize("case", CASES)
+def test_matches_onnxruntime(device, case):
+    compare(case, device)
 
 
 def test_every_op_has_a_case():
-    assert {case.id for case in CASES} == set(CONVERTERS)
+    """But for the random ops, whose numbers are not onnxruntime's. They are in test_noise.py."""
+    assert {case.id for case in CASES} == set(CONVERTERS) - set(noise.CONVERTERS)
