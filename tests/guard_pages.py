@@ -59,7 +59,9 @@ class GuardedFrame(Frame):
             if place in _READ_ONLY:
                 fenced.freeze()
         super().run(start, stop)
+        # A buffer that a later segment does not read may share its home with one that it does.
+        dead = {abi.VALUES + s.buffer for s in plan.slots if not s.first_step < stop <= s.last_step}
         for slot, home, nbytes, place, fenced in moved:
             frame[slot] = home
-            if place not in _READ_ONLY:
+            if place not in _READ_ONLY and (slot not in dead or stop == len(plan.steps)):
                 ctypes.memmove(home, fenced.address, nbytes)
