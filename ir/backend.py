@@ -69,6 +69,7 @@ class ConvSchedule:
     tile: Tile
     cuts: tuple[Cut, ...]
     panels: int
+    block_depth: int
     points: int  # Of Winograd's transform along each axis that has taps, or 0 for the direct method,
     run: int  # which takes this many neighbouring taps in one product.
 

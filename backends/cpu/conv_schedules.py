@@ -17,10 +17,11 @@ from graphkiln.ir.tuning import Knobs
 _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
 _MAX_TAPS = 16
 _TYPICAL_LENGTH = 256  # Stands in for a run-time length. A batch counts as 1.
+_TASKS = 8  # Blocks shrink, within reason, until there are this many.
 _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
-_PIECE_BYTES = 320 << 10  # A panel of weights, and the next one being prefetched, stay in the second-level cache.
-_BLOCK_BYTES = 640 << 10  # So does a block of input up to this size.
-_RESIDENT_BYTES = 512 << 10  # And so do all of a conv's weights, from one block to the next.
+_SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
+_BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second,
+_RESIDENT_BYTES = 512 << 10  # and so do all of a conv's weights, from one block to the next.
 
 
 def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> ConvSchedule:
@@ -38,14 +39,15 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> C
     depth_bytes = _products(cuts, points) * channels * itemsize
     resident = depth_bytes * panels * tile.columns <= _RESIDENT_BYTES
     rows = (48 if resident else 64) if points else 256 if resident else 128
+    rows = min(rows, max(_tiles(cuts, typical) * panels // _TASKS, 24 if points else 64))
     cuts = _blocked(cuts, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
     # A block that the cache cannot hold is read again for each task, so tasks are made wider.
     spilled = points and math.prod(cut.tiles for cut in cuts) * depth_bytes > _BLOCK_BYTES
     wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
 
+    depth = knobs.pick("depth", _SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
     line = max(cuts, key=lambda cut: cut.axis)
-    dense = not points and line.dilation == 1 and line.taps * channels * tile.columns * itemsize <= _PIECE_BYTES
-    return ConvSchedule(tile, tuple(cuts), wide, points, run=line.taps if dense else 1)
+    return ConvSchedule(tile, tuple(cuts), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
 
 
 def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
@@ -53,7 +55,8 @@ def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
     lanes = target.lanes(kernel.source.dtype)
     needed = -(-dims.fixed(kernel.n.extent) // lanes)
     widths = (4, 3, 2) if target.registers >= 32 else (2,)
-    best = min(widths, key=lambda n: round(-needed % n / needed, 1)) if needed > 1 else 1
+    # The least padding first. Then not three panels, which two threads or four cannot share evenly.
+    best = min(widths, key=lambda n: (round(-needed % n / needed, 1), -(-needed // n) == 3)) if needed > 1 else 1
     vectors = knobs.pick("vectors", best, range(1, widths[0] + 1))
     most = min((target.registers - vectors - 1) // vectors, 12)
     return Tile(knobs.pick("rows", most, (n for n in (4, 6, 8) if n < most)), vectors * lanes, lanes)
@@ -86,6 +89,10 @@ def _transforms(cuts: Sequence[Cut]) -> dict[int, list[Cut]]:
     return found
 
 
+def _tiles(cuts: Sequence[Cut], sizes: Sizes) -> int:
+    return math.prod(-(-sizes(cut.length) // cut.outputs) for cut in cuts)
+
+
 def _products(cuts: Sequence[Cut], points: int) -> int:
     """For one tile, one channel and one filter."""
     return math.prod(points * cut.segments if cut.outputs > 1 else cut.taps for cut in cuts)
@@ -93,7 +100,7 @@ def _products(cuts: Sequence[Cut], points: int) -> int:
 
 def _cost(cuts: Sequence[Cut], points: int, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
     """In vector operations. Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
-    tiles, products = math.prod(-(-sizes(cut.length) // cut.outputs) for cut in cuts), _products(cuts, points)
+    tiles, products = _tiles(cuts, sizes), _products(cuts, points)
     arithmetic = tiles * products * channels * filters / lanes
     reading = products * channels * filters * FLOAT32.itemsize / _BYTES_PER_OP
     transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * sum(cut.outputs > 1 for cut in cuts))

@@ -11,7 +11,7 @@ from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs, powers_of_two
 
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
-_PANEL_BYTES = 320 << 10  # A block of weights, and the next one being prefetched, stay in the second-level cache.
+_SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
 
 
 def choose(kernel: Kernel, knobs: Knobs, target: Target, winograd: bool) -> Schedule:
@@ -21,9 +21,9 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, winograd: bool) -> Sche
         case Conv():
             return choose_conv(kernel, knobs, target, winograd)
         case Attention():
-            tile = _tile(knobs, target, kernel.v.dtype, vectors=2)
+            tile = _tile(knobs, target, kernel.v.dtype, vectors=4 if target.registers >= 32 else 2)
             queries, keys = (
-                knobs.pick("queries", 128, powers_of_two(16, 512)),
+                knobs.pick("queries", 256, powers_of_two(16, 512)),
                 knobs.pick("keys", 256, powers_of_two(64, 1024)),
             )
             return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
@@ -39,14 +39,14 @@ def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:
 
 def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
     dtype, width = kernel.a.dtype, kernel.n.extent
-    widths = (3, 2, 1) if target.registers >= 32 else (2, 1)
+    widths = (4, 3, 2, 1) if target.registers >= 32 else (2, 1)
     vectors = widths[0]
     if isinstance(width, int):  # The widest tile that pads the columns by little more than the best does.
         padded = [-(-width // (n * target.lanes(dtype))) * n for n in widths]
         vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
     tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
     tiles = knobs.pick("tiles", 16 if packed else 32, powers_of_two(1, 64))  # Of rows, in a task.
-    depth = _PANEL_BYTES // (tile.columns * dtype.itemsize) // 64 * 64 if packed else 256
+    depth = _SLICE_BYTES // (tile.columns * dtype.itemsize) // 64 * 64
     depths = (n for n in (16, 64, 128, 256, 512, 1024, 4096) if not dims.at_most(kernel.k.extent, n // 2))
     return MatmulSchedule(tile, tile.rows * tiles, knobs.pick("depth", depth, depths))
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import typed
-from graphkiln.backends.cpu.emit.panels import Matrix, dot
+from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
@@ -134,23 +134,26 @@ class _Conv(ABC):
             self.function.line(f"weights = {offset(f'x{self.kernel.weights}', start)}")
             yield column, Matrix("weights", 0, columns)
 
-    def _split_rows(self, count: Dim, lines: Dim = 1) -> tuple[Dim, Dim]:
-        """Tiles of even height, since a short one is slow. Returns it, and each one's share of a prefetch."""
-        tiles = self.function.let("tiles", dims.ceil_div(count, self.tile.rows))
-        share = self.function.let("share", dims.ceil_div(self.tile.columns, tiles * lines))
-        return self.function.let("height", dims.ceil_div(count, tiles)), share
+    def _share(self, tiles: Dim) -> None:
+        """Of a panel's columns, as each of so many tiles of rows prefetches them from the weights that come next."""
+        self.function.line(f"share = {dims.ceil_div(self.tile.columns, tiles)}")
 
-    def _multiply(
-        self, c: Matrix, a: Matrix, b: Matrix, count: Dim, depth: int, split: tuple[Dim, Dim], **options: str
-    ) -> None:
-        """Meanwhile, `coming` moves through the next panel of weights."""
-        function, (height, share) = self.function, split
-        with function.loop("row0", 0, count, height) as row0:
-            rows = function.let("rows", height if count % height == 0 else dims.minimum(count - row0, height))
-            dot(
-                function, c.at(row0, 0), a.at(row0, 0), b, rows, depth, self.tile, ahead=f"(coming, {share})", **options
-            )
-            function.line(f"coming = {offset('coming', share * depth)}")
+    @contextmanager
+    def _slices(self, weights: Matrix, depth: int) -> Iterator[tuple[Dim, Dim]]:
+        """Loops over parts of a panel that stay in the first-level cache, and yields each one's start and depth."""
+        step = -(-depth // -(-depth // self.schedule.block_depth))
+        with ExitStack() as loop:
+            k0 = 0 if step == depth else loop.enter_context(self.function.loop("k0", 0, depth, step))
+            part = step if depth % step == 0 else self.function.let("depth", dims.minimum(depth - k0, step))
+            self.function.line(f"coming = {weights.at(k0 + part, 0).address}")
+            yield k0, part
+
+    def _multiply(self, c: Matrix, a: Matrix, b: Matrix, rows: RowTiles, depth: Dim, before: Dim) -> None:
+        """Adds to `c` if `before` is positive."""
+        options = {"ahead": "(coming, share)"} | ({"add": f"{before} > 0"} if before != 0 else {})
+        with rows.each() as (row0, height):
+            dot(self.function, c.at(row0, 0), a.at(row0, 0), b, height, depth, self.tile, **options)
+            self.function.line(f"coming = coming + share * {depth}")
 
     def _finish(self, along: Sequence[Dim], sums: Matrix) -> None:
         """The epilogue of one position."""
@@ -181,17 +184,19 @@ class _Direct(_Conv):
         function.scratch("sums", self.dtype, math.prod(capacities) * self.width)
         taps = [cut.taps // run if c == line else cut.taps for c, cut in enumerate(cuts)]
         lines, depth = [1 if c == line else count for c, count in enumerate(self.counts)], run * self.channels
-        split = self._split_rows(self.counts[line], dims.product(lines))
+        rows = RowTiles(function, self.counts[line], self.tile.rows)
+        self._share(rows.count * dims.product(lines))
         with self._loops("tap", taps) as tap:
             piece = function.let("piece", _weighted(tap, _strides(taps, 1)))
-            with self._panels(piece, math.prod(taps), depth) as (column, weights):
-                function.line(f"coming = {weights.at(depth, 0).address}")
-                with self._loops("p", lines) as index:
-                    read = [p * cut.stride + t * cut.dilation for p, t, cut in zip(index, tap, cuts, strict=True)]
-                    a = Matrix("staged", _weighted(read, self.strides), cuts[line].stride * self.channels)
-                    c = Matrix("sums", _weighted(index, strides) + column, self.width)
-                    options = {"add": f"{piece} > 0"} if piece != 0 else {}
-                    self._multiply(c, a, weights, self.counts[line], depth, split, **options)
+            with (
+                self._panels(piece, math.prod(taps), depth) as (column, weights),
+                self._slices(weights, depth) as (k0, part),
+                self._loops("p", lines) as index,
+            ):
+                read = [p * cut.stride + t * cut.dilation for p, t, cut in zip(index, tap, cuts, strict=True)]
+                a = Matrix("staged", _weighted(read, self.strides) + k0, cuts[line].stride * self.channels)
+                c = Matrix("sums", _weighted(index, strides) + column, self.width)
+                self._multiply(c, a, weights.at(k0, 0), rows, part, before=piece + k0)
         with self._loops("p", self.counts) as index:
             along = [first + p for first, p in zip(self.firsts, index, strict=True)]
             self._finish(along, Matrix("sums", _weighted(index, strides), 0))
@@ -246,16 +251,17 @@ class _Winograd(_Conv):
 
     def _compute(self) -> None:
         function, points, lanes = self.function, self.schedule.points, self.tile.lanes
-        count = function.let("count", dims.product(self.counts))
-        split, outputs = self._split_rows(count), self.cuts[self.transformed[0]].outputs
+        rows = RowTiles(function, function.let("count", dims.product(self.counts)), self.tile.rows)
+        outputs = self.cuts[self.transformed[0]].outputs
+        self._share(rows.count)
         with (
             function.loop("point", 0, self.pieces) as point,
             self._panels(point, self.pieces, self.depth) as (column, weights),
+            self._slices(weights, self.depth) as (k0, part),
         ):
-            function.line(f"coming = {weights.at(self.depth, 0).address}")
-            a = Matrix("points", point * self.pitch, self._tile_stride(self.pitch))
+            a = Matrix("points", point * self.pitch + k0, self._tile_stride(self.pitch))
             c = Matrix("products", point * self.width + column, self._tile_stride(self.width))
-            self._multiply(c, a, weights, count, self.depth, split)
+            self._multiply(c, a, weights.at(k0, 0), rows, part, before=k0)
         with self._tiles() as (tile, index):
             with function.loop("j", 0, self.columns, lanes) as j:
                 source = self._grid("products", tile * self._tile_stride(self.width) + j, points, self.width)

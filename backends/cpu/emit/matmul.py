@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.function import Function
-from graphkiln.backends.cpu.emit.panels import Matrix, dot, pack
+from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
@@ -25,11 +25,9 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
         Axis("panel", dims.ceil_div(n, tile.columns)),
     )
     function.split(variable("task"), grid)
-    top, col0 = (
-        function.let("top", variable("block") * schedule.block_rows),
-        function.let("col0", variable("panel") * tile.columns),
-    )
-    bottom = function.let("bottom", dims.minimum(top + schedule.block_rows, m))
+    size = function.let("size", dims.ceil_div(m, grid[-2].extent * tile.rows) * tile.rows)  # Blocks are of even size.
+    top, col0 = function.let("top", variable("block") * size), function.let("col0", variable("panel") * tile.columns)
+    row_tiles = RowTiles(function, function.let("count", dims.minimum(size, m - top)), tile.rows)
     right = function.let(
         "right", col0 + tile.columns if n % tile.columns == 0 else dims.minimum(col0 + tile.columns, n)
     )
@@ -45,7 +43,7 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
         if kernel.params[kernel.b.param].packable:
             weights = Matrix(f"x{kernel.b.param}", col0 * k + k0 * tile.columns, tile.columns)
             # Each tile of rows prefetches its share of the weights that come next.
-            share = function.let("share", dims.ceil_div(tile.columns, dims.ceil_div(bottom - top, tile.rows)))
+            share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
             ahead = Matrix(weights.pointer, weights.at(depth, 0).start, share)
         else:
             room = padded(dims.minimum(k, schedule.block_depth), tile.lanes) * tile.columns
@@ -54,11 +52,10 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
                 function, weights, Matrix.of(kernel.b, kernel.k, kernel.n).at(k0, col0), depth, right - col0, tile.lanes
             )
 
-        row0 = blocks.enter_context(function.loop("row0", top, bottom, tile.rows))
-        rows = function.let("rows", tile.rows if m % tile.rows == 0 else dims.minimum(bottom - row0, tile.rows))
+        row0, rows = blocks.enter_context(row_tiles.each(top))
         product = Matrix(sums, (row0 - top) * tile.columns if blocked else 0, tile.columns)
         if ahead:
-            function.line(f"ahead = {ahead.at((row0 - top) // tile.rows * depth, 0).rows}")
+            function.line(f"ahead = {ahead.at(variable('t') * depth, 0).rows}")
             options["ahead"] = "ahead"
         dot(
             function,

@@ -1,9 +1,13 @@
 """What the anchors share: strided matrices, copying one into a panel, and the call of the micro-kernel."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.writer import variable
+from graphkiln.ir import dims
 from graphkiln.ir.backend import Tile
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Load
@@ -44,6 +48,28 @@ def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: D
         start, stride = source.at(d, j).address, source.column_stride
         read = f"load({start}" if stride == 1 else f"load_strided({start}, {stride}"
         function.line(f"store({panel.at(d, j).address}, {read}, {lanes}, {width - j}))")
+
+
+class RowTiles:
+    """Cuts rows into tiles whose heights differ by 1 at most, since a very short tile is slow."""
+
+    def __init__(self, function: Function, count: Dim, most: int) -> None:
+        self.function, self.count = function, function.let("tiles", dims.ceil_div(count, most))
+        self._height = function.let("height", count // self.count)
+        self._taller = function.let("taller", count % self.count)
+
+    @contextmanager
+    def each(self, top: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
+        """Yields a tile's first row, and its height."""
+        with self.function.loop("t", 0, self.count) as t:
+            if self._taller == 0:
+                yield self.function.let("row0", top + t * self._height), self._height
+            else:
+                self.function.line(f"rows = {self._height} + (t < {self._taller})")
+                yield (
+                    self.function.let("row0", top + t * self._height + dims.minimum(t, self._taller)),
+                    variable("rows"),
+                )
 
 
 def dot(function: Function, c: Matrix, a: Matrix, b: Matrix, rows: Dim, depth: Dim, tile: Tile, **options: str) -> None:
