@@ -6,7 +6,20 @@ A matrix is a tuple: a pointer, the stride between rows and, if it may not be 1,
 from llvmlite import ir
 
 from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
-from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Variable, Vec, call, fma, out_of_line, repeat, select
+from graphkiln.backends.cpu.tile.vec import (
+    I8,
+    I32,
+    I64,
+    Pointer,
+    Variable,
+    Vec,
+    call,
+    fma,
+    integer,
+    out_of_line,
+    repeat,
+    select,
+)
 from graphkiln.ir.dtypes import kind
 
 _CACHE_LINE = 64
@@ -38,7 +51,7 @@ def dot(
         for count in range(1, max_rows + 1):
             switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
             builder.position_at_end(block)
-            _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead)
+            _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead, unroll=count >= max_rows - 1 > 2)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -55,23 +68,37 @@ def _dot(
     columns: range,
     add: Vec | None,
     ahead: Rows | None,
+    unroll: bool,
 ) -> None:
     lanes = columns.step
     places = {(row, column): c[0] + c[1] * row + column for row in range(rows) for column in columns}
     sums = {place: Variable(zeros(c[0], lanes)) for place in places}
     starts = [a[0] + a[1] * row for row in range(rows)]
     lines = -(-columns.stop * c[0].dtype.itemsize // _CACHE_LINE)
-    streams = [] if ahead is None else [(ahead[0] + ahead[1] * line / lines, ahead[1]) for line in range(lines)]
-    with repeat(depth) as k:
+
+    def step(k: Vec, prefetches: int) -> None:
         along, panel = k * a[2], b[0] + k * b[1]
         right = {column: load(panel + column, lanes) for column in columns}
-        for pointer, stride in streams:
-            _prefetch(pointer + k * stride)
+        if ahead is not None:
+            for line in range(prefetches):
+                _prefetch(ahead[0] + ahead[1] * line / lines + k * ahead[1])
         for row, start in enumerate(starts):
             left = load(start + along, 1).splat(lanes)
             for column in columns:
                 total = sums[row, column]
                 total.set(_multiply_add(left, right[column], total.get()))
+
+    # The usual case takes fewer instructions. That counts when a core's other thread has half of the issue slots.
+    pairs = integer(depth.b, 0)
+    if unroll:
+        pairs = (
+            depth >> 1 if ahead is None else select(ahead[1] * 2 * c[0].dtype.itemsize <= _CACHE_LINE, depth >> 1, 0)
+        )
+        with repeat(pairs) as pair:
+            step(pair * 2, prefetches=1)
+            step(pair * 2 + 1, prefetches=0)
+    with repeat(depth - pairs * 2) as k:
+        step(pairs * 2 + k, prefetches=lines)
     if add is not None:  # Last, so that a deep product is a sum of short sums, which drifts far less.
         with depth.b.if_then(add.scalar):
             for place, pointer in places.items():
