@@ -36,7 +36,7 @@ class Builder:
         self._lengths: dict[str, Node] = {}
         self._measured = ValueNumbers[Dim]()
         self._facts = Facts(lambda dim: self._assume(0, "<=", dim))
-        self._loops = itertools.count()
+        self._loops, self._draws = itertools.count(), itertools.count(1)
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
         """A string in `shape` is a length that is known only at run time: a name, or a formula such as "2 * n"."""

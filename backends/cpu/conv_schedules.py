@@ -17,7 +17,8 @@ from graphkiln.ir.tuning import Knobs
 _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
 _MAX_TAPS = 16
 _TYPICAL_LENGTH = 256  # Stands in for a run-time length. A batch counts as 1.
-_TASKS = 8  # Blocks shrink, within reason, until there are this many.
+_TASKS = 8  # Blocks shrink, within reason, until there are this many,
+_REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
 _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
 _SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
 _BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second,
@@ -35,11 +36,13 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> C
     costs = {n: _cost(cuts, n, channels, panels * tile.columns, tile.lanes, typical) for n, cuts in options.items()}
     points = knobs.pick("points", min(costs, key=costs.__getitem__), options)
     cuts = options[points]
+    tile = tile if points else replace(tile, rows=min(tile.rows, 8))  # Each row's address takes a register.
 
     depth_bytes = _products(cuts, points) * channels * itemsize
-    resident = depth_bytes * panels * tile.columns <= _RESIDENT_BYTES
+    resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
     rows = (48 if resident else 64) if points else 256 if resident else 128
-    rows = min(rows, max(_tiles(cuts, typical) * panels // _TASKS, 24 if points else 64))
+    if weight_bytes <= _REREAD_BYTES:
+        rows = min(rows, max(_tiles(cuts, typical) * panels // _TASKS, 24 if points else 64))
     cuts = _blocked(cuts, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
     # A block that the cache cannot hold is read again for each task, so tasks are made wider.
     spilled = points and math.prod(cut.tiles for cut in cuts) * depth_bytes > _BLOCK_BYTES

@@ -21,10 +21,11 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, winograd: bool) -> Sche
         case Conv():
             return choose_conv(kernel, knobs, target, winograd)
         case Attention():
-            tile = _tile(knobs, target, kernel.v.dtype, vectors=4 if target.registers >= 32 else 2)
+            wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(kernel.v.dtype)) == 0
+            tile = _tile(knobs, target, kernel.v.dtype, vectors=4 if wide else 2)
             queries, keys = (
-                knobs.pick("queries", 256, powers_of_two(16, 512)),
-                knobs.pick("keys", 256, powers_of_two(64, 1024)),
+                knobs.pick("queries", 96, powers_of_two(16, 512)),
+                knobs.pick("keys", 128, powers_of_two(64, 1024)),
             )
             return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
     return _loops(kernel, knobs, target)

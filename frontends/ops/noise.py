@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 from numbers import Real
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,11 +14,10 @@ from graphkiln.frontends.tensor import Operand, Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.plan import RANDOM_STATE
 
-STATE = "graphkiln.random"
 _GOLDEN = 0x9E3779B97F4A7C15  # The step between the counters of splitmix64.
 _SIGNIFICANDS = {FLOAT32: (24, INT32), FLOAT64: (53, INT64)}  # Their bits, and an integer that converts quickly.
-_ordinals = WeakKeyDictionary[Builder, int]()
 
 
 @rounds_once
@@ -49,7 +47,7 @@ def _bits(x: Tensor, seed: float | None) -> Tensor:
     builder = x._builder
     if not isinstance(seed, Real | None):
         raise GraphkilnError(f"a seed must be a number, not {seed!r:.40}")
-    _ordinals[builder] = ordinal = _ordinals.get(builder, 0) + 1
+    ordinal = next(builder._draws)
     name = f"op {ordinal}" if seed is None else f"seed {int(seed) if seed % 1 == 0 else float(seed)}"
     key = _mix(_mix(_run_number(builder)) + int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
     return _mix(builder.arange(dims.product(x.shape)).reshape(x.shape).astype(np.uint64) * _GOLDEN + key)
@@ -57,9 +55,9 @@ def _bits(x: Tensor, seed: float | None) -> Tensor:
 
 def _run_number(builder: Builder) -> Tensor:
     for state in builder._updates:
-        if state.attrs.get("name") == STATE:
+        if state.attrs.get("name") == RANDOM_STATE:
             return Tensor(builder, state)
-    number = builder.state(STATE, np.uint64(0))
+    number = builder.state(RANDOM_STATE, np.uint64(0))
     builder.update(number, number + 1)
     return number
 

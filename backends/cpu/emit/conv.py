@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import typed
-from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot
+from graphkiln.backends.cpu.emit.panels import Listed, Matrix, RowTiles, dot
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
@@ -36,6 +36,9 @@ def _strides(lengths: Sequence[int], unit: int) -> list[int]:
 
 
 class _Conv(ABC):
+    pieces: int  # The weights are this many matrices,
+    depth: int  # each this deep.
+
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
         self.kernel, self.schedule, self.tile, self.cuts = kernel, schedule, schedule.tile, schedule.cuts
         self.function = Function(kernel)
@@ -43,7 +46,8 @@ class _Conv(ABC):
         self.dtype, self.channels = kernel.source.dtype, dims.fixed(kernel.k.extent)
         self.width = schedule.panels * self.tile.columns
         self.chunks = -(-dims.fixed(kernel.n.extent) // self.width)
-        self.line = max(range(len(self.cuts)), key=lambda c: self.cuts[c].axis)  # The cut along which rows follow.
+        self.line = max(range(len(self.cuts)), key=lambda c: self.cuts[c].axis)  # The cut that is dense when staged.
+        self.capacity = math.prod(cut.tiles for cut in self.cuts)
         self.firsts: list[Dim] = []  # For each cut, the block's first position,
         self.counts: list[Dim] = []  # and how many tiles it has.
 
@@ -56,12 +60,10 @@ class _Conv(ABC):
 
     def lower(self) -> Lowered:
         kernel, function = self.kernel, self.function
-        function.scratch("held", INT64, 1)
+        function.hold()
         tasks = self._place()
         self._lay_out()
-        block = variable("task") // self.chunks
-        with function.block(f"if held[0] != {block}"):
-            function.line(f"held[0] = {block}")
+        with function.unless_held(variable("task") // self.chunks):
             self._stage()
             self._prepare()
         self._compute()
@@ -124,36 +126,43 @@ class _Conv(ABC):
                 function.line(f"store(row + k, fill({typed(0, self.dtype)}, {lanes}))")
 
     @contextmanager
-    def _panels(self, piece: Dim, pieces: int, depth: int) -> Iterator[tuple[Dim, Matrix]]:
-        """Loops over the panels of one piece of the weights, and yields each one's first column and its weights."""
-        columns, panels = self.tile.columns, self.schedule.panels
+    def _tiles(self) -> Iterator[tuple[Dim, list[Dim]]]:
+        """Yields each tile's row in the product, and its first position in the block."""
+        self.function.line("tile = 0")
+        with self._loops("t", self.counts) as index:
+            yield variable("tile"), [t * cut.outputs for t, cut in zip(index, self.cuts, strict=True)]
+            self.function.line("tile += 1")
+
+    def _row_tiles(self) -> RowTiles:
+        """Each prefetches its share of the slice of weights that comes next."""
+        rows = RowTiles(self.function, self.function.let("count", dims.product(self.counts)), self.tile.rows)
+        self.function.line(f"share = {dims.ceil_div(self.tile.columns, rows.count)}")
+        return rows
+
+    def _multiply(self, c: Matrix, a: Matrix | Listed, rows: RowTiles, piece: Dim, before: Dim = 0) -> None:
+        """By one piece of the weights, a slice of a panel at a time. It adds to `c` if `before` is positive."""
+        function, depth, columns = self.function, self.depth, self.tile.columns
         chunk = sum((variable(axis.name) for axis in self.kernel.axes), 0) * self.chunks + variable("chunk")
-        with ExitStack() as loop:
-            column = 0 if panels == 1 else loop.enter_context(self.function.loop("j", 0, self.columns, columns))
-            start = ((chunk * pieces + piece) * self.width + column) * depth
-            self.function.line(f"weights = {offset(f'x{self.kernel.weights}', start)}")
-            yield column, Matrix("weights", 0, columns)
-
-    def _share(self, tiles: Dim) -> None:
-        """Of a panel's columns, as each of so many tiles of rows prefetches them from the weights that come next."""
-        self.function.line(f"share = {dims.ceil_div(self.tile.columns, tiles)}")
-
-    @contextmanager
-    def _slices(self, weights: Matrix, depth: int) -> Iterator[tuple[Dim, Dim]]:
-        """Loops over parts of a panel that stay in the first-level cache, and yields each one's start and depth."""
         step = -(-depth // -(-depth // self.schedule.block_depth))
-        with ExitStack() as loop:
-            k0 = 0 if step == depth else loop.enter_context(self.function.loop("k0", 0, depth, step))
-            part = step if depth % step == 0 else self.function.let("depth", dims.minimum(depth - k0, step))
-            self.function.line(f"coming = {weights.at(k0 + part, 0).address}")
-            yield k0, part
-
-    def _multiply(self, c: Matrix, a: Matrix, b: Matrix, rows: RowTiles, depth: Dim, before: Dim) -> None:
-        """Adds to `c` if `before` is positive."""
-        options = {"ahead": "(coming, share)"} | ({"add": f"{before} > 0"} if before != 0 else {})
-        with rows.each() as (row0, height):
-            dot(self.function, c.at(row0, 0), a.at(row0, 0), b, height, depth, self.tile, **options)
-            self.function.line(f"coming = coming + share * {depth}")
+        with ExitStack() as loops:
+            j = 0 if self.width == columns else loops.enter_context(function.loop("j", 0, self.columns, columns))
+            k0 = 0 if step == depth else loops.enter_context(function.loop("k0", 0, depth, step))
+            part = step if depth % step == 0 else function.let("depth", dims.minimum(depth - k0, step))
+            start = ((chunk * self.pieces + piece) * self.width + j) * depth + k0 * columns
+            function.line(f"weights = {offset(f'x{self.kernel.weights}', start)}")
+            row0, height = loops.enter_context(rows.each())
+            options = {"ahead": f"(weights + {part * (variable('t') * variable('share') + columns)}, share)"}
+            options |= {"add": f"{before + k0} > 0"} if before + k0 != 0 else {}
+            dot(
+                function,
+                c.at(row0, j),
+                a.at(row0, k0),
+                Matrix("weights", 0, columns),
+                height,
+                part,
+                self.tile,
+                **options,
+            )
 
     def _finish(self, along: Sequence[Dim], sums: Matrix) -> None:
         """The epilogue of one position."""
@@ -171,35 +180,31 @@ class _Conv(ABC):
 
 
 class _Direct(_Conv):
-    """Implicit GEMM: a row of the product is a run of the staged input, so each run of taps is one piece of it."""
+    """Implicit GEMM: a tile is one position, its row is in the staged input, and each run of taps is one piece."""
+
+    def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
+        super().__init__(kernel, schedule)
+        self.runs = [cut.taps // schedule.run if c == self.line else cut.taps for c, cut in enumerate(self.cuts)]
+        self.pieces, self.depth = math.prod(self.runs), schedule.run * self.channels
+
+    def _lay_out(self) -> None:
+        super()._lay_out()
+        self.function.scratch("starts", INT64, self.capacity)
+        self.function.scratch("sums", self.dtype, self.capacity * self.width)
 
     def _prepare(self) -> None:
-        pass
+        with self._tiles() as (tile, index):
+            read = [position * cut.stride for position, cut in zip(index, self.cuts, strict=True)]
+            self.function.line(f"starts[{tile}] = {_weighted(read, self.strides)}")
 
     def _compute(self) -> None:
-        function, cuts, line, run = self.function, self.cuts, self.line, self.schedule.run
-        capacities = [cut.tiles for cut in cuts]
-        strides = _strides([*capacities[:line], *capacities[line + 1 :], capacities[line]], self.width)
-        strides.insert(line, strides.pop())
-        function.scratch("sums", self.dtype, math.prod(capacities) * self.width)
-        taps = [cut.taps // run if c == line else cut.taps for c, cut in enumerate(cuts)]
-        lines, depth = [1 if c == line else count for c, count in enumerate(self.counts)], run * self.channels
-        rows = RowTiles(function, self.counts[line], self.tile.rows)
-        self._share(rows.count * dims.product(lines))
-        with self._loops("tap", taps) as tap:
-            piece = function.let("piece", _weighted(tap, _strides(taps, 1)))
-            with (
-                self._panels(piece, math.prod(taps), depth) as (column, weights),
-                self._slices(weights, depth) as (k0, part),
-                self._loops("p", lines) as index,
-            ):
-                read = [p * cut.stride + t * cut.dilation for p, t, cut in zip(index, tap, cuts, strict=True)]
-                a = Matrix("staged", _weighted(read, self.strides) + k0, cuts[line].stride * self.channels)
-                c = Matrix("sums", _weighted(index, strides) + column, self.width)
-                self._multiply(c, a, weights.at(k0, 0), rows, part, before=piece + k0)
-        with self._loops("p", self.counts) as index:
-            along = [first + p for first, p in zip(self.firsts, index, strict=True)]
-            self._finish(along, Matrix("sums", _weighted(index, strides), 0))
+        rows, sums = self._row_tiles(), Matrix("sums", 0, self.width)
+        with self._loops("tap", self.runs) as taps:
+            piece = self.function.let("piece", _weighted(taps, _strides(self.runs, 1)))
+            shift = _weighted([tap * cut.dilation for tap, cut in zip(taps, self.cuts, strict=True)], self.strides)
+            self._multiply(sums, Listed("staged", shift, "starts"), rows, piece, before=piece)
+        with self._tiles() as (tile, index):
+            self._finish([first + t for first, t in zip(self.firsts, index, strict=True)], sums.at(tile, 0))
 
 
 class _Winograd(_Conv):
@@ -208,11 +213,10 @@ class _Winograd(_Conv):
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
         super().__init__(kernel, schedule)
         self.transformed = [c for c, cut in enumerate(self.cuts) if cut.outputs > 1]
-        self.pieces: int = schedule.points ** len(self.transformed)
+        self.pieces = schedule.points ** len(self.transformed)
         self.depth = self.cuts[self.line].segments * self.channels
         lanes = self.tile.lanes
         self.pitch = -(-(self.depth + -self.channels % lanes) // lanes) * lanes  # Of one point of one tile.
-        self.capacity = math.prod(cut.tiles for cut in self.cuts)
 
     def _tile_stride(self, pitch: int) -> int:
         """An odd number of cache lines, so that the rows of a product fall in different cache sets."""
@@ -227,14 +231,6 @@ class _Winograd(_Conv):
 
     def _grid(self, pointer: str, start: Dim, side: int, pitch: int) -> str:
         return f"({offset(pointer, start)}, {', '.join(map(str, _strides([side] * len(self.transformed), pitch)))})"
-
-    @contextmanager
-    def _tiles(self) -> Iterator[tuple[Dim, list[Dim]]]:
-        """Yields each tile's row in the product, and its first position in the block."""
-        self.function.line("tile = 0")
-        with self._loops("t", self.counts) as index:
-            yield variable("tile"), [t * cut.outputs for t, cut in zip(index, self.cuts, strict=True)]
-            self.function.line("tile += 1")
 
     def _prepare(self) -> None:
         points, lanes, line = self.schedule.points, self.tile.lanes, self.cuts[self.line]
@@ -251,17 +247,10 @@ class _Winograd(_Conv):
 
     def _compute(self) -> None:
         function, points, lanes = self.function, self.schedule.points, self.tile.lanes
-        rows = RowTiles(function, function.let("count", dims.product(self.counts)), self.tile.rows)
-        outputs = self.cuts[self.transformed[0]].outputs
-        self._share(rows.count)
-        with (
-            function.loop("point", 0, self.pieces) as point,
-            self._panels(point, self.pieces, self.depth) as (column, weights),
-            self._slices(weights, self.depth) as (k0, part),
-        ):
-            a = Matrix("points", point * self.pitch + k0, self._tile_stride(self.pitch))
-            c = Matrix("products", point * self.width + column, self._tile_stride(self.width))
-            self._multiply(c, a, weights.at(k0, 0), rows, part, before=k0)
+        rows, outputs = self._row_tiles(), self.cuts[self.transformed[0]].outputs
+        with function.loop("point", 0, self.pieces) as point:
+            a = Matrix("points", point * self.pitch, self._tile_stride(self.pitch))
+            self._multiply(Matrix("products", point * self.width, self._tile_stride(self.width)), a, rows, point)
         with self._tiles() as (tile, index):
             with function.loop("j", 0, self.columns, lanes) as j:
                 source = self._grid("products", tile * self._tile_stride(self.width) + j, points, self.width)

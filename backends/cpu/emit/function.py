@@ -8,7 +8,7 @@ from graphkiln.backends.writer import Writer, variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import Lowered
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.plan import ALIGNMENT
 
@@ -46,6 +46,18 @@ class Function(Writer):
         self.line(f"{name} = {TYPE_NAMES[dtype.name]}({offset('scratch', self._scratch)})")
         self._scratch += dims.ceil_div(elements * dtype.itemsize, ALIGNMENT) * ALIGNMENT
         return name
+
+    def hold(self) -> None:
+        """Sets aside the first word of scratch, for `unless_held`."""
+        assert self._scratch == 0
+        self.scratch("held", INT64, 1)
+
+    @contextmanager
+    def unless_held(self, what: Dim) -> Iterator[None]:
+        """A block that fills scratch for all tasks with the same `what`. It is skipped if the thread's last one had."""
+        with self.block(f"if held[0] != {what}"):
+            self.line(f"held[0] = {what}")
+            yield
 
     def finish(self, tasks: Dim, work: Dim) -> Lowered:
         return Lowered(self.source(), tasks, work, self._scratch)

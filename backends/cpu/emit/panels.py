@@ -36,6 +36,26 @@ class Matrix:
     def rows(self) -> str:
         return f"({self.address}, {self.row_stride})"
 
+    @property
+    def strided(self) -> str:
+        return f"({self.address}, {self.row_stride}, {self.column_stride})"
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A matrix whose rows start at the offsets in a table."""
+
+    pointer: str
+    start: Dim
+    table: str
+
+    def at(self, row: Dim, column: Dim) -> "Listed":
+        return Listed(self.pointer, self.start + column, offset(self.table, row))
+
+    @property
+    def strided(self) -> str:
+        return f"({offset(self.pointer, self.start)}, {self.table}, 1)"
+
 
 def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: Dim, lanes: int) -> None:
     """Copies `depth` by `width` of `source`. `panel` needs room for both, rounded up to a multiple of `lanes`."""
@@ -72,7 +92,9 @@ class RowTiles:
                 )
 
 
-def dot(function: Function, c: Matrix, a: Matrix, b: Matrix, rows: Dim, depth: Dim, tile: Tile, **options: str) -> None:
-    function.line(f"a = ({a.address}, {a.row_stride}, {a.column_stride})")
+def dot(
+    function: Function, c: Matrix, a: Matrix | Listed, b: Matrix, rows: Dim, depth: Dim, tile: Tile, **options: str
+) -> None:
+    function.line(f"a = {a.strided}")
     keywords = {"max_rows": tile.rows, "columns": tile.columns, "lanes": tile.lanes, **options}
     function.line(f"dot({c.rows}, a, {b.rows}, {rows}, {depth}, {', '.join(f'{k}={v}' for k, v in keywords.items())})")

@@ -53,26 +53,29 @@ def _power_of_two(n: Vec) -> Vec:
     return ((n + 127) << 23).bits_as(FLOAT32)
 
 
-def _exp_parts(x: Vec) -> tuple[Vec, Vec]:
-    """`(m, n)` with `exp(x) == m * 2**n`."""
-    shifted = fma(x, 1 / math.log(2), 1.5 * 2**23)  # Rounds to an integer, which lands in the low bits.
-    n = shifted - 1.5 * 2**23
-    r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))  # |r| <= log(2) / 2
-    series = _polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602))
-    return series, shifted.bits_as(INT32) - 0x4B400000
+def _nearest_power(x: Vec) -> tuple[Vec, Vec]:
+    """The whole number `n` that is nearest to `x / log(2)`, as a float and as an integer."""
+    rounder = 1.5 * 2**23 + 127  # Leaves an integer in the low bits, with the bias that an exponent needs.
+    shifted = fma(x, 1 / math.log(2), rounder)
+    return shifted - rounder, shifted.bits_as(INT32) - (0x4B400000 + 127)
 
 
 @_float32_only
 def exp(x: Vec) -> Vec:
-    series, n = _exp_parts(_clamp(x, -104, 89))
+    x = _clamp(x, -104, 89)
+    whole, n = _nearest_power(x)
+    r = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))  # |r| <= log(2) / 2
+    series = _polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602))
     return series * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # 2**128 itself would overflow.
 
 
-def exp_nonpositive(x: Vec) -> Vec:
-    """`exp` for softmax, in two thirds of the instructions."""
+def exp_below(x: Vec) -> Vec:
+    """`exp` for softmax, in half the instructions. Its error is that of rounding `x`, and past 88 it gives junk."""
     if x.dtype != FLOAT32:
         return exp(x)
-    series, n = _exp_parts(select(x < -88, -88, x))  # There, n is -127, and its power of two has the bits of 0.
+    x = select(x < -88, -88, x)  # There, n is -127, and its power of two has the bits of 0.
+    whole, n = _nearest_power(x)
+    series = _polynomial(fma(whole, -math.log(2), x), (1, 0.9999997, 0.4999915, 0.16667637, 0.04189798, 0.008290314))
     return series * _power_of_two(n)
 
 

@@ -1,6 +1,7 @@
 """The micro-kernel that every anchor shares, and the transposition that feeds it.
 
 A matrix is a tuple: a pointer, the stride between rows and, if it may not be 1, the stride between columns.
+The left operand of `dot` may have a table of the rows' offsets in place of their stride.
 """
 
 from llvmlite import ir
@@ -24,7 +25,7 @@ from graphkiln.ir.dtypes import kind
 
 _CACHE_LINE = 64
 Rows = tuple[Pointer, Vec]
-Strided = tuple[Pointer, Vec, Vec]
+Strided = tuple[Pointer, Vec | Pointer, Vec]
 
 
 def dot(
@@ -73,7 +74,7 @@ def _dot(
     lanes = columns.step
     places = {(row, column): c[0] + c[1] * row + column for row in range(rows) for column in columns}
     sums = {place: Variable(zeros(c[0], lanes)) for place in places}
-    starts = [a[0] + a[1] * row for row in range(rows)]
+    starts = [a[0] + (load(a[1] + row, 1) if isinstance(a[1], Pointer) else a[1] * row) for row in range(rows)]
     lines = -(-columns.stop * c[0].dtype.itemsize // _CACHE_LINE)
 
     def step(k: Vec, prefetches: int) -> None:
