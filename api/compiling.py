@@ -35,6 +35,7 @@ def compile(
     cpu_fallback: bool = True,
     tuning: PathLike | None = None,
     winograd: bool = True,
+    quantize: str | None = None,
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
@@ -42,9 +43,10 @@ def compile(
     `outputs` names the values to return, any in the model, in place of its own outputs.
     On a GPU, `precision` may lower matrix products to "tf32" or "float16", and without `cpu_fallback` it is an error
     if some node can only run on the CPU. `tuning` names a tuning file to use in place of the user's own.
-    Without `winograd`, the CPU computes every convolution by the direct method.
+    Without `winograd`, the CPU computes every convolution by the direct method. `quantize="q8_0"` stores the large
+    constant matrices of products in 8 bits.
     """
-    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     return compile_for(target, source, threads, outputs, tuning=tuning)
 
 
@@ -65,7 +67,9 @@ def compile_for(
 
     def key(content: str) -> str:
         gpu = f"{fingerprint(device.gpu)} {device.cpu_fallback}" if device.gpu else ""
-        return digest(fingerprint(device.cpu), gpu, repr((choices, device.winograd)), content, *(outputs or ()))
+        return digest(
+            fingerprint(device.cpu), gpu, repr((choices, device.winograd, device.quantize)), content, *(outputs or ())
+        )
 
     with phase("look up"):
         opened = open_source(source)

@@ -25,6 +25,7 @@ class Device:
     cpu_fallback: bool = True
     driver: "Driver | None" = None  # There is none if the GPU is only being compiled for.
     winograd: bool = True
+    quantize: str | None = None
 
     def load(self, program: Program, threads: int) -> Executable:
         if self.gpu is None:
@@ -38,15 +39,22 @@ class Device:
 
 
 def open_device(
-    name: str, precision: str = "float32", cpu_fallback: bool = True, arch: str | None = None, winograd: bool = True
+    name: str,
+    precision: str = "float32",
+    cpu_fallback: bool = True,
+    arch: str | None = None,
+    winograd: bool = True,
+    quantize: str | None = None,
 ) -> Device:
     """With an `arch` such as "sm_90", a GPU is only compiled for, and need not be there."""
     if precision not in PRECISIONS:
         raise GraphkilnError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    if quantize not in (None, "q8_0"):
+        raise GraphkilnError(f"quantize must be 'q8_0' or None, not {quantize!r:.40}")
     if not (match := re.fullmatch(r"cpu|cuda-sim|cuda(?::([0-9]{1,4}))?", str(name))):
         raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
     if name == "cpu":
-        return Device(host_target(), winograd=bool(winograd))
+        return Device(host_target(), winograd=bool(winograd), quantize=quantize)
     _require(name, "triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
     target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision)
@@ -54,7 +62,14 @@ def open_device(
         raise GraphkilnError(f"sm_{target.arch} is too old; graphkiln needs sm_{OLDEST_ARCH} (Ampere) or later")
     if target.arch not in SHARED_KB:
         raise GraphkilnError(f"sm_{target.arch} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
-    return Device(host_target(), replace(target, simulated=name == "cuda-sim"), bool(cpu_fallback), driver)
+    return Device(
+        host_target(),
+        replace(target, simulated=name == "cuda-sim"),
+        bool(cpu_fallback),
+        driver,
+        bool(winograd),
+        quantize,
+    )
 
 
 def _parse_arch(arch: str) -> int:

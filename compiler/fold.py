@@ -9,6 +9,8 @@ from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 
+_NEVER = LEAVES | CONTROL | {Op.DEQUANTIZE}
+
 
 def fold_constants(graph: Graph) -> Graph:
     return rewrite(graph, fold)
@@ -16,7 +18,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 def fold(node: Node) -> Node | None:
     """Computes a node of constants now, unless the result has more elements than its operands together."""
-    if node.op in LEAVES | CONTROL or any(arg.op is not Op.CONSTANT for arg in node.args):
+    if node.op in _NEVER or any(arg.op is not Op.CONSTANT for arg in node.args):
         return None
     if node.symbolic or not dims.at_most(node.size, sum((arg.size for arg in node.args), 0) or 1):
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,19 @@ from numpy.typing import ArrayLike, DTypeLike
 from graphkiln.frontends.facts import Facts
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
-from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, Array, DType, as_dtype, compute_type, from_python, kind
+from graphkiln.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    KINDS,
+    Array,
+    DType,
+    as_dtype,
+    compute_type,
+    from_python,
+    kind,
+)
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.guards import Guard
@@ -48,12 +61,15 @@ class Builder:
         return tensor
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        """A weight. The graph keeps its own copy."""
+        """A weight. The graph keeps its own copy, unless nothing can change it."""
         return self._adopt(_copy(value, dtype))
 
-    def state(self, name: str, initial: ArrayLike) -> Tensor:
-        """A tensor that lasts between runs. It reads as `initial` until a run replaces it through `update`."""
-        return self._make(Op.STATE, name=name, value=_copy(initial, None))
+    def state(self, name: str, initial: ArrayLike, *, in_place: bool = False) -> Tensor:
+        """A tensor that lasts between runs. It reads as `initial` until a run replaces it through `update`.
+
+        With `in_place`, the update must be an `ops.scatter` into it. Nothing is copied, but a failed run is not undone.
+        """
+        return self._make(Op.STATE, name=name, value=_copy(initial, None), **({"in_place": True} if in_place else {}))
 
     def update(self, state: Tensor, value: Tensor) -> None:
         """Makes `value` the state's value in the next run."""
@@ -175,8 +191,20 @@ class Builder:
 
 
 def _copy(value: ArrayLike, dtype: DTypeLike | None) -> Array:
+    if isinstance(value, np.ndarray) and dtype is None and value.dtype.isnative and value.dtype.name in KINDS:
+        if value.size > 1 and not any(value.strides):
+            return np.broadcast_to(np.array(value.flat[0]), value.shape)
+        if value.flags.c_contiguous and _is_frozen(value):
+            return np.asarray(value)
     try:
         with np.errstate(over="ignore"):
             return np.array(value, as_dtype(np.asarray(value).dtype if dtype is None else dtype), order="C")
     except (OverflowError, TypeError, ValueError) as error:
         raise GraphkilnError(f"cannot make a constant of {value!r:.60}: {error}") from None
+
+
+def _is_frozen(memory: Any) -> bool:
+    """Whether an array views a buffer that cannot be written, such as a file that is mapped for reading."""
+    while isinstance(memory, np.ndarray):
+        memory = memory.base
+    return isinstance(memory, bytes | mmap.mmap) and memoryview(memory).readonly

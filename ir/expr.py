@@ -74,6 +74,13 @@ class Apply(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Reinterpreted(Expr):
+    """The float that has the bits of an integer of its width."""
+
+    bits: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Checked(Expr):
     """An index from data, with negative ones counted from the end.
 

@@ -9,10 +9,11 @@ from typing import Any, Protocol
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
-from graphkiln.ir.dtypes import BOOL, INT64, Array, DType, as_dtype, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, UINT8, Array, DType, as_dtype, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import Guard
 from graphkiln.ir.ops import COMBINERS, POINTWISE, ZERO_ROWS, Op
+from graphkiln.ir.quantized import block_format
 
 
 class Typed(Protocol):
@@ -90,7 +91,7 @@ def _constant(*, value: Array) -> Inferred:
     return Inferred(as_dtype(value.dtype), value.shape)
 
 
-def _state(*, name: str, value: Array) -> Inferred:
+def _state(*, name: str, value: Array, in_place: bool = False) -> Inferred:
     return _constant(value=value)
 
 
@@ -165,6 +166,13 @@ def _scatter(data: Typed, updates: Typed, *indices: Typed, axis: int, combine: O
     )
 
 
+def _dequantize(blocks: Typed, *, format: str) -> Inferred:
+    form = block_format(format)
+    _expect(blocks.dtype == UINT8 and bool(blocks.shape), "needs rows of uint8")
+    _expect(blocks.shape[-1] % form.nbytes == 0, f"needs rows of whole {format} blocks, of {form.nbytes} bytes each")
+    return Inferred(FLOAT32, (*blocks.shape[:-1], blocks.shape[-1] // form.nbytes * form.values))
+
+
 def _reduce(x: Typed, *, combine: Op, axes: tuple[int, ...]) -> Inferred:
     _expect(combine in COMBINERS, f"cannot fold with {combine.value}")
     _expect_axes(axes, x)
@@ -201,7 +209,9 @@ def _conv(
     return Inferred(_common_dtype([x, w], "iuf"), shape, [*_valid(shape), channels])
 
 
-def _attention(scores: Typed, values: Typed, *, zero_rows: str) -> Inferred:
+def _attention(scores: Typed, values: Typed, lengths: Typed | None = None, *, zero_rows: str) -> Inferred:
+    fits = lengths is None or (lengths.dtype, lengths.shape, zero_rows) == (INT64, scores.shape[:-1], "masked")
+    _expect(fits, "takes an int64 length for each row of scores, and then zeroes masked rows")
     _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")
     result = _matmul(scores, values)
     _expect(result.shape[:-1] == scores.shape[:-1], "cannot broadcast the scores")
@@ -237,6 +247,7 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.CONCAT: _concat,
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
+    Op.DEQUANTIZE: _dequantize,
     Op.REDUCE: _reduce,
     Op.SCAN: _scan,
     Op.MATMUL: _matmul,

@@ -11,6 +11,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, Array, DType, extremes, kind
 from graphkiln.ir.graph import Graph, Node, loop_number
 from graphkiln.ir.guards import check_guards, check_length
 from graphkiln.ir.ops import LEAVES, VIEWS, Op, identity
+from graphkiln.ir.quantized import FORMATS, dequantize
 from graphkiln.ir.signature import check_feeds, index_error
 
 
@@ -193,12 +194,21 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.CONV:
             return _convolve(node, args[0].astype(wide), args[1].astype(wide), sizes)
         case Op.ATTENTION:
-            peak = args[0].max(-1, keepdims=True, initial=-np.inf)
-            weights = np.exp(args[0] - peak, dtype=wide)
-            weights /= weights.sum(-1, keepdims=True)
-            zeroed = {"none": False, "masked": peak == -np.inf, "all": ~np.isfinite(peak)}[attrs["zero_rows"]]
-            return np.where(zeroed, 0, weights @ args[1])
+            return _attend(attrs["zero_rows"], *args)
+        case Op.DEQUANTIZE:
+            return dequantize(args[0], FORMATS[attrs["format"]])
     raise AssertionError(f"{node.op} has no value of its own")
+
+
+def _attend(zero_rows: str, scores: Array, values: Array, lengths: Array | None = None) -> Array:
+    if lengths is not None:
+        seen = np.arange(scores.shape[-1]) < lengths[..., None]
+        scores, values = np.where(seen, scores, -np.inf), np.where(seen.any(-2)[..., None], values, 0)
+    peak = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - peak, dtype=FLOAT64)
+    weights /= weights.sum(-1, keepdims=True)
+    zeroed = {"none": False, "masked": peak == -np.inf, "all": ~np.isfinite(peak)}[zero_rows]
+    return np.where(zeroed, 0, weights @ values)
 
 
 def _convolve(node: Node, x: Array, w: Array, sizes: Sizes) -> Array:

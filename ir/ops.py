@@ -58,6 +58,7 @@ class Op(Enum):
     CONCAT = "concat"
     GATHER = "gather"
     SCATTER = "scatter"
+    DEQUANTIZE = "dequantize"
 
     REDUCE = "reduce"
     SCAN = "scan"

@@ -176,5 +176,6 @@ _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
-    "zero_rows": _string,
+    **dict.fromkeys(("zero_rows", "format"), _string),
+    "in_place": _literal(bool),
 }

@@ -7,6 +7,7 @@ from graphkiln.frontends.ops.basic import (
     ceil,
     concat,
     cos,
+    dequantize,
     erf,
     exp,
     floor,
@@ -39,7 +40,8 @@ from graphkiln.frontends.ops.windows import avg_pool, max_pool, pad, stft
 
 __all__ = [
     "argmax", "argmin", "atan", "attention", "avg_pool", "batch_norm", "ceil", "concat", "conv", "conv_transpose",
-    "cos", "erf", "exp", "floor", "gelu", "group_norm", "isinf", "isnan", "layer_norm", "log", "log_softmax",
-    "max_pool", "maximum", "minimum", "pad", "random_normal", "random_uniform", "relu", "resize", "rint", "scatter",
-    "sigmoid", "sign", "sin", "snake", "softmax", "softplus", "sqrt", "stft", "take", "tanh", "trunc", "where",
+    "cos", "dequantize", "erf", "exp", "floor", "gelu", "group_norm", "isinf", "isnan", "layer_norm", "log",
+    "log_softmax", "max_pool", "maximum", "minimum", "pad", "random_normal", "random_uniform", "relu", "resize",
+    "rint", "scatter", "sigmoid", "sign", "sin", "snake", "softmax", "softplus", "sqrt", "stft", "take", "tanh",
+    "trunc", "where",
 ]  # fmt: skip

@@ -164,19 +164,35 @@ def layer_norm(
 
 
 @rounds_once
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Operand | None = None, scale: float | None = None) -> Tensor:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Operand | None = None,
+    scale: float | None = None,
+    *,
+    lengths: Operand | None = None,
+) -> Tensor:
     """`softmax(q @ k.T * scale + mask) @ v` over the last two axes. A bool mask keeps the keys where it is true.
 
-    A query whose keys are all masked out gives zeros.
+    `lengths` is how many of the leading keys each query sees; those that no query sees are never read. A query that
+    sees no key gives zeros.
     """
-    factor = 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
+    builder, factor = q._builder, 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
     scores = q @ like(q, k).swapaxes(-1, -2) * factor
-    if mask is None:
+    if mask is None and lengths is None:
         return softmax(scores) @ like(q, v)
-    (mask,) = q._builder._lift([mask])
-    scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + like(q, mask)
+    if mask is not None:
+        (mask,) = builder._lift([mask])
+        scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + like(q, mask)
     scores = scores.broadcast_to([*(scores @ like(q, v)).shape[:-1], scores.shape[-1]])
-    return q._builder._make(Op.ATTENTION, scores, like(q, v), zero_rows="masked")
+    limits = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
+    return builder._make(Op.ATTENTION, scores, like(q, v), *limits, zero_rows="masked")
+
+
+def dequantize(blocks: Tensor, format: str) -> Tensor:
+    """Rows of bytes in one of GGUF's block formats, as float32. A product with their transpose keeps them packed."""
+    return builder_of([blocks])._make(Op.DEQUANTIZE, blocks, format=format)
 
 
 def like(x: Tensor, operand: Operand) -> Tensor:

@@ -1,0 +1,135 @@
+"""Block formats: how GGUF files store weights. A value is `d * scale * (code - zero) - dmin * minimum`.
+
+Each format says where value `j` of a block has its fields, through a function that reads bits. Given NumPy arrays,
+that unpacks a tensor; given a kernel's index arithmetic, it writes the kernel's load.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphkiln.ir.dtypes import FLOAT32, Array, as_dtype
+from graphkiln.ir.errors import GraphkilnError
+
+ACTIVATION_BLOCK = 32  # On the CPU, a product rounds this many activations to int8 under one scale.
+
+Bits = Callable[[Any, Any, int], Any]  # From a byte of the block and a bit in it, this many bits as an integer.
+
+
+class Fields(NamedTuple):
+    code: Any
+    scale: Any = None
+    minimum: Any = None
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    values: int
+    nbytes: int
+    bits: int  # Of a code.
+    fields: Callable[[Bits, Any], Fields] | None = None  # None: the block is one plain float,
+    dtype: str = ""  # of this type.
+    zero: int = 0
+    group: int = 32  # Values that share a scale and a minimum.
+    d: int = 0  # The byte at which this float16 is,
+    dmin: int | None = None  # and this one.
+
+
+def _q8_0(bits: Bits, j: Any) -> Fields:
+    return Fields(bits(2 + j, 0, 7) + 128 - bits(2 + j, 7, 1) * 128)
+
+
+def _q4_0(bits: Bits, j: Any) -> Fields:
+    return Fields(bits(2 + j % 16, j // 16 * 4, 4))
+
+
+def _q5_0(bits: Bits, j: Any) -> Fields:
+    return Fields(bits(6 + j % 16, j // 16 * 4, 4) + bits(2 + j // 8, j % 8, 1) * 16)
+
+
+def _k_quant(bits: Bits, j: Any, code: Any) -> Fields:
+    """Eight scales and minima of 6 bits. The last four of each keep their top bits above the first four."""
+    place, late = j // 32 % 4, j // 128
+
+    def six_bits(which: int) -> Any:
+        early = bits(4 + 4 * which + place, 0, 6)
+        return early + (bits(12 + place, 4 * which, 4) + bits(4 + 4 * which + place, 6, 2) * 16 - early) * late
+
+    return Fields(code, six_bits(0), six_bits(1))
+
+
+def _q4_k(bits: Bits, j: Any) -> Fields:
+    return _k_quant(bits, j, bits(16 + j // 64 * 32 + j % 32, j // 32 % 2 * 4, 4))
+
+
+def _q5_k(bits: Bits, j: Any) -> Fields:
+    low = bits(48 + j // 64 * 32 + j % 32, j // 32 % 2 * 4, 4)
+    return _k_quant(bits, j, low + bits(16 + j % 32, j // 32, 1) * 16)
+
+
+def _q6_k(bits: Bits, j: Any) -> Fields:
+    low = bits(j // 128 * 64 + j % 64, j // 64 % 2 * 4, 4)
+    high = bits(128 + j // 128 * 32 + j % 32, j // 32 % 4 * 2, 2)
+    return Fields(low + high * 16, bits(192 + j // 16, 0, 7) - bits(192 + j // 16, 7, 1) * 128)
+
+
+FORMATS = {
+    "f32": BlockFormat(1, 4, 32, dtype="float32"),
+    "f16": BlockFormat(1, 2, 16, dtype="float16"),
+    "bf16": BlockFormat(1, 2, 16, dtype="bfloat16"),
+    "q8_0": BlockFormat(32, 34, 8, _q8_0, zero=128),
+    "q4_0": BlockFormat(32, 18, 4, _q4_0, zero=8),
+    "q5_0": BlockFormat(32, 22, 5, _q5_0, zero=16),
+    "q4_k": BlockFormat(256, 144, 4, _q4_k, dmin=2),
+    "q5_k": BlockFormat(256, 176, 5, _q5_k, dmin=2),
+    "q6_k": BlockFormat(256, 210, 6, _q6_k, zero=32, group=16, d=208),
+}
+
+
+def block_format(name: str) -> BlockFormat:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise GraphkilnError(f"has no format {name!r:.40}; use one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def unpack(data: Array, form: BlockFormat) -> tuple[Fields, Array, Array | None]:
+    """Rows of an integer format: the fields as [..., blocks, values], and `d` and `dmin` as [..., blocks, 1]."""
+    assert form.fields
+    blocks = data.reshape(*data.shape[:-1], data.shape[-1] // form.nbytes, form.nbytes)
+
+    def bits(byte: Array, bit: Any, count: int) -> Any:
+        return (blocks.take(byte, -1) >> np.uint8(bit) & (1 << count) - 1).astype(np.int16)
+
+    def half(byte: int) -> Array:
+        return np.ascontiguousarray(blocks[..., byte : byte + 2]).view("<f2")
+
+    fields = form.fields(bits, np.arange(form.values, dtype=np.int16))
+    return fields, half(form.d), None if form.dmin is None else half(form.dmin)
+
+
+def dequantize(data: Array, form: BlockFormat) -> Array:
+    if form.fields is None:
+        return np.ascontiguousarray(data).view(as_dtype(form.dtype)).astype(FLOAT32)
+    (code, scale, minimum), d, dmin = unpack(data, form)
+    values: Array = d.astype(FLOAT32) * (1 if scale is None else scale) * (code - form.zero)
+    values = values if dmin is None else values - dmin.astype(FLOAT32) * minimum
+    return values.reshape(*data.shape[:-1], values.shape[-2] * form.values)
+
+
+def quantize_q8_0(rows: Array) -> Array:
+    """The nearest codes under the scale as it is stored."""
+    blocks = rows.reshape(*rows.shape[:-1], -1, 32)
+    d = (abs(blocks).max(-1, keepdims=True) / 127).astype("<f2")
+    codes = np.rint(np.divide(blocks, d, np.zeros_like(blocks), where=d != 0)).clip(-127, 127).astype(np.int8)
+    return np.concatenate([d.view(np.uint8), codes.view(np.uint8)], -1).reshape(*rows.shape[:-1], -1)
+
+
+def round_activations(x: Array) -> Array:
+    """The left operand of a product with integer weights, as the CPU sees it."""
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // ACTIVATION_BLOCK, ACTIVATION_BLOCK)
+    with np.errstate(all="ignore"):
+        scale = abs(blocks).max(-1, keepdims=True) / np.float32(127)
+        rounded: Array = np.where(scale > 0, np.rint(blocks * (1 / scale)), 0) * scale
+    return rounded.reshape(x.shape)
