@@ -28,9 +28,8 @@ _WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
 def plan_for(graph: Graph, device: Device, tuning: Tuning | None = None) -> Scheduled:
     tuning = tuning or Tuning()
     host = cpu.CpuBackend(device.cpu, _processes(), device.winograd)
-    if device.gpu is None:
-        return make_plan(graph, host, None, tuning)
-    return make_plan(graph, GpuBackend(device.gpu, _processes()), host if device.cpu_fallback else None, tuning)
+    home = GpuBackend(device.gpu, _processes()) if device.gpu else host
+    return make_plan(graph, home, host if device.gpu and device.cpu_fallback else None, tuning, bool(device.quantize))
 
 
 def warm_up(device: Device, cache: Cache) -> None:

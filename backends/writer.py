@@ -10,7 +10,7 @@ from graphkiln.ir.backend import Source
 from graphkiln.ir.digest import digest
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Apply, Const, Expr, Load, Product, Reduce, is_costly, walk
-from graphkiln.ir.kernel import Kernel, MapReduce, expressions, symbols
+from graphkiln.ir.kernel import Kernel, MapReduce, Matmul, expressions, symbols
 
 _MAX_INLINE = 48  # Characters. A longer subexpression gets a variable.
 
@@ -57,7 +57,7 @@ def _description(kernel: Kernel) -> list[str]:
     words += [expr.combine.value for expr in exprs if isinstance(expr, Reduce)]
     words += [expr.op.value for expr in sorted(exprs, key=is_costly, reverse=True) if isinstance(expr, Apply)]
     kind = ("reduce" if kernel.row else "map") if isinstance(kernel, MapReduce) else type(kernel).__name__.lower()
-    return [kind, *list(dict.fromkeys(words))[:3]]
+    return [kind, *([kernel.format] if isinstance(kernel, Matmul) else []), *list(dict.fromkeys(words))[:3]]
 
 
 class Scope(ABC):

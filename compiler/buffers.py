@@ -22,14 +22,18 @@ class Buffers:
         for node in graph.inputs:
             self._holding[node, home_is_gpu] = self._add(node.attrs["name"], node, Place.INPUT, home_is_gpu)
         for node in (node for node in graph.nodes if node.op is Op.STATE):
-            self._holding[node, home_is_gpu] = self._filled(
-                node.attrs["name"], node.attrs["value"], Place.STATE, home_is_gpu
-            )
+            number = self._holding[node, home_is_gpu] = self._add(node.attrs["name"], node, Place.STATE, home_is_gpu)
+            if node.attrs["value"].view(f"u{node.dtype.itemsize}").any():
+                self.data[number] = node.attrs["value"]
         targets = [(name, Place.OUTPUT) for name in graph.outputs]
         targets += [(state.attrs["name"], Place.NEXT_STATE) for state in graph.updates]
         targets += [(name, Place.KEPT) for name in graph.lengths]
         for (name, place), result, stored in zip(targets, graph.results, fused.results, strict=True):
-            number = self._reserved[stored, home_is_gpu] = self._add(name, result, place, home_is_gpu)
+            in_place = stored.op is Op.SCATTER and stored.args[0].op is Op.STATE
+            number = (
+                self._holding[stored.args[0], home_is_gpu] if in_place else self._add(name, result, place, home_is_gpu)
+            )
+            self._reserved[stored, home_is_gpu] = number
             if stored.op is Op.SCATTER:
                 self._reserved[stored.args[0], home_is_gpu] = number
         self._results = set(fused.results)
@@ -44,7 +48,8 @@ class Buffers:
         return self._holding[node, on_gpu]
 
     def weight(self, node: Node, array: Array, on_gpu: bool) -> int:
-        return self._filled(self._name(node), array, Place.WEIGHT, on_gpu)
+        self.data[len(self.all)] = array
+        return self._add(self._name(node), array, Place.WEIGHT, on_gpu)
 
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:
         """A result's own buffer, or else one in the arena: a `spent` one, if there is any."""
@@ -68,10 +73,6 @@ class Buffers:
 
     def _name(self, node: Node) -> str:
         return self._names.get(node, node.label)
-
-    def _filled(self, name: str, array: Array, place: Place, on_gpu: bool) -> int:
-        self.data[len(self.all)] = array
-        return self._add(name, array, place, on_gpu)
 
     def _add(self, name: str, like: Node | Array, place: Place, on_gpu: bool) -> int:
         self.all.append(Buffer(name, like.dtype, like.shape, place, on_gpu))

@@ -14,6 +14,7 @@ from graphkiln.compiler.indexing import (
     too_intricate,
     unflatten,
 )
+from graphkiln.compiler.quantized import block_weights
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, Op
@@ -91,7 +92,7 @@ class Epilogues:
     def _attention_after(self, group: Group) -> Node | None:
         """The attention that alone reads the group's root, as scores whose rows and columns are the product's."""
         scores = group.root
-        if scores in self.results or len(self.users[scores]) > 1:
+        if scores in self.results or len(self.users[scores]) > 1 or (group.matmul and block_weights(group.matmul)):
             return None
         (user,) = self.users[scores]
         aligned = group.placed[scores][-2:] == index_of(group.axes[-2:])

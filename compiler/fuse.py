@@ -21,6 +21,7 @@ from graphkiln.compiler.indexing import (
     unbroadcast,
 )
 from graphkiln.compiler.loops import add_copies
+from graphkiln.compiler.quantized import block_weights
 from graphkiln.compiler.rewrite import copied
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Shape
@@ -48,19 +49,22 @@ def _unreshaped(node: Node) -> Node:
 
 def _separate_results(graph: Graph) -> tuple[Graph, list[Node]]:
     """Each result needs a buffer of its own, so one that is a leaf, or repeats another, gets a copy."""
-    stored: dict[Node, None] = {}
+    stored: set[Node] = set()
 
     def separate(node: Node) -> Node:
         base = _unreshaped(node)
         if base.op in LEAVES or base in stored:
             node = base = copied(node, node.origin)
-        stored[base] = None
+        stored.add(base)
         return node
 
+    # A scatter in place must stay the update itself, so those go first.
+    in_place = {state: separate(node) for state, node in graph.updates.items() if state.attrs.get("in_place")}
     outputs = {name: separate(node) for name, node in graph.outputs.items()}
-    updates = {state: separate(node) for state, node in graph.updates.items()}
+    updates = {state: in_place.get(state) or separate(node) for state, node in graph.updates.items()}
     lengths = {name: separate(node) for name, node in graph.lengths.items()}
-    return replace(graph, outputs=outputs, updates=updates, lengths=lengths), list(stored)
+    graph = replace(graph, outputs=outputs, updates=updates, lengths=lengths)
+    return graph, list(map(_unreshaped, graph.results))
 
 
 class _Fuser:
@@ -80,10 +84,13 @@ class _Fuser:
         if node.op in ANCHORS:
             if node not in owner:
                 self.reasons.setdefault(self.epilogues.claim(node).root, "it ends an epilogue")
-            for position in {Op.MATMUL: (0, 1), Op.ATTENTION: (1,)}.get(node.op, ()):
+            in_memory = {Op.MATMUL: (0,) if block_weights(node) else (0, 1), Op.ATTENTION: (1,)}
+            for position in in_memory.get(node.op, ()):
                 self._read_in_place(node, position, strided=slice(-2, None))
         elif node.op is Op.GATHER:
             self._read_in_place(node, 0, strided=slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1))
+        elif node.op is Op.DEQUANTIZE:
+            self._read_in_place(node, 0, strided=slice(0))
         elif node.op is Op.SCATTER:
             self.reasons[node.args[0]] = f"scatter {node.label!r} writes into it"
             self.reasons.setdefault(node, "a scatter is a kernel of its own")
@@ -158,8 +165,11 @@ class _Fuser:
 
     def _read_beside_anchor(self, group: Group, node: Node) -> None:
         index = group.placed[node]
-        if node is group.attention and group.key and not group.matmul:
-            self.uses[node.args[0]][group, Site((*index[:-1], *index_of([group.key])))] = None
+        if node is group.attention and group.key:
+            if not group.matmul:
+                self.uses[node.args[0]][group, Site((*index[:-1], *index_of([group.key])))] = None
+            for lengths in node.args[2:]:
+                self.uses[lengths][group, Site(index[:-1])] = None
         elif node is group.conv:
             self.uses[node.args[0]][group, group.source_site] = None
         elif node.op in POINTWISE:

@@ -95,14 +95,14 @@ def through_view(view: Node, index: Index) -> Index:
 def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, Site]]:
     """The operands that can be computed on the spot, with their sites. A reduction runs over the axes of `row`.
 
-    That leaves out the data of a gather or a scatter, which must be in memory, and the parts of a concat that `site`
-    cannot be in. A scatter's site is a position in its updates.
+    That leaves out the data of a gather, a scatter or a dequantize, which must be in memory, and the parts of a concat
+    that `site` cannot be in. A scatter's site is a position in its updates.
     """
     index, conditions = site.index, site.conditions
     if node.op in POINTWISE:
         return [(arg, Site(unbroadcast(index, node.shape, arg.shape), conditions)) for arg in node.args]
     match node.op:
-        case Op.IOTA | Op.DIM:
+        case Op.IOTA | Op.DIM | Op.DEQUANTIZE:
             return []
         case Op.CONCAT:
             return _parts(node, site)

@@ -29,7 +29,7 @@ def add_copies(graph: Graph) -> Graph:
 
     def rule(node: Node) -> Node | None:
         match node.op:
-            case Op.SCATTER | Op.CARRIED:
+            case Op.SCATTER | Op.CARRIED if not node.args[0].attrs.get("in_place"):
                 return replace(node, args=(copied(node.args[0], node.origin), *node.args[1:]))
             case Op.LOOP:
                 return replace(node, args=tuple(x for now, then in _pairs(node) for x in (now, successor(now, then))))

@@ -7,7 +7,9 @@ from graphkiln.compiler.axes import normalise
 from graphkiln.compiler.groups import Fused, Group, Operand
 from graphkiln.compiler.indexing import Index as Position
 from graphkiln.compiler.indexing import Site, flatten, index_of, new_axes, picks, reads, unbroadcast
+from graphkiln.compiler.quantized import block_weights
 from graphkiln.ir import dims
+from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
@@ -15,6 +17,7 @@ from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
+from graphkiln.ir.quantized import FORMATS
 
 
 @dataclass(frozen=True)
@@ -80,9 +83,15 @@ class _Lowering:
         return Scatter(self._params(), axes, offset, value, row, indirect, mask, node.attrs.get("combine"))
 
     def _matmul(self) -> Matmul:
-        *batch, m, n = self.group.axes
-        k, a, b = self._factors(m, n, may_pack=True)
-        return Matmul(*self._common(tuple(batch), self.value(self.group.root, self.group.site)), m, n, k, a, b)
+        (*batch, m, n), node, form = self.group.axes, self.group.matmul, ""
+        assert node
+        if rows := block_weights(node):
+            (blocks,), form, k = rows.args, rows.attrs["format"], Axis("k", rows.shape[1])
+            a = self._operand(node, 0, self.group.placed[node][:-2], (m, k))
+            b = Load(blocks.dtype, self._param(blocks, packable=True), dims.of(n) * blocks.shape[1], None, None)
+        else:
+            k, a, b = self._factors(m, n, may_pack=True)
+        return Matmul(*self._common(tuple(batch), self.value(self.group.root, self.group.site)), m, n, k, a, b, form)
 
     def _conv(self) -> Conv:
         group, node = self.group, self.group.conv
@@ -102,8 +111,9 @@ class _Lowering:
         depth, q, k = self._factors(query, key, may_pack=False) if self.group.matmul else (Axis("k", 0), None, None)
         v = self._operand(node, 1, index[:-2], (key, channel))
         score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
+        limit = self.value(node.args[2], Site(index[:-1])) if node.args[2:] else None
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
-        return Attention(*common, query, key, depth, channel, q, k, v, score, node.attrs["zero_rows"])
+        return Attention(*common, query, key, depth, channel, q, k, v, score, node.attrs["zero_rows"], limit)
 
     def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:
         node = self.group.matmul
@@ -159,6 +169,8 @@ class _Lowering:
             case Op.GATHER:
                 operand = self.operands[node, 0]
                 return Load(node.dtype, self._param(operand.base), *self._pick(node, operand, site, args))
+            case Op.DEQUANTIZE:
+                return self._dequantize(node, site)
             case Op.CONCAT:
                 result = args[-1] if args else const(0, node.dtype)
                 for (_, part), value in reversed(list(zip(operands[:-1], args, strict=False))):
@@ -166,6 +178,16 @@ class _Lowering:
                     result = Apply(node.dtype, Op.WHERE, (inside, value, result)) if inside else value
                 return result
         return args[0]
+
+    def _dequantize(self, node: Node, site: Site) -> Expr:
+        blocks, mask = self.operands[node, 0], _holds(site.conditions)
+
+        def byte(position: Dim) -> Expr:
+            return Load(
+                blocks.base.dtype, self._param(blocks.base), blocks.at((*site.index[:-1], position)), None, mask
+            )
+
+        return decoded(FORMATS[node.attrs["format"]], site.index[-1], byte)
 
     def _pick(self, node: Node, operand: Operand, site: Site, indices: list[Expr]) -> tuple[Dim, Expr, Expr]:
         """Where a gather or a scatter is in its data: a plain offset, one from the indices, and their validity."""

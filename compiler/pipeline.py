@@ -12,6 +12,7 @@ from graphkiln.compiler.layouts import choose_layouts
 from graphkiln.compiler.lower import lower
 from graphkiln.compiler.memory import plan_memory
 from graphkiln.compiler.place import place
+from graphkiln.compiler.quantized import quantize_weights
 from graphkiln.compiler.reshape_work import reshape_work
 from graphkiln.compiler.schedule import Scheduled, schedule
 from graphkiln.compiler.simplify import simplify
@@ -34,17 +35,17 @@ GRAPH_PASSES = (
 )
 
 
-def optimize(graph: Graph, plain_attention: bool = False) -> Graph:
-    for graph_pass in GRAPH_PASSES:
+def optimize(graph: Graph, plain_attention: bool = False, quantize: bool = False) -> Graph:
+    for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * quantize):
         if not (plain_attention and graph_pass is find_attention):
             with phase(graph_pass.__name__):
                 graph = graph_pass(graph)
     return graph
 
 
-def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, tuning: Tuning) -> Scheduled:
+def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, tuning: Tuning, quantize: bool) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    optimized = optimize(graph, tuning.plain_attention)
+    optimized = optimize(graph, tuning.plain_attention, quantize)
     with phase("fuse"):
         fused = fuse(optimized)
     with phase("lower"):

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from graphkiln.compiler.quantized import block_weights
 from graphkiln.compiler.rewrite import Rules, reshaped, rewrite
 from graphkiln.ir import dims
 from graphkiln.ir.graph import Graph, Node, make
@@ -22,7 +23,7 @@ def reshape_work(graph: Graph) -> Graph:
 def reduce_instead_of_matvec(node: Node) -> Node | None:
     """A product with one column, or with one row and no packed weights, reads each element once: tiles gain nothing."""
     (a, b), origin = node.args, node.origin
-    if a.shape[-1] != b.shape[-2]:
+    if a.shape[-1] != b.shape[-2] or block_weights(node):
         return None
     if b.shape[-1] == 1:
         terms, axis = make(Op.MUL, a, reshaped(b, (*b.shape[:-2], 1, b.shape[-2]), origin), origin=origin), -1

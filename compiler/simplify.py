@@ -105,6 +105,15 @@ def slice_for_one_constant_index(node: Node) -> Node | None:
     return reshaped(rules(row), node.shape, node.origin)
 
 
+@rules.on(Op.GATHER)
+def gather_before_dequantizing(node: Node) -> Node | None:
+    data, *indices = node.args
+    if data.op is not Op.DEQUANTIZE or node.attrs["axis"] + len(indices) == len(data.shape):
+        return None
+    rows = make(Op.GATHER, data.args[0], *indices, **node.attrs, origin=node.origin)
+    return make(Op.DEQUANTIZE, rules(rows), **data.attrs, origin=node.origin)
+
+
 def _is_neutral(op: Op, operand: Node) -> bool:
     value = scalar(operand)
     if value is None or op in (Op.MUL, Op.DIV):

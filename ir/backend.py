@@ -40,6 +40,15 @@ class MatmulSchedule:
 
 
 @dataclass(frozen=True)
+class IntegerSchedule:
+    """A product with integer weights. A task is `block_rows` rows of one panel, at the whole depth."""
+
+    tile: Tile
+    block_rows: int
+    method: int  # Which instructions multiply bytes.
+
+
+@dataclass(frozen=True)
 class Cut:
     """Positions of one of a conv's axes, `step` apart, taken `outputs` to a tile and `tiles` to a block."""
 
@@ -106,7 +115,15 @@ class GpuMatmulSchedule:
     group: int  # Blocks are numbered down this many rows first, so that those running together share their operands.
 
 
-Schedule = LoopSchedule | MatmulSchedule | ConvSchedule | AttentionSchedule | BlockSchedule | GpuMatmulSchedule
+Schedule = (
+    LoopSchedule
+    | MatmulSchedule
+    | IntegerSchedule
+    | ConvSchedule
+    | AttentionSchedule
+    | BlockSchedule
+    | GpuMatmulSchedule
+)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """One value of a block format, as an expression over loads of its bytes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, UINT8, DType, as_dtype
-from graphkiln.ir.expr import Apply, Expr, Index, Load, Reinterpreted, const
+from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
+from graphkiln.ir.expr import Apply, Expr, Index, Reinterpreted, const
 from graphkiln.ir.ops import Op
 from graphkiln.ir.quantized import BlockFormat
 
@@ -38,12 +39,11 @@ def _number(value: _Number | Dim, dtype: DType) -> _Number:
     return _Number(const(value, dtype)) if isinstance(value, int) else _Number(Index(INT64, value)).to(dtype)
 
 
-def decoded(form: BlockFormat, param: int, row: Dim, position: Dim, mask: Expr | None = None) -> Expr:
-    """The value at `position` of the row that starts at byte `row` of a parameter."""
-    start = row + position // form.values * form.nbytes
+def decoded(form: BlockFormat, position: Dim, byte_of_row: Callable[[Dim], Expr]) -> Expr:
+    start = position // form.values * form.nbytes
 
     def bits(byte: Dim, bit: Dim, count: int) -> _Number:
-        value = _Number(Load(UINT8, param, start + byte, None, mask)).to(INT32)
+        value = _Number(byte_of_row(start + byte)).to(INT32)
         value = value if bit == 0 else value.apply(Op.SHR, bit)
         return value if bit + count == 8 else value.apply(Op.AND, (1 << count) - 1)
 
@@ -56,5 +56,5 @@ def decoded(form: BlockFormat, param: int, row: Dim, position: Dim, mask: Expr |
     if form.fields is None:
         return floating(0, as_dtype(form.dtype)).expr
     (code, scale, minimum), d = form.fields(bits, position % form.values), floating(form.d, FLOAT16)
-    value = (d if scale is None else d * scale) * (code - form.zero)
+    value: _Number = (d if scale is None else d * scale) * (code - form.zero)
     return (value if form.dmin is None else value - floating(form.dmin, FLOAT16) * minimum).expr

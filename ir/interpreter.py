@@ -202,7 +202,7 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
 
 def _attend(zero_rows: str, scores: Array, values: Array, lengths: Array | None = None) -> Array:
     if lengths is not None:
-        seen = np.arange(scores.shape[-1]) < lengths[..., None]
+        seen: Any = np.arange(scores.shape[-1]) < lengths[..., None]
         scores, values = np.where(seen, scores, -np.inf), np.where(seen.any(-2)[..., None], values, 0)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak, dtype=FLOAT64)

@@ -94,6 +94,7 @@ class Matmul(_Kernel):
     k: Axis
     a: Load
     b: Load
+    format: str = ""  # If given, `b` is the first byte of a packable row of such blocks, which holds one column.
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ class Attention(_Kernel):
     v: Load
     score: Expr
     zero_rows: str  # One of ops.ZERO_ROWS.
+    limit: Expr | None = None  # How many of the leading keys a query sees. Those that none sees are not read.
 
 
 Loops: TypeAlias = MapReduce | Scan | Scatter  # The kernels that are no anchor.
@@ -153,7 +155,7 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
         case Conv():
             return [kernel.source]
         case Attention():
-            return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score) if expr]
+            return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score, kernel.limit) if expr]
     return []
 
 
@@ -172,14 +174,18 @@ def contents(kernel: Kernel) -> list[Expr | Axis | Poly]:
 
 @lru_cache(maxsize=256)
 def key(kernel: Kernel) -> str:
-    """A name for what a kernel computes, whatever its schedule. Tuning files use it."""
+    """A name for what a kernel computes, whatever its schedule. Tuning files use it.
+
+    Fields at their default are left out, so that adding one renames no kernel.
+    """
     texts: dict[Any, str] = {}
 
     def spell(item: Any) -> str:
         if isinstance(item, tuple):
             return f"({', '.join(map(spell, item))})"
         if isinstance(item, _Kernel | Expr | Axis) and item not in texts:
-            texts[item] = digest(type(item).__name__, *(spell(getattr(item, field.name)) for field in fields(item)))
+            parts = (value for field in fields(item) if (value := getattr(item, field.name)) != field.default)
+            texts[item] = digest(type(item).__name__, *map(spell, parts))
         return texts[item] if isinstance(item, _Kernel | Expr | Axis) else repr(item)
 
     return f"{type(kernel).__name__.lower()}-{spell(kernel)[:16]}"

@@ -199,7 +199,7 @@ class Program:
     """A plan with the bytes that it refers to."""
 
     plan: Plan
-    data: Mapping[int, Array]  # Weights and initial states, by buffer. Only their bytes matter.
+    data: Mapping[int, Array]  # Weights, and initial states that are not all zero, by buffer. Only their bytes matter.
     binaries: Mapping[str, bytes]  # By kernel name.
 
 

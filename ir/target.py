@@ -16,6 +16,11 @@ class Target:
     cpu: str = ""
     features: str = ""
 
+    @property
+    def native_half(self) -> bool:
+        """Whether it converts float16 in one instruction."""
+        return "+f16c" in self.features or not self.triple.startswith("x86_64")
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

@@ -37,9 +37,10 @@ def allocate(nbytes: int) -> Array:
         block = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise GraphkilnError(f"cannot allocate {nbytes / 2**30:.1f} GiB for a run; use smaller inputs") from None
-    with contextlib.suppress(AttributeError, OSError):
-        block.madvise(mmap.MADV_HUGEPAGE)
-    return _aligned(np.frombuffer(block, np.uint8), _HUGE_PAGE, nbytes)
+    whole = np.frombuffer(block, np.uint8)
+    with contextlib.suppress(AttributeError, OSError):  # Not for the last part of one, which would take it all.
+        block.madvise(mmap.MADV_HUGEPAGE, -address(whole) % _HUGE_PAGE, nbytes - nbytes % _HUGE_PAGE)
+    return _aligned(whole, _HUGE_PAGE, nbytes)
 
 
 def new_output(name: str, shape: tuple[int, ...], dtype: DType) -> Array:

@@ -48,6 +48,7 @@ class GuardedFrame(Frame):
             frame[abi.SCRATCH_STRIDE] * self.code.threads,
         ]
         places = [*(buffer.place for buffer in plan.buffers), Place.ARENA]
+        written = {step.buffers[-1] for step in self.code.launches.values()}  # A state may be, in place.
         moved = [
             (slot, frame[slot], n, place, Fenced(n, self.at_end))
             for slot, n, place in zip(slots, sizes, places, strict=True)
@@ -56,12 +57,12 @@ class GuardedFrame(Frame):
             frame[slot] = fenced.address
             if place in _READ_ONLY or segment:
                 ctypes.memmove(fenced.address, home, nbytes)
-            if place in _READ_ONLY:
+            if place in _READ_ONLY and slot - abi.VALUES not in written:
                 fenced.freeze()
         super().run(start, stop)
         # A buffer that a later segment does not read may share its home with one that it does.
         dead = {abi.VALUES + s.buffer for s in plan.slots if not s.first_step < stop <= s.last_step}
         for slot, home, nbytes, place, fenced in moved:
             frame[slot] = home
-            if place not in _READ_ONLY and (slot not in dead or stop == len(plan.steps)):
+            if slot - abi.VALUES in written and (slot not in dead or stop == len(plan.steps)):
                 ctypes.memmove(home, fenced.address, nbytes)

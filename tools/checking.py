@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.compiler.loops import cells
+from graphkiln.compiler.quantized import block_weights
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.interpreter import each_value, evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
+from graphkiln.ir.quantized import FORMATS, round_activations
 from graphkiln.scoping import named_sources, root_names, value_names
 from graphkiln.tools.capture import Capture
 
@@ -46,11 +48,12 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
             continue  # It holds what earlier iterations left. Other kernels in a loop are judged on the last one.
         if group.conv and not np.isfinite(_interpret(group.conv.args[0], captured)).all():
             continue  # Winograd's transform may spread that across a tile. `first_non_finite` names its source.
-        if problem := disagreement(captured[group.root], _interpret(group.root, captured, anew=True), tolerance):
+        expected = _interpret(group.root, captured, anew=True, on_cpu=not launches[step].on_gpu)
+        if problem := disagreement(captured[group.root], expected, tolerance):
             yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
 
 
-def _interpret(root: Node, captured: Capture, anew: bool = False) -> Array:
+def _interpret(root: Node, captured: Capture, anew: bool = False, on_cpu: bool = False) -> Array:
     """A node's value, from those that were in memory. With `anew`, what its kernel should have made of the others."""
 
     def stored(node: Node) -> bool:
@@ -58,9 +61,10 @@ def _interpret(root: Node, captured: Capture, anew: bool = False) -> Array:
 
     values: dict[Node, Array] = {}
     for node in post_order([root], lambda node: () if stored(node) else node.args):
-        values[node] = (
-            captured[node] if stored(node) else evaluate(node, [values[a] for a in node.args], captured.sizes)
-        )
+        args = [] if stored(node) else [values[arg] for arg in node.args]
+        if args and on_cpu and (rows := block_weights(node)):
+            args[0] = round_activations(args[0]) if FORMATS[rows.attrs["format"]].fields else args[0]
+        values[node] = captured[node] if stored(node) else evaluate(node, args, captured.sizes)
     return values[root]
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import schedules
+from graphkiln.backends.cpu.blocks import ByteDot, Layout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import lower_attention
 from graphkiln.backends.cpu.emit.conv import lower_conv
+from graphkiln.backends.cpu.emit.integers import lower_integer_matmul
 from graphkiln.backends.cpu.emit.loops import lower_loops
 from graphkiln.backends.cpu.emit.matmul import lower_matmul
 from graphkiln.backends.cpu.packing import pack_conv, pack_matrix
@@ -14,15 +16,17 @@ from graphkiln.ir import dims
 from graphkiln.ir.backend import (
     AttentionSchedule,
     ConvSchedule,
+    IntegerSchedule,
     LoopSchedule,
     Lowered,
     MatmulSchedule,
     Schedule,
     Source,
 )
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.quantized import FORMATS
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs
 
@@ -47,6 +51,8 @@ class CpuBackend:
                 return [lower_loops(kernel, schedule)]
             case Matmul(), MatmulSchedule():
                 return [lower_matmul(kernel, schedule)]
+            case Matmul(), IntegerSchedule():
+                return [lower_integer_matmul(kernel, schedule)]
             case Conv(), ConvSchedule():
                 return [lower_conv(kernel, schedule)]
             case Attention(), AttentionSchedule():
@@ -54,10 +60,17 @@ class CpuBackend:
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
-        if isinstance(kernel, Conv) and isinstance(schedule, ConvSchedule):
-            return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
-        assert isinstance(schedule, MatmulSchedule)
-        return pack_matrix(weight, schedule.tile.columns)
+        match kernel, schedule:
+            case Conv(), ConvSchedule():
+                return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
+            case Matmul(), IntegerSchedule():
+                return pack_blocks(
+                    weight, Layout(FORMATS[kernel.format], ByteDot(schedule.method)), schedule.tile.columns
+                )
+            case Matmul(), MatmulSchedule():
+                matrix = weight.view(as_dtype(FORMATS[kernel.format].dtype)).T if kernel.format else weight
+                return pack_matrix(matrix, schedule.tile.columns)
+        raise TypeError(f"a {type(kernel).__name__} has no weights to pack")
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)

@@ -40,8 +40,7 @@ def _optimised(source: Source, target: Target) -> Any:
         module = _lower(walker.walk, [_WORDS], types.int64, target, _in_registers)
         module.link_in(_lower(walker.serve, [_WORDS, types.int64], types.int64, target, _in_registers))
     else:
-        native_half = "+f16c" in target.features or not target.triple.startswith("x86_64")
-        scope = {**vocabulary(native_half), "__name__": "kernel"}
+        scope = {**vocabulary(target.native_half), "__name__": "kernel"}
         exec(compile(source.text, source.name, "exec"), scope)
         params = [types.int64 if param == "length" else PointerType(as_dtype(param)) for param in source.params]
         params += [types.int64, PointerType(as_dtype("uint8")), _WORDS]
@@ -74,6 +73,7 @@ class _Collector(JITCodeLibrary):  # type: ignore[misc]
     def create_ir_module(self, name: str) -> Any:
         module = ir.Module(name)
         module.triple, module.data_layout = self.target.triple, str(_machine(self.target).target_data)
+        module.native_half = self.target.native_half  # For the micro-kernels.
         return module
 
     def add_ir_module(self, module: Any) -> None:

@@ -1,12 +1,14 @@
 """The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
+from graphkiln.backends.cpu.blocks import byte_dot
 from graphkiln.backends.cpu.conv_schedules import choose_conv
 from graphkiln.ir import dims
-from graphkiln.ir.backend import AttentionSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
+from graphkiln.ir.backend import AttentionSchedule, IntegerSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
 from graphkiln.ir.dims import stride
 from graphkiln.ir.dtypes import FLOAT32, DType
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, strided_accesses
+from graphkiln.ir.quantized import FORMATS
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs, powers_of_two
 
@@ -16,6 +18,11 @@ _SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while
 
 def choose(kernel: Kernel, knobs: Knobs, target: Target, winograd: bool) -> Schedule:
     match kernel:
+        case Matmul() if kernel.format and FORMATS[kernel.format].fields:
+            # A tile has its sums twice, as integers and as floats.
+            lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", target.registers * 3 // 16, (2, 3, 4))
+            tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
+            return IntegerSchedule(Tile(rows, 2 * lanes, lanes), rows * tiles, byte_dot(target))
         case Matmul():
             return _matmul(kernel, knobs, target)
         case Conv():

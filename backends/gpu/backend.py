@@ -54,6 +54,8 @@ class GpuBackend:
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
         """The depth goes last, which tensor cores read without a transposition. All is padded to whole blocks."""
+        if isinstance(kernel, Matmul) and kernel.format:
+            return weight
         if isinstance(kernel, Conv) and isinstance(schedule, BlockSchedule):
             shape = conv.packed_shape(kernel, schedule)
             turned = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)

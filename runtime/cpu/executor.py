@@ -14,7 +14,7 @@ from graphkiln.ir.log import phase
 from graphkiln.ir.plan import Length, Place, Program
 from graphkiln.ir.signature import check_feeds
 from graphkiln.runtime.cpu.frame import Code, Frame
-from graphkiln.runtime.memory import address, aligned_copy, new_output
+from graphkiln.runtime.memory import address, aligned_copy, allocate, new_output
 from graphkiln.runtime.runner import Executable, Executor, Trace
 
 _READY = 0x101  # NumPy's flags for C order and alignment.
@@ -91,9 +91,10 @@ class CpuExecutor(Executor):
 
     def reset(self) -> None:
         executable = self._executable
-        initial = {number: executable.code.data[number] for number in executable.plan.placed(Place.STATE)}
-        initial |= {following: initial[current] for current, following in executable.updates}
-        self._keep({number: aligned_copy(array) for number, array in initial.items()})
+        sources = {number: number for number in self.plan.placed(Place.STATE)}
+        for number, source in (sources | {following: current for current, following in executable.updates}).items():
+            initial, nbytes = executable.code.data.get(source), Sizes({})(self.plan.buffers[number].nbytes)
+            self._keep({number: allocate(nbytes) if initial is None else aligned_copy(initial)})
 
     def _keep(self, state: dict[int, Array]) -> None:
         self._state |= state

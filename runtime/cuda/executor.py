@@ -105,8 +105,10 @@ class CudaExecutor(Executor):
     def reset(self) -> None:
         with self._driver.active():
             for number in self.plan.placed(Place.STATE):
-                initial = self._executable.data[number]
-                self._driver.copy(self._state[number], initial, self._state_bytes[number], self._stream.handle)
+                if initial := self._executable.data.get(number):
+                    self._driver.copy(self._state[number], initial, self._state_bytes[number], self._stream.handle)
+                elif self._state_bytes[number]:
+                    self._driver.clear(self._state[number], self._state_bytes[number], self._stream.handle)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs stay on the device if any input came from there."""

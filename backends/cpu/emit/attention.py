@@ -1,6 +1,7 @@
 """Prints attention kernels: keys come a block at a time, under an online softmax, so the scores are never in memory."""
 
 import math
+from contextlib import ExitStack
 
 from graphkiln.backends.common import ZERO_IF, padded
 from graphkiln.backends.cpu.emit.function import Function
@@ -11,6 +12,7 @@ from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Attention
 
 _HEADROOM = 4  # A weight may reach exp of this.
@@ -38,6 +40,8 @@ class _Attention:
         self.scores, self.weights = (
             Matrix(function.scratch(name, self.dtype, self.tile.rows * keys), 0, keys) for name in ("scores", "weights")
         )
+        if kernel.limit:
+            function.scratch("limits", INT64, queries)
         # For each query, so far: the level, the sum of the weights lane by lane, and the weighted values.
         self.levels, self.totals, self.sums = (
             Matrix(function.scratch(name, self.dtype, queries * columns), -top * columns, columns)
@@ -46,28 +50,24 @@ class _Attention:
 
     def lower(self) -> Lowered:
         kernel, function, tile = self.kernel, self.function, self.tile
-        k, v = self._pack()
         self._clear()
-        with function.loop("key0", 0, kernel.key.extent, self.schedule.block_keys) as key0:
-            keys = function.let("keys", dims.minimum(kernel.key.extent - key0, self.schedule.block_keys))
-            with RowTiles(function, self.bottom - self.top, tile.rows).each(self.top) as (row0, rows):
-                if kernel.q and k:
-                    q = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0)
-                    with function.loop("col0", 0, keys, tile.columns) as col0:
-                        dot(
-                            function,
-                            self.scores.at(0, col0),
-                            q,
-                            self._panel(k, key0 + col0),
-                            rows,
-                            kernel.depth.extent,
-                            tile,
-                        )
-                self._weigh(row0, rows, key0, keys)
-                with function.loop("col0", 0, self.width, tile.columns) as col0:
-                    dot(
-                        function, self.sums.at(row0, col0), self.weights, v.at(key0, col0), rows, keys, tile, add="True"
-                    )
+        with function.unless_held(variable("task") // self.grid[-1].extent):
+            function.line("held[1] = 0  # Keys that are packed.")
+        end = self._reach("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
+        with function.loop("key0", 0, end, self.schedule.block_keys) as key0, ExitStack() as tiles:
+            keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
+            k, v = self._pack(key0, keys)
+            row0, rows = tiles.enter_context(RowTiles(function, self.bottom - self.top, tile.rows).each(self.top))
+            if kernel.limit:
+                keys = function.let("seen", dims.minimum(self._reach("reach", row0, row0 + rows) - key0, keys))
+                tiles.enter_context(function.block(f"if {keys} > 0"))
+            if kernel.q:
+                q = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0)
+                with function.loop("col0", 0, keys, tile.columns) as col0:
+                    dot(function, self.scores.at(0, col0), q, self._panel(k, col0), rows, kernel.depth.extent, tile)
+            self._weigh(row0, rows, key0, keys)
+            with function.loop("col0", 0, self.width, tile.columns) as col0:
+                dot(function, self.sums.at(row0, col0), self.weights, v.at(0, col0), rows, keys, tile, add="True")
         self._finish()
         pairs = dims.product(axis.extent for axis in (*kernel.axes, kernel.query, kernel.key))
         work = pairs * (kernel.depth.extent + kernel.channel.extent + 64)
@@ -78,31 +78,48 @@ class _Attention:
 
     def _clear(self) -> None:
         function, key_count = self.function, self.kernel.key.extent
-        with function.loop("query", self.top, self.bottom) as query:
+        with self.values.loop(self.kernel.query, self.top, self.bottom):
+            query = dims.of(self.kernel.query)
+            if self.kernel.limit:
+                limit = f"min({self.values.operand(self.kernel.limit)}, {key_count})"
+                function.line(f"store(limits + {query - self.top}, {limit})")
             function.line(f"store({self.levels.at(query, 0).address}, {typed(-math.inf, self.dtype)})")
             start = f"{TYPE_NAMES[self.dtype.name]}({key_count} == 0)"  # With no keys, the result is 0 / 1.
             function.line(f"store({self.totals.at(query, 0).address}, {self._fill(start)})")
             with function.loop("j", 0, self.width, self.span) as j:
                 function.line(f"store({self.sums.at(query, j).address}, {self._fill(typed(0, self.dtype))})")
 
-    def _panel(self, panels: str, column: Dim) -> Matrix:
-        return Matrix(panels, column * padded(self.kernel.depth.extent, self.tile.lanes), self.tile.columns)
+    def _reach(self, name: str, top: Dim, bottom: Dim) -> Dim:
+        """How many keys some of these queries see."""
+        self.function.line(f"{name} = 0")
+        with self.function.loop("query", top, bottom) as query:
+            self.function.line(f"{name} = max({name}, limits[{query - self.top}])")
+        return variable(name)
 
-    def _pack(self) -> tuple[str | None, Matrix]:
-        """Copies the head's keys into panels and its values into dense rows, unless the thread's last task did."""
-        kernel, function, tile, count = self.kernel, self.function, self.tile, self.kernel.key.extent
-        room = padded(kernel.depth.extent, tile.lanes) * padded(count, tile.columns)
-        panels = function.scratch("panels", self.dtype, room) if kernel.k else None
-        values = Matrix(function.scratch("values", self.dtype, padded(count, tile.lanes) * self.width), 0, self.width)
-        with function.unless_held(variable("task") // self.grid[-1].extent):
-            if kernel.k and panels:
-                with function.loop("col0", 0, count, tile.columns) as col0:
-                    source = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, col0)
-                    width = function.let("width", dims.minimum(count - col0, tile.columns))
-                    pack(function, self._panel(panels, col0), source, kernel.depth.extent, width, tile.lanes)
-            source = Matrix.of(kernel.v, kernel.key, kernel.channel)
-            pack(function, values, source, count, kernel.channel.extent, tile.lanes)
-        return panels, values
+    def _panel(self, first: Dim, column: Dim) -> Matrix:
+        return Matrix("panels", (first + column) * padded(self.kernel.depth.extent, self.tile.lanes), self.tile.columns)
+
+    def _pack(self, key0: Dim, keys: Dim) -> tuple[Dim, Matrix]:
+        """Copies a block of keys into panels and its values into dense rows, unless an earlier task of the head did.
+
+        A head with one task, as in decoding, has nothing to keep, so each block takes the place of the last.
+        """
+        kernel, function, tile = self.kernel, self.function, self.tile
+        keeps = dims.minimum(self.grid[-1].extent - 1, 1)
+        room = dims.maximum(padded(kernel.key.extent, tile.columns) * keeps, self.schedule.block_keys)
+        function.scratch("panels", self.dtype, padded(kernel.depth.extent, tile.lanes) * room)
+        first = function.let("first0", key0 * keeps)
+        values = Matrix(function.scratch("values", self.dtype, room * self.width), first * self.width, self.width)
+        with function.block(f"if held[1] < {key0 + keys}"):
+            function.line(f"held[1] = {key0 + keys}")
+            if kernel.k:
+                with function.loop("col0", 0, keys, tile.columns) as col0:
+                    source = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, key0 + col0)
+                    width = function.let("width", dims.minimum(keys - col0, tile.columns))
+                    pack(function, self._panel(first, col0), source, kernel.depth.extent, width, tile.lanes)
+            source = Matrix.of(kernel.v, kernel.key, kernel.channel).at(key0, 0)
+            pack(function, values, source, keys, kernel.channel.extent, tile.lanes)
+        return first, values
 
     def _weigh(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
         """Turns products into weights: each score's `exp`, less the query's level. A NaN shows in the weights.
@@ -121,6 +138,8 @@ class _Attention:
                 with values.loop(kernel.key, key0, key0 + keys, lanes):
                     values.define_product(kernel.score, f"load({self.scores.at(query - row0, key).address}, {lanes})")
                     function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
+                    if kernel.limit:
+                        function.line(f"score = keep(score, larger(limits[{query - self.top}], 0) - key, -inf)")
                     function.line("peak, weight = larger(peak, score), exp_below(score - shift)")
                     function.line(f"store({self.weights.at(query - row0, key).address}, weight)")
                     function.line("added = added + weight")

@@ -48,9 +48,9 @@ class Function(Writer):
         return name
 
     def hold(self) -> None:
-        """Sets aside the first word of scratch, for `unless_held`."""
+        """Sets aside the first word of scratch for `unless_held`, and the second for the kernel."""
         assert self._scratch == 0
-        self.scratch("held", INT64, 1)
+        self.scratch("held", INT64, 2)
 
     @contextmanager
     def unless_held(self, what: Dim) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Prints matmul kernels. A tile of the product goes through scratch to the epilogue, which is an ordinary loop."""
 
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.function import Function
@@ -8,29 +9,52 @@ from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import Lowered, MatmulSchedule
+from graphkiln.ir.backend import Lowered, MatmulSchedule, Tile
 from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.quantized import FORMATS
+
+
+@dataclass(frozen=True)
+class Task:
+    """`count` rows from `top`, of the columns from `col0` up to `right`."""
+
+    top: Dim
+    count: Dim
+    col0: Dim
+    right: Dim
+    panels: Dim  # Neighbouring tasks that have the same rows,
+    total: Dim  # and all tasks.
+
+
+def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
+    """Blocks are of even size."""
+    m, n = kernel.m.extent, kernel.n.extent
+    block, panel = Axis("block", dims.ceil_div(m, block_rows)), Axis("panel", dims.ceil_div(n, tile.columns))
+    function.split(variable("task"), grid := (*kernel.axes, block, panel))
+    size = function.let("size", dims.ceil_div(m, block.extent * tile.rows) * tile.rows)
+    top, col0 = function.let("top", variable("block") * size), function.let("col0", variable("panel") * tile.columns)
+    count, end = function.let("count", dims.minimum(size, m - top)), col0 + tile.columns
+    right = function.let("right", end if n % tile.columns == 0 else dims.minimum(end, n))
+    return Task(top, count, col0, right, panel.extent, dims.product(axis.extent for axis in grid))
+
+
+def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, lanes: int) -> None:
+    with values.loop(kernel.m, row0, row0 + rows):
+        values.hoist([kernel.value], [kernel.n])
+        with values.loop(kernel.n, task.col0, task.right, lanes):
+            place = product.at(dims.of(kernel.m) - row0, dims.of(kernel.n) - task.col0)
+            values.define_product(kernel.value, f"load({place.address}, {lanes})")
+            values.store()
 
 
 def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
-    function, tile, dtype = Function(kernel), schedule.tile, kernel.a.dtype
-    values = Values(function)
-    m, n, k = kernel.m.extent, kernel.n.extent, kernel.k.extent
-    blocked = not dims.at_most(k, schedule.block_depth)
-
-    grid = (
-        *kernel.axes,
-        Axis("block", dims.ceil_div(m, schedule.block_rows)),
-        Axis("panel", dims.ceil_div(n, tile.columns)),
-    )
-    function.split(variable("task"), grid)
-    size = function.let("size", dims.ceil_div(m, grid[-2].extent * tile.rows) * tile.rows)  # Blocks are of even size.
-    top, col0 = function.let("top", variable("block") * size), function.let("col0", variable("panel") * tile.columns)
-    row_tiles = RowTiles(function, function.let("count", dims.minimum(size, m - top)), tile.rows)
-    right = function.let(
-        "right", col0 + tile.columns if n % tile.columns == 0 else dims.minimum(col0 + tile.columns, n)
-    )
+    function, tile, dtype, k = Function(kernel), schedule.tile, kernel.a.dtype, kernel.k.extent
+    if kernel.format:
+        function.dtypes[kernel.b.param] = as_dtype(FORMATS[kernel.format].dtype)
+    blocked, task = not dims.at_most(k, schedule.block_depth), place_task(function, kernel, tile, schedule.block_rows)
+    row_tiles = RowTiles(function, task.count, tile.rows)
     sums = function.scratch("sums", dtype, (schedule.block_rows if blocked else tile.rows) * tile.columns)
 
     with ExitStack() as blocks:
@@ -41,42 +65,26 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
             depth = function.let("depth", dims.minimum(k - k0, schedule.block_depth))
             options["add"] = "k0 > 0"
         if kernel.params[kernel.b.param].packable:
-            weights = Matrix(f"x{kernel.b.param}", col0 * k + k0 * tile.columns, tile.columns)
+            weights = Matrix(f"x{kernel.b.param}", task.col0 * k + k0 * tile.columns, tile.columns)
             # Each tile of rows prefetches its share of the weights that come next.
             share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
-            ahead = Matrix(weights.pointer, weights.at(depth, 0).start, share)
+            options["ahead"] = (
+                Matrix(weights.pointer, weights.at(depth, 0).start, share).at(variable("t") * depth, 0).rows
+            )
         else:
             room = padded(dims.minimum(k, schedule.block_depth), tile.lanes) * tile.columns
-            weights, ahead = Matrix(function.scratch("weights", dtype, room), 0, tile.columns), None
-            pack(
-                function, weights, Matrix.of(kernel.b, kernel.k, kernel.n).at(k0, col0), depth, right - col0, tile.lanes
-            )
+            weights = Matrix(function.scratch("weights", dtype, room), 0, tile.columns)
+            source = Matrix.of(kernel.b, kernel.k, kernel.n).at(k0, task.col0)
+            pack(function, weights, source, depth, task.right - task.col0, tile.lanes)
 
-        row0, rows = blocks.enter_context(row_tiles.each(top))
-        product = Matrix(sums, (row0 - top) * tile.columns if blocked else 0, tile.columns)
-        if ahead:
-            function.line(f"ahead = {ahead.at(variable('t') * depth, 0).rows}")
-            options["ahead"] = "ahead"
-        dot(
-            function,
-            product,
-            Matrix.of(kernel.a, kernel.m, kernel.k).at(row0, k0),
-            weights,
-            rows,
-            depth,
-            tile,
-            **options,
-        )
-
+        row0, rows = blocks.enter_context(row_tiles.each(task.top))
+        product = Matrix(sums, (row0 - task.top) * tile.columns if blocked else 0, tile.columns)
+        a = Matrix.of(kernel.a, kernel.m, kernel.k).at(row0, k0)
+        dot(function, product, a, weights, rows, depth, tile, **options)
         if blocked:
             blocks.enter_context(function.block(f"if {k0 + schedule.block_depth} >= {k}"))
-        with values.loop(kernel.m, row0, row0 + rows):
-            values.hoist([kernel.value], [kernel.n])
-            with values.loop(kernel.n, col0, right, tile.lanes):
-                place = product.at(dims.of(kernel.m) - row0, dims.of(kernel.n) - col0)
-                values.define_product(kernel.value, f"load({place.address}, {tile.lanes})")
-                values.store()
+        finish_tile(Values(function), kernel, task, product, row0, rows, tile.lanes)
 
     batch = dims.product(axis.extent for axis in kernel.axes)
     # Reading a weight costs about as much as using it in a tile of rows.
-    return function.finish(dims.product(axis.extent for axis in grid), batch * (m + tile.rows) * n * k)
+    return function.finish(task.total, batch * (kernel.m.extent + tile.rows) * kernel.n.extent * k)

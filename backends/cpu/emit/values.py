@@ -10,7 +10,7 @@ from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, TYPE_NAMES, applied
 from graphkiln.backends.writer import Scope
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load
+from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reinterpreted
 from graphkiln.ir.ops import Op
 
 
@@ -86,6 +86,8 @@ class Values(Scope):
                 return (
                     f"checked({index}, {expr.length}, status, {expr.check}{self._mask(expr.mask, self.varies(expr))})"
                 )
+            case Reinterpreted():
+                return f"as_{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.bits)})"
             case Apply(op=Op.CAST):
                 return f"{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.args[0])})"
             case Apply():

@@ -4,8 +4,11 @@ A matrix is a tuple: a pointer, the stride between rows and, if it may not be 1,
 The left operand of `dot` may have a table of the rows' offsets in place of their stride.
 """
 
+from collections.abc import Iterator
+
 from llvmlite import ir
 
+from graphkiln.backends.cpu.tile.arithmetic import cast
 from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
 from graphkiln.backends.cpu.tile.vec import (
     I8,
@@ -23,7 +26,7 @@ from graphkiln.backends.cpu.tile.vec import (
 )
 from graphkiln.ir.dtypes import kind
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 Rows = tuple[Pointer, Vec]
 Strided = tuple[Pointer, Vec | Pointer, Vec]
 
@@ -46,18 +49,24 @@ def dot(
     """
 
     def body(c: Rows, a: Strided, b: Rows, rows: Vec, depth: Vec, add: Vec | None, ahead: Rows | None) -> None:
-        builder = rows.b
-        done = builder.append_basic_block("done")
-        switch = builder.switch(rows.scalar, done)
-        for count in range(1, max_rows + 1):
-            switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
-            builder.position_at_end(block)
+        for count in for_each_height(rows, max_rows):
             _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead, unroll=count >= max_rows - 1 > 2)
-            builder.branch(done)
-        builder.position_at_end(done)
 
     # Inlined, it would lose registers to the constants that LLVM hoists out of an epilogue, and spill its sums.
     out_of_line(rows.b, "dot", body, c, a, b, rows, depth, add, ahead)
+
+
+def for_each_height(rows: Vec, most: int) -> Iterator[int]:
+    """A switch on `rows`. The code that is emitted while a count is current is that case's."""
+    builder = rows.b
+    done = builder.append_basic_block("done")
+    switch = builder.switch(rows.scalar, done)
+    for count in range(1, most + 1):
+        switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
+        builder.position_at_end(block)
+        yield count
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _dot(
@@ -75,14 +84,14 @@ def _dot(
     places = {(row, column): c[0] + c[1] * row + column for row in range(rows) for column in columns}
     sums = {place: Variable(zeros(c[0], lanes)) for place in places}
     starts = [a[0] + (load(a[1] + row, 1) if isinstance(a[1], Pointer) else a[1] * row) for row in range(rows)]
-    lines = -(-columns.stop * c[0].dtype.itemsize // _CACHE_LINE)
+    lines = -(-columns.stop * b[0].dtype.itemsize // CACHE_LINE)
 
     def step(k: Vec, prefetches: int) -> None:
         along, panel = k * a[2], b[0] + k * b[1]
-        right = {column: load(panel + column, lanes) for column in columns}
+        right = {column: cast(load(panel + column, lanes), c[0].dtype, k.b.module.native_half) for column in columns}
         if ahead is not None:
             for line in range(prefetches):
-                _prefetch(ahead[0] + ahead[1] * line / lines + k * ahead[1])
+                prefetch(ahead[0] + ahead[1] * line / lines + k * ahead[1])
         for row, start in enumerate(starts):
             left = load(start + along, 1).splat(lanes)
             for column in columns:
@@ -92,9 +101,7 @@ def _dot(
     # The usual case takes fewer instructions. That counts when a core's other thread has half of the issue slots.
     pairs = integer(depth.b, 0)
     if unroll:
-        pairs = (
-            depth >> 1 if ahead is None else select(ahead[1] * 2 * c[0].dtype.itemsize <= _CACHE_LINE, depth >> 1, 0)
-        )
+        pairs = depth >> 1 if ahead is None else select(ahead[1] * 2 * b[0].dtype.itemsize <= CACHE_LINE, depth >> 1, 0)
         with repeat(pairs) as pair:
             step(pair * 2, prefetches=1)
             step(pair * 2 + 1, prefetches=0)
@@ -112,7 +119,7 @@ def _multiply_add(a: Vec, b: Vec, c: Vec) -> Vec:
     return fma(a, b, c) if kind(a.dtype) == "f" else a * b + c
 
 
-def _prefetch(pointer: Pointer) -> None:
+def prefetch(pointer: Pointer) -> None:
     """Into the second-level cache. It cannot fault, so it may point anywhere."""
     read, locality, data = I32(0), I32(2), I32(1)
     call(pointer.b, "llvm.prefetch.p0", ir.VoidType(), pointer.to(I8), read, locality, data)

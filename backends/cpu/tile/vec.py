@@ -190,6 +190,9 @@ class Pointer:
     def __sub__(self, elements: Vec) -> Pointer:
         return self + -elements
 
+    def retyped(self, dtype: DType) -> Pointer:
+        return Pointer(self.b, self.to(memory_type(dtype)), dtype)
+
     def to(self, pointee: Any) -> Any:
         return self.b.bitcast(self.value, pointee.as_pointer())
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from graphkiln.backends.cpu.blocks import ByteDot
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES
-from graphkiln.backends.cpu.tile import arithmetic, functions, matrix, memory, system, winograd
+from graphkiln.backends.cpu.tile import arithmetic, functions, integers, matrix, memory, system, winograd
 from graphkiln.backends.cpu.tile.primitives import overload_operator, primitive
-from graphkiln.backends.cpu.tile.vec import Pointer, Vec, memory_type, select
-from graphkiln.ir.dtypes import as_dtype
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec, select
+from graphkiln.ir.dtypes import KINDS, as_dtype
 
 _AS_ON_VEC = (
     operator.add, operator.sub, operator.mul, operator.truediv, operator.and_, operator.or_, operator.xor,
@@ -36,6 +37,10 @@ def _fill(x: Vec, lanes: int) -> Vec:
     return x.splat(lanes)
 
 
+def _reinterpreter(name: str) -> Callable[[Vec], Vec]:
+    return lambda x: x.bits_as(as_dtype(name))
+
+
 _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "abs": Vec.__abs__,
     "floor": lambda x: x.intrinsic("floor"),
@@ -53,6 +58,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "larger": arithmetic.larger,
     "broadcast": arithmetic.variadic(arithmetic.broadcast),
     "where": select,
+    **{f"as_{TYPE_NAMES[name]}": _reinterpreter(name) for name in TYPE_NAMES if KINDS[name] in "fs"},
     "holds": lambda mask: replace(mask, weak=True),
     "fill": _fill,
     "reduce_add": lambda x: arithmetic.fold(x, operator.add),
@@ -65,10 +71,12 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
             memory.keep, memory.checked, matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
+            integers.quantize, integers.unpack_panel, integers.integer_matvec, integers.integer_dot,
         )
     },
 }  # fmt: skip
-_COMMON = {"inf": math.inf, "nan": math.nan} | {name: primitive(function) for name, function in _PRIMITIVES.items()}
+_CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS | {way.name: way.value for way in ByteDot}
+_COMMON = _CONSTANTS | {name: primitive(function) for name, function in _PRIMITIVES.items()}
 
 
 def _converter(name: str, native_half: bool) -> Callable[..., Any]:
@@ -77,7 +85,7 @@ def _converter(name: str, native_half: bool) -> Callable[..., Any]:
     def convert(x: Vec | Pointer) -> Vec | Pointer:
         dtype = as_dtype(name)
         if isinstance(x, Pointer):
-            return Pointer(x.b, x.to(memory_type(dtype)), dtype)
+            return x.retyped(dtype)
         return arithmetic.cast(x, dtype, native_half)
 
     return primitive(convert)

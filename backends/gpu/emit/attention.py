@@ -21,6 +21,9 @@ def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> 
     def along(axis: Axis, start: str, size: int, shape: str) -> None:
         values.lay_out(axis, f"{start}{function.arange(size, shape)}")
 
+    def along_keys(shape: str) -> None:
+        values.lay_out(key, f"first + {function.arange(block.columns, shape)}", end=end)
+
     def load_queries(start: str) -> None:
         if kernel.q:
             across = Axis("d", depth.extent)  # Triton wants a variable that outlives a loop to keep its shape.
@@ -49,8 +52,12 @@ def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> 
     line(f"sums = tl.zeros(({block.rows}, {channels}), tl.float32)")
     values.hoist([kernel.score], [key])
 
-    with values.nested(), function.block(f"for first in range(0, {function.index(key.extent)}, {block.columns})"):
-        along(key, "first + ", block.columns, "[None, :]")
+    end = function.index(key.extent)
+    if kernel.limit:
+        line(f"limit = tl.where(query_valid, tl.minimum({values.operand(kernel.limit)}, {end}), 0)")
+        line(f"{(end := 'end')} = tl.max(limit)")
+    with values.nested(), function.block(f"for first in range(0, {end}, {block.columns})"):
+        along_keys("[None, :]")
         line(f"scores = tl.zeros(({block.rows}, {block.columns}), tl.float32)")
         if shallow:
             multiply("")
@@ -59,12 +66,13 @@ def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> 
                 load_queries("start + ")
                 multiply("start + ")
         values.define_product(kernel.score, "scores")
-        line(f'scores = tl.where(query_valid & key_valid, {values.operand(kernel.score)}, float("-inf"))')
+        seen = "key < limit" if kernel.limit else "query_valid & key_valid"
+        line(f'scores = tl.where({seen}, {values.operand(kernel.score)}, float("-inf"))')
         line("higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))")
         line('shift = tl.where(higher == float("-inf"), 0.0, higher)  # -inf - -inf would be NaN.')
         line("weights, decay = tl.exp(scores - shift), tl.exp(peak - shift)")
         line("peak, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)")
-        along(key, "first + ", block.columns, "[:, None]")
+        along_keys("[:, None]")
         line(f"values = {values.load(kernel.v, [key, channel])}")
         line(f"sums = {dot('weights', 'values', 'sums * decay', precision)}")
 

@@ -8,9 +8,12 @@ from graphkiln.backends.gpu.emit.values import Values
 from graphkiln.backends.writer import enclosed, variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered
+from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim, Sizes
 from graphkiln.ir.dtypes import FLOAT16
+from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.quantized import FORMATS
 
 
 def dot(a: str, b: str, total: str, precision: str) -> str:
@@ -54,7 +57,7 @@ class _Matmul:
         )
         self.function = Function(kernel, block)
         self.values = Values(self.function)
-        self.packed = kernel.params[kernel.b.param].packable
+        self.packed = kernel.params[kernel.b.param].packable and not kernel.format
         if self.packed and precision == "float16":
             self.function.dtypes[kernel.b.param] = FLOAT16
         self.down = Axis("down", dims.ceil_div(kernel.m.extent, block.rows))
@@ -113,9 +116,18 @@ class _Matmul:
             values.lay_out(kernel.k, f"start + {function.arange(depth, '[:, None]')}", ragged and not self.packed)
             if self.packed:
                 function.line(f"b = tl.load(x{kernel.b.param} + col * {packed_shape(kernel, self.schedule)[1]} + k)")
+            elif kernel.format:
+                with values.nested():
+                    function.line(f"b = {values.operand(self._dequantized())}")
             else:
                 function.line(f"b = {values.load(kernel.b, [kernel.k, kernel.n])}")
             function.line(f"total = {dot('a', 'b', 'total', self.precision)}")
+
+    def _dequantized(self) -> Expr:
+        """Block weights stay as the file has them. Bytes that are masked off make a weight of 0."""
+        row = self.kernel.b
+        form, position = FORMATS[self.kernel.format], dims.of(self.kernel.k)
+        return decoded(form, position, lambda byte: Load(row.dtype, row.param, row.offset + byte, None, None))
 
     def _finish(self) -> None:
         self.values.define_product(self.kernel.value, "total")

@@ -12,7 +12,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.driver import CHECK_WORDS
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, DType, Scalar, extremes, kind
-from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load
+from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reinterpreted
 from graphkiln.ir.ops import Op
 
 # By op, and then by the first class of dtype that matches; "" matches any. `{}` is an operand, safe beside operators.
@@ -95,11 +95,11 @@ class Values(Scope):
         super().__init__(function)
         self.blocks: dict[Axis, str | None] = {}  # The axes whose variables are blocks, and each one's mask.
 
-    def lay_out(self, axis: Axis, positions: str, masked: bool = True) -> None:
+    def lay_out(self, axis: Axis, positions: str, masked: bool = True, end: str = "") -> None:
         self.function.line(f"{axis} = {positions}")
         self.blocks[axis] = f"{axis}_valid" if masked else None
         if masked:
-            self.function.line(f"{axis}_valid = {axis} < {self.function.index(axis.extent)}")
+            self.function.line(f"{axis}_valid = {axis} < {end or self.function.index(axis.extent)}")
 
     def mask(self, axes: Iterable[Axis], also: Expr | None = None) -> str:
         wanted = set(axes)
@@ -142,6 +142,8 @@ class Values(Scope):
                 index, wanted = self.operand(expr.index), self.mask(expr.axes, expr.mask) or "True"
                 length = self.function.index(expr.length)
                 return f"checked({index}, {length}, status + {expr.check * CHECK_WORDS}, {wanted})"
+            case Reinterpreted():
+                return f"{self.operand(expr.bits, bare=False)}.to({type_name(expr.dtype)}, bitcast=True)"
             case Apply(op=Op.CAST, args=(source,)):
                 return cast(self.operand(source), source.dtype, expr.dtype)
             case Apply():

@@ -1,0 +1,119 @@
+"""How integer weights lie in memory, for the instructions that multiply four pairs of bytes in each 32-bit lane.
+
+A panel is a run of blocks, and each block is its float16 factors and then its *steps* of 32 values. A step is its
+scales and minima, if the format has them, and then planes of words. Everything has one entry for each column, so each
+column has a lane to itself, and no sum ever crosses lanes. A word holds one byte for each of four neighbouring values.
+Codes narrower than a byte share it: the low four bits of two words' worth in one plane, and the rest in further planes.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
+from graphkiln.ir.target import Target
+
+STEP = ACTIVATION_BLOCK
+WORDS = STEP // 4  # Of whole bytes, in a step.
+
+
+class ByteDot(IntEnum):
+    GENERIC = 0
+    MADDUBS = 1
+    VNNI = 2
+    SDOT = 3
+
+
+def byte_dot(target: Target) -> ByteDot:
+    """The best that the target has at its own width."""
+    features, wide = set(target.features.split(",")), target.vector_bytes == 64
+    if "+avx512vnni" in features or ("+avxvnni" in features and not wide):
+        return ByteDot.VNNI
+    if ("+avx512bw" if wide else "+avx2") in features:
+        return ByteDot.MADDUBS
+    return ByteDot.SDOT if "+dotprod" in features and target.vector_bytes == 16 else ByteDot.GENERIC
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All sizes are in bytes, for one column."""
+
+    form: BlockFormat
+    method: ByteDot
+
+    @property
+    def signed(self) -> bool:
+        """Only VNNI can take a whole unsigned byte."""
+        return self.form.bits == 8 and self.method is not ByteDot.VNNI
+
+    @property
+    def zero(self) -> int:
+        return 0 if self.signed else self.form.zero
+
+    @property
+    def groups(self) -> int:
+        """In a step."""
+        return STEP // self.form.group
+
+    @property
+    def factors(self) -> int:
+        """1 for a scale, or 2 with a minimum."""
+        return 1 if self.form.dmin is None else 2
+
+    @property
+    def scale_bytes(self) -> int:
+        return self.groups * self.factors * (self.form.values > STEP)
+
+    @property
+    def step_bytes(self) -> int:
+        return self.scale_bytes + 4 * self.form.bits
+
+    @property
+    def block_bytes(self) -> int:
+        return 2 * self.factors + self.form.values // STEP * self.step_bytes
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """Of a step with float32 factors for each group, and a byte for each code."""
+        return 4 * self.groups * self.factors + STEP
+
+    def parts(self, word: int) -> list[tuple[int, int, int, int]]:
+        """Where a word's codes are: for each part the plane, the bit in its bytes, the width, and the bit in a code."""
+        if (extra := self.form.bits - 4) == 4:
+            return [(word, 0, 8, 0)]
+        high = [(4 + word * extra // 8, word * extra % 8, extra, 4)] if extra else []
+        return [(word // 2, word % 2 * 4, 4, 0), *high]
+
+
+def pack_blocks(rows: Array, layout: Layout, columns: int) -> Array:
+    """[n, bytes] becomes [panel, block, bytes], some panels at a time to bound the memory that unpacking takes."""
+    form, panels = layout.form, -(-len(rows) // columns)
+    packed = np.empty((panels, rows.shape[1] // form.nbytes, layout.block_bytes * columns), np.uint8)
+    batch = max((1 << 20) // (rows.shape[1] * columns), 1)
+    for first in range(0, panels, batch):
+        some = rows[first * columns : (first + batch) * columns]
+        padded = np.pad(some, [(0, -len(some) % columns), (0, 0)])
+        packed[first : first + batch] = _pack_panels(padded.reshape(-1, columns, rows.shape[1]), layout)
+    return packed
+
+
+def _pack_panels(rows: Array, layout: Layout) -> Array:
+    (code, scale, minimum), d, dmin = unpack(rows, layout.form)
+    panels, columns, blocks, _ = code.shape
+    words = (code - layout.form.zero + layout.zero).astype(np.uint8).reshape(panels, columns, blocks, -1, WORDS, 4)
+    planes = np.zeros((*words.shape[:4], layout.form.bits, 4), np.uint8)
+    for word in range(WORDS):
+        for plane, bit, width, place in layout.parts(word):
+            planes[..., plane, :] |= (words[..., word, :] >> place & (1 << width) - 1) << bit
+
+    def by_column(array: Array, outer: int) -> Array:
+        """Moves the columns to just before the last axis, and joins all axes after the first `outer`."""
+        moved = np.ascontiguousarray(np.moveaxis(array, 1, -2)).view(np.uint8)
+        return moved.reshape(*moved.shape[:outer], -1)
+
+    small = (field[..., :: layout.form.group].astype(np.uint8) for field in (scale, minimum) if field is not None)
+    steps = [by_column(part, 3) for part in (*(s.reshape(*words.shape[:4], -1, 1) for s in small), planes)]
+    factors = [by_column(factor, 2) for factor in (d, dmin) if factor is not None]
+    return np.concatenate([*factors, np.concatenate(steps, -1).reshape(panels, blocks, -1)], -1)

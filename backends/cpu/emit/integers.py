@@ -1,0 +1,61 @@
+"""Prints products with integer weights. Each thread rounds a block of rows to int8 for itself, so there is no barrier.
+
+One row reads the packed weights as they stream from memory. More rows share a panel that is unpacked once.
+"""
+
+from contextlib import ExitStack
+
+from graphkiln.backends.cpu.blocks import STEP, ByteDot, Layout
+from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.matmul import finish_tile, place_task
+from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles
+from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.writer import variable
+from graphkiln.ir import dims
+from graphkiln.ir.backend import IntegerSchedule, Lowered
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
+from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.quantized import FORMATS
+
+
+def lower_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Lowered:
+    function, tile, layout = Function(kernel), schedule.tile, Layout(FORMATS[kernel.format], ByteDot(schedule.method))
+    values, depth = Values(function), dims.fixed(kernel.k.extent)
+    steps, panel_bytes = depth // STEP, depth // layout.form.values * layout.block_bytes * tile.columns
+    kind = f"{kernel.format.upper()}, {layout.method.name}"
+    function.hold()
+    task = place_task(function, kernel, tile, schedule.block_rows)
+    capacity = dims.minimum(kernel.m.extent, schedule.block_rows)
+    sums = Matrix(function.scratch("sums", FLOAT32, tile.rows * tile.columns), 0, tile.columns)
+    function.scratch("unpacked", UINT8, steps * layout.unpacked_bytes * tile.columns)
+    function.scratch("words", FLOAT32, schedule.block_rows * steps * layout.groups * 2)
+    function.scratch("codes", INT8, capacity * depth)
+
+    def activations(row: Dim, step: Dim = 0) -> str:
+        at = (row - task.top) * steps + step
+        return f"{offset('codes', at * STEP)}, {offset('words', at * layout.groups * 2)}"
+
+    with (
+        function.unless_held(variable("task") // task.panels),
+        values.loop(kernel.m, task.top, task.top + task.count),
+        values.loop(kernel.k, width=STEP),
+    ):
+        function.line(
+            f"quantize({activations(dims.of(kernel.m), dims.of(kernel.k) // STEP)}, {values.tile(kernel.a)}, {kind})"
+        )
+    function.line(f"weights = {offset(f'x{kernel.b.param}', variable('panel') * panel_bytes)}")
+    shape = f"columns={tile.columns}, lanes={tile.lanes}"
+    with ExitStack() as stack:
+        with function.block(f"if {task.count} > 1"):
+            function.line(f"unpack_panel(unpacked, weights, {steps}, {kind}, {shape})")
+        row0, rows = stack.enter_context(RowTiles(function, task.count, tile.rows).each(task.top))
+        with function.block(f"if {task.count} > 1"):
+            function.line(f"a, ahead = ({activations(row0)}), weights + {variable('t') * steps * 64 + panel_bytes}")
+            function.line(
+                f"integer_dot(sums, a, unpacked, {rows}, {steps}, ahead, {kind}, max_rows={tile.rows}, {shape})"
+            )
+        with function.block("else"):
+            function.line(f"integer_matvec(sums, (codes, words), weights, {steps}, {kind}, {shape})")
+        finish_tile(values, kernel, task, sums, row0, rows, tile.lanes)
+    return function.finish(task.total, (kernel.m.extent + 8) * kernel.n.extent * depth // 2)

@@ -1,0 +1,215 @@
+"""The micro-kernel for integer weights, and what feeds it. backends/cpu/blocks.py has the layout.
+
+A row of activations is its int8 codes, and two words for each group of them: the scale, and a correction that stands
+for the weights' zero or minimum.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from graphkiln.backends.cpu.blocks import STEP, WORDS, ByteDot, Layout
+from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
+from graphkiln.backends.cpu.tile.matrix import CACHE_LINE, for_each_height, prefetch
+from graphkiln.backends.cpu.tile.memory import load, store, zeros
+from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, out_of_line, repeat, select
+from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32
+from graphkiln.ir.quantized import FORMATS
+
+FORMAT_NUMBERS = {name.upper(): number for number, name in enumerate(FORMATS)}
+_AHEAD = 4096  # Bytes. About what memory delivers in the time that a request takes, twice over.
+_I16 = ir.IntType(16)
+
+
+def _layout(form: int, method: int) -> Layout:
+    return Layout(list(FORMATS.values())[form], ByteDot(method))
+
+
+def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, method: int) -> None:
+    """One step of a row. A NaN or an infinity shows in the scale."""
+    layout = _layout(form, method)
+    scale = fold(abs(x).bits_as(INT32), larger).bits_as(FLOAT32) / 127
+    rounded = select((scale > 0) & (scale < float("inf")), (x * (scale.full(1) / scale)).intrinsic("rint"), 0).convert(
+        INT32
+    )
+    store(codes, rounded.convert(INT8))
+    for group, start in enumerate(range(0, STEP, layout.form.group)):
+        total = fold(rounded.shuffle(range(start, start + layout.form.group)), operator.add)
+        store(words + 2 * group, scale)
+        if layout.factors == 2:
+            store(words + (2 * group + 1), -total.convert(FLOAT32) * scale)
+        elif layout.zero:
+            store(words + (2 * group + 1), (total * -layout.zero).bits_as(FLOAT32))
+
+
+@dataclass(frozen=True)
+class _Packed:
+    """One step of a panel. Each method reads the tile of columns that starts at `column`."""
+
+    layout: Layout
+    panel: Pointer
+    step: Vec
+    columns: int
+    lanes: int
+
+    def factor(self, which: int, group: int, column: int) -> Vec:
+        block, start = self._starts()
+        d = load(block.retyped(FLOAT16) + (which * self.columns + column), self.lanes)
+        d = cast(d, FLOAT32, d.b.module.native_half)
+        if not self.layout.scale_bytes:
+            return d
+        place = (which * self.layout.groups + group) * self.columns + column
+        return d * load(start.retyped(INT8) + place, self.lanes).convert(FLOAT32)
+
+    def codes(self, word: int, column: int) -> Vec:
+        planes, parts = (self._starts()[1] + self.layout.scale_bytes * self.columns).retyped(INT32), []
+        for plane, bit, width, place in self.layout.parts(word):
+            bits = load(planes + (plane * self.columns + column), self.lanes)
+            bits = bits >> (bit - place) if bit > place else bits << (place - bit)
+            parts.append(bits if width == 8 else bits & (((1 << width) - 1) << place) * 0x01010101)
+        return functools.reduce(operator.or_, parts)
+
+    def prefetch_ahead(self) -> None:
+        for line in range(0, (self.layout.step_bytes + 2 * self.layout.factors) * self.columns, CACHE_LINE):
+            prefetch(self._starts()[1] + (_AHEAD + line))
+
+    def _starts(self) -> tuple[Pointer, Pointer]:
+        layout, steps = self.layout, self.layout.form.values // STEP
+        block = self.panel + (self.step >> steps.bit_length() - 1) * (layout.block_bytes * self.columns)
+        return block, block + ((self.step & steps - 1) * layout.step_bytes + 2 * layout.factors) * self.columns
+
+
+class _Unpacked(_Packed):
+    def factor_place(self, which: int, group: int, column: int) -> Pointer:
+        return self._start().retyped(FLOAT32) + ((which * self.layout.groups + group) * self.columns + column)
+
+    def codes_place(self, word: int, column: int) -> Pointer:
+        return self.factor_place(self.layout.factors, word, column).retyped(INT32)
+
+    def factor(self, which: int, group: int, column: int) -> Vec:
+        return load(self.factor_place(which, group, column), self.lanes)
+
+    def codes(self, word: int, column: int) -> Vec:
+        return load(self.codes_place(word, column), self.lanes)
+
+    def _start(self) -> Pointer:
+        return self.panel + self.step * (self.layout.unpacked_bytes * self.columns)
+
+
+def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, method: int, columns: int, lanes: int) -> None:
+    """For a panel that many rows will use."""
+    layout = _layout(form, method)
+    with repeat(steps) as step:
+        source, copy = _Packed(layout, panel, step, columns, lanes), _Unpacked(layout, target, step, columns, lanes)
+        source.prefetch_ahead()
+        for column in range(0, columns, lanes):
+            for which, group in ((which, group) for which in range(layout.factors) for group in range(layout.groups)):
+                store(copy.factor_place(which, group, column), source.factor(which, group, column))
+            for word in range(WORDS):
+                store(copy.codes_place(word, column), source.codes(word, column))
+
+
+Activations = tuple[Pointer, Pointer]  # Codes and words, of dense rows.
+
+
+def integer_matvec(
+    c: Pointer, a: Activations, panel: Pointer, steps: Vec, form: int, method: int, columns: int, lanes: int
+) -> None:
+    """One row times a packed panel, at the speed of memory."""
+
+    def weights(step: Vec) -> _Packed:
+        (found := _Packed(_layout(form, method), panel, step, columns, lanes)).prefetch_ahead()
+        return found
+
+    _multiply(c, a, weights, steps, 1, range(0, columns, lanes))
+
+
+def integer_dot(
+    c: Pointer,
+    a: Activations,
+    panel: Pointer,
+    rows: Vec,
+    steps: Vec,
+    ahead: Pointer,
+    form: int,
+    method: int,
+    max_rows: int,
+    columns: int,
+    lanes: int,
+) -> None:
+    """A tile of rows times an unpacked panel. Each step prefetches a line of `ahead`."""
+
+    def body(c: Pointer, a: Activations, panel: Pointer, rows: Vec, steps: Vec, ahead: Pointer) -> None:
+        def weights(step: Vec) -> _Packed:
+            prefetch(ahead + step * CACHE_LINE)
+            return _Unpacked(_layout(form, method), panel, step, columns, lanes)
+
+        for count in for_each_height(rows, max_rows):
+            _multiply(c, a, weights, steps, count, range(0, columns, lanes))
+
+    out_of_line(rows.b, "integer_dot", body, c, a, panel, rows, steps, ahead)
+
+
+def _multiply(
+    c: Pointer, a: Activations, weights: Callable[[Vec], _Packed], steps: Vec, rows: int, columns: range
+) -> None:
+    """Each group's products are summed in int32, and then scaled and added in float32."""
+    lanes = columns.step
+    sums = {(row, column): Variable(zeros(c, lanes)) for row in range(rows) for column in columns}
+    with repeat(steps) as step:
+        w = weights(step)
+        layout, span = w.layout, WORDS // w.layout.groups
+        codes = [a[0].retyped(INT32) + (steps * row + step) * WORDS for row in range(rows)]
+        for group in range(layout.groups):
+            words = [a[1] + ((steps * row + step) * layout.groups + group) * 2 for row in range(rows)]
+            start = [
+                load((at + 1).retyped(INT32), 1).splat(lanes) if layout.zero else zeros(codes[0], lanes) for at in words
+            ]
+            totals = {(row, column): start[row] for row, column in sums}
+            for run in _runs(layout, range(group * span, (group + 1) * span)):
+                right = {column: [w.codes(word, column) for word in run] for column in columns}
+                for row in range(rows):
+                    left = [load(codes[row] + word, 1).splat(lanes) for word in run]
+                    for column in columns:
+                        totals[row, column] = _add_products(layout, totals[row, column], right[column], left)
+            for (row, column), total in sums.items():
+                scale = w.factor(0, group, column) * load(words[row], 1)
+                total.set(fma(totals[row, column].convert(FLOAT32), scale, total.get()))
+                if layout.factors == 2:
+                    total.set(fma(w.factor(1, group, column), load(words[row] + 1, 1), total.get()))
+    for (row, column), total in sums.items():
+        store(c + (row * columns.stop + column), total.get())
+
+
+def _runs(layout: Layout, words: range) -> list[range]:
+    """`maddubs` gives 16-bit sums. Those of narrow codes can be added to each other before they are widened."""
+    length = 2 if layout.method is ByteDot.MADDUBS and layout.form.bits < 8 else 1
+    return [words[start : start + length] for start in range(0, len(words), length)]
+
+
+def _add_products(layout: Layout, total: Vec, weights: Sequence[Vec], activations: Sequence[Vec]) -> Vec:
+    """Adds to each lane the products of its four bytes."""
+    b, lanes, bits = total.b, total.lanes, 32 * total.lanes
+    if layout.method is ByteDot.GENERIC:
+        ((w, x),) = zip(weights, activations, strict=True)
+        return sum((((w << shift) >> 24) * ((x << shift) >> 24) for shift in (0, 8, 16, 24)), total)
+    octets, halves = ir.VectorType(I8, 4 * lanes), ir.VectorType(_I16, 2 * lanes)
+    pairs = [[b.bitcast(v.value, octets) for v in pair] for pair in zip(weights, activations, strict=True)]
+    if layout.method is not ByteDot.MADDUBS:
+        name = f"x86.avx512.vpdpbusd.{bits}" if layout.method is ByteDot.VNNI else "aarch64.neon.sdot.v4i32.v16i8"
+        return total.like(call(b, f"llvm.{name}", total.value.type, total.value, *pairs[0]))
+    maddubs, madd, psign = {
+        128: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd", "ssse3.psign.b.128"),
+        256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx2.psign.b"),
+        512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", None),
+    }[bits]
+    if layout.signed:  # The first operand is unsigned, so the weight's sign moves to the activation.
+        ((u, v),) = pairs
+        negative = b.icmp_signed("<", u, octets(None))
+        moved = call(b, f"llvm.x86.{psign}", octets, v, u) if psign else b.select(negative, b.neg(v), v)
+        pairs = [[b.select(negative, b.neg(u), u), moved]]
+    narrow = functools.reduce(b.add, (call(b, f"llvm.x86.{maddubs}", halves, *pair) for pair in pairs))
+    return total + total.like(call(b, f"llvm.x86.{madd}", total.value.type, narrow, halves([1] * 2 * lanes)))

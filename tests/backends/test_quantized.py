@@ -1,0 +1,171 @@
+"""Block formats, against the `gguf` package's own dequantizer."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+import graphkiln as gk
+from graphkiln import ops
+from graphkiln.backends.cpu import targets
+from graphkiln.backends.cpu.blocks import ByteDot, byte_dot
+from graphkiln.compiling import compile_for
+from graphkiln.devices import Device
+from graphkiln.ir.dtypes import as_dtype
+from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.quantized import FORMATS, quantize_q8_0, round_activations
+from graphkiln.tools.capture import capture
+from graphkiln.tools.checking import divergences
+from tests.guard_pages import guarded_runner
+from tests.support import (
+    CPUS,
+    HOST,
+    assert_close,
+    check,
+    dense_model,
+    every_backend,
+    every_gpu,
+    graph_of,
+    plan_of,
+    random,
+    sources_of,
+)
+
+every_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def without(device, *features):
+    kept = (("-" + feature[1:] if feature[1:] in features else feature) for feature in device.cpu.features.split(","))
+    return Device(replace(device.cpu, cpu="generic", features=",".join(kept)))
+
+
+NO_DOT = [without(device, "avx512vnni", "avxvnni", "dotprod") for device in CPUS]
+OLDEST = Device(replace(targets.BASELINE, triple=HOST.cpu.triple, cpu="generic"))
+
+
+def blocks_of(name, rows, depth):
+    """Every code and sub-scale is random, and the floats are moderate."""
+    form = FORMATS[name]
+    if form.fields is None:
+        return (random(rows, depth) / 8).astype(as_dtype(form.dtype)).view(np.uint8)
+    blocks = np.random.default_rng(0).integers(0, 256, (rows, depth // form.values, form.nbytes), np.uint8)
+    for seed, byte in enumerate(byte for byte in (form.d, form.dmin) if byte is not None):
+        size = 2.0 ** -(form.bits + 2 + 5 * (form.values > 32))
+        blocks[..., byte : byte + 2] = (random(*blocks.shape[:2], 1, seed=seed) * size).astype("f2").view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
+def by_gguf(blocks, name):
+    with np.errstate(all="ignore"):
+        return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
+
+
+def linear(blocks, name):
+    def layer(x):
+        return x @ ops.dequantize(x._builder.constant(blocks), name).transpose() + random(len(blocks))
+
+    return graph_of(layer, x=["rows", blocks.shape[1] // FORMATS[name].nbytes * FORMATS[name].values])
+
+
+@every_backend
+@every_format
+def test_any_bytes_dequantize_as_gguf_does(device, name):
+    blocks = np.random.default_rng(0).integers(
+        0, 256, (5, 3 * FORMATS[name].nbytes * (1 + 9 * (name[0] != "q"))), np.uint8
+    )
+    graph = graph_of(lambda x: ops.dequantize(x, name), x=("uint8", ["rows", blocks.shape[1]]))
+    np.testing.assert_array_equal(interpret(graph, {"x": blocks})["y0"], by_gguf(blocks, name))
+    assert_close(check(graph, {"x": blocks}, device=device, rtol=0, atol=2e-38)[0], by_gguf(blocks, name), 0, 2e-38)
+
+
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((name, device) for name in FORMATS for device in (HOST, NO_DOT[1], OLDEST)),
+        *((name, device) for name in ("q8_0", "q6_k") for device in (*CPUS[1:], NO_DOT[0], NO_DOT[2])),
+    ],
+    ids=lambda value: value if isinstance(value, str) else f"{value.cpu.name}-{byte_dot(value.cpu).name}",
+)
+def test_products_on_the_cpu(name, device):
+    blocks = blocks_of(name, 75, 512)
+    model = compile_for(device, linear(blocks, name), threads=2)
+    assert model.stats.n_steps == 1
+    assert sum(array.nbytes for array in model._executable.code.data.values()) < 1.8 * blocks.nbytes
+    for rows in (1, 0, 2, 7, 150):
+        x = random(rows, 512)
+        x[:1, :32], x[:1, 32:96] = 0, np.sign(x[:1, 32:96])  # No scale, and every code at its limit.
+        seen = round_activations(x) if FORMATS[name].fields else x
+        expected = (seen.astype("d") @ by_gguf(blocks, name).T + random(75)).astype("f")
+        for runner in (model, guarded_runner(model, at_end=True)):
+            assert_close(runner.run({"x": x})["y0"], expected, atol=3e-5)
+
+
+@every_gpu
+@every_format
+def test_products_on_the_gpu(device, name):
+    graph = linear(blocks_of(name, 20, 256), name)
+    check(graph, {"x": random(1, 256)}, {"x": random(35, 256)}, device=device)
+    assert {step.about.op for step in plan_of(graph, device).steps} == {"matmul"}
+
+
+@pytest.mark.parametrize("device", [HOST, NO_DOT[1], OLDEST], ids=["host", "no dot", "oldest"])
+def test_sums_neither_saturate_nor_lose_a_nan(device):
+    blocks = quantize_q8_0(np.ones((3, 64), "f"))
+    blocks[1, 2:34] = blocks[1, 36:] = 0x80  # -128, which no quantizer makes but the format allows.
+    x = np.full((4, 64), 3000, "f")
+    x[1], x[2, 5], x[3, 40] = -3000, np.nan, np.inf
+    model = compile_for(device, linear(blocks, "q8_0"))
+    for y in (model(x), np.concatenate([model(row[None]) for row in x])):
+        np.testing.assert_allclose(y[:2], np.outer([1, -1], [1, -128 / 127, 1]) * 192000, rtol=1e-3)
+        assert np.isnan(y[2:]).all()
+
+
+@pytest.mark.parametrize(
+    ("triple", "shape", "features", "method", "instruction"),
+    [
+        ("x86_64-linux-gnu", targets.AVX512, "+avx512f,+avx512bw,+avx512vnni", ByteDot.VNNI, "vpdpbusd"),
+        ("x86_64-linux-gnu", targets.AVX2, "+avx2,+fma,+f16c,+avxvnni", ByteDot.VNNI, "vpdpbusd"),
+        ("x86_64-linux-gnu", targets.AVX2, "+avx2,+fma,+f16c", ByteDot.MADDUBS, "vpmaddubsw"),
+        ("aarch64-linux-gnu", targets.NEON, "+neon,+dotprod", ByteDot.SDOT, "sdot"),
+    ],
+)
+def test_each_family_gets_its_instruction(triple, shape, features, method, instruction):
+    device = Device(replace(shape, triple=triple, cpu="generic", features=features))
+    backend, sources = sources_of(linear(blocks_of("q4_0", 8, 64), "q4_0"), device)
+    assert byte_dot(device.cpu) is method
+    assert instruction in next(backend.disassemble(sources))[1].decode()
+
+
+@every_backend
+def test_an_embedding_reads_only_its_rows(device):
+    blocks = blocks_of("q4_k", 50, 256)
+    graph = graph_of(
+        lambda ids: ops.take(ops.dequantize(ids._builder.constant(blocks), "q4_k"), ids), ids=("int64", ["n"])
+    )
+    assert_close(check(graph, {"ids": [49, 3]}, device=device)[0], by_gguf(blocks, "q4_k")[[49, 3]])
+    assert all("n" in str(step.about.shape) for step in plan_of(graph, device).steps)
+
+
+def test_quantize_takes_large_matrices_only_when_asked():
+    x = random(9, 256)
+    for weight, quantized in ((random(256, 200), True), (random(256, 8), False), (random(256, 200) * 1e-9, False)):
+        exact, model = gk.compile(dense_model(weight)), gk.compile(dense_model(weight), quantize="q8_0")
+        assert ("q8_0" in model._executable.plan.kernels[0], "q8_0" in exact._executable.plan.kernels[0]) == (
+            quantized,
+            False,
+        )
+        assert np.linalg.norm(model(x) - exact(x)) <= 0.012 * quantized * np.linalg.norm(exact(x))
+        assert not list(divergences(capture(model, {"x": x}), 1e-5))
+    with pytest.raises(gk.GraphkilnError, match="quantize must be 'q8_0' or None, not 'int4'"):
+        gk.compile(dense_model(weight), quantize="int4")
+
+
+def test_bad_blocks_are_refused():
+    for spec, name, complaint in (
+        (("uint8", [2, 35]), "q8_0", "whole q8_0 blocks"),
+        ([34], "q8_0", "uint8"),
+        (("uint8", [4]), "q2", "no format 'q2'"),
+    ):
+        with pytest.raises(gk.GraphkilnError, match=complaint):
+            graph_of(lambda x, name=name: ops.dequantize(x, name), x=spec)
