@@ -62,7 +62,7 @@ class GuardedFrame(Frame):
         super().run(start, stop)
         # A buffer that a later segment does not read may share its home with one that it does.
         dead = {abi.VALUES + s.buffer for s in plan.slots if not s.first_step < stop <= s.last_step}
-        for slot, home, nbytes, place, fenced in moved:
+        for slot, home, nbytes, _, fenced in moved:
             frame[slot] = home
             if slot - abi.VALUES in written and (slot not in dead or stop == len(plan.steps)):
                 ctypes.memmove(home, fenced.address, nbytes)
