@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := api backends compiler frontends ir runtime tools
+SOURCE := api backends compiler frontends ir llm runtime tools
 OLD_TRITON := .venv/triton-3.6
 
 .PHONY: demo test test-old-triton lint bench format clean

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
     from graphkiln.ir.graph import Graph
     from graphkiln.jitting import jit
+    from graphkiln.llm.language_model import LanguageModel
     from graphkiln.model import Model
     from graphkiln.runtime.runner import Runner
     from graphkiln.tools.probing import probe
@@ -21,6 +22,7 @@ __all__ = [
     "Builder",
     "Graph",
     "GraphkilnError",
+    "LanguageModel",
     "Model",
     "Runner",
     "ScopeTakenError",
@@ -38,6 +40,7 @@ _HOMES = {
     "Builder": "frontends.builder",
     "Graph": "ir.graph",
     "GraphkilnError": "ir.errors",
+    "LanguageModel": "llm.language_model",
     "Model": "model",
     "Runner": "runtime.runner",
     "ScopeTakenError": "ir.errors",

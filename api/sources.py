@@ -1,6 +1,7 @@
 """The things that can be compiled. Each has a digest that is cheap to take, and a graph that is made only on a miss."""
 
 import codecs
+import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,14 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.fingerprint import fingerprint
 from graphkiln.hub import SCHEME, HubFile
 from graphkiln.ir.digest import digest, digest_array, digest_bytes, digest_file
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.target import Target
+from graphkiln.runtime.cache import Cache
 
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
 Outputs = Sequence[str] | None
+CONTEXT = 2048  # The positions in a language model's KV cache, by default.
 
 
 @dataclass(frozen=True)
@@ -38,16 +43,64 @@ class ModelSource:
             return None
 
 
+@dataclass(frozen=True)
+class ModelFile:
+    """A file on this machine, hashed once."""
+
+    given: Path
+    cwd: Path
+    remote: HubFile | None
+    digest: str
+    is_gguf: bool
+
+    @property
+    def path(self) -> Path:
+        """An instrument may ask after a change of directory."""
+        return self.given if Path.cwd() == self.cwd else self.cwd / self.given
+
+    def source(self, context: int = CONTEXT) -> ModelSource:
+        if not self.is_gguf:
+            return ModelSource(
+                self.digest, lambda outputs: _load_file(self.path, outputs, self.remote), self.given.parent
+            )
+
+        def load(outputs: Outputs) -> Imported:
+            from graphkiln.frontends.gguf.decoder import import_gguf
+
+            with _reading(self.remote or self.path):
+                graph = _select(import_gguf(self.path, context), outputs)
+                return Imported(graph, digest(_digest_path(self.path), str(context)))
+
+        return ModelSource(digest(self.digest, str(context)), load)
+
+    def tokenizer_json(self, target: Target) -> bytes:
+        """A GGUF file's `tokenizer.*` keys. Parsing the file takes seconds and much memory, so they are cached."""
+        cache, key = Cache(), digest("tokenizer", fingerprint(target), self.digest)
+        if (entry := cache.get("models", key)) is None:
+            from graphkiln.frontends.gguf.file import GgufFile
+
+            with _reading(self.remote or self.path):
+                entry = json.dumps(GgufFile(self.path).section("tokenizer.")).encode()
+                if _digest_path(self.path) != self.digest:
+                    raise GraphkilnError("the file changed while it was being read")
+            cache.put("models", key, entry)
+        return entry
+
+
+def open_file(source: str | os.PathLike[str]) -> ModelFile:
+    remote = HubFile.parse(os.fspath(source)) if os.fspath(source).startswith(SCHEME) else None
+    path = remote.download() if remote else Path(source)
+    with _reading(path), path.open("rb", buffering=0) as file:
+        is_gguf = file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+        file.seek(0)
+        return ModelFile(path, Path.cwd(), remote, digest_file(file), is_gguf)
+
+
 def open_source(source: object) -> ModelSource:
+    if isinstance(source, ModelSource):
+        return source
     if isinstance(source, str | os.PathLike):
-        remote = HubFile.parse(os.fspath(source)) if os.fspath(source).startswith(SCHEME) else None
-        path, folder = remote.download() if remote else Path(source), Path.cwd()
-
-        def load(outputs: Outputs) -> Imported:  # An instrument may ask after a change of directory.
-            return _load_file(path if Path.cwd() == folder else folder / path, outputs, remote)
-
-        with _reading(path):
-            return ModelSource(_digest_path(path), load, path.parent)
+        return open_file(source).source()
 
     from graphkiln.ir.graph import Graph
 
@@ -56,8 +109,8 @@ def open_source(source: object) -> ModelSource:
     if type(source).__name__ == "ModelProto":
         return _of_proto(source)
     raise GraphkilnError(
-        f"cannot compile a {type(source).__name__}; pass an .onnx or .gkir path, an hf:// address, an onnx.ModelProto"
-        " or a gk.Graph"
+        f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf or .gkir path, an hf:// address,"
+        " an onnx.ModelProto or a gk.Graph"
     )
 
 

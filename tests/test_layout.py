@@ -10,7 +10,8 @@ from tests.support import python
 
 ROOT = Path(__file__).parents[1]
 LOWER = {"ir", "frontends", "compiler", "backends", "runtime"}
-MAY_IMPORT = {**{folder: {folder, "ir"} for folder in LOWER}, "api": {*LOWER, "api"}, "tools": {*LOWER, "api", "tools"}}
+UPPER = ["api", "llm", "tools"]  # Each may import those before it.
+MAY_IMPORT = {folder: {folder, "ir"} for folder in LOWER} | {f: {*LOWER, *UPPER[: n + 1]} for n, f in enumerate(UPPER)}
 
 
 def imported_folders(path):
@@ -37,5 +38,7 @@ def test_every_package_is_in_the_wheel():
 
 
 def test_importing_loads_nothing_heavy():
-    script = "import sys, graphkiln; graphkiln.compile, graphkiln.jit; print(*sys.modules)"
-    assert not {"numba", "onnx", "torch", "triton", "rich"} & set(python(script).split())
+    script = "import sys, graphkiln; graphkiln.compile, graphkiln.jit, graphkiln.LanguageModel; print(*sys.modules)"
+    assert not {"numba", "onnx", "torch", "triton", "rich", "gguf", "tokenizers", "jinja2"} & set(
+        python(script).split()
+    )

@@ -1,0 +1,1 @@
+"""GGUF files of Llama-family language models."""

@@ -1,0 +1,35 @@
+"""Turns chat messages into a prompt. The template comes from a model's file, so it runs in a sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from graphkiln.ir.errors import GraphkilnError
+
+
+def render_chat(template: str | None, messages: Sequence[Mapping[str, Any]], **tokens: str) -> str:
+    """Ends with the opening of the assistant's turn."""
+    if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+        raise GraphkilnError(
+            f"a prompt is a string or a list of dicts with a 'role' and a 'content', not {messages!r:.60}"
+        )
+    if not messages:
+        raise GraphkilnError("the prompt is empty; pass at least one message")
+    if not template:
+        raise GraphkilnError("the model's file has no chat template; pass a plain string, without chat")
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    try:
+        return sandbox.from_string(template).render(messages=messages, add_generation_prompt=True, **tokens)
+    except Exception as error:  # A template can provoke any of Python's.
+        raise GraphkilnError(f"the model's chat template failed: {error}") from None
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
