@@ -6,7 +6,7 @@ import sys
 import typer
 
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.tools.commands import bench, cache, check, demo, doctor, dump, profile, run, scope, tune
+from graphkiln.tools.commands import bench, cache, check, demo, doctor, dump, generate, profile, run, scope, tune
 from graphkiln.tools.terminal import printable
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     run.run,
+    generate.generate,
     bench.bench,
     dump.dump,
     check.check,

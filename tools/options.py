@@ -12,7 +12,7 @@ from graphkiln.ir.errors import GraphkilnError
 from graphkiln.model import Model
 from graphkiln.tools.terminal import progress_bar
 
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="An .onnx or .gkir file: a path, or hf://owner/repo/file.")]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="An .onnx, .gguf or .gkir file, or hf://owner/repo/file.")]
 Inputs = Annotated[
     list[str] | None,
     Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy, .npz, .safetensors, .json or .wav file."),
@@ -29,6 +29,7 @@ Device = Annotated[str, Option(help="cpu, cuda, cuda:N, or cuda-sim for the GPU 
 Precision = Annotated[str, Option(help="Of a GPU's matrix products: float32, tf32 or float16.")]
 Fallback = Annotated[bool, Option(help="Run on the CPU what the GPU back end cannot, instead of failing.")]
 Winograd = Annotated[bool, Option(help="Let the CPU convolve with fewer multiplies, and a little more rounding.")]
+Quantize = Annotated[str | None, Option(metavar="FORMAT", help="Store large matrices in fewer bits: q8_0.")]
 Tuning = Annotated[Path | None, Option(help="A tuning file to use in place of your own.", readable=False)]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]

@@ -24,13 +24,14 @@ def bench(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     winograd: options.Winograd = True,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Time a model."""
     threads, start = resolve_threads(threads), time.perf_counter()
-    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     model = options.compile_with_progress(path, target, threads, tuning=tuning)
     compile_ms = (time.perf_counter() - start) * 1e3
     timing = model.benchmark(gather_feeds(model.inputs, inputs or (), lengths or (), seed), warmup, iterations)

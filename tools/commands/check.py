@@ -23,6 +23,7 @@ def check(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     winograd: options.Winograd = True,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
@@ -31,7 +32,7 @@ def check(
     from graphkiln.tools.capture import capture
     from graphkiln.tools.checking import divergences, first_non_finite
 
-    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     model = options.compile_with_progress(path, target, threads, tuning=tuning)
     captured = capture(model, gather_feeds(model.inputs, inputs or (), lengths or (), seed))
     tolerance = (1e-4 if precision == "float32" else 1e-2) if tolerance is None else tolerance

@@ -44,6 +44,7 @@ def dump(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     winograd: options.Winograd = True,
+    quantize: options.Quantize = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
@@ -54,7 +55,7 @@ def dump(
 
     if output:
         options.refuse_overwriting(output, [path])
-    target = open_device(device, precision, cpu_fallback, arch, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, arch, winograd=winograd, quantize=quantize)
     imported = open_source(path).load(values or None)
     graph, choices = imported.graph, load_tuning(tuning, target, imported.digest)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):

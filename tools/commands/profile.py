@@ -24,6 +24,7 @@ def profile(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     winograd: options.Winograd = True,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
@@ -31,7 +32,7 @@ def profile(
     """Show where a run's time goes."""
     if trace:
         options.refuse_overwriting(trace, [path, *map(input_path, inputs or ())])
-    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     model = options.compile_with_progress(path, target, threads, tuning=tuning)
     result = model.profile(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
     if trace:

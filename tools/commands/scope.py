@@ -27,13 +27,14 @@ def scope(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     winograd: options.Winograd = True,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
 ) -> None:
     """Run a model in a loop, and show every tensor's statistics in a browser."""
     if not 0 <= interval <= _DAY_S:
         raise GraphkilnError(f"--interval must be from 0 to {_DAY_S} seconds, not {interval}")
-    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     model = options.compile_with_progress(path, target, threads, tuning=tuning)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     model.run(feeds)  # Bad inputs should fail before a URL is offered.

@@ -23,6 +23,7 @@ def tune(
     precision: options.Precision = "float32",
     cpu_fallback: options.Fallback = True,
     winograd: options.Winograd = True,
+    quantize: options.Quantize = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
@@ -30,7 +31,7 @@ def tune(
     from graphkiln.tools.tuner import Tuner
 
     start = tuning if tuning and tuning.is_file() else None
-    target = open_device(device, precision, cpu_fallback, winograd=winograd)
+    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     model = options.compile_with_progress(path, target, threads, tuning=start)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     with status_line("Tuning") as report:
