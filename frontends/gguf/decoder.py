@@ -1,5 +1,6 @@
 """The graph of a Llama-family model: from new tokens and their first position to the last one's logits."""
 
+from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from pathlib import Path
 
@@ -35,9 +36,6 @@ class _Decoder:
         with builder.scope("positions"):
             self.positions = builder.name("positions", start + builder.arange(self.n))
             self.lengths = (self.positions + 1)[:, None].broadcast_to([self.n, group]).reshape(self.n * group)
-        with builder.scope("rope"):
-            angles = self.positions.astype("float32")[:, None] * self.frequencies()
-            self.cos, self.sin = builder.name("rope.cos", ops.cos(angles)), builder.name("rope.sin", ops.sin(angles))
 
     def build(self) -> Graph:
         file, builder, width = self.file, self.builder, self.config.width
@@ -86,17 +84,21 @@ class _Decoder:
 
     def rotate(self, name: str, x: Tensor) -> Tensor:
         """RoPE. A value's partner is at its place in the other half of the head."""
+        cos, sin = self.rope
         with self.builder.scope(name):
             partner = x.reshape(*x.shape[:2], 2, self.config.head_size // 2)[:, :, ::-1].reshape(x.shape)
-            return self.builder.name(name, x * self.cos[:, None] + partner * self.sin[:, None])
+            return self.builder.name(name, x * cos[:, None] + partner * sin[:, None])
 
-    def frequencies(self) -> Array:
-        """In radians a position. Those of the first half are negated, which gives the sines their signs."""
+    @cached_property
+    def rope(self) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [n, head size]. The angles of the first half are negated, which signs the sines."""
         half = self.config.head_size // 2
         rates = self.config.rope_base ** (-np.arange(half) / half) / self.config.rope_factor
         if "rope_freqs.weight" in self.file.unread:
             rates /= self.file.vector("rope_freqs.weight", half)
-        return np.concatenate([-rates, rates], dtype=np.float32)
+        with self.builder.scope("rope"):
+            angles = self.positions.astype("float32")[:, None] * np.concatenate([-rates, rates], dtype=np.float32)
+            return self.builder.name("rope.cos", ops.cos(angles)), self.builder.name("rope.sin", ops.sin(angles))
 
     def remember(self, name: str, x: Tensor) -> Tensor:
         """Writes the new positions into a cache, and returns all of it."""
