@@ -8,6 +8,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Variable
 from graphkiln.ir.expr import Apply, Load, Reduce, walk
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, key
+from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Description
 
 
@@ -15,10 +16,13 @@ def describe(call: Call, lengths: Mapping[Variable, Dim]) -> Description:
     group, root = call.group, call.group.root
     origins = tuple(dict.fromkeys(node.origin for node in group.nodes if node.origin))
     tables = {expr.param for expr in walk(call.kernel.value) if isinstance(expr, Load) and expr.indirect}
-    nbytes = root.size * root.dtype.itemsize
+    written = root.args[1].size if root.op is Op.SCATTER else root.size
+    nbytes, open_ended = written * root.dtype.itemsize, isinstance(call.kernel, Attention) and call.kernel.limit
     for number, arg in enumerate(call.args):  # Of a table, only the rows that are looked up are read.
-        nbytes += (dims.minimum(arg.size, root.size) if number in tables else arg.size) * arg.dtype.itemsize
-    flops = dims.substitute(_flops(call.kernel), lengths)
+        nbytes += (
+            dims.minimum(arg.size, root.size) if number in tables or open_ended else arg.size
+        ) * arg.dtype.itemsize
+    flops = 0 if open_ended else dims.substitute(_flops(call.kernel), lengths)  # The data decides, unseen by the plan.
     return Description(
         key(call.kernel),
         (group.attention or group.matmul or group.conv or root).op.value,
