@@ -62,10 +62,15 @@ class Executor(ABC):
     @abstractmethod
     def write(self, state: int, data: Array) -> None: ...
 
-    def measure(self, length: Length, sizes: Sizes) -> Sizes:
-        """Adds the length that a segment has just computed."""
-        value = int(self.read(length.buffer, length.buffer).view(INT64)[0])
-        return Sizes({**sizes.symbols, length.symbol: check_length(length.origin, value)})
+    def measure(self, length: Length, sizes: Sizes, bind: Callable[[Sizes], object]) -> None:
+        """Binds the next segment, with the length that the last one has computed."""
+        value = check_length(length.origin, int(self.read(length.buffer, length.buffer).view(INT64)[0]))
+        try:
+            bind(Sizes({**sizes.symbols, length.symbol: value}))
+        except GraphkilnError as error:
+            raise GraphkilnError(
+                f"{error} ({length.symbol} is computed from them, by node {length.origin!r})"
+            ) from None
 
     def state(self) -> dict[str, Array]:
         return {b.name: self.read(number, number) for number, b in self.plan.placed(Place.STATE).items()}

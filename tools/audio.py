@@ -40,9 +40,15 @@ def encode_wav(name: str, array: Array, sample_rate: int) -> bytes:
 
 def decode_wav(data: bytes) -> Array:
     """Floats in [-1, 1), as [samples] or as [channels, samples]."""
-    with wave.open(io.BytesIO(data)) as wav:
+    try:
+        opened = wave.open(io.BytesIO(data))  # noqa: SIM115
+    except wave.Error as error:
+        raise ValueError(f"{error}; only 16-bit PCM is supported") from None
+    with opened as wav:
         if wav.getsampwidth() != 2:
             raise ValueError(f"its samples have {8 * wav.getsampwidth()} bits, and only 16 are supported")
         channels, frames = wav.getnchannels(), wav.getnframes()
-        samples = np.frombuffer(wav.readframes(frames), np.int16).reshape(frames, channels).T / np.float32(_FULL_SCALE)
+        streamed = frames >= 0x7FFF0000 // (2 * channels)  # A writer to a pipe cannot go back to put in the length.
+        codes = np.frombuffer(wav.readframes(min(frames, len(data))), np.int16)
+        samples = codes.reshape(-1 if streamed else frames, channels).T / np.float32(_FULL_SCALE)
     return samples[0] if channels == 1 else samples

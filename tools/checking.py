@@ -1,6 +1,6 @@
 """Finds the first kernel that disagrees with the interpreter, and the first node that makes a NaN or an infinity."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +8,12 @@ import numpy as np
 from graphkiln.compiler.loops import cells
 from graphkiln.compiler.quantized import block_weights
 from graphkiln.ir.dtypes import Array, kind
-from graphkiln.ir.graph import Node, post_order
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.interpreter import each_value, evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 from graphkiln.ir.quantized import FORMATS, round_activations
+from graphkiln.ir.signature import bind_symbols, check_feeds
 from graphkiln.scoping import named_sources, root_names, value_names
 from graphkiln.tools.capture import Capture
 
@@ -35,6 +37,11 @@ class NonFinite:
     n_nan: int
     n_inf: int
     inherited_from: str | None  # The input, weight or state that brought it in, unless the node made it.
+
+    def __str__(self) -> str:
+        cause = f"it reads them from {self.inherited_from!r}" if self.inherited_from else "it makes them"
+        counts = f"{self.n_nan} NaN and {self.n_inf} infinite values"
+        return f"node {self.node!r} ({self.op}) is the first with {counts}: {cause}"
 
 
 def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
@@ -83,17 +90,17 @@ def disagreement(actual: Array, expected: Array, tolerance: float) -> str | None
     return None if error <= tolerance else f"the relative error is {error:.1e}"
 
 
-def first_non_finite(captured: Capture) -> NonFinite | None:
+def first_non_finite(graph: Graph, leaves: Mapping[Node, Array]) -> NonFinite | None:
     """The node behind the first NaN or plus infinity, or else behind a minus infinity that reaches an output.
 
     Minus infinity from a constant or an input is a mask, and is never blamed. The graph is interpreted as it was
     imported, so that fusion hides no node.
     """
-    graph, names = captured.graph, value_names(captured.graph)
+    names, sizes = value_names(graph), bind_symbols(graph.input_specs, [leaves[node].shape for node in graph.inputs])
     masks: set[Node] = set()
     tainted: set[Node] = set()  # Leaves with a NaN or a plus infinity.
     causes: dict[Node, NonFinite] = {}
-    for node, value in each_value(graph, captured.leaves, captured.sizes):
+    for node, value in each_value(graph, leaves, sizes):
         if kind(node.dtype) not in "fs" or np.isfinite(value).all():
             continue
         nan, inf = int(np.isnan(value).sum()), int(np.isinf(value).sum())
@@ -114,3 +121,11 @@ def first_non_finite(captured: Capture) -> NonFinite | None:
             if serious:
                 return causes[node]
     return next((causes[output] for output in graph.outputs.values() if output in causes), None)
+
+
+def behind_failure(graph: Graph, feeds: Mapping[str, object]) -> NonFinite | None:
+    """A NaN or an infinity that comes before a run's failure. As a length or an index, it may well be the cause."""
+    try:
+        return first_non_finite(graph, dict(zip(graph.inputs, check_feeds(graph.input_specs, feeds)[0], strict=True)))
+    except (GraphkilnError, MemoryError, ValueError):  # The interpreter has reached the failure too.
+        return None

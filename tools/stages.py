@@ -8,6 +8,7 @@ from graphkiln.compiler.count import count
 from graphkiln.compiler.schedule import Scheduled
 from graphkiln.ir.dims import symbol
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.guards import check_guards
 from graphkiln.ir.plan import Launch, Place, Plan, Repeat, Transfer, arena_layout, peak_live_bytes
@@ -82,7 +83,11 @@ def fusion(scheduled: Scheduled) -> Report:
 def memory(plan: Plan, lengths: Sequence[str]) -> Report:
     computed = TensorSpec("", INT64, tuple(symbol(length.symbol) for length in plan.lengths))
     sizes = choose_sizes((*plan.specs(Place.INPUT), computed), lengths, {})
-    check_guards(plan.segments[0].guards, sizes)
+    try:
+        check_guards(plan.guards, sizes)
+    except GraphkilnError as error:
+        asked = "".join(f"; --dim gives {n.symbol} too, which node {n.origin!r} computes" for n in plan.lengths)
+        raise GraphkilnError(f"{error}{asked}") from None
     (offsets, arena), peak = arena_layout(plan, sizes, plan.on_gpu), peak_live_bytes(plan, sizes, plan.on_gpu)
     weights = sum(sizes(buffer.nbytes) for buffer in plan.placed(Place.WEIGHT).values())
     at = ", ".join(f"{name} = {length}" for name, length in sizes.symbols.items())

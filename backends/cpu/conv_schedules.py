@@ -16,6 +16,7 @@ from graphkiln.ir.tuning import Knobs
 
 _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
 _MAX_TAPS = 16
+_MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
 _TYPICAL_LENGTH = 256  # Stands in for a run-time length. A batch counts as 1.
 _TASKS = 8  # Blocks shrink, within reason, until there are this many,
 _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
@@ -116,13 +117,12 @@ def _blocked(cuts: Sequence[Cut], rows: int, unit: int) -> list[Cut]:
     line = max(cuts, key=lambda cut: cut.axis)
     for cut in reversed(cuts):
         room = max(rows // unit, 1) if cut.axis == line.axis and cut is not line else rows
-        total = dims.ceil_div(cut.length, cut.outputs)
-        if isinstance(total, int):
+        if isinstance(total := dims.ceil_div(cut.length, cut.outputs), int):
             tiles = -(-total // max(round(total / room), 1))
-        else:
-            tiles = (
-                -(-room // unit) * unit if cut is line and len(cuts) - (cuts[-1] is not line) == 2 else min(room, 16)
-            )
-        blocked.append(replace(cut, tiles=max(tiles, 1)))
-        rows = max(round(rows / max(tiles, 1)), 1)
+        elif cut is line and line.axis == 1:  # A signal is long,
+            tiles = -(-room // unit) * unit
+        else:  # but the side of an image may not be.
+            tiles = min(room, 16)
+        blocked.append(replace(cut, tiles=max(min(tiles, _MAX_SPAN // cut.stride), 1)))
+        rows = max(round(rows / blocked[-1].tiles), 1)
     return blocked[::-1]

@@ -38,6 +38,7 @@ def rounds_once(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable
 
     @functools.wraps(function)
     def wrapper(x: Tensor, /, *args: _P.args, **kwargs: _P.kwargs) -> Tensor:
+        builder_of([x])  # Refuses an array.
         return function(x.astype(compute_type(x.dtype)), *args, **kwargs).astype(x.dtype)
 
     return wrapper

@@ -60,7 +60,7 @@ def conv(
     groups: int = 1,
 ) -> Tensor:
     """`x` is [batch, channels, *lengths], and `weight` is [filters, channels / groups, *taps]. It pads with zeros."""
-    w = like(x, weight)
+    w, (groups,) = like(x, weight), steps("groups", groups, 1)
     taps, rank = _taps(x, w, groups), x.ndim - 2
     strides, dilations, pads = (
         steps("stride", stride, rank),
@@ -89,14 +89,14 @@ def conv_transpose(
     Each position of the result meets only some of the taps, by its phase: its remainder by the stride. So the phases
     are ordinary convs of `x`, side by side in the channels, and nothing is multiplied by an inserted zero.
     """
-    w = like(x, weight)
+    w, (groups,) = like(x, weight), steps("groups", groups, 1)
     taps, rank = _taps(x, w, groups), x.ndim - 2
     strides, dilations, pads = (
         steps("stride", stride, rank),
         steps("dilation", dilation, rank),
         pad_pairs(padding, rank),
     )
-    extra, filters = per_axis("output_padding", output_padding, rank), w.shape[1]
+    extra, filters = list(map(as_dim, per_axis("output_padding", output_padding, rank))), w.shape[1]
     lengths = [
         (x.shape[2 + a] - 1) * strides[a] + (taps[a] - 1) * dilations[a] + 1 + extra[a] - sum(pads[a], 0)
         for a in range(rank)
@@ -173,7 +173,7 @@ def _phase_weights(w: Tensor, runs: Sequence[_Phases], groups: int) -> Tensor:
 def _taps(x: Tensor, w: Tensor, groups: int) -> tuple[int, ...]:
     if x.ndim < 3 or w.ndim != x.ndim:
         raise GraphkilnError(f"a convolution needs an input and weights of one rank, 3 or more, not {x} and {w}")
-    if not isinstance(groups, int) or groups < 1 or w.shape[0] % groups != 0:
+    if w.shape[0] % groups != 0:
         raise GraphkilnError(f"cannot split the weights {w} in {groups!r:.40} groups")
     return steps("the number of taps", w.shape[2:], x.ndim - 2)
 

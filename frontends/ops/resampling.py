@@ -35,7 +35,7 @@ class Stretch:
 
     @staticmethod
     def to(old: Dim, new: Dim) -> Stretch:
-        whole = isinstance(factor := new // old, int) and factor > 0 and old * factor == new
+        whole = isinstance(factor := dims.FUNCTIONS["//"](new, old), int) and factor > 0 and old * factor == new
         return Stretch(old, new, factor, 1) if whole else Stretch(old, new, new, old)
 
     @staticmethod

@@ -32,7 +32,7 @@ _SOURCES: dict[str, Callable[[Tensor, Dim], Tensor]] = {
 
 def pad(x: Tensor, padding: Sequence[Dim | tuple[Dim, Dim]], *, mode: str = "constant", value: Operand = 0) -> Tensor:
     """`padding` has a number or a pair (before, after) for each of the last axes. A negative amount crops."""
-    if mode != "constant" and mode not in _SOURCES:
+    if mode not in ("constant", *_SOURCES):
         raise GraphkilnError(f"cannot pad in mode {mode!r:.40}; use one of constant, {', '.join(_SOURCES)}")
     if not isinstance(padding, Sequence) or len(padding) > x.ndim:
         raise GraphkilnError(f"padding must be a list with at most an entry for each axis of {x}, not {padding!r:.60}")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +65,7 @@ class CpuExecutor(Executor):
                     self._words[slot] = address(output)
                 self._frame.run(start, stop)
                 if length:
-                    self._bind(number + 1, self.measure(length, sizes))
+                    self.measure(length, sizes, partial(self._bind, number + 1))
         finally:
             self._inputs.clear()
         for current, following in self._executable.updates:

@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -129,7 +130,7 @@ class CudaExecutor(Executor):
                     self._run_steps(binding, moving)
                     if length := binding.segment.ends_with:
                         self._raise_fault(binding)
-                        self._bind(segment + 1, self.measure(length, binding.sizes))
+                        self.measure(length, binding.sizes, partial(self._bind, segment + 1))
                 for number, output in outputs.items():
                     if isinstance(output, np.ndarray):
                         driver.download(address(output), binding.addresses[number], output.nbytes, stream)

@@ -187,7 +187,8 @@ def test_check_blames_the_node_before_a_winograd_conv_and_not_its_kernel():
     x[0, 3, 30] = -1
     captured = capture(gk.compile(graph_of(network, x=x)), {"x": x})
     assert not list(divergences(captured, 1e-4))
-    assert (first_non_finite(captured).node, first_non_finite(captured).n_nan) == ("root", 1)
+    found = first_non_finite(captured.graph, captured.leaves)
+    assert (found.node, found.n_nan) == ("root", 1)
 
 
 @every_backend
@@ -254,3 +255,8 @@ def test_clamps_that_cannot_bite_are_dropped():
 def test_a_conv_with_few_filters_fills_its_lanes_with_taps(device, case):
     assert "conv" not in [step.about.op for step in plan_of(case.graph()).steps]
     check(case.graph(), {"x": case.x}, device=device)
+
+
+def test_a_huge_stride_takes_little_scratch():
+    case = Case((20,), 4, 4, (3,), stride=10**8, groups=np.int64(2))
+    check(case.graph(), {"x": case.x})

@@ -8,8 +8,9 @@ from graphkiln import ops
 from graphkiln.compiling import compile_for
 from graphkiln.ir.parser import from_text
 from graphkiln.ir.printer import to_text
+from graphkiln.tools import stages
 from graphkiln.tools.capture import capture
-from graphkiln.tools.checking import divergences
+from graphkiln.tools.checking import behind_failure, divergences
 from tests.support import check, every_backend, f32, graph_of, plan_of, random
 
 
@@ -150,3 +151,21 @@ def test_text_and_instruments(graph, feeds):
 def test_a_malformed_loop_is_refused(old, new, complaint):
     with pytest.raises(gk.GraphkilnError, match=complaint):
         from_text(to_text(graph_of(recurrence, x=["time", 2, 5])).replace(old, new))
+
+
+def test_errors_name_the_node_behind_a_length_and_check_finds_its_nan():
+    def durations(x):
+        with x._builder.scope("log"):
+            logs = x._builder.name("logs", ops.log(x))
+        with x._builder.scope("total"):
+            frames = x._builder.arange(x._builder._length(ops.exp(logs).sum() + 0.5)).astype("f")
+        return ops.conv(frames[None, None], random(8, 1, 3))
+
+    graph = graph_of(durations, x=[2])
+    with pytest.raises(gk.GraphkilnError, match=r"length0 = 0 \(length0 is computed from them, by node 'total'\)"):
+        gk.compile(graph)([5, -1])
+    assert behind_failure(graph, {"x": [5, -1]}).node == "log"
+    assert behind_failure(graph, {"x": [0.1, 0.1]}) is None
+    with pytest.raises(gk.GraphkilnError, match="--dim gives length0 too"):
+        stages.memory(plan_of(graph), [])
+    assert stages.memory(plan_of(graph), ["length0=9"]).data["lengths"] == {"length0": 9}

@@ -129,3 +129,9 @@ def test_a_shape_may_be_a_formula():
 def test_mistakes_are_named(function, message):
     with pytest.raises(gk.GraphkilnError, match=message):
         graph_of(function, x=[2, 3], i=("int64", [3]))
+
+
+def test_an_empty_axis_can_be_resized_and_an_array_is_no_tensor():
+    assert graph_of(lambda x: gk.ops.resize(x, size=[0, 8]), x=[1, 2, 0, 4]).outputs["y0"].shape == (1, 2, 0, 8)
+    with pytest.raises(gk.GraphkilnError, match="must be a tensor"):
+        gk.ops.conv(np.ones((1, 1, 3), "f"), np.ones((1, 1, 1), "f"))

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from graphkiln.devices import open_device
+from graphkiln.ir.errors import GraphkilnError
 from graphkiln.tools import options
 from graphkiln.tools.feeds import gather_feeds
 from graphkiln.tools.terminal import print_json, printable
@@ -29,14 +30,21 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Compare each kernel with the interpreter, and find where a NaN or an infinity starts. A finding exits with 1."""
+    from graphkiln.scoping import fully_named
     from graphkiln.tools.capture import capture
-    from graphkiln.tools.checking import divergences, first_non_finite
+    from graphkiln.tools.checking import behind_failure, divergences, first_non_finite
 
     target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
     model = options.compile_with_progress(path, target, threads, tuning=tuning)
-    captured = capture(model, gather_feeds(model.inputs, inputs or (), lengths or (), seed))
+    feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
+    try:
+        captured = capture(model, feeds)
+    except GraphkilnError as error:
+        if cause := behind_failure(fully_named(model._open_recipe().graph()), feeds):
+            raise GraphkilnError(f"{error}. Before that, {cause}") from None
+        raise
     tolerance = (1e-4 if precision == "float32" else 1e-2) if tolerance is None else tolerance
-    wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured)
+    wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured.graph, captured.leaves)
     if as_json:
         print_json({"diverges": asdict(wrong) if wrong else None, "non_finite": asdict(origin) if origin else None})
     else:
@@ -45,11 +53,7 @@ def check(
             agreement = (
                 f"step {wrong.step}, {wrong.kernel}, is the first to diverge, at {wrong.value!r}: {wrong.problem}"
             )
-        finiteness = "no node makes a NaN or an infinity, other than a mask"
-        if origin:
-            cause = f"it reads them from {origin.inherited_from!r}" if origin.inherited_from else "it makes them"
-            counts = f"{origin.n_nan} NaN and {origin.n_inf} infinite values"
-            finiteness = f"node {origin.node!r} ({origin.op}) is the first with {counts}: {cause}"
+        finiteness = str(origin or "no node makes a NaN or an infinity, other than a mask")
         print(printable(agreement), printable(finiteness), sep="\n")
     if wrong or origin:
         raise Exit(1)
