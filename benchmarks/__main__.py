@@ -3,11 +3,11 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import instruments, suites
+from benchmarks import instruments, language, suites
 from benchmarks.workloads import WORKLOADS
 from graphkiln.backends.cpu.targets import host_target
 
-SUITES = suites.SUITES | instruments.SUITES
+SUITES = suites.SUITES | instruments.SUITES | language.SUITES
 
 
 def main():
@@ -30,7 +30,8 @@ def main():
         parser.error(f"no such workload: {', '.join(unknown)}; there are {', '.join(names)}")
     workloads = [workload for workload in WORKLOADS if str(workload) in args.only]
 
-    target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in suites.PEERS)
+    packages = [*suites.PEERS, *["llama-cpp-python"] * ("llm" in (args.suites or SUITES))]
+    target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)
     print(f"{target.cpu} ({target.name}), {args.threads} threads, {peers}\n")
     print("| measure | graphkiln | against | ratio |\n|---|---|---|---|")
     for name in args.suites or SUITES:

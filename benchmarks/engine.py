@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks import llm_engines
+
 
 def graphkiln(path, threads, **options):
     import graphkiln as gk
@@ -20,6 +22,10 @@ def graphkiln(path, threads, **options):
 
 def no_winograd(path, threads):
     return graphkiln(path, threads, winograd=False)
+
+
+def q8_0(path, threads):
+    return graphkiln(path, threads, quantize="q8_0")
 
 
 def onnxruntime(path, threads):
@@ -40,7 +46,8 @@ def openvino(path, threads):
     return request.infer, lambda outputs: outputs[0]
 
 
-ENGINES = {engine.__name__: engine for engine in (graphkiln, no_winograd, onnxruntime, openvino)}
+ENGINES = {engine.__name__: engine for engine in (graphkiln, no_winograd, q8_0, onnxruntime, openvino)}
+ENGINES |= llm_engines.ENGINES
 
 
 def peak_bytes():

@@ -37,7 +37,7 @@ class Engine(ExitStack):
         )
         self.process = self.enter_context(process)
 
-    def run(self, feeds: dict[str, np.ndarray], runs: int = 1) -> Reply:
+    def run(self, feeds: dict[str, np.ndarray] | tuple, runs: int = 1) -> Reply:
         pickle.dump((feeds, runs), self.process.stdin)
         self.process.stdin.flush()
         return Reply(*pickle.load(self.process.stdout))

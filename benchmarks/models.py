@@ -22,7 +22,7 @@ def model_path(name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(*PUBLISHED[name]))
-    return _cached(name, partial(_export, name))
+    return cached(f"{name}.onnx", partial(_export, name))
 
 
 def kokoro_halves() -> tuple[Path, Path]:
@@ -38,13 +38,13 @@ def kokoro_halves() -> tuple[Path, Path]:
         ends = ([*inputs, SPECTRUM], [model.graph.output[0].name]) if after else (inputs, [SPECTRUM])
         onnx.save(onnx.utils.Extractor(model).extract_model(*ends), path)
 
-    return _cached("kokoro-to-stft", partial(cut, False)), _cached("kokoro-from-stft", partial(cut, True))
+    return cached("kokoro-to-stft.onnx", partial(cut, False)), cached("kokoro-from-stft.onnx", partial(cut, True))
 
 
-def _cached(name: str, write: Callable[[Path], None]) -> Path:
-    path = platformdirs.user_cache_path("graphkiln-benchmarks", ensure_exists=True) / f"{name}.onnx"
+def cached(name: str, write: Callable[[Path], None]) -> Path:
+    path = platformdirs.user_cache_path("graphkiln-benchmarks", ensure_exists=True) / name
     if not path.exists():
-        write(unfinished := path.with_stem(str(os.getpid())))
+        write(unfinished := path.with_stem(f"{path.stem}.{os.getpid()}"))
         unfinished.replace(path)
     return path
 
