@@ -1,11 +1,11 @@
 """Small seeded language models: each as transformers has it, and as a GGUF file."""
 
-import json
 from functools import cache
 
-import gguf
 import numpy as np
 import tokenizers
+
+from benchmarks.gguf_files import prefixed, sizes_of, tensors_of, vocabulary_of, write_gguf
 
 WIDTH, HIDDEN, HEADS, KV_HEADS, VOCABULARY, BASE = 64, 96, 4, 2, 320, 500.0
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -69,60 +69,25 @@ def byte_level():
     return tokenizer
 
 
-def tokenizer_metadata():
-    model = json.loads(byte_level().to_str())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
-    return {
-        "ggml.model": "gpt2",
-        "ggml.pre": "gpt-2",
-        "ggml.tokens": tokens,
-        "ggml.token_type": [3 if token in SPECIAL else 1 for token in tokens],
-        "ggml.merges": [" ".join(pair) for pair in model["merges"]],
-        "ggml.bos_token_id": 0,
-        "ggml.eos_token_id": 2,
-        "chat_template": TEMPLATE,
-    }
+def vocabulary(**changes):
+    """The metadata under `tokenizer.`. `changes` are to the keys under `tokenizer.ggml.`."""
+    own = {"bos_token_id": 0, "eos_token_id": 2}
+    return vocabulary_of(byte_level(), "gpt-2") | prefixed("ggml", own | changes) | {"chat_template": TEMPLATE}
 
 
 def write(path, variant="llama3", layers=2, metadata=(), tensors=(), types=()):
     """`metadata` and `tensors` replace the model's own, or remove them with None. `types` are by part of a name."""
-    network, architecture = reference(variant, layers), VARIANTS[variant][0]
-    size, rope = network.model.layers[0].self_attn.head_dim, network.config.rope_parameters
-    own = {
-        "block_count": layers,
-        "context_length": 2048,
-        "embedding_length": WIDTH,
-        "feed_forward_length": HIDDEN,
-        "attention.head_count": HEADS,
-        "attention.head_count_kv": KV_HEADS,
-        "attention.key_length": size if size * HEADS != WIDTH else None,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-        "rope.freq_base": BASE,
-        **({"rope.scaling.type": "linear", "rope.scaling.factor": rope["factor"]} if variant == "linear" else {}),
-    }
-    keys = {f"{architecture}.{key}": value for key, value in own.items()}
-    keys |= {f"tokenizer.{key}": value for key, value in tokenizer_metadata().items()} | dict(metadata)
-
-    names, weights = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], layers), {}
-    for name, weight in network.named_parameters():
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            weight = weight.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
-        weights[names.get_name(name, (".weight", ".bias"))] = weight.numpy()
+    network, (architecture, options) = reference(variant, layers), VARIANTS[variant]
+    sizes = sizes_of(network.config) | {"attention.key_length": options.get("head_dim")}
+    weights = tensors_of(network, architecture)
+    if variant == "linear":
+        sizes |= {"rope.scaling.type": "linear", "rope.scaling.factor": options["rope_parameters"]["factor"]}
     if variant == "llama3":
-        plain = BASE ** (-np.arange(0, size, 2) / size)
-        weights["rope_freqs.weight"] = np.float32(plain / network.model.rotary_emb.inv_freq.numpy())
+        scaled = network.model.rotary_emb.inv_freq.numpy()
+        weights["rope_freqs.weight"] = np.float32(BASE ** (-np.arange(len(scaled)) / len(scaled)) / scaled)
+    keys = prefixed(architecture, sizes) | prefixed("tokenizer", vocabulary()) | dict(metadata)
 
-    writer = gguf.GGUFWriter(path, keys.pop("general.architecture", architecture))
-    for key, value in keys.items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, weight in (weights | dict(tensors)).items():
-        if weight is not None:
-            chosen = (kind for part, kind in dict(types).items() if part in name and weight.ndim == 2)
-            kind = gguf.GGMLQuantizationType[next(chosen, "F32")]
-            writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    def type_of(name):
+        return next((kind for part, kind in dict(types).items() if part in name), "F32")
+
+    return write_gguf(path, keys.pop("general.architecture", architecture), keys, weights | dict(tensors), type_of)

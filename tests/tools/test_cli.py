@@ -13,9 +13,11 @@ import pytest
 import safetensors.numpy
 from onnx.helper import make_node
 
+import graphkiln as gk
 from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.tools.cli import main
-from tests.support import assert_close, onnx_model, random
+from tests.llm import tiny
+from tests.support import assert_close, dense_model, onnx_model, random
 
 TABLE, IDS, SCALE = random(20, 8), np.array([[3, 1, 19]]), np.float32([2])
 EXPECTED = np.tanh(TABLE[IDS] @ TABLE.T * 2)
@@ -335,3 +337,35 @@ def test_the_installed_command():
         [Path(sys.executable).with_name("graphkiln"), "run", "absent.onnx"], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+
+
+def test_generate_streams_text_and_reports_its_speed(cli, capsys, monkeypatch):
+    text = "".join(gk.LanguageModel(tiny.write("m.gguf")).generate("Hi", 9, 1.5, 0.9, 3, chat=True))
+    line = "generate m.gguf Hi --max-tokens 9 --temperature 1.5 --top-p 0.9 --seed 3 --chat"
+    assert json.loads(cli(f"{line} --json")).items() >= {"text": text, "tokens": 9}.items()
+    assert "context is full" in cli(f"{line} --context 4", fails=True)
+    assert "not a GGUF file" in cli("generate m.onnx Hi", fails=True)
+
+    monkeypatch.setattr("graphkiln.llm.tokenizer.Tokenizer._spelling", lambda *_: "é\x1b[2J\r\x9b\t\n".encode())
+    monkeypatch.setattr(sys, "argv", ["graphkiln", *line.split()])
+    with pytest.raises(SystemExit):
+        main()
+    printed = capsys.readouterr()
+    assert printed.out == "é\\x1b[2J\\r\\x9b\t\n" * 9 + "\n"
+    assert re.fullmatch(r"read \d+ tokens at [\d.]+ tokens/s, generated 9 at [\d.]+ tokens/s\n", printed.err)
+
+
+def test_the_instruments_take_a_gguf_file(cli):
+    tiny.write("m.gguf", layers=1)
+    assert "blk.0.attn_qkv" in cli("dump m.gguf --stage fused")
+    assert "agree with the interpreter" in cli("check m.gguf --dim n=5")
+
+
+def test_quantize_is_opt_in(cli):
+    onnx.save(dense_model(random(256, 512)), "dense.onnx")
+    cli("run dense.onnx -o exact.npy")
+    cli("run dense.onnx -o rounded.npy --quantize q8_0")
+    exact, rounded = np.load("exact.npy"), np.load("rounded.npy")
+    assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02
+    assert "dequantize" in cli("dump dense.onnx --stage optimized --quantize q8_0")
+    assert "quantize must be 'q8_0'" in cli("bench dense.onnx --quantize q1", fails=True)

@@ -59,7 +59,7 @@ def dump(
     imported = open_source(path).load(values or None)
     graph, choices = imported.graph, load_tuning(tuning, target, imported.digest)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):
-        graph = graph if stage is Stage.GRAPH else optimize(graph, choices.plain_attention)
+        graph = graph if stage is Stage.GRAPH else optimize(graph, choices.plain_attention, bool(quantize))
         report = stages.drawing(graph) if form is Format.DOT else stages.graph_text(graph, with_weights=bool(output))
     elif form is Format.DOT and stage is not Stage.FUSED:
         raise GraphkilnError(f"the {stage} stage has no dot format; use graph, optimized or fused")
