@@ -146,6 +146,13 @@ class TestWav:
         cli("run echo.onnx -i y.wav -o y.npy")
         assert_close(np.load("y.npy"), x, atol=2**-15)
 
+    def test_a_file_that_was_written_to_a_pipe_is_read_to_its_end(self, cli, echo):
+        echo(x := np.tanh(random(6)))
+        whole, unknown = Path("y.wav").read_bytes(), b"\xff" * 4
+        Path("y.wav").write_bytes(whole[:4] + unknown + whole[8:40] + unknown + whole[44:])
+        cli("run echo.onnx -i y.wav -o y.npy")
+        assert_close(np.load("y.npy"), x, atol=2**-15)
+
     def test_a_truncated_file_is_named(self, cli, echo):
         echo(random(6))
         whole = Path("y.wav").read_bytes()
