@@ -8,7 +8,6 @@ from dataclasses import replace
 from graphkiln.building import plan_for
 from graphkiln.compiler.schedule import Scheduled
 from graphkiln.compiler.watch import watch
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make, post_order
@@ -16,6 +15,7 @@ from graphkiln.ir.interpreter import MOVEMENT, rearrange
 from graphkiln.ir.ops import LEAVES, Op
 from graphkiln.ir.plan import Plan, Watched
 from graphkiln.ir.printer import node_ids
+from graphkiln.ir.sizes import Sizes
 from graphkiln.recipe import Recipe
 from graphkiln.runtime.scope import Entry
 

@@ -18,8 +18,8 @@ from benchmarks.harness import OURS, Engine, alternating, race
 from benchmarks.instruments import ratios
 from benchmarks.models import SPECTRUM, kokoro_halves, model_path
 from benchmarks.workloads import DAC, KOKORO, MINILM, PIPER, WORKLOADS, Workload, among, relative_error
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
+from graphkiln.ir.sizes import Sizes
 
 PEERS = ["onnxruntime", "openvino"]
 

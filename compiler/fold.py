@@ -4,10 +4,10 @@ import numpy as np
 
 from graphkiln.compiler.rewrite import rewrite
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
+from graphkiln.ir.sizes import Sizes
 
 _NEVER = LEAVES | CONTROL | {Op.DEQUANTIZE}
 

@@ -8,11 +8,11 @@ import numpy as np
 from graphkiln.compiler.place import Placed
 from graphkiln.compiler.schedule import launch_of
 from graphkiln.ir.backend import Source
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Buffer, Place, Plan
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.tuning import Choices, Knobs
 
 

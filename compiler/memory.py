@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import Place, Plan, Repeat, Slot, align
+from graphkiln.ir.sizes import Sizes
 
 _TYPICAL_LENGTH = 64  # Stands in for every symbol while the order is chosen.
 

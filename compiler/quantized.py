@@ -5,6 +5,7 @@ import numpy as np
 from graphkiln.compiler.rewrite import rewrite
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.log import log
 from graphkiln.ir.ops import Op
 from graphkiln.ir.quantized import FORMATS, quantize_q8_0
 
@@ -32,6 +33,7 @@ def quantize_weights(graph: Graph) -> Graph:
             if weight.ndim != 2 or weight.size < _LARGE or len(weight) % FORMATS["q8_0"].values:
                 return None
             if not 127 * np.finfo(np.float16).tiny <= abs(weight).max() <= _MAX_WEIGHT:
+                log.info("the weights of %r stay float32: no float16 scale suits their values", node.label)
                 return None
             blocks = make(Op.CONSTANT, value=quantize_q8_0(weight.T), origin=b.origin)
             done[b] = make(Op.PERMUTE, make(Op.DEQUANTIZE, blocks, format="q8_0"), axes=(1, 0))

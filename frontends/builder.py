@@ -61,7 +61,7 @@ class Builder:
         return tensor
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        """A weight. The graph keeps its own copy, unless nothing can change it."""
+        """A weight. The graph keeps its own copy, except of read-only memory such as a file that is mapped."""
         return self._adopt(_copy(value, dtype))
 
     def state(self, name: str, initial: ArrayLike, *, in_place: bool = False) -> Tensor:

@@ -239,29 +239,6 @@ def constant_term(dim: Dim) -> int:
     return dict(_terms(dim)).get((), 0)
 
 
-class Sizes:
-    """Values for the symbols, and through them for any dim. Each distinct dim is worked out once."""
-
-    def __init__(self, symbols: Mapping[str, int]) -> None:
-        self.symbols = symbols
-        self._known: dict[Poly, int] = {}
-
-    def __call__(self, dim: Dim) -> int:
-        if isinstance(dim, int):
-            return dim
-        if dim not in self._known:
-            self._known[dim] = sum(c * math.prod(map(self._atom, monomial)) for monomial, c in dim.terms)
-        return self._known[dim]
-
-    def shape(self, shape: Shape) -> tuple[int, ...]:
-        return tuple(map(self, shape))
-
-    def _atom(self, atom: Atom) -> int:
-        if isinstance(atom, Call):
-            return self(FUNCTIONS[atom.function](*map(self, atom.args)))
-        return self.symbols[atom.name]
-
-
 def linear(dim: Dim, variable: Variable) -> tuple[Dim, Dim] | None:
     """`(slope, rest)` such that `dim == slope * variable + rest`, if neither then depends on the variable."""
     slope, rest = _factor_out(dim, variable)

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Sizes
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.sizes import Sizes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.dims import Shape, Sizes
+from graphkiln.ir.dims import Shape
 from graphkiln.ir.dtypes import Array, DType, as_dtype
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
@@ -17,6 +17,7 @@ from graphkiln.ir.guards import RELATIONS, Guard
 from graphkiln.ir.ops import Op
 from graphkiln.ir.printer import VERSION
 from graphkiln.ir.signature import TensorSpec, as_input
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.syntax import format_type, read_dim
 from graphkiln.ir.verify import verify_interface
 

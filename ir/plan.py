@@ -8,10 +8,11 @@ from itertools import accumulate, pairwise, zip_longest
 from typing import ClassVar, TypeAlias
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Shape, Sizes
+from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.guards import Guard
 from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.sizes import Sizes
 
 ALIGNMENT = 64
 RANDOM_STATE = "graphkiln.random"  # The uint64 that random ops draw from. Each run adds 1 to it.

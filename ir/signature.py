@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Shape, Sizes, Symbol
+from graphkiln.ir.dims import Shape, Symbol
 from graphkiln.ir.dtypes import Array, DType, from_python
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.syntax import format_shape, format_type
 
 

@@ -46,7 +46,7 @@ def verify_interface(graph: Graph) -> None:
         if update.op is not Op.SCATTER or not private or graph.loops[update]:
             raise GraphkilnError(
                 f"state {state.attrs['name']!r} changes in place, so its update must be a scatter into it, "
-                "and nothing else may read it"
+                "with no `combine` if it is float16 or bfloat16, and nothing else may read it"
             )
     _verify_symbols(graph)
     _verify_loops(graph)

@@ -5,9 +5,22 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
+from jinja2.ext import Extension
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from graphkiln.ir.errors import GraphkilnError
+
+
+class _Generation(Extension):
+    """Templates mark the assistant's text with this tag, for training. It changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def render_chat(template: str | None, messages: Sequence[Mapping[str, Any]], **tokens: str) -> str:
@@ -21,7 +34,7 @@ def render_chat(template: str | None, messages: Sequence[Mapping[str, Any]], **t
     if not template:
         raise GraphkilnError("the model's file has no chat template; pass a plain string, without chat")
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})

@@ -102,7 +102,7 @@ class LanguageModel:
         if not isinstance(max_tokens, int | np.integer) or max_tokens < 0:
             raise GraphkilnError(f"max_tokens must be a whole number from 0 up, not {max_tokens!r:.60}")
         sampler, tokenizer = Sampler(temperature, top_p, seed), self._tokenizer
-        if prompt == "":
+        if isinstance(prompt, str) and not prompt:
             raise GraphkilnError("the prompt is empty; pass some text")
         if chat := chat or not isinstance(prompt, str):
             from graphkiln.llm.chat import render_chat

@@ -1,6 +1,7 @@
 """Picks the next token from logits."""
 
 import math
+import sys
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from graphkiln.ir.errors import GraphkilnError
 
 class Sampler:
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        if not isinstance(temperature, int | float | np.number) or not 0 <= temperature < math.inf:
+        if not isinstance(temperature, int | float | np.number) or not 0 <= temperature <= sys.float_info.max:
             raise GraphkilnError(f"temperature must be a number from 0 up, not {temperature!r:.60}")
         if not isinstance(top_p, int | float | np.number) or not 0 < top_p <= 1:
             raise GraphkilnError(f"top_p must be above 0 and at most 1, not {top_p!r:.60}")

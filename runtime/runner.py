@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import check_length
 from graphkiln.ir.plan import RANDOM_STATE, Length, Place, Plan
+from graphkiln.ir.sizes import Sizes
 
 _SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples lie far apart.
 

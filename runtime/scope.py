@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.dims import Shape, Sizes
+from graphkiln.ir.dims import Shape
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import ALIGNMENT, SUMMARY, Launch, Place, Plan, Watched
 from graphkiln.ir.signature import suggest
+from graphkiln.ir.sizes import Sizes
 from graphkiln.runtime.runner import Runner, Trace
 
 MAX_WAITING = 32

@@ -16,10 +16,13 @@ _MAX_INLINE = 1 << 16  # Bytes. A smaller weight is not worth a file and a mappi
 
 
 def share_weights(cache: Cache, program: Program) -> tuple[Program, dict[int, str]]:
-    """The program over the cache's copy of its large weights, and their keys."""
+    """The program over the cache's copy of its large weights, and their keys. No array still views a model's file."""
     stored = {number: cache.put_weight(array) for number, array in program.data.items() if array.nbytes > _MAX_INLINE}
-    mapped = {number: array for number, (_, array) in stored.items() if array is not None}
-    return replace(program, data={**program.data, **mapped}), {number: key for number, (key, _) in stored.items()}
+    data = {number: array for number, (_, array) in stored.items() if array is not None}
+    data |= {
+        number: np.require(array, requirements="O") for number, array in program.data.items() if number not in data
+    }
+    return replace(program, data=data), {number: key for number, (key, _) in stored.items()}
 
 
 def save_program(cache: Cache, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:

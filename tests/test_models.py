@@ -11,8 +11,8 @@ import graphkiln as gk
 from benchmarks.models import model_path
 from benchmarks.workloads import Workload, relative_error
 from graphkiln.compiling import compile_for
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
+from graphkiln.ir.sizes import Sizes
 from tests.guard_pages import guarded_runner
 from tests.support import every_cpu, every_gpu
 

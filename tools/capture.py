@@ -7,12 +7,12 @@ from typing import Any
 from graphkiln.building import plan_for
 from graphkiln.compiler.schedule import Scheduled
 from graphkiln.compiler.watch import watch
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Watched
 from graphkiln.ir.signature import check_feeds
+from graphkiln.ir.sizes import Sizes
 from graphkiln.model import Model
 from graphkiln.runtime.runner import Executor
 from graphkiln.scoping import fully_named

@@ -53,8 +53,10 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
     for group, step in reversed(ran.items()):
         if group.root.op in CONTROL or (group.root.op is Op.SCATTER and group.root in carried):
             continue  # It holds what earlier iterations left. Other kernels in a loop are judged on the last one.
-        if group.conv and not np.isfinite(_interpret(group.conv.args[0], captured)).all():
-            continue  # Winograd's transform may spread that across a tile. `first_non_finite` names its source.
+        spread = group.conv.args[:1] if group.conv else ()
+        spread += group.attention.args[1:2] if group.attention and group.attention.args[2:] else ()
+        if not all(np.isfinite(_interpret(x, captured)).all() for x in spread):
+            continue  # A kernel may spread that across a tile. `first_non_finite` names its source.
         expected = _interpret(group.root, captured, anew=True, on_cpu=not launches[step].on_gpu)
         if problem := disagreement(captured[group.root], expected, tolerance):
             yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Sizes, Symbol
+from graphkiln.ir.dims import Symbol
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.signature import TensorSpec, as_input
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.syntax import format_type
 from graphkiln.tools.seeding import seeded_input
 from graphkiln.tools.tensor_files import read_arrays

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.driver import Driver
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.sizes import Sizes
 from graphkiln.model import Model
 from graphkiln.tools.seeding import seeded_input
 

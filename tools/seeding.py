@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.syntax import format_type
 
 

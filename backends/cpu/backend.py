@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import schedules
 from graphkiln.backends.cpu.blocks import ByteDot, Layout, pack_blocks
@@ -68,8 +70,9 @@ class CpuBackend:
                     weight, Layout(FORMATS[kernel.format], ByteDot(schedule.method)), schedule.tile.columns
                 )
             case Matmul(), MatmulSchedule():
-                matrix = weight.view(as_dtype(FORMATS[kernel.format].dtype)).T if kernel.format else weight
-                return pack_matrix(matrix, schedule.tile.columns)
+                if kernel.format:
+                    weight = np.ascontiguousarray(weight).view(as_dtype(FORMATS[kernel.format].dtype)).T
+                return pack_matrix(weight, schedule.tile.columns)
         raise TypeError(f"a {type(kernel).__name__} has no weights to pack")
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:

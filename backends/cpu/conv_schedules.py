@@ -8,9 +8,9 @@ from dataclasses import replace
 from graphkiln.backends.cpu.winograd import PAIRS
 from graphkiln.ir import dims
 from graphkiln.ir.backend import ConvSchedule, Cut, Tile
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.kernel import Conv
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs
 
@@ -117,6 +117,8 @@ def _blocked(cuts: Sequence[Cut], rows: int, unit: int) -> list[Cut]:
     line = max(cuts, key=lambda cut: cut.axis)
     for cut in reversed(cuts):
         room = max(rows // unit, 1) if cut.axis == line.axis and cut is not line else rows
+        if cut is line and line.axis > 1:  # In an image, a block that is nearly square has the least halo.
+            room = min(room, math.isqrt(2 * rows) + 1)
         if isinstance(total := dims.ceil_div(cut.length, cut.outputs), int):
             tiles = -(-total // max(round(total / room), 1))
         elif cut is line and line.axis == 1:  # A signal is long,

@@ -11,9 +11,9 @@ from graphkiln.frontends.numpy.ufuncs import UFUNCS
 from graphkiln.frontends.ops.basic import builder_of
 from graphkiln.frontends.tensor import Axes, Tensor
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import FLOAT64, Array, DType, compute_type, extremes, kind
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.sizes import Sizes
 
 
 def _stand_in(a: Tensor) -> Array:

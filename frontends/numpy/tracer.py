@@ -12,9 +12,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from graphkiln.frontends.numpy.functions import FUNCTIONS, REDUCTIONS
 from graphkiln.frontends.numpy.ufuncs import UFUNCS
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.sizes import Sizes
 
 _METHODS = (
     "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumsum", "dot", "max", "mean", "min", "prod", "ravel",

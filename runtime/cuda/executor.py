@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir import abi
-from graphkiln.ir.dims import Sizes
 from graphkiln.ir.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Image, Span
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
@@ -21,6 +20,7 @@ from graphkiln.ir.guards import check_guards
 from graphkiln.ir.log import log
 from graphkiln.ir.plan import Launch, Place, Program, Segment, Transfer, align, arena_layout
 from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
+from graphkiln.ir.sizes import Sizes
 from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
 from graphkiln.runtime.cuda.resources import Block, Owned
 from graphkiln.runtime.memory import address, new_output

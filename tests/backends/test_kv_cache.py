@@ -8,6 +8,8 @@ from graphkiln import ops
 from graphkiln.ir.parser import from_text
 from graphkiln.ir.plan import Place
 from graphkiln.ir.printer import to_text
+from graphkiln.tools.capture import capture
+from graphkiln.tools.checking import divergences
 from tests.support import check, every_backend, every_target, f32, graph_of, plan_of, random, run
 
 
@@ -81,3 +83,10 @@ def test_state_in_place_cannot_be_read_before_its_update():
 
     with pytest.raises(gk.GraphkilnError, match="nothing else may read it"):
         graph_of(reads_old, x=[])
+
+
+def test_check_does_not_blame_attention_for_a_nan_in_its_values():
+    q, v = random(40, 8), random(40, 8, seed=1)
+    v[30] = np.nan
+    graph = graph_of(lambda q, v: ops.attention(q, q, v, lengths=np.arange(40) + 1), q=q, v=v)
+    assert not list(divergences(capture(gk.compile(graph), {"q": q, "v": v}), 1e-4))

@@ -169,3 +169,8 @@ def test_bad_blocks_are_refused():
     ):
         with pytest.raises(gk.GraphkilnError, match=complaint):
             graph_of(lambda x, name=name: ops.dequantize(x, name), x=spec)
+
+
+def test_blocks_may_be_a_broadcast_array():
+    blocks = np.broadcast_to(np.uint8(60), (4, 128))
+    check(linear(blocks, "f16"), {"x": random(2, 64)})

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from graphkiln import GraphkilnError
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis, Sizes, symbol
+from graphkiln.ir.dims import Axis, symbol
+from graphkiln.ir.sizes import Sizes
 from graphkiln.ir.syntax import parse_dim
 
 m, n = symbol("m"), symbol("n")

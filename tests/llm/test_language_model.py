@@ -64,6 +64,8 @@ def test_a_long_prompt_goes_in_chunks_and_an_interrupted_one_is_not_kept(llm, ex
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda llm: llm.generate(np.array([1, 2])), "a prompt is a string or a list"),
+        (lambda llm: llm.generate("a", temperature=10**400), "temperature must be"),
         (lambda llm: llm.eval([1] * 592), "context is full: it holds 9 of 600 tokens, and 592 more do not fit"),
         (lambda llm: llm.eval([1, 320]), "token id 320 is not in the model's vocabulary of 320"),
         (lambda llm: llm.eval([-1]), "token id -1 is not"),
@@ -88,6 +90,14 @@ def test_a_bad_call_loses_nothing(llm, expected, call, message):
     with pytest.raises(gk.GraphkilnError, match=message):
         call(llm)
     assert relative_error(llm.eval(IDS[9:10]), expected[9]) < 1e-4
+
+
+def test_a_file_may_change_once_it_is_loaded(path, expected, tmp_path):
+    (own := tmp_path / "own.gguf").write_bytes(path.read_bytes() + bytes(32))  # A new file, so the compile is cold.
+    llm = gk.LanguageModel(own, context=CONTEXT)
+    with own.open("r+b") as file:
+        file.write(bytes(own.stat().st_size))
+    assert relative_error(llm.eval(IDS[:9]), expected[8]) < 1e-4
 
 
 def test_bad_arguments_and_a_closed_model(llm, path):

@@ -86,7 +86,7 @@ def test_a_tokenizer_that_cannot_be_built(changes, message):
 
 def test_a_template_has_what_transformers_gives_it():
     template = "{{ bos_token }}\n  {% for m in messages %}\n{{ m | tojson }}{% break %}{% endfor %}"
-    template += "{{ add_generation_prompt }} {{ strftime_now('%Y') | length }}"
+    template += "{% generation %}{{ add_generation_prompt }}{% endgeneration %} {{ strftime_now('%Y') | length }}"
     assert render_chat(template, MESSAGES, bos_token="<s>") == '<s>\n{"role": "user", "content": "é<"}True 4'
 
 

@@ -12,10 +12,11 @@ from graphkiln.backends.gpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, Lowered
-from graphkiln.ir.dims import Axis, Dim, Sizes
+from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Conv
+from graphkiln.ir.sizes import Sizes
 
 _STAGING = BlockSchedule(1024, 1)
 
