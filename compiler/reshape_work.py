@@ -66,7 +66,7 @@ def sum_columns_in_bands(node: Node) -> Node | None:
     end = next((axis for axis in range(first, len(x.shape)) if axis not in axes and x.shape[axis] != 1), first)
     outer, rows, columns = x.shape[:first], dims.product(x.shape[first:end]), dims.product(x.shape[end:])
     few = isinstance(columns, int) and 16 <= columns <= _LONG_COLUMN
-    if node.attrs["combine"] is not Op.ADD or not few or dims.at_most(rows, _LONG_COLUMN):
+    if node.attrs["combine"] is not Op.ADD or not first or not few or dims.at_most(rows, _LONG_COLUMN):
         return None
     height, zero = dims.ceil_div(rows, _BANDS), make(Op.CONSTANT, value=np.zeros((), x.dtype))
     filler = make(Op.BROADCAST, zero, shape=(*outer, height * _BANDS - rows, columns), origin=origin)

@@ -1,9 +1,11 @@
 """Builds small graphs, and holds compiled kernels to the interpreter."""
 
+import os
 import re
 import subprocess
 import sys
 import textwrap
+import zlib
 
 import numpy as np
 import onnx
@@ -18,6 +20,7 @@ from graphkiln.compiling import compile_for
 from graphkiln.devices import Device, open_device
 from graphkiln.ir.dtypes import as_dtype, kind
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.printer import to_text
 from graphkiln.ir.verify import verify
 from tests.guard_pages import guarded_runner
 
@@ -108,7 +111,8 @@ def check(graph, *cases, device=HOST, **tolerance):
     if device.gpu is None:
         runners += [guarded_runner(model, at_end) for at_end in (True, False)]
     elif device.gpu.simulated:  # The interpreter accepts source that does not compile.
-        for arch in ("sm_80", "sm_90"):
+        both = ("sm_80", "sm_90")  # Compiling is most of the suite's time, so by default each graph gets one.
+        for arch in both if os.environ.get("BOTH_ARCHS") else [both[zlib.crc32(to_text(graph).encode()) % 2]]:
             gpu_listings(graph, arch, device.gpu.precision)
     state = {}
     for feeds in cases:

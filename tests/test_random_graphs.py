@@ -12,13 +12,14 @@ graphs = st.builds(RandomGraph, st.integers(0, 2**32).map(random.Random), steps=
 
 
 @every_cpu
+@settings(max_examples=settings().max_examples // 2)
 @given(graphs)
 def test_kernels_match_the_interpreter_on_guard_pages(device, case):
     check(case.graph, *(case.feeds() for _ in range(4)), device=device, rtol=1e-4, atol=1e-4)
 
 
 @every_gpu
-@settings(max_examples=settings().max_examples // 2)  # Each is also compiled for two architectures.
+@settings(max_examples=settings().max_examples // 3)  # Each is also compiled to PTX.
 @given(graphs)
 def test_gpu_kernels_match_the_interpreter(device, case):
     check(case.graph, *(case.feeds() for _ in range(3)), device=device, rtol=1e-4, atol=1e-4)

@@ -88,13 +88,16 @@ class _Conv(ABC):
         self.columns = self.width if whole else function.let("columns", dims.minimum(n - self.col0, self.width))
         return dims.product(axis.extent for axis in grid)
 
-    def _lay_out(self) -> None:
+    @abstractmethod
+    def _lay_out(self) -> None: ...
+
+    def _lay_out_staged(self, reused: int = 0) -> None:
         """A line is dense, so that neighbouring taps are one run. A whole tile may be stored or read past its end."""
         spans = [dims.fixed(cut.span(cut.tiles)) for cut in self.cuts]
         line = (spans.pop(self.line) * self.channels // self.tile.lanes + 2) * self.tile.lanes
         self.strides = _strides(spans, line)
         self.strides.insert(self.line, self.channels)
-        self.function.scratch("staged", self.dtype, line * math.prod(spans))
+        self.function.scratch("staged", self.dtype, max(line * math.prod(spans), reused))
 
     @contextmanager
     def _loops(self, prefix: str, counts: Sequence[Dim]) -> Iterator[list[Dim]]:
@@ -188,7 +191,7 @@ class _Direct(_Conv):
         self.pieces, self.depth = math.prod(self.runs), schedule.run * self.channels
 
     def _lay_out(self) -> None:
-        super()._lay_out()
+        self._lay_out_staged()
         self.function.scratch("starts", INT64, self.capacity)
         self.function.scratch("sums", self.dtype, self.capacity * self.width)
 
@@ -224,9 +227,9 @@ class _Winograd(_Conv):
         return (-(-self.pieces * pitch // line) | 1) * line
 
     def _lay_out(self) -> None:
-        super()._lay_out()
+        self._lay_out_staged(reused=self.capacity * self._tile_stride(self.width))
+        self.function.line("products = staged  # It is spent once it is transformed, and the cache is tight.")
         self.function.scratch("points", self.dtype, self.capacity * self._tile_stride(self.pitch))
-        self.function.scratch("products", self.dtype, self.capacity * self._tile_stride(self.width))
         self.function.scratch("sums", self.dtype, math.prod(cut.outputs for cut in self.cuts) * self.width)
 
     def _grid(self, pointer: str, start: Dim, side: int, pitch: int) -> str:
