@@ -6,7 +6,7 @@ from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from graphkiln.backends.cpu.targets import host_target
+from graphkiln.host import host
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import Program
 from graphkiln.ir.target import PRECISIONS, SHARED_KB, GpuTarget, Target
@@ -54,7 +54,7 @@ def open_device(
     if not (match := re.fullmatch(r"cpu|cuda-sim|cuda(?::([0-9]{1,4}))?", str(name))):
         raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
     if name == "cpu":
-        return Device(host_target(), winograd=bool(winograd), quantize=quantize)
+        return Device(host(), winograd=bool(winograd), quantize=quantize)
     _require(name, "triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
     target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision)
@@ -63,7 +63,7 @@ def open_device(
     if target.arch not in SHARED_KB:
         raise GraphkilnError(f"sm_{target.arch} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
     return Device(
-        host_target(),
+        host(),
         replace(target, simulated=name == "cuda-sim"),
         bool(cpu_fallback),
         driver,

@@ -19,11 +19,11 @@ _VERSION_FILES = {"numba": "_version.py", "onnx": "__init__.py"}  # Read as text
 @cache
 def fingerprint(target: Target | GpuTarget) -> str:
     triton = (_folder("triton") / "__init__.py").read_bytes() if isinstance(target, GpuTarget) else b""
-    return digest(repr(target), _common(), triton)
+    return digest(repr(target), code_fingerprint(), triton)
 
 
 @cache
-def _common() -> str:
+def code_fingerprint() -> str:
     return digest(sys.version, np.__version__, llvmlite.__version__, *(path.read_bytes() for path in _files()))
 
 

@@ -1,10 +1,10 @@
-"""Rewrites the convs that another kind of kernel does better. Those that remain have constant weights, to be packed."""
+"""Gives a conv network's work the kernels that do it best. The convs that remain have constant weights, to pack."""
 
 from typing import Any
 
 import numpy as np
 
-from graphkiln.compiler.rewrite import Rules, rewrite
+from graphkiln.compiler.rewrite import Rules, reshaped, rewrite
 from graphkiln.compiler.simplify import rules as simplified
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -12,12 +12,13 @@ from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
+_LONG_COLUMN, _BANDS = 2048, 32
 
 rules = Rules()
 
 
 def rewrite_convs(graph: Graph) -> Graph:
-    return rewrite(graph, rules)
+    return rewrite(graph, rules) if any(node.op is Op.CONV for node in graph.nodes) else graph
 
 
 @rules.on(Op.CONV)
@@ -70,6 +71,25 @@ def narrow_conv_multiplies_first(node: Node) -> Node | None:
         y = _windows(node, y, a, 2 * a + 1, taps[a], dilations[a] * taps[a] + 1)
     total = new(Op.REDUCE, _taps_after_positions(node, y), combine=Op.ADD, axes=tuple(range(rank + 1, 2 * rank + 1)))
     return new.reshape(total, *node.shape)
+
+
+@rules.on(Op.REDUCE)
+def sum_columns_in_bands(node: Node) -> Node | None:
+    """A norm over the positions of a channels-last tensor has few results. Bands of rows make more tasks."""
+    (x,), axes, origin = node.args, node.attrs["axes"], node.origin
+    first = next((axis for axis in axes if x.shape[axis] != 1), 0)
+    end = next((axis for axis in range(first, len(x.shape)) if axis not in axes and x.shape[axis] != 1), first)
+    outer, rows, columns = x.shape[:first], dims.product(x.shape[first:end]), dims.product(x.shape[end:])
+    few = isinstance(columns, int) and 16 <= columns <= _LONG_COLUMN
+    if node.attrs["combine"] is not Op.ADD or not few or dims.at_most(rows, _LONG_COLUMN):
+        return None
+    height, zero = dims.ceil_div(rows, _BANDS), make(Op.CONSTANT, value=np.zeros((), x.dtype))
+    filler = make(Op.BROADCAST, zero, shape=(*outer, height * _BANDS - rows, columns), origin=origin)
+    whole = make(Op.CONCAT, reshaped(x, (*outer, rows, columns), origin), filler, axis=first, origin=origin)
+    bands = reshaped(whole, (*outer, _BANDS, height, columns), origin)
+    sums = make(Op.REDUCE, bands, combine=Op.ADD, axes=(first + 1,), origin=origin)
+    sums = reshaped(sums, (*outer, _BANDS, *[1] * (end - first - 1), *x.shape[end:]), origin)
+    return make(Op.REDUCE, sums, combine=Op.ADD, axes=axes, origin=origin)
 
 
 class _Maker:

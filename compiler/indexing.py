@@ -1,7 +1,9 @@
 """Index arithmetic: which elements of its operands a node reads for one element of its own."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Shape
@@ -80,7 +82,9 @@ def through_view(view: Node, index: Index) -> Index:
     (source,) = view.args
     match view.op:
         case Op.RESHAPE:
-            return unflatten(flatten(index, view.shape), source.shape)
+            # Leading axes that stay are left out, which saves a division that may be hard to simplify.
+            kept = sum(1 for _ in takewhile(bool, map(operator.eq, view.shape, source.shape)))
+            return (*index[:kept], *unflatten(flatten(index[kept:], view.shape[kept:]), source.shape[kept:]))
         case Op.PERMUTE:
             return tuple(index[view.attrs["axes"].index(axis)] for axis in range(len(index)))
         case Op.BROADCAST:

@@ -1,6 +1,5 @@
 """Gives matrix products and reductions the shapes that their kernels are good at."""
 
-import numpy as np
 
 from graphkiln.compiler.quantized import block_weights
 from graphkiln.compiler.rewrite import Rules, reshaped, rewrite
@@ -10,7 +9,6 @@ from graphkiln.ir.ops import Op
 
 _LONG_REDUCTION = 1 << 16
 _PARTS = 64
-_LONG_COLUMN, _BANDS = 2048, 32
 
 rules = Rules()
 
@@ -56,22 +54,3 @@ def split_long_reduction(node: Node) -> Node | None:
     combine = node.attrs["combine"]
     partial = make(Op.REDUCE, reshaped(x, (parts, x.size // parts), origin), combine=combine, axes=(1,), origin=origin)
     return reshaped(make(Op.REDUCE, partial, combine=combine, axes=(0,), origin=origin), node.shape, origin)
-
-
-@rules.on(Op.REDUCE)
-def sum_columns_in_bands(node: Node) -> Node | None:
-    """A norm over the positions of a channels-last tensor has few results. Bands of rows make more tasks."""
-    (x,), axes, origin = node.args, node.attrs["axes"], node.origin
-    first = next((axis for axis in axes if x.shape[axis] != 1), 0)
-    end = next((axis for axis in range(first, len(x.shape)) if axis not in axes and x.shape[axis] != 1), first)
-    outer, rows, columns = x.shape[:first], dims.product(x.shape[first:end]), dims.product(x.shape[end:])
-    few = isinstance(columns, int) and 16 <= columns <= _LONG_COLUMN
-    if node.attrs["combine"] is not Op.ADD or not first or not few or dims.at_most(rows, _LONG_COLUMN):
-        return None
-    height, zero = dims.ceil_div(rows, _BANDS), make(Op.CONSTANT, value=np.zeros((), x.dtype))
-    filler = make(Op.BROADCAST, zero, shape=(*outer, height * _BANDS - rows, columns), origin=origin)
-    whole = make(Op.CONCAT, reshaped(x, (*outer, rows, columns), origin), filler, axis=first, origin=origin)
-    bands = reshaped(whole, (*outer, _BANDS, height, columns), origin)
-    sums = make(Op.REDUCE, bands, combine=Op.ADD, axes=(first + 1,), origin=origin)
-    sums = reshaped(sums, (*outer, _BANDS, *[1] * (end - first - 1), *x.shape[end:]), origin)
-    return make(Op.REDUCE, sums, combine=Op.ADD, axes=axes, origin=origin)

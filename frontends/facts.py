@@ -1,9 +1,10 @@
 """What the shapes so far say about the symbols: a model that has a tensor of length `n - 8` only runs where n >= 8."""
 
+import math
 from collections.abc import Callable
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Atom, Call, Dim, Shape
+from graphkiln.ir.dims import Atom, Call, Dim, Poly, Shape
 
 
 class Facts:
@@ -16,7 +17,7 @@ class Facts:
     def learn(self, shape: Shape) -> None:
         for length in shape:
             if dims.bounds(length)[0] < 0:
-                varying, least = length - dims.constant_term(length), -dims.constant_term(length)
+                varying, least = _as_bound(length)
                 self._least[varying] = max(self._least.get(varying, least), least)
 
     def simplify(self, dim: Dim) -> Dim:
@@ -33,7 +34,14 @@ class Facts:
         return dims.FUNCTIONS[atom.function](*args)
 
     def _never_negative(self, dim: Dim) -> bool:
-        constant = dims.constant_term(dim)
-        if known := self._least.get(dim - constant, -constant - 1) + constant >= 0:
+        varying, least = _as_bound(dim)
+        if known := self._least.get(varying, least - 1) >= least:
             self._rely_on(dim)
         return known
+
+
+def _as_bound(dim: Dim) -> tuple[Dim, int]:
+    """`dim >= 0`, as a formula in its lowest terms and its least value: `2 * n - 1 >= 0` is `n >= 1`."""
+    constant = dims.constant_term(dim)
+    factor = math.gcd(*(c for monomial, c in dim.terms if monomial)) if isinstance(dim, Poly) else 1
+    return (dim - constant) // factor, -(constant // factor)

@@ -17,7 +17,7 @@ from graphkiln.ir.tuning import Knobs
 _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
 _MAX_TAPS = 16
 _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
-_TYPICAL_LENGTH = 256  # Stands in for a run-time length. A batch counts as 1.
+_TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
 _TASKS = 8  # Blocks shrink, within reason, until there are this many,
 _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
 _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
@@ -42,7 +42,7 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> C
     depth_bytes = _products(cuts, points) * channels * itemsize
     resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
     rows = (48 if resident else 64) if points else 256 if resident else 128
-    if weight_bytes <= _REREAD_BYTES:
+    if weight_bytes <= _REREAD_BYTES and panels < _TASKS // 2:
         rows = min(rows, max(_tiles(cuts, typical) * panels // _TASKS, 24 if points else 64))
     cuts = _blocked(cuts, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
     # A block that the cache cannot hold is read again for each task, so tasks are made wider.

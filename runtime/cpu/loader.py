@@ -1,23 +1,37 @@
 """Links object code into this process."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-import llvmlite.binding as llvm
+from graphkiln.runtime.cpu import elf
 
 
 class Library:
     """Linked object code. It is freed with this object, so whoever holds an address must hold the library too."""
 
     def __init__(self, binaries: Iterable[bytes]) -> None:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        for binary in binaries:
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
-        self._engine.finalize_object()
+        objects = list(binaries)
+        self._find: Callable[[str], int | None]
+        try:
+            self._memory, addresses = elf.link(objects)
+            self._find = addresses.get
+        except elf.NotSimpleError:
+            self._find = _link_with_llvm(objects)
 
     def address(self, function: str) -> int:
-        found: int = self._engine.get_function_address(function)
+        found = self._find(function)
         assert found, f"{function} is not in the library"
         return found
+
+
+def _link_with_llvm(binaries: Sequence[bytes]) -> Callable[[str], int]:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    for binary in binaries:
+        engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
+    engine.finalize_object()
+    find: Callable[[str], int] = engine.get_function_address
+    return find

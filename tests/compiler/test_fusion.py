@@ -144,3 +144,14 @@ class TestMemory:
             assert edges == sorted(edges)
         assert all(offset % 64 == 0 for offset in offsets.values())
         assert peak_live_bytes(plan, sizes) <= total < sum(sizes(plan.buffers[n].nbytes) for n in offsets)
+
+
+def test_relative_positions_are_skewed_without_a_division():
+    def skew(x):
+        batch, n, _ = x.shape
+        flat = ops.pad(ops.pad(x, [(0, 1)]).reshape(batch, 2 * n * n), [(0, n - 1)])
+        return flat.reshape(batch, n + 1, 2 * n - 1)[:, :n, n - 1 :] + 1
+
+    graph = graph_of(lambda n, x: skew(x), n=["n"], x=["batch", "n", "2 * n - 1"])
+    assert "gather" not in "".join(source.text for source in sources_of(graph)[1])
+    check(graph, *({"n": random(n), "x": random(2, n, 2 * n - 1)} for n in (1, 2, 19)))

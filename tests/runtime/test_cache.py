@@ -1,11 +1,17 @@
+import platform
+import sys
+from unittest import mock
+
 import numpy as np
 import onnx
 import pytest
 
 import graphkiln as gk
 from graphkiln.compiling import compile_for
+from graphkiln.ir.printer import to_text
 from graphkiln.ir.serialize import plan_from_json, to_json
 from graphkiln.runtime.cache import SECTIONS, Cache
+from graphkiln.runtime.cpu import elf
 from tests.support import CPUS, assert_close, dense_model, graph_of, plan_of, python, random
 
 W, X = random(200, 100) / 10, random(3, 200)
@@ -102,3 +108,18 @@ def test_a_plan_is_plain_data():
     plan = plan_of(graph)
     assert plan.guards
     assert plan_from_json(to_json(plan)) == plan
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="elsewhere, LLVM links")
+def test_a_warm_start_does_not_load_llvm(tmp_path):
+    (path := tmp_path / "m.gkir").write_text(to_text(graph_of(lambda x: gk.ops.sin(x) ** x, x=["n"])))
+    script = "import sys, graphkiln as gk; print(gk.compile(sys.argv[1])([1, 2])[1], 'llvmlite.binding' in sys.modules)"
+    (_, cold), (y, warm) = (python(script, path).split() for _ in range(2))
+    assert (cold, warm, float(y)) == ("True", "False", pytest.approx(np.sin(2) ** 2))
+
+
+def test_llvm_links_what_we_cannot(monkeypatch):
+    with pytest.raises(elf.NotSimpleError):
+        elf.link([b"\xcf\xfa\xed\xfe" + bytes(60)])
+    monkeypatch.setattr(elf, "link", mock.Mock(side_effect=elf.NotSimpleError))
+    assert gk.compile(graph_of(lambda x: gk.ops.sin(x) ** x, x=["n"]))([1, 2])[1] == pytest.approx(np.sin(2) ** 2)
