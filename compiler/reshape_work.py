@@ -1,6 +1,5 @@
 """Gives matrix products and reductions the shapes that their kernels are good at."""
 
-
 from graphkiln.compiler.quantized import block_weights
 from graphkiln.compiler.rewrite import Rules, reshaped, rewrite
 from graphkiln.ir import dims
