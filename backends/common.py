@@ -28,6 +28,10 @@ def matrix_layout(load: Load, rows: Axis, columns: Axis) -> tuple[Dim, Dim, Dim]
     return by_column[1], by_row[0], by_column[0]
 
 
+def volume(axes: tuple[Axis, ...]) -> Dim:
+    return dims.product(axis.extent for axis in axes)
+
+
 def padded(length: Dim, unit: int) -> Dim:
     return dims.ceil_div(length, unit) * unit
 

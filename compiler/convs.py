@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.compiler.rewrite import Rules, reshaped, rewrite
-from graphkiln.compiler.simplify import rules as simplified
+from graphkiln.compiler.simplify import make_part
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.graph import Graph, Node, make
@@ -96,10 +96,10 @@ class _Maker:
     """Makes simplified nodes that stand for parts of one."""
 
     def __init__(self, whole: Node) -> None:
-        self.origin = whole.origin
+        self.whole = whole
 
     def __call__(self, op: Op, *args: Node, **attrs: Any) -> Node:
-        return simplified(make(op, *args, origin=self.origin, **attrs))
+        return make_part(self.whole, op, *args, **attrs)
 
     def reshape(self, x: Node, *shape: Dim) -> Node:
         return self(Op.RESHAPE, x, shape=shape)

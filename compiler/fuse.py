@@ -20,7 +20,7 @@ from graphkiln.compiler.indexing import (
     too_intricate,
     unbroadcast,
 )
-from graphkiln.compiler.loops import add_copies
+from graphkiln.compiler.loops import add_copies, pairs
 from graphkiln.compiler.quantized import block_weights
 from graphkiln.compiler.rewrite import copied
 from graphkiln.ir import dims
@@ -97,7 +97,7 @@ class _Fuser:
         elif node.op is Op.SCAN:
             self.reasons.setdefault(node, "a scan is a kernel of its own")
         elif node.op is Op.LOOP:
-            for carried, following in zip(node.args[::2], node.args[1::2], strict=True):
+            for carried, following in pairs(node):
                 copies = (carried.args[0], following, *[carried] * (following.op is not Op.SCATTER))
                 self.reasons |= dict.fromkeys(copies, f"loop {node.label!r} carries it")
         elif node.op is Op.FINAL:

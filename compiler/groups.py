@@ -31,9 +31,7 @@ class Group:
     row: tuple[Axis, ...] = ()  # What its reductions run over: some of `axes`, or loops of their own.
     matmul: Node | None = None
     conv: Node | None = None
-    sources: tuple[
-        Axis, ...
-    ] = ()  # A conv's loops over its input. Like `axes`, they end with the group and the channel.
+    sources: tuple[Axis, ...] = ()  # A conv's loops over its input. Like `axes`, they end with group and channel.
     attention: Node | None = None
     key: Axis | None = None
     placed: dict[Node, Index] = field(default_factory=dict)  # The anchors and what follows them, each at its one index.

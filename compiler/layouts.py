@@ -10,10 +10,10 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from graphkiln.compiler.rewrite import rewrite
-from graphkiln.compiler.simplify import rules as simplified
+from graphkiln.compiler.simplify import make_part
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
-from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, Op
 
 Parts = tuple[tuple[int, ...], ...]
@@ -56,15 +56,13 @@ def choose_layouts(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
         if (found := _Sinking(node, laid).result()) is None:
             return None
-        view = _make(node, Op.RESHAPE, _make(node, Op.PERMUTE, found.stored, axes=tuple(found.order)), shape=node.shape)
+        view = make_part(
+            node, Op.RESHAPE, make_part(node, Op.PERMUTE, found.stored, axes=tuple(found.order)), shape=node.shape
+        )
         laid[view] = found
         return view
 
     return rewrite(graph, rule)
-
-
-def _make(like: Node, op: Op, *args: Node, **attrs: Any) -> Node:
-    return simplified(make(op, *args, origin=like.origin, **attrs))
 
 
 def _as_it_is(node: Node) -> _Laid:
@@ -98,7 +96,7 @@ class _Sinking:
         return sinks[node.op](x) if x and node.op in sinks else None
 
     def _again(self, x: _Laid, *args: Node, **attrs: Any) -> _Laid:
-        return _Laid(_make(self.node, self.node.op, *args, **{**self.attrs, **attrs}), x.parts)
+        return _Laid(make_part(self.node, self.node.op, *args, **{**self.attrs, **attrs}), x.parts)
 
     def _combine(self) -> _Laid | None:
         """The order is that of an operand that is long wherever the result is. The others are read across it."""
@@ -110,8 +108,8 @@ class _Sinking:
         for arg in node.args:
             if (split := x.spread(arg.shape)) is None:
                 return None
-            turned = _make(node, Op.RESHAPE, arg, shape=split), x.arrange(range(len(split)))
-            operands.append(_make(node, Op.PERMUTE, turned[0], axes=turned[1]) if arg.shape else arg)
+            turned = make_part(node, Op.RESHAPE, arg, shape=split), x.arrange(range(len(split)))
+            operands.append(make_part(node, Op.PERMUTE, turned[0], axes=turned[1]) if arg.shape else arg)
         return self._again(x, *operands, **({"axis": x.parts[self.attrs["axis"]][0]} if node.op is Op.CONCAT else {}))
 
     def _broadcast(self, x: _Laid) -> _Laid | None:
@@ -171,4 +169,4 @@ class _Sinking:
         for piece, (_, new, length) in enumerate(pieces):
             shape[axis_of[piece]] *= length
             parts[new][axis_of[piece]] = None
-        return _Laid(_make(self.node, Op.RESHAPE, x.stored, shape=tuple(shape)), tuple(map(tuple, parts)))
+        return _Laid(make_part(self.node, Op.RESHAPE, x.stored, shape=tuple(shape)), tuple(map(tuple, parts)))

@@ -18,7 +18,7 @@ def add_copies(graph: Graph) -> Graph:
         (loop_number(carried), carried.attrs["slot"])
         for loop in graph.nodes
         if loop.op is Op.LOOP
-        for carried, following in _pairs(loop)
+        for carried, following in pairs(loop)
         if _only_scattered_into(graph, loop, carried, following)
     }
 
@@ -32,7 +32,7 @@ def add_copies(graph: Graph) -> Graph:
             case Op.SCATTER | Op.CARRIED if not node.args[0].attrs.get("in_place"):
                 return replace(node, args=(copied(node.args[0], node.origin), *node.args[1:]))
             case Op.LOOP:
-                return replace(node, args=tuple(x for now, then in _pairs(node) for x in (now, successor(now, then))))
+                return replace(node, args=tuple(x for now, then in pairs(node) for x in (now, successor(now, then))))
             case Op.FINAL:
                 return replace(node, args=(node.args[0], node.args[1].args[0]))
         return None
@@ -40,7 +40,8 @@ def add_copies(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _pairs(loop: Node) -> Iterator[tuple[Node, Node]]:
+def pairs(loop: Node) -> Iterator[tuple[Node, Node]]:
+    """Each carried value, and its successor."""
     return zip(loop.args[::2], loop.args[1::2], strict=True)
 
 
@@ -53,7 +54,7 @@ def _only_scattered_into(graph: Graph, loop: Node, carried: Node, following: Nod
 
 def cells(graph: Graph) -> dict[Node, Node]:
     """After `add_copies`: for each successor, the copy of the initial value whose buffer it overwrites."""
-    return {then: now.args[0] for loop in graph.nodes if loop.op is Op.LOOP for now, then in _pairs(loop)}
+    return {then: now.args[0] for loop in graph.nodes if loop.op is Op.LOOP for now, then in pairs(loop)}
 
 
 def in_step_order(graph: Graph) -> Iterator[Node]:
@@ -62,7 +63,7 @@ def in_step_order(graph: Graph) -> Iterator[Node]:
     moved = {node for pair in cells(graph).items() for node in pair}
     for node in graph.nodes:
         if node.op is Op.CARRIED and (loop := loops.pop(loop_number(node), None)):
-            yield from (carried.args[0] for carried, _ in _pairs(loop))
+            yield from (carried.args[0] for carried, _ in pairs(loop))
         if node.op is Op.LOOP:
             yield from node.args[1::2]
         if node not in moved:

@@ -1,6 +1,7 @@
 """Exact algebra. Each rule gives the same value for every input, NaN, infinity and signed zero included."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -155,3 +156,8 @@ def expand_small_power(node: Node) -> Node | None:
         case _:
             return None
     return stretched(power, node)
+
+
+def make_part(whole: Node, op: Op, *args: Node, **attrs: Any) -> Node:
+    """A node that stands for a part of another, already simplified."""
+    return rules(make(op, *args, origin=whole.origin, **attrs))

@@ -21,7 +21,7 @@ _TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
 _TASKS = 8  # Blocks shrink, within reason, until there are this many,
 _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
 _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
-_SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
+SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
 _BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second,
 _RESIDENT_BYTES = 512 << 10  # and so do all of a conv's weights, from one block to the next.
 
@@ -49,7 +49,7 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> C
     spilled = points and math.prod(cut.tiles for cut in cuts) * depth_bytes > _BLOCK_BYTES
     wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
 
-    depth = knobs.pick("depth", _SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
+    depth = knobs.pick("depth", SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
     line = max(cuts, key=lambda cut: cut.axis)
     return ConvSchedule(tile, tuple(cuts), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
 

@@ -1,7 +1,7 @@
 """The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
 from graphkiln.backends.cpu.blocks import byte_dot
-from graphkiln.backends.cpu.conv_schedules import choose_conv
+from graphkiln.backends.cpu.conv_schedules import SLICE_BYTES, choose_conv
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, IntegerSchedule, LoopSchedule, MatmulSchedule, Schedule, Tile
 from graphkiln.ir.dims import stride
@@ -13,7 +13,6 @@ from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs, powers_of_two
 
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
-_SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
 
 
 def choose(kernel: Kernel, knobs: Knobs, target: Target, winograd: bool) -> Schedule:
@@ -54,7 +53,7 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
         vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
     tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
     tiles = knobs.pick("tiles", 16 if packed else 32, powers_of_two(1, 64))  # Of rows, in a task.
-    depth = _SLICE_BYTES // (tile.columns * dtype.itemsize) // 64 * 64
+    depth = SLICE_BYTES // (tile.columns * dtype.itemsize) // 64 * 64
     depths = (n for n in (16, 64, 128, 256, 512, 1024, 4096) if not dims.at_most(kernel.k.extent, n // 2))
     return MatmulSchedule(tile, tile.rows * tiles, knobs.pick("depth", depth, depths))
 

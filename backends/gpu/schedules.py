@@ -6,9 +6,10 @@ when what is fused in takes more.
 
 from dataclasses import replace
 
+from graphkiln.backends.common import volume
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Schedule
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, Matmul, Scatter, strided_accesses
 from graphkiln.ir.tuning import Knobs, powers_of_two
 
@@ -78,7 +79,7 @@ def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:
 
 
 def _loops(kernel: Loops) -> BlockSchedule:
-    points, length = _size(kernel.axes), _size(kernel.row)
+    points, length = volume(kernel.axes), volume(kernel.row)
     if not kernel.row or isinstance(kernel, Scatter):
         return BlockSchedule(fitted(points * length, _BLOCK), 1)
     if kernel.axes and strided_accesses(kernel, kernel.axes[-1]) < strided_accesses(kernel, kernel.row[-1]):
@@ -89,7 +90,3 @@ def _loops(kernel: Loops) -> BlockSchedule:
         length, _MAX_RESIDENT_ROW if resident else _BLOCK if isinstance(length, int) or points == 1 else 256
     )
     return BlockSchedule(fitted(points, max(_BLOCK // columns, 1)), columns, warps=4 if columns <= _BLOCK else 8)
-
-
-def _size(axes: tuple[Axis, ...]) -> Dim:
-    return dims.product(axis.extent for axis in axes)

@@ -5,14 +5,14 @@ The input is computed where it is read, once for each tap. If that is costly, a 
 
 import math
 
-from graphkiln.backends.common import padded
+from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.matmul import dot
 from graphkiln.backends.gpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import BlockSchedule, Lowered
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import Axis
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Conv
@@ -23,17 +23,13 @@ _STAGING = BlockSchedule(1024, 1)
 
 def packed_shape(kernel: Conv, block: BlockSchedule) -> tuple[int, ...]:
     """[group, n, tap, k], padded to whole blocks."""
-    groups, n, k = _size(kernel.axes), padded(kernel.n.extent, block.columns), padded(kernel.k.extent, block.depth)
+    groups, n, k = volume(kernel.axes), padded(kernel.n.extent, block.columns), padded(kernel.k.extent, block.depth)
     return Sizes({}).shape((groups, n, math.prod(kernel.taps), k))
 
 
 def lower_conv(kernel: Conv, block: BlockSchedule, precision: str) -> list[Lowered]:
     staged = any(is_costly(expr) and expr.axes for expr in walk(kernel.source))
     return [*([_stage(kernel, precision)] if staged else []), _multiply(kernel, block, precision, staged)]
-
-
-def _size(axes: tuple[Axis, ...]) -> Dim:
-    return dims.product(axis.extent for axis in axes)
 
 
 def _input_axes(kernel: Conv) -> tuple[Axis, ...]:
@@ -48,7 +44,7 @@ def _begin(kernel: Conv, block: BlockSchedule, precision: str) -> tuple[Function
 
 def _spread(values: Values, name: str, positions: str, axes: tuple[Axis, ...]) -> None:
     """Lays out one block over several axes, which share its mask."""
-    values.lay_out(joint := Axis(name, _size(axes)), positions)
+    values.lay_out(joint := Axis(name, volume(axes)), positions)
     values.function.split(dims.of(joint), axes)
     values.blocks |= {axis: values.blocks[joint] for axis in axes if axis.extent != 1}
 
@@ -57,13 +53,13 @@ def _stage(kernel: Conv, precision: str) -> Lowered:
     (function, values), axes = _begin(kernel, _STAGING, precision), _input_axes(kernel)
     _spread(values, "i", f"{function.program() * _STAGING.rows} + {function.arange(_STAGING.rows)}", axes)
     function.line(f"tl.store(scratch + i, {values.operand(kernel.source)}, i_valid)")
-    return function.finish(dims.ceil_div(_size(axes), _STAGING.rows), "input", _size(axes) * FLOAT32.itemsize)
+    return function.finish(dims.ceil_div(volume(axes), _STAGING.rows), "input", volume(axes) * FLOAT32.itemsize)
 
 
 def _multiply(kernel: Conv, block: BlockSchedule, precision: str, staged: bool) -> Lowered:
     function, values = _begin(kernel, block, precision)
     line, (_, width, taps, depth) = function.line, packed_shape(kernel, block)
-    row, slices = Axis("row", _size(kernel.positions)), depth // block.depth
+    row, slices = Axis("row", volume(kernel.positions)), depth // block.depth
     grid = (*kernel.axes, Axis("down", dims.ceil_div(row.extent, block.rows)), Axis("across", width // block.columns))
     function.split(function.program(), grid)
     _spread(values, "row", f"down * {block.rows} + {function.arange(block.rows, '[:, None]')}", kernel.positions)
@@ -84,11 +80,11 @@ def _multiply(kernel: Conv, block: BlockSchedule, precision: str, staged: bool) 
         values.lay_out(kernel.k, f"part * {block.depth} + " * (slices != 1) + function.arange(block.depth, "[None, :]"))
         if staged:
             axes = _input_axes(kernel)
-            offset = sum((dims.of(axis) * _size(axes[place + 1 :]) for place, axis in enumerate(axes)), 0)
+            offset = sum((dims.of(axis) * volume(axes[place + 1 :]) for place, axis in enumerate(axes)), 0)
             line(f"a = tl.load(scratch + {function.index(offset)}, inside & k_valid, 0)")
         else:
             line(f"a = tl.where(inside & k_valid, {values.operand(kernel.source)}, 0.0)")
         line(f"total = {dot('a', f'tl.load(weights + step * {block.depth})', 'total', precision)}")
     values.define_product(kernel.value, "total")
     values.store([row, *kernel.positions, kernel.n])
-    return function.finish(_size(grid), scratch_bytes=_size(_input_axes(kernel)) * FLOAT32.itemsize * staged)
+    return function.finish(volume(grid), scratch_bytes=volume(_input_axes(kernel)) * FLOAT32.itemsize * staged)
