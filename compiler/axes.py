@@ -4,7 +4,19 @@ from itertools import pairwise
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Call, Dim, Poly, Shape, Variable
-from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, contents, substitute, symbols
+from graphkiln.ir.kernel import (
+    Attention,
+    Conv,
+    Kernel,
+    MapReduce,
+    Matmul,
+    Scan,
+    Scatter,
+    Sort,
+    contents,
+    substitute,
+    symbols,
+)
 
 
 def normalise(kernel: Kernel) -> tuple[Kernel, Shape]:
@@ -58,7 +70,7 @@ def _merge(kernel: Kernel) -> Kernel | None:
 def _rename(kernel: Kernel) -> tuple[Kernel, Shape]:
     names = {axis: f"i{number}" for number, axis in enumerate(kernel.axes)}
     match kernel:
-        case MapReduce() | Scan() | Scatter():
+        case MapReduce() | Scan() | Sort() | Scatter():
             names |= {axis: f"r{number}" for number, axis in enumerate(kernel.row)}
         case Matmul():
             names |= {kernel.m: "row", kernel.n: "col", kernel.k: "k"}

@@ -94,8 +94,8 @@ class _Fuser:
         elif node.op is Op.SCATTER:
             self.reasons[node.args[0]] = f"scatter {node.label!r} writes into it"
             self.reasons.setdefault(node, "a scatter is a kernel of its own")
-        elif node.op is Op.SCAN:
-            self.reasons.setdefault(node, "a scan is a kernel of its own")
+        elif node.op in (Op.SCAN, Op.ARGSORT):
+            self.reasons.setdefault(node, f"{node.op.value} is a kernel of its own")
         elif node.op is Op.LOOP:
             for carried, following in pairs(node):
                 copies = (carried.args[0], following, *[carried] * (following.op is not Op.SCATTER))
@@ -228,7 +228,7 @@ def _fit_row(group: Group, node: Node, site: Site, lengths: Shape) -> str | None
 
     Each of the node's elements must be needed exactly once outside the row's loops.
     """
-    if group.placed or group.root.op in (Op.SCAN, Op.SCATTER):
+    if group.placed or group.root.op in (Op.SCAN, Op.ARGSORT, Op.SCATTER):
         return "the kernel that reads it has no row to reduce over"
     used = site.axes
     if site.conditions or dims.product(axis.extent for axis in used) != node.size:

@@ -14,7 +14,7 @@ from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
 from graphkiln.ir.quantized import FORMATS
@@ -64,10 +64,12 @@ class _Lowering:
         group, root = self.group, self.group.root
         if root.op is Op.SCATTER:
             return self._scatter(root)
-        if root.op is Op.SCAN:
-            along = group.axes[root.attrs["axis"]]
+        if root.op in (Op.SCAN, Op.ARGSORT):
+            along, term = group.axes[root.attrs["axis"]], self.value(root.args[0], group.site)
             axes = tuple(axis for axis in group.axes if axis is not along)
-            return Scan(*self._common(axes, self.value(root.args[0], group.site)), along, root.attrs["combine"])
+            if root.op is Op.SCAN:
+                return Scan(*self._common(axes, term), along, root.attrs["combine"])
+            return Sort(*self._common(axes, Index(INT64, dims.of(along))), along, term)
         value = self.value(root, group.site)
         row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
         return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)

@@ -128,7 +128,9 @@ class Builder:
         return self._facts.simplify(value) if isinstance(value, Poly) else value
 
     def _assume(self, left: Dim, relation: str, right: Dim) -> None:
-        if not (guard := Guard(left, relation, right, self._origin)).proved:
+        if (guard := Guard(left, relation, right, self._origin)).refuted:
+            raise GraphkilnError(f"it needs {guard}")
+        if not guard.proved:
             self._assumed.append(guard)
 
     def _length(self, value: Tensor) -> Dim:

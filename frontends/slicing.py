@@ -48,3 +48,8 @@ def resolve_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise GraphkilnError(f"axis {axis} is out of range for rank {rank}")
     return int(axis) % rank
+
+
+def with_axis(shape: Shape, axis: int, *lengths: Dim) -> Shape:
+    """`shape`, with these in place of one of its lengths."""
+    return (*shape[:axis], *lengths, *shape[axis + 1 :])

@@ -184,6 +184,12 @@ def _scan(x: Typed, *, combine: Op, axis: int) -> Inferred:
     return Inferred(_reduce(x, combine=combine, axes=(axis,)).dtype, x.shape)
 
 
+def _argsort(x: Typed, *, axis: int) -> Inferred:
+    _expect_axes([axis], x)
+    _common_dtype([x], "biuf")
+    return Inferred(INT64, x.shape)
+
+
 def _matmul(a: Typed, b: Typed) -> Inferred:
     _expect(len(a.shape) >= 2 and len(b.shape) >= 2, "needs operands of rank 2 or more")
     batch, guards = broadcast_shapes((a.shape[:-2], b.shape[:-2]))
@@ -250,6 +256,7 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.DEQUANTIZE: _dequantize,
     Op.REDUCE: _reduce,
     Op.SCAN: _scan,
+    Op.ARGSORT: _argsort,
     Op.MATMUL: _matmul,
     Op.CONV: _conv,
     Op.ATTENTION: _attention,

@@ -182,6 +182,8 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.SCAN:
             fold = _POINTWISE[attrs["combine"]]
             return fold.accumulate(args[0], attrs["axis"], node.dtype)
+        case Op.ARGSORT:
+            return np.argsort(args[0], attrs["axis"], stable=True)
         case Op.SCATTER:
             result, picks = args[0].copy(), _picks(node, args[0], args[2:])
             if "combine" in attrs:

@@ -73,6 +73,21 @@ class Scan(_Kernel):
 
 
 @dataclass(frozen=True)
+class Sort(_Kernel):
+    """Stores the positions along one more axis that put `key` in rising order, stably and with NaN last.
+
+    `value` is the position at which each key starts out.
+    """
+
+    along: Axis
+    key: Expr
+
+    @property
+    def row(self) -> tuple[Axis, ...]:
+        return (self.along,)
+
+
+@dataclass(frozen=True)
 class Scatter(_Kernel):
     """For each point of `row`, in order: where `mask` holds, replaces or combines the element at `offset + indirect`.
 
@@ -136,7 +151,7 @@ class Attention(_Kernel):
     limit: Expr | None = None  # How many of the leading keys a query sees. Those that none sees are not read.
 
 
-Loops: TypeAlias = MapReduce | Scan | Scatter  # The kernels that are no anchor.
+Loops: TypeAlias = MapReduce | Scan | Sort | Scatter  # The kernels that are no anchor.
 Kernel: TypeAlias = Loops | Matmul | Conv | Attention
 K = TypeVar("K", bound=_Kernel)
 
@@ -148,12 +163,14 @@ def strided_accesses(kernel: Loops, axis: Axis) -> int:
 
 
 def anchor_operands(kernel: Kernel) -> list[Expr]:
-    """What an anchor reads before its epilogue. Many tasks read each element of these."""
+    """What an anchor reads before its epilogue, or a sort before it stores: not at the position that is written."""
     match kernel:
         case Matmul():
             return [kernel.a, kernel.b]
         case Conv():
             return [kernel.source]
+        case Sort():
+            return [kernel.key]
         case Attention():
             return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score, kernel.limit) if expr]
     return []

@@ -62,6 +62,7 @@ class Op(Enum):
 
     REDUCE = "reduce"
     SCAN = "scan"
+    ARGSORT = "argsort"
 
     MATMUL = "matmul"
     CONV = "conv"

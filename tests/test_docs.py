@@ -10,7 +10,7 @@ import graphkiln as gk
 from benchmarks.models import model_path
 from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.numpy.ufuncs import UFUNCS
-from graphkiln.frontends.onnx.importer import CONVERTERS
+from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
 from graphkiln.ir.parser import from_text
 from tests.support import f32

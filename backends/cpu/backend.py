@@ -27,7 +27,7 @@ from graphkiln.ir.backend import (
 )
 from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort
 from graphkiln.ir.quantized import FORMATS
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs
@@ -49,7 +49,7 @@ class CpuBackend:
 
     def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]:
         match kernel, schedule:
-            case MapReduce() | Scan() | Scatter(), LoopSchedule():
+            case MapReduce() | Scan() | Sort() | Scatter(), LoopSchedule():
                 return [lower_loops(kernel, schedule)]
             case Matmul(), MatmulSchedule():
                 return [lower_matmul(kernel, schedule)]

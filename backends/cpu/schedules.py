@@ -7,7 +7,7 @@ from graphkiln.ir.backend import AttentionSchedule, IntegerSchedule, LoopSchedul
 from graphkiln.ir.dims import stride
 from graphkiln.ir.dtypes import FLOAT32, DType
 from graphkiln.ir.expr import is_costly, walk
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, strided_accesses
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Sort, strided_accesses
 from graphkiln.ir.quantized import FORMATS
 from graphkiln.ir.target import Target
 from graphkiln.ir.tuning import Knobs, powers_of_two
@@ -63,6 +63,8 @@ def _loops(kernel: Loops, knobs: Knobs, target: Target) -> LoopSchedule:
     exprs = walk(kernel.value)
     if isinstance(kernel, MapReduce):
         candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
+    elif isinstance(kernel, Sort):
+        candidates = []
     else:  # The row is taken in order.
         candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
     if not candidates:

@@ -32,6 +32,8 @@ class GpuBackend:
     def refusal(self, node: Node) -> str | None:
         if node.op in ANCHORS and node.dtype != FLOAT32:
             return f"the GPU back end has no {node.op.value} of {node.dtype}"
+        if node.op is Op.ARGSORT:
+            return "the GPU back end has no sort"
         if node.op is Op.SCATTER and (combine := node.attrs.get("combine")):
             supported = kind(node.dtype) in _ATOMICS.get(combine, "") and node.dtype.itemsize >= 4
             return None if supported else f"the GPU has no atomic {combine.value} of {node.dtype}"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from graphkiln.frontends import ops
+from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import BOOL, INT32, compute_type, kind
 from graphkiln.ir.ops import Op
@@ -37,30 +38,6 @@ def _logarithm(base: int) -> Rule:
     return rule
 
 
-def _log1p(x: Tensor) -> Tensor:
-    """Kahan's correction: the ratio undoes the rounding of `1 + x`."""
-    rounded = x + 1
-    return ops.where((rounded == 1) | (x == math.inf), x, ops.log(rounded) * (x / (rounded - 1)))
-
-
-def _expm1(x: Tensor) -> Tensor:
-    half = ops.tanh(x * 0.5)
-    return ops.where(abs(x) < 1, half * 2 / (1 - half), ops.exp(x) - 1)
-
-
-def _logaddexp(a: Tensor, b: Tensor) -> Tensor:
-    return ops.where(a == b, a + math.log(2), ops.maximum(a, b) + _log1p(ops.exp(-abs(a - b))))
-
-
-def _sinh(x: Tensor) -> Tensor:
-    return ops.tanh(x) * _cosh(x)
-
-
-def _cosh(x: Tensor) -> Tensor:
-    root = ops.exp(abs(x) * 0.5)  # exp(x) itself overflows before cosh does.
-    return root * 0.5 * root + 0.5 / root / root
-
-
 UFUNCS: dict[np.ufunc, Rule] = {
     np.add: _by_kind("b", operator.or_, operator.add),
     np.subtract: operator.sub,
@@ -81,17 +58,17 @@ UFUNCS: dict[np.ufunc, Rule] = {
     np.sqrt: ops.sqrt,
     np.exp: ops.exp,
     np.exp2: lambda x: 2**x,
-    np.expm1: _expm1,
+    np.expm1: elementary.expm1,
     np.log: ops.log,
     np.log2: _logarithm(2),
     np.log10: _logarithm(10),
-    np.log1p: _log1p,
-    np.logaddexp: _logaddexp,
+    np.log1p: elementary.log1p,
+    np.logaddexp: elementary.logaddexp,
     np.sin: ops.sin,
     np.cos: ops.cos,
-    np.tan: lambda x: ops.sin(x) / ops.cos(x),
-    np.sinh: _sinh,
-    np.cosh: _cosh,
+    np.tan: elementary.tan,
+    np.sinh: elementary.sinh,
+    np.cosh: elementary.cosh,
     np.tanh: ops.tanh,
     np.floor: _by_kind("biu", _same, ops.floor),
     np.ceil: _by_kind("biu", _same, ops.ceil),

@@ -8,8 +8,8 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.onnx import activations, convolution, lengths, math, movement, noise, recurrent, spatial
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Call
+from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.files import element_type, read_tensor
 from graphkiln.frontends.onnx.shapes import KnownValues
 from graphkiln.frontends.tensor import Tensor
@@ -18,8 +18,6 @@ from graphkiln.ir.graph import Graph, post_order
 from graphkiln.ir.signature import suggest
 from graphkiln.ir.syntax import symbol_name
 
-_FAMILIES = (activations, convolution, lengths, math, movement, noise, recurrent, spatial)
-CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
 _STANDARD = ("", "ai.onnx")
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
 
@@ -97,7 +95,7 @@ class _Importer:
             inputs = [self.value(name) if name else None for name in node.input]
             with self.builder.scope(label):
                 call = Call(node, inputs, self.opset, self.builder, self.known, self.folder)
-                results = CONVERTERS[node.op_type](call)
+                results = CONVERTERS[_op_name(node)](call)
                 for name, tensor in zip(
                     node.output, [results] if isinstance(results, Tensor) else results, strict=False
                 ):

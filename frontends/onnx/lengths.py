@@ -6,6 +6,7 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.ops.arrays import nonzero
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
@@ -48,24 +49,10 @@ def _steps_between(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor
 
 
 def _non_zero(call: Call) -> Tensor:
-    mask, size = call[0].astype(BOOL), dims.product(call[0].shape)
+    mask = call[0].astype(BOOL)
     if (known := call.known.of(mask)) is not None:
         return call.builder.constant(np.argwhere(known).T, INT64)
-    count, flat, zero = _count(call, mask), mask.reshape(size), call.builder.constant(0)
-    slots = ops.where(flat, flat.astype(INT64).cumsum(0) - 1, count)  # The zeros all go to a spare slot.
-    found = ops.scatter(zero.broadcast_to([count + 1]), call.builder.arange(size), slots)[None, :count]
-    rows: list[Tensor] = []
-    for length in mask.shape[:0:-1]:
-        higher = found // length
-        found, rows = higher, [found - higher * length, *rows]
-    return ops.concat([found, *rows]) if mask.ndim else zero.broadcast_to([0, count])
-
-
-def _count(call: Call, mask: Tensor) -> Dim:
-    """A mask and its complement take one length between them."""
-    if mask._node.op is Op.NOT:
-        return dims.maximum(dims.product(mask.shape) - _count(call, Tensor(call.builder, mask._node.args[0])), 0)
-    return call.builder._length(mask.astype(INT64).sum())
+    return ops.concat([row[None] for row in nonzero(mask)])[: mask.ndim]
 
 
 CONVERTERS: dict[str, Converter] = {"NonZero": _non_zero, "Range": _range}

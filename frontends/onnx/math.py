@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.files import element_type
+from graphkiln.frontends.ops.arrays import along, flip
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import FLOAT64, compute_type, kind
@@ -43,7 +44,7 @@ def _arg_reduction(function: Callable[[Tensor, int, bool], Tensor]) -> Converter
     def convert(call: Call) -> Tensor:
         x, axis, keepdims = call[0], int(call.attr("axis", 0)), bool(call.attr("keepdims", 1))
         if call.attr("select_last_index", 0):
-            return -function(_flip(x, axis), axis, keepdims) + (x.shape[axis] - 1)
+            return -function(flip(x, axis), axis, keepdims) + (x.shape[axis] - 1)
         return function(x, axis, keepdims)
 
     return convert
@@ -57,14 +58,6 @@ def _softmax(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Converter:
         return function(x, range(resolve_axis(call.attr("axis", 1), x.ndim), x.ndim))
 
     return convert
-
-
-def _along(x: Tensor, axis: int, part: slice) -> Tensor:
-    return x[(*[slice(None)] * resolve_axis(axis, x.ndim), part)]
-
-
-def _flip(x: Tensor, axis: int) -> Tensor:
-    return _along(x, axis, slice(None, None, -1))
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -131,11 +124,11 @@ def _layer_norm(call: Call) -> list[Tensor]:
 
 def _cumsum(call: Call) -> Tensor:
     (axis,) = call.ints(1)
-    x = _flip(call[0], axis) if call.attr("reverse", 0) else call[0]
+    x = flip(call[0], axis) if call.attr("reverse", 0) else call[0]
     if call.attr("exclusive", 0):
         shape = [1 if a == resolve_axis(axis, x.ndim) else dim for a, dim in enumerate(x.shape)]
-        x = _along(ops.concat([call.builder.constant(0, x.dtype).broadcast_to(shape), x], axis), axis, slice(-1))
-    return _flip(x.cumsum(axis), axis) if call.attr("reverse", 0) else x.cumsum(axis)
+        x = along(ops.concat([call.builder.constant(0, x.dtype).broadcast_to(shape), x], axis), axis, slice(-1))
+    return flip(x.cumsum(axis), axis) if call.attr("reverse", 0) else x.cumsum(axis)
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -8,14 +8,15 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.basic import positions
+from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import broadcast_shapes
-from graphkiln.ir.ops import Op
 
 _INT32_MAX = 2**31 - 1
 
@@ -84,10 +85,7 @@ def _tile(call: Call) -> Tensor:
     if len(repeats) != x.ndim:
         raise GraphkilnError(f"repeats needs {x.ndim} entries, not {repeats}")
     for axis, count in enumerate(repeats):
-        if count != 1:
-            head, (length, *tail) = x.shape[:axis], x.shape[axis:]
-            copies = x.reshape(*head, 1, length, *tail).broadcast_to([*head, count, length, *tail])
-            x = copies.reshape(*head, count * length, *tail)
+        x = arrays.tile(x, count, axis)
     return x
 
 
@@ -118,27 +116,8 @@ def _split(call: Call) -> list[Tensor]:
     axis = resolve_axis(call.attr("axis", 0), x.ndim)
     part = dims.ceil_div(x.shape[axis], count)
     sizes = call.dims(1, "split", ()) or [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
-
-    def on_axis(value: Dim, others: tuple[Dim, ...]) -> tuple[Dim, ...]:
-        return (*others[:axis], value, *others[axis + 1 :])
-
-    whole = x.reshape(on_axis(sum(sizes, 0), x.shape))  # Guards that the parts add up.
-    origin, steps = (0,) * x.ndim, (1,) * x.ndim
-    return [
-        call.builder._make(Op.SLICE, whole, starts=on_axis(start, origin), steps=steps, shape=on_axis(size, x.shape))
-        for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
-    ]
-
-
-def _positions(call: Call, like: Tensor, axis: int) -> Tensor:
-    """Each element's own position along `axis`."""
-    return call.builder.arange(like.shape[axis]).reshape(like.shape[axis], *[1] * (like.ndim - axis - 1))
-
-
-def _element_indices(call: Call) -> list[Tensor]:
-    """Of GatherElements and ScatterElements, one for each axis."""
-    index, axis = call[1], resolve_axis(call.attr("axis", 0), call[0].ndim)
-    return [index if a == axis else _positions(call, index, a) for a in range(call[0].ndim)]
+    whole = x.reshape(with_axis(x.shape, axis, sum(sizes, 0)))  # Guards that the parts add up.
+    return [arrays.narrow(whole, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 def _nd_indices(call: Call) -> list[Tensor]:
@@ -146,12 +125,11 @@ def _nd_indices(call: Call) -> list[Tensor]:
     if not isinstance(depth := call[1].shape[-1], int):
         raise GraphkilnError(f"the last axis of the indices must have a fixed length, not {depth}")
     picks = [call[1][..., part] for part in range(depth)]
-    return [*(_positions(call, picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
+    return [*(positions(picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
 
 
-def _scatter(call: Call, indices: list[Tensor]) -> Tensor:
-    reduction = call.attr("reduction", "none")
-    return ops.scatter(call[0], call[2], *indices, combine=None if reduction == "none" else reduction)
+def _combine(call: Call) -> str | None:
+    return None if (reduction := call.attr("reduction", "none")) == "none" else str(reduction)
 
 
 def _dropout(call: Call) -> list[Tensor]:
@@ -168,12 +146,12 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
-    "GatherElements": lambda call: ops.take(call[0], *_element_indices(call)),
+    "GatherElements": lambda call: arrays.take_along(call[0], call[1], call.attr("axis", 0)),
     "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
     "Identity": lambda call: call[0],
     "Reshape": _reshape,
-    "ScatterElements": lambda call: _scatter(call, _element_indices(call)),
-    "ScatterND": lambda call: _scatter(call, _nd_indices(call)),
+    "ScatterElements": lambda call: arrays.put_along(call[0], call[1], call[2], call.attr("axis", 0), _combine(call)),
+    "ScatterND": lambda call: ops.scatter(call[0], call[2], *_nd_indices(call), combine=_combine(call)),
     "Shape": _shape,
     "Size": lambda call: call.known.tensor(np.array(dims.product(call[0].shape), object)),
     "Slice": _slice,

@@ -33,7 +33,8 @@ from graphkiln.frontends.ops.basic import (
     where,
 )
 from graphkiln.frontends.ops.convolution import conv, conv_transpose
-from graphkiln.frontends.ops.layers import atan, batch_norm, group_norm, snake, softplus
+from graphkiln.frontends.ops.elementary import atan
+from graphkiln.frontends.ops.layers import batch_norm, group_norm, snake, softplus
 from graphkiln.frontends.ops.noise import random_normal, random_uniform
 from graphkiln.frontends.ops.resampling import resize
 from graphkiln.frontends.ops.windows import avg_pool, max_pool, pad, stft

@@ -121,9 +121,13 @@ def argmin(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
 
 
 def _first_position(x: Tensor, best: Tensor, axis: int, keepdims: bool) -> Tensor:
+    return where((x == best) | isnan(x), positions(x, axis), x.shape[axis]).min(axis, keepdims)
+
+
+def positions(x: Tensor, axis: int) -> Tensor:
+    """Each element's own position along `axis`, in a shape that broadcasts to `x`'s."""
     axis = resolve_axis(axis, x.ndim)
-    positions = x._builder.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
-    return where((x == best) | isnan(x), positions, x.shape[axis]).min(axis, keepdims)
+    return x._builder.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 
 def relu(x: Tensor) -> Tensor:

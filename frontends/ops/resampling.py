@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from graphkiln.frontends.ops.arrays import repeat
 from graphkiln.frontends.ops.basic import like, maximum, minimum, take, where
 from graphkiln.frontends.ops.convolution import per_axis
 from graphkiln.frontends.tensor import Tensor, as_dim
@@ -96,9 +97,7 @@ class Sampler:
             return x
         repeats = self.mode == "nearest" and (coordinates, self.rounding) in _REPEATING
         if repeats and (stretch.down, stretch.new) == (1, stretch.old * stretch.up):
-            head, tail = x.shape[:axis], x.shape[axis + 1 :]
-            copies = x.reshape(*head, stretch.old, 1, *tail).broadcast_to([*head, stretch.old, stretch.up, *tail])
-            return copies.reshape(*head, stretch.new, *tail)
+            return repeat(x, stretch.up, axis)
         return self.sample(x, axis, *_COORDINATES[coordinates](x._builder.arange(stretch.new), stretch))
 
     def sample(self, x: Tensor, axis: int, top: Tensor, bottom: Dim) -> Tensor:

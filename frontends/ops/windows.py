@@ -8,11 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.frontends.ops.arrays import narrow
 from graphkiln.frontends.ops.basic import concat, cos, like, maximum, minimum, rounds_once, sin, take, where
 from graphkiln.frontends.ops.convolution import Padding, PerAxis, pad_pairs, steps, window_count
+from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import extremes, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
@@ -40,28 +42,17 @@ def pad(x: Tensor, padding: Sequence[Dim | tuple[Dim, Dim]], *, mode: str = "con
         length, added = x.shape[axis] + before + after, (dims.maximum(before, 0), dims.maximum(after, 0))
         if mode == "constant":
             fill = like(x, value).reshape(())
-            head, tail = ([fill.broadcast_to(_with(x.shape, axis, n))] if n != 0 else [] for n in added)
-            x = _crop(concat([*head, x, *tail], axis), axis, added[0] - before, length)
+            head, tail = ([fill.broadcast_to(with_axis(x.shape, axis, n))] if n != 0 else [] for n in added)
+            x = narrow(concat([*head, x, *tail], axis), axis, added[0] - before, length)
         else:
-            x = _crop(x, axis, added[0] - before, length - sum(added, 0))
+            x = narrow(x, axis, added[0] - before, length - sum(added, 0))
             if added != (0, 0):
                 x = take(x, _SOURCES[mode](x._builder.arange(length) - added[0], x.shape[axis]), axis=axis)
     return x
 
 
-def _with(shape: Shape, axis: int, *lengths: Dim) -> Shape:
-    return (*shape[:axis], *lengths, *shape[axis + 1 :])
-
-
-def _crop(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
-    if (start, length) == (0, x.shape[axis]):
-        return x
-    starts, shape = _with((0,) * x.ndim, axis, start), _with(x.shape, axis, length)
-    return x._builder._make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
-
-
 def _windows(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int, dilation: int = 1) -> Tensor:
-    shape = _with(x.shape, axis, count, taps)
+    shape = with_axis(x.shape, axis, count, taps)
     return x._builder._make(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
 
 

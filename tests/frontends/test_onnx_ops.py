@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from graphkiln.frontends.onnx import noise
-from graphkiln.frontends.onnx.importer import CONVERTERS
+from graphkiln.frontends.onnx.converters import CONVERTERS
 from tests.frontends.single_op import case, compare, fixed, floats
 from tests.support import every_backend, f32, random
 

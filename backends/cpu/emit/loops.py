@@ -1,4 +1,4 @@
-"""Prints map-reduce, scan and scatter kernels."""
+"""Prints map-reduce, scan, sort and scatter kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,8 +13,10 @@ from graphkiln.ir.backend import LoopSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Reduce, is_costly, walk
-from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
+from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, Sort
 from graphkiln.ir.ops import Op, identity
+
+_SORT_COST = 1000  # Of an element, in multiply-adds.
 
 
 def lower_loops(kernel: Loops, schedule: LoopSchedule) -> Lowered:
@@ -39,9 +41,12 @@ class _Loops:
                     self._map_reduce(kernel)
                 case Scan():
                     self._scan(kernel)
+                case Sort():
+                    self._sort(kernel)
                 case Scatter():
                     self._scatter(kernel)
         cost = sum(16 if is_costly(expr) else 4 for expr in walk(kernel.value))
+        cost = _SORT_COST if isinstance(kernel, Sort) else cost
         work = dims.product(axis.extent for axis in kernel.axes) * self.row_size * cost
         return self.function.finish(tasks, work)
 
@@ -152,6 +157,30 @@ class _Loops:
                 f"total = {applied(kernel.combine, 'total', self.values.operand(kernel.value, bare=False))}"
             )
             self.values.store("total")
+
+    def _sort(self, kernel: Sort) -> None:
+        """A merge sort from the bottom up, between two halves of scratch. No branch depends on a key."""
+        function, values, length, at = self.function, self.values, kernel.along.extent, dims.of(kernel.along)
+        for name, expr in (("keys", kernel.key), ("places", kernel.value)):
+            function.scratch(name, expr.dtype, 2 * length + 1)
+        with self._pass([kernel.key]):
+            function.line(f"store(keys + {at}, {values.operand(kernel.key)})")
+            function.line(f"places[{at}] = {at}")
+        function.line("width, source = 1, 0")
+        with function.block(f"while width < {length}"):
+            function.line(f"target, stop = {length} - source, source + {length}")
+            with function.block("for start in range(source, stop, 2 * width)"):
+                function.line("middle, end = min(start + width, stop), min(start + 2 * width, stop)")
+                function.line("i, j = start, middle")
+                with function.block("for k in range(start - source + target, end - source + target)"):
+                    function.line("a, b = load(keys + i, 1), load(keys + j, 1)")
+                    function.line("right = (j < end) & ((i >= middle) | holds(~(a <= b) & (b == b)))")
+                    function.line("taken = i + (j - i) * right")
+                    function.line("store(keys + k, load(keys + taken, 1))")
+                    function.line("places[k], i, j = places[taken], i + 1 - right, j + right")
+            function.line("width, source = 2 * width, target")
+        with values.loop(kernel.along):
+            values.store(f"load(places + source + {at}, 1)")
 
     def _scatter(self, kernel: Scatter) -> None:
         values = self.values

@@ -1,0 +1,172 @@
+"""Ways to rearrange, index and order a tensor that NumPy, PyTorch and ONNX share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphkiln.frontends.ops.basic import concat, like, positions, scatter, take, where
+from graphkiln.frontends.slicing import resolve_axis, resolve_slice, with_axis
+from graphkiln.frontends.tensor import Axes, Operand, Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import BOOL, INT64, compute_type
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.ops import Op
+
+
+def full_like(x: Tensor, value: Operand, shape: Sequence[Dim] | None = None) -> Tensor:
+    return like(x, value).broadcast_to(x.shape if shape is None else shape)
+
+
+def along(x: Tensor, axis: int, part: slice | Dim | None) -> Tensor:
+    """`x[:, ..., part]`, with `part` at `axis`."""
+    return x[(*[slice(None)] * resolve_axis(axis, x.ndim + (part is None)), part)]
+
+
+def narrow(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
+    """A slice that is not clamped: the run is refused if it does not fit."""
+    if (start, length) == (0, x.shape[axis := resolve_axis(axis, x.ndim)]):
+        return x
+    starts, shape = with_axis((0,) * x.ndim, axis, start), with_axis(x.shape, axis, length)
+    return x._builder._make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
+
+
+def flip(x: Tensor, axis: Axes = None) -> Tensor:
+    axes = x._axes(axis)
+    return x[tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
+
+
+def roll(x: Tensor, shift: Dim, axis: int) -> Tensor:
+    length = x.shape[axis := resolve_axis(axis, x.ndim)]
+    moved = dims.FUNCTIONS["%"](shift, length)
+    return concat([narrow(x, axis, length - moved, moved), narrow(x, axis, 0, length - moved)], axis)
+
+
+def tile(x: Tensor, count: Dim, axis: int) -> Tensor:
+    """The whole axis, `count` times."""
+    return _copies(x, count, resolve_axis(axis, x.ndim), after=False)
+
+
+def repeat(x: Tensor, count: Dim, axis: int) -> Tensor:
+    """Each element of the axis, `count` times."""
+    return _copies(x, count, resolve_axis(axis, x.ndim), after=True)
+
+
+def _copies(x: Tensor, count: Dim, axis: int, after: bool) -> Tensor:
+    if count == 1:
+        return x
+    spread = along(x, axis + after, None)
+    copies = spread.broadcast_to(with_axis(spread.shape, axis + after, count))
+    return copies.reshape(with_axis(x.shape, axis, x.shape[axis] * count))
+
+
+def triangle(x: Tensor, diagonal: Operand = 0, *, upper: bool) -> Tensor:
+    """Zeroes the rest of each matrix in the last two axes."""
+    offsets = positions(x, -1) - positions(x, -2)
+    return where(offsets >= diagonal if upper else offsets <= diagonal, x, like(x, 0))
+
+
+def diagonal(x: Tensor, first: int, second: int, offset: int = 0) -> Tensor:
+    """The two axes go, and the diagonal becomes the last."""
+    first, second = resolve_axis(first, x.ndim), resolve_axis(second, x.ndim)
+    x = x.transpose(*(axis for axis in range(x.ndim) if axis not in (first, second)), first, second)
+    row, column = max(-offset, 0), max(offset, 0)
+    steps = x._builder.arange(dims.maximum(dims.minimum(x.shape[-2] - row, x.shape[-1] - column), 0))
+    return take(x, steps + row, steps + column, axis=-2)
+
+
+def cumulative(x: Tensor, combine: Op, axis: int) -> Tensor:
+    return x._builder._compute(Op.SCAN, x, combine=combine, axis=resolve_axis(axis, x.ndim))
+
+
+# Indices that are data
+
+
+def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """Each element of `index` picks along `axis`, at its own position in the other axes."""
+    return take(x, *_element_indices(x, index, axis))
+
+
+def put_along(x: Tensor, index: Tensor, updates: Operand, axis: int, combine: str | None = None) -> Tensor:
+    return scatter(x, updates, *_element_indices(x, index, axis), combine=combine)
+
+
+def _element_indices(x: Tensor, index: Tensor, axis: int) -> list[Tensor]:
+    if index.ndim != x.ndim:
+        raise GraphkilnError(f"the indices {index} must have the rank of {x}")
+    return [index if each == resolve_axis(axis, x.ndim) else positions(index, each) for each in range(x.ndim)]
+
+
+def pick(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    """Advanced indexing, with None for an axis that is left whole. Indexed axes that are apart move to the front."""
+    order, first, given = _indexed_together(x, indices)
+    return take(x.transpose(order), *given, axis=first)
+
+
+def put(x: Tensor, indices: Sequence[Tensor | None], updates: Operand, combine: str | None = None) -> Tensor:
+    """`x`, with what `pick` would read replaced by `updates`, or combined with them."""
+    order, first, given = _indexed_together(x, indices)
+    changed = scatter(x.transpose(order), updates, *given, axis=first, combine=combine)
+    return changed.transpose([order.index(axis) for axis in range(x.ndim)])
+
+
+def _indexed_together(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], int, list[Tensor]]:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if not given or len(indices) > x.ndim:
+        raise GraphkilnError(f"{x} cannot take {len(indices)} indices")
+    if max(given) - min(given) < len(given):
+        return list(range(x.ndim)), min(given), list(given.values())
+    return [*given, *(axis for axis in range(x.ndim) if axis not in given)], 0, list(given.values())
+
+
+def put_slice(x: Tensor, axis: int, part: slice, updates: Operand) -> Tensor:
+    """`x`, with what `along` would read replaced."""
+    length, step = x.shape[axis := resolve_axis(axis, x.ndim)], 1 if part.step is None else part.step
+    start, count = resolve_slice(length, part.start, part.stop, step)
+    values = full_like(x, updates, with_axis(x.shape, axis, count))
+    if step != 1:
+        return scatter(x, values, x._builder.arange(count) * step + start, axis=axis)
+    start = dims.minimum(start, length)
+    parts = narrow(x, axis, 0, start), values, narrow(x, axis, start + count, length - start - count)
+    return concat([each for each in parts if each is values or each.shape[axis] != 0], axis)
+
+
+def nonzero(x: Tensor) -> list[Tensor]:
+    """For each axis, the positions of the elements that are not 0. Their count is a length from data."""
+    mask = x.astype(BOOL).reshape(x.shape or (1,))
+    builder, size, count = x._builder, dims.product(x.shape), count_true(mask)
+    flat = mask.reshape(size)
+    slots = where(flat, flat.astype(INT64).cumsum(0) - 1, count)  # The zeros all go to a spare slot.
+    found = scatter(builder.constant(0).broadcast_to([count + 1]), builder.arange(size), slots)[:count]
+    rows: list[Tensor] = []
+    for length in mask.shape[:0:-1]:
+        higher = found // length
+        found, rows = higher, [found - higher * length, *rows]
+    return [found, *rows]
+
+
+def count_true(mask: Tensor) -> Dim:
+    """A mask and its complement take one length between them."""
+    if mask._node.op is Op.NOT:
+        return dims.maximum(dims.product(mask.shape) - count_true(Tensor(mask._builder, mask._node.args[0])), 0)
+    return mask._builder._length(mask.astype(INT64).sum())
+
+
+# Order
+
+
+def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    """Stable either way: equal values keep their order. NaN is the greatest value."""
+    if descending:
+        return (x.shape[axis] - 1) - flip(argsort(flip(x, axis), axis), axis)
+    return x._builder._make(Op.ARGSORT, x.astype(compute_type(x.dtype)), axis=resolve_axis(axis, x.ndim))
+
+
+def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    return take_along(x, argsort(x, axis, descending), axis)
+
+
+def top_k(x: Tensor, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The values in order, and their positions."""
+    order = narrow(argsort(x, axis, descending=largest), axis, 0, k)
+    return take_along(x, order, axis), order

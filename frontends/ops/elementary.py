@@ -1,0 +1,124 @@
+"""The elementary functions that are no ops of their own. Each stays accurate near 0 and for large values."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from graphkiln.frontends.ops.basic import cos, exp, isinf, like, log, maximum, rounds_once, sin, sqrt, tanh, where
+from graphkiln.frontends.tensor import Axes, Operand, Tensor
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64
+from graphkiln.ir.errors import GraphkilnError
+
+# (atan(t) - t) / t³ as a polynomial in t², highest power first, interpolated at Chebyshev's nodes for t < tan(π/8).
+_ATAN = {
+    FLOAT32: (-0.06451928, 0.10743731, -0.14263956, 0.1999954, -0.3333333),
+    FLOAT64: (
+        -0.019176887119062257, 0.03923165829558719, -0.0508544973794026, 0.0585814891280221, -0.06664511447381948,
+        0.07692183190826087, -0.09090904578123903, 0.11111111015256361, -0.14285714284666542, 0.1999999999999552,
+        -0.3333333333333333,
+    ),
+}  # fmt: skip
+_HUGE = 1e9  # Beyond it, x² + 1 rounds to x² in any float, and soon overflows.
+
+
+def signbit(x: Tensor) -> Tensor:
+    """True for -0.0 too. A NaN counts as positive."""
+    return (x < 0) | (1 / x < 0)
+
+
+def copysign(x: Tensor, sign: Tensor) -> Tensor:
+    return where(signbit(sign), -abs(x), abs(x))
+
+
+@rounds_once
+def log1p(x: Tensor) -> Tensor:
+    """Kahan's correction: the ratio undoes the rounding of `1 + x`."""
+    rounded = x + 1
+    return where((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+@rounds_once
+def expm1(x: Tensor) -> Tensor:
+    half = tanh(x * 0.5)
+    return where(abs(x) < 1, half * 2 / (1 - half), exp(x) - 1)
+
+
+@rounds_once
+def logaddexp(a: Tensor, b: Operand) -> Tensor:
+    b = like(a, b)
+    return where(a == b, a + math.log(2), maximum(a, b) + log1p(exp(-abs(a - b))))
+
+
+@rounds_once
+def logsumexp(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    peak = x.max(axis, keepdims=True)
+    shift = where(isinf(peak), 0, peak)
+    total = exp(x - shift).sum(axis, keepdims)
+    return log(total) + shift.reshape(total.shape)
+
+
+@rounds_once
+def tan(x: Tensor) -> Tensor:
+    return sin(x) / cos(x)
+
+
+@rounds_once
+def atan(x: Tensor) -> Tensor:
+    """Turns the angle back by 0, π/4 or π/2, whichever leaves the least."""
+    if x.dtype not in _ATAN:
+        raise GraphkilnError(f"atan is not defined for {x.dtype}")
+    a = abs(x)
+    near, far = a < math.tan(math.pi / 8), a > math.tan(3 * math.pi / 8)
+    t = where(near, a, where(far, -1, a - 1) / where(far, a, a + 1))
+    square, (first, *rest) = t * t, _ATAN[x.dtype]
+    tail = functools.reduce(lambda total, term: total * square + term, rest, like(x, first))
+    angle = where(near, 0, where(far, math.pi / 2, like(x, math.pi / 4))) + (t + t * square * tail)
+    return where(x > 0, angle, where(x < 0, -angle, x))
+
+
+@rounds_once
+def atan2(y: Tensor, x: Operand) -> Tensor:
+    x = like(y, x)
+    slope = where(abs(y) == abs(x), (y != 0).astype(y.dtype), abs(y / x))  # Neither 0 / 0 nor inf / inf is NaN here.
+    angle = atan(slope)
+    return copysign(where(signbit(x), math.pi - angle, angle), y)
+
+
+@rounds_once
+def asin(x: Tensor) -> Tensor:
+    return atan(x / sqrt((1 - x) * (1 + x)))
+
+
+@rounds_once
+def acos(x: Tensor) -> Tensor:
+    return atan(sqrt((1 - x) / (1 + x))) * 2
+
+
+@rounds_once
+def sinh(x: Tensor) -> Tensor:
+    return tanh(x) * cosh(x)
+
+
+@rounds_once
+def cosh(x: Tensor) -> Tensor:
+    root = exp(abs(x) * 0.5)  # exp(x) itself overflows before cosh does.
+    return root * 0.5 * root + 0.5 / root / root
+
+
+@rounds_once
+def asinh(x: Tensor) -> Tensor:
+    a = abs(x)
+    return copysign(where(a > _HUGE, log(a) + math.log(2), log1p(a + a * a / (sqrt(a * a + 1) + 1))), x)
+
+
+@rounds_once
+def acosh(x: Tensor) -> Tensor:
+    above = x - 1
+    return where(x > _HUGE, log(x) + math.log(2), log1p(above + sqrt(above) * sqrt(x + 1)))
+
+
+@rounds_once
+def atanh(x: Tensor) -> Tensor:
+    a = abs(x)
+    return copysign(log1p(a * 2 / (1 - a)) * 0.5, x)

@@ -1,0 +1,74 @@
+"""The composites that the front ends share, against NumPy."""
+
+import numpy as np
+import pytest
+
+import graphkiln as gk
+from graphkiln.frontends.ops import arrays, elementary
+from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.ir.interpreter import interpret
+from tests.support import assert_close, check, every_backend, f32, graph_of, random, run
+
+EDGES = [0, -0.0, 1, -1, 1e-30, -1e-6, 0.3, -0.999, 1.001, 7, -80, 1e10, -1e30, np.inf, -np.inf, np.nan]
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("float32", 2e-6), ("float64", 1e-14)])
+def test_elementary_functions_keep_their_relative_accuracy(dtype, rtol):
+    names = ["log1p", "expm1", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "signbit"]
+    pairs = ["atan2", "logaddexp"]
+    x = np.array(EDGES, dtype)
+
+    def everything(x):
+        grid = x[:, None].broadcast_to([len(EDGES)] * 2)
+        return [getattr(elementary, n)(x) for n in names] + [getattr(elementary, n)(grid, x) for n in pairs]
+
+    with np.errstate(all="ignore"):
+        expected = [getattr(np, n)(x) for n in names] + [getattr(np, n)(x[:, None], x) for n in pairs]
+    for actual, wanted in zip(gk.compile(graph_of(everything, x=x))(x), expected, strict=True):
+        assert_close(actual, wanted, rtol=rtol, atol=np.finfo(dtype).tiny)  # Denormals count as zero.
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
+def test_sorting_is_stable_and_puts_nan_last(device, dtype):
+    graph = graph_of(lambda x: [arrays.argsort(x, 0), arrays.argsort(x, descending=True)], x=(dtype, ["m", "n"]))
+    for shape in [(0, 3), (1, 1), (2, 7), (67, 130)]:
+        x = random(*shape, dtype="int8").astype(dtype)
+        if dtype == "float32":
+            x[x == 3], x[x == 4], x[x == 5] = np.nan, np.inf, -0.0
+        rising, falling = check(graph, {"x": x}, device=device)
+        np.testing.assert_array_equal(rising, np.argsort(x, 0, stable=True))
+        ranks = np.unique(x, return_inverse=True)[1].reshape(shape)
+        np.testing.assert_array_equal(falling, np.argsort(-ranks, stable=True))
+
+
+def test_top_k():
+    values, places = run(lambda x: arrays.top_k(x * 2, 3), f32(1, 5, 2, 5, 4))
+    assert (values.tolist(), places.tolist()) == ([10, 10, 8], [1, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ij,jk", [(2, 3), (3, 4)]),
+        ("bhqd,bhkd->bqhk", [(2, 3, 4, 5), (2, 3, 6, 5)]),
+        ("...ij,...j->...i", [(2, 1, 3, 4), (5, 4)]),
+        ("ii", [(3, 3)]),
+        ("iji->j", [(2, 3, 2)]),
+        ("i,j", [(2,), (3,)]),
+        ("ij,ij->", [(2, 1), (2, 3)]),
+        ("Ba", [(2, 3)]),
+        ("ab,bc,cd,e->da", [(9, 2), (2, 9), (9, 2), (3,)]),
+        (",i->i", [(), (3,)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    feeds = {f"x{n}": random(*shape, seed=n) for n, shape in enumerate(shapes)}
+    (actual,) = interpret(graph_of(lambda *xs: einsum(equation, *xs), **feeds), feeds).values()
+    assert_close(actual, np.asarray(np.einsum(equation, *feeds.values())))
+
+
+@pytest.mark.parametrize("equation", ["i,j", "i", "ij->k", "ij->ii", "i1", "...i...", "ii"])
+def test_a_bad_equation_is_refused(equation):
+    with pytest.raises(gk.GraphkilnError):
+        graph_of(lambda x: einsum(equation, x), x=[2, 3])
