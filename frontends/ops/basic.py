@@ -190,9 +190,14 @@ def attention(
     if mask is not None:
         (mask,) = builder._lift([mask])
         scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + like(q, mask)
-    scores = scores.broadcast_to([*(scores @ like(q, v)).shape[:-1], scores.shape[-1]])
+    return attend(scores, like(q, v), lengths)
+
+
+def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None) -> Tensor:
+    """What `attention` does with its masked scores."""
+    builder, scores = v._builder, scores.broadcast_to([*(scores @ v).shape[:-1], scores.shape[-1]])
     limits = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
-    return builder._make(Op.ATTENTION, scores, like(q, v), *limits, zero_rows="masked")
+    return builder._make(Op.ATTENTION, scores, v, *limits, zero_rows="masked")
 
 
 def dequantize(blocks: Tensor, format: str) -> Tensor:
