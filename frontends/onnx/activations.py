@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.ops.basic import rounds_once
+from graphkiln.frontends.ops.elementary import expm1
 from graphkiln.frontends.tensor import Operand, Tensor
 
 
@@ -33,7 +34,7 @@ def _hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
 
 ACTIVATIONS = {
     "Affine": Activation(lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
-    "Elu": Activation(lambda x, alpha: ops.where(x < 0, (ops.exp(x) - 1) * alpha, x), {"alpha": 1}),
+    "Elu": Activation(lambda x, alpha: ops.where(x < 0, expm1(x) * alpha, x), {"alpha": 1}),
     "HardSigmoid": Activation(_hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "HardSwish": Activation(lambda x: x * _hard_sigmoid(x, 1 / 6, 0.5)),
     "LeakyRelu": Activation(_leaky_relu, {"alpha": 0.01}),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.options import choice
 from graphkiln.frontends.ops.convolution import per_axis, steps
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -25,9 +26,7 @@ def window_padding(call: Call, taps: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
 
 
 def _auto_pad(call: Call) -> str:
-    if (mode := str(call.attr("auto_pad", "") or "NOTSET")) not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise GraphkilnError(f"auto_pad {mode!r:.40} is unknown")
-    return mode
+    return choice(call, "auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "NOTSET")
 
 
 def _given_pads(call: Call) -> list[tuple[Dim, Dim]]:
@@ -42,12 +41,10 @@ def _halves(call: Call, total: Dim) -> tuple[Dim, Dim]:
     return (less, more) if _auto_pad(call) == "SAME_UPPER" else (more, less)
 
 
-def _conv(call: Call) -> Tensor:
-    (stride, dilation), padding = strides_and_dilations(call), window_padding(call, call[1].shape[2:])
-    groups = call.attr("group", 1)
-    return ops.conv(
-        call[0], call[1], call.optional(2), stride=stride, padding=padding, dilation=dilation, groups=groups
-    )
+def convolve(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """With the node's attributes. `x` has the shape of its first input."""
+    (stride, dilation), padding = strides_and_dilations(call), window_padding(call, w.shape[2:])
+    return ops.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=call.attr("group", 1))
 
 
 def _conv_transpose(call: Call) -> Tensor:
@@ -65,4 +62,7 @@ def _conv_transpose(call: Call) -> Tensor:
     return ops.conv_transpose(x, w, call.optional(2), padding=padding, output_padding=extra, **options)
 
 
-CONVERTERS: dict[str, Converter] = {"Conv": _conv, "ConvTranspose": _conv_transpose}
+CONVERTERS: dict[str, Converter] = {
+    "Conv": lambda call: convolve(call, call[0], call[1], call.optional(2)),
+    "ConvTranspose": _conv_transpose,
+}

@@ -6,7 +6,9 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.ops.arrays import nonzero
+from graphkiln.frontends.onnx.options import of_rank
+from graphkiln.frontends.ops.arrays import argsort, full_like, nonzero, sort
+from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
@@ -48,11 +50,53 @@ def _steps_between(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor
     return count if delta is None else ops.where(delta == 0, -1, count)
 
 
-def _non_zero(call: Call) -> Tensor:
-    mask = call[0].astype(BOOL)
+def _true_positions(call: Call, x: Tensor) -> Tensor:
+    """[rank, count]"""
+    mask = x.astype(BOOL)
     if (known := call.known.of(mask)) is not None:
         return call.builder.constant(np.argwhere(known).T, INT64)
     return ops.concat([row[None] for row in nonzero(mask)])[: mask.ndim]
 
 
-CONVERTERS: dict[str, Converter] = {"NonZero": _non_zero, "Range": _range}
+def _axis_or_flat(call: Call) -> tuple[Tensor, int]:
+    x, axis = call[0], call.attr("axis", None)
+    return (x.reshape(dims.product(x.shape)), 0) if axis is None else (x, resolve_axis(axis, x.ndim))
+
+
+def _compress(call: Call) -> Tensor:
+    x, axis = _axis_or_flat(call)
+    return ops.take(x, _true_positions(call, of_rank(call, 1, 1))[0], axis=axis)
+
+
+def _unique(call: Call) -> list[Tensor]:
+    x, axis = _axis_or_flat(call)
+    others = [each for each in range(x.ndim) if each != axis]
+    columns = x.transpose(*others, axis).reshape(dims.product(x.shape[each] for each in others), x.shape[axis])
+    at, order = call.builder.arange(x.shape[axis]), _lexical_order(columns)
+    this, previous = (ops.take(columns, ops.take(order, ops.maximum(at - back, 0)), axis=1) for back in (0, 1))
+    opens = (at == 0) | ((this != previous) & ~(ops.isnan(this) & ops.isnan(previous))).any(0)
+    firsts = ops.take(order, *nonzero(opens))
+    groups = ops.scatter(at, opens.astype(INT64).cumsum(0) - 1, order)
+    if not call.attr("sorted", 1):
+        firsts, groups = sort(firsts), ops.take(argsort(argsort(firsts)), groups)
+    counts = ops.scatter(full_like(firsts, 0), 1, groups, combine="add")
+    return [ops.take(x, firsts, axis=axis), firsts, groups, counts]
+
+
+def _lexical_order(columns: Tensor) -> Tensor:
+    """Stable sorts by each row in turn, from the last."""
+    if (rows := columns.shape[0]) == 1:
+        return argsort(columns[0])
+
+    def refine(count: Tensor, orders: list[Tensor]) -> list[Tensor]:
+        return [ops.take(orders[0], argsort(ops.take(columns, -1 - count, orders[0])))]
+
+    return columns._builder._loop(rows, [columns._builder.arange(columns.shape[1])], refine)[0]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Compress": _compress,
+    "NonZero": lambda call: _true_positions(call, call[0]),
+    "Range": _range,
+    "Unique": _unique,
+}

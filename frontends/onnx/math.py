@@ -8,14 +8,21 @@ from collections.abc import Callable, Sequence
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.files import element_type
-from graphkiln.frontends.ops.arrays import along, flip
-from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.onnx.options import choice
+from graphkiln.frontends.ops import elementary
+from graphkiln.frontends.ops.arrays import along, cumulative, flip
+from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.frontends.ops.linalg import determinant
+from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import FLOAT64, compute_type, kind
+from graphkiln.ir import dims
+from graphkiln.ir.dtypes import BOOL, FLOAT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.ops import Op
+from graphkiln.ir.ops import Op, identity
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
+_ELEMENTARY = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan")
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Converter:
@@ -64,13 +71,46 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a._builder._compute(Op.TRUNC_DIV, a, b) if kind(a.dtype) in "iu" else a / b
 
 
-def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    return (x if kind(x.dtype) in "fs" else x.astype(FLOAT64)).mean(axes, keepdims).astype(x.dtype)
+def _in_floats(function: Reducer) -> Converter:
+    """A reduction that rounds once, at the end."""
+
+    def reduce(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+        return like(x, function(x.astype(compute_type(x.dtype) if kind(x.dtype) in "fs" else FLOAT64), axes, keepdims))
+
+    return _reduction(reduce)
 
 
-def _l2(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    wide = x.astype(compute_type(x.dtype) if kind(x.dtype) in "fs" else FLOAT64)
-    return ops.sqrt((wide * wide).sum(axes, keepdims)).astype(x.dtype)
+def _sum_of_squares(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    wide = x.astype(compute_type(x.dtype))
+    return like(x, (wide * wide).sum(axes, keepdims))
+
+
+def _mean(call: Call) -> Tensor:
+    parts = [x.astype(compute_type(x.dtype)) for x in call.operands]
+    return like(call[0], functools.reduce(operator.add, parts) / len(parts))
+
+
+def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    first, last = resolve_axis(axes[0], x.ndim), resolve_axis(axes[-1], x.ndim)
+    rows = x.reshape(*x.shape[:first], dims.product(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    return like(x, ops.argmax(rows, first, keepdims=True) == positions(rows, first)).reshape(x.shape)
+
+
+def _einsum(call: Call) -> Tensor:
+    return like(call[0], einsum(call.attr("equation"), *(x.astype(compute_type(x.dtype)) for x in call.operands)))
+
+
+def _shift(call: Call) -> Tensor:
+    return call[0] << call[1] if choice(call, "direction", ("LEFT", "RIGHT")) == "LEFT" else call[0] >> call[1]
+
+
+def _bit_cast(call: Call) -> Tensor:
+    x, dtype = call[0], element_type(call.attr("to"))
+    if dtype.itemsize != x.dtype.itemsize:
+        raise GraphkilnError(f"{x.dtype} and {dtype} differ in width")
+    if dtype != x.dtype and (dtype == BOOL or not {kind(x.dtype), kind(dtype)} <= set("biu")):
+        raise GraphkilnError("only the bits of an integer or a bool can be reinterpreted, and only as an integer")
+    return x.astype(dtype)
 
 
 def _pow(call: Call) -> Tensor:
@@ -122,29 +162,42 @@ def _layer_norm(call: Call) -> list[Tensor]:
     return [y, mean, 1 / ops.sqrt(((stashed - mean) ** 2).mean(axes, keepdims=True) + eps)]
 
 
-def _cumsum(call: Call) -> Tensor:
-    (axis,) = call.ints(1)
-    x = flip(call[0], axis) if call.attr("reverse", 0) else call[0]
-    if call.attr("exclusive", 0):
-        shape = [1 if a == resolve_axis(axis, x.ndim) else dim for a, dim in enumerate(x.shape)]
-        x = along(ops.concat([call.builder.constant(0, x.dtype).broadcast_to(shape), x], axis), axis, slice(-1))
-    return flip(x.cumsum(axis), axis) if call.attr("reverse", 0) else x.cumsum(axis)
+def _cumulative(combine: Op) -> Converter:
+    def convert(call: Call) -> Tensor:
+        (axis,) = (resolve_axis(axis, call[0].ndim) for axis in call.ints(1))
+        turned = [axis] if call.attr("reverse", 0) else []
+        x = flip(call[0], turned)
+        if call.attr("exclusive", 0):
+            start = like(x, identity(combine, compute_type(x.dtype))).broadcast_to(with_axis(x.shape, axis, 1))
+            x = along(ops.concat([start, x], axis), axis, slice(-1))
+        return flip(cumulative(x, combine, axis), turned)
+
+    return convert
 
 
 CONVERTERS: dict[str, Converter] = {
+    **{name: _unary(getattr(elementary, name.lower())) for name in _ELEMENTARY},
     "Abs": _unary(abs),
     "Add": _binary(operator.add),
     "And": _binary(operator.and_),
     "ArgMax": _arg_reduction(ops.argmax),
     "ArgMin": _arg_reduction(ops.argmin),
-    "Atan": _unary(ops.atan),
+    "BitCast": _bit_cast,
+    "BitShift": _shift,
+    "BitwiseAnd": _binary(operator.and_),
+    "BitwiseNot": _unary(operator.invert),
+    "BitwiseOr": _binary(operator.or_),
+    "BitwiseXor": _binary(operator.xor),
     "Cast": lambda call: call[0].astype(element_type(call.attr("to"))),
     "CastLike": lambda call: call[0].astype(call[1].dtype),
     "Ceil": _unary(ops.ceil),
     "Clip": _clip,
     "Cos": _unary(ops.cos),
-    "CumSum": _cumsum,
+    "CumProd": _cumulative(Op.MUL),
+    "CumSum": _cumulative(Op.ADD),
+    "Det": _unary(determinant),
     "Div": _binary(_divide),
+    "Einsum": _einsum,
     "Equal": _binary(operator.eq),
     "Erf": _unary(ops.erf),
     "Exp": _unary(ops.exp),
@@ -153,6 +206,7 @@ CONVERTERS: dict[str, Converter] = {
     "Gemm": _gemm,
     "Greater": _binary(operator.gt),
     "GreaterOrEqual": _binary(operator.ge),
+    "Hardmax": _softmax(_hardmax),
     "IsInf": _is_inf,
     "IsNaN": _unary(ops.isnan),
     "LayerNormalization": _layer_norm,
@@ -162,6 +216,7 @@ CONVERTERS: dict[str, Converter] = {
     "LogSoftmax": _softmax(ops.log_softmax),
     "MatMul": _binary(operator.matmul),
     "Max": _variadic(ops.maximum),
+    "Mean": _mean,
     "Min": _variadic(ops.minimum),
     "Mod": _mod,
     "Mul": _binary(operator.mul),
@@ -170,12 +225,16 @@ CONVERTERS: dict[str, Converter] = {
     "Or": _binary(operator.or_),
     "Pow": _pow,
     "Reciprocal": _unary(lambda x: 1 / x),
-    "ReduceL2": _reduction(_l2),
+    "ReduceL1": _reduction(lambda x, *over: abs(x).sum(*over)),
+    "ReduceL2": _in_floats(lambda x, *over: ops.sqrt(_sum_of_squares(x, *over))),
+    "ReduceLogSum": _in_floats(lambda x, *over: ops.log(x.sum(*over))),
+    "ReduceLogSumExp": _in_floats(elementary.logsumexp),
     "ReduceMax": _reduction(Tensor.max),
-    "ReduceMean": _reduction(_mean),
+    "ReduceMean": _in_floats(Tensor.mean),
     "ReduceMin": _reduction(Tensor.min),
     "ReduceProd": _reduction(Tensor.prod),
     "ReduceSum": _reduction(Tensor.sum),
+    "ReduceSumSquare": _reduction(_sum_of_squares),
     "Round": _unary(ops.rint),
     "Sign": _unary(ops.sign),
     "Sin": _unary(ops.sin),

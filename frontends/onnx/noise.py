@@ -4,19 +4,16 @@ from collections.abc import Callable
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.onnx.files import element_type
+from graphkiln.frontends.onnx.options import dtype_attr, of_rank
+from graphkiln.frontends.ops.arrays import full_like
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import FLOAT32, DType, compute_type
-
-
-def _dtype(call: Call, default: DType) -> DType:
-    return default if (code := call.attr("dtype", None)) is None else element_type(code)
+from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, compute_type
 
 
 def _random(draw: Callable[..., Tensor], first: str, second: str, like: bool) -> Converter:
     def convert(call: Call) -> Tensor:
         dtype, shape = (call[0].dtype, call[0].shape) if like else (FLOAT32, call.attr("shape"))
-        blank = call.builder.constant(0, _dtype(call, dtype)).broadcast_to(shape)
+        blank = call.builder.constant(0, dtype_attr(call, "dtype", dtype)).broadcast_to(shape)
         return draw(blank, call.attr(first, 0), call.attr(second, 1), seed=call.attr("seed", None))
 
     return convert
@@ -24,11 +21,22 @@ def _random(draw: Callable[..., Tensor], first: str, second: str, like: bool) ->
 
 def _bernoulli(call: Call) -> Tensor:
     chance = call[0].astype(compute_type(call[0].dtype))
-    return (ops.random_uniform(chance, seed=call.attr("seed", None)) < chance).astype(_dtype(call, call[0].dtype))
+    return (ops.random_uniform(chance, seed=call.attr("seed", None)) < chance).astype(
+        dtype_attr(call, "dtype", call[0].dtype)
+    )
+
+
+def _multinomial(call: Call) -> Tensor:
+    logits = of_rank(call, 0, 2).astype(compute_type(call[0].dtype))
+    totals = ops.softmax(logits).cumsum(1)[:, None]
+    blank = full_like(logits, 0, [logits.shape[0], call.attr("sample_size", 1), 1])
+    draws = ops.random_uniform(blank, seed=call.attr("seed", None)) * totals[..., -1:]
+    return (totals[..., :-1] <= draws).astype(INT64).sum(-1).astype(dtype_attr(call, "dtype", INT32))
 
 
 CONVERTERS: dict[str, Converter] = {
     "Bernoulli": _bernoulli,
+    "Multinomial": _multinomial,
     "RandomNormal": _random(ops.random_normal, "mean", "scale", like=False),
     "RandomNormalLike": _random(ops.random_normal, "mean", "scale", like=True),
     "RandomUniform": _random(ops.random_uniform, "low", "high", like=False),

@@ -1,39 +1,26 @@
-"""Converters for the ONNX ops that pad, pool, normalise and resample images and signals."""
+"""Converters for the ONNX ops that pad, pool, normalise and refold images and signals."""
 
-from collections.abc import Sequence
+import math
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.onnx.convolution import window_padding
-from graphkiln.frontends.ops.basic import like
-from graphkiln.frontends.ops.resampling import Sampler, Stretch
+from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
+from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries, from_start, of_rank
+from graphkiln.frontends.ops.arrays import full_like
+from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.ops.convolution import steps, window_count
 from graphkiln.frontends.ops.windows import Pool
-from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import compute_type
 from graphkiln.ir.errors import GraphkilnError
 
-_ROI_UNIT = 1 << 24  # A region's ends are counted in these parts of an axis.
-
-
-def _axes(x: Tensor, given: Sequence[int]) -> list[int]:
-    axes = [resolve_axis(axis, x.ndim) for axis in given or range(x.ndim)]
-    if len(set(axes)) < len(axes):
-        raise GraphkilnError(f"the axes {given} repeat")
-    return axes
-
-
-def _expect_entries(name: str, values: Sequence[object], count: int) -> None:
-    if len(values) != count:
-        raise GraphkilnError(f"{name} needs {count} entries, not {len(values)}")
-
 
 def _pad(call: Call) -> Tensor:
     x, given = call[0], call.items(1, "pads")
-    axes = _axes(x, call.ints(3, default=()))
-    _expect_entries("pads", given, 2 * len(axes))
+    axes = distinct_axes(x, call.ints(3, default=()))
+    expect_entries("pads", given, 2 * len(axes))
     pairs = {a: _amounts(call, x.shape[a], *given[n :: len(axes)]) for n, a in enumerate(axes)}
     value = call.attr("value", 0) if call.optional(2) is None else call[2]
     return ops.pad(x, [pairs.get(a, 0) for a in range(x.ndim)], mode=call.attr("mode", "constant"), value=value)
@@ -50,7 +37,7 @@ def _amounts(call: Call, length: Dim, before: Dim | Tensor, after: Dim | Tensor)
 
 
 def _pool(call: Call) -> Pool:
-    _expect_entries("kernel_shape", taps := call.attr("kernel_shape"), call[0].ndim - 2)
+    expect_entries("kernel_shape", taps := call.attr("kernel_shape"), call[0].ndim - 2)
     ceil_mode = bool(call.attr("ceil_mode", 0))
     return Pool.over(
         call[0], taps, call.attr("strides", 1), window_padding(call, taps), call.attr("dilations", 1), ceil_mode
@@ -77,20 +64,58 @@ def _average_pool(call: Call) -> Tensor:
     return like(call[0], _pool(call).mean(x, bool(call.attr("count_include_pad", 0))))
 
 
-def _lp_pool(call: Call) -> Tensor:
-    x, p = call[0].astype(compute_type(call[0].dtype)), call.attr("p", 2)
-    if p < 1:
+def _order(call: Call) -> int:
+    if (p := int(call.attr("p", 2))) < 1:
         raise GraphkilnError(f"p must be positive, not {p}")
+    return p
+
+
+def _lp_pool(call: Call) -> Tensor:
+    x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
     return like(call[0], _pool(call).sum(abs(x) ** p) ** (1 / p))
 
 
-def _batch_norm(call: Call) -> Tensor:
-    if call.attr("training_mode", 0) or any(call.proto.output[1:]):
-        raise GraphkilnError("training mode is not supported; export the model in evaluation mode")
-    if not call.attr("spatial", 1):
-        raise GraphkilnError("statistics for each position (spatial=0) are not supported")
-    x = call[0][:, None] if call[0].ndim == 1 else call[0]
-    return ops.batch_norm(x, call[3], call[4], call[1], call[2], call.attr("epsilon", 1e-5)).reshape(call[0].shape)
+def _global_lp_pool(call: Call) -> Tensor:
+    x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
+    return like(call[0], (abs(x) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p))
+
+
+def _max_unpool(call: Call) -> Tensor:
+    x, size = call[0], dims.product(call[0].shape)
+    expect_entries("kernel_shape", taps := call.attr("kernel_shape"), x.ndim - 2)
+    axes = zip(x.shape[2:], taps, strides_and_dilations(call)[0], window_padding(call, taps), strict=True)
+    shape = call.dims(2, default=[*x.shape[:2], *((n - 1) * stride + k - sum(pads, 0) for n, k, stride, pads in axes)])
+    blank = full_like(x, 0, [dims.product(shape)])
+    return ops.scatter(blank, x.reshape(size), from_start(call[1].reshape(size))).reshape(shape)
+
+
+def _col2im(call: Call) -> Tensor:
+    x, lengths, taps = of_rank(call, 0, 3), call.dims(1), call.dims(2)
+    rank, pads = len(lengths), call.attr("pads", [0] * 2 * len(lengths))
+    expect_entries("block_shape", taps, rank)
+    expect_entries("pads", pads, 2 * rank)
+    strides, dilations = (steps(name, call.attr(name, 1), rank) for name in ("strides", "dilations"))
+    padded = [pads[a] + length + pads[rank + a] for a, length in enumerate(lengths)]
+    counts = list(map(window_count, padded, taps, strides, dilations))
+    blocks = x.reshape(x.shape[0], x.shape[1] // dims.product(taps), *taps, *counts)
+    places = (positions(blocks, 2 + a) * dilations[a] + positions(blocks, a - rank) * strides[a] for a in range(rank))
+    image = ops.scatter(full_like(x, 0, [*blocks.shape[:2], *padded]), blocks, *places, axis=2, combine="add")
+    return ops.pad(image, [(-pads[a], -pads[rank + a]) for a in range(rank)])
+
+
+def _batch_norm(call: Call) -> list[Tensor]:
+    x, (scale, bias, *statistics), running = call[0], (call[position] for position in range(1, 5)), []
+    if not (training := call.attr("training_mode", 0)) and any(call.proto.output[1:]):
+        raise GraphkilnError("the statistics are outputs only with training_mode, which needs opset 14")
+    if x.ndim == 1 or not call.attr("spatial", 1):  # Each position is a channel.
+        x = x.reshape(x.shape[0], dims.product(x.shape[1:]))
+    if training:
+        wide, axes, kept = x.astype(compute_type(x.dtype)), [0, *range(2, x.ndim)], call.attr("momentum", 0.9)
+        measured = [wide.mean(axes), ((wide - wide.mean(axes, keepdims=True)) ** 2).mean(axes)]
+        pairs = zip(statistics, measured, strict=True)
+        statistics, running = measured, [like(old, like(new, old) * kept + new * (1 - kept)) for old, new in pairs]
+    y = ops.batch_norm(x, statistics[0], statistics[1], scale, bias, call.attr("epsilon", 1e-5))
+    return [y.reshape(call[0].shape), *running]
 
 
 def _instance_norm(call: Call) -> Tensor:
@@ -105,69 +130,25 @@ def _group_norm(call: Call) -> Tensor:
     return ops.group_norm(x, groups, scale, bias, call.attr("epsilon", 1e-5))
 
 
-def _upsample(call: Call) -> Tensor:
-    """Also Resize before opset 11."""
-    x, scales = call[0], call.attr("scales", None) or call.value(1).tolist()
-    _expect_entries("scales", scales, x.ndim)
-    for axis, scale in enumerate(scales):
-        stretch = Stretch.by(x, axis, scale)
-        sampler = Sampler(call.attr("mode", "nearest"), "ceil" if scale < 1 else "floor")
-        x = sampler.stretch(x, axis, stretch, "asymmetric")
-    return x
+def _lrn(call: Call) -> Tensor:
+    x, size = call[0].astype(compute_type(call[0].dtype)), call.attr("size")
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], dims.product(x.shape[2:]))
+    pool = Pool.over(squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1, ceil_mode=False)
+    energy = pool.sum(squares).reshape(x.shape) * (call.attr("alpha", 1e-4) / size) + call.attr("bias", 1.0)
+    return like(call[0], x / energy ** call.attr("beta", 0.75))
 
 
-def _resize(call: Call) -> Tensor:
-    if call.opset < 11:
-        return _upsample(call)
-    x, axes, mode = call[0], _axes(call[0], call.attr("axes", ())), call.attr("mode", "nearest")
-    if call.attr("antialias", 0) and mode != "nearest":
-        raise GraphkilnError("antialias is not supported")
-    cubic = call.attr("cubic_coeff_a", -0.75), mode == "cubic" and bool(call.attr("exclude_outside", 0))
-    sampler = Sampler(mode, call.attr("nearest_mode", "round_prefer_floor"), *cubic)
-    stretches = dict(zip(axes, _stretches(call, axes), strict=True))
-    if (coordinates := call.attr("coordinate_transformation_mode", "half_pixel")) == "tf_crop_and_resize":
-        return _crop_and_resize(call, sampler, stretches)
-    for axis, stretch in stretches.items():
-        x = sampler.stretch(x, axis, stretch, coordinates)
-    return x
-
-
-def _stretches(call: Call, axes: list[int]) -> list[Stretch]:
-    x, (has_scales, has_sizes) = call[0], (call.optional(i) is not None and call[i].shape != (0,) for i in (2, 3))
-    if has_scales == has_sizes:
-        raise GraphkilnError("it takes either scales or sizes")
-    if has_scales:
-        _expect_entries("scales", scales := call.value(2).tolist(), len(axes))
-        return [Stretch.by(x, axis, scale) for axis, scale in zip(axes, scales, strict=True)]
-    _expect_entries("sizes", sizes := call.dims(3), len(axes))
-    olds = [x.shape[axis] for axis in axes]
-    if (policy := call.attr("keep_aspect_ratio_policy", "stretch")) == "stretch":
-        return list(map(Stretch.to, olds, sizes))
-    if (choose := {"not_larger": dims.minimum, "not_smaller": dims.maximum}.get(policy)) is None:
-        raise GraphkilnError(f"keep_aspect_ratio_policy {policy!r:.40} is unknown")
-    down = dims.product(olds)
-    up = choose(*(size * dims.product(olds[:a] + olds[a + 1 :]) for a, size in enumerate(sizes)))
-    return [Stretch(old, (2 * old * up + down) // (2 * down), up, down) for old in olds]
-
-
-def _crop_and_resize(call: Call, sampler: Sampler, stretches: dict[int, Stretch]) -> Tensor:
-    x, roi = call[0], [round(end * _ROI_UNIT) for end in call.value(1).tolist()]
-    _expect_entries("roi", roi, 2 * len(stretches))
-    outside = call.builder.constant(False)
-    for (axis, s), start, end in zip(stretches.items(), roi, roi[len(stretches) :], strict=False):
-        if (start, end, s.new) != (0, _ROI_UNIT, s.old):
-            gaps = dims.maximum(s.new - 1, 1)
-            halves = call.builder.arange(s.new) * 2 + (gaps + 1 - s.new)  # A single sample is taken at the middle.
-            top, bottom = (halves * (end - start) + 2 * gaps * start) * (s.old - 1), 2 * gaps * _ROI_UNIT
-            x = sampler.sample(x, axis, top, bottom)
-            outside |= ((top < 0) | (top > bottom * (s.old - 1))).reshape(s.new, *[1] * (x.ndim - axis - 1))
-    return ops.where(outside, call.attr("extrapolation_value", 0), x)
+def _lp_normalization(call: Call) -> Tensor:
+    """Scaled by the peak first, so that the powers neither overflow nor vanish."""
+    x, axis, p = call[0].astype(compute_type(call[0].dtype)), call.attr("axis", -1), _order(call)
+    peak = abs(x).max(axis, keepdims=True)
+    scaled = x / ops.where(peak < math.inf, peak, 1)
+    return like(call[0], ops.where(peak == 0, 0, scaled / (abs(scaled) ** p).sum(axis, keepdims=True) ** (1 / p)))
 
 
 def _depth_to_space(call: Call) -> Tensor:
     x, (batch, channels, height, width), n = call[0], call[0].shape, _block_size(call)
-    if (mode := call.attr("mode", "DCR")) not in ("DCR", "CRD"):
-        raise GraphkilnError(f"mode {mode!r:.40} is unknown")
+    mode = choice(call, "mode", ("DCR", "CRD"), "DCR")
     depth = channels // (n * n)
     split, order = ((n, n, depth), (3, 4, 1, 5, 2)) if mode == "DCR" else ((depth, n, n), (1, 4, 2, 5, 3))
     return x.reshape(batch, *split, height, width).transpose(0, *order).reshape(batch, depth, height * n, width * n)
@@ -175,8 +156,7 @@ def _depth_to_space(call: Call) -> Tensor:
 
 def _space_to_depth(call: Call) -> Tensor:
     x, (batch, channels, height, width), n = call[0], call[0].shape, _block_size(call)
-    if (mode := call.attr("mode", "DCR")) not in ("DCR", "CRD"):
-        raise GraphkilnError(f"mode {mode!r:.40} is unknown")
+    mode = choice(call, "mode", ("DCR", "CRD"), "DCR")
     blocks = x.reshape(batch, channels, height // n, n, width // n, n)
     blocks = blocks.transpose(0, *((3, 5, 1) if mode == "DCR" else (1, 3, 5)), 2, 4)
     return blocks.reshape(batch, channels * n * n, height // n, width // n)
@@ -188,32 +168,21 @@ def _block_size(call: Call) -> int:
     return size
 
 
-def _stft(call: Call) -> Tensor:
-    x, (hop,), window, onesided = call[0], call.ints(1), call.optional(2), bool(call.attr("onesided", 1))
-    x = x[..., None] if x.ndim == 2 else x
-    if x.ndim != 3 or x.shape[2] not in (1, 2) or (x.shape[2] == 2 and onesided):
-        raise GraphkilnError(f"the signal must be [batch, samples, 1], or [batch, samples, 2] if two-sided, not {x}")
-    size: Dim = (x.shape[1] if window is None else window.shape[0]) if call.optional(3) is None else call.dims(3)[0]
-    y = ops.stft(x[..., 0], size, hop, window, onesided=onesided)
-    if x.shape[2] == 1:
-        return y
-    imaginary = ops.stft(x[..., 1], size, hop, window, onesided=False)
-    return y + ops.concat([-imaginary[..., 1:], imaginary[..., :1]], -1)
-
-
 CONVERTERS: dict[str, Converter] = {
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
+    "Col2Im": _col2im,
     "DepthToSpace": _depth_to_space,
     "GlobalAveragePool": lambda call: call[0].mean(range(2, call[0].ndim), keepdims=True),
+    "GlobalLpPool": _global_lp_pool,
     "GlobalMaxPool": lambda call: call[0].max(range(2, call[0].ndim), keepdims=True),
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _instance_norm,
+    "LpNormalization": _lp_normalization,
     "LpPool": _lp_pool,
+    "LRN": _lrn,
     "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
     "Pad": _pad,
-    "Resize": _resize,
     "SpaceToDepth": _space_to_depth,
-    "STFT": _stft,
-    "Upsample": _upsample,
 }

@@ -43,7 +43,7 @@ def pad_pairs(padding: Padding, rank: int) -> list[tuple[Dim, Dim]]:
     return [(as_dim(before), as_dim(after)) for before, after in pairs]
 
 
-def window_count(length: Dim, taps: int, stride: int, dilation: int) -> Dim:
+def window_count(length: Dim, taps: Dim, stride: int, dilation: int) -> Dim:
     """How many windows fit in a length that includes its padding. A run in which that is negative is refused."""
     return (length - (taps - 1) * dilation - 1) // stride + 1
 

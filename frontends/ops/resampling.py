@@ -14,15 +14,18 @@ from typing import TypeAlias
 import numpy as np
 
 from graphkiln.frontends.ops.arrays import repeat
-from graphkiln.frontends.ops.basic import like, maximum, minimum, take, where
+from graphkiln.frontends.ops.basic import like, rint, take, where
 from graphkiln.frontends.ops.convolution import per_axis
+from graphkiln.frontends.ops.windows import clamped
 from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, compute_type, kind
+from graphkiln.ir.dims import Dim, Poly
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
 
 Positions: TypeAlias = tuple[Tensor, Dim]  # Numerators, and their denominator.
+_SIMPLE = 4096  # The greatest denominator of a fraction that a rounded scale is taken to mean.
+_FINE = 2**32  # The denominator of any other scale that comes from data.
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,14 @@ class Stretch:
         return Stretch(old, new, factor, 1) if whole else Stretch(old, new, new, old)
 
     @staticmethod
-    def by(x: Tensor, axis: int, scale: float) -> Stretch:
+    def by(x: Tensor, axis: int, scale: float | Tensor) -> Stretch:
         """The new length is the floor of a float32 product, as in onnxruntime. A simple scale makes that a formula."""
+        if isinstance(scale, Tensor):
+            return Stretch._measured(x.shape[axis], scale.astype(FLOAT32).reshape(()))
         if not isinstance(scale, Real) or not 2**-24 <= scale <= 2**24:
             raise GraphkilnError(f"a scale must be a positive number between 2**-24 and 2**24, not {scale!r:.40}")
         old, exact = x.shape[axis], Fraction(float(single := np.float32(scale)))
-        simple = exact.limit_denominator(4096)
+        simple = exact.limit_denominator(_SIMPLE)
         up, down = (meant := simple if np.float32(simple) == single else exact).as_integer_ratio()
         reaches_whole_products = exact >= meant * (1 - Fraction(1, 2**25))
         if down == 1 or (up <= 16 and reaches_whole_products):
@@ -53,6 +58,15 @@ class Stretch:
         if isinstance(old, int):
             return Stretch(old, math.floor(np.float32(old) * single), up, down)
         return Stretch(old, x._builder._length(x._builder._literal(old, FLOAT32) * single), up, down)
+
+    @staticmethod
+    def _measured(old: Dim, scale: Tensor) -> Stretch:
+        """Looks at run time for the simple fraction that a scale stands for. One out of range fails the run."""
+        builder, exact = scale._builder, scale.astype(FLOAT64)
+        tried = (builder.arange(_SIMPLE) + 1).astype(FLOAT64)
+        down = where(like(scale, rint(tried * exact) / tried) == scale, tried, _FINE).min()
+        new = where((scale >= 2**-24) & (scale <= 2**24), scale * old, -1)
+        return Stretch(old, *map(builder._length, (new, rint(down * exact), down)))
 
 
 def _half_pixel(at: Tensor, s: Stretch) -> Positions:
@@ -86,6 +100,7 @@ class Sampler:
     rounding: str
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False  # Taps past an end get no weight.
+    antialias: bool = False  # The filter widens as the axis shrinks.
 
     def __post_init__(self) -> None:
         _expect_one_of("mode", self.mode, ("nearest", "linear", "cubic"))
@@ -98,29 +113,52 @@ class Sampler:
         repeats = self.mode == "nearest" and (coordinates, self.rounding) in _REPEATING
         if repeats and (stretch.down, stretch.new) == (1, stretch.old * stretch.up):
             return repeat(x, stretch.up, axis)
-        return self.sample(x, axis, *_COORDINATES[coordinates](x._builder.arange(stretch.new), stretch))
+        return self.sample(x, axis, stretch, *_COORDINATES[coordinates](x._builder.arange(stretch.new), stretch))
 
-    def sample(self, x: Tensor, axis: int, top: Tensor, bottom: Dim) -> Tensor:
+    def sample(self, x: Tensor, axis: int, stretch: Stretch, top: Tensor, bottom: Dim) -> Tensor:
         """The values at the positions `top / bottom`."""
-
-        def clamped(at: Tensor) -> Tensor:
-            return minimum(maximum(at, 0), x.shape[axis] - 1)
-
+        length, trailing = x.shape[axis], [1] * (x.ndim - axis - 1)
         if self.mode == "nearest":
-            return take(x, clamped(_ROUNDINGS[self.rounding](top, bottom)), axis=axis)
+            return take(x, clamped(_ROUNDINGS[self.rounding](top, bottom), length), axis=axis)
         if kind(x.dtype) not in "fs":
             raise GraphkilnError(f"{self.mode} interpolation needs floats, not {x.dtype}; cast first")
         wide, left = x.astype(compute_type(x.dtype)), top // bottom
         past = like(wide, top - left * bottom) / bottom
-        taps = range(2) if self.mode == "linear" else range(-1, 3)
-        places, weights = [left + tap for tap in taps], [self._weight(abs(past - tap), tap in (0, 1)) for tap in taps]
+
+        def term(at: Tensor, weight: Tensor) -> Tensor:
+            weight = weight.reshape(*weight.shape, *trailing)
+            product = take(wide, clamped(at, length), axis=axis) * weight
+            # The scale may turn out to be 1, and then a NaN must not reach the next image of the batch.
+            return where(weight == 0, 0, product) if axis < 2 and isinstance(bottom, Poly) else product
+
+        if self.antialias and not dims.at_most(stretch.down, stretch.up):
+            return like(x, term(*self._widened(left, past, stretch)).sum(axis + 1))
+        places, weights = zip(*self.taps(left, past), strict=True)
         if self.exclude_outside:
-            weights = [where(at == clamped(at), weight, 0) for at, weight in zip(places, weights, strict=True)]
-            total = functools.reduce(operator.add, weights)
-            weights = [weight / total for weight in weights]
-        shape = (*top.shape, *[1] * (x.ndim - axis - 1))
-        terms = (take(wide, clamped(at), axis=axis) * w.reshape(shape) for at, w in zip(places, weights, strict=True))
-        return like(x, functools.reduce(operator.add, terms))
+            inside = [where(at == clamped(at, length), w, 0) for at, w in zip(places, weights, strict=True)]
+            total = functools.reduce(operator.add, inside)
+            weights = tuple(weight / total for weight in inside)
+        return like(x, functools.reduce(operator.add, map(term, places, weights)))
+
+    def taps(self, left: Tensor, past: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The places and weights that make up the value at `left + past`."""
+        taps = range(1 - self._radius, 1 + self._radius)
+        return [(left + tap, self._weight(abs(past - tap), tap in (0, 1))) for tap in taps]
+
+    def _widened(self, left: Tensor, past: Tensor, s: Stretch) -> tuple[Tensor, Tensor]:
+        """`taps` for a filter that is widened by the scale, along a new last axis."""
+        wider = dims.maximum(s.down, s.up)
+        reach = dims.ceil_div(self._radius * wider, s.up)
+        taps = left._builder.arange(2 * reach) + (1 - reach)
+        places, distance = left[:, None] + taps, abs(past[:, None] - like(past, taps)) * (like(past, s.up) / wider)
+        weights = where(distance < 1, self._weight(distance, True), self._weight(distance, False))
+        counted = distance < self._radius
+        weights = where(counted & (places == clamped(places, s.old)) if self.exclude_outside else counted, weights, 0)
+        return places, weights / weights.sum(-1, keepdims=True)
+
+    @property
+    def _radius(self) -> int:
+        return 1 if self.mode == "linear" else 2
 
     def _weight(self, distance: Tensor, adjacent: bool) -> Tensor:
         """The hat function, or Keys' cubic."""

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from graphkiln.frontends.ops.arrays import narrow
-from graphkiln.frontends.ops.basic import concat, cos, like, maximum, minimum, rounds_once, sin, take, where
+from graphkiln.frontends.ops.basic import concat, like, maximum, minimum, rounds_once, take
 from graphkiln.frontends.ops.convolution import Padding, PerAxis, pad_pairs, steps, window_count
+from graphkiln.frontends.ops.fourier import roots_of_unity
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import extremes, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
@@ -24,12 +22,23 @@ def _wrapped(at: Tensor, period: Dim) -> Tensor:
     return at - at // period * period
 
 
+def clamped(at: Tensor, length: Dim) -> Tensor:
+    return minimum(maximum(at, 0), length - 1)
+
+
+def reflected(at: Tensor, length: Dim) -> Tensor:
+    """About the first and the last element."""
+    return abs(_wrapped(at + (length - 1), dims.maximum(2 * length - 2, 1)) - (length - 1))
+
+
+def mirrored(at: Tensor, length: Dim) -> Tensor:
+    """About the two ends, so that the first and the last element repeat."""
+    turn = _wrapped(at, 2 * length)
+    return minimum(turn, -turn + (2 * length - 1))
+
+
 # Where each mode reads a position that may lie outside a length.
-_SOURCES: dict[str, Callable[[Tensor, Dim], Tensor]] = {
-    "edge": lambda at, length: minimum(maximum(at, 0), length - 1),
-    "reflect": lambda at, length: abs(_wrapped(at + (length - 1), dims.maximum(2 * length - 2, 1)) - (length - 1)),
-    "wrap": _wrapped,
-}
+_SOURCES: dict[str, Callable[[Tensor, Dim], Tensor]] = {"edge": clamped, "reflect": reflected, "wrap": _wrapped}
 
 
 def pad(x: Tensor, padding: Sequence[Dim | tuple[Dim, Dim]], *, mode: str = "constant", value: Operand = 0) -> Tensor:
@@ -145,23 +154,17 @@ def avg_pool(
 
 
 @rounds_once
-def stft(x: Tensor, size: Dim, hop: int, window: Operand | None = None, *, onesided: bool = True) -> Tensor:
+def stft(x: Tensor, size: Dim, hop: Dim, window: Operand | None = None, *, onesided: bool = True) -> Tensor:
     """From [..., samples] to [..., frames, bins, 2], the real and imaginary parts. It does not pad."""
-    (hop,), size = steps("the hop", hop, 1), as_dim(size)
+    hop, size = hop if isinstance(hop, Poly) else steps("the hop", hop, 1)[0], as_dim(size)
     if x.ndim < 1 or kind(x.dtype) != "f" or dims.at_most(size, 0):
         raise GraphkilnError(f"an STFT needs a signal of floats and a positive size, not {x} and {size}")
     count, bins = dims.maximum((x.shape[-1] - size) // hop + 1, 0), size // 2 + 1 if onesided else size
-    basis = _fourier_basis(x, size, bins).reshape(size, 2 * bins)
+    basis = roots_of_unity(x, size, bins, size).reshape(size, 2 * bins)
     basis = basis if window is None else basis * like(x, window).reshape(size, 1)
-    return (_windows(x, x.ndim - 1, count, size, hop) @ basis).reshape(*x.shape[:-1], count, bins, 2)
-
-
-def _fourier_basis(x: Tensor, size: Dim, bins: Dim) -> Tensor:
-    """[size, bins, 2]. Whole turns are taken off in integers, so that no angle is large."""
-    if isinstance(size, int) and isinstance(bins, int):
-        roots = np.exp(-2j * np.pi * np.arange(size) / size).view(np.float64).reshape(size, 2)
-        roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
-        return x._builder._adopt(roots.astype(x.dtype)[np.outer(range(size), range(bins)) % size])
-    phase = x._builder.arange(size)[:, None, None] * x._builder.arange(bins)[:, None] % size
-    angle = phase.astype(x.dtype) / size * (-2 * math.pi)
-    return concat([cos(angle), where(phase * 2 == size, 0, sin(angle))], -1)
+    if isinstance(hop, int):
+        frames = _windows(x, x.ndim - 1, count, size, hop)
+    else:
+        x._builder._assume(1, "<=", hop)
+        frames = take(x, x._builder.arange(count)[:, None] * hop + x._builder.arange(size), axis=-1)
+    return (frames @ basis).reshape(*x.shape[:-1], count, bins, 2)

@@ -1,0 +1,173 @@
+"""Converters for the attention ops. Each becomes one fused kernel. Heads are [batch, heads, time, size]."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.microsoft import join_heads, rotated, split_heads
+from graphkiln.frontends.onnx.options import expect_entries, from_start, of_rank, supporting
+from graphkiln.frontends.ops.arrays import narrow
+from graphkiln.frontends.ops.basic import attend, like, positions
+from graphkiln.frontends.slicing import with_axis
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import BOOL, INT64, compute_type
+from graphkiln.ir.errors import GraphkilnError
+
+
+def _attend(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor | None], lengths: Tensor | None
+) -> Tensor:
+    """Several heads of `q` may share one of `k` and `v`.
+
+    A mask broadcasts to [batch, heads, time, keys]: a bool one keeps, and another is added. `lengths` is how many of
+    the leading keys each query sees, and broadcasts to [batch, heads, time, 1].
+    """
+    wide, (_, heads, _, size), shared = q.astype(compute_type(q.dtype)), q.shape, k.shape[1]
+    if dims.at_most(shared, 0) or dims.at_most(1, heads % shared):
+        raise GraphkilnError(f"{heads} heads of queries cannot share {shared} of keys")
+
+    def grouped(x: Tensor) -> Tensor:
+        x = x[(None,) * (4 - x.ndim)]
+        if shared == heads:
+            return x
+        if x.shape[1] in (1, shared):
+            return x[:, :, None]
+        return x.broadcast_to(with_axis(x.shape, 1, heads)).reshape(with_axis(x.shape, 1, shared, heads // shared))
+
+    scores = grouped(wide) @ grouped(like(wide, k)).swapaxes(-1, -2)
+    scores = scores * (call.attr("scale", 0.0) or 1 / ops.sqrt(like(wide, size)))
+    if (cap := call.attr("softcap", 0.0)) > 0:
+        scores = ops.tanh(scores / cap) * cap
+    for mask in (grouped(mask) for mask in masks if mask is not None):
+        scores = ops.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + like(wide, mask)
+    y = attend(scores, grouped(like(wide, v)), None if lengths is None else grouped(lengths)[..., 0])
+    return like(q, y).reshape(*q.shape[:3], v.shape[3])
+
+
+def _parts(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
+    """Of the last axis."""
+    x = x.reshape(*x.shape[:-1], sum(widths, 0))
+    return [narrow(x, -1, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
+
+
+def _padding(call: Call, mask: Tensor | None, batch: Dim, keys: Dim) -> Tensor | None:
+    """What to add to the scores. A vector has each row's end, and may go on with each row's start."""
+    if mask is None:
+        return None
+    if mask.ndim == 1:
+        at, has_starts = call.builder.arange(keys), mask.shape[0] == 2 * batch
+        bounds = mask.astype(INT64).reshape(1 + has_starts, batch, 1, 1, 1)
+        kept = (at < bounds[0]) & (at >= bounds[1]) if has_starts else at < bounds[0]
+    elif mask.ndim in (2, 3):
+        kept = (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
+    else:
+        raise GraphkilnError(f"a mask of rank {mask.ndim} is not supported")
+    return ops.where(kept, 0.0, call.attr("mask_filter_value", -10000.0))
+
+
+def _self_or_cross(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, past: Dim
+) -> Tensor:
+    """`k` and `v` begin with `past` earlier positions."""
+    (batch, _, time, _), keys, lengths = q.shape, k.shape[2], None
+    if call.attr("unidirectional", 0):
+        call.builder._assume(past + time, "==", keys)
+        lengths = positions(q, 2) + (past + 1)
+    return join_heads(_attend(call, q, k, v, [_padding(call, mask, batch, keys), bias], lengths))
+
+
+_MASKING = ("mask_filter_value", "num_heads", "scale", "unidirectional")
+
+
+@supporting(
+    *_MASKING, "qkv_hidden_sizes", inputs=6, outputs=2, do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0
+)
+def _projected_attention(call: Call) -> list[Tensor]:
+    x, w, past = of_rank(call, 0, 3), of_rank(call, 1, 2), call.optional(4)
+    expect_entries("qkv_hidden_sizes", widths := call.attr("qkv_hidden_sizes", [w.shape[1] // 3] * 3), 3)
+    projected = x @ w if call.optional(2) is None else x @ w + call[2]
+    q, k, v = (split_heads(part, call.attr("num_heads")) for part in _parts(projected, widths))
+    if past is not None:
+        k, v = ops.concat([past[0], k], 2), ops.concat([past[1], v], 2)
+    y = _self_or_cross(call, q, k, v, call.optional(3), call.optional(5), k.shape[2] - q.shape[2])
+    return [y, ops.concat([k[None], v[None]])] if any(call.proto.output[1:]) else [y]
+
+
+@supporting(*_MASKING, inputs=8, outputs=3)
+def _multi_head_attention(call: Call) -> list[Tensor]:
+    if call[0].ndim == 5:
+        q, k, v = (call[0][:, :, :, part].swapaxes(1, 2) for part in range(3))
+    elif call[1].ndim == 5:
+        q, k, v = _as_heads(call, 0, "num_heads"), *(call[1][:, :, :, part].swapaxes(1, 2) for part in range(2))
+    else:
+        q, k, v = (_as_heads(call, position, "num_heads") for position in range(3))
+    if (bias := call.optional(3)) is not None:
+        shifts = [
+            split_heads(b, q.shape[1]) for b in _parts(bias[None, None], [x.shape[1] * x.shape[3] for x in (q, k, v)])
+        ]
+        cached = (
+            call[0].ndim == 3 and call[1].ndim == 4
+        )  # Keys and values that come as heads have their biases in them.
+        q, k, v = q + shifts[0], k if cached else k + shifts[1], v if cached else v + shifts[2]
+    fresh = k.shape[2]
+    if call.optional(6) is not None:
+        k, v = ops.concat([call[6], k], 2), ops.concat([call[7], v], 2)
+    return [_self_or_cross(call, q, k, v, call.optional(4), call.optional(5), k.shape[2] - fresh), k, v]
+
+
+def _as_heads(call: Call, position: int, count: str) -> Tensor:
+    x = of_rank(call, position, 3, 4)
+    return x if x.ndim == 4 else split_heads(x, call.attr(count))
+
+
+@supporting(
+    *("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "do_rotary", "rotary_interleaved"),
+    inputs=11,
+    outputs=3,
+    causal=1,
+    qk_output=0,
+    sliding_window_cache=0,
+    smooth_softmax=(0, -1),
+    k_quant_type="NONE",
+    v_quant_type="NONE",
+    kv_cache_bit_width=0,
+)
+def _group_query_attention(call: Call) -> list[Tensor]:
+    """Each row of the batch has its own number of earlier positions, at the front of a cache that may be longer."""
+    heads, shared, (batch, time, _) = call.attr("num_heads"), call.attr("kv_num_heads"), of_rank(call, 0, 3).shape
+    if call.optional(1) is None:
+        packed = split_heads(call[0], heads + 2 * shared)
+        q, k, v = packed[:, :heads], packed[:, heads : heads + shared], packed[:, heads + shared :]
+    else:
+        q, k, v = split_heads(call[0], heads), split_heads(call[1], shared), split_heads(call[2], shared)
+    (total,), ends = call.dims(6), call[5].astype(INT64).reshape(batch, 1, 1, 1) + 1
+    call.builder._assume(k.shape[2], "==", time)
+    earlier = ops.where(like(ends, total) == time, 0, ends - time)  # A prompt is padded on the right.
+    at = earlier + positions(q, 2)
+    if call.attr("do_rotary", 0):
+        places = at.reshape(batch, time) if call.optional(9) is None else call[9]
+        q, k = (rotated(x, places, call[7], call[8], bool(call.attr("rotary_interleaved", 0))) for x in (q, k))
+
+    def cached(past: Tensor | None, new: Tensor) -> Tensor:
+        past = narrow(new, 2, 0, 0) if past is None else past
+        cache = ops.pad(past, [(0, dims.maximum(total - past.shape[2], 0)), 0])
+        cache = ops.where(positions(cache, 2) < earlier, cache, 0)
+        return ops.scatter(cache, new, *(positions(new, axis)[..., 0] for axis in (0, 1)), from_start(at[..., 0]))
+
+    k, v, window = cached(call.optional(3), k), cached(call.optional(4), v), call.attr("local_window_size", -1)
+    recent = call.builder.arange(total) > at - window if window >= 0 else None
+    y = _attend(
+        call, q, narrow(k, 2, 0, total), narrow(v, 2, 0, total), [call.optional(10), recent], ops.minimum(at + 1, ends)
+    )
+    return [join_heads(y), k, v]
+
+
+CONVERTERS: dict[str, Converter] = {
+    "com.microsoft.Attention": _projected_attention,
+    "com.microsoft.GroupQueryAttention": _group_query_attention,
+    "com.microsoft.MultiHeadAttention": _multi_head_attention,
+}

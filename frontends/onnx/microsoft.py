@@ -1,0 +1,134 @@
+"""Converters for the fused ops that onnxruntime's optimiser writes, other than attention and the quantized ones."""
+
+from collections.abc import Sequence
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.options import from_start, of_rank, supporting
+from graphkiln.frontends.ops.arrays import flip, full_like, narrow
+from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import INT32, INT64, compute_type
+from graphkiln.ir.errors import GraphkilnError
+
+_BERT_EPSILON = 1e-12
+
+
+def _total(first: Tensor, *rest: Tensor | None) -> Tensor:
+    """Of those that are given, in the type that arithmetic uses."""
+    total = first.astype(compute_type(first.dtype))
+    return sum((like(total, x) for x in rest if x is not None), total)
+
+
+def _inverse_rms(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    return 1 / ops.sqrt((x * x).mean(axes, keepdims=True) + eps)
+
+
+def _gelu(inputs: int, approximate: bool) -> Converter:
+    return supporting(inputs=inputs)(
+        lambda call: like(call[0], ops.gelu(_total(call[0], call.optional(1)), approximate))
+    )
+
+
+@supporting("alpha", inputs=1)
+def _quick_gelu(call: Call) -> Tensor:
+    x = _total(call[0])
+    return like(call[0], x * ops.sigmoid(x * call.attr("alpha", 1.702)))
+
+
+@supporting("axis", "epsilon", inputs=2, outputs=2, stash_type=1)
+def _simplified_norm(call: Call) -> list[Tensor]:
+    x = _total(call[0])
+    factor = _inverse_rms(x, range(resolve_axis(call.attr("axis", -1), x.ndim), x.ndim), call.attr("epsilon", 1e-5))
+    return [like(call[1], x * factor * like(x, call[1])), factor]
+
+
+def _skip_norm(centres: bool) -> Converter:
+    """Only the norm that centres has a beta, so the other's bias comes one input earlier."""
+
+    @supporting("epsilon", inputs=4 + centres, outputs=4)
+    def convert(call: Call) -> list[Tensor]:
+        total = _total(call[0], call[1], call.optional(3 + centres))
+        mean = total.mean(-1, keepdims=True) if centres else full_like(total, 0, [*total.shape[:-1], 1])
+        x = total - mean if centres else total
+        factor = _inverse_rms(x, [-1], call.attr("epsilon", _BERT_EPSILON))
+        y = _total(x * factor * like(x, call[2]), call.optional(3) if centres else None)
+        return [like(call[0], y), mean, factor, like(call[0], total)]
+
+    return convert
+
+
+@supporting("epsilon", "mask_index_type", inputs=9, outputs=3)
+def _embed_norm(call: Call) -> list[Tensor]:
+    (batch, length), mask = of_rank(call, 0, 2).shape, call.optional(7)
+
+    def rows(table: int, ids: int) -> Tensor:
+        return ops.take(of_rank(call, table, 2), from_start(call[ids]))
+
+    places = narrow(call[3], 0, 0, length) if call.optional(8) is None else rows(3, 8)
+    total = _total(rows(2, 0), places, None if call.optional(1) is None else rows(4, 1))
+    y = ops.layer_norm(total, call[5], call[6], eps=call.attr("epsilon", _BERT_EPSILON))
+    words = call.builder.constant(0, INT32).broadcast_to([batch]) if mask is None else (mask == 1).astype(INT32).sum(1)
+    return [like(call[2], y), words, like(call[2], total)]
+
+
+@supporting("alpha", "transA", "transB", "transBatchA", "transBatchB", inputs=2)
+def _fused_matmul(call: Call) -> Tensor:
+    def operand(x: Tensor, name: str) -> Tensor:
+        x = x.transpose(*range(1, x.ndim - 1), 0, -1) if call.attr(f"transBatch{name}", 0) else x
+        return _total(x.swapaxes(-1, -2) if call.attr(f"trans{name}", 0) and x.ndim > 1 else x)
+
+    return like(call[0], (operand(call[0], "A") @ operand(call[1], "B")) * call.attr("alpha", 1.0))
+
+
+def rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """RoPE on as much of each head of [batch, heads, time, size] as the tables span. `places` is [batch, time]."""
+    wide, half = _total(x), cos.shape[1]
+    pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
+    spread = (*places.shape[:1], 1, places.shape[1], *((half, 1) if interleaved else (1, half)))
+    cos, sin = (like(wide, ops.take(table, from_start(places))).reshape(spread) for table in (cos, sin))
+    turning = narrow(wide, -1, 0, 2 * half).reshape(*x.shape[:-1], *pairs)
+    y = turning * cos + flip(turning, axis) * ops.where(positions(turning, axis) == 0, -sin, sin)
+    y = like(x, y).reshape(*x.shape[:-1], 2 * half)
+    return y if y.shape == x.shape else ops.concat([y, x[..., 2 * half :]], -1)
+
+
+@supporting("interleaved", "num_heads", "rotary_embedding_dim", inputs=4, is_packed_batching=0, scale=1.0)
+def _rotary_embedding(call: Call) -> Tensor:
+    x, places, turned = of_rank(call, 0, 3, 4), call[1].astype(INT64), call.attr("rotary_embedding_dim", 0)
+    tables = [narrow(of_rank(call, n, 2), 1, 0, turned // 2) if turned else of_rank(call, n, 2) for n in (2, 3)]
+    if x.ndim == 3:
+        x = split_heads(x, call.attr("num_heads") if turned else x.shape[2] // (2 * tables[0].shape[1]))
+    if places.ndim < 2:  # The first position.
+        places = places.reshape(1, 1) + call.builder.arange(x.shape[2])
+    y = rotated(x, places, tables[0], tables[1], bool(call.attr("interleaved", 0)))
+    return y if call[0].ndim == 4 else join_heads(y)
+
+
+def split_heads(x: Tensor, heads: Dim) -> Tensor:
+    """From [batch, time, width] to [batch, heads, time, size]."""
+    if x.ndim != 3 or dims.at_most(heads, 0) or dims.at_most(1, x.shape[2] % heads):
+        raise GraphkilnError(f"cannot split {x} in {heads} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+
+def join_heads(x: Tensor) -> Tensor:
+    batch, heads, time, size = x.shape
+    return x.swapaxes(1, 2).reshape(batch, time, heads * size)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "SimplifiedLayerNormalization": _simplified_norm,  # onnxruntime puts this one in the standard domain.
+    "com.microsoft.BiasGelu": _gelu(inputs=2, approximate=False),
+    "com.microsoft.EmbedLayerNormalization": _embed_norm,
+    "com.microsoft.FastGelu": _gelu(inputs=2, approximate=True),
+    "com.microsoft.FusedMatMul": _fused_matmul,
+    "com.microsoft.Gelu": _gelu(inputs=1, approximate=False),
+    "com.microsoft.QuickGelu": _quick_gelu,
+    "com.microsoft.RotaryEmbedding": _rotary_embedding,
+    "com.microsoft.SkipLayerNormalization": _skip_norm(centres=True),
+    "com.microsoft.SkipSimplifiedLayerNormalization": _skip_norm(centres=False),
+}

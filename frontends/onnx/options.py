@@ -1,0 +1,71 @@
+"""Reads and checks the attributes and inputs that many ops have in common."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence, Sized
+
+import numpy as np
+
+from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.files import element_type
+from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.errors import GraphkilnError
+
+
+def choice(call: Call, name: str, choices: Collection[str], default: str = "") -> str:
+    if (value := str(call.attr(name, "") or default)) not in choices:
+        raise GraphkilnError(f"{name} {value!r:.40} is unknown; use one of {', '.join(choices)}")
+    return value
+
+
+def dtype_attr(call: Call, name: str, default: DType) -> DType:
+    return element_type(code) if (code := call.attr(name, 0)) else default
+
+
+def of_rank(call: Call, position: int, *ranks: int) -> Tensor:
+    if (x := call[position]).ndim not in ranks:
+        wanted = " or ".join(map(str, ranks))
+        raise GraphkilnError(f"input {call.proto.input[position]!r} must have rank {wanted}, not be {x}")
+    return x
+
+
+def distinct_axes(x: Tensor, given: Sequence[int]) -> list[int]:
+    """All of them, if none is given."""
+    axes = [resolve_axis(axis, x.ndim) for axis in given or range(x.ndim)]
+    if len(set(axes)) < len(axes):
+        raise GraphkilnError(f"the axes {given} repeat")
+    return axes
+
+
+def expect_entries(name: str, values: Sized, count: int) -> None:
+    if len(values) != count:
+        raise GraphkilnError(f"{name} needs {count} entries, not {len(values)}")
+
+
+def from_start(index: Tensor) -> Tensor:
+    """An index that fails the run if it is negative, instead of counting from the end."""
+    return index.astype(np.uint64)
+
+
+def supporting(
+    *attributes: str, inputs: int, without: Collection[int] = (), outputs: int = 1, **defaults: object
+) -> Callable[[Converter], Converter]:
+    """For ops that gain options without a new version: refuses all that a converter does not name here.
+
+    It reads `attributes`, and the first `inputs` but for those `without`. Other attributes must have their `defaults`.
+    """
+
+    def checked(convert: Converter, call: Call) -> Tensor | Sequence[Tensor]:
+        node = call.proto
+        for name in (each.name for each in node.attribute if each.name not in attributes):
+            allowed = defaults.get(name, ())
+            if call.attr(name) not in (allowed if isinstance(allowed, tuple) else (allowed,)):
+                raise GraphkilnError(f"{name}={call.attr(name)!r:.40} is not supported")
+        for side, names, count, gaps in (("input", node.input, inputs, without), ("output", node.output, outputs, ())):
+            for position, name in enumerate(names):
+                if name and (position >= count or position in gaps):
+                    raise GraphkilnError(f"{side} {position} ({name!r}) is not supported")
+        return convert(call)
+
+    return lambda convert: functools.partial(checked, convert)

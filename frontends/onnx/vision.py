@@ -1,0 +1,132 @@
+"""Converters for the ONNX ops of warping and object detection."""
+
+import functools
+import math
+import operator
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
+from graphkiln.frontends.onnx.options import choice, from_start, of_rank
+from graphkiln.frontends.ops.arrays import along, full_like, nonzero, top_k
+from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.ops.convolution import steps, window_count
+from graphkiln.frontends.ops.sampling import grid_sample, interpolate, weighted_pixels
+from graphkiln.frontends.ops.windows import clamped
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import INT64, compute_type
+
+
+def _grid_sample(call: Call) -> Tensor:
+    mode = choice(call, "mode", ("nearest", "linear", "cubic", "bilinear", "bicubic"), "linear").removeprefix("bi")
+    padding = choice(call, "padding_mode", ("zeros", "border", "reflection"), "zeros")
+    return grid_sample(call[0], call[1], mode, padding, bool(call.attr("align_corners", 0)))
+
+
+def _deform_conv(call: Call) -> Tensor:
+    """Samples what each tap reads, and multiplies that by the weights."""
+    x, w = call[0].astype(compute_type(call[0].dtype)), of_rank(call, 1, call[0].ndim)
+    (batch, channels, *lengths), (filters, depth, *taps), rank = x.shape, w.shape, x.ndim - 2
+    (strides, dilations), pads = strides_and_dilations(call), window_padding(call, taps)
+    groups, shifts = steps("groups", [call.attr("group", 1), call.attr("offset_group", 1)], 2)
+    counts = [window_count(lengths[a] + sum(pads[a], 0), taps[a], strides[a], dilations[a]) for a in range(rank)]
+    shape = (batch, shifts, 1, *taps, *counts)  # The 1 is for the channels that share their offsets.
+    offsets = like(x, call[2]).reshape(batch, shifts, 1, *taps, rank, *counts)
+
+    def place(a: int) -> Tensor:
+        offset = along(offsets, 3 + rank, a)
+        whole = positions(offset, 3 + a) * dilations[a] + positions(offset, a - rank) * strides[a] - pads[a][0]
+        return like(x, whole) + offset
+
+    split = x.reshape(batch, shifts, channels // shifts, *lengths)
+    leading = [positions(split, axis)[(..., *[None] * rank)] for axis in range(3)]
+    read = interpolate(split, leading, list(map(place, range(rank))), "linear", None)
+    read = read if call.optional(4) is None else read * like(x, call[4]).reshape(shape)
+    size = depth * dims.product(taps)
+    y = like(x, w).reshape(groups, filters // groups, size) @ read.reshape(batch, groups, size, dims.product(counts))
+    y = y if call.optional(3) is None else y + like(x, call[3]).reshape(groups, filters // groups, 1)
+    return like(call[0], y.reshape(batch, filters, *counts))
+
+
+def _roi_align(call: Call) -> Tensor:
+    """Works on [regions, channels, rows, samples of each, columns, samples of each]."""
+    x, regions = of_rank(call, 0, 4).astype(compute_type(call[0].dtype)), of_rank(call, 1, 2).shape[0]
+    default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
+    centred = (
+        choice(call, "coordinate_transformation_mode", ("half_pixel", "output_half_pixel"), default) == "half_pixel"
+    )
+    corners = like(x, call[1]).reshape(regions, 1, 1, 1, 1, 1, 4) * call.attr("spatial_scale", 1.0) - 0.5 * centred
+
+    def samples(axis: int, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Along one axis: their places, how many a bin has, which are among those, and which are on the image."""
+        start, bins, length = corners[..., 3 - axis], call.attr(name, 1), x.shape[axis]
+        extent = corners[..., 5 - axis] - start
+        size = (extent if centred else ops.maximum(extent, 1)) / bins
+        most: Dim = call.attr("sampling_ratio", 0)
+        count = full_like(size, most) if most else ops.relu(ops.ceil(size))
+        most = most or call.known.length(ops.maximum(count.astype(INT64).max(), 1))
+        trailing = [1] * (6 - 2 * axis)
+        cell, sample = (
+            like(x, call.builder.arange(n)).reshape(n, *extra, *trailing) for n, extra in ((bins, [1]), (most, []))
+        )
+        at = start + cell * size + (sample + 0.5) * size / ops.maximum(count, 1)
+        return clamped(at, length), count, sample < count, (at >= -1) & (at <= length)
+
+    places, counts, taken, inside = zip(samples(2, "output_height"), samples(3, "output_width"), strict=True)
+    leading = [from_start(call[2]).reshape(regions, 1, 1, 1, 1, 1), positions(x, 1)[..., None, None]]
+    terms = weighted_pixels(x, leading, places, "linear", clamped)
+    averages = choice(call, "mode", ("avg", "max"), "avg") == "avg"
+    values = ops.where(inside[0] & inside[1], functools.reduce(operator.add if averages else ops.maximum, terms), 0)
+    values, count = ops.where(taken[0] & taken[1], values, 0 if averages else -math.inf), counts[0] * counts[1]
+    y = values.sum((3, 5), keepdims=True) / count if averages else values.max((3, 5), keepdims=True)
+    return like(call[0], ops.where(count > 0, y, 0)[:, :, :, 0, :, 0])
+
+
+def _non_max_suppression(call: Call) -> Tensor:
+    """Each step of one loop keeps the best box that is left, for all images and classes at once."""
+    scores, builder = of_rank(call, 1, 3), call.builder
+    limit, overlap, least = (
+        None if x is None or 0 in x.shape else x.reshape(()) for x in map(call.optional, (2, 3, 4))
+    )
+    count: Dim = scores.shape[2]
+    if least is not None:
+        count = call.known.length(ops.relu((scores > least).astype(INT64).sum(2).max()))
+        scores = ops.where(scores > least, scores, -math.inf)
+    scores, order = top_k(scores, count)
+    boxes = call[0].reshape(scores.shape[0], call[1].shape[2], 4)
+    boxes = ops.take(boxes, positions(order, 0), order)
+    first, second = boxes[..., :2], boxes[..., 2:]
+    if call.attr("center_point_box", 0):
+        low, high = first - second * 0.5, first + second * 0.5
+    else:
+        low, high = ops.minimum(first, second), ops.maximum(first, second)
+
+    def keep_best(_: Tensor, masks: list[Tensor]) -> list[Tensor]:
+        left, kept = masks
+        best = ops.argmax(left, 2, keepdims=True)
+        its_low, its_high = (ops.take(x, positions(best, 0), positions(best, 1), best) for x in (low, high))
+        shared = _area(ops.maximum(low, its_low), ops.minimum(high, its_high))
+        ratio = shared / (_area(low, high) + _area(its_low, its_high) - shared)
+        chosen = positions(left, 2) == best
+        return [left & ~chosen & ~(ratio > (0 if overlap is None else overlap)), kept | (left & chosen)]
+
+    none = builder.constant(False).broadcast_to(scores.shape)
+    rounds = 0 if limit is None else call.known.length(ops.minimum(ops.relu(limit), count))
+    image, label, place = nonzero(
+        builder._loop(rounds, [~none if least is None else scores > least, none], keep_best)[1]
+    )
+    return ops.concat([x[:, None] for x in (image, label, ops.take(order, image, label, place))], 1)
+
+
+def _area(low: Tensor, high: Tensor) -> Tensor:
+    return ops.relu(high[..., 0] - low[..., 0]) * ops.relu(high[..., 1] - low[..., 1])
+
+
+CONVERTERS: dict[str, Converter] = {
+    "DeformConv": _deform_conv,
+    "GridSample": _grid_sample,
+    "NonMaxSuppression": _non_max_suppression,
+    "RoiAlign": _roi_align,
+}

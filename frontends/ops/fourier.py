@@ -1,0 +1,94 @@
+"""The discrete Fourier transform, as matrix products. A complex number is a last axis of two parts, a real of one."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from graphkiln.frontends.ops.arrays import full_like, narrow
+from graphkiln.frontends.ops.basic import ceil, concat, cos, like, minimum, sin, sqrt, where
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT64
+
+_SHORT = 256  # Up to this length, a transform is one product.
+
+
+def dft(z: Tensor) -> Tensor:
+    """From [..., n, parts] to [..., n, 2]. A long one takes memory in proportion to n."""
+    if not isinstance(n := z.shape[-2], int):
+        return _by_chirps(z)
+    if n <= _SHORT:
+        return _by_matrix(z)
+    factor = max(factor for factor in range(1, _SHORT + 1) if n % factor == 0 and factor * factor <= n)
+    return _by_chirps(z) if factor == 1 else _by_factors(z, factor, n // factor, recurse=True)
+
+
+def inverse_dft(z: Tensor) -> Tensor:
+    return conjugate(dft(conjugate(z))) / z.shape[-2]
+
+
+def conjugate(z: Tensor) -> Tensor:
+    return z if z.shape[-1] == 1 else z * like(z, np.array([1, -1]))
+
+
+def times_i(z: Tensor) -> Tensor:
+    return concat([-z[..., 1:], z[..., :1]], -1)
+
+
+def roots_of_unity(x: Tensor, rows: Dim, columns: Dim, period: Dim) -> Tensor:
+    """exp(-2πi * row * column / period), as [rows, columns, 2] in the dtype of `x`."""
+    if isinstance(rows, int) and isinstance(columns, int) and isinstance(period, int):
+        roots = np.exp(-2j * np.pi * np.arange(period) / period).view(np.float64).reshape(period, 2)
+        roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
+        return x._builder._adopt(roots.astype(x.dtype)[np.outer(np.arange(rows), np.arange(columns)) % max(period, 1)])
+    return _turned(x, x._builder.arange(rows)[:, None] * x._builder.arange(columns), period)
+
+
+def _turned(x: Tensor, steps: Tensor, period: Dim) -> Tensor:
+    """exp(-2πi * steps / period). Whole turns are taken off in integers, so that no angle is large."""
+    phase = steps[..., None] % period
+    angle = like(x, phase) / period * (-2 * math.pi)
+    return concat([cos(angle), where(phase * 2 == period, 0, sin(angle))], -1)
+
+
+def _times(z: Tensor, w: Tensor) -> Tensor:
+    return z * w if z.shape[-1] == 1 else z[..., :1] * w + z[..., 1:] * times_i(w)
+
+
+def _by_matrix(z: Tensor) -> Tensor:
+    *batch, n, parts = z.shape
+    roots = roots_of_unity(z, n, n, n)[:, None]
+    matrix = roots if parts == 1 else concat([roots, times_i(roots)], 1)
+    return (z.reshape(*batch, n * parts) @ matrix.reshape(n * parts, n * 2)).reshape(*batch, n, 2)
+
+
+def _by_factors(z: Tensor, rows: Dim, columns: Dim, *, recurse: bool) -> Tensor:
+    """Cooley and Tukey's step: with the signal as a matrix, transforms its columns, turns them, and then its rows."""
+    *batch, n, parts = z.shape
+    down = _by_matrix(z.reshape(*batch, rows, columns, parts).swapaxes(-2, -3))
+    turned = _times(down, roots_of_unity(z, columns, rows, n)).swapaxes(-2, -3)
+    return (dft(turned) if recurse else _by_matrix(turned)).swapaxes(-2, -3).reshape(*batch, n, 2)
+
+
+def _by_chirps(z: Tensor) -> Tensor:
+    """Bluestein's method, for any length: a convolution with a chirp, through transforms of a square length."""
+    (*batch, n, _), builder = z.shape, z._builder
+    side = (
+        math.isqrt(2 * n) + 1
+        if isinstance(n, int)
+        else builder._length(ceil(sqrt(builder._literal(2 * n + 1, FLOAT64))))
+    )
+    at = builder.arange(size := side * side)
+    distance = minimum(at, -at + size)
+    chirp = _turned(z, distance * distance, dims.maximum(2 * n, 1))
+    start = narrow(chirp, 0, 0, n)
+
+    def transform(signal: Tensor) -> Tensor:
+        return _by_factors(signal, side, side, recurse=isinstance(side, int))
+
+    padded = concat([_times(z, start), full_like(z, 0, [*batch, size - n, 2])], -2)
+    spectrum = _times(transform(padded), transform(conjugate(chirp)))
+    return _times(conjugate(narrow(transform(conjugate(spectrum)), -2, 0, n)), start) / size
