@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from graphkiln.devices import Device, open_device
@@ -9,6 +10,7 @@ from graphkiln.fingerprint import fingerprint
 from graphkiln.ir.digest import digest
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.log import log, phase
+from graphkiln.ir.undecided import UndecidedError
 from graphkiln.model import Model
 from graphkiln.recipe import Recipe
 from graphkiln.runtime.cache import Cache
@@ -80,8 +82,13 @@ def compile_for(
         from graphkiln.building import build_program, plan_for, warm_up
 
         warm_up(device, cache)
-        with phase("import"):
-            imported = opened.load(outputs)
+        try:
+            with phase("import"):
+                imported = opened.load(outputs)
+        except UndecidedError as undecided:
+            from graphkiln.specialising import SpecialisingModel
+
+            return SpecialisingModel(undecided, partial(compile_for, device, threads=threads, tuning=tuning))
         program, compiled = build_program(plan_for(imported.graph, device, choices), cache, progress)
         with phase("save"):
             found = save_program(cache, key(imported.digest), program, imported.dependencies), imported.dependencies

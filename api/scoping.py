@@ -46,8 +46,9 @@ def fully_named(graph: Graph) -> Graph:
 
 
 def value_names(graph: Graph) -> dict[Node, list[str]]:
-    """The model's values, in order. A node that is only a part of one of the model's own, or of a loop, has no name."""
-    names: dict[Node, list[str]] = {n: [] for n in graph.nodes if not graph.loops[n] and n.op is not Op.LOOP}
+    """The model's values, in order. A part of one of the model's own, of a loop or of a branch has no name."""
+    outermost = (n for n in graph.nodes if not graph.loops[n] and n.op is not Op.LOOP and n not in graph.conditions)
+    names: dict[Node, list[str]] = {node: [] for node in outermost}
     for name, node in {**graph.names, **graph.outputs}.items():
         if node in names:
             names[node].append(name)
@@ -82,7 +83,8 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str) -> tuple[Scheduled, 
     if mode == "kernels":
         scheduled = plan_for(graph, recipe.device, recipe.tuning)
         names = root_names(scheduled)
-        wanted = [node for node in names if node.op not in LEAVES and any(map(matches, names[node]))]
+        computed = (node for node in names if node.op not in LEAVES and node not in scheduled.fused.graph.conditions)
+        wanted = [node for node in computed if any(map(matches, names[node]))]
         scheduled, watched = watch(scheduled, set(wanted))
         bases = {node: node for node in wanted}
     else:

@@ -148,7 +148,8 @@ def _reading(path: Path | HubFile) -> Iterator[None]:
     except OSError as error:
         raise GraphkilnError(f"cannot read {error.filename or path}: {error.strerror}") from None
     except GraphkilnError as error:
-        raise GraphkilnError(f"{path}: {error}") from error.__cause__
+        error.args = (f"{path}: {error}",)
+        raise
 
 
 def _load_file(path: Path, outputs: Outputs, remote: HubFile | None) -> Imported:

@@ -87,7 +87,7 @@ def through_view(view: Node, index: Index) -> Index:
             return (*index[:kept], *unflatten(flatten(index[kept:], view.shape[kept:]), source.shape[kept:]))
         case Op.PERMUTE:
             return tuple(index[view.attrs["axes"].index(axis)] for axis in range(len(index)))
-        case Op.BROADCAST:
+        case Op.BROADCAST | Op.WHEN:
             return unbroadcast(index, view.shape, source.shape)
         case Op.WINDOWS:
             axis, stride, dilation = (view.attrs[name] for name in ("axis", "stride", "dilation"))
@@ -110,6 +110,9 @@ def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, 
             return []
         case Op.CONCAT:
             return _parts(node, site)
+        case Op.EITHER:
+            tests = node.attrs["condition"] - 1, -node.attrs["condition"]
+            return [(arg, Site(index, (*conditions, test))) for arg, test in zip(node.args, tests, strict=True)]
         case Op.GATHER | Op.SCATTER:
             shape, indices, picked = picks(node)
             sites = [(a, Site(unbroadcast(index[picked], shape[picked], a.shape), conditions)) for a in indices]

@@ -173,7 +173,7 @@ class _Lowering:
                 return Load(node.dtype, self._param(operand.base), *self._pick(node, operand, site, args))
             case Op.DEQUANTIZE:
                 return self._dequantize(node, site)
-            case Op.CONCAT:
+            case Op.CONCAT | Op.EITHER:
                 result = args[-1] if args else const(0, node.dtype)
                 for (_, part), value in reversed(list(zip(operands[:-1], args, strict=False))):
                     inside = _holds(part.conditions[len(site.conditions) :])

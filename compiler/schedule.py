@@ -49,7 +49,7 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, 
 class _Scheduler:
     def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning) -> None:
         graph = fused.graph
-        self.tuning, self.home_is_gpu = tuning, home_is_gpu
+        self.tuning, self.home_is_gpu, self.conditions = tuning, home_is_gpu, graph.conditions
         self.calls = {placed.call.group.root: placed for placed in calls}
         self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
         self.steps: list[Step] = []
@@ -67,7 +67,9 @@ class _Scheduler:
 
     def add(self, node: Node) -> None:
         if node.op is Op.LOOP:
-            self.steps.append(Repeat(self.open.pop(node), node.attrs["size"]))
+            flags = [node.args[2 * node.attrs["flag"] + 1]] if "flag" in node.attrs else []
+            cells = tuple(self.buffers.to_read(flag, self.calls[flag].on_gpu) for flag in flags)
+            self.steps.append(Repeat(self.open.pop(node), node.attrs["size"] * self._taken(node), cells))
             return
         if node.op is Op.CARRIED and (loop := self.loops[loop_number(node)]) not in self.open:
             self._enter(loop)
@@ -102,11 +104,14 @@ class _Scheduler:
         ]
         spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if self._dies_in(a, root)]
         out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
-        runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open)
+        runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
         for lowered in launches:
             self.computed[len(self.steps)] = placed
             launch = launch_of(placed, lowered, (*args, out))
             self.steps.append(replace(launch, tasks=launch.tasks * runs))
+
+    def _taken(self, node: Node) -> Dim:
+        return dims.product(self.conditions.get(node, ()))
 
     def _dies_in(self, node: Node, reader: Node) -> bool:
         """A value from before a loop is read again in the next iteration."""

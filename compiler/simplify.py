@@ -39,6 +39,12 @@ def drop_op_that_keeps_the_shape(node: Node) -> Node | None:
     return node.args[0] if len(node.args) == 1 and node.args[0].shape == node.shape else None
 
 
+@rules.on(Op.WHEN)
+def share_weights_between_branches(node: Node) -> Node | None:
+    (source,) = node.args
+    return source if source.op is Op.CONSTANT and source.size != 1 else None
+
+
 @rules.on(Op.RESHAPE)
 def merge_reshapes(node: Node) -> Node | None:
     (source,) = node.args

@@ -53,12 +53,13 @@ def watch(
             if scheduled.steps.get(number + 1) is placed:  # A kernel may have several launches.
                 continue
             computed, value = range(first[root], len(steps)), step.buffers[-1]
-            like = replace(buffers[value], shape=root.shape, place=Place.KEPT)
+            taken = dims.product(scheduled.fused.graph.conditions.get(root, ()))
+            like = replace(buffers[value], shape=tuple(length * taken for length in root.shape), place=Place.KEPT)
             if value not in hidden:
-                value = append(placed.backend, _copy(root.dtype), value, root.size, like)
+                value = append(placed.backend, _copy(root.dtype), value, root.size * taken, like)
             figures = replace(like, dtype=FLOAT64, shape=(len(SUMMARY),), place=Place.SUMMARY)
             watched[root] = Watched(
-                value, append(placed.backend, _summary(root.dtype), value, root.size, figures), computed
+                value, append(placed.backend, _summary(root.dtype), value, root.size * taken, figures), computed
             )
     lengths = tuple(replace(length, step=[*moved, len(steps)][length.step]) for length in plan.lengths)
     plan = plan_memory(replace(plan, buffers=tuple(buffers), steps=tuple(steps), lengths=lengths))

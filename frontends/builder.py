@@ -28,12 +28,19 @@ from graphkiln.ir.dtypes import (
     kind,
 )
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.graph import Graph, Node, conditions_of, enclosing_loops, make, post_order
 from graphkiln.ir.guards import Guard
 from graphkiln.ir.numbering import ValueNumbers
 from graphkiln.ir.ops import Op
 from graphkiln.ir.syntax import parse_dim
 from graphkiln.ir.verify import verify_interface
+
+
+class UnsteadyLoopError(GraphkilnError):
+    """A native loop has the same shapes in every iteration."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; only a loop with a fixed number of iterations and no condition may change shapes")
 
 
 class Builder:
@@ -49,7 +56,11 @@ class Builder:
         self._lengths: dict[str, Node] = {}
         self._measured = ValueNumbers[Dim]()
         self._facts = Facts(lambda dim: self._assume(0, "<=", dim))
-        self._loops, self._draws = itertools.count(), itertools.count(1)
+        self._branch: tuple[Dim, ...] = ()  # The conditions of the branches around what is being built.
+        self._conditions: dict[Node, frozenset[Dim]] = {}
+        self._loops = itertools.count()
+        self._counters: tuple[Tensor, ...] = ()  # Of the loops around what is being built.
+        self._draws = 0  # The random ops so far.
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
         """A string in `shape` is a length that is known only at run time: a name, or a formula such as "2 * n"."""
@@ -118,9 +129,23 @@ class Builder:
 
     def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
         attrs = {name: self._simplified(value) for name, value in attrs.items()}
+        if self._branch:  # A constant need not wait for the branch, unless the node has lengths to guard.
+            sized = any(isinstance(part, Poly) for part in attrs.get("shape", ()))
+            args = tuple(x if x._node.op is Op.CONSTANT and not sized else self._inside(x) for x in args)
+        return self._add(op, *args, **attrs)
+
+    def _add(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
         node = make(op, *map(self._node, args), origin=self._origin, **attrs)
+        if (self._conditions or op is Op.WHEN) and (conditions := conditions_of(node, self._conditions)):
+            self._conditions[node] = conditions
         self._facts.learn(node.shape)
         return Tensor(self, node)
+
+    def _inside(self, x: Tensor) -> Tensor:
+        for condition in self._branch:
+            if condition not in self._conditions.get(x._node, ()):
+                x = self._add(Op.WHEN, x, condition=condition)
+        return x
 
     def _simplified(self, value: Any) -> Any:
         if isinstance(value, tuple):
@@ -128,14 +153,18 @@ class Builder:
         return self._facts.simplify(value) if isinstance(value, Poly) else value
 
     def _assume(self, left: Dim, relation: str, right: Dim) -> None:
-        if (guard := Guard(left, relation, right, self._origin)).refuted:
+        if (guard := Guard(left, relation, right, self._origin).under(self._branch)).refuted:
             raise GraphkilnError(f"it needs {guard}")
         if not guard.proved:
             self._assumed.append(guard)
 
     def _length(self, value: Tensor) -> Dim:
         """A dim that takes an integer's value at run time, and fails the run if that is negative."""
-        node = self._node(value.astype(INT64).reshape(()))
+        if self._varies(value := value.astype(INT64).reshape(())):
+            raise UnsteadyLoopError("a length depends on the iteration")
+        for condition in self._conditions.get(value._node, ()):  # It is 0 if its branch is not taken.
+            value = self._add(Op.EITHER, value, self.constant(0), condition=condition)
+        node = self._node(value)
 
         def new_symbol() -> Dim:
             taken = {str(dim) for each in self._inputs for dim in each.shape} | self._lengths.keys()
@@ -146,19 +175,44 @@ class Builder:
         return self._measured.memo(node, new_symbol)
 
     def _loop(
-        self, count: Dim, initial: Sequence[Tensor], body: Callable[[Tensor, list[Tensor]], Sequence[Tensor]]
+        self,
+        count: Dim,
+        initial: Sequence[Tensor],
+        body: Callable[[Tensor, list[Tensor]], Sequence[Tensor]],
+        flag: int | None = None,
     ) -> list[Tensor]:
         """`for i in range(count): values = body(i, values)`, in native code. The values keep their types.
 
         To collect a result from each iteration, carry a tensor that only `ops.scatter` reads: that happens in place.
+        With a `flag`, the loop also ends after an iteration that leaves 0 in that one of the values, an int64 scalar.
         """
         number = next(self._loops)
         counter, *values = carried = [
-            self._make(Op.CARRIED, x, loop=number, slot=slot) for slot, x in enumerate([self.constant(0), *initial])
+            self._add(Op.CARRIED, self._inside(x), loop=number, slot=slot)
+            for slot, x in enumerate([self.constant(0), *initial])
         ]
-        pairs = zip(carried, [counter + 1, *body(counter, values.copy())], strict=True)
-        loop = self._make(Op.LOOP, *(x for pair in pairs for x in pair), size=count)
+        outer, self._counters = self._counters, (*self._counters, counter)
+        try:
+            pairs = zip(carried, [counter + 1, *body(counter, values.copy())], strict=True)
+        finally:
+            self._counters = outer
+        ending = {} if flag is None else {"flag": flag + 1}
+        loop = self._make(Op.LOOP, *(x for pair in pairs for x in pair), size=count, **ending)
         return [self._make(Op.FINAL, loop, value) for value in values]
+
+    def _varies(self, x: Tensor) -> bool:
+        """Whether a value differs between the iterations of a loop that is being built."""
+        return bool(self._counters and enclosing_loops(post_order([x._node], lambda node: node.args))[x._node])
+
+    @contextmanager
+    def _within(self, branch: tuple[Dim, ...]) -> Iterator[None]:
+        """The nodes of this block are computed, and their guards checked, only if all these conditions are 1."""
+        outer = self._branch, self._facts
+        self._branch, self._facts = branch, self._facts.copy()
+        try:
+            yield
+        finally:
+            self._branch, self._facts = outer
 
     def _adopt(self, array: Array) -> Tensor:
         """A constant from an array that nobody else will write."""

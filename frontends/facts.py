@@ -14,6 +14,11 @@ class Facts:
         self._rely_on = rely_on
         self._least: dict[Dim, int] = {}  # Of formulas without a constant term.
 
+    def copy(self) -> "Facts":
+        other = Facts(self._rely_on)
+        other._least = self._least.copy()
+        return other
+
     def learn(self, shape: Shape) -> None:
         for length in shape:
             if dims.bounds(length)[0] < 0:

@@ -32,12 +32,13 @@ ENTRY: Final = 0
 SLOTS: Final = 1
 TASKS: Final = 2
 SHARED: Final = 3
-STEP_WORDS: Final = 4
+STEP_WORDS: Final = 5
 
 # A row with no entry ends a loop, and uses its other words thus.
 FIRST: Final = SLOTS
 COUNT: Final = TASKS
 ITERATION: Final = SHARED
+FLAG: Final = 4  # 0, or the frame's word with the address of an int64 that ends the loop if it is 0.
 
 # A board: where a step's tasks are posted.
 JOB_STEP: Final = 0

@@ -87,7 +87,7 @@ def loop_number(node: Node) -> int:
     return int((node.args[0] if node.op is Op.LOOP else node).attrs.get("loop", -1))
 
 
-def _enclosing_loops(nodes: Iterable[Node]) -> dict[Node, frozenset[int]]:
+def enclosing_loops(nodes: Iterable[Node]) -> dict[Node, frozenset[int]]:
     loops: dict[Node, frozenset[int]] = {}
     none: frozenset[int] = frozenset()
     for node in nodes:
@@ -99,12 +99,20 @@ def _enclosing_loops(nodes: Iterable[Node]) -> dict[Node, frozenset[int]]:
     return loops
 
 
+def conditions_of(node: Node, known: Mapping[Node, frozenset[Dim]]) -> frozenset[Dim]:
+    """What must all be 1 for a node to be computed. `known` has that for the operands of which it is not empty."""
+    inherited = [known.get(arg, frozenset()) for arg in node.args]
+    if node.op is Op.EITHER:
+        return inherited[0] - {node.attrs["condition"]} | inherited[1] - {1 - node.attrs["condition"]}
+    return frozenset([node.attrs["condition"]] if node.op is Op.WHEN else ()).union(*inherited)
+
+
 def _gather_bodies(nodes: list[Node]) -> list[Node]:
     """Moves each loop's body up to the node that closes it, with the carried values first."""
     if not any(node.op is Op.LOOP for node in nodes):
         return nodes
     bodies: dict[int | None, list[Node]] = defaultdict(list)
-    for node, loops in _enclosing_loops(nodes).items():
+    for node, loops in enclosing_loops(nodes).items():
         body = bodies.pop(loop_number(node), []) if node.op is Op.LOOP else []
         body.sort(key=lambda part: part.op is not Op.CARRIED or loop_number(part) != loop_number(node))
         bodies[max(loops, default=None)] += [*body, node]
@@ -142,7 +150,16 @@ class Graph:
     @cached_property
     def loops(self) -> Mapping[Node, frozenset[int]]:
         """The loops in whose iterations each node varies."""
-        return _enclosing_loops(self.nodes)
+        return enclosing_loops(self.nodes)
+
+    @cached_property
+    def conditions(self) -> Mapping[Node, frozenset[Dim]]:
+        """For the nodes in branches only: what must all be 1 for each to be computed."""
+        found: dict[Node, frozenset[Dim]] = {}
+        for node in self.nodes:
+            if (found or node.op is Op.WHEN) and (own := conditions_of(node, found)):
+                found[node] = own
+        return found
 
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:
@@ -155,7 +172,8 @@ class Graph:
 
     @cached_property
     def guards(self) -> tuple[Guard, ...]:
-        return tuple(dict.fromkeys((*self.assumed, *(guard for node in self.nodes for guard in node.guards))))
+        own = (guard.under(self.conditions.get(node, ())) for node in self.nodes for guard in node.guards)
+        return tuple(dict.fromkeys((*self.assumed, *own)))
 
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:

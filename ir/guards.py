@@ -43,6 +43,13 @@ class Guard:
     def refuted(self) -> bool:
         return RELATIONS[self.relation].refuted(self.left, self.right)
 
+    def under(self, conditions: Iterable[Dim]) -> "Guard":
+        """The guard that asks nothing unless all the conditions are 1."""
+        if (active := dims.product(conditions)) == 1:
+            return self
+        apart = (1 - active) * (self.relation == "!=")
+        return Guard(self.left * active + apart, self.relation, self.right * active, self.origin)
+
     def __str__(self) -> str:
         return f"{self.left} {RELATIONS[self.relation].phrase} {self.right}"
 

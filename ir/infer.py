@@ -228,15 +228,28 @@ def _carried(initial: Typed, *, loop: int, slot: int) -> Inferred:
     return Inferred(initial.dtype, initial.shape)
 
 
-def _loop(*pairs: Typed, size: Dim) -> Inferred:
+def _loop(*pairs: Typed, size: Dim, flag: int | None = None) -> Inferred:
     _expect(bool(pairs) and len(pairs) % 2 == 0, "needs pairs of a carried value and its successor")
     for now, then in zip(pairs[::2], pairs[1::2], strict=True):
         _expect((now.dtype, now.shape) == (then.dtype, then.shape), "must keep the type of each carried value")
+    flags = [place for place, now in enumerate(pairs[::2]) if (now.dtype, now.shape) == (INT64, ())]
+    _expect(flag is None or flag in flags, "needs its flag to be a carried int64 scalar")
     return Inferred(INT64, (), _valid((size,)))
 
 
 def _final(loop: Typed, carried: Typed) -> Inferred:
     return Inferred(carried.dtype, carried.shape)
+
+
+def _when(x: Typed, *, condition: Dim) -> Inferred:
+    _expect(dims.at_most(0, condition) and dims.at_most(condition, 1), "needs a condition that is 0 or 1")
+    return Inferred(x.dtype, x.shape)
+
+
+def _either(a: Typed, b: Typed, *, condition: Dim) -> Inferred:
+    _expect(len(_when(a, condition=condition).shape) == len(b.shape), "needs operands of one rank")
+    shape = tuple(n + (m - n) * condition for m, n in zip(a.shape, b.shape, strict=True))
+    return Inferred(_common_dtype([a, b], "biufs"), shape)
 
 
 _RULES: dict[Op, Callable[..., Inferred]] = {
@@ -263,4 +276,6 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.CARRIED: _carried,
     Op.LOOP: _loop,
     Op.FINAL: _final,
+    Op.WHEN: _when,
+    Op.EITHER: _either,
 }

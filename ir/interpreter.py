@@ -45,21 +45,26 @@ def each_value(graph: Graph, leaves: Mapping[Node, Array], sizes: Sizes) -> Iter
     def run(place: int, stop: int, outermost: bool) -> Iterator[tuple[Node, Array]]:
         nonlocal sizes
         while place < stop:
-            if (node := nodes[place]).op is Op.CARRIED:
-                node = nodes[end := ends[loop_number(node)]]
+            end = ends[loop_number(nodes[place])] if nodes[place].op is Op.CARRIED else place
+            if not all(map(sizes, graph.conditions.get(node := nodes[end], ()))):
+                place = end + 1
+                continue
+            if node.op is Op.LOOP:
                 carried, following = node.args[::2], node.args[1::2]
                 values.update({each: values[each.args[0]] for each in carried})
                 for _ in range(count := sizes(node.attrs["size"])):
                     yield from ((each, values[each]) for each in carried)
                     yield from run(place + len(carried), end, outermost=False)
                     values.update(zip(carried, [values[each] for each in following], strict=True))
+                    if "flag" in node.attrs and not values[carried[node.attrs["flag"]]]:
+                        break
                 values[node], place = np.array(count), end
             elif node.op in LEAVES:
                 values[node] = leaves[node] if node in leaves else node.attrs["value"]
             elif node.op is Op.FINAL:
                 values[node] = values[node.args[1]]
             else:
-                values[node] = evaluate(node, [values[arg] for arg in node.args], sizes)
+                values[node] = evaluate(node, [values[arg] for arg in operands_read(node, sizes)], sizes)
             yield node, values[node]
             for name in (name for name, source in graph.lengths.items() if source is node):
                 sizes = Sizes({**sizes.symbols, name: check_length(node.label, int(values[node]))})
@@ -73,8 +78,13 @@ def each_value(graph: Graph, leaves: Mapping[Node, Array], sizes: Sizes) -> Iter
     return run(0, len(nodes), outermost=True)
 
 
+def operands_read(node: Node, sizes: Sizes) -> Sequence[Node]:
+    """All, but for the branch that is not taken."""
+    return [node.args[1 - sizes(node.attrs["condition"])]] if node.op is Op.EITHER else node.args
+
+
 def evaluate(node: Node, args: Sequence[Array], sizes: Sizes) -> Array:
-    """One node's value. It may be a view of an operand."""
+    """One node's value, from those of `operands_read`. It may be a view of one."""
     with np.errstate(all="ignore"):
         if node.op in _POINTWISE:
             return np.asarray(_POINTWISE[node.op](*args, **node.attrs), node.dtype)
@@ -138,7 +148,7 @@ def rearrange(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
     x: Any = args[0]
     attrs, shape = node.attrs, sizes.shape(node.shape)
     match node.op:
-        case Op.RESHAPE:
+        case Op.RESHAPE | Op.WHEN:
             return x.reshape(shape)
         case Op.PERMUTE:
             return x.transpose(attrs["axes"])
@@ -171,6 +181,8 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
     match node.op:
         case Op.CONSTANT:
             return attrs["value"]
+        case Op.EITHER:
+            return args[0]
         case Op.IOTA:
             return np.arange(sizes(attrs["size"]))
         case Op.DIM:

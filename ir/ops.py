@@ -71,6 +71,8 @@ class Op(Enum):
     CARRIED = "carried"
     LOOP = "loop"
     FINAL = "final"
+    WHEN = "when"
+    EITHER = "either"
 
     def __repr__(self) -> str:
         return self.value
@@ -102,7 +104,8 @@ POINTWISE = {
 }
 
 LEAVES = frozenset({Op.INPUT, Op.CONSTANT, Op.STATE})
-VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE, Op.WINDOWS})  # Index arithmetic on one operand.
+# Index arithmetic on one operand.
+VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.WHEN})
 GENERATORS = frozenset({Op.IOTA, Op.DIM})  # Index arithmetic on none.
 ANCHORS = frozenset({Op.MATMUL, Op.CONV, Op.ATTENTION})
 CONTROL = frozenset({Op.CARRIED, Op.LOOP, Op.FINAL})  # Their values do not follow from their operands' alone.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from itertools import accumulate, pairwise, zip_longest
-from typing import ClassVar, TypeAlias
+from typing import TypeAlias
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
@@ -89,7 +89,7 @@ class Repeat:
 
     first: int
     count: Dim
-    buffers: ClassVar[tuple[int, ...]] = ()
+    buffers: tuple[int, ...] = ()  # An int64 flag, if there is one: the loop also ends when that is 0.
 
 
 Step: TypeAlias = Launch | Transfer | Repeat
@@ -161,15 +161,20 @@ class Plan:
         return found
 
     def unrolled(self, steps: range, sizes: Sizes) -> list[int]:
-        """The launches and transfers among `steps`, in the order in which they run."""
+        """The launches and transfers among `steps`, in the order in which they run.
+
+        Only the run can tell when a loop with a flag ends, so its `Repeat` stands for its body.
+        """
         order: list[int] = []
         reached: dict[int, int] = {}
         for number in steps:
             reached[number] = len(order)
-            if isinstance(step := self.steps[number], Repeat):
-                order[reached[step.first] :] *= sizes(step.count)
-            else:
+            if not isinstance(step := self.steps[number], Repeat):
                 order.append(number)
+            elif step.buffers:
+                order[reached[step.first] :] = [number]
+            else:
+                order[reached[step.first] :] *= sizes(step.count)
         return order
 
     def placed(self, place: Place) -> dict[int, Buffer]:
@@ -228,7 +233,8 @@ def arena_layout(
         for slot in each.slots:
             if (buffer := plan.buffers[slot.buffer]).on_gpu == on_gpu:
                 starts[slot.buffer] = max((ends[below] for below in slot.below), default=total)
-                ends[slot.buffer] = starts[slot.buffer] + align(sizes(buffer.nbytes))
+                # In a branch that is not taken, a length may be negative.
+                ends[slot.buffer] = starts[slot.buffer] + align(max(sizes(buffer.nbytes), 0))
         total = max(ends.values(), default=0)
     return starts, total
 

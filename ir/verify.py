@@ -50,6 +50,8 @@ def verify_interface(graph: Graph) -> None:
             )
     _verify_symbols(graph)
     _verify_loops(graph)
+    if inside := [node for node in graph.results if node in graph.conditions]:
+        raise GraphkilnError(f"node {inside[0].label!r} is part of a branch, so it cannot be a result or a length")
     for node in graph.nodes:
         if math.prod(dim for dim in node.shape if isinstance(dim, int) and dim) * node.dtype.itemsize > _MAX_BYTES:
             raise GraphkilnError(f"node {node.label!r} is a {_type(node)}, which no machine can address")

@@ -36,7 +36,8 @@ class Capture(Mapping[Node, Array]):
         if node in self.leaves:
             return self.leaves[node]
         buffer = self.watched[node].value
-        return self.executor.read(buffer, buffer).view(node.dtype).reshape(self.sizes.shape(node.shape))
+        shape = self.sizes.shape(self.executor.plan.buffers[buffer].shape)  # Empty in a branch that was not taken.
+        return self.executor.read(buffer, buffer).view(node.dtype).reshape(shape)
 
     def __iter__(self) -> Iterator[Node]:
         return iter((*self.leaves, *self.watched))

@@ -1,6 +1,6 @@
 """Finds the first kernel that disagrees with the interpreter, and the first node that makes a NaN or an infinity."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from graphkiln.compiler.quantized import block_weights
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, post_order
-from graphkiln.ir.interpreter import each_value, evaluate
+from graphkiln.ir.interpreter import each_value, evaluate, operands_read
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 from graphkiln.ir.quantized import FORMATS, round_activations
 from graphkiln.ir.signature import bind_symbols, check_feeds
@@ -68,9 +68,12 @@ def _interpret(root: Node, captured: Capture, anew: bool = False, on_cpu: bool =
     def stored(node: Node) -> bool:
         return not (anew and node is root) and (node.op in LEAVES or node in captured.watched)
 
+    def operands(node: Node) -> Sequence[Node]:
+        return () if stored(node) else operands_read(node, captured.sizes)
+
     values: dict[Node, Array] = {}
-    for node in post_order([root], lambda node: () if stored(node) else node.args):
-        args = [] if stored(node) else [values[arg] for arg in node.args]
+    for node in post_order([root], operands):
+        args = [values[arg] for arg in operands(node)]
         if args and on_cpu and (rows := block_weights(node)):
             args[0] = round_activations(args[0]) if FORMATS[rows.attrs["format"]].fields else args[0]
         values[node] = captured[node] if stored(node) else evaluate(node, args, captured.sizes)

@@ -50,7 +50,9 @@ def fusion(scheduled: Scheduled) -> Report:
         lines += [f"the segment ends, and {n.symbol} is read" for n in plan.lengths if n.step == number]
         if isinstance(step, Repeat):
             steps.append({"repeat_from": step.first, "count": str(step.count)})
-            lines.append(f"step {number}: the steps from {step.first} on run {step.count} times")
+            lines.append(
+                f"step {number}: the steps from {step.first} on run {step.count} times{' at most' * bool(step.buffers)}"
+            )
             continue
         if isinstance(step, Transfer):
             target = plan.buffers[step.buffers[1]]

@@ -84,6 +84,8 @@ def walk(frame: Any) -> int:
         step = words(frame[abi.STEPS]) + frame[abi.STEP] * abi.STEP_WORDS
         if not step[abi.ENTRY]:
             again = step[abi.ITERATION] + 1 < step[abi.COUNT]
+            if step[abi.FLAG] and not words(frame[step[abi.FLAG]])[0]:
+                again = False
             step[abi.ITERATION] = step[abi.ITERATION] + 1 if again else 0
             frame[abi.STEP] = step[abi.FIRST] if again else frame[abi.STEP] + 1
             continue

@@ -1,31 +1,48 @@
 """One ONNX node, as the function that converts it sees it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.files import read_tensor
-from graphkiln.frontends.onnx.shapes import KnownValues
+from graphkiln.frontends.onnx.shapes import KnownValues, is_small
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dims import Dim
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.graph import Node, post_order
+from graphkiln.ir.ops import Op
+from graphkiln.ir.undecided import MAX_VALUES, Answer, OfInput, Question, UndecidedError
 
 _REQUIRED: Any = object()
 
 
 @dataclass(frozen=True)
+class TensorList:
+    """ONNX's sequence. It exists only during the import, so its length is fixed."""
+
+    tensors: tuple[Tensor, ...]
+
+
+Value: TypeAlias = Tensor | TensorList | None  # None is an input that is left out, or an optional that is empty.
+
+
+@dataclass(frozen=True)
 class Call:
     proto: onnx.NodeProto
-    inputs: list[Tensor | None]
-    opset: int
+    inputs: list[Value]
+    opset: int  # Of the node's own domain.
     builder: Builder
     known: KnownValues
     folder: Path | None
+    answers: Mapping[Question, Answer]
+    # Imports a graph that the node holds, on these inputs. It may be told how many times it is about to be unrolled.
+    subgraph: Callable[[onnx.GraphProto, Sequence[Value], int], list[Value]]
 
     def __getitem__(self, position: int) -> Tensor:
         if (tensor := self.optional(position)) is None:
@@ -33,7 +50,9 @@ class Call:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        if isinstance(value := self.inputs[position] if position < len(self.inputs) else None, TensorList):
+            raise GraphkilnError(f"input {self.proto.input[position]!r} must be a tensor, not a sequence")
+        return value
 
     @property
     def operands(self) -> list[Tensor]:
@@ -63,6 +82,8 @@ class Call:
         if kind(self[position].dtype) not in "iu":
             raise GraphkilnError(f"input {self.proto.input[position]!r} must hold integers")
         if (items := self.known.items(self[position])) is None:
+            for length in self[position].shape if self[position].ndim == 1 else ():  # Their number is a rank.
+                self._ask(*map(dims.of, dims.variables(length)))
             raise GraphkilnError(
                 f"input {self.proto.input[position]!r} sets a shape, so it must be short and of a fixed length, "
                 f"not {self[position]}"
@@ -74,11 +95,34 @@ class Call:
         return [self.known.length(item) for item in self.items(position, attr, default)]
 
     def ints(self, position: int, attr: str = "", default: Any = _REQUIRED) -> list[int]:
-        """Like `items`, for axes and steps, which cannot vary."""
-        values = self.items(position, attr, default)
-        if len(fixed := [value for value in values if isinstance(value, int)]) < len(values):
-            raise GraphkilnError(f"input {self.proto.input[position]!r} must be constant, but is {values}")
+        """Like `items`, for axes. If they come from the model's inputs, it is compiled for each value of those."""
+        decided = [self.decide(item) for item in self.items(position, attr, default)]
+        if len(fixed := [value for value in decided if value is not None]) < len(decided):
+            raise GraphkilnError(f"input {self.proto.input[position]!r} must be constant, but it depends on data")
         return fixed
 
+    def decide(self, item: Dim | Tensor) -> int | None:
+        """The value of an integer on which a rank or an axis depends, unless it is computed from data."""
+        if isinstance(item, Tensor):
+            self._ask(*_short_inputs_behind(item._node))
+        elif isinstance(item, Poly):
+            self._ask(item)
+            return answer if isinstance(answer := self.answers.get(item), int) else None
+        return item if isinstance(item, int) else None
 
-Converter = Callable[[Call], Tensor | Sequence[Tensor]]
+    def _ask(self, *questions: Question) -> None:
+        for question in questions:
+            measured = isinstance(question, Poly) and any(v.name in self.builder._lengths for v in question.variables)
+            if question not in self.answers and not measured:
+                raise UndecidedError(question)
+
+
+def _short_inputs_behind(root: Node) -> list[OfInput]:
+    """The inputs that a small value follows from, if all are short lists of integers."""
+    nodes = post_order([root], lambda node: node.args if is_small(node) else ())
+    inputs = [node for node in nodes if node.op is Op.INPUT]
+    short = all(kind(x.dtype) in "biu" and len(x.shape) < 2 and dims.at_most(x.size, MAX_VALUES) for x in inputs)
+    return [OfInput("values", x.attrs["name"]) for x in inputs] if short and all(map(is_small, nodes)) else []
+
+
+Converter = Callable[[Call], Value | Sequence[Value]]

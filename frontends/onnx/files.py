@@ -29,7 +29,7 @@ def parse_model(data: bytes) -> ModelProto:
 def digest_model(model: ModelProto) -> str:
     """Part by part, because a model with its external data loaded may be too large to serialise whole."""
     graph = model.graph
-    sections = (model.opset_import, graph.input, graph.output, graph.node, graph.initializer)
+    sections = (model.opset_import, model.functions, graph.input, graph.output, graph.node, graph.initializer)
     return digest(graph.name, *(digest(*(digest(part.SerializeToString()) for part in parts)) for parts in sections))
 
 
@@ -72,7 +72,11 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from model.graph.initializer
-    yield from (attribute.t for node in model.graph.node for attribute in node.attribute if attribute.HasField("t"))
+    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    for attribute in (attribute for node in pending for attribute in node.attribute):  # It grows by each inner graph.
+        yield from [attribute.t] * attribute.HasField("t")
+        yield from attribute.g.initializer
+        pending += attribute.g.node
 
 
 def _is_external(tensor: TensorProto) -> bool:

@@ -1,136 +1,176 @@
-"""Turns an ONNX model into a Graph."""
+"""Turns an ONNX model into a Graph. Functions and the graphs that nodes hold are expanded in place."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+import copy
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.onnx.call import Call
+from graphkiln.frontends.onnx.call import Call, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
-from graphkiln.frontends.onnx.files import element_type, read_tensor
+from graphkiln.frontends.onnx.files import read_tensor
+from graphkiln.frontends.onnx.functions import (
+    Functions,
+    Opsets,
+    domain_of,
+    op_name,
+    opsets_of,
+    require_modern,
+    with_attributes,
+)
+from graphkiln.frontends.onnx.inputs import Inputs
 from graphkiln.frontends.onnx.shapes import KnownValues
+from graphkiln.frontends.onnx.survey import MAX_DEPTH, needed_nodes, refuse_unsupported, require_text
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.graph import Graph, post_order
-from graphkiln.ir.signature import suggest
-from graphkiln.ir.syntax import symbol_name
+from graphkiln.ir.graph import Graph
+from graphkiln.ir.signature import TensorSpec, suggest
+from graphkiln.ir.undecided import Answer, Question, UndecidedError
 
-_STANDARD = ("", "ai.onnx")
-_OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
+_MAX_UNROLLED = 1024  # Copies of one graph, over all the loops around it.
 
 
-def import_model(model: ModelProto, folder: Path | None = None, outputs: Sequence[str] | None = None) -> Graph:
+def import_model(
+    model: ModelProto,
+    folder: Path | None = None,
+    outputs: Sequence[str] | None = None,
+    answers: Mapping[Question, Answer] | None = None,
+) -> Graph:
     """`folder` holds any external data. Only the nodes that `outputs` need are converted."""
-    wanted = [output.name for output in model.graph.output] if outputs is None else outputs
-    texts = (*wanted, model.graph.name, *(i.name for i in model.graph.input), *(n.name for n in model.graph.node))
-    symbols = (dim.dim_param for info in model.graph.input for dim in info.type.tensor_type.shape.dim)
-    for text in (*texts, *symbols, *(name for node in model.graph.node for name in (*node.output, node.op_type))):
-        if not isinstance(text, str):
-            raise GraphkilnError(f"the name {text!r:.60} is not UTF-8, so the model is damaged")
-    nodes = _needed_nodes(model, wanted)
-    _refuse_unsupported(nodes)
-    importer = _Importer(model, folder)
-    for node in nodes:
-        importer.convert(node)
-    graph = importer.builder.build({name: importer.value(name) for name in wanted})
-    return replace(graph, source_ops={_label(node): node.op_type for node in nodes})
-
-
-def _needed_nodes(model: ModelProto, outputs: Sequence[str]) -> list[NodeProto]:
-    graph, nodes = model.graph, list(model.graph.node)
-    producers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
-    names = {*producers, *(value.name for value in (*graph.input, *graph.initializer))}
-    for name in outputs:
-        if name not in names:
+    graph, opsets = model.graph, opsets_of(model.opset_import)
+    wanted = [output.name for output in graph.output] if outputs is None else outputs
+    names = {
+        *(name for node in graph.node for name in node.output),
+        *(v.name for v in (*graph.input, *graph.initializer)),
+    }
+    for name in (*wanted, graph.name, *names):
+        require_text(name)
+    for name in wanted:
+        if name not in names or not name:
             raise GraphkilnError(f"the model has no value named {name!r}{suggest(name, names)}")
+    nodes, functions = needed_nodes(graph.node, wanted), Functions(model.functions)
+    refuse_unsupported(nodes, opsets, functions)
 
-    def producing(values: Sequence[str]) -> list[int]:
-        return [producers[name] for name in values if name in producers]
-
-    return [nodes[number] for number in post_order(producing(outputs), lambda n: producing(nodes[n].input))]
-
-
-def _label(node: NodeProto) -> str:
-    return str(node.name or next(name for name in node.output if name))
-
-
-def _op_name(node: NodeProto) -> str:
-    return node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
-
-
-def _refuse_unsupported(nodes: Sequence[NodeProto]) -> None:
-    if missing := Counter(name for name in map(_op_name, nodes) if name not in CONVERTERS):
-        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(missing.items()))
-        raise GraphkilnError(f"the model uses ONNX ops that are not supported: {listed}")
+    shared = _Import(Builder(graph.name), folder, functions, answers or {})
+    try:
+        results = shared.run(graph, nodes, opsets, wanted)
+    except UndecidedError as error:
+        kept, question = model if answers else copy.deepcopy(model), error.question  # The caller may change theirs.
+        error.inputs = [TensorSpec(x.attrs["name"], x.dtype, x.shape) for x in shared.builder._inputs]
+        error.resume = lambda answer, known=shared.answers: import_model(
+            kept, folder, outputs, {**known, question: answer}
+        )  # type: ignore[misc]
+        raise
+    return replace(shared.builder.build(results), source_ops=shared.source_ops)
 
 
-class _Importer:
-    def __init__(self, model: ModelProto, folder: Path | None) -> None:
-        self.folder = folder
-        self.opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
-        if self.opset < _OLDEST_OPSET:
-            raise GraphkilnError(f"opset {self.opset} is too old; convert the model to opset {_OLDEST_OPSET} or later")
-        self.builder = Builder(model.graph.name)
-        self.known = KnownValues(self.builder)
-        self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
-        self.symbols: dict[object, str] = {}
-        self.values: dict[str, Tensor] = {}
-        for info in model.graph.input:
-            if info.name not in self.initializers:
-                self.values[info.name] = self._input(info)
+@dataclass(frozen=True)
+class _Import:
+    """What all the scopes of one model share."""
 
-    def value(self, name: str) -> Tensor:
+    builder: Builder
+    folder: Path | None
+    functions: Functions
+    answers: Mapping[Question, Answer]
+    source_ops: dict[str, str] = field(default_factory=dict)
+
+    def run(
+        self, graph: GraphProto, nodes: Sequence[NodeProto], opsets: Opsets, wanted: Sequence[str]
+    ) -> dict[str, Tensor]:
+        scope = _Scope(self, KnownValues(self.builder), opsets, ChainMap({t.name: t for t in graph.initializer}))
+        inputs = Inputs(self.builder, self.answers)
+        scope.values |= {info.name: inputs.declare(info) for info in graph.input if info.name not in scope.values}
+        if inputs.unranked:
+            raise UndecidedError(inputs.unranked[0])
+        results = dict(zip(wanted, scope.evaluate(nodes, wanted), strict=True))
+        if others := [name for name, value in results.items() if not isinstance(value, Tensor)]:
+            raise GraphkilnError(f"output {others[0]!r} is a sequence or is empty, but only tensors can be returned")
+        return {name: value for name, value in results.items() if isinstance(value, Tensor)}
+
+
+@dataclass
+class _Scope:
+    """One graph, or one call of a function."""
+
+    shared: _Import
+    known: KnownValues
+    opsets: Opsets
+    values: ChainMap[str, Value | TensorProto]  # An initializer is read when it is first used.
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)  # Those that a function was called with.
+    caller: str = ""  # The node that a standard function's nodes are the parts of.
+    prefix: str = ""  # Of the labels in one of the model's own functions.
+    depth: int = 0
+    copies: int = 1
+
+    def evaluate(self, nodes: Iterable[NodeProto], outputs: Iterable[str]) -> list[Value]:
+        for node in nodes:
+            self._convert(with_attributes(node, self.attributes))
+        return list(map(self._value, outputs))
+
+    def _value(self, name: str) -> Value:
+        if not name:
+            return None
         if name not in self.values:
-            if name not in self.initializers:
-                raise GraphkilnError(f"{name!r} is never defined, or depends on itself")
-            self._define(name, self.builder._adopt(read_tensor(self.initializers[name], self.folder)))
-        return self.values[name]
+            raise GraphkilnError(f"{name!r} is never defined, or depends on itself")
+        if isinstance(value := self.values[name], TensorProto):
+            builder, home = self.shared.builder, next(each for each in self.values.maps if name in each)
+            home[name] = value = builder._adopt(read_tensor(value, self.shared.folder))
+            return (
+                builder.name(name, value) if home is self.values.maps[-1] and not self.caller + self.prefix else value
+            )
+        return value
 
-    def convert(self, node: NodeProto) -> None:
-        label = _label(node)
+    def _convert(self, node: NodeProto) -> None:
+        own = str(node.name or next((name for name in node.output if name), node.op_type))
+        label, builder = self.caller or self.prefix + own, self.shared.builder
+        self.shared.source_ops.setdefault(label, node.op_type)
         try:
-            inputs = [self.value(name) if name else None for name in node.input]
-            with self.builder.scope(label):
-                call = Call(node, inputs, self.opset, self.builder, self.known, self.folder)
-                results = CONVERTERS[_op_name(node)](call)
-                for name, tensor in zip(
-                    node.output, [results] if isinstance(results, Tensor) else results, strict=False
-                ):
-                    self._define(name, self.known.fold(tensor))
+            inputs = list(map(self._value, node.input))
+            with builder.scope(label):
+                for name, value in zip(node.output, self._results(node, inputs, label), strict=False):
+                    self.values[name] = value = self.known.fold(value) if isinstance(value, Tensor) else value
+                    if name and not self.depth and isinstance(value, Tensor):
+                        builder.name(name, value)
         except GraphkilnError as error:
-            raise GraphkilnError(f"node {label!r} ({node.op_type}): {error}") from None
-        except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
-            raise GraphkilnError(f"node {label!r} ({node.op_type}) is malformed: {error}") from error
+            error.args = (f"node {own!r} ({node.op_type}): {error}",)  # A loop or the caller may act on its class.
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise GraphkilnError(f"node {own!r} ({node.op_type}) is malformed: {error}") from error
 
-    def _define(self, name: str, tensor: Tensor) -> None:
-        if name:
-            self.values[name] = self.builder.name(name, tensor)
+    def _results(self, node: NodeProto, inputs: list[Value], label: str) -> Sequence[Value]:
+        shared, opset = self.shared, self.opsets.get(domain_of(node), 0)
+        local = shared.functions.local(node) is not None
+        require_modern(node, opset)
+        if not local and (convert := CONVERTERS.get(op_name(node))):
+            call = Call(node, inputs, opset, shared.builder, self.known, shared.folder, shared.answers, self._subgraph)
+            return results if isinstance(results := convert(call), Sequence) else [results]
+        body = shared.functions.body(node, self.opsets, inputs)
+        inner = self._nested(
+            opsets={**self.opsets, **opsets_of(body.opset_import)},
+            values=ChainMap(dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))),
+            attributes={attribute.name: attribute for attribute in (*body.attribute_proto, *node.attribute)},
+            **({"prefix": f"{label}/"} if local else {"caller": label}),
+        )
+        wanted = [formal if actual else "" for formal, actual in zip(body.output, node.output, strict=False)]
+        return inner.evaluate(needed_nodes(body.node, wanted), wanted)
 
-    def _input(self, info: ValueInfoProto) -> Tensor:
-        tensor = info.type.tensor_type
-        try:
-            if not tensor.HasField("shape"):
-                raise GraphkilnError("only tensors of a declared rank are supported")
-            shape = [
-                dim.dim_value
-                if dim.HasField("dim_value") and dim.dim_value >= 0
-                else self._symbol(dim.dim_param, f"{info.name}_{axis}")
-                for axis, dim in enumerate(tensor.shape.dim)
-            ]
-            return self.builder.input(info.name, element_type(tensor.elem_type), shape)
-        except GraphkilnError as error:
-            raise GraphkilnError(f"input {info.name!r}: {error}") from None
+    def _subgraph(self, graph: GraphProto, inputs: Sequence[Value], copies: int) -> list[Value]:
+        if len(inputs) != len(graph.input):
+            raise GraphkilnError(f"its graph takes {len(graph.input)} inputs, not {len(inputs)}")
+        if self.copies * copies > _MAX_UNROLLED:
+            raise GraphkilnError(f"it would have to be unrolled more than {_MAX_UNROLLED} times")
+        values = self.values.new_child({tensor.name: tensor for tensor in graph.initializer})
+        values.update(zip((info.name for info in graph.input), inputs, strict=True))
+        inner = self._nested(values=values, known=self.known.copy(), copies=self.copies * copies)
+        wanted = [output.name for output in graph.output]
+        return inner.evaluate(needed_nodes(graph.node, wanted), wanted)
 
-    def _symbol(self, declared: str, position: str) -> str:
-        """Axes that are declared with one name share a symbol. Every other axis has its own."""
-        anonymous = declared in ("", "?", "None", "-1")
-        key = object() if anonymous else declared
-        if key not in self.symbols:
-            name = symbol_name(position if anonymous else declared)
-            while name in self.symbols.values():
-                name += "_"
-            self.symbols[key] = name
-        return self.symbols[key]
+    def _nested(self, **changes: object) -> _Scope:
+        if self.depth > MAX_DEPTH:
+            raise GraphkilnError(f"graphs and functions nest more than {MAX_DEPTH} deep")
+        return replace(self, depth=self.depth + 1, **changes)  # type: ignore[arg-type]

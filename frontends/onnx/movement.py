@@ -100,15 +100,34 @@ def _bound(call: Call, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
 
 def _slice(call: Call) -> Tensor:
     x, starts, ends = call[0], call.items(1, "starts"), call.items(2, "ends")
-    axes, steps = call.ints(3, "axes", range(len(starts))), call.ints(4, default=[1] * len(starts))
+    axes, steps = call.ints(3, "axes", range(len(starts))), call.items(4, default=[1] * len(starts))
     key = [slice(None)] * x.ndim
     for axis, first, last, step in zip(axes, starts, ends, steps, strict=True):
         axis = resolve_axis(axis, x.ndim)
+        varying = any(isinstance(bound, Tensor) and call.builder._varies(bound) for bound in (first, last))
+        if varying or not isinstance(step, int):
+            x = ops.take(x, _slice_positions(call, x.shape[axis], first, last, step), axis=axis)
+            continue
         start, end = (_bound(call, bound, x.shape[axis], step) for bound in (first, last))
         if step < 0:  # ONNX clamps a start before the first element to it, where Python takes nothing.
             start = dims.maximum(start, -x.shape[axis])
         key[axis] = slice(start, 2**63 if end == _INT32_MAX else end, step)
     return x[tuple(key)]
+
+
+def _slice_positions(call: Call, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
+    """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
+    start, end, step = call.builder._lift([call.builder.constant(0), first, last, by])[1:]
+    if isinstance(by, int) and by > 0 and (span := call.known.formula(end - start)) is not None:
+        at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
+        return ops.where((start < 0) & (end >= 0), length, at)
+    back = (step < 0).astype(INT64)
+    start, end = (
+        ops.minimum(ops.maximum(ops.where(bound < 0, bound + length, bound), least), -back + length)
+        for bound, least in ((start, 0), (end, -back))
+    )
+    count = ops.where(step == 0, -1, ops.maximum(-((start - end) // step), 0))  # A step of 0 fails the run.
+    return call.builder.arange(call.known.length(count)) * step + start
 
 
 def _split(call: Call) -> list[Tensor]:
@@ -148,7 +167,7 @@ CONVERTERS: dict[str, Converter] = {
     "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
     "GatherElements": lambda call: arrays.take_along(call[0], call[1], call.attr("axis", 0)),
     "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
-    "Identity": lambda call: call[0],
+    "Identity": lambda call: call.inputs[0],
     "Reshape": _reshape,
     "ScatterElements": lambda call: arrays.put_along(call[0], call[1], call[2], call.attr("axis", 0), _combine(call)),
     "ScatterND": lambda call: ops.scatter(call[0], call[2], *_nd_indices(call), combine=_combine(call)),

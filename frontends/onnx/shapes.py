@@ -17,7 +17,7 @@ from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
-from graphkiln.ir.dtypes import BOOL, INT32, INT64, Array, DType
+from graphkiln.ir.dtypes import BOOL, INT32, INT64, Array, DType, kind
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.guards import Guard
 from graphkiln.ir.interpreter import MOVEMENT, evaluate, rearrange
@@ -63,11 +63,40 @@ _ON_DIMS: dict[Op, Callable[..., Any]] = {
 }
 
 
+_RING: dict[Op, Callable[..., Dim]] = {
+    **dict.fromkeys((Op.RESHAPE, Op.WHEN), lambda a: a),
+    **{op: _ON_DIMS[op] for op in (Op.NEG, Op.ADD, Op.SUB, Op.MUL)},
+}
+
+
+def _differs(a: Dim, b: Dim = 0) -> Dim:
+    return dims.minimum(dims.maximum(a - b, b - a, 0), 1)
+
+
+# The ops that give a bool, over Dims that are 1 for true and 0 for false.
+_LOGIC: dict[Op, Callable[..., Dim]] = {
+    **dict.fromkeys((Op.RESHAPE, Op.WHEN, Op.REDUCE), lambda a: a),
+    **dict.fromkeys((Op.CAST, Op.NE, Op.XOR), _differs),
+    Op.EQ: lambda a, b: 1 - _differs(a, b),
+    Op.LT: lambda a, b: dims.minimum(dims.maximum(b - a, 0), 1),
+    Op.LE: lambda a, b: dims.minimum(dims.maximum(b - a + 1, 0), 1),
+    Op.NOT: lambda a: 1 - a,
+    Op.AND: dims.minimum,
+    Op.OR: dims.maximum,
+}
+
+
 class KnownValues:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._values: dict[Node, Array | None] = {}
         self._measured: dict[_Unknown, Dim] = {}
+
+    def copy(self) -> "KnownValues":
+        """For a branch: what it measures has no value outside."""
+        other = KnownValues(self._builder)
+        other._measured = self._measured.copy()
+        return other
 
     def of(self, tensor: Tensor) -> Array | None:
         value = self._in_part(tensor)
@@ -101,18 +130,45 @@ class KnownValues:
         items = [self._builder._literal(item, dtype).reshape(1) for item in value.flat]
         return ops.concat(items).reshape(value.shape)
 
+    def truth(self, tensor: Tensor) -> Dim | None:
+        """1 or 0, as a formula, for a condition that follows from lengths alone."""
+        found: dict[Node, Dim | None] = {}
+        for node in post_order([tensor._node], lambda n: n.args if n.size == 1 and n.op in _LOGIC else ()):
+            value = self.of(Tensor(self._builder, node)) if node.size == 1 and kind(node.dtype) in "bi" else None
+            if value is not None:
+                found[node] = int(item) if isinstance(item := value.item(), int) else item
+            elif node.size == 1 and node.op in _LOGIC and node.dtype == BOOL:
+                args = [found.get(arg) for arg in node.args]
+                found[node] = None if None in args else _LOGIC[node.op](*args)
+        return found.get(tensor._node)
+
+    def formula(self, scalar: Tensor) -> Dim | None:
+        """The value of an integer in which all that is not known cancels out, as in `(i + 1) * n - i * n`."""
+        found: dict[Node, Dim] = {}
+        for node in post_order([scalar._node], lambda n: n.args if n.size == 1 and n.op in _RING else ()):
+            if node.size == 1 and (value := self.of(Tensor(self._builder, node))) is not None:
+                found[node] = as_dim(value.item())
+            elif node.size == 1 and node.op in _RING:
+                found[node] = _RING[node.op](*(found[arg] for arg in node.args))
+            else:
+                found[node] = dims.symbol(f"?{len(found)}")
+        result = found[scalar._node]
+        return None if any(v.name.startswith("?") for v in dims.variables(result)) else result
+
     def _source(self, item: _Unknown) -> Tensor:
         return Tensor(self._builder, item.node).reshape(-1)[item.position].astype(INT64)
 
     def _in_part(self, tensor: Tensor) -> Array | None:
-        for node in post_order([tensor._node], lambda n: n.args if n not in self._values and _is_small(n) else ()):
+        for node in post_order([tensor._node], lambda n: n.args if n not in self._values and is_small(n) else ()):
             if node not in self._values:
-                self._values[node] = self._evaluate(node) if _is_small(node) else None
+                self._values[node] = self._evaluate(node) if is_small(node) else None
         return self._values[tensor._node]
 
     def _evaluate(self, node: Node) -> Array | None:
         if node.op is Op.DIM:
             return np.array(node.attrs["size"], object)
+        if node.op is Op.WHEN:
+            return self._values[node.args[0]]
         args = [value for arg in node.args if (value := self._values[arg]) is not None]
         opaque = len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE, *CONTROL) or node.symbolic
         if not opaque and all(arg.dtype != object for arg in args):
@@ -150,5 +206,5 @@ def _on_dims(node: Node, args: list[Array]) -> Any:
     return _elementwise(node.op, len(args))(*args) if node.op in _ON_DIMS else None
 
 
-def _is_small(node: Node) -> bool:
+def is_small(node: Node) -> bool:
     return all(isinstance(dim, int) for dim in node.shape) and dims.at_most(node.size, _MAX_SIZE)

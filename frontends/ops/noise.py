@@ -47,9 +47,11 @@ def _bits(x: Tensor, seed: float | None) -> Tensor:
     builder = x._builder
     if not isinstance(seed, Real | None):
         raise GraphkilnError(f"a seed must be a number, not {seed!r:.40}")
-    ordinal = next(builder._draws)
-    name = f"op {ordinal}" if seed is None else f"seed {int(seed) if seed % 1 == 0 else float(seed)}"
+    builder._draws += 1
+    name = f"op {builder._draws}" if seed is None else f"seed {int(seed) if seed % 1 == 0 else float(seed)}"
     key = _mix(_mix(_run_number(builder)) + int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
+    for counter in builder._counters:  # Each iteration of a loop draws anew.
+        key = _mix(key + counter.astype(np.uint64))
     return _mix(builder.arange(dims.product(x.shape)).reshape(x.shape).astype(np.uint64) * _GOLDEN + key)
 
 
@@ -58,7 +60,8 @@ def _run_number(builder: Builder) -> Tensor:
         if state.attrs.get("name") == RANDOM_STATE:
             return Tensor(builder, state)
     number = builder.state(RANDOM_STATE, np.uint64(0))
-    builder.update(number, number + 1)
+    with builder._within(()):
+        builder.update(number, number + 1)
     return number
 
 

@@ -48,7 +48,8 @@ class Code:
         entries = {name: self._library.address(name) for name in kernels}
         self.step_table[rows, abi.ENTRY] = [entries[step.kernel] for step in steps]
         self.step_table[rows, abi.SLOTS] = [*accumulate((8 * len(s) for s in slots), initial=address(self._slots))][:-1]
-        self.step_table[list(self.repeats), abi.FIRST] = [step.first for step in self.repeats.values()]
+        for row, repeat in self.repeats.items():
+            self.step_table[row, [abi.FIRST, abi.FLAG]] = repeat.first, sum(abi.VALUES + n for n in repeat.buffers)
 
 
 class Frame:

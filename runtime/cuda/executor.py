@@ -18,7 +18,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.guards import check_guards
 from graphkiln.ir.log import log
-from graphkiln.ir.plan import Launch, Place, Program, Segment, Transfer, align, arena_layout
+from graphkiln.ir.plan import Launch, Place, Program, Repeat, Segment, Transfer, align, arena_layout
 from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
 from graphkiln.ir.sizes import Sizes
 from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
@@ -76,7 +76,7 @@ class _Binding:
     nbytes: dict[int, int]  # Of the buffers whose size is known by now.
     addresses: dict[int, int]  # Of the arena's buffers, and of the places where host inputs and outputs are staged.
     scratch: Span
-    runs: list[list[int]]  # Of steps of one kind: the GPU's launches, the CPU's, or transfers.
+    runs: list[list[int]]  # Of steps of one kind: the GPU's launches, the CPU's, transfers, or loops with a flag.
     spare: dict[int, list[Lease]] = field(default_factory=lambda: defaultdict(list))  # For each output.
 
 
@@ -127,7 +127,7 @@ class CudaExecutor(Executor):
                     driver.clear(self._lasting.address, self._status.nbytes, stream)
                 for segment, binding in enumerate(self._bindings):  # It grows as lengths arrive.
                     outputs |= self._make_outputs(binding, moving, on_device=any(inputs))
-                    self._run_steps(binding, moving)
+                    self._run_steps(binding, moving, binding.runs)
                     if length := binding.segment.ends_with:
                         self._raise_fault(binding)
                         self.measure(length, binding.sizes, partial(self._bind, segment + 1))
@@ -209,7 +209,7 @@ class CudaExecutor(Executor):
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
         if self._frame:
             self._frame.bind(number, sizes)
-        nbytes = {n: sizes(b.nbytes) for n, b in enumerate(plan.buffers) if plan.segment_of(b.nbytes) <= number}
+        nbytes = {n: max(sizes(b.nbytes), 0) for n, b in enumerate(plan.buffers) if plan.segment_of(b.nbytes) <= number}
         offsets, end = arena_layout(plan, sizes, on_gpu=True, segment=segment)
         ports = [*(() if number else plan.placed(Place.INPUT)), *segment.outputs]
         staged, end = _pack({n: nbytes[n] for n in ports}, end)
@@ -221,10 +221,15 @@ class CudaExecutor(Executor):
         log.debug("at %s, the GPU arena takes %d bytes", dict(sizes.symbols), end + scratch_bytes)
         base, earlier = self._arenas[number].address, self._bindings[-1].addresses if number else self._executable.data
         addresses = earlier | {n: base + offset for n, offset in (offsets | staged).items()}
-        kinds = groupby(plan.unrolled(segment.steps, sizes), lambda n: (type(plan.steps[n]), n in on_gpu))
-        runs = [list(steps) for _, steps in kinds]
+        runs = self._runs(segment.steps, sizes)
         self._bindings.append(_Binding(segment, sizes, nbytes, addresses, Span(base + end, scratch_bytes), runs))
         return self._bindings[-1]
+
+    def _runs(self, steps: range, sizes: Sizes) -> list[list[int]]:
+        plan, on_gpu = self.plan, self._executable.launches
+        return [
+            list(run) for _, run in groupby(plan.unrolled(steps, sizes), lambda n: (type(plan.steps[n]), n in on_gpu))
+        ]
 
     def _take_inputs(self, binding: _Binding, moving: dict[int, int], arrays: Sequence[Array | Borrowed]) -> None:
         for number, array in zip(self.plan.placed(Place.INPUT), arrays, strict=True):
@@ -254,13 +259,16 @@ class CudaExecutor(Executor):
             weakref.finalize(outputs[number], _give_back, spare, lease).atexit = False
         return outputs
 
-    def _run_steps(self, binding: _Binding, moving: dict[int, int]) -> None:
-        for steps in binding.runs:
+    def _run_steps(self, binding: _Binding, moving: dict[int, int], runs: list[list[int]]) -> None:
+        for steps in runs:
             on_gpu = steps[0] in self._executable.launches
             if isinstance(self.plan.steps[steps[0]], Transfer):
                 for step in steps:
                     with self._timing(step):
                         self._transfer(binding, moving, *self.plan.steps[step].buffers)
+            elif isinstance(self.plan.steps[steps[0]], Repeat):
+                for step in steps:
+                    self._repeat(binding, moving, step)
             elif on_gpu and self._timed is not None:
                 for step in steps:
                     if (launch := self._prepare(binding, moving, step, self._executable.launches[step]))[1]:
@@ -272,6 +280,17 @@ class CudaExecutor(Executor):
                 self._raise_fault(binding)  # Now, or a fault of the CPU's could hide its cause.
                 for step in steps:
                     self._frame.run(step, step + 1)
+
+    def _repeat(self, binding: _Binding, moving: dict[int, int], step: int) -> None:
+        """A loop with a flag, which the host reads after each iteration."""
+        repeat = self.plan.steps[step]
+        assert isinstance(repeat, Repeat)
+        (flag,), body = repeat.buffers, self._runs(range(repeat.first, step), binding.sizes)
+        for _ in range(binding.sizes(repeat.count)):
+            self._run_steps(binding, moving, body)
+            self._raise_fault(binding)
+            if not self.read(flag, flag).any():
+                break
 
     def _transfer(self, binding: _Binding, moving: dict[int, int], source: int, target: int) -> None:
         assert self._frame

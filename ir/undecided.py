@@ -1,0 +1,38 @@
+"""How a front end says that a graph's ranks or axes depend on what the model is called with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from graphkiln.ir.dims import Poly
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.signature import TensorSpec
+
+if TYPE_CHECKING:
+    from graphkiln.ir.graph import Graph
+
+MAX_VALUES = 16  # An input with more elements is data, and is never asked for.
+
+
+@dataclass(frozen=True)
+class OfInput:
+    wanted: Literal["rank", "values"]
+    name: str
+
+    def __str__(self) -> str:
+        return f"the {self.wanted} of input {self.name!r}"
+
+
+Question: TypeAlias = OfInput | Poly  # A formula is over the lengths of the inputs.
+Answer: TypeAlias = int | tuple[int, ...]
+
+
+class UndecidedError(GraphkilnError):
+    """There is no one graph. `resume` imports the one for an answer, or asks a further question."""
+
+    inputs: Sequence[TensorSpec]  # One of unknown rank has no axes.
+    resume: Callable[[Answer], "Graph"]
+
+    def __init__(self, question: Question) -> None:
+        super().__init__(f"the model's ranks or axes depend on {question}, so it has no one graph")
+        self.question = question
