@@ -3,6 +3,7 @@
 from graphkiln.frontends.onnx import (
     activations,
     attention,
+    control,
     convolution,
     indexing,
     lengths,
@@ -13,6 +14,7 @@ from graphkiln.frontends.onnx import (
     quantized,
     recurrent,
     resize,
+    sequences,
     spatial,
     spectra,
     vision,
@@ -20,20 +22,7 @@ from graphkiln.frontends.onnx import (
 from graphkiln.frontends.onnx.call import Converter
 
 _FAMILIES = (
-    activations,
-    attention,
-    convolution,
-    indexing,
-    lengths,
-    math,
-    microsoft,
-    movement,
-    noise,
-    quantized,
-    recurrent,
-    resize,
-    spatial,
-    spectra,
-    vision,
-)
+    activations, attention, control, convolution, indexing, lengths, math, microsoft, movement, noise, quantized,
+    recurrent, resize, sequences, spatial, spectra, vision,
+)  # fmt: skip
 CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}

@@ -17,8 +17,8 @@ def _trilu(call: Call) -> Tensor:
 
 
 def _eye_like(call: Call) -> Tensor:
-    x = of_rank(call, 0, 2)
-    return (positions(x, 1) - positions(x, 0) == call.attr("k", 0)).astype(dtype_attr(call, "dtype", x.dtype))
+    x, diagonal = of_rank(call, 0, 2), int(call.attr("k", 0))
+    return (positions(x, 1) - positions(x, 0) == diagonal).astype(dtype_attr(call, "dtype", x.dtype))
 
 
 def _one_hot(call: Call) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence, Sized
 
 import numpy as np
 
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Call, Converter, Value
 from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
@@ -56,7 +56,7 @@ def supporting(
     It reads `attributes`, and the first `inputs` but for those `without`. Other attributes must have their `defaults`.
     """
 
-    def checked(convert: Converter, call: Call) -> Tensor | Sequence[Tensor]:
+    def checked(convert: Converter, call: Call) -> Value | Sequence[Value]:
         node = call.proto
         for name in (each.name for each in node.attribute if each.name not in attributes):
             allowed = defaults.get(name, ())

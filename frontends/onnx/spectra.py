@@ -1,6 +1,5 @@
 """Converters for ONNX's Fourier transforms and its mel filters."""
 
-
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import dtype_attr
