@@ -5,7 +5,7 @@ BIN := .venv/bin
 SOURCE := api backends compiler frontends ir llm runtime tools
 OLD_TRITON := .venv/triton-3.6
 
-.PHONY: demo test test-old-triton lint bench format clean
+.PHONY: demo test test-old-triton conformance lint bench format clean
 
 demo: .venv/has-core .venv/linked
 	$(BIN)/graphkiln demo
@@ -17,6 +17,10 @@ test: lint $(OLD_TRITON)
 # Every test of the GPU path on the oldest Triton that we support. `test` has time only for a part.
 test-old-triton: .venv/has-test .venv/linked $(OLD_TRITON)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto -k 'cuda or gpu'
+
+# All of ONNX's node cases, on compiled kernels. `test` runs a sample.
+conformance: .venv/has-test .venv/linked
+	$(BIN)/python -m tests.conformance $(ARGS)
 
 lint: .venv/has-test .venv/linked
 	$(BIN)/ruff check .

@@ -44,7 +44,7 @@ class GuardedFrame(Frame):
         self.segment = segment = self.segment + 1 if start else 0
         slots = [*range(abi.VALUES, abi.VALUES + len(plan.buffers)), abi.SCRATCH]
         sizes = [
-            *(self.sizes(b.nbytes) if plan.segment_of(b.nbytes) <= segment else 0 for b in plan.buffers),
+            *(max(self.sizes(b.nbytes), 0) if plan.segment_of(b.nbytes) <= segment else 0 for b in plan.buffers),
             frame[abi.SCRATCH_STRIDE] * self.code.threads,
         ]
         places = [*(buffer.place for buffer in plan.buffers), Place.ARENA]

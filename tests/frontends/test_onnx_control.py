@@ -59,8 +59,8 @@ def test_the_branch_that_is_taken_has_both():
 
 def test_the_instruments_see_only_the_branch_that_is_taken():
     model, feeds = gk.compile(model_of(BRANCHES)), {"c": True, "x": random(3, 4), "at": [1]}
-    origins = {origin for step in model.profile(feeds, 0, 1).steps for origin in step.origins}
-    assert ("t" in origins, "e" in origins) == (True, False)
+    steps = model.profile(feeds, 0, 1).steps
+    assert "matmul" in {step.op for step in steps} and not any(step.kernel.startswith("reduce") for step in steps)
     assert list(divergences(capture(model, feeds), 1e-5)) == []
     for mode in ("values", "kernels"):
         with model.scope(mode=mode):
@@ -122,7 +122,8 @@ def test_loops_and_branches_nest(device):
     g (int64[n] x) => (int64[n] counts) <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 three = {3}> {
       counts = Scan <num_scan_inputs = 1, body = s (int64 start) => (int64 count) {
         go = Greater (start, one)
-        last, count = Loop (, go, start, zero) <body = b (int64 i, bool c, int64 v, int64 k) => (bool again, int64 w, int64 more) {
+        last, count = Loop (, go, start, zero) <
+            body = b (int64 i, bool c, int64 v, int64 k) => (bool again, int64 w, int64 more) {
           rest = Mod (v, two)
           even = Equal (rest, zero)
           w = If (even) <then_branch = h () => (int64 half) { half = Div (v, two) },
@@ -152,7 +153,8 @@ def test_a_slice_may_move_with_the_loop():
 GROWING = """
 g (float[2] x, int64 count) => (float[?] y, float[?, ?] all) <int64 three = {3}, bool yes = {1}> {
   none = SequenceEmpty ()
-  y, list = Loop (%s, yes, x, none) <body = b (int64 i, bool c, float[?] v, seq(float[?]) s) => (bool again, float[?] w, seq(float[?]) t) {
+  y, list = Loop (%s, yes, x, none) <
+      body = b (int64 i, bool c, float[?] v, seq(float[?]) s) => (bool again, float[?] w, seq(float[?]) t) {
     again = Identity (c)
     w = Concat <axis = 0> (v, v)
     t = SequenceInsert (s, x)
@@ -231,7 +233,7 @@ def test_axes_that_are_inputs_compile_once_for_each_value():
 
 
 def test_sizes_and_steps_that_are_inputs_do_not_specialise():
-    text = "g (float[n] x, int64[1] a, int64[1] b, int64[1] s) => (float[?] y) <int64[1] z = {0}> { y = Slice (x, a, b, z, s) }"
+    text = 'g (float[n] x, int64[1] a, int64[1] b, int64[1] s) => (float[?] y) { y = Slice (x, a, b, "", s) }'
     bounds = [(0, 9, 2), (-1, -(2**63), -2), (-99, 2**63 - 1, 1), (99, 1, -1), (3, 3, 1), (1, 4, -1)]
     agree(text, *((random(5), [a], [b], [s]) for a, b, s in bounds))
 
