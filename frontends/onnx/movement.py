@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
@@ -9,12 +10,12 @@ import numpy as np
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.ops import arrays
-from graphkiln.frontends.ops.basic import positions
+from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT64
+from graphkiln.ir.dtypes import FLOAT32, INT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import broadcast_shapes
 
@@ -147,21 +148,24 @@ def _nd_indices(call: Call) -> list[Tensor]:
     return [*(positions(picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
 
 
-def _combine(call: Call) -> str | None:
-    return None if (reduction := call.attr("reduction", "none")) == "none" else str(reduction)
+def _scatter(call: Call, put: Callable[[Tensor, Tensor, str | None], Tensor]) -> Tensor:
+    """`put` takes the data, the updates, and how to combine them."""
+    if (reduction := call.attr("reduction", "none")) != "mean":
+        return put(call[0], call[2], None if reduction == "none" else reduction)
+    floats = kind(call[0].dtype) in "fs"
+    x = call[0].astype(compute_type(call[0].dtype) if floats or call[0].dtype.itemsize == 8 else INT64)
+    total, count = put(x, like(x, call[2]), "add"), put(arrays.full_like(x, 1), like(x, 1), "add")
+    return like(call[0], total / count if floats else total // count)
 
 
-def _dropout(call: Call) -> list[Tensor]:
-    if call.optional(2) is not None and call.value(2).any():
-        raise GraphkilnError("training mode is not supported; export the model in evaluation mode")
-    return [call[0], call.builder.constant(True).broadcast_to(call[0].shape)]
+def _scatter_elements(call: Call) -> Tensor:
+    return _scatter(call, lambda x, new, how: arrays.put_along(x, call[1], new, call.attr("axis", 0), how))
 
 
 CONVERTERS: dict[str, Converter] = {
     "Concat": lambda call: ops.concat(call.operands, call.attr("axis")),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
-    "Dropout": _dropout,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
@@ -169,8 +173,8 @@ CONVERTERS: dict[str, Converter] = {
     "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
     "Identity": lambda call: call.inputs[0],
     "Reshape": _reshape,
-    "ScatterElements": lambda call: arrays.put_along(call[0], call[1], call[2], call.attr("axis", 0), _combine(call)),
-    "ScatterND": lambda call: ops.scatter(call[0], call[2], *_nd_indices(call), combine=_combine(call)),
+    "ScatterElements": _scatter_elements,
+    "ScatterND": lambda call: _scatter(call, lambda x, new, how: ops.scatter(x, new, *_nd_indices(call), combine=how)),
     "Shape": _shape,
     "Size": lambda call: call.known.tensor(np.array(dims.product(call[0].shape), object)),
     "Slice": _slice,
