@@ -45,7 +45,9 @@ def cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         every = load_model_tests(kind="node")
-    types = ({value.type.tensor_type.elem_type for value in (*c.model.graph.input, *c.model.graph.output)} for c in every)
+    types = (
+        {value.type.tensor_type.elem_type for value in (*c.model.graph.input, *c.model.graph.output)} for c in every
+    )
     return {case.name: case for case, used in zip(every, types, strict=True) if used <= _PLAIN_TYPES}
 
 
@@ -64,7 +66,11 @@ def judge(name, device="CPU"):
                 return Outcome("WRONG", str(error))
     except gk.GraphkilnError as error:
         # The importer wraps what a converter raises on a malformed node, and no case has one.
-        return Outcome("CRASHED", traceback.format_exc()) if " is malformed: " in str(error) else Outcome("refused", str(error))
+        return (
+            Outcome("CRASHED", traceback.format_exc())
+            if " is malformed: " in str(error)
+            else Outcome("refused", str(error))
+        )
     except Exception:
         return Outcome("CRASHED", traceback.format_exc())
     return Outcome("random" if _RANDOM.match(name) else "passed")
@@ -103,7 +109,9 @@ def routes():
     schemas = {f"{schema.domain}.{schema.name}".removeprefix("."): schema for schema in onnx.defs.get_all_schemas()}
     bodies = [name for name, each in schemas.items() if each.has_function or each.has_context_dependent_function]
     standard = [name for name in schemas if "." not in name]
-    return dict.fromkeys(standard, "no") | dict.fromkeys(bodies, "function body") | dict.fromkeys(CONVERTERS, "converter")
+    return (
+        dict.fromkeys(standard, "no") | dict.fromkeys(bodies, "function body") | dict.fromkeys(CONVERTERS, "converter")
+    )
 
 
 def page(outcomes):
@@ -115,7 +123,9 @@ def page(outcomes):
         passed = sum(outcome.verdict == "passed" for outcome in by_op[op])
         reasons = sorted({_reason(outcome) for outcome in by_op[op] if outcome.verdict != "passed"})
         score = f"{passed} of {len(by_op[op])}" if by_op[op] else ""
-        rows.append(f"| `{op}` | {how.get(op, 'no')} | {score} | {'; '.join(reasons) if op in how and how[op] != 'no' else ''} |\n")
+        rows.append(
+            f"| `{op}` | {how.get(op, 'no')} | {score} | {'; '.join(reasons) if op in how and how[op] != 'no' else ''} |\n"
+        )
     counts = Counter(outcome.verdict for outcome in outcomes.values())
     return f"""# ONNX ops
 

@@ -1,7 +1,9 @@
 """Converters for the attention ops. Each becomes one fused kernel. Heads are [batch, heads, time, size]."""
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 from graphkiln.frontends import ops
@@ -18,34 +20,69 @@ from graphkiln.ir.dtypes import BOOL, INT64, compute_type
 from graphkiln.ir.errors import GraphkilnError
 
 
-def _attend(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, masks: Sequence[Tensor | None], lengths: Tensor | None
-) -> Tensor:
-    """Several heads of `q` may share one of `k` and `v`.
+@dataclass(frozen=True)
+class _Heads:
+    """Queries, keys and values. Several heads of queries may share one of the others."""
 
-    A mask broadcasts to [batch, heads, time, keys]: a bool one keeps, and another is added. `lengths` is how many of
-    the leading keys each query sees, and broadcasts to [batch, heads, time, 1].
-    """
-    wide, (_, heads, _, size), shared = q.astype(compute_type(q.dtype)), q.shape, k.shape[1]
-    if dims.at_most(shared, 0) or dims.at_most(1, heads % shared):
-        raise GraphkilnError(f"{heads} heads of queries cannot share {shared} of keys")
+    q: Tensor
+    k: Tensor
+    v: Tensor
 
-    def grouped(x: Tensor) -> Tensor:
-        x = x[(None,) * (4 - x.ndim)]
+    def __post_init__(self) -> None:
+        if dims.at_most(self.k.shape[1], 0) or dims.at_most(1, self.q.shape[1] % self.k.shape[1]):
+            raise GraphkilnError(f"{self.q.shape[1]} heads of queries cannot share {self.k.shape[1]} of keys")
+
+    def attend(self, call: Call, masks: Sequence[Tensor | None], lengths: Tensor | None) -> Tensor:
+        """`lengths` is how many of the leading keys each query sees, and broadcasts to [batch, heads, time, 1]."""
+        scores, lengths = self.scores(call, masks)[-1], None if lengths is None else self.grouped(lengths)[..., 0]
+        return self.ungrouped(attend(scores, like(scores, self.grouped(self.v)), lengths))
+
+    def scores(self, call: Call, masks: Sequence[Tensor | None]) -> list[Tensor]:
+        """Scaled, then capped, then masked. A bool mask keeps, and any other is added."""
+        q = self.grouped(self.q).astype(compute_type(self.q.dtype))
+        scale = call.attr("scale", 0.0) or 1 / ops.sqrt(like(q, q.shape[-1]))
+        scaled = q @ like(q, self.grouped(self.k)).swapaxes(-1, -2) * scale
+        masked = capped = ops.tanh(scaled / cap) * cap if (cap := call.attr("softcap", 0.0)) > 0 else scaled
+        for mask in (self.grouped(mask) for mask in masks if mask is not None):
+            masked = ops.where(mask, masked, -math.inf) if mask.dtype == BOOL else masked + like(q, mask)
+        return [scaled, capped, masked]
+
+    def grouped(self, x: Tensor) -> Tensor:
+        """Gives the heads that share their keys an axis of their own, over which the keys broadcast."""
+        x, heads, shared = x[(None,) * (4 - x.ndim)], self.q.shape[1], self.k.shape[1]
         if shared == heads:
             return x
         if x.shape[1] in (1, shared):
             return x[:, :, None]
         return x.broadcast_to(with_axis(x.shape, 1, heads)).reshape(with_axis(x.shape, 1, shared, heads // shared))
 
-    scores = grouped(wide) @ grouped(like(wide, k)).swapaxes(-1, -2)
-    scores = scores * (call.attr("scale", 0.0) or 1 / ops.sqrt(like(wide, size)))
-    if (cap := call.attr("softcap", 0.0)) > 0:
-        scores = ops.tanh(scores / cap) * cap
-    for mask in (grouped(mask) for mask in masks if mask is not None):
-        scores = ops.where(mask, scores, -math.inf) if mask.dtype == BOOL else scores + like(wide, mask)
-    y = attend(scores, grouped(like(wide, v)), None if lengths is None else grouped(lengths)[..., 0])
-    return like(q, y).reshape(*q.shape[:3], v.shape[3])
+    def ungrouped(self, x: Tensor) -> Tensor:
+        return like(self.q, x).reshape(*self.q.shape[:3], x.shape[-1])
+
+
+def _standard_attention(call: Call) -> list[Tensor]:
+    """ONNX's function body zeroes the masked rows between the softmax and the product, which keeps those apart."""
+    q, k, v = (_as_heads(call, n, count) for n, count in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads")))
+    at, limits = positions(q, 2), []
+    if call.optional(4) is not None:
+        at, k, v = at + call[4].shape[2], ops.concat([call[4], k], 2), ops.concat([call[5], v], 2)
+    if call.optional(6) is not None:
+        limits.append(call[6].reshape(q.shape[0], 1, 1, 1))
+        at = at + (limits[0] - q.shape[2])
+    if (ahead := 0 if call.attr("is_causal", 0) else call.attr("right_window_size", -1)) >= 0:
+        limits.append(at + (ahead + 1))
+    keys, behind, mask = call.builder.arange(k.shape[2]), call.attr("left_window_size", -1), call.optional(3)
+    if mask is not None:  # It may leave out the last keys.
+        mask = mask if mask.dtype == BOOL else mask.astype(compute_type(q.dtype))
+        mask = ops.pad(mask, [(0, k.shape[2] - mask.shape[-1])], value=False if mask.dtype == BOOL else -math.inf)
+    heads, masks = _Heads(q, k, v), [mask, keys >= at - behind if behind >= 0 else None]
+    y = heads.attend(call, masks, functools.reduce(ops.minimum, limits) if limits else None)
+    results = [y if call[0].ndim == 4 else join_heads(y), k, v]
+    if any(call.proto.output[3:]):
+        *stages, masked = heads.scores(call, [*masks, *(keys < limit for limit in limits)])
+        weights = ops.where(masked.max(-1, keepdims=True) == -math.inf, 0, ops.softmax(masked))
+        results.append(heads.ungrouped([*stages, masked, weights][call.attr("qk_matmul_output_mode", 0)]))
+    return results
 
 
 def _parts(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
@@ -77,7 +114,7 @@ def _self_or_cross(
     if call.attr("unidirectional", 0):
         call.builder._assume(past + time, "==", keys)
         lengths = positions(q, 2) + (past + 1)
-    return join_heads(_attend(call, q, k, v, [_padding(call, mask, batch, keys), bias], lengths))
+    return join_heads(_Heads(q, k, v).attend(call, [_padding(call, mask, batch, keys), bias], lengths))
 
 
 _MASKING = ("mask_filter_value", "num_heads", "scale", "unidirectional")
@@ -160,13 +197,14 @@ def _group_query_attention(call: Call) -> list[Tensor]:
 
     k, v, window = cached(call.optional(3), k), cached(call.optional(4), v), call.attr("local_window_size", -1)
     recent = call.builder.arange(total) > at - window if window >= 0 else None
-    y = _attend(
-        call, q, narrow(k, 2, 0, total), narrow(v, 2, 0, total), [call.optional(10), recent], ops.minimum(at + 1, ends)
+    y = _Heads(q, narrow(k, 2, 0, total), narrow(v, 2, 0, total)).attend(
+        call, [call.optional(10), recent], ops.minimum(at + 1, ends)
     )
     return [join_heads(y), k, v]
 
 
 CONVERTERS: dict[str, Converter] = {
+    "Attention": _standard_attention,
     "com.microsoft.Attention": _projected_attention,
     "com.microsoft.GroupQueryAttention": _group_query_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.files import element_type
-from graphkiln.frontends.onnx.options import choice
+from graphkiln.frontends.onnx.options import choice, of_rank
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.ops.arrays import along, cumulative, flip
-from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.ops.basic import like, positions, rounds_once
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.ops.linalg import determinant
 from graphkiln.frontends.slicing import resolve_axis, with_axis
@@ -19,6 +19,7 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, FLOAT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op, identity
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
@@ -90,6 +91,34 @@ def _mean(call: Call) -> Tensor:
     return like(call[0], functools.reduce(operator.add, parts) / len(parts))
 
 
+def _log_of_sum(powers: Tensor, axes: Sequence[int]) -> Tensor:
+    """A 1 is kept out of the sum, which would round away the small terms that are then all of the result."""
+    ones = like(powers, powers == 1).sum(axes, keepdims=True)
+    rest = ops.where(powers == 1, 0, powers).sum(axes, keepdims=True)
+    return ops.where(ones == 0, ops.log(rest), elementary.log1p(rest + (ones - 1)))
+
+
+@rounds_once
+def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    shifted = x - x.max(axes, keepdims=True)
+    return shifted - _log_of_sum(ops.exp(shifted), axes)
+
+
+def _log(x: Tensor) -> Tensor:
+    """Makes a log-softmax that is written out as accurate as the op."""
+    total = _unrounded(x._node)
+    if total.op is Op.REDUCE and total.attrs["combine"] is Op.ADD and _unrounded(total.args[0]).op is Op.EXP:
+        return like(x, _log_of_sum(Tensor(x._builder, total.args[0]), total.attrs["axes"]))
+    return ops.log(x)
+
+
+def _unrounded(node: Node) -> Node:
+    """What lies behind the casts to and from a storage type."""
+    while node.op is Op.CAST and {kind(node.dtype), kind(node.args[0].dtype)} == {"f", "s"}:
+        node = node.args[0]
+    return node
+
+
 def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     first, last = resolve_axis(axes[0], x.ndim), resolve_axis(axes[-1], x.ndim)
     rows = x.reshape(*x.shape[:first], dims.product(x.shape[first : last + 1]), *x.shape[last + 1 :])
@@ -143,9 +172,9 @@ def _is_inf(call: Call) -> Tensor:
 
 
 def _gemm(call: Call) -> Tensor:
-    if (call[0].ndim, call[1].ndim) != (2, 2):
-        raise GraphkilnError(f"it takes matrices, not {call[0]} and {call[1]}")
-    a, b = (call[i].transpose() if call.attr(name, 0) else call[i] for i, name in enumerate(("transA", "transB")))
+    a, b = call[0] if call.opset >= 29 else of_rank(call, 0, 2), of_rank(call, 1, 2)
+    a = a.swapaxes(-1, -2) if call.attr("transA", 0) and a.ndim > 1 else a
+    b = b.transpose() if call.attr("transB", 0) else b
     alpha, beta, c = call.attr("alpha", 1.0), call.attr("beta", 1.0), call.optional(2)
     y = a @ b if alpha == 1 else (a @ b) * alpha
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
@@ -212,8 +241,8 @@ CONVERTERS: dict[str, Converter] = {
     "LayerNormalization": _layer_norm,
     "Less": _binary(operator.lt),
     "LessOrEqual": _binary(operator.le),
-    "Log": _unary(ops.log),
-    "LogSoftmax": _softmax(ops.log_softmax),
+    "Log": _unary(_log),
+    "LogSoftmax": _softmax(_log_softmax),
     "MatMul": _binary(operator.matmul),
     "Max": _variadic(ops.maximum),
     "Mean": _mean,
