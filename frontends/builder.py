@@ -67,7 +67,7 @@ class Builder:
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise GraphkilnError(f"the shape of input {name!r} must be a list, such as [{shape!r}]")
         lengths = tuple(parse_dim(dim) if isinstance(dim, str) else as_dim(dim) for dim in shape)
-        tensor = self._make(Op.INPUT, name=name, dtype=as_dtype(dtype), shape=lengths)
+        tensor = self._add(Op.INPUT, name=name, dtype=as_dtype(dtype), shape=lengths)
         self._inputs.append(tensor._node)
         return tensor
 

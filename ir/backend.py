@@ -71,6 +71,11 @@ class Cut:
         return (tiles * self.outputs - 1) * self.stride + (self.segments * self.segment_taps - 1) * self.dilation + 1
 
 
+def line_of(cuts: Sequence[Cut]) -> Cut:
+    """The cut that is dense in a staged block: the first of the last axis."""
+    return max(cuts, key=lambda cut: cut.axis)
+
+
 @dataclass(frozen=True)
 class ConvSchedule:
     """A task is one block of positions, for `panels` panels of `tile.columns` filters."""

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from graphkiln.ir.dtypes import DType
 
+CACHE_LINE = 64  # Bytes.
+
 
 @dataclass(frozen=True)
 class Target:

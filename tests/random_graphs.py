@@ -4,22 +4,25 @@ Floats never reach an op with a jump in it, and products are squashed, so roundi
 """
 
 import operator
+from collections import defaultdict
 
 import numpy as np
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.ops import arrays
 from graphkiln.ir import dims
+from graphkiln.ir.ops import Op
 from graphkiln.ir.sizes import Sizes
 
 LENGTHS = [1, 2, 3, 4, 5, 6, 8, 17, 32, 35, dims.symbol("a"), dims.symbol("a"), dims.symbol("b"), dims.symbol("b")]
 SIZES = [0, 1, 1, 2, 3, 4, 7, 9, 16, 33]
 MOVES = [  # By the least rank that they need. One that is listed twice is taken twice as often.
-    ["unary", "binary", "binary", "integers", "widen", "stretch"],
+    ["unary", "binary", "binary", "integers", "widen", "stretch", "branch"],
     ["positions", "reshape", "reshape", "slice", "slice", "concat", "take", "reduce", "reduce", "normalise", "scan"],
-    ["transpose", "transpose", "scatter", "matmul", "matmul", "attend"],
+    ["transpose", "transpose", "scatter", "matmul", "matmul", "attend", "sort"],
 ]
-_LARGEST = Sizes({"a": max(SIZES), "b": max(SIZES)})
+_LARGEST = [Sizes(defaultdict(lambda n=n: n % 2, a=n, b=33)) for n in (32, 33)]  # Either way in a branch.
 
 
 class RandomGraph:
@@ -29,12 +32,14 @@ class RandomGraph:
         self.builder.input("lengths", "bool", ["a", "b"])
         self.values = [self.leaf([self.length() for _ in range(rng.randint(1, 3))], variable=True)]
         for _ in range(steps):
-            x = rng.choice(self.values[-3:] if rng.random() < 0.8 else self.values)
-            y = getattr(self, rng.choice([move for moves in MOVES[: x.ndim + 1] for move in moves]))(x)
-            if y is not None and y.ndim <= 5 and _LARGEST(y._node.size) < 400_000:
+            if (y := self.move(rng.choice(self.values[-3:] if rng.random() < 0.8 else self.values))) is not None:
                 self.values.append(y)
         outputs = [self.values[-1], *(rng.choice(self.values) for _ in range(rng.randint(0, 2)))]
         self.graph = self.builder.build({f"y{number}": y for number, y in enumerate(outputs)})
+
+    def move(self, x):
+        y = getattr(self, self.rng.choice([move for moves in MOVES[: x.ndim + 1] for move in moves]))(x)
+        return y if y is not None and y.ndim <= 5 and all(sizes(y._node.size) < 400_000 for sizes in _LARGEST) else None
 
     def feeds(self):
         sizes = Sizes({"a": self.rng.choice(SIZES), "b": self.rng.choice(SIZES)})
@@ -96,6 +101,22 @@ class RandomGraph:
 
     def widen(self, x):
         return (x.astype("float64") * 0.5).astype("float32")
+
+    def branch(self, x):
+        on_data = self.rng.random() < 0.5
+        count = self.builder._length(self.leaf([], "int64", variable=True) % 2) if on_data else dims.symbol("a") % 2
+        condition, sides = dims.minimum(count, 1), []
+        for holds in (condition, 1 - condition):
+            with self.builder._within((*self.builder._branch, holds)):
+                y = x
+                for _ in range(self.rng.randint(0, 3)):
+                    if (moved := self.move(y)) is not None and moved.ndim == x.ndim:
+                        y = y if on_data and moved.shape != x.shape else moved  # No input can have that length.
+                sides.append(y)
+        return self.builder._add(Op.EITHER, *sides, condition=condition)
+
+    def sort(self, x):
+        return arrays.sort(x, self.axis(x), descending=self.rng.random() < 0.5)
 
     def transpose(self, x):
         return x.transpose(self.rng.sample(range(x.ndim), x.ndim))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from graphkiln.backends.cpu.winograd import PAIRS
 from graphkiln.ir import dims
-from graphkiln.ir.backend import ConvSchedule, Cut, Tile
+from graphkiln.ir.backend import ConvSchedule, Cut, Tile, line_of
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.sizes import Sizes
@@ -50,7 +50,7 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, winograd: bool) -> C
     wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
 
     depth = knobs.pick("depth", SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
-    line = max(cuts, key=lambda cut: cut.axis)
+    line = line_of(cuts)
     return ConvSchedule(tile, tuple(cuts), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
 
 
@@ -114,7 +114,7 @@ def _cost(cuts: Sequence[Cut], points: int, channels: int, filters: int, lanes: 
 def _blocked(cuts: Sequence[Cut], rows: int, unit: int) -> list[Cut]:
     """Gives a block about `rows` tiles, from the last cut back. A line keeps enough for the halo to be a small part."""
     blocked: list[Cut] = []
-    line = max(cuts, key=lambda cut: cut.axis)
+    line = line_of(cuts)
     for cut in reversed(cuts):
         room = max(rows // unit, 1) if cut.axis == line.axis and cut is not line else rows
         if cut is line and line.axis > 1:  # In an image, a block that is nearly square has the least halo.

@@ -17,10 +17,11 @@ from graphkiln.backends.cpu.emit.panels import Listed, Matrix, RowTiles, dot
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import ConvSchedule, Lowered
+from graphkiln.ir.backend import ConvSchedule, Lowered, line_of
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Conv
+from graphkiln.ir.target import CACHE_LINE
 
 
 def lower_conv(kernel: Conv, schedule: ConvSchedule) -> Lowered:
@@ -46,7 +47,7 @@ class _Conv(ABC):
         self.dtype, self.channels = kernel.source.dtype, dims.fixed(kernel.k.extent)
         self.width = schedule.panels * self.tile.columns
         self.chunks = -(-dims.fixed(kernel.n.extent) // self.width)
-        self.line = max(range(len(self.cuts)), key=lambda c: self.cuts[c].axis)  # The cut that is dense when staged.
+        self.line = self.cuts.index(line_of(self.cuts))
         self.capacity = math.prod(cut.tiles for cut in self.cuts)
         self.firsts: list[Dim] = []  # For each cut, the block's first position,
         self.counts: list[Dim] = []  # and how many tiles it has.
@@ -223,7 +224,7 @@ class _Winograd(_Conv):
 
     def _tile_stride(self, pitch: int) -> int:
         """An odd number of cache lines, so that the rows of a product fall in different cache sets."""
-        line = 64 // self.dtype.itemsize
+        line = CACHE_LINE // self.dtype.itemsize
         return (-(-self.pieces * pitch // line) | 1) * line
 
     def _lay_out(self) -> None:

@@ -17,6 +17,7 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.quantized import FORMATS
+from graphkiln.ir.target import CACHE_LINE
 
 
 def lower_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Lowered:
@@ -51,7 +52,9 @@ def lower_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Lowered:
             function.line(f"unpack_panel(unpacked, weights, {steps}, {kind}, {shape})")
         row0, rows = stack.enter_context(RowTiles(function, task.count, tile.rows).each(task.top))
         with function.block(f"if {task.count} > 1"):
-            function.line(f"a, ahead = ({activations(row0)}), weights + {variable('t') * steps * 64 + panel_bytes}")
+            function.line(
+                f"a, ahead = ({activations(row0)}), weights + {variable('t') * steps * CACHE_LINE + panel_bytes}"
+            )
             function.line(
                 f"integer_dot(sums, a, unpacked, {rows}, {steps}, ahead, {kind}, max_rows={tile.rows}, {shape})"
             )

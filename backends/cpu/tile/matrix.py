@@ -25,8 +25,8 @@ from graphkiln.backends.cpu.tile.vec import (
     select,
 )
 from graphkiln.ir.dtypes import kind
+from graphkiln.ir.target import CACHE_LINE
 
-CACHE_LINE = 64
 Rows = tuple[Pointer, Vec]
 Strided = tuple[Pointer, Vec | Pointer, Vec]
 
