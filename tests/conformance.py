@@ -1,4 +1,7 @@
-"""Runs ONNX's node cases on plain tensors: python -m tests.conformance [pattern] [--jobs N] [--interpret] [--write-docs]"""
+"""Runs ONNX's node cases on plain tensors, and writes the page of the docs that counts them.
+
+python -m tests.conformance [pattern] [--jobs N] [--interpret] [--write-docs]
+"""
 
 import argparse
 import functools
@@ -14,9 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import graphkiln as gk
 from graphkiln import onnx_backend
@@ -35,7 +40,7 @@ _RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
 
 
 class Outcome(NamedTuple):
-    verdict: str  # passed, refused, random, or one of FAULTS.
+    verdict: str  # passed, refused, random, disputed, or one of FAULTS.
     detail: str = ""
 
 
@@ -51,37 +56,66 @@ def cases():
     return {case.name: case for case, used in zip(every, types, strict=True) if used <= _PLAIN_TYPES}
 
 
+def _in_float64(name, feeds):
+    """ONNX's reference evaluator, without its rounding errors."""
+    model = cases()[name.partition("_expanded")[0]].model
+    wide = {key: x.astype(np.float64) if x.dtype.kind == "f" else x for key, x in feeds.items()}
+    return [y.astype(next(iter(feeds.values())).dtype) for y in ReferenceEvaluator(model).run(None, wide)]
+
+
+def _by_onnxruntime(name, feeds):
+    return onnxruntime.InferenceSession(cases()[name].model.SerializeToString()).run(None, feeds)
+
+
+# Where the expected output is itself in doubt. These are held to a second source, and do not count as passed.
+_NOISY_ZERO = "it expects a rounding error of 1.9e-7 where the exact result is 0", _in_float64
+_DISPUTED = {
+    "test_attention_4d_causal_fp16_expanded": (
+        "it expects the roundings of a softmax done wholly in float16",
+        _in_float64,
+    ),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts what hangs over the end, which onnxruntime and PyTorch do not",
+        _by_onnxruntime,
+    ),
+    "test_dft_inverse": _NOISY_ZERO,
+    "test_dft_inverse_opset19": _NOISY_ZERO,
+}
+
+
 def judge(name, device="CPU"):
     """With no device, on the interpreter."""
     case = cases()[name]
+    ((inputs, outputs),) = case.data_sets
+    feeds = {info.name: _array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}
     try:
-        for inputs, outputs in case.data_sets:
-            feeds, expected = list(map(_array, inputs)), list(map(_array, outputs))
-            actual = onnx_backend.run_model(case.model, feeds, device) if device else _interpreted(case.model, feeds)
-            if _RANDOM.match(name):  # Only types and shapes can be compared.
-                actual, expected = (list(map(np.zeros_like, arrays)) for arrays in (actual, expected))
-            try:
-                Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
-            except AssertionError as error:
-                return Outcome("WRONG", str(error))
-    except gk.GraphkilnError as error:
+        actual = onnx_backend.run_model(case.model, feeds, device) if device else _interpreted(case.model, feeds)
+    except Exception as error:
         # The importer wraps what a converter raises on a malformed node, and no case has one.
-        return (
-            Outcome("CRASHED", traceback.format_exc())
-            if " is malformed: " in str(error)
-            else Outcome("refused", str(error))
-        )
-    except Exception:
-        return Outcome("CRASHED", traceback.format_exc())
-    return Outcome("random" if _RANDOM.match(name) else "passed")
+        clear = isinstance(error, gk.GraphkilnError) and " is malformed: " not in str(error)
+        return Outcome("refused", str(error)) if clear else Outcome("CRASHED", traceback.format_exc())
+    verdict, expected = Outcome("passed"), list(map(_array, outputs))
+    if _RANDOM.match(name):  # Only types and shapes can be compared.
+        verdict, actual, expected = Outcome("random"), *(list(map(np.zeros_like, xs)) for xs in (actual, expected))
+    elif name in _DISPUTED and _difference(case, actual, expected):
+        reason, source = _DISPUTED[name]
+        verdict, expected = Outcome("disputed", reason), source(name, feeds)
+    return Outcome("WRONG", difference) if (difference := _difference(case, actual, expected)) else verdict
+
+
+def _difference(case, actual, expected):
+    """By the suite's own comparison, of dtypes, shapes and values."""
+    try:
+        return Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
+    except AssertionError as error:
+        return f"differs:{error}"
 
 
 def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def _interpreted(model, inputs):
-    feeds = dict(zip((info.name for info in model.graph.input), inputs, strict=True))
+def _interpreted(model, feeds):
     attempt = functools.partial(import_model, model)
     while True:
         try:
@@ -114,44 +148,55 @@ def routes():
     )
 
 
+_INTRODUCTION = """# ONNX ops
+
+`python -m tests.conformance --write-docs` generates this page. [frontends.md](frontends.md#details-and-limits) has the
+limits of single ops.
+
+onnx {version} has {total:,} node cases on plain bool, integer and float tensors. On compiled CPU kernels, and at the
+suite's own tolerances:
+
+| cases | |
+|---|---|
+| passed | **{passed:,}** |
+| refused, with an error that names the cause | {refused} |
+| random, so that only types and shapes are compared | {random} |
+| disputed: the result misses the expected one, and matches onnxruntime or ONNX's reference in float64 | {disputed} |
+| wrong | {WRONG} |
+| crashed | {CRASHED} |
+
+An op is imported by a converter of ours, or by expanding the function body that ONNX defines for it. Its cases include
+those in which ONNX has already expanded it.
+
+| op | imported | cases passed | why not the others |
+|---|---|---|---|
+"""
+
+
 def page(outcomes):
     by_op, how = defaultdict(list), routes()
     for name, outcome in outcomes.items():
         by_op[subject(name)].append(outcome)
-    rows = []
+    version = ".".join(onnx.__version__.split(".")[:2])
+    text = _INTRODUCTION.format(version=version, total=len(outcomes), **tally(outcomes))
     for op in sorted({*how, *by_op}, key=lambda op: ("." in op, op.lower())):
-        passed = sum(outcome.verdict == "passed" for outcome in by_op[op])
-        reasons = sorted({_reason(outcome) for outcome in by_op[op] if outcome.verdict != "passed"})
-        score = f"{passed} of {len(by_op[op])}" if by_op[op] else ""
-        rows.append(
-            f"| `{op}` | {how.get(op, 'no')} | {score} | {'; '.join(reasons) if op in how and how[op] != 'no' else ''} |\n"
+        route, others = how.get(op, "no"), [outcome for outcome in by_op[op] if outcome.verdict != "passed"]
+        score = f"{len(by_op[op]) - len(others)} of {len(by_op[op])}" if by_op[op] else ""
+        text += (
+            f"| `{op}` | {route} | {score} | {'' if route == 'no' else '; '.join(sorted({*map(_reason, others)}))} |\n"
         )
+    return text
+
+
+def tally(outcomes):
     counts = Counter(outcome.verdict for outcome in outcomes.values())
-    return f"""# ONNX ops
-
-`python -m tests.conformance --write-docs` generates this page. [frontends.md](frontends.md#details-and-limits) has the limits of single ops.
-
-onnx {".".join(onnx.__version__.split(".")[:2])} has {len(outcomes):,} node cases on plain bool, integer and float tensors. On compiled CPU kernels, and at the suite's own tolerances:
-
-| cases | |
-|---|---|
-| passed | **{counts["passed"]:,}** |
-| refused with an error that names the cause | {counts["refused"]} |
-| random, so only their types and shapes are compared | {counts["random"]} |
-| wrong, or crashed | {sum(counts[fault] for fault in FAULTS)} |
-
-An op is imported by a converter of ours, or by expanding the function body that ONNX defines for it. Its cases include those
-in which ONNX has already expanded it. Converters that have no cases here are tested against onnxruntime.
-
-| op | imported | cases passed | why not the others |
-|---|---|---|---|
-{"".join(rows)}"""
+    return {verdict: counts[verdict] for verdict in ("passed", "refused", "random", "disputed", *FAULTS)}
 
 
 def _reason(outcome):
-    if outcome.verdict != "refused":
-        return outcome.verdict
-    return re.sub(r"^(node '.*?' \(\w+\): )+|;.*", "", outcome.detail).replace("|", r"\|")
+    if outcome.verdict == "refused":
+        return re.sub(r"^(node '.*?' \(\w+\): )+|;.*", "", outcome.detail)
+    return f"disputed: {outcome.detail}" if outcome.verdict == "disputed" else outcome.verdict
 
 
 def main(arguments=None):
@@ -168,9 +213,9 @@ def main(arguments=None):
     outcomes = judge_all(names, None if options.interpret else "CPU", options.jobs)
     for name, (verdict, detail) in outcomes.items():
         if verdict != "passed":
-            print(f"{verdict:8}{name}  {detail}")
-    counts = Counter(outcome.verdict for outcome in outcomes.values())
-    print(f"{len(names)} cases:", ", ".join(f"{counts[v]} {v}" for v in ("passed", "refused", "random", *FAULTS)))
+            print(f"{verdict:9}{name}  {detail}")
+    counts = tally(outcomes)
+    print(f"{len(names)} cases:", ", ".join(f"{count} {verdict}" for verdict, count in counts.items()))
     if options.write_docs:
         PAGE.write_text(page(outcomes))
     return int(any(counts[fault] for fault in FAULTS) or (not options.pattern and counts["passed"] < BAR))

@@ -15,7 +15,7 @@ from graphkiln.ir.errors import GraphkilnError
 
 def choice(call: Call, name: str, choices: Collection[str], default: str = "") -> str:
     if (value := str(call.attr(name, "") or default)) not in choices:
-        raise GraphkilnError(f"{name} {value!r:.40} is unknown; use one of {', '.join(choices)}")
+        raise GraphkilnError(f"{name} {value!r:.40} is not supported; use one of {', '.join(choices)}")
     return value
 
 

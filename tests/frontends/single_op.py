@@ -18,7 +18,9 @@ class Single:
         given = {name: value for name, value in zip(names, inputs, strict=True) if name}
         self.feeds = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
         self.constants = {name: value for name, value in given.items() if name not in self.feeds}
-        self.node, self.opset = helper.make_node(op, names, [f"y{n}" for n in range(outputs)], **attrs), opset
+        domain, _, op = op.rpartition(".")
+        self.node = helper.make_node(op, names, [f"y{n}" for n in range(outputs)], domain=domain, **attrs)
+        self.opset = opset
 
     def model(self, symbolic=(0,)):
         """`symbolic` lists the axes of the first input that have no fixed length."""
@@ -26,7 +28,9 @@ class Single:
             name: (x.dtype, [f"n{a}" if name == "x0" and a in symbolic else n for a, n in enumerate(x.shape)])
             for name, x in self.feeds.items()
         }
-        return onnx_model([self.node], declared, self.node.output, self.constants, self.opset)
+        model = onnx_model([self.node], declared, self.node.output, self.constants, self.opset)
+        model.opset_import.extend([helper.make_opsetid(self.node.domain, 1)] if self.node.domain else [])
+        return model
 
     def expected(self):
         return onnxruntime.InferenceSession(self.model().SerializeToString()).run(None, self.feeds)
@@ -48,10 +52,10 @@ def fixed(*shape, seed=0):
     return list(random(*shape, seed=seed))
 
 
-def compare(single, device=None):
-    """Without a device, the interpreter stands in: once with fixed lengths, and once with all of them symbolic."""
+def compare(single, device=None, symbolic=tuple(range(8))):
+    """Without a device, the interpreter stands in: once with fixed lengths, and once with symbolic ones."""
     if device is None:
-        results = [single.interpreted(symbolic) for symbolic in ((), range(8))]
+        results = [single.interpreted(axes) for axes in ((), symbolic)]
     else:
         results = [check(import_model(single.model()), single.feeds, device=device)]
     expected = single.expected()

@@ -72,6 +72,18 @@ CASES = [
         for options in [{"coordinates": "tf_crop_and_resize", "extrapolation_value": 9.0}]
         for rows, mode in ((1, "linear"), (4, "linear"), (4, "nearest"))
     ),
+    *(
+        resize(IMAGE, None, *target, antialias=1, **sampler)
+        for target in ([floats(1, 1, 0.4, 1.5)], [np.float32([1, 1, 0.3, 0.7])], [None, np.array([2, 4, 9, 2])])
+        for sampler in (*SAMPLERS[4:], {"mode": "linear", "exclude_outside": 1})
+    ),
+    *(
+        resize(IMAGE, None, np.float32(scales), coordinates=coordinates, **sampler)
+        for scales in ([1, 1, 1 / 3, 2.5], [1, 1, np.pi, 0.61])
+        for coordinates, sampler in product(COORDINATES, (SAMPLERS[0], SAMPLERS[4]))
+    ),
+    resize(IMAGE, np.float32([0, 0, 0.3, -0.2, 1, 1, 0.9, 1.1]), None, [2, 4, 4, 5], coordinates="tf_crop_and_resize"),
+    case("Resize", IMAGE, np.float32([1, 1, 0.6, 1.5]), opset=10),
     resize(IMAGE, None, None, [2, 4, 3, 4], coordinates="tf_half_pixel_for_nn", opset=13),
     resize(VOLUME, None, None, np.array([1, 2, 3, 9, 5]), mode="linear"),
     *(case("Resize", IMAGE, floats(1, 1, 0.6, 1.5), mode=mode, opset=10) for mode in ("nearest", "linear")),
@@ -104,8 +116,9 @@ def test_matches_onnxruntime(single):
     ("parts", "window", "size", "onesided"),
     [(1, None, np.int64(7), 1), (2, fixed(8), None, 0), (1, None, np.array(6), 0)],
 )
-def test_stft(parts, window, size, onesided):
-    single = Single("STFT", random(2, 20, parts), np.int64(3), window, size, onesided=onesided)
+@pytest.mark.parametrize("hop", [np.int64(3), np.array(2)])
+def test_stft(parts, window, size, onesided, hop):
+    single = Single("STFT", random(2, 20, parts), hop, window, size, onesided=onesided)
     assert_close(single.interpreted((0, 1))[0], single.expected()[0])
 
 
@@ -116,6 +129,13 @@ def test_a_scale_gives_onnxruntimes_length(scale, measured):
     for length in (41, 82, 123, 299, 300, 601, 900, 3000):
         single = Single("Resize", random(1, 1, length), None, floats(1, 1, scale))
         assert interpret(graph, single.feeds)["y0"].shape == single.expected()[0].shape
+
+
+def test_scales_from_data_leave_alone_the_axes_that_they_do_not_stretch():
+    x = IMAGE.copy()
+    x[1, 1] = np.nan
+    (y,) = Single("Resize", x, None, np.float32([1, 1, 2, 2]), mode="linear").interpreted()
+    assert np.argwhere(np.isnan(y).any((2, 3))).tolist() == [[1, 1]]
 
 
 @every_backend
@@ -147,9 +167,9 @@ def test_a_recurrence_is_a_loop_for_each_direction_and_collects_only_what_is_ask
 @pytest.mark.parametrize(
     ("single", "complaint"),
     [
-        (Single("Resize", IMAGE, None, floats(1, 1, 0.5, 0.5), mode="linear", antialias=1), "antialias"),
-        (Single("Resize", IMAGE, None, np.float32([1, 1, 2, 2])), "'x2' must be constant"),
         (Single("Resize", IMAGE, None, floats(1, 1, 2, 0)), "scale must be a positive"),
+        (Single("Resize", IMAGE, None, np.float32([1, 1, 2, np.nan])), "gives the length -1"),
+        (Single("BatchNormalization", WAVE, *random(4, 4), outputs=5, opset=9), "only with training_mode"),
         (Single("Resize", IMAGE, None, floats(2, 2)), "scales needs 4 entries"),
         (Single("Resize", IMAGE), "either scales or sizes"),
         (Single("Resize", TIES, None, floats(1, 1, 2, 2), mode="linear"), "needs floats"),
@@ -157,7 +177,6 @@ def test_a_recurrence_is_a_loop_for_each_direction_and_collects_only_what_is_ask
         (Single("Pad", WAVE, [1, 1, 1, 1], None, [2, -1]), "axes .* repeat"),
         (Single("Pad", WAVE, np.array([0, 0, -7] * 2)), "gives the length -3"),
         (Single("MaxPool", IMAGE, kernel_shape=[2]), "kernel_shape needs 2 entries"),
-        (Single("BatchNormalization", WAVE, *random(4, 4), training_mode=1), "training mode"),
         (Single("STFT", random(1, 9, 2), np.int64(2), fixed(4)), "if two-sided"),
         (recurrent("GRU", ways=1), r"'x\d' must be \[2, "),
         (recurrent("GRU", direction="up"), "direction 'up'"),
