@@ -44,7 +44,8 @@ def test_the_gkir_example():
     ("page", "names"),
     [
         ("api.md", [*gk.__all__, *gk.ops.__all__]),
-        ("frontends.md", [*CONVERTERS, *(function.__name__ for function in (*UFUNCS, *FUNCTIONS))]),
+        ("frontends.md", [function.__name__ for function in (*UFUNCS, *FUNCTIONS)]),
+        ("onnx_ops.md", [op.rpartition(".")[2] for op in CONVERTERS]),
         ("ir.md", [op.value for op in Op]),
     ],
 )

@@ -40,7 +40,9 @@ class _Heads:
     def scores(self, call: Call, masks: Sequence[Tensor | None]) -> list[Tensor]:
         """Scaled, then capped, then masked. A bool mask keeps, and any other is added."""
         q = self.grouped(self.q).astype(compute_type(self.q.dtype))
-        scale = call.attr("scale", 0.0) or 1 / ops.sqrt(like(q, q.shape[-1]))
+        scale = call.attr("scale", None)
+        if scale is None or (scale == 0 and call.proto.domain == "com.microsoft"):
+            scale = 1 / ops.sqrt(like(q, q.shape[-1]))
         scaled = q @ like(q, self.grouped(self.k)).swapaxes(-1, -2) * scale
         masked = capped = ops.tanh(scaled / cap) * cap if (cap := call.attr("softcap", 0.0)) > 0 else scaled
         for mask in (self.grouped(mask) for mask in masks if mask is not None):
@@ -72,7 +74,8 @@ def _standard_attention(call: Call) -> list[Tensor]:
     if (ahead := 0 if call.attr("is_causal", 0) else call.attr("right_window_size", -1)) >= 0:
         limits.append(at + (ahead + 1))
     keys, behind, mask = call.builder.arange(k.shape[2]), call.attr("left_window_size", -1), call.optional(3)
-    if mask is not None:  # It may leave out the last keys.
+    if mask is not None and call.opset >= 24:  # It may leave out the last keys.
+        call.builder._assume(mask.shape[-1], "<=", k.shape[2])
         mask = mask if mask.dtype == BOOL else mask.astype(compute_type(q.dtype))
         mask = ops.pad(mask, [(0, k.shape[2] - mask.shape[-1])], value=False if mask.dtype == BOOL else -math.inf)
     heads, masks = _Heads(q, k, v), [mask, keys >= at - behind if behind >= 0 else None]

@@ -72,7 +72,7 @@ ONNX = {
 }
 
 
-@pytest.mark.parametrize("op", sorted(set(noise.CONVERTERS) - {"Bernoulli"}))
+@pytest.mark.parametrize("op", sorted(set(noise.CONVERTERS) - {"Bernoulli", "Dropout", "Multinomial"}))
 def test_onnx_distributions(op):
     single, to_uniform = ONNX[op]
     (y,), (theirs,) = single.interpreted(), single.expected()

@@ -71,7 +71,7 @@ CASES = [
     case(
         "DeformConv",
         *(IMAGE, fixed(6, 2, 2, 3), random(2, 24, 3, 3), fixed(6), random(2, 12, 3, 3)),
-        **{"group": 2, "offset_group": 2, "strides": [2, 1], "dilations": [1, 2], "pads": [1, 0, 0, 1]},
+        group=2, offset_group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1],
     ),
     *(
         case("NonMaxSuppression", CORNERS, SCORES, np.array([limit]), f32([0.2]), *least, center_point_box=centred)
@@ -157,7 +157,7 @@ def test_multinomial_draws_in_proportion():
         (Single("BitCast", X, to=TensorProto.INT32, opset=26), "only the bits of an integer"),
         (Single("BitCast", TIES, to=TensorProto.INT32, opset=26), "differ in width"),
         (Single("BitShift", TIES, TIES, direction="UP"), "direction 'UP'"),
-        (Single("Det", X), "needs 3 == 4"),
+        (Single("Det", X), "needs 3 to equal 4"),
         (Single("TopK", X, np.array([5]), outputs=2), "needs"),
         (Single("Compress", X, np.array([False, False, True]), axis=0), "index 2 is out of range"),
         (Single("ReverseSequence", X, np.array([1, 3, 0])), "index 3 is out of range"),
@@ -165,7 +165,7 @@ def test_multinomial_draws_in_proportion():
         (Single("TensorScatter", IMAGE, IMAGE[:, :, :3], np.array([0, -1]), opset=24), "out of range"),
         (Single("RoiAlign", IMAGE, REGIONS, np.array([0, 0, -1, 0])), "out of range"),
         (Single("GridSample", IMAGE, random(2, 3, 3, 3)), "no grid"),
-        (Single("STFT", random(1, 9, 1), np.array(0), fixed(4)), "needs 1 <="),
+        (Single("STFT", random(1, 9, 1), np.array(0), fixed(4)), "needs 1 to be at most"),
         (Single("MatMulInteger", TIES[0], TIES[0].T), "8-bit"),
     ],
 )

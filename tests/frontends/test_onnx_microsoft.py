@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.ops import Op
 from tests.frontends.single_op import Single, case, compare, fixed
 from tests.frontends.test_onnx_breadth import codes, scales
-from tests.support import HOST, SIMULATOR, random, sources_of
+from tests.support import HOST, SIMULATOR, assert_close, random, sources_of
 
 X, ROW = random(2, 3, 8), random(8)
 Q, K, V = random(2, 3, 64), random(2, 5, 64, seed=1), random(2, 5, 32)
@@ -48,7 +48,8 @@ CASES = [
     *ATTENTIONS,
     *(ms("Attention", Q, *WEIGHTS, mask, num_heads=4) for mask in (None, MASK, (random(2, 3, 3) > 0).astype("int32"))),
     ms("Attention", Q, *WEIGHTS, MASK, num_heads=2, mask_filter_value=-2.0, scale=0.2),
-    ms("Attention", Q, *WEIGHTS, None, PAST, BIAS, num_heads=4, unidirectional=1, outputs=2),
+    ms("Attention", Q, *WEIGHTS, None, PAST, num_heads=4, unidirectional=1, outputs=2),
+    ms("Attention", Q, *WEIGHTS, MASK, None, random(2, 4, 3, 3), num_heads=4),
     ms("Attention", Q, *WEIGHTS, num_heads=4, qkv_hidden_sizes=[48, 48, 96]),
     ms("MultiHeadAttention", Q, K, V, None, np.int32([2, 5]), num_heads=4),
     ms("MultiHeadAttention", Q, *PAST, fixed(192), num_heads=4),
@@ -98,6 +99,14 @@ def test_grouped_attention_on_the_gpu_plan(single):
     compare(single, SIMULATOR)
 
 
+def test_the_standard_op_broadcasts_a_narrow_mask_until_opset_24_and_then_pads_it():
+    def attended(keys, mask, opset):
+        return Single("Attention", PAST[0], *PAST[:, :, :, :keys], mask, opset=opset).interpreted()[0]
+
+    assert_close(attended(4, np.ones((4, 1), bool), 23), attended(4, None, 23))
+    assert_close(attended(4, np.ones((4, 1), bool), 24), attended(1, None, 24))
+
+
 def test_a_mask_of_ends_and_starts():
     compare(Single("com.microsoft.Attention", Q, *WEIGHTS, np.int32([3, 2, 1, 0]), num_heads=4), symbolic=(1,))
 
@@ -117,7 +126,7 @@ def test_weights_of_few_bits_are_unpacked_once(single):
         (ms("Attention", Q, *WEIGHTS, num_heads=5), "in 5 heads"),
         (ms("Attention", Q, *WEIGHTS, MASK[None, None], num_heads=4), "mask of rank 4"),
         (ms("MultiHeadAttention", Q, K, V, num_heads=4, outputs=4), r"output 3 \('y3'\) is not supported"),
-        (ms("MultiHeadAttention", Q, K, V, num_heads=4, unidirectional=1), "needs 3 == 5"),
+        (ms("MultiHeadAttention", Q, K, V, num_heads=4, unidirectional=1), "needs 3 to equal 5"),
         (grouped(1, [5], 4, None, None, None, None, ROW[:4]), r"input 11 \('x11'\) is not supported"),
         (grouped(1, [5], 4, smooth_softmax=1), "smooth_softmax=1"),
         (grouped(2, [5, 1], 4), "out of range"),

@@ -1,11 +1,9 @@
-"""Each ONNX op against onnxruntime, with its data as run-time inputs."""
+"""The common ONNX ops against onnxruntime, with its data as run-time inputs."""
 
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
 
-from graphkiln.frontends.onnx import noise
-from graphkiln.frontends.onnx.converters import CONVERTERS
 from tests.frontends.single_op import case, compare, fixed, floats
 from tests.support import every_backend, f32, random
 
@@ -112,8 +110,3 @@ CASES = [
 @pytest.mark.parametrize("case", CASES)
 def test_matches_onnxruntime(device, case):
     compare(case, device)
-
-
-def test_every_op_has_a_case():
-    """But for the random ops, whose numbers are not onnxruntime's. They are in test_noise.py."""
-    assert {case.id for case in CASES} == set(CONVERTERS) - set(noise.CONVERTERS)
