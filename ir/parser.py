@@ -5,6 +5,7 @@ import base64
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,12 @@ _FROM_TYPE = {
     Op.CAST: ("dtype",),
     **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.CONV), ("shape",)),
 }
+Decode = Callable[[str], bytes | memoryview]
 
 
-def from_text(text: str) -> Graph:
-    reader = _Reader()
+def from_text(text: str, decode: Decode | None = None) -> Graph:
+    """`decode` gives the bytes that a constant's string stands for. By default, the string is their base64."""
+    reader = _Reader(decode or partial(base64.b64decode, validate=True))
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
             for statement in ast.parse(line.strip()).body:
@@ -50,6 +53,7 @@ def from_text(text: str) -> Graph:
 
 @dataclass
 class _Reader:
+    decode: Decode
     name: str | None = None
     ended: bool = False
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -104,7 +108,9 @@ class _Reader:
         for key, tree in keywords.items():
             if key != "value" and key not in _ATTRS:
                 raise GraphkilnError(f"{key!r} is not an attribute")
-            attrs[key] = _array(tree, TensorSpec(target, dtype, shape)) if key == "value" else _ATTRS[key](tree)
+            attrs[key] = (
+                _array(tree, TensorSpec(target, dtype, shape), self.decode) if key == "value" else _ATTRS[key](tree)
+            )
         names = attrs.pop("names", ())
         node = self.nodes[target] = make(op, *map(self.node, args), **attrs)
         if (node.dtype, node.shape) != (dtype, shape):
@@ -151,12 +157,12 @@ def _number(tree: ast.expr) -> Any:
     return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(tree)
 
 
-def _array(tree: ast.expr, spec: TensorSpec) -> Array:
+def _array(tree: ast.expr, spec: TensorSpec, decode: Decode) -> Array:
     if not all(isinstance(dim, int) and dim >= 0 for dim in spec.shape):
         raise GraphkilnError("a constant needs a fixed shape")
     match tree:
         case ast.Constant(str(encoded)):
-            flat = np.frombuffer(base64.b64decode(encoded, validate=True), spec.dtype)
+            flat = np.frombuffer(decode(encoded), spec.dtype)
         case ast.Constant(value) if value is Ellipsis:
             raise GraphkilnError("this weight was left out; `graphkiln dump --output FILE` writes a complete graph")
         case _:
