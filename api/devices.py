@@ -45,8 +45,9 @@ def open_device(
     arch: str | None = None,
     winograd: bool = True,
     quantize: str | None = None,
+    cpu: Target | None = None,
 ) -> Device:
-    """With an `arch` such as "sm_90", a GPU is only compiled for, and need not be there."""
+    """With an `arch` such as "sm_90", a GPU is only compiled for, and need not be there. `cpu` spares asking LLVM."""
     if precision not in PRECISIONS:
         raise GraphkilnError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if quantize not in (None, "q8_0"):
@@ -54,7 +55,7 @@ def open_device(
     if not (match := re.fullmatch(r"cpu|cuda-sim|cuda(?::([0-9]{1,4}))?", str(name))):
         raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
     if name == "cpu":
-        return Device(host(), winograd=bool(winograd), quantize=quantize)
+        return Device(cpu or host(), winograd=bool(winograd), quantize=quantize)
     _require(name, "triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
     target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision)
@@ -63,7 +64,7 @@ def open_device(
     if target.arch not in SHARED_KB:
         raise GraphkilnError(f"sm_{target.arch} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
     return Device(
-        host(),
+        cpu or host(),
         replace(target, simulated=name == "cuda-sim"),
         bool(cpu_fallback),
         driver,

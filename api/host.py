@@ -16,7 +16,7 @@ _IDENTITY = ("vendor_id", "cpu family", "model", "stepping", "flags")
 
 @cache
 def host() -> Target:
-    identity = _identity()
+    identity = cpu_identity()
     key = digest("host", code_fingerprint(), platform.machine(), *identity)
     if identity and (entry := Cache().get("models", key)):
         return Target(**json.loads(entry))
@@ -27,7 +27,7 @@ def host() -> Target:
     return host_target()
 
 
-def _identity() -> list[str]:
+def cpu_identity() -> list[str]:
     """What Linux says of the first x86 CPU, or nothing. One cache may serve several machines."""
     try:
         with Path("/proc/cpuinfo").open() as file:
