@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphkiln.compiling import compile
+    from graphkiln.compiling import compile, load
     from graphkiln.frontends import ops
     from graphkiln.frontends.builder import Builder
     from graphkiln.frontends.tensor import Tensor
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from graphkiln.jitting import jit
     from graphkiln.llm.language_model import LanguageModel
     from graphkiln.model import Model
+    from graphkiln.predictor import Predictor
     from graphkiln.runtime.runner import Runner
     from graphkiln.tools.probing import probe
     from graphkiln.tools.server import serve_scope
@@ -24,11 +25,13 @@ __all__ = [
     "GraphkilnError",
     "LanguageModel",
     "Model",
+    "Predictor",
     "Runner",
     "ScopeTakenError",
     "Tensor",
     "compile",
     "jit",
+    "load",
     "ops",
     "probe",
     "serve_scope",
@@ -42,11 +45,13 @@ _HOMES = {
     "GraphkilnError": "ir.errors",
     "LanguageModel": "llm.language_model",
     "Model": "model",
+    "Predictor": "predictor",
     "Runner": "runtime.runner",
     "ScopeTakenError": "ir.errors",
     "Tensor": "frontends.tensor",
     "compile": "compiling",
     "jit": "jitting",
+    "load": "compiling",
     "probe": "tools.probing",
     "serve_scope": "tools.server",
     "tune": "tools.tuner",

@@ -1,12 +1,10 @@
 """The part of every cache key that says which code made the entry."""
 
 import sys
-from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import llvmlite
 import numpy as np
 
 from graphkiln.ir.digest import digest
@@ -24,14 +22,17 @@ def fingerprint(target: Target | GpuTarget) -> str:
 
 @cache
 def code_fingerprint() -> str:
-    return digest(sys.version, np.__version__, llvmlite.__version__, *(path.read_bytes() for path in _files()))
+    import llvmlite
+
+    libraries = ((_folder(package) / name).read_bytes() for package, name in _VERSION_FILES.items())
+    return digest(sys.version, np.__version__, llvmlite.__version__, own_fingerprint(), *libraries)
 
 
-def _files() -> Iterator[Path]:
-    for package in _PACKAGES:
-        yield from sorted(_folder(package).glob("*.py" if package == "graphkiln" else "**/*.py"))
-    for package, name in _VERSION_FILES.items():
-        yield _folder(package) / name
+@cache
+def own_fingerprint() -> str:
+    """Of graphkiln's source alone, wherever it is installed."""
+    found = (sorted(_folder(package).glob("*.py" if package == "graphkiln" else "**/*.py")) for package in _PACKAGES)
+    return digest(*(path.read_bytes() for paths in found for path in paths))
 
 
 def _folder(package: str) -> Path:

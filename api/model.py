@@ -7,11 +7,13 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 import numpy as np
 
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
 from graphkiln.ir.log import log
 from graphkiln.ir.plan import RANDOM_STATE, Place
@@ -151,6 +153,14 @@ class Model:
             raise
         return scope
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.kiln` file for `gk.load`, with the initial state. The model's source must still be as it was."""
+        from graphkiln.kiln import save
+
+        if not isinstance(path, str | os.PathLike):
+            raise GraphkilnError(f"save takes a path, not a {type(path).__name__}")
+        save(self._open_recipe(), Path(path))
+
     def close(self) -> None:
         """Frees the weights, the code and every runner's memory, once the runs in progress have ended."""
         with self._lock:
@@ -159,6 +169,20 @@ class Model:
                 runner._switch(None)
             if self._scoped:
                 self._scoped[1].close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from graphkiln.pickling import packed, restore
+
+        recipe = self._open_recipe()
+        return restore, (packed(recipe), recipe.asked_threads, self._state())
+
+    def __deepcopy__(self, memo: object = None) -> "Model":
+        """Code and weights never change, so a copy shares them, and needs no source."""
+        with self._lock:
+            copy = Model(self._open(), self._open_recipe(), self._stats.kernels_compiled)
+        return copy._with_state(self._state())
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"<Model ({', '.join(map(str, self._inputs))}) -> ({', '.join(map(str, self._outputs))})>"
@@ -178,6 +202,19 @@ class Model:
         executor = self._open().executor()
         executor.set_state(self._stateful._state() if self._stateful else {})
         return Runner(executor, self._observers)
+
+    def _state(self) -> dict[str, Array]:
+        """What the next call of `run` starts from. Even a model with no state of its own counts its random draws."""
+        runners = [self._stateful] if self._stateful else self._idle[-1:]
+        return runners[0]._state() if runners else {}
+
+    def _with_state(self, state: Mapping[str, Array]) -> "Model":
+        """For a model that nobody else has yet."""
+        if state and not self._stateful:
+            self._idle.append(self.runner(next(self._seeds)))
+        if state:
+            (self._stateful or self._idle[-1])._open().set_state(state)
+        return self
 
     def _adopt(self, executable: Executable, recipe: Recipe) -> None:
         """Carries on with a tuned plan."""

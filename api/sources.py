@@ -9,18 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.fingerprint import fingerprint
+from graphkiln.archive import MAGIC
+from graphkiln.fingerprint import code_fingerprint
 from graphkiln.hub import SCHEME, HubFile
 from graphkiln.ir.digest import digest, digest_array, digest_bytes, digest_file
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.target import Target
 from graphkiln.runtime.cache import Cache
 
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
+    from graphkiln.kiln import Kiln
 
 Outputs = Sequence[str] | None
 CONTEXT = 2048  # The positions in a language model's KV cache, by default.
+SUFFIX = ".kiln"  # Only the name makes a model file one, so that an .onnx never turns out to hold native code.
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,20 @@ class Imported:
 
 
 @dataclass(frozen=True)
+class Language:
+    """What a language model has besides its graph."""
+
+    context: int
+    tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys, as JSON.
+
+
+@dataclass(frozen=True)
 class ModelSource:
     digest: str
     load: Callable[[Outputs], Imported]
     folder: Path | None = None
+    language: Language | None = None
+    kiln: "Kiln | None" = None
 
     def digest_of(self, dependency: str) -> str | None:
         try:
@@ -67,19 +79,19 @@ class ModelFile:
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.gguf.decoder import import_gguf
 
-            with _reading(self.remote or self.path):
-                graph = _select(import_gguf(self.path, context), outputs)
+            with reading(self.remote or self.path):
+                graph = select(import_gguf(self.path, context), outputs)
                 return Imported(graph, digest(_digest_path(self.path), str(context)))
 
-        return ModelSource(digest(self.digest, str(context)), load)
+        return ModelSource(digest(self.digest, str(context)), load, language=Language(context, self.tokenizer_json))
 
-    def tokenizer_json(self, target: Target) -> bytes:
-        """A GGUF file's `tokenizer.*` keys. Parsing the file takes seconds and much memory, so they are cached."""
-        cache, key = Cache(), digest("tokenizer", fingerprint(target), self.digest)
+    def tokenizer_json(self) -> bytes:
+        """Parsing a GGUF file takes seconds and much memory, so this is cached."""
+        cache, key = Cache(), digest("tokenizer", code_fingerprint(), self.digest)
         if (entry := cache.get("models", key)) is None:
             from graphkiln.frontends.gguf.file import GgufFile
 
-            with _reading(self.remote or self.path):
+            with reading(self.remote or self.path):
                 entry = json.dumps(GgufFile(self.path).section("tokenizer.")).encode()
                 if _digest_path(self.path) != self.digest:
                     raise GraphkilnError("the file changed while it was being read")
@@ -87,20 +99,45 @@ class ModelFile:
         return entry
 
 
-def open_file(source: str | os.PathLike[str]) -> ModelFile:
+def locate(source: str | os.PathLike[str]) -> tuple[Path, HubFile | None]:
+    """A path on this machine, and the hub's file if it is a copy of one."""
     remote = HubFile.parse(os.fspath(source)) if os.fspath(source).startswith(SCHEME) else None
-    path = remote.download() if remote else Path(source)
-    with _reading(path), path.open("rb", buffering=0) as file:
-        is_gguf = file.read(4) == b"GGUF" or path.suffix.lower() == ".gguf"
+    return remote.download() if remote else Path(source), remote
+
+
+def open_file(source: str | os.PathLike[str]) -> ModelFile:
+    path, remote = locate(source)
+    with reading(path), path.open("rb", buffering=0) as file:
+        if (start := file.read(len(MAGIC))) == MAGIC:
+            raise GraphkilnError(
+                f"this is a .kiln file, which holds native code; if you trust it, end its name in {SUFFIX}"
+            )
+        is_gguf = start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
         file.seek(0)
         return ModelFile(path, Path.cwd(), remote, digest_file(file), is_gguf)
 
 
-def open_source(source: object) -> ModelSource:
+def open_saved(source: str | os.PathLike[str], context: int | None = None) -> ModelSource:
+    """A `.kiln`, whatever its name."""
+    from graphkiln.kiln import open_kiln
+
+    path, remote = locate(source)
+    opened = open_kiln(path, remote or path).source()
+    if opened.language and context not in (None, saved := opened.language.context):
+        raise GraphkilnError(
+            f"{remote or path} was saved with a context of {saved}, not {context}; compile the .gguf file for another"
+        )
+    return opened
+
+
+def open_source(source: object, context: int | None = None) -> ModelSource:
+    """`context` is for a language model."""
     if isinstance(source, ModelSource):
         return source
     if isinstance(source, str | os.PathLike):
-        return open_file(source).source()
+        if Path(source).suffix.lower() == SUFFIX:
+            return open_saved(source, context)
+        return open_file(source).source(context or CONTEXT)
 
     from graphkiln.ir.graph import Graph
 
@@ -109,7 +146,7 @@ def open_source(source: object) -> ModelSource:
     if type(source).__name__ == "ModelProto":
         return _of_proto(source)
     raise GraphkilnError(
-        f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf or .gkir path, an hf:// address,"
+        f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf, .gkir or .kiln path, an hf:// address,"
         " an onnx.ModelProto or a gk.Graph"
     )
 
@@ -117,8 +154,10 @@ def open_source(source: object) -> ModelSource:
 def _of_graph(graph: "Graph") -> ModelSource:
     from graphkiln.ir.printer import to_text
 
-    key = digest(to_text(graph, digest_array))
-    return ModelSource(key, lambda outputs: Imported(_select(graph, outputs), key))
+    def key() -> str:  # A constant may view a mapped file, and that may have changed since.
+        return digest(to_text(graph, digest_array))
+
+    return ModelSource(key(), lambda outputs: Imported(select(graph, outputs), key()))
 
 
 def _of_proto(model: Any) -> ModelSource:
@@ -131,7 +170,7 @@ def _of_proto(model: Any) -> ModelSource:
     return ModelSource(digest_model(model), load)
 
 
-def _select(graph: "Graph", outputs: Outputs) -> "Graph":
+def select(graph: "Graph", outputs: Outputs) -> "Graph":
     return graph if outputs is None else graph.with_outputs(outputs)
 
 
@@ -141,7 +180,7 @@ def _digest_path(path: Path) -> str:
 
 
 @contextmanager
-def _reading(path: Path | HubFile) -> Iterator[None]:
+def reading(path: object) -> Iterator[None]:
     """Names the file in whatever goes wrong."""
     try:
         yield
@@ -152,13 +191,13 @@ def _reading(path: Path | HubFile) -> Iterator[None]:
 
 
 def _load_file(path: Path, outputs: Outputs, remote: HubFile | None) -> Imported:
-    with _reading(remote or path):
+    with reading(remote or path):
         data = path.read_bytes()
         key = digest_bytes(data)
         if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
             from graphkiln.ir.parser import from_text
 
-            return Imported(_select(from_text(decode_text(data)), outputs), key)
+            return Imported(select(from_text(decode_text(data)), outputs), key)
 
         from graphkiln.frontends.onnx.files import external_files, external_locations, parse_model
         from graphkiln.frontends.onnx.importer import import_model

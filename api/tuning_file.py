@@ -41,18 +41,23 @@ def load_tuning(path: PathLike | None, device: Device, model: str) -> Tuning:
             " and ".join(machines) or "nothing",
             hardware,
         )
-    section = machines.get(hardware, {})
+    return tuning_in(machines.get(hardware, {}), model)
+
+
+def tuning_in(section: dict[str, Any], model: str) -> Tuning:
+    """A section holds what was found on one kind of hardware."""
     return Tuning(section.get("kernels", {}), model in section.get("plain_attention", ()))
+
+
+def section_with(section: dict[str, Any], model: str, tuning: Tuning) -> dict[str, Any]:
+    plain = {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
+    return section | {"kernels": {**section.get("kernels", {}), **tuning.kernels}, "plain_attention": sorted(plain)}
 
 
 def updated(path: Path, device: Device, model: str, tuning: Tuning) -> bytes:
     """The file's content with these results, and all that it held for other kernels, models and machines."""
-    content = read_file(path, must_exist=False)
-    section = content["hardware"].setdefault(hardware_of(device), {})
-    section["kernels"] = {**section.get("kernels", {}), **tuning.kernels}
-    section["plain_attention"] = sorted(
-        {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
-    )
+    content, hardware = read_file(path, must_exist=False), hardware_of(device)
+    content["hardware"][hardware] = section_with(content["hardware"].get(hardware, {}), model, tuning)
     return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
 
 
@@ -73,12 +78,12 @@ def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
         raise GraphkilnError(
             f"the tuning file {path} has format {content.get('version')!r}, not {VERSION}; upgrade graphkiln"
         )
-    if complaint := _complaint(content.get("hardware")):
+    if complaint := complaint_about(content.get("hardware")):
         raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
     return content
 
 
-def _complaint(machines: Any) -> str | None:
+def complaint_about(machines: Any) -> str | None:
     if not isinstance(machines, dict) or not all(isinstance(section, dict) for section in machines.values()):
         return '"hardware" must hold an object for each machine'
     for section in machines.values():

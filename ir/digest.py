@@ -1,5 +1,6 @@
 """Content hashes, for cache keys and checksums."""
 
+from collections.abc import Iterable
 from io import RawIOBase
 
 import numpy as np
@@ -29,6 +30,14 @@ def digest_bytes(data: bytes | memoryview) -> str:
 
 def digest_array(array: Array) -> str:
     return digest_bytes(as_bytes(array))
+
+
+def digest_chunks(chunks: Iterable[bytes]) -> str:
+    """`digest_bytes` of them all, joined."""
+    state = xxhash.xxh3_128()
+    for chunk in chunks:
+        state.update(chunk)
+    return state.hexdigest()
 
 
 def digest_file(file: RawIOBase) -> str:

@@ -6,7 +6,20 @@ import sys
 import typer
 
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.tools.commands import bench, cache, check, demo, doctor, dump, generate, profile, run, scope, tune
+from graphkiln.tools.commands import (
+    bench,
+    cache,
+    check,
+    compile,
+    demo,
+    doctor,
+    dump,
+    generate,
+    profile,
+    run,
+    scope,
+    tune,
+)
 from graphkiln.tools.terminal import printable
 
 app = typer.Typer(
@@ -18,6 +31,7 @@ app = typer.Typer(
 for command in (
     demo.demo,
     run.run,
+    compile.compile,
     generate.generate,
     bench.bench,
     dump.dump,

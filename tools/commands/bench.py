@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from graphkiln.devices import open_device
+from graphkiln.options import Options
 from graphkiln.runtime.threads import resolve_threads
 from graphkiln.tools import options
 from graphkiln.tools.feeds import gather_feeds
@@ -20,10 +20,10 @@ def bench(
     seed: options.Seed = None,
     warmup: Annotated[int, Option(min=0, help="Runs before timing starts.")] = 3,
     iterations: Annotated[int, Option(min=1, help="Timed runs.")] = 20,
-    device: options.Device = "cpu",
-    precision: options.Precision = "float32",
-    cpu_fallback: options.Fallback = True,
-    winograd: options.Winograd = True,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    cpu_fallback: options.Fallback = None,
+    winograd: options.Winograd = None,
     quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
@@ -31,8 +31,8 @@ def bench(
 ) -> None:
     """Time a model."""
     threads, start = resolve_threads(threads), time.perf_counter()
-    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
-    model = options.compile_with_progress(path, target, threads, tuning=tuning)
+    asked = Options(device, precision, cpu_fallback, winograd, quantize)
+    model = options.compile_with_progress(path, asked, threads, tuning=tuning)
     compile_ms = (time.perf_counter() - start) * 1e3
     timing = model.benchmark(gather_feeds(model.inputs, inputs or (), lengths or (), seed), warmup, iterations)
     stats = model.stats

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from graphkiln.devices import open_device
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.options import Options
 from graphkiln.tools import options
 from graphkiln.tools.feeds import gather_feeds
 from graphkiln.tools.terminal import print_json, printable
@@ -20,10 +20,10 @@ def check(
     tolerance: Annotated[
         float | None, Option(min=0, help="Of a kernel's relative L2 error. Default: 1e-4 in float32.")
     ] = None,
-    device: options.Device = "cpu",
-    precision: options.Precision = "float32",
-    cpu_fallback: options.Fallback = True,
-    winograd: options.Winograd = True,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    cpu_fallback: options.Fallback = None,
+    winograd: options.Winograd = None,
     quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
@@ -34,8 +34,8 @@ def check(
     from graphkiln.tools.capture import capture
     from graphkiln.tools.checking import behind_failure, divergences, first_non_finite
 
-    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
-    model = options.compile_with_progress(path, target, threads, tuning=tuning)
+    asked = Options(device, precision, cpu_fallback, winograd, quantize)
+    model = options.compile_with_progress(path, asked, threads, tuning=tuning)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     try:
         captured = capture(model, feeds)
@@ -43,7 +43,8 @@ def check(
         if cause := behind_failure(fully_named(model._open_recipe().graph()), feeds):
             raise GraphkilnError(f"{error}. Before that, {cause}") from None
         raise
-    tolerance = (1e-4 if precision == "float32" else 1e-2) if tolerance is None else tolerance
+    gpu = model._open_recipe().device.gpu
+    tolerance = (1e-2 if gpu and gpu.precision != "float32" else 1e-4) if tolerance is None else tolerance
     wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured.graph, captured.leaves)
     if as_json:
         print_json({"diverges": asdict(wrong) if wrong else None, "non_finite": asdict(origin) if origin else None})

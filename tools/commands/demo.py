@@ -6,10 +6,10 @@ from dataclasses import asdict
 
 import numpy as np
 
-from graphkiln.devices import open_device
 from graphkiln.frontends.numpy.trace import trace
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.options import Options
 from graphkiln.tools import options
 from graphkiln.tools.terminal import print_json
 
@@ -34,7 +34,7 @@ def transformer_block(x: Array, w: Mapping[str, Array]) -> Array:
     return result
 
 
-def demo(device: options.Device = "cpu", threads: options.Threads = None, as_json: options.Json = False) -> None:
+def demo(device: options.Device = None, threads: options.Threads = None, as_json: options.Json = False) -> None:
     """Compile a built-in transformer block, check it against NumPy, and time both."""
     rng = np.random.default_rng(0)
     shapes = {"qkv": (WIDTH, 3 * WIDTH), "out": (WIDTH, WIDTH), "up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH)}
@@ -42,7 +42,7 @@ def demo(device: options.Device = "cpu", threads: options.Threads = None, as_jso
     x = rng.standard_normal((TOKENS, WIDTH), np.float32)
 
     graph, _ = trace(lambda x: transformer_block(x, weights), (x,), {})
-    model = options.compile_with_progress(graph, open_device(device), threads)
+    model = options.compile_with_progress(graph, Options(device), threads)
     result, ours = model(x), _median_ms(lambda: model(x))  # Before NumPy, whose threads keep spinning after a product.
     expected, numpy = transformer_block(x, weights), _median_ms(lambda: transformer_block(x, weights))
     error = float(np.linalg.norm(result - expected) / np.linalg.norm(expected))

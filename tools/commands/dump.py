@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Option
 
-from graphkiln.devices import open_device
+from graphkiln.compiling import device_for, tuning_for
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.options import Options
 from graphkiln.sources import open_source
 from graphkiln.tools import options
 from graphkiln.tools.tensor_files import write_file
-from graphkiln.tuning_file import load_tuning
 
 
 class Stage(StrEnum):
@@ -39,11 +39,11 @@ def dump(
         Path | None,
         Option("--output", "-o", help="Write to a file. A graph then has its weights, and can be compiled."),
     ] = None,
-    device: options.Device = "cpu",
+    device: options.Device = None,
     arch: Annotated[str, Option(help="The GPU to compile for. None has to be present.")] = "sm_90",
-    precision: options.Precision = "float32",
-    cpu_fallback: options.Fallback = True,
-    winograd: options.Winograd = True,
+    precision: options.Precision = None,
+    cpu_fallback: options.Fallback = None,
+    winograd: options.Winograd = None,
     quantize: options.Quantize = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
@@ -55,11 +55,11 @@ def dump(
 
     if output:
         options.refuse_overwriting(output, [path])
-    target = open_device(device, precision, cpu_fallback, arch, winograd=winograd, quantize=quantize)
-    imported = open_source(path).load(values or None)
-    graph, choices = imported.graph, load_tuning(tuning, target, imported.digest)
+    source = open_source(path)
+    target = device_for(source, Options(device, precision, cpu_fallback, winograd, quantize), arch)
+    graph, choices = source.load(values or None).graph, tuning_for(source, target, tuning)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):
-        graph = graph if stage is Stage.GRAPH else optimize(graph, choices.plain_attention, bool(quantize))
+        graph = graph if stage is Stage.GRAPH else optimize(graph, choices.plain_attention, bool(target.quantize))
         report = stages.drawing(graph) if form is Format.DOT else stages.graph_text(graph, with_weights=bool(output))
     elif form is Format.DOT and stage is not Stage.FUSED:
         raise GraphkilnError(f"the {stage} stage has no dot format; use graph, optimized or fused")

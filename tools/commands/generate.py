@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from graphkiln.llm.language_model import LanguageModel, Usage
-from graphkiln.sources import CONTEXT
 from graphkiln.tools import options
 from graphkiln.tools.terminal import note, print_json, printable, status_line
 
@@ -17,15 +16,15 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def generate(
-    path: Annotated[str, Argument(metavar="MODEL", help="A .gguf file: a path, or hf://owner/repo/file.")],
+    path: Annotated[str, Argument(metavar="MODEL", help="A .gguf file or its .kiln, or hf://owner/repo/file.")],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate.")] = 64,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token each time.")] = 0,
     top_p: Annotated[float, Option(min=0, max=1, help="Draw from the likeliest tokens that add up to this.")] = 1,
     seed: Annotated[int | None, Option(min=0, help="Makes the draws repeat.")] = None,
-    context: Annotated[int, Option(min=1, help="The tokens that the KV cache holds.")] = CONTEXT,
-    device: options.Device = "cpu",
+    context: options.Context = None,
+    device: options.Device = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from graphkiln.devices import open_device
 from graphkiln.ir.syntax import format_shape
+from graphkiln.options import Options
 from graphkiln.tools import options
 from graphkiln.tools.feeds import gather_feeds, input_path
 from graphkiln.tools.terminal import print_json, print_table
@@ -20,10 +20,10 @@ def profile(
     seed: options.Seed = None,
     top: Annotated[int, Option(min=0, help="How many of the slowest steps to list.")] = 15,
     trace: Annotated[Path | None, Option(help="Write a Chrome trace, for Perfetto.")] = None,
-    device: options.Device = "cpu",
-    precision: options.Precision = "float32",
-    cpu_fallback: options.Fallback = True,
-    winograd: options.Winograd = True,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    cpu_fallback: options.Fallback = None,
+    winograd: options.Winograd = None,
     quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
@@ -32,8 +32,8 @@ def profile(
     """Show where a run's time goes."""
     if trace:
         options.refuse_overwriting(trace, [path, *map(input_path, inputs or ())])
-    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
-    model = options.compile_with_progress(path, target, threads, tuning=tuning)
+    asked = Options(device, precision, cpu_fallback, winograd, quantize)
+    model = options.compile_with_progress(path, asked, threads, tuning=tuning)
     result = model.profile(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
     if trace:
         result.export_chrome_trace(trace)

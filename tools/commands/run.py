@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from graphkiln.devices import open_device
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.syntax import format_type
+from graphkiln.options import Options
 from graphkiln.tools import options
 from graphkiln.tools.audio import SAMPLE_RATE
 from graphkiln.tools.feeds import gather_feeds, input_path
@@ -31,18 +31,18 @@ def run(
         Path | None, Option("--output", "-o", help="Write a .npy, .npz, .safetensors, .json or .wav file.")
     ] = None,
     sample_rate: Annotated[int, Option(min=1, max=768_000, help="Of a .wav output, in Hz.")] = SAMPLE_RATE,
-    device: options.Device = "cpu",
-    precision: options.Precision = "float32",
-    cpu_fallback: options.Fallback = True,
-    winograd: options.Winograd = True,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    cpu_fallback: options.Fallback = None,
+    winograd: options.Winograd = None,
     quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model once, and summarise its outputs."""
-    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
-    model = options.compile_with_progress(path, target, threads, values, tuning=tuning)
+    asked = Options(device, precision, cpu_fallback, winograd, quantize)
+    model = options.compile_with_progress(path, asked, threads, values, tuning=tuning)
     if output:
         options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
         check_output(output, [spec.name for spec in model.outputs])

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option, echo
 
-from graphkiln.devices import open_device
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.options import Options
 from graphkiln.tools import options
 from graphkiln.tools.feeds import gather_feeds
 from graphkiln.tools.server import serve_scope
@@ -23,10 +23,10 @@ def scope(
     seed: options.Seed = None,
     port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 takes any free one.")] = 0,
     interval: Annotated[float, Option(metavar="SECONDS", help="The pause between runs.")] = 0.5,
-    device: options.Device = "cpu",
-    precision: options.Precision = "float32",
-    cpu_fallback: options.Fallback = True,
-    winograd: options.Winograd = True,
+    device: options.Device = None,
+    precision: options.Precision = None,
+    cpu_fallback: options.Fallback = None,
+    winograd: options.Winograd = None,
     quantize: options.Quantize = None,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
@@ -34,8 +34,8 @@ def scope(
     """Run a model in a loop, and show every tensor's statistics in a browser."""
     if not 0 <= interval <= _DAY_S:
         raise GraphkilnError(f"--interval must be from 0 to {_DAY_S} seconds, not {interval}")
-    target = open_device(device, precision, cpu_fallback, winograd=winograd, quantize=quantize)
-    model = options.compile_with_progress(path, target, threads, tuning=tuning)
+    asked = Options(device, precision, cpu_fallback, winograd, quantize)
+    model = options.compile_with_progress(path, asked, threads, tuning=tuning)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     model.run(feeds)  # Bad inputs should fail before a URL is offered.
     with suppress(KeyboardInterrupt), serve_scope(model, port) as server:
