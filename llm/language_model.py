@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from graphkiln.compiling import compile_for
-from graphkiln.devices import open_device
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.llm.sampling import Sampler
 from graphkiln.model import Model
-from graphkiln.sources import CONTEXT, open_file
+from graphkiln.options import Options
+from graphkiln.sources import open_source
 
 if TYPE_CHECKING:
     from graphkiln.llm.tokenizer import Tokenizer
@@ -42,17 +42,24 @@ class LanguageModel:
     """A `llama`, `qwen2` or `qwen3` model from a GGUF file, with a KV cache for one sequence of `context` tokens."""
 
     def __init__(
-        self, path: str | os.PathLike[str], device: str = "cpu", threads: int | None = None, context: int = CONTEXT
+        self,
+        path: str | os.PathLike[str],
+        device: str | None = "cpu",
+        threads: int | None = None,
+        context: int | None = None,
     ) -> None:
-        if not isinstance(context, int | np.integer) or not 0 < context <= _MAX_CONTEXT:
+        """`context` is by default 2048, or that of a `.kiln`."""
+        if context is not None and (not isinstance(context, int | np.integer) or not 0 < context <= _MAX_CONTEXT):
             raise GraphkilnError(f"context must be a whole number from 1 to {_MAX_CONTEXT}, not {context!r:.60}")
         if not isinstance(path, str | os.PathLike):
             raise GraphkilnError(
                 f"a language model needs a .gguf path or an hf:// address, not a {type(path).__name__}"
             )
-        target, file = open_device(device), open_file(path)
-        self._metadata, self._context = file.tokenizer_json(target.cpu), int(context)
-        self._model = compile_for(target, file.source(self._context), threads)
+        source = open_source(path, context and int(context))
+        if source.language is None:
+            raise GraphkilnError(f"{path}: this is not a GGUF file, nor a .kiln that was saved from one")
+        self._metadata, self._context = source.language.tokenizer(), source.language.context
+        self._model = compile_for(Options(device), source, threads)
         self._vocabulary = cast(int, self._model.outputs[0].shape[0])
         self._lock = threading.RLock()
         self._position = self._changes = 0
