@@ -16,8 +16,17 @@ from benchmarks import llm_engines
 def graphkiln(path, threads, **options):
     import graphkiln as gk
 
-    model = gk.compile(path, threads=threads, **options)
-    return model.run, lambda outputs: next(iter(outputs.values()))
+    return gk.compile(path, threads=threads, **options).run, _first
+
+
+def kiln(path, threads):
+    import graphkiln as gk
+
+    return gk.load(path, threads=threads).run, _first
+
+
+def _first(outputs):
+    return next(iter(outputs.values()))
 
 
 def no_winograd(path, threads):
@@ -46,7 +55,7 @@ def openvino(path, threads):
     return request.infer, lambda outputs: outputs[0]
 
 
-ENGINES = {engine.__name__: engine for engine in (graphkiln, no_winograd, q8_0, onnxruntime, openvino)}
+ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, q8_0, onnxruntime, openvino)}
 ENGINES |= llm_engines.ENGINES
 
 

@@ -376,3 +376,37 @@ def test_quantize_is_opt_in(cli):
     assert 1e-4 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.02
     assert "dequantize" in cli("dump dense.onnx --stage optimized --quantize q8_0")
     assert "quantize must be 'q8_0'" in cli("bench dense.onnx --quantize q1", fails=True)
+
+
+def test_compile_writes_a_file_that_the_other_commands_take(cli):
+    assert "wrote m.KILN" in cli("compile m.onnx -o m.KILN")
+    report = json.loads(cli("compile m.KILN -o logits.kiln --value logits --json"))
+    assert report["bytes"] == Path("logits.kiln").stat().st_size
+    assert "must end in .kiln" in cli("compile m.onnx -o m.onnx", fails=True)
+    assert "is for language models" in cli("compile m.onnx -o m.kiln --context 8", fails=True)
+    graph = cli("dump m.onnx")
+    Path("m.onnx").unlink()
+    for name, expected in (("m.KILN", EXPECTED), ("logits.kiln", TABLE[IDS] @ TABLE.T)):
+        cli(f"run {name} -i all.npz -o y.npy")
+        assert_close(np.load("y.npy"), expected)
+    assert cli("dump m.KILN") == graph
+    assert "agree with the interpreter" in cli("check m.KILN -i all.npz")
+    assert "with 0 kernels compiled" in cli("bench m.KILN")
+    assert "not a GGUF file" in cli("generate m.KILN Hi", fails=True)
+
+
+def test_a_kiln_keeps_the_options_that_are_not_given(cli):
+    onnx.save(dense_model(random(256, 512)), "dense.onnx")
+    cli("compile dense.onnx -o gpu.kiln --quantize q8_0 --device cuda-sim")
+    assert "dequantize" in cli("dump gpu.kiln --stage optimized --device cpu")
+    assert ["tl." in cli(f"dump gpu.kiln --stage source {flag}") for flag in ("", "--device cpu")] == [True, False]
+
+
+def test_generate_takes_a_kiln(cli):
+    tiny.write("m.gguf")
+    cli("compile m.gguf -o m.kiln --context 80")
+    expected = json.loads(cli("generate m.gguf Hi --max-tokens 9 --chat --context 80 --json"))["text"]
+    Path("m.gguf").unlink()
+    cli("compile m.kiln -o again.kiln")
+    assert json.loads(cli("generate again.kiln Hi --max-tokens 9 --chat --json"))["text"] == expected
+    assert "saved with a context of 80, not 99" in cli("generate m.kiln Hi --context 99", fails=True)

@@ -1,0 +1,69 @@
+"""Embeds each line of a corpus with MiniLM, on Ray Data, into Parquet files. It needs the `ray` extra."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import ray
+from tokenizers import Tokenizer
+
+import graphkiln as gk
+from graphkiln.sources import locate
+
+REPOSITORY = "hf://Xenova/all-MiniLM-L6-v2"
+MAX_TOKENS = 256
+
+
+class Embedder(gk.Predictor):
+    """Adds to each `text` its `embedding`: the mean of its tokens' states, at unit length."""
+
+    def __init__(self, model, tokenizer: Tokenizer):
+        super().__init__(model)
+        self.tokenizer = tokenizer
+
+    def __call__(self, batch):
+        encodings = self.tokenizer.encode_batch(list(batch["text"]))
+        ids, mask = (np.array([getattr(each, field) for each in encodings]) for field in ("ids", "attention_mask"))
+        states = self.model(input_ids=ids, attention_mask=mask, token_type_ids=np.zeros_like(ids))
+        total = states.sum(axis=1, where=mask[..., None] == 1)
+        return {**batch, "embedding": total / np.linalg.norm(total, axis=1, keepdims=True)}
+
+
+def read_tokenizer(address: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_buffer(locate(address)[0].read_bytes())
+    tokenizer.enable_truncation(MAX_TOKENS)
+    tokenizer.enable_padding()  # To the longest in a batch. A new length compiles nothing.
+    return tokenizer
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a text file, or a folder of them, with a passage on each line")
+    parser.add_argument("-o", "--output", type=Path, default="embeddings", help="a new folder")
+    parser.add_argument("--actors", type=int, default=2)
+    parser.add_argument("--cpus", type=float, default=1, help="for each actor; leave Ray some for reading and writing")
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--model", default=f"{REPOSITORY}/onnx/model.onnx")
+    parser.add_argument("--tokenizer", default=f"{REPOSITORY}/tokenizer.json")
+    args = parser.parse_args(argv)
+    if args.output.exists():
+        sys.exit(f"{args.output} exists; choose another --output")
+
+    model = gk.compile(args.model)  # Once, here. The actors on a node share one copy of it, in the object store.
+    embedded = ray.data.read_text(str(args.corpus.resolve()), encoding="utf-8-sig").map_batches(
+        Embedder,
+        fn_constructor_args=[ray.put(model), read_tokenizer(args.tokenizer)],
+        compute=ray.data.ActorPoolStrategy(size=args.actors),
+        num_cpus=args.cpus,
+        batch_size=args.batch_size,
+    )
+    embedded.write_parquet(str(args.output.resolve()))
+    print(f"wrote the embeddings to {args.output}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (gk.GraphkilnError, OSError) as error:
+        sys.exit(str(error))

@@ -1,0 +1,163 @@
+"""Files of each released format open, and broken ones are refused. The files in tests/fixtures/ never change."""
+
+import json
+import struct
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+import xxhash
+
+import graphkiln as gk
+from graphkiln.ir.tuning import Tuning
+from graphkiln.options import Options
+from graphkiln.sources import open_source
+from graphkiln.tuning_file import load_tuning
+from tests.support import SIMULATOR, assert_close, dense_model, random
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+W, X = random(256, 128) / 10, random(3, 256)
+Y = np.maximum(X @ W, 0)
+
+
+@pytest.mark.parametrize("name", ["v1.kiln", "v1.gkir"])
+def test_files_of_format_1_give_the_right_values(name):
+    model = gk.compile(FIXTURES / name, tuning=FIXTURES / "v1.tuning.json", winograd=False)
+    for expected in json.loads((FIXTURES / "v1.outputs.json").read_text()):  # Of two runs, by the interpreter.
+        actual = model.run({"x": np.linspace(-1, 1, 96, dtype="f").reshape(3, 32), "extra": 1})
+        assert list(actual) == list(expected)
+        for output, value in actual.items():
+            tolerance = 1e-3 if value.dtype == np.float16 else 1e-5
+            assert_close(value, np.array(expected[output], value.dtype), rtol=tolerance)
+
+
+def test_files_of_format_1_give_their_names_options_and_tuning():
+    recipe = gk.load(FIXTURES / "v1.kiln")._recipe
+    assert (list(recipe.graph().names), recipe.graph().source_ops) == (["hidden"], {"dense": "Gemm"})
+    assert Options.of(recipe.device) == Options("cpu", None, True, False, None)
+    key = "matmul-869ba2e02258df91"
+    assert recipe.source.kiln._tunings == {"icelake-server avx512": Tuning({key: {"rows": 2}})}
+    assert load_tuning(FIXTURES / "v1.tuning.json", SIMULATOR, "0" * 32) == Tuning({key: {"warps": 2}}, True)
+
+
+# The container as docs/deploy.md gives it, written apart from the reader.
+
+
+def taken_apart(data):
+    end = 40 + struct.unpack_from("<Q", data, 16)[0]
+    index, parts = json.loads(data[40:end]), {}
+    for name, nbytes in index["parts"].items():
+        end += -end % 128 + nbytes
+        parts[name] = data[end - nbytes : end]
+    return index, parts
+
+
+def sealed(index, parts=(), version=1):
+    text = index if isinstance(index, bytes) else json.dumps(index).encode()
+    data = b"\x89KILN\r\n\x1a" + struct.pack("<QQ", version, len(text)) + xxhash.xxh3_128_digest(text) + text
+    for part in dict(parts).values():
+        data += bytes(-len(data) % 128) + part
+    return data
+
+
+def edited(data, key, change, **manifest):
+    """With a part changed, and checksums to match."""
+    index, parts = taken_apart(data)
+    part = change(parts[index["manifest"][key]])
+    parts[name := xxhash.xxh3_128_hexdigest(part)], index["parts"][name] = part, len(part)
+    index["manifest"] |= {key: name, **manifest}
+    return sealed(index, parts)
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    gk.compile(dense_model(W)).save(path := tmp_path_factory.mktemp("kiln") / "m.kiln")
+    return path.read_bytes()
+
+
+@pytest.fixture
+def written(tmp_path):
+    def write(data):
+        (path := tmp_path / "m.kiln").unlink(missing_ok=True)  # A model may still map the last one.
+        path.write_bytes(data)
+        return path
+
+    return write
+
+
+def flipped(data, place):
+    return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
+
+
+def test_broken_files_are_refused_by_name(whole, written):
+    index, parts = taken_apart(whole)
+    assert_close(gk.load(written(sealed(index, parts)))(X), Y)
+    later = {"release": "9.0", "program": {"code": "of a later release"}}
+    for data, message in [
+        (b"", "not a .kiln file"),
+        (whole.replace(b"\r\n", b"\n"), "not a .kiln file"),
+        (whole[:20], "stops inside its header"),
+        (whole[:200], "stops inside its index"),
+        (whole[:-1], f"it has {len(whole) - 1} bytes, not {len(whole)}"),
+        (flipped(whole, 100), "index fails its checksum"),
+        (flipped(whole, whole.index(b"\x7fELF" if b"\x7fELF" in whole else b'{"plan"')), "part at byte .* fails"),
+        (whole[:16] + b"\xff" * 8 + whole[24:], "header is impossible"),
+        (sealed(index, parts, version=2), "format 2, not 1; upgrade graphkiln"),
+        (sealed(b"[" * 100_000), "index is malformed"),
+        (sealed({**index, "parts": {"a": 1 << 80, "b": -1 << 80}}), "index is malformed"),
+        (sealed({**index, "parts": {}}), "it has no part"),
+        (sealed({"manifest": [], "parts": {}}), "manifest is malformed"),
+        (edited(whole, "graph", lambda text: text.replace(b"matmul", b"fft"), **later), "not an op .graphkiln 9.0"),
+    ]:
+        with pytest.raises(gk.GraphkilnError, match=rf"m\.kiln: .*{message}"):
+            gk.load(written(data))
+
+
+def test_a_later_release_may_add_to_the_manifest_and_change_the_program(whole, written):
+    index, parts = taken_apart(whole)
+    index["manifest"] |= {"release": "9.0", "program": {"code": "of a later release"}, "more": 1}
+    index["manifest"]["options"] |= {"device": "unheard of", "more": 1}
+    assert_close(gk.load(written(sealed(index, parts)))(X), Y)
+
+
+def test_only_what_is_used_is_checked(whole, written):
+    model = gk.load(written(flipped(whole, whole.index(W.tobytes()))))  # The plan has these weights packed.
+    assert_close(model(X), Y)
+    with pytest.raises(gk.GraphkilnError, match="fails its checksum"):
+        model.scope()
+
+
+def scrambled(value, rng):
+    """With one value somewhere inside replaced or removed."""
+    if not isinstance(value, dict) or not value or rng.random() < 0.1:
+        return rng.choice([None, True, -1, 1 << 70, 0.5, "", "cpu", "\ud800", [], [[]], {}, {"": {}}])
+    key = rng.choice(list(value))
+    return {k: scrambled(v, rng) if k == key else v for k, v in value.items() if k != key or rng.random() < 0.8}
+
+
+def test_fuzzed_files_are_refused_or_right(whole, written):
+    rng, (index, parts), refused = Random(0), taken_apart(whole), 0
+
+    def spliced(data):
+        start = rng.randrange(min(len(data), rng.choice([40, 2000, len(data)])))
+        count = rng.randint(1, 8)
+        return data[:start] + rng.randbytes(rng.choice([count, count, 0])) + data[start + count :]
+
+    for number in range(600):
+        match number % 4:
+            case 0:
+                data = spliced(whole)
+            case 1 | 2:
+                data = sealed(scrambled(index, rng), parts)
+            case 3:
+                data = edited(whole, rng.choice(["graph", "source_ops"]), spliced)
+        try:
+            source = open_source(written(data))
+            if source.kiln.program(device := source.kiln.open_device(Options(), None), Tuning()):
+                assert_close(gk.load(written(data))(X), Y)
+            source.kiln.tuning(device)
+            source.load(None)
+        except gk.GraphkilnError:
+            refused += 1
+    assert 300 < refused < 600
