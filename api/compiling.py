@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from graphkiln.devices import Device
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.log import log, phase
 from graphkiln.ir.tuning import Tuning
+from graphkiln.ir.undecided import UndecidedError
 from graphkiln.model import Model
 from graphkiln.options import Options
 from graphkiln.recipe import Recipe
@@ -96,8 +98,13 @@ def compile_for(
         from graphkiln.building import build_program, plan_for, warm_up
 
         warm_up(device, cache := Cache())
-        with phase("import"):
-            imported = opened.load(outputs)
+        try:
+            with phase("import"):
+                imported = opened.load(outputs)
+        except UndecidedError as undecided:
+            from graphkiln.specialising import SpecialisingModel
+
+            return SpecialisingModel(undecided, partial(compile_for, device, threads=threads, tuning=tuning))
         program, compiled = build_program(plan_for(imported.graph, device, recipe.tuning), cache, progress)
         with phase("save"):
             program = save_program(cache, recipe.key(imported.digest), program, imported.dependencies)
