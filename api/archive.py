@@ -6,7 +6,6 @@ docs/deploy.md has the layout. It knows nothing of graphs or plans, so it outliv
 import contextlib
 import json
 import os
-import shutil
 import stat
 import struct
 import weakref
@@ -154,7 +153,7 @@ def replace_file(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     try:
         with partial.open("xb") as file:
             if path.exists():
-                shutil.copymode(path, partial)
+                partial.chmod(stat.S_IMODE(path.stat().st_mode))
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())

@@ -42,7 +42,7 @@ def main(argv=None):
     parser.add_argument("corpus", type=Path, help="a text file, or a folder of them, with a passage on each line")
     parser.add_argument("-o", "--output", type=Path, default="embeddings", help="a new folder")
     parser.add_argument("--actors", type=int, default=2)
-    parser.add_argument("--cpus", type=float, default=1, help="for each actor; leave Ray some for reading and writing")
+    parser.add_argument("--cpus", type=int, help="for each actor; default: an equal share of all but one")
     parser.add_argument("--batch-size", type=int, default=64)
     parser.add_argument("--model", default=f"{REPOSITORY}/onnx/model.onnx")
     parser.add_argument("--tokenizer", default=f"{REPOSITORY}/tokenizer.json")
@@ -51,11 +51,14 @@ def main(argv=None):
         sys.exit(f"{args.output} exists; choose another --output")
 
     model = gk.compile(args.model)  # Once, here. The actors on a node share one copy of it, in the object store.
+    if not ray.is_initialized():
+        ray.init()
+    share = (ray.cluster_resources()["CPU"] - 1) // args.actors  # With none left for reading, nothing would start.
     embedded = ray.data.read_text(str(args.corpus.resolve()), encoding="utf-8-sig").map_batches(
         Embedder,
         fn_constructor_args=[ray.put(model), read_tokenizer(args.tokenizer)],
         compute=ray.data.ActorPoolStrategy(size=args.actors),
-        num_cpus=args.cpus,
+        num_cpus=args.cpus or share,
         batch_size=args.batch_size,
     )
     embedded.write_parquet(str(args.output.resolve()))

@@ -18,7 +18,19 @@ from graphkiln import building, devices, kiln, ops, tuning_file
 from graphkiln.compiling import compile_for
 from graphkiln.ir.tuning import Tuning
 from graphkiln.options import Options
-from tests.support import CPUS, HOST, SIMULATOR, assert_close, dense_model, every_backend, f32, graph_of, python, random
+from tests.support import (
+    CPUS,
+    HOST,
+    SIMULATOR,
+    assert_close,
+    dense_model,
+    every_backend,
+    f32,
+    graph_of,
+    onnx_model,
+    python,
+    random,
+)
 
 W, X = random(256, 128) / 10, random(3, 256)
 Y = np.maximum(X @ W, 0)
@@ -232,6 +244,14 @@ def test_bad_arguments(path):
     model.close()
     for call in (lambda model: model.save(path), pickle.dumps, copy.deepcopy):
         with pytest.raises(gk.GraphkilnError, match="closed"):
+            call(model)
+
+
+def test_a_model_that_compiles_for_each_case_is_refused(tmp_path):
+    node = onnx.helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
+    model = gk.compile(onnx_model([node], {"x": X, "axes": np.array([0])}, ["y"]))
+    for call in (lambda model: model.save(tmp_path / "m.kiln"), pickle.dumps, copy.deepcopy, gk.Predictor):
+        with pytest.raises(gk.GraphkilnError, match="can only be run"):
             call(model)
 
 

@@ -74,6 +74,7 @@ def ray_results(minilm):
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On Linux too, this keeps it to loopback.
         patch.setenv("RAY_enable_worker_prestart", "0")
         patch.setenv("RAY_prestart_worker_first_driver", "0")
+        patch.setenv("RAY_worker_niceness", "0")  # Other tests would starve the actors.
         patch.setenv("no_proxy", "*")
         options = "--batch-size", 2, "--model", minilm[0], "--tokenizer", minilm[1]
         python(ON_RAY, folder, EXAMPLE, folder / "corpus.txt", "-o", folder / "embeddings", *options)
