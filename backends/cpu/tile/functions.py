@@ -14,7 +14,7 @@ import numpy as np
 from graphkiln.backends.cpu.tile.vec import Variable, Vec, branch, call, fma, integer, repeat, select, unify
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
-ULP_BOUNDS = {"exp": 2, "log": 2, "sin": 2, "cos": 2, "tanh": 7, "erf": 7}
+ULP_BOUNDS = {"exp": 2, "log": 2, "sin": 2, "cos": 2, "tanh": 7, "erf": 3}
 
 _LN2_HIGH = 0.693359375  # Nine bits, so that a multiple of it by an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -91,23 +91,22 @@ def log(x: Vec) -> Vec:
     return select(x > 0, select(x < math.inf, result, x), select(x == 0, x.full(-math.inf), math.nan))
 
 
-def _saturating(x: Vec, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Vec:
-    """An odd function that is exactly 1 in float32 from `limit` on."""
-    square = x * x
-    inside = _clamp(x * _polynomial(square, numerator) / _polynomial(square, denominator), -1, 1)
-    return select(square >= limit * limit, x.full(1).intrinsic("copysign", x), inside)
-
-
 @_float32_only
 def tanh(x: Vec) -> Vec:
-    numerator = (1, 0.13379712, 0.0034940287, 2.0583382e-05, 1.3318931e-08)
-    return _saturating(x, 9.01, numerator, (1, 0.46713027, 0.025871051, 0.00032830832, 7.7619626e-07))
+    """It is exactly 1 in float32 from 9.01 on."""
+    square = x * x
+    numerator = x * _polynomial(square, (1, 0.13379712, 0.0034940287, 2.0583382e-05, 1.3318931e-08))
+    inside = numerator / _polynomial(square, (1, 0.46713027, 0.025871051, 0.00032830832, 7.7619626e-07))
+    return select(square >= 9.01 * 9.01, x.full(1).intrinsic("copysign", x), _clamp(inside, -1, 1))
 
 
 @_float32_only
 def erf(x: Vec) -> Vec:
-    numerator = (1.1283791, 0.1904107, 0.0527492, 0.0037657777, 0.00028488264, 2.050005e-06)
-    return _saturating(x, 3.92, numerator, (1, 0.50207984, 0.11411079, 0.01496954, 0.0011625676, 3.809086e-05))
+    """From 1 on, it fits the logarithm of what is missing to 1: that is all that a GELU's negative tail keeps."""
+    a = select(abs(x) > 4, 4, abs(x))
+    near = _polynomial(x * x, (1.1283791, -0.37612325, 0.1128018, -0.026711298, 0.0049175355, -0.00056313514))
+    missing = _polynomial(a, (-0.0029283592, -1.1165036, -0.6558276, -0.08769336, 0.014453945, -0.0011066532))
+    return select(a < 1, x * near, (x.full(1) - exp_below(missing)).intrinsic("copysign", x))
 
 
 def _pieces(value: Fraction, places: Sequence[int]) -> list[float]:
