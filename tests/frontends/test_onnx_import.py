@@ -65,16 +65,16 @@ def test_squeeze_without_axes_refuses_a_length_of_one():
 
 def test_one_error_lists_every_unsupported_op():
     nodes = [
-        make_node("Det", ["x"], ["a"]),
+        make_node("ImageDecoder", ["x"], ["a"]),
         make_node("Odd", ["a"], ["b"], domain="my"),
-        make_node("Det", ["b"], ["y"]),
+        make_node("ImageDecoder", ["b"], ["y"]),
     ]
-    with pytest.raises(gk.GraphkilnError, match=r"not supported: Det \(2 nodes\), my.Odd \(1 node\)"):
+    with pytest.raises(gk.GraphkilnError, match=r"not supported: ImageDecoder \(2 nodes\), my.Odd \(1 node\)"):
         gk.compile(onnx_model(nodes, X, ["y"]))
 
 
 def test_nodes_that_no_output_needs_are_skipped():
-    nodes = [make_node("Det", ["a"], ["y"]), make_node("Neg", ["x"], ["a"])]
+    nodes = [make_node("ImageDecoder", ["a"], ["y"]), make_node("Neg", ["x"], ["a"])]
     assert_close(gk.compile(onnx_model(nodes, X, ["y"]), outputs=["a"])(x := random(1, 2, 6)), -x)
 
 
