@@ -22,6 +22,7 @@ SAMPLE = [
     "det_nd",
     "dft_irfft",
     "dynamicquantizelinear",
+    "geglu",
     "if",
     "logsoftmax_small_log_probability_float32_axis_1",
     "nonmaxsuppression_two_classes",

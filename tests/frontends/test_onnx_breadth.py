@@ -71,7 +71,11 @@ CASES = [
     case(
         "DeformConv",
         *(IMAGE, fixed(6, 2, 2, 3), random(2, 24, 3, 3), fixed(6), random(2, 12, 3, 3)),
-        group=2, offset_group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 0, 1],
+        group=2,
+        offset_group=2,
+        strides=[2, 1],
+        dilations=[1, 2],
+        pads=[1, 0, 0, 1],
     ),
     *(
         case("NonMaxSuppression", CORNERS, SCORES, np.array([limit]), f32([0.2]), *least, center_point_box=centred)
