@@ -13,6 +13,7 @@ from weakref import WeakSet
 import numpy as np
 
 from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
+from graphkiln.ir.forks import fork_safe
 from graphkiln.ir.log import log
 from graphkiln.ir.plan import RANDOM_STATE, Place
 from graphkiln.ir.signature import TensorSpec
@@ -55,7 +56,7 @@ class Model:
         self._names = [spec.name for spec in self._inputs]
         self._stats = _stats(executable, kernels_compiled)
         self._observers = (*_reporters(), *[log_compute] * log.isEnabledFor(logging.DEBUG))
-        self._lock = threading.RLock()  # Over the set of runners, and which plan they run.
+        self._lock = fork_safe(threading.RLock())  # Over the set of runners, and which plan they run.
         self._scope_slot = threading.Lock()
         self._scoped: tuple[Executable, Scope] | None = None
         self._runners: WeakSet[Runner] = WeakSet()
