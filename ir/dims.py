@@ -13,7 +13,13 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TypeAlias
 
+from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.interned import Interned
+
+# A short formula can expand exponentially. These are far above what real models need.
+_MAX_TERMS = 4096
+_MAX_ARGUMENTS = 64
+_MAX_TEXT = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +50,9 @@ class Call(Interned):
     function: str
     args: tuple[Dim, ...]
 
+    def __post_init__(self) -> None:
+        _limit(len(self._text), _MAX_TEXT, "characters")
+
     @cached_property
     def _text(self) -> str:
         if self.function in ("//", "%"):
@@ -71,6 +80,7 @@ class Poly(Interned):
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Poly):
             return NotImplemented
+        _limit(len(self.terms) * len(_terms(other)), _MAX_TERMS, "terms")
         return _collect((tuple(sorted(m + n, key=_order)), c * d) for m, c in self.terms for n, d in _terms(other))
 
     __radd__ = __add__
@@ -197,6 +207,7 @@ def broadcast(*args: Dim) -> Dim:
             return length
         if not any(ones_together(length, other) for other in kept):
             kept.append(length)
+            _limit(len(kept), _MAX_ARGUMENTS, "arguments of one broadcast")
     return _call("broadcast", kept) if kept else 1
 
 
@@ -275,10 +286,15 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False says nothing."""
-    return _never_negative(b - a, _PROOF_DEPTH)
+    return _never_negative(b - a, _PROOF_DEPTH, _PROOF_CASES)
 
 
 # Canonical form
+
+
+def _limit(count: int, most: int, things: str) -> None:
+    if count > most:
+        raise GraphkilnError(f"a length's formula is too large: it expands to more than {most} {things}")
 
 
 def _terms(dim: Dim) -> tuple[Term, ...]:
@@ -319,6 +335,7 @@ def _extremum(function: str, args: Iterable[Dim], beats: Callable[[Dim, Dim], bo
         for candidate in (part + shift for part in _arguments(function, arg - shift)):
             if not any(beats(other, candidate) for other in kept):
                 kept = [*(other for other in kept if not beats(candidate, other)), candidate]
+                _limit(len(kept), _MAX_ARGUMENTS, f"arguments of one {function}")
     return _call(function, kept)
 
 
@@ -385,6 +402,7 @@ def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
 # Proofs
 
 _PROOF_DEPTH = 8
+_PROOF_CASES = 2**_PROOF_DEPTH  # They are shared out among the branches of a proof.
 
 
 def _atom_bounds(atom: Atom) -> tuple[float, float]:
@@ -430,10 +448,10 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
 
 
 @lru_cache(maxsize=1 << 14)
-def _never_negative(dim: Dim, depth: int) -> bool:
+def _never_negative(dim: Dim, depth: int, cases: int) -> bool:
     """Replaces one atom at a time by its limit on the side that makes `dim` smaller."""
     low, high = bounds(dim)
-    if low >= 0 or high < 0 or depth == 0:
+    if low >= 0 or high < 0 or depth == 0 or cases == 0:
         return low >= 0
     free_axes = [atom for atom in atoms(dim) if isinstance(atom, Axis) and linear(dim, atom)]
     for atom in (*free_axes, *sorted(atoms(dim), key=lambda atom: (not isinstance(atom, Call), -len(str(atom))))):
@@ -441,10 +459,11 @@ def _never_negative(dim: Dim, depth: int) -> bool:
         least, most = bounds(slope)
         if not isinstance(atom, Symbol) and atom not in atoms(slope) and (least >= 0 or most <= 0):
             quantifier, limits = _limits(atom, upper=least < 0)
-            if quantifier(_never_negative(slope * limit + rest, depth - 1) for limit in limits):
+            if quantifier(_never_negative(slope * limit + rest, depth - 1, cases // len(limits)) for limit in limits):
                 return True
             match atom:
                 case Call("//", (a, int(b))):  # b * (a // b) is a, or up to b - 1 less.
-                    return _never_negative(slope * (a if least < 0 else a - b + 1) + rest * b + b - 1, depth - 1)
+                    scaled = slope * (a if least < 0 else a - b + 1) + rest * b + b - 1
+                    return _never_negative(scaled, depth - 1, cases)
             return False
     return False
