@@ -71,7 +71,7 @@ def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
         raise GraphkilnError(f"{path} is not a graphkiln tuning file; make one with `graphkiln tune`")
     if content.get("version") != VERSION:
         raise GraphkilnError(
-            f"the tuning file {path} has format {content.get('version')!r}, not {VERSION}; upgrade graphkiln"
+            f"the tuning file {path} has format {content.get('version')!r:.40}, not {VERSION}; upgrade graphkiln"
         )
     if complaint := _complaint(content.get("hardware")):
         raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
