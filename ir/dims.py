@@ -286,7 +286,8 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proved. False says nothing."""
-    return _never_negative(b - a, _PROOF_DEPTH, _PROOF_CASES)
+    gap = b - a  # A run's guards compare plain integers, which must not pile up in the prover's memory.
+    return gap >= 0 if isinstance(gap, int) else _never_negative(gap, _PROOF_DEPTH, _PROOF_CASES)
 
 
 # Canonical form
