@@ -2,27 +2,34 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator
+from functools import cache
+from io import FileIO
 from pathlib import Path
 
 from graphkiln.ir.digest import as_bytes, digest, digest_array, digest_file
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.log import log
+from graphkiln.runtime.eviction import Evictor, entries_in
 from graphkiln.runtime.memory import map_file
+from graphkiln.runtime.privacy import exposure, open_private
 
 SECTIONS = ("models", "kernels", "weights")
 _CHECKSUM = 32  # Hex digits, as in a key.
-_ENTRY = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]+\.part)?")
 
 
 class Cache:
+    """It holds native code, so it is neither read nor written if another user could have changed it."""
+
     def __init__(self, root: Path | None = None) -> None:
         self.root = root or _default_root()
+        self.evictor = Evictor(self.root, SECTIONS)
+        self.trusted = all(map(_is_private, (self.root, *(self.root / section for section in SECTIONS))))
 
     def get(self, section: str, key: str) -> bytes | None:
         try:
-            entry = (self.root / section / key).read_bytes()
+            with self._open(section, key) as file:
+                entry = file.readall()
         except OSError:
             return None
         payload = entry[_CHECKSUM:]
@@ -34,7 +41,7 @@ class Cache:
     def get_weight(self, key: str) -> Array | None:
         """The bytes whose digest is `key`, mapped."""
         try:
-            with (self.root / "weights" / key).open("rb", buffering=0) as file:
+            with self._open("weights", key) as file:
                 return map_file(file, file.tell()) if digest_file(file) == key else None
         except OSError:
             return None
@@ -48,22 +55,54 @@ class Cache:
         return key, mapped
 
     def entries(self, section: str) -> Iterator[Path]:
-        """Only what the cache itself could have written: the folder may be one that holds other things too."""
-        with contextlib.suppress(OSError):
-            yield from (path for path in (self.root / section).iterdir() if _ENTRY.fullmatch(path.name))
+        return entries_in(self.root / section)
+
+    @contextlib.contextmanager
+    def _open(self, section: str, key: str) -> Iterator[FileIO]:
+        if not self.trusted:
+            raise PermissionError
+        with FileIO(path := self.root / section / key) as file:
+            if exposure(status := os.fstat(file.fileno())):  # The folder may have been swapped since it was checked.
+                raise PermissionError
+            self.evictor.note_use(path, status.st_size)
+            yield file
 
     def _write(self, section: str, key: str, data: bytes | memoryview) -> None:
-        partial = self.root / section / f"{key}.{os.urandom(8).hex()}.part"
+        if not self.trusted:
+            return
+        entry = self.root / section / key
+        partial = entry.with_name(f"{key}.{os.urandom(8).hex()}.part")
         try:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.parent.mkdir(mode=0o700, exist_ok=True)
-            partial.write_bytes(data)
-            partial.replace(partial.parent / key)
+            entry.parent.mkdir(mode=0o700, exist_ok=True)
+            self.evictor.make_room(entry, len(data))
+            with open(partial, "xb", opener=open_private) as file:
+                file.write(data)
+            partial.replace(entry)
         except OSError as error:
             log.info("not cached: %s", error)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def _is_private(folder: Path) -> bool:
+    try:
+        problem = exposure(folder.stat())
+    except OSError:
+        return True  # We will make it, or else it holds nothing for us.
+    if problem:
+        _warn_once(folder, problem)
+    return not problem
+
+
+@cache
+def _warn_once(folder: Path, problem: str) -> None:
+    log.warning(
+        "the cache folder %s %s, so it is not used; point GRAPHKILN_CACHE_DIR at a folder that only you can write",
+        folder,
+        problem,
+    )
 
 
 def _default_root() -> Path:

@@ -287,6 +287,7 @@ def test_cache_clears_only_its_own_files(cli, empty_cache):
     cli("run m.onnx")
     (notes := empty_cache / "models" / "notes.txt").write_text("mine")
     assert json.loads(cli("cache --json"))["models"]["entries"] == 1
+    assert "capped at 20.0 GiB" in cli("cache")
     assert "cleared" in cli("cache clear")
     assert [path for path in empty_cache.rglob("*") if path.is_file()] == [notes]
 

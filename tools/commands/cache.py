@@ -8,6 +8,7 @@ from typer import Argument
 
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.runtime.cache import SECTIONS, Cache
+from graphkiln.runtime.eviction import remove
 from graphkiln.tools import options
 from graphkiln.tools.terminal import format_bytes, print_json, print_table
 
@@ -28,14 +29,20 @@ def cache(action: Annotated[Action, Argument()] = Action.INFO, as_json: options.
                 with suppress(FileNotFoundError):  # Another process may be at work here.
                     sizes.append(entry.stat().st_size)
                     if action is Action.CLEAR:
-                        entry.unlink()
+                        remove(entry)
             except OSError as error:
                 raise GraphkilnError(f"cannot {action} {entry}: {error.strerror}") from None
         sections[section] = {"entries": len(sizes), "bytes": sum(sizes)}
+    if action is Action.CLEAR:
+        with suppress(OSError):
+            store.evictor.tally.unlink()
+    cap = store.evictor.cap
     if as_json:
-        print_json({"path": str(store.root), "cleared": action is Action.CLEAR, **sections})
+        facts = {"path": str(store.root), "cleared": action is Action.CLEAR, "max_bytes": cap, "trusted": store.trusted}
+        print_json(facts | sections)
         return
     print(f"cleared {store.root}" if action is Action.CLEAR else store.root)
     print_table(
         ("section", ">entries", ">size"), ((n, s["entries"], format_bytes(s["bytes"])) for n, s in sections.items())
     )
+    print(f"capped at {format_bytes(cap)}, which GRAPHKILN_CACHE_SIZE sets")
