@@ -11,6 +11,7 @@ import traceback
 
 def main(module: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # If the parent has been killed, end without a traceback.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Nothing that a library prints may get among the replies.
     gc.disable()  # Importing a compiler makes many objects and no garbage.

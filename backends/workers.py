@@ -27,6 +27,10 @@ _MAX_JOBS = 300  # Numba's type tables only grow.
 _DEBUG_SETTINGS = ("NUMBA_", "TRITON_INTERPRET")  # They would change the code behind the cache's back.
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from graphkiln.backends.worker import main; main(sys.argv[1])"
 
+# Popen waits for a pipe of its own to close, which a child that was forked meanwhile would hold open.
+_starting = threading.RLock()
+os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
+
 
 class _Worker:
     def __init__(self, module: str) -> None:
@@ -34,7 +38,10 @@ class _Worker:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_DEBUG_SETTINGS)}
         environment["OPENBLAS_NUM_THREADS"] = "1"
         command = [sys.executable, "-P", "-c", _MAIN, module, *map(str, sys.path)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        with _starting:  # In a group of its own, which a terminal's Ctrl-C does not reach: that is ours to handle.
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0
+            )
         self.requests, self.replies = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
         self.jobs = 0
 

@@ -4,13 +4,18 @@ import ast
 import keyword
 import operator
 import re
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 
+UNREADABLE = (SyntaxError, ValueError, TypeError, OverflowError, RecursionError, MemoryError)
+_parsing = fork_safe(threading.RLock())
 _OPERATORS: dict[type, Callable[[Dim, Dim], Dim]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -34,13 +39,17 @@ def format_type(dtype: DType, shape: Shape) -> str:
     return f"{dtype}{format_shape(shape) if shape else ''}"
 
 
+def parse_python(text: str) -> list[ast.stmt]:
+    with _parsing:  # Before Python 3.11.8, two threads that build a tree at once corrupt its count of the depth.
+        return ast.parse(text.strip()).body
+
+
 def parse_dim(text: str) -> Dim:
-    try:
-        return read_dim(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise GraphkilnError(
-            f"{text!r} is not a dimension; write a name, or arithmetic on names and integers"
-        ) from None
+    with suppress(*UNREADABLE):
+        match parse_python(text):
+            case [ast.Expr(tree)]:
+                return read_dim(tree)
+    raise GraphkilnError(f"{text[:200]!r} is not a dimension; write a name, or arithmetic on names and integers")
 
 
 def read_dim(tree: ast.expr) -> Dim:

@@ -16,6 +16,7 @@ from graphkiln.compiling import compile_for
 from graphkiln.devices import open_device
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 from graphkiln.llm.sampling import Sampler
 from graphkiln.model import Model
 from graphkiln.sources import CONTEXT, open_file
@@ -54,7 +55,7 @@ class LanguageModel:
         self._metadata, self._context = file.tokenizer_json(target.cpu), int(context)
         self._model = compile_for(target, file.source(self._context), threads)
         self._vocabulary = cast(int, self._model.outputs[0].shape[0])
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._position = self._changes = 0
         self.usage = Usage()
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 from graphkiln.ir.log import log
 from graphkiln.ir.plan import Launch, Transfer
 from graphkiln.ir.syntax import format_shape
@@ -125,7 +126,7 @@ class Reporter:
     """The observer behind `GRAPHKILN_PROFILE`: appends a report to a file after every run."""
 
     def __init__(self, path: str) -> None:
-        self._path, self._lock, self._warned = Path(path).absolute(), threading.Lock(), False
+        self._path, self._lock, self._warned = Path(path).absolute(), fork_safe(threading.RLock()), False
 
     def __call__(self, runner: Runner, trace: Trace) -> None:
         report = f"{make_profile(trace)}\n"

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import after_fork
 from graphkiln.ir.guards import check_length
 from graphkiln.ir.plan import RANDOM_STATE, Length, Place, Plan
 from graphkiln.ir.sizes import Sizes
@@ -61,6 +62,9 @@ class Executor(ABC):
 
     @abstractmethod
     def write(self, state: int, data: Array) -> None: ...
+
+    def recover(self) -> None:  # noqa: B027 (a GPU's context does not survive a fork at all)
+        """Forgets a run that will never end, and keeps the state from before it."""
 
     def measure(self, length: Length, sizes: Sizes, bind: Callable[[Sizes], object]) -> None:
         """Binds the next segment, with the length that the last one has computed."""
@@ -116,6 +120,7 @@ class Runner:
         self._observers = observers
         self._trace: Trace | None = None  # Of the last run, if it was observed and the arena still holds its values.
         self._lock = threading.Lock()
+        after_fork(self, Runner._recover)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays, in the order of the model's outputs. A run that fails leaves the state as it was."""
@@ -141,6 +146,13 @@ class Runner:
             if executor:
                 executor.set_state(self._open().state())
             self._executor, self._observers, self._trace = executor, observers, None
+
+    def _recover(self) -> None:
+        """In a forked child, which lacks the thread that may have been using this runner."""
+        if self._lock.locked():
+            self._lock, self._trace = threading.Lock(), None
+            if self._executor:
+                self._executor.recover()
 
     def _state(self) -> dict[str, Array]:
         with self._lock:

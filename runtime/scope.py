@@ -13,6 +13,7 @@ import numpy as np
 from graphkiln.ir.dims import Shape
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 from graphkiln.ir.plan import ALIGNMENT, SUMMARY, Launch, Place, Plan, Watched
 from graphkiln.ir.signature import suggest
 from graphkiln.ir.sizes import Sizes
@@ -59,7 +60,7 @@ class Scope:
         self._sides = [side for side in sides if side]
         self._rows = {buffer: row for row, buffer in enumerate(buffer for side in self._sides for buffer in side)}
         self._watching = [n for n, s in enumerate(plan.steps) if isinstance(s, Launch) and s.about.op == "watch"]
-        self._changed = threading.Condition()
+        self._changed = fork_safe(threading.Condition())
         self._waiting: deque[_Capture] = deque(maxlen=MAX_WAITING)
         self._seq, self._closed = 0, False
         self._latest: Runner | None = None

@@ -45,16 +45,23 @@ class _Binding(NamedTuple):
 
 class CpuExecutor(Executor):
     def __init__(self, executable: CpuExecutable, frame: Frame) -> None:
-        self._executable, self._frame, self._words = executable, frame, frame.words
+        self._executable = executable
         self.plan, self._steps = executable.plan, len(executable.plan.steps)
-        self._ports: list[Port] = []
-        self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
         self._no_outputs: dict[str, Any] = dict.fromkeys(spec.name for spec in executable.outputs)
-        self._inputs: list[Array] = []  # Kept while native code may read them.
         self._state: dict[int, Array] = {}
+        self._start_on(frame)
         self.reset()
 
+    def _start_on(self, frame: Frame) -> None:
+        self._frame, self._words = frame, frame.words
+        self._ports: list[Port] = []
+        self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
+        self._inputs: list[Array] = []  # Kept while native code may read them.
+        self._state_moved = True  # Since the frame was last given its addresses.
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        if self._state_moved:
+            self._locate_state()
         try:
             if not self._bindings or not self._take_ready(feeds):
                 self._take_any(feeds)
@@ -68,8 +75,8 @@ class CpuExecutor(Executor):
                     self.measure(length, sizes, partial(self._bind, number + 1))
         finally:
             self._inputs.clear()
-        for current, following in self._executable.updates:
-            self._keep({current: self._state[following], following: self._state[current]})
+        if updates := self._executable.updates:
+            self._keep({a: self._state[b] for pair in updates for a, b in (pair, pair[::-1])})
         return outputs
 
     def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
@@ -85,6 +92,8 @@ class CpuExecutor(Executor):
         return (time.perf_counter() - start) * 1e3
 
     def read(self, first: int, last: int) -> Array:
+        if self._state_moved:
+            self._locate_state()
         return self._frame.read(first, last)
 
     def write(self, state: int, data: Array) -> None:
@@ -97,10 +106,18 @@ class CpuExecutor(Executor):
             initial, nbytes = executable.code.data.get(source), Sizes({})(self.plan.buffers[number].nbytes)
             self._keep({number: allocate(nbytes) if initial is None else aligned_copy(initial)})
 
+    def recover(self) -> None:
+        self._start_on(Frame(self._executable.code))
+
     def _keep(self, state: dict[int, Array]) -> None:
+        """All of it or none, wherever Ctrl-C or a fork falls."""
+        self._state_moved = True
         self._state |= state
-        for number, array in state.items():
+
+    def _locate_state(self) -> None:
+        for number, array in self._state.items():
             self._words[abi.VALUES + number] = address(array)
+        self._state_moved = False
 
     def _take_ready(self, feeds: Mapping[str, Any]) -> bool:
         """The fast path: the same shapes as last time, in arrays that kernels can read as they are."""

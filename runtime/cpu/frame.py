@@ -1,5 +1,6 @@
 """A plan's CPU steps: their linked code, and the frame through which the walker runs them."""
 
+import contextlib
 import ctypes
 from itertools import accumulate
 
@@ -135,8 +136,9 @@ class Frame:
                     pool.wake(result)
         except BaseException:  # Ctrl-C. Helpers may be writing to the outputs, so wait for their tasks to end.
             words[abi.STATUS] = abi.CANCELLED
-            while walk(self._address) != abi.DONE:
-                pass
+            while words[abi.POSTED]:
+                with contextlib.suppress(KeyboardInterrupt):  # People press it twice.
+                    walk(self._address)
             if pool:
                 pool.wake(self.code.threads - 1)  # The interrupt may have swallowed a request to wake them.
             raise

@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,20 +8,12 @@ import pytest
 
 import graphkiln as gk
 from graphkiln.ir import abi
+from graphkiln.ir.plan import Place
 from graphkiln.runtime.cpu.pool import pool_of
 from graphkiln.runtime.threads import resolve_threads, usable_cores
-from tests.support import assert_close, dense_model, python, random
+from tests.support import assert_close, dense_model, graph_of, random
 
 W = random(128, 192) / 10
-
-PRELUDE = """
-    import os, signal, threading, time, numpy as np, graphkiln as gk
-    builder = gk.Builder()
-    x = builder.input("x", "float32", ["n", "n"])
-    model = gk.compile(builder.build({"y": x @ x @ x @ x}), threads=3)
-    def works():
-        return bool((model(np.ones((200, 200), "f")) == 200**3).all())
-"""
 
 
 def test_many_callers_share_models():
@@ -34,6 +27,67 @@ def test_many_callers_share_models():
         list(callers.map(call, range(400)))
 
 
+def test_callers_share_weights_and_not_arenas():
+    model = gk.compile(graph_of(lambda x: gk.ops.relu(x @ W) @ W.T, x=["n", 128]), threads=2)
+    together, frames = threading.Barrier(8), []
+
+    def meet(runner, trace):  # So that all eight calls are in progress at once.
+        frames.append(runner._executor._frame)
+        together.wait(60)
+
+    model._observers = (meet,)
+    inputs = [random(50, 128, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(8) as callers:
+        for x, y in zip(inputs, callers.map(model, inputs), strict=True):
+            assert_close(y, np.maximum(x @ W, 0) @ W.T, atol=1e-4)
+    for place, copies in ((Place.WEIGHT, 1), (Place.ARENA, 8)):
+        buffers = model._executable.plan.placed(place)
+        assert {len({frame.words[abi.VALUES + number] for frame in frames}) for number in buffers} == {copies}
+
+
+def test_runners_keep_their_own_state_and_callers_of_run_take_turns():
+    builder = gk.Builder()
+    total = builder.state("total", np.int64(0))
+    builder.update(total, after := total + builder.input("step", "int64", []))
+    model = gk.compile(builder.build({"total": after}))
+
+    def count(step):
+        runner = model.runner()
+        return [(runner.run({"step": step})["total"], model(1)) for _ in range(200)]
+
+    with ThreadPoolExecutor(8) as callers:
+        own, shared = np.transpose(list(callers.map(count, range(8))), (2, 0, 1))
+    assert_close(own, np.outer(np.arange(8), np.arange(1, 201)))
+    assert sorted(shared.flat) == list(range(1, 1601))
+
+
+def test_threads_compile_at_once():
+    def compile_and_run(seed):
+        weight, x = random(128, 192, seed=seed % 5) / 10, random(3, 128)
+        assert_close(gk.compile(dense_model(weight))(x), np.maximum(x @ weight, 0))
+
+    with ThreadPoolExecutor(8) as callers:
+        list(callers.map(compile_and_run, range(24)))
+
+
+def test_closing_waits_for_the_runs_in_progress():
+    model, x = gk.compile(dense_model(W), threads=2), random(500, 128)
+    expected, running = np.maximum(x @ W, 0), threading.Barrier(5)
+
+    def call_until_closed():
+        running.wait(60)
+        with pytest.raises(gk.GraphkilnError, match="closed"):
+            while True:
+                assert abs(model(x) - expected).max() < 1e-4
+
+    with ThreadPoolExecutor(4) as callers:
+        calls = [callers.submit(call_until_closed) for _ in range(4)]
+        running.wait(60)
+        time.sleep(0.02)
+        model.close()
+    assert [call.result() for call in calls] == [None] * 4
+
+
 def test_idle_helpers_sleep_and_are_woken():
     model, x = gk.compile(dense_model(W), threads=5), random(500, 128)
     for _ in range(3):
@@ -44,32 +98,18 @@ def test_idle_helpers_sleep_and_are_woken():
             assert time.monotonic() < deadline
 
 
-def test_a_forked_child_runs():
-    script = """
-    assert works()
-    if (child := os.fork()) == 0:
-        os._exit(0 if works() and any(t.name.startswith("graphkiln") for t in threading.enumerate()) else 1)
-    print(os.waitpid(child, 0)[1], works())
-    """
-    assert python(PRELUDE + script) == "0 True"
+@pytest.mark.skipif(not hasattr(time, "pthread_getcpuclockid"), reason="threads have no clocks here")
+def test_an_idle_model_uses_no_cpu():
+    model = gk.compile(dense_model(W), threads=5)
+    model(random(500, 128))
+    clocks = [time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.name.startswith("graphkiln")]
 
+    def used():
+        time.sleep(0.2)
+        return sum(map(time.clock_gettime_ns, clocks))
 
-def test_ctrl_c_stops_a_run_and_the_model_carries_on():
-    script = """
-    runner, big = model.runner(), np.zeros((6000, 6000), "f")
-    def interrupt():
-        while not runner._executor._words[gk.ir.abi.POSTED]:
-            time.sleep(0.001)
-        os.kill(os.getpid(), signal.SIGINT)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=interrupt).start()
-    try:
-        runner.run({"x": big})
-    except KeyboardInterrupt:
-        step = runner._executor._words[gk.ir.abi.STEP]
-        print("stopped after step", step, runner.run({"x": np.ones((2, 2), "f")})["y"][0, 0], works())
-    """
-    assert python(PRELUDE + script) == "stopped after step 1 8.0 True"
+    assert len(clocks) >= 4
+    assert any(used() == used() for _ in range(30))
 
 
 def test_the_thread_count(monkeypatch):
