@@ -3,13 +3,14 @@
 import ast
 import base64
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.dims import Shape
+from graphkiln.ir.dims import Call, Dim, Shape, atoms
 from graphkiln.ir.dtypes import Array, DType, as_dtype
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
@@ -18,9 +19,12 @@ from graphkiln.ir.ops import Op
 from graphkiln.ir.printer import VERSION
 from graphkiln.ir.signature import TensorSpec, as_input
 from graphkiln.ir.sizes import Sizes
-from graphkiln.ir.syntax import format_type, read_dim
+from graphkiln.ir.syntax import UNREADABLE, format_type, parse_python, read_dim
 from graphkiln.ir.verify import verify_interface
 
+_MAX_LINE = 1 << 21  # Characters, apart from base64. A syntax tree takes hundreds of bytes for each.
+_MAX_RANK = 64  # NumPy's.
+_BASE64 = re.compile(r"""\bvalue *= *(['"])([A-Za-z0-9+/=]*)\1""")
 _FROM_TYPE = {
     Op.INPUT: ("dtype", "shape"),
     Op.CAST: ("dtype",),
@@ -32,11 +36,11 @@ def from_text(text: str) -> Graph:
     reader = _Reader()
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
-            for statement in ast.parse(line.strip()).body:
+            for statement in _statements(line):
                 reader.read(statement)
         except GraphkilnError as error:
             raise GraphkilnError(f"line {number}: {error}") from None
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        except UNREADABLE:
             raise GraphkilnError(f"line {number}: cannot read {line.strip()[:60]!r}") from None
     if reader.name is None or not reader.ended:
         raise GraphkilnError("the text stops before its `end()` line, so it is truncated")
@@ -46,6 +50,20 @@ def from_text(text: str) -> Graph:
     )
     verify_interface(graph)
     return graph
+
+
+def _statements(line: str) -> list[ast.stmt]:
+    if len(line) <= _MAX_LINE:
+        return parse_python(line) if line else []
+    if (weight := _BASE64.search(line)) and len(line) - len(weight[2]) <= _MAX_LINE:
+        match statements := _statements(line[: weight.start(2)] + line[weight.end(2) :]):
+            case [ast.AnnAssign(value=ast.Call(keywords=keywords))]:
+                for keyword in keywords:
+                    match keyword:
+                        case ast.keyword("value", ast.Constant("")):
+                            keyword.value = ast.Constant(weight[2])
+                            return statements
+    raise GraphkilnError(f"the line has more than {_MAX_LINE} characters; write a large constant in base64")
 
 
 @dataclass
@@ -74,7 +92,7 @@ class _Reader:
             case ast.Expr(ast.Call(ast.Name("require"), [left, ast.Constant(str(how)), right, origin], [])) if (
                 how in RELATIONS
             ):
-                self.assumed.append(Guard(read_dim(left), how, read_dim(right), _string(origin)))
+                self.assumed.append(Guard(_dim(left), how, _dim(right), _string(origin)))
             case ast.Expr(ast.Call(ast.Name("length"), [ast.Name() as name, value], [])):
                 if str(read_dim(name)) in self.lengths:
                     raise GraphkilnError(f"the length {name.id} is given twice")
@@ -130,6 +148,27 @@ def _list_of(item: Callable[[ast.expr], Any]) -> Callable[[ast.expr], tuple[Any,
     return read
 
 
+def _dim(tree: ast.expr) -> Dim:
+    """Kernels count in 64 bits."""
+    dim = read_dim(tree)
+    if not all(-(2**63) <= number < 2**63 for number in _integers_in(dim)):
+        raise GraphkilnError(f"{ast.unparse(tree)[:60]} does not fit 64 bits")
+    return dim
+
+
+def _integers_in(dim: Dim) -> list[int]:
+    if isinstance(dim, int):
+        return [dim]
+    inner = (arg for atom in atoms(dim) if isinstance(atom, Call) for arg in atom.args)
+    return [*(coefficient for _, coefficient in dim.terms), *(n for arg in inner for n in _integers_in(arg))]
+
+
+def _integer(tree: ast.expr) -> int:
+    if not isinstance(value := _dim(tree), int):
+        raise ValueError
+    return value
+
+
 def _op(name: str) -> Op:
     try:
         return Op(name)
@@ -142,7 +181,9 @@ def _type(tree: ast.expr) -> tuple[DType, Shape]:
         case ast.Name(dtype):
             return as_dtype(dtype), ()
         case ast.Subscript(ast.Name(dtype), shape):
-            return as_dtype(dtype), tuple(map(read_dim, shape.elts if isinstance(shape, ast.Tuple) else [shape]))
+            if len(axes := shape.elts if isinstance(shape, ast.Tuple) else [shape]) > _MAX_RANK:
+                raise GraphkilnError(f"a value can have {_MAX_RANK} axes, not {len(axes)}")
+            return as_dtype(dtype), tuple(map(_dim, axes))
     raise ValueError
 
 
@@ -167,13 +208,13 @@ def _array(tree: ast.expr, spec: TensorSpec) -> Array:
     return flat.reshape(shape)
 
 
-_integer, _string = _literal(int), _literal(str)
+_string = _literal(str)
 _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "name": _string,
     "origin": _string,
     "names": _list_of(_string),
-    "size": read_dim,
-    **dict.fromkeys(("starts", "pads"), _list_of(read_dim)),
+    "size": _dim,
+    **dict.fromkeys(("starts", "pads"), _list_of(_dim)),
     **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.llm.sandbox import Sandbox
 
 
 class _Generation(Extension):
@@ -33,15 +33,13 @@ def render_chat(template: str | None, messages: Sequence[Mapping[str, Any]], **t
         raise GraphkilnError("the prompt is empty; pass at least one message")
     if not template:
         raise GraphkilnError("the model's file has no chat template; pass a plain string, without chat")
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
-    )
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation])
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     try:
-        return sandbox.from_string(template).render(messages=messages, add_generation_prompt=True, **tokens)
+        return sandbox.render(template, messages=messages, add_generation_prompt=True, **tokens)
     except Exception as error:  # A template can provoke any of Python's.
-        raise GraphkilnError(f"the model's chat template failed: {error}") from None
+        raise GraphkilnError(f"the model's chat template failed: {str(error) or type(error).__name__}") from None
 
 
 def _refuse(message: str) -> NoReturn:

@@ -40,6 +40,7 @@ PRE_TOKENIZERS = {
 # Many files name only one of the tokens that end a turn or a text.
 _ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
 _SPACE = "\u2581"  # As SentencePiece writes it.
+_MAX_PIECE = 1024  # Characters. Trying each cut of a piece takes quadratic time.
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 # Byte-level BPE writes a visible byte as itself, and the others, in order, as the characters from 256 up.
@@ -58,7 +59,7 @@ class Tokenizer:
         self._byte_level = model == "gpt2"
         self._prefixed = not self._byte_level and metadata.get("ggml.add_space_prefix", True)
         try:
-            self._kinds = bytes(metadata.get("ggml.token_type") or [Kind.NORMAL] * len(metadata["ggml.tokens"]))
+            self._kinds = bytes(iter(metadata.get("ggml.token_type") or [Kind.NORMAL] * len(metadata["ggml.tokens"])))
             self._core, bos = _byte_level(metadata) if self._byte_level else (_pieces(metadata, self._prefixed), True)
             whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
             kinds = zip(tokens or (), self._kinds, strict=True)
@@ -121,6 +122,9 @@ def _byte_level(metadata: dict[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:
         raise GraphkilnError(f"pre-tokenizer {name!r:.60} is not supported; graphkiln has {', '.join(PRE_TOKENIZERS)}")
     vocabulary = {token: id for id, token in enumerate(metadata["ggml.tokens"])}
     merges = [tuple(merge.split(" ")) for merge in metadata["ggml.merges"]]
+    for merge in merges:
+        if "".join(merge) not in vocabulary:  # The library would panic.
+            raise ValueError(f"the merge {' '.join(merge)!r:.60} makes no token")
     core = tokenizers.Tokenizer(BPE(vocabulary, merges, ignore_merges=pre.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
     core.pre_tokenizer = pre_tokenizers.Sequence(
@@ -132,6 +136,8 @@ def _byte_level(metadata: dict[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:
 def _pieces(metadata: dict[str, Any], prefixed: bool) -> tokenizers.Tokenizer:
     """SentencePiece joins the neighbours that make the piece with the best score, so each cut of a piece is a merge."""
     vocabulary = {token: id for id, token in enumerate(metadata["ggml.tokens"])}
+    if (longest := max(map(len, vocabulary))) > _MAX_PIECE:
+        raise GraphkilnError(f"the file's tokenizer has a token of {longest} characters, and the limit is {_MAX_PIECE}")
     cuts = (
         (-score, -cut, cut - len(token), (token[:cut], token[cut:]))
         for token, score in zip(metadata["ggml.tokens"], metadata["ggml.scores"], strict=True)

@@ -25,8 +25,10 @@ from graphkiln.tools.audio import SAMPLE_RATE, decode_wav, encode_wav
 _SAFETENSORS_TYPES = {
     name.upper().replace("LOAT", "").replace("UINT", "U").replace("INT", "I"): name for name in KINDS
 }  # "F32", "BF16", "U8", "BOOL", ...
+_FREE_BYTES, _MAX_RATIO = 1 << 30, 100  # An archive may unpack to the greater of a size and a multiple of its own.
 _DAMAGE = (
     ValueError,
+    OverflowError,
     EOFError,
     RuntimeError,
     TokenError,
@@ -45,8 +47,10 @@ def read_arrays(path: Path) -> Any:
         return read(path.read_bytes())
     except OSError as error:
         raise GraphkilnError(f"cannot read {path}: {error.strerror}") from None
-    except (*_DAMAGE, MemoryError, GraphkilnError) as error:
-        raise GraphkilnError(f"{path} is truncated, or is not a valid {path.suffix} file: {error}") from None
+    except MemoryError:
+        raise GraphkilnError(f"{path} is damaged, or what it holds does not fit in memory") from None
+    except (*_DAMAGE, GraphkilnError) as error:
+        raise GraphkilnError(f"{path} is truncated, or is not a valid {path.suffix} file: {error!s:.200}") from None
 
 
 def check_output(path: Path, names: list[str]) -> None:
@@ -88,7 +92,14 @@ def _read_numpy(data: bytes) -> Any:
     if not data.startswith((b"\x93NUMPY", b"PK")):
         raise ValueError("it does not start as one")
     loaded = np.load(io.BytesIO(data), allow_pickle=False)
-    return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    members = loaded.zip.infolist()
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
+        raise ValueError("it is not compressed as NumPy does it")  # The other methods unpack without a bound.
+    if (unpacked := sum(member.file_size for member in members)) > max(_FREE_BYTES, _MAX_RATIO * len(data)):
+        raise GraphkilnError(f"it unpacks to {unpacked} bytes, over {_MAX_RATIO} times its size; save it with np.savez")
+    return dict(loaded)
 
 
 def _read_safetensors(data: bytes) -> dict[str, Array]:

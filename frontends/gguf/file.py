@@ -12,6 +12,10 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.quantized import FORMATS
 
+_MAX_ENTRIES = 1 << 16
+_MAX_ITEMS = 1 << 21  # The largest vocabularies, with their merges, take about 900,000.
+_Type = gguf.GGUFValueType
+
 
 class Matrix(NamedTuple):
     blocks: Array  # uint8 [rows, bytes]
@@ -19,11 +23,41 @@ class Matrix(NamedTuple):
 
 
 class _Reader(gguf.GGUFReader):
+    """The package's reader, which trusts every count in a file, with limits."""
+
+    _items = 0
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        return super()._build_fields(offs, _at_most(count, _MAX_ENTRIES, "metadata keys"))
+
+    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[gguf.ReaderField]]:
+        return super()._build_tensor_info(offs, _at_most(count, _MAX_ENTRIES, "tensors"))
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Array], list[int], list[_Type]]:
+        """An array of numbers is one part. The package would make an ndarray of each."""
+        if int(raw_type) != _Type.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        item, length = self._get(orig_offs, np.uint32), self._get(orig_offs + 4, np.uint64)
+        kind, count = _Type(item[0]), int(length[0])
+        if kind is _Type.ARRAY:
+            raise GraphkilnError("the file's metadata has an array of arrays, which no model needs")
+        least = self._get(orig_offs + 12, self.gguf_scalar_to_np.get(kind, np.uint64), count)  # A string has a length.
+        self._items = _at_most(self._items + count, _MAX_ITEMS, "items in the arrays of its metadata")
+        if kind is _Type.STRING:
+            return super()._get_field_parts(orig_offs, raw_type)
+        return 12 + least.nbytes, [item, length, least], [2], [_Type.ARRAY, kind]
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Array:
         """The package's own reads past the end without a word, and takes several times as long."""
         if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
             raise GraphkilnError(f"the file is truncated or damaged: its header points past its {len(self.data)} bytes")
         return np.ndarray(int(count), dtype, self.data, int(offset))
+
+
+def _at_most(count: int, limit: int, things: str) -> int:
+    if count > limit:
+        raise GraphkilnError(f"the file is damaged or too large: it claims {count} {things}, and the limit is {limit}")
+    return count
 
 
 class GgufFile:
@@ -35,10 +69,13 @@ class GgufFile:
         if version.startswith(b"\0\0"):
             raise GraphkilnError("the file is big-endian; use a little-endian one")
         try:
-            reader = _Reader(os.fspath(path))
-        except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
+            with np.errstate(over="raise"):  # An offset could wrap around.
+                reader = _Reader(os.fspath(path))
+        except (ValueError, LookupError, ArithmeticError) as error:
             problem = "has an unknown tensor type" if "GGMLQuantizationType" in str(error) else "cannot be parsed"
             raise GraphkilnError(f"the file {problem}: {error}") from None
+        if sum(tensor.n_bytes for tensor in reader.tensors) > len(reader.data):
+            raise GraphkilnError("the file is damaged: its tensors overlap")
         self._fields = reader.fields
         self.unread = {tensor.name: tensor for tensor in reader.tensors}
 
