@@ -8,14 +8,15 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.basic import positions
+from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import broadcast_shapes
-from graphkiln.ir.ops import Op
 
 _INT32_MAX = 2**31 - 1
 
@@ -84,10 +85,7 @@ def _tile(call: Call) -> Tensor:
     if len(repeats) != x.ndim:
         raise GraphkilnError(f"repeats needs {x.ndim} entries, not {repeats}")
     for axis, count in enumerate(repeats):
-        if count != 1:
-            head, (length, *tail) = x.shape[:axis], x.shape[axis:]
-            copies = x.reshape(*head, 1, length, *tail).broadcast_to([*head, count, length, *tail])
-            x = copies.reshape(*head, count * length, *tail)
+        x = arrays.tile(x, count, axis)
     return x
 
 
@@ -102,10 +100,14 @@ def _bound(call: Call, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
 
 def _slice(call: Call) -> Tensor:
     x, starts, ends = call[0], call.items(1, "starts"), call.items(2, "ends")
-    axes, steps = call.ints(3, "axes", range(len(starts))), call.ints(4, default=[1] * len(starts))
+    axes, steps = call.ints(3, "axes", range(len(starts))), call.items(4, default=[1] * len(starts))
     key = [slice(None)] * x.ndim
     for axis, first, last, step in zip(axes, starts, ends, steps, strict=True):
         axis = resolve_axis(axis, x.ndim)
+        varying = any(isinstance(bound, Tensor) and call.builder._varies(bound) for bound in (first, last))
+        if varying or not isinstance(step, int):
+            x = ops.take(x, _slice_positions(call, x.shape[axis], first, last, step), axis=axis)
+            continue
         start, end = (_bound(call, bound, x.shape[axis], step) for bound in (first, last))
         if step < 0:  # ONNX clamps a start before the first element to it, where Python takes nothing.
             start = dims.maximum(start, -x.shape[axis])
@@ -113,32 +115,28 @@ def _slice(call: Call) -> Tensor:
     return x[tuple(key)]
 
 
+def _slice_positions(call: Call, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
+    """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
+    start, end, step = call.builder._lift([call.builder.constant(0), first, last, by])[1:]
+    if isinstance(by, int) and by > 0 and (span := call.known.formula(end - start)) is not None:
+        at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
+        return ops.where((start < 0) & (end >= 0), length, at)
+    back = (step < 0).astype(INT64)
+    start, end = (
+        ops.minimum(ops.maximum(ops.where(bound < 0, bound + length, bound), least), -back + length)
+        for bound, least in ((start, 0), (end, -back))
+    )
+    count = ops.where(step == 0, -1, ops.maximum(-((start - end) // step), 0))  # A step of 0 fails the run.
+    return call.builder.arange(call.known.length(count)) * step + start
+
+
 def _split(call: Call) -> list[Tensor]:
     x, count = call[0], len(call.proto.output)
     axis = resolve_axis(call.attr("axis", 0), x.ndim)
     part = dims.ceil_div(x.shape[axis], count)
     sizes = call.dims(1, "split", ()) or [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
-
-    def on_axis(value: Dim, others: tuple[Dim, ...]) -> tuple[Dim, ...]:
-        return (*others[:axis], value, *others[axis + 1 :])
-
-    whole = x.reshape(on_axis(sum(sizes, 0), x.shape))  # Guards that the parts add up.
-    origin, steps = (0,) * x.ndim, (1,) * x.ndim
-    return [
-        call.builder._make(Op.SLICE, whole, starts=on_axis(start, origin), steps=steps, shape=on_axis(size, x.shape))
-        for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)
-    ]
-
-
-def _positions(call: Call, like: Tensor, axis: int) -> Tensor:
-    """Each element's own position along `axis`."""
-    return call.builder.arange(like.shape[axis]).reshape(like.shape[axis], *[1] * (like.ndim - axis - 1))
-
-
-def _element_indices(call: Call) -> list[Tensor]:
-    """Of GatherElements and ScatterElements, one for each axis."""
-    index, axis = call[1], resolve_axis(call.attr("axis", 0), call[0].ndim)
-    return [index if a == axis else _positions(call, index, a) for a in range(call[0].ndim)]
+    whole = x.reshape(with_axis(x.shape, axis, sum(sizes, 0)))  # Guards that the parts add up.
+    return [arrays.narrow(whole, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 def _nd_indices(call: Call) -> list[Tensor]:
@@ -146,12 +144,11 @@ def _nd_indices(call: Call) -> list[Tensor]:
     if not isinstance(depth := call[1].shape[-1], int):
         raise GraphkilnError(f"the last axis of the indices must have a fixed length, not {depth}")
     picks = [call[1][..., part] for part in range(depth)]
-    return [*(_positions(call, picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
+    return [*(positions(picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
 
 
-def _scatter(call: Call, indices: list[Tensor]) -> Tensor:
-    reduction = call.attr("reduction", "none")
-    return ops.scatter(call[0], call[2], *indices, combine=None if reduction == "none" else reduction)
+def _combine(call: Call) -> str | None:
+    return None if (reduction := call.attr("reduction", "none")) == "none" else str(reduction)
 
 
 def _dropout(call: Call) -> list[Tensor]:
@@ -168,12 +165,12 @@ CONVERTERS: dict[str, Converter] = {
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
-    "GatherElements": lambda call: ops.take(call[0], *_element_indices(call)),
+    "GatherElements": lambda call: arrays.take_along(call[0], call[1], call.attr("axis", 0)),
     "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
-    "Identity": lambda call: call[0],
+    "Identity": lambda call: call.inputs[0],
     "Reshape": _reshape,
-    "ScatterElements": lambda call: _scatter(call, _element_indices(call)),
-    "ScatterND": lambda call: _scatter(call, _nd_indices(call)),
+    "ScatterElements": lambda call: arrays.put_along(call[0], call[1], call[2], call.attr("axis", 0), _combine(call)),
+    "ScatterND": lambda call: ops.scatter(call[0], call[2], *_nd_indices(call), combine=_combine(call)),
     "Shape": _shape,
     "Size": lambda call: call.known.tensor(np.array(dims.product(call[0].shape), object)),
     "Slice": _slice,
