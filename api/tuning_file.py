@@ -58,7 +58,7 @@ def updated(path: Path, device: Device, model: str, tuning: Tuning) -> bytes:
 
 def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
     try:
-        content = json.loads(decode_text(path.read_bytes()))
+        content = json.loads(decode_text(path.read_bytes()), parse_float=_number)
     except OSError as error:
         if must_exist or not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise GraphkilnError(f"cannot read the tuning file {path}: {error.strerror}") from None
@@ -76,6 +76,11 @@ def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
     if complaint := _complaint(content.get("hardware")):
         raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
     return content
+
+
+def _number(text: str) -> float:
+    """Some JSON tools write 6 as 6.0."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 def _complaint(machines: Any) -> str | None:
