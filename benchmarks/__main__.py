@@ -3,11 +3,11 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import instruments, language, suites
+from benchmarks import endurance, instruments, language, suites
 from benchmarks.workloads import WORKLOADS
 from graphkiln.backends.cpu.targets import host_target
 
-SUITES = suites.SUITES | instruments.SUITES | language.SUITES
+SUITES = suites.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES
 
 
 def main():
