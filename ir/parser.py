@@ -92,7 +92,7 @@ class _Reader:
             case ast.Expr(ast.Call(ast.Name("require"), [left, ast.Constant(str(how)), right, origin], [])) if (
                 how in RELATIONS
             ):
-                self.assumed.append(Guard(_dim(left), how, _dim(right), _string(origin)))
+                self.assumed.append(Guard(read_dim(left), how, read_dim(right), _string(origin)))
             case ast.Expr(ast.Call(ast.Name("length"), [ast.Name() as name, value], [])):
                 if str(read_dim(name)) in self.lengths:
                     raise GraphkilnError(f"the length {name.id} is given twice")
