@@ -15,6 +15,7 @@ import numpy as np
 from graphkiln.compiling import compile_for
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 from graphkiln.llm.sampling import Sampler
 from graphkiln.model import Model
 from graphkiln.options import Options
@@ -61,7 +62,7 @@ class LanguageModel:
         self._metadata, self._context = source.language.tokenizer(), source.language.context
         self._model = compile_for(Options(device), source, threads)
         self._vocabulary = cast(int, self._model.outputs[0].shape[0])
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._position = self._changes = 0
         self.usage = Usage()
 
