@@ -186,6 +186,8 @@ def reading(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise GraphkilnError(f"cannot read {error.filename or path}: {error.strerror}") from None
+    except (MemoryError, RecursionError) as error:
+        raise GraphkilnError(f"{path} is too large or too deeply nested for this process ({error!r:.80})") from None
     except GraphkilnError as error:
         error.args = (f"{path}: {error}",)
         raise

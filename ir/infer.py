@@ -15,6 +15,8 @@ from graphkiln.ir.guards import Guard
 from graphkiln.ir.ops import COMBINERS, POINTWISE, ZERO_ROWS, Op
 from graphkiln.ir.quantized import block_format
 
+MAX_RANK = 64  # NumPy's.
+
 
 class Typed(Protocol):
     @property
@@ -32,6 +34,7 @@ class Inferred:
 
 def infer(op: Op, args: Sequence[Typed], attrs: Mapping[str, Any]) -> Inferred:
     result = _pointwise(op, args, **attrs) if op in POINTWISE else _RULES[op](*args, **attrs)
+    _expect(len(result.shape) <= MAX_RANK, f"would have more than {MAX_RANK} axes")
     guards = [guard for guard in result.guards if not guard.proved]
     for guard in guards:
         _expect(not guard.refuted, f"needs {guard}")

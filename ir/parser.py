@@ -16,6 +16,7 @@ from graphkiln.ir.dtypes import Array, DType, as_dtype
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.guards import RELATIONS, Guard
+from graphkiln.ir.infer import MAX_RANK
 from graphkiln.ir.ops import Op
 from graphkiln.ir.printer import VERSION
 from graphkiln.ir.signature import TensorSpec, as_input
@@ -24,7 +25,6 @@ from graphkiln.ir.syntax import UNREADABLE, format_type, parse_python, read_dim
 from graphkiln.ir.verify import verify_interface
 
 _MAX_LINE = 1 << 21  # Characters, apart from base64. A syntax tree takes hundreds of bytes for each.
-_MAX_RANK = 64  # NumPy's.
 _BASE64 = re.compile(r"""\bvalue *= *(['"])([A-Za-z0-9+/=]*)\1""")
 _FROM_TYPE = {
     Op.INPUT: ("dtype", "shape"),
@@ -187,8 +187,8 @@ def _type(tree: ast.expr) -> tuple[DType, Shape]:
         case ast.Name(dtype):
             return as_dtype(dtype), ()
         case ast.Subscript(ast.Name(dtype), shape):
-            if len(axes := shape.elts if isinstance(shape, ast.Tuple) else [shape]) > _MAX_RANK:
-                raise GraphkilnError(f"a value can have {_MAX_RANK} axes, not {len(axes)}")
+            if len(axes := shape.elts if isinstance(shape, ast.Tuple) else [shape]) > MAX_RANK:
+                raise GraphkilnError(f"a value can have {MAX_RANK} axes, not {len(axes)}")
             return as_dtype(dtype), tuple(map(_dim, axes))
     raise ValueError
 

@@ -150,7 +150,7 @@ def routes():
 
 _INTRODUCTION = """# ONNX ops
 
-`python -m tests.conformance --write-docs` generates this page. [frontends.md](frontends.md#details-and-limits) has the
+`make conformance ARGS=--write-docs` generates this page. [onnx.md](onnx.md#details-and-limits) has the
 limits of single ops.
 
 onnx {version} has {total:,} node cases on plain bool, integer and float tensors. On compiled CPU kernels, and at the

@@ -9,16 +9,17 @@ import zipfile
 
 import numpy as np
 import pytest
+from onnx import ValueInfoProto, helper, parser
 
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.parser import from_text
 from graphkiln.ir.printer import to_text
-from tests.support import graph_of, python, random
+from tests.support import graph_of, onnx_model, python, random
 
 READER = """
     import json, resource, signal, sys
     from pathlib import Path
-    import gguf, graphkiln as gk, graphkiln.building
+    import gguf, graphkiln as gk, graphkiln.building, graphkiln.frontends.onnx.importer
     from graphkiln.llm.chat import render_chat
     from graphkiln.llm.tokenizer import Tokenizer
     from graphkiln.tools.tensor_files import read_arrays
@@ -26,6 +27,7 @@ READER = """
 
     READ = {
         ".gkir": lambda path: gk.compile(path, threads=1)(),
+        ".onnx": lambda path: gk.compile(path, threads=1)(),
         ".gguf": gk.LanguageModel,
         ".tuning": lambda path: read_file(path, must_exist=True),
         ".jinja": lambda path: render_chat(path.read_text(), [{"role": "user", "content": "hi"}]),
@@ -107,6 +109,50 @@ def pieces(**keys):
 MINS = " + ".join(f"min({', '.join(f'a{i}_{j}' for j in range(8))})" for i in range(8))
 DOUBLING = "{%% set n = namespace(s='ab') %%}{%% for _ in range(99) %%}{%% set n.s = n.s %s n.s %%}{%% endfor %%}"
 
+
+def onnx_of(body, inputs="", constants="", functions=""):
+    header = '<ir_version: 10, opset_import: ["": 20, "my": 1]>'
+    return parser.parse_model(
+        f"{header} g ({inputs}) => (y) <{constants}> {{ {body} }} {functions}"
+    ).SerializeToString()
+
+
+def functions(count, calls):
+    """Each calls the next, and the last one itself if `calls` is 1."""
+    body = " ".join(f"v{n + 1} = my.F{{0}} (v{n})" for n in range(calls))
+    bodies = [*(body.format(n + 1) for n in range(count)), body.format(count) if calls == 1 else "v2 = Neg (v0)"]
+    header = '<domain: "my", opset_import: ["": 20, "my": 1]>'
+    return " ".join(f"{header} F{n} (v0) => (v{calls}) {{ {text} }}" for n, text in enumerate(bodies))
+
+
+def loops(depth):
+    node = helper.make_node("Identity", ["c"], ["y"])
+    for _ in range(depth):
+        inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in ("icv", "cy"))
+        node = helper.make_node("Loop", ["", "c", "c"], ["y"], body=helper.make_graph([node], "g", inputs, outputs))
+    return onnx_model([node], {"c": ("bool", [])}, ["y"]).SerializeToString()
+
+
+def nested_graphs(depth):
+    """As bytes, since protobuf would not go so deep. The fields are AttributeProto.g, .attribute and .node."""
+    data = b""
+    for field in [6, 5, 1] * depth + [7]:
+        size, length = len(data), bytearray()
+        while size > 127:
+            size, length = size >> 7, length + bytes([size & 127 | 128])
+        data = bytes([field << 3 | 2, *length, size]) + data
+    return data + onnx_of("y = Neg (x)", "float x")
+
+
+def weight(*shape, **external):
+    model = onnx_model([helper.make_node("Neg", ["w"], ["y"])], {}, ["y"])
+    entries = [{"key": key, "value": value} for key, value in external.items()]
+    model.graph.initializer.add(
+        name="w", data_type=1, dims=shape, external_data=entries, data_location=int(bool(entries))
+    )
+    return model.SerializeToString()
+
+
 # name: the content, and what the refusal must say
 FILES = {
     "parentheses.gkir": (of_length(nested("({})", 500)), "line 2: cannot read"),
@@ -129,6 +175,20 @@ FILES = {
     "elements.gkir": (of_length(f"{2**40}, {2**40}"), "no machine can address"),
     "cycle.gkir": (gkir("y: int8 = neg(y)"), "line 2: y is not a value defined above"),
     "binary.gkir": (bytes(range(256)), "not UTF-8"),
+    "cycle.onnx": (onnx_of("a = Neg (y) y = Neg (a)"), "depends on itself"),
+    "recursion.onnx": (onnx_of("y = my.F0 (x)", "float x", functions=functions(0, 1)), "or a function calls itself"),
+    "laughs.onnx": (onnx_of("y = my.F0 (x)", "float x", functions=functions(30, 2)), "more than 1,000,000 nodes"),
+    "loops.onnx": (loops(20), "more than 1024 times"),
+    "nesting.onnx": (nested_graphs(500), "not an ONNX model"),
+    "weight.onnx": (weight(2**31, 2**31), "cannot read tensor 'w'"),
+    "parent.onnx": (weight(1, location="../secret"), "outside the model's folder"),
+    "absolute.onnx": (weight(1, location="/dev/zero"), "outside the model's folder"),
+    "short.onnx": (weight(2**40, location="cycle.onnx"), "is truncated"),
+    "elements.onnx": (onnx_of("y = ConstantOfShape (s)", "", f"int64[2] s = {{{2**40}, {2**40}}}"), "no machine can"),
+    "axes.onnx": (onnx_of("y = ConstantOfShape (s)", "", f"int64[99] s = {{{'1, ' * 98}1}}"), "more than 64 axes"),
+    "indices.onnx": (onnx_of("y = GatherND (x, i)", f"float[2] x, int64[{2**40}] i"), "a fixed length that suits"),
+    "scales.onnx": (onnx_of('y = Resize (x, "", s)', f"float[2] x, float[{2**40}] s"), "must be short vectors"),
+    "strides.onnx": (onnx_of(f"y = ConvTranspose <strides = [{2**40}]> (x, x)", "float[1, 1, 1] x"), "may multiply to"),
     "keys.gguf": (gguf(keys=2**60, zeros=1000), "claims 1152921504606846976 metadata keys"),
     "tensors.gguf": (gguf(tensors=2**40, keys=0, zeros=1000), "claims 1099511627776 tensors"),
     "name.gguf": (gguf(struct.pack("<Q", 2**63), zeros=99), "truncated or damaged"),

@@ -22,7 +22,9 @@ def parse_model(data: bytes) -> ModelProto:
     if not model.HasField("graph") or not model.opset_import:
         if data.startswith(b"version https://git-lfs"):
             raise GraphkilnError("this is a Git LFS pointer, not the model; run `git lfs pull`")
-        raise GraphkilnError("this is not an ONNX model, or it is truncated; download or export it again")
+        raise GraphkilnError(
+            "this is not an ONNX model, or it is truncated or nested too deeply; download or export it again"
+        )
     return model
 
 

@@ -33,6 +33,7 @@ from graphkiln.ir.signature import TensorSpec, suggest
 from graphkiln.ir.undecided import Answer, Question, UndecidedError
 
 _MAX_UNROLLED = 1024  # Copies of one graph, over all the loops around it.
+_MAX_NAMED = 6  # Of the nodes around a fault, in its message.
 
 
 def import_model(
@@ -137,7 +138,8 @@ class _Scope:
                     if name and not self.depth and isinstance(value, Tensor):
                         builder.name(name, value)
         except GraphkilnError as error:
-            error.args = (f"node {own!r} ({node.op_type}): {error}",)  # A loop or the caller may act on its class.
+            if self.depth < _MAX_NAMED:  # The error is kept, since a loop or the caller may act on its class.
+                error.args = (f"node {own!r} ({node.op_type}): {error}",)
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise GraphkilnError(f"node {own!r} ({node.op_type}) is malformed: {error}") from error
@@ -163,7 +165,9 @@ class _Scope:
         if len(inputs) != len(graph.input):
             raise GraphkilnError(f"its graph takes {len(graph.input)} inputs, not {len(inputs)}")
         if self.copies * copies > _MAX_UNROLLED:
-            raise GraphkilnError(f"it would have to be unrolled more than {_MAX_UNROLLED} times")
+            raise GraphkilnError(
+                f"with the loops around it, its graph would be expanded more than {_MAX_UNROLLED} times"
+            )
         values = self.values.new_child({tensor.name: tensor for tensor in graph.initializer})
         values.update(zip((info.name for info in graph.input), inputs, strict=True))
         inner = self._nested(values=values, known=self.known.copy(), copies=self.copies * copies)

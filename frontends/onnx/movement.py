@@ -142,8 +142,8 @@ def _split(call: Call) -> list[Tensor]:
 
 def _nd_indices(call: Call) -> list[Tensor]:
     """Of GatherND and ScatterND, one for each leading axis."""
-    if not isinstance(depth := call[1].shape[-1], int):
-        raise GraphkilnError(f"the last axis of the indices must have a fixed length, not {depth}")
+    if not isinstance(depth := call[1].shape[-1], int) or depth + max(call.attr("batch_dims", 0), 0) > call[0].ndim:
+        raise GraphkilnError(f"the last axis of the indices must have a fixed length that suits {call[0]}, not {depth}")
     picks = [call[1][..., part] for part in range(depth)]
     return [*(positions(picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
 

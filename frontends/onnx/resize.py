@@ -8,6 +8,7 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT64, INT64
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.infer import MAX_RANK
 from graphkiln.ir.ops import Op
 
 _ROI_UNIT = 1 << 24  # A region's ends are counted in these parts of an axis.
@@ -17,8 +18,8 @@ def _numbers(call: Call, x: Tensor) -> list[float | Tensor]:
     """A scalar for each element that comes from data. Exporters join those to the constant scales of other axes."""
     if (known := call.known.of(x)) is not None:
         return list(known.ravel().tolist())
-    if x.ndim != 1 or not isinstance(count := x.shape[0], int):
-        raise GraphkilnError(f"scales and regions must be vectors of a fixed length, not {x}")
+    if x.ndim != 1 or not isinstance(count := x.shape[0], int) or count > 2 * MAX_RANK:
+        raise GraphkilnError(f"scales and regions must be short vectors of a fixed length, not {x}")
     if x._node.op is Op.CONCAT:
         return [number for part in x._node.args for number in _numbers(call, Tensor(call.builder, part))]
     return [x[position] for position in range(count)]

@@ -18,6 +18,7 @@ from graphkiln.ir.ops import Op
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[Dim | tuple[Dim, Dim]]
+_MAX_PHASES = 1 << 16
 
 
 def per_axis(name: str, value: object, rank: int) -> tuple[Any, ...]:
@@ -96,6 +97,10 @@ def conv_transpose(
         steps("dilation", dilation, rank),
         pad_pairs(padding, rank),
     )
+    if math.prod(strides) > _MAX_PHASES:
+        raise GraphkilnError(
+            f"the strides of a transposed convolution may multiply to {_MAX_PHASES}, not {list(strides)}"
+        )
     extra, filters = list(map(as_dim, per_axis("output_padding", output_padding, rank))), w.shape[1]
     lengths = [
         (x.shape[2 + a] - 1) * strides[a] + (taps[a] - 1) * dilations[a] + 1 + extra[a] - sum(pads[a], 0)

@@ -14,6 +14,7 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT64
 
 _SHORT = 256  # Up to this length, a transform is one product.
+_MAX_TABLE = 40_000_000  # Roots. More are computed in each run, since a small file can ask for any number.
 
 
 def dft(z: Tensor) -> Tensor:
@@ -40,7 +41,12 @@ def times_i(z: Tensor) -> Tensor:
 
 def roots_of_unity(x: Tensor, rows: Dim, columns: Dim, period: Dim) -> Tensor:
     """exp(-2πi * row * column / period), as [rows, columns, 2] in the dtype of `x`."""
-    if isinstance(rows, int) and isinstance(columns, int) and isinstance(period, int):
+    if (
+        isinstance(rows, int)
+        and isinstance(columns, int)
+        and isinstance(period, int)
+        and max(rows * columns, period) <= _MAX_TABLE
+    ):
         roots = np.exp(-2j * np.pi * np.arange(period) / period).view(np.float64).reshape(period, 2)
         roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
         return x._builder._adopt(roots.astype(x.dtype)[np.outer(np.arange(rows), np.arange(columns)) % max(period, 1)])
