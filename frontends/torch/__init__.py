@@ -1,0 +1,1 @@
+"""PyTorch programs, traced down to ATen ops, as Graphs."""

@@ -1,0 +1,107 @@
+"""A graph that Dynamo has captured, split into what kernels compute and what is left to PyTorch.
+
+What is left computes nothing. It writes the inputs that the program mutates, and makes the outputs that share memory
+with an input or with each other, as views.
+"""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from graphkiln.frontends.torch.importer import Importer, Node, needed_nodes, refuse_unsupported
+from graphkiln.frontends.torch.movement import viewed
+from graphkiln.frontends.torch.tensors import check_tensor, from_array, inverse, memory_order
+from graphkiln.frontends.torch.tracing import trace
+from graphkiln.ir.graph import Graph
+
+Feed = tuple[str, int, list[int] | None]  # An input's name, its position among the arguments, and any order of axes.
+
+
+class Captured:
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        placeholders = module.graph.find_nodes(op="placeholder")
+        self.names = [node.name for node in placeholders]
+        examples = [node.meta["example_value"] for node in placeholders]
+        for name, example in zip(self.names, examples, strict=True):
+            if isinstance(example, torch.Tensor):
+                check_tensor(f"input {name!r}", example)
+        self._trace = trace(module, examples)
+        self._results: list[Node] = []
+        self.finish = self._split()
+        self._nodes = needed_nodes(self._trace, self._results)
+        refuse_unsupported(self._nodes)
+        needed = set(self._nodes)
+        self.read = [position for position, node in enumerate(self._trace.inputs) if node in needed]
+        self.written = [position for position, node in enumerate(self._trace.inputs) if node in self._trace.mutated]
+
+    def graph(self, constants: Mapping[int, torch.Tensor]) -> tuple[Graph, list[Feed]]:
+        """With the arguments at some positions fixed. Tensors come and go with their axes in the order of memory."""
+        importer, inputs, feeds = Importer(self._trace, "torch.compile"), self._trace.inputs, []
+        tensors = [p for p in self.read if isinstance(inputs[p].meta["val"], torch.Tensor) and p not in constants]
+        importer.name_symbols({inputs[position]: self.names[position] for position in tensors}, {})
+        for position, node in enumerate(inputs):  # Dynamo also passes each length, so only the others are new.
+            if importer.scalars.unbound(node.meta["val"]):
+                importer.input(node, self.names[position])
+                feeds.append((self.names[position], position, None))
+        for position in tensors:
+            importer.input(inputs[position], self.names[position], order := _order(inputs[position]))
+            feeds.append((self.names[position], position, order))  # type: ignore[arg-type]
+        for position, value in constants.items():
+            importer.constant(inputs[position], value)
+        importer.convert(self._nodes)
+        outputs = {}
+        for node in self._results:
+            value, order = importer.result(node), _order(node)
+            outputs[node.name] = value.transpose(*order, *range(len(order), value.ndim)) if order else value
+        return importer.build(outputs or {"nothing": importer.builder.constant(0)}), feeds  # type: ignore[return-value]
+
+    def _split(self) -> Callable[[Sequence[Any], Mapping[str, Any]], Any]:
+        """The function from the arguments and the model's outputs to what Dynamo expects."""
+        traced, graph = self._trace, torch.fx.Graph()
+        arguments, arrays = graph.placeholder("arguments"), graph.placeholder("arrays")
+        made: dict[Node, Node] = {}
+
+        def argument(node: Node) -> Node:
+            return graph.call_function(operator.getitem, (arguments, traced.inputs.index(node)))
+
+        def computed(node: Node) -> Node:
+            self._results.append(node)
+            array, example = graph.call_function(operator.getitem, (arrays, node.name)), node.meta["val"]
+            if not isinstance(example, torch.Tensor):
+                return graph.call_method("item", (array,))
+            tensor = graph.call_function(from_array, (array, example.dtype))
+            return graph.call_method("permute", (tensor, inverse(order))) if (order := _order(node)) else tensor
+
+        def base(node: Node) -> Node:
+            while node not in traced.mutated.values() and (source := viewed(node)) is not None:
+                node = source
+            return node
+
+        def make(node: Node) -> Node:
+            if node not in made:
+                shared = base(node) in made or base(node).op == "placeholder" or sharers[base(node)] > 1
+                if node.op == "placeholder":
+                    made[node] = argument(node)
+                else:
+                    made[node] = graph.node_copy(node, make) if shared and base(node) is not node else computed(node)
+            return made[node]
+
+        for node, value in traced.mutated.items():
+            graph.call_function(_write, (target := argument(node), computed(value)))
+            made[value] = target
+        sharers = Counter(base(node) for node in set(traced.outputs) if isinstance(node, Node))
+        graph.output(torch.fx.map_arg(tuple(traced.outputs), make))
+        return torch.fx.GraphModule({}, graph).forward  # type: ignore[no-any-return]
+
+
+def _order(node: Node) -> list[int] | None:
+    order = memory_order(node.meta["val"]) if isinstance(node.meta["val"], torch.Tensor) else []
+    return None if order == sorted(order) else order
+
+
+def _write(target: torch.Tensor, value: torch.Tensor) -> None:
+    with torch.no_grad():
+        target.copy_(value)

@@ -1,0 +1,79 @@
+"""Converters for the ATen ops that make tensors from nothing, and for its assertions, which make nothing."""
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Number, table
+from graphkiln.frontends.torch.scalars import require
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT64, INT64, DType, compute_type, kind
+
+
+def _arange(call: Call, start: Number, stop: Number, step: Number = 1) -> Tensor:
+    """PyTorch computes in the widest type of the result's kind."""
+    wide = FLOAT64 if kind(call.dtype) in "fs" else INT64
+    return call.builder.arange(call.shape[0]).astype(wide) * call.cast(step, wide) + call.cast(start, wide)
+
+
+def _blank(call: Call, dtype: DType | None = None) -> Tensor:
+    return call.cast(0, compute_type(call.dtype) if dtype is None else dtype).broadcast_to(call.shape)
+
+
+def _uniform(call: Call, low: float = 0, high: float = 1) -> Tensor:
+    """Rounding to a storage type must not reach `high`."""
+    drawn = call.cast(ops.random_uniform(_blank(call), low, high))
+    return ops.where(drawn == high, low, drawn) if kind(call.dtype) == "s" else drawn
+
+
+def _normal(call: Call, mean: Number = 0, deviation: Number = 1) -> Tensor:
+    return ops.random_normal(_blank(call), call.operand(mean), call.operand(deviation))
+
+
+def _integers(call: Call, low: Dim, high: Dim) -> Tensor:
+    return (ops.random_uniform(_blank(call, FLOAT64)) * (high - low)).astype(INT64) + low
+
+
+def _dropout(call: Call, x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    rate = 0 if train is False else rate
+    kept = ops.random_uniform(_blank(call)) >= rate if rate else call.full(1) == 1
+    return call.operand(x) * call.operand(kept) * (1 / (1 - rate) if rate < 1 else 0), kept
+
+
+def _assert_scalar(call: Call, condition: Number, message: str) -> None:
+    if isinstance(condition, Tensor):
+        with call.builder.scope(message):
+            call.scalars.require(call.node.args[0].meta["val"].node._expr)
+
+
+def _assert_tensor(call: Call, condition: Tensor, message: str = "") -> None:
+    with call.builder.scope(f"assert {message or call.node.name}"):
+        require(condition)
+
+
+CONVERTERS = table(
+    {
+        "empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided": (
+            lambda call, *_: call.full(0)
+        ),
+        "zeros zeros_like new_zeros": lambda call, *_: call.full(0),
+        "ones ones_like new_ones": lambda call, *_: call.full(1),
+        "full full_like new_full fill.Scalar fill.Tensor scalar_tensor": lambda call, *args: call.full(args[-1]),
+        "arange": lambda call, stop: _arange(call, 0, stop),
+        "arange.start arange.start_step": _arange,
+        "rand rand_like": lambda call, _: _uniform(call),
+        "uniform": lambda call, x, low, high: _uniform(call, low, high),
+        "randn randn_like": lambda call, _: _normal(call),
+        "normal_functional": lambda call, x, mean, deviation: _normal(call, mean, deviation),
+        "normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor": _normal,
+        "normal.float_float": lambda call, mean, deviation, size: _normal(call, mean, deviation),
+        "randint": lambda call, high, size: _integers(call, 0, high),
+        "randint.low": lambda call, low, high, size: _integers(call, low, high),
+        "randperm": lambda call, size: arrays.argsort(ops.random_uniform(_blank(call, FLOAT64))),
+        "bernoulli.p": lambda call, x, chance: ops.random_uniform(_blank(call, FLOAT64)) < chance,
+        "native_dropout": _dropout,
+        "_assert_scalar": _assert_scalar,
+        "_assert_async _assert_async.msg": _assert_tensor,
+        # Tracing has checked the first. The others come with an `_assert_scalar`.
+        "_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size": lambda call, *_: None,
+    }
+)

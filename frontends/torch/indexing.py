@@ -1,0 +1,135 @@
+"""Converters for the ATen ops whose indices, or whose lengths, are data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Number, table, with_an_axis
+from graphkiln.frontends.torch.scalars import require
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import BOOL, INT64, UINT8
+from graphkiln.ir.ops import Op, identity
+
+_COMBINERS = {"sum": Op.ADD, "add": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "multiply": Op.MUL}
+_COMBINERS |= {"amax": Op.MAX, "amin": Op.MIN}
+
+
+def _from_start(index: Tensor) -> Tensor:
+    """Only `x[index]` counts a negative index from the end. For the other ops it must be out of range."""
+    return index.astype(INT64).astype(np.uint64)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (BOOL, UINT8)
+
+
+def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [part for index in indices for part in (arrays.nonzero(index) if _is_mask(index) else [index])]  # type: ignore[arg-type]
+
+
+def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+    *skipped, mask = indices
+    if mask is not None and _is_mask(mask) and not values.ndim and all(index is None for index in skipped):
+        chosen = mask.astype(BOOL).reshape(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim))
+        return ops.where(chosen, call.cast(call.operand(x) + call.operand(values) if accumulate else values), x)
+    places = _positions(indices)
+    values = values.reshape(values.shape[max(values.ndim - arrays.pick(x, places).ndim, 0) :])
+    return arrays.put(x, places, call.cast(values), _combiner(x, Op.ADD) if accumulate else None)
+
+
+def _combiner(x: Tensor, combine: Op) -> str:
+    return ({Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(combine, combine) if x.dtype == BOOL else combine).value
+
+
+def _scatter(
+    call: Call, x: Tensor, axis: int, index: Tensor, source: Number, reduce: str = "", include_self: bool = True
+) -> Tensor:
+    if 0 in index.shape:
+        return x
+    x, index, updates = with_an_axis(x), _from_start(with_an_axis(index)), call.cast(source)
+    for each in range(updates.ndim):
+        updates = arrays.narrow(updates, each, 0, index.shape[each])
+    if not reduce:
+        return arrays.put_along(x, index, updates, axis)
+    if not include_self:
+        x = arrays.put_along(x, index, identity(_COMBINERS[reduce], x.dtype), axis)
+    combined = arrays.put_along(x, index, updates, axis, _combiner(x, _COMBINERS[reduce]))
+    if reduce != "mean":
+        return combined
+    counts = arrays.put_along(call.operand(int(include_self)).broadcast_to(x.shape), index, 1, axis, "add")
+    total, counts = call.operand(combined), ops.maximum(counts, 1)
+    return total / counts if total.dtype.kind == "f" else total // counts
+
+
+def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """Where the mask is false, it reads a spare element before the source."""
+    chosen = mask.broadcast_to(call.shape).reshape(dims.product(call.shape))
+    pool = ops.pad(source.reshape(dims.product(source.shape)), [(1, 0)])
+    return ops.where(mask, ops.take(pool, chosen.astype(INT64).cumsum(0)).reshape(call.shape), x)
+
+
+def _masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+    both = with_an_axis(ops.where(mask, x, x))
+    return ops.take(both, *arrays.nonzero(mask.broadcast_to(both.shape)))
+
+
+def _runs(starts: Tensor, size: Dim) -> Tensor:
+    """For each of `size` positions, which of the runs that begin at `starts` it is in."""
+    marks = ops.scatter(starts._builder.constant(0).broadcast_to([size + 1]), 1, _from_start(starts), combine="add")
+    return marks[:size].cumsum(0) - 1
+
+
+def _repeat_interleave(call: Call, counts: Tensor, size: Dim | None) -> Tensor:
+    counts = counts.astype(INT64)
+    require((counts >= 0).all() & (True if size is None else counts.sum() == size))
+    return _runs(counts.cumsum(0) - counts, call.builder._length(counts.sum()) if size is None else size)
+
+
+def _embedding_bag(
+    call: Call,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_gradients: bool,
+    mode: int,
+    sparse: bool,
+    factors: Tensor | None,
+    include_last_offset: bool,
+    padding: int,
+) -> list[Tensor]:
+    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum. Padding goes to a spare bag."""
+    (count, width), combine = call.shape, Op.MAX if mode == 2 else Op.ADD
+    bags = ops.where(indices == padding, count, _runs(offsets, indices.shape[0]))
+    rows = call.operand(ops.take(weight, _from_start(indices)))
+    rows = rows if factors is None else rows * call.operand(factors)[:, None]
+    empty = call.operand(identity(combine, rows.dtype)).broadcast_to([count + 1, width])
+    totals = ops.scatter(empty, rows, bags, combine=combine.value)[:count]
+    sizes = ops.scatter(call.operand(0).broadcast_to([count + 1]), 1, bags, combine="add")[:count, None]
+    return [ops.where(sizes == 0, 0, totals / sizes if mode == 1 else totals)]
+
+
+CONVERTERS = table(
+    {
+        "embedding": lambda call, weight, index, *_: ops.take(weight, _from_start(index)),
+        "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
+        "index_select": lambda call, x, axis, index: ops.take(with_an_axis(x), _from_start(index), axis=axis),
+        "gather": lambda call, x, axis, index, sparse: (
+            call.full(0)
+            if 0 in index.shape
+            else arrays.take_along(with_an_axis(x), _from_start(with_an_axis(index)), axis)
+        ),
+        "index.Tensor": lambda call, x, indices: arrays.pick(x, _positions(indices)),
+        "index_put": _index_put,
+        "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,
+        "scatter_add": lambda call, *args: _scatter(call, *args, reduce="sum"),
+        "masked_scatter": _masked_scatter,
+        "masked_select": _masked_select,
+        "nonzero": lambda call, x: ops.concat([row[:, None] for row in arrays.nonzero(x)], 1)[:, : x.ndim],
+        "repeat_interleave.Tensor": _repeat_interleave,
+        "_local_scalar_dense": lambda call, x: x.reshape(()),
+    }
+)

@@ -1,0 +1,96 @@
+"""Converters for ATen's products, norms and attention."""
+
+from collections.abc import Sequence
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Number, table
+from graphkiln.frontends.torch.pointwise import times
+from graphkiln.frontends.torch.reductions import variance_and_mean
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.errors import GraphkilnError
+
+
+def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return call.operand(a) @ call.operand(b)
+
+
+def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = _product(call, x, weight.transpose())
+    return product if bias is None else product + call.operand(bias)
+
+
+def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    """With a `beta` of 0, not even a NaN in `x` counts."""
+    product = times(call, _product(call, a, b), alpha)
+    return product if not isinstance(beta, Tensor) and beta == 0 else product + times(call, x, beta)
+
+
+def _with_statistics(y: Tensor, x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    variance, mean = variance_and_mean(x, axes, 0)
+    return y, mean, 1 / ops.sqrt(variance + eps)
+
+
+def _layer_norm(
+    call: Call, x: Tensor, shape: Sequence[Dim], scale: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    axes = range(x.ndim - len(shape), x.ndim)
+    return _with_statistics(ops.layer_norm(x, scale, bias, axes, eps), x, axes, eps)
+
+
+def _group_norm(
+    call: Call, x: Tensor, scale: Tensor | None, bias: Tensor | None, n: Dim, c: Dim, size: Dim, groups: int, eps: float
+) -> tuple[Tensor, ...]:
+    grouped = x.reshape(n, groups, c // groups * size)
+    return _with_statistics(ops.group_norm(x, groups, scale, bias, eps), grouped, [2], eps)
+
+
+def _batch_norm(
+    call: Call, x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: float
+) -> list[Tensor]:
+    _momentum, eps = rest
+    return [ops.batch_norm(x, mean, variance, scale, bias, eps)]
+
+
+def _attention(
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    if dropout:
+        raise GraphkilnError("attention with dropout is for training; call eval() on the model")
+    if grouped and k.shape[-3] != v.shape[-3]:
+        k, v = (arrays.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    if grouped and (shared := k.shape[-3]) != q.shape[-3]:
+
+        def in_groups(x: Tensor) -> Tensor:
+            """The heads that share keys get an axis of their own, over which the keys broadcast."""
+            groups = 1 if x.shape[-3] == 1 else shared
+            return x.reshape(*x.shape[:-3], groups, x.shape[-3] // groups, *x.shape[-2:])
+
+        q, k, v = map(in_groups, (q, k, v))
+        mask = mask if mask is None or mask.ndim < 3 else in_groups(mask)
+    lengths = ops.minimum(call.builder.arange(q.shape[-2]) + 1, k.shape[-2]) if causal else None
+    return ops.attention(q, k, v, mask, scale, lengths=lengths)
+
+
+CONVERTERS = table(
+    {
+        "matmul mm bmm mv dot": _product,
+        "linear": linear,
+        "addmm addmv baddbmm": _add_product,
+        "einsum": lambda call, equation, operands, path: einsum(equation, *map(call.operand, operands)),
+        "native_layer_norm": _layer_norm,
+        "native_group_norm": _group_norm,
+        "_native_batch_norm_legit_no_training _batch_norm_no_update": _batch_norm,
+        "scaled_dot_product_attention": _attention,
+    }
+)

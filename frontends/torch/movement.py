@@ -1,0 +1,167 @@
+"""Converters for ATen's views, copies, and ops that join or pad. PyTorch has already worked out their shapes."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.windows import _windows
+from graphkiln.frontends.slicing import from_end, resolve_axis, resolve_slice, with_axis
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_an_axis
+from graphkiln.frontends.torch.tensors import inverse, is_dense, memory_order
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.ops import Op
+
+
+def viewed(node: torch.fx.Node) -> torch.fx.Node | None:
+    """The node whose memory this one shares, if it is a view."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    return node.args[0] if getattr(maker.target, "is_view", False) else None
+
+
+def _slice(call: Call, x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim) -> Tensor:
+    """The length is PyTorch's, which has no clamp that its guards rule out."""
+    axis, step = resolve_axis(axis, x.ndim), fixed("the step", step)
+    starts = with_axis((0,) * x.ndim, axis, resolve_slice(x.shape[axis], start, None, step)[0])
+    steps = with_axis((1,) * x.ndim, axis, min(step, 1 << 40))
+    return call.builder._make(Op.SLICE, x, starts=starts, steps=steps, shape=call.shape)
+
+
+def fixed(name: str, value: Dim) -> int:
+    if not isinstance(value, int):
+        raise GraphkilnError(f"{name} must be fixed, not {value}")
+    return value
+
+
+def _split(call: Call, x: Tensor, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return [arrays.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _concat(call: Call, parts: Sequence[Tensor], axis: int) -> Tensor:
+    filled = [call.cast(part) for part in parts if 0 not in part.shape]  # An empty vector joins any rank.
+    return ops.concat(filled, axis) if filled else call.full(0)
+
+
+def _repeat(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    x = x.reshape(*[1] * (len(counts) - x.ndim), *x.shape)
+    for axis, count in enumerate(counts):
+        x = arrays.tile(x, count, axis)
+    return x
+
+
+def _unfold(call: Call, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
+    if not x.ndim:
+        return x.broadcast_to(call.shape)
+    axis = resolve_axis(axis, x.ndim)
+    windows = _windows(x, axis, call.shape[axis], size, fixed("the step", step))
+    return windows.transpose(*range(axis + 1), *range(axis + 2, windows.ndim), axis + 1)
+
+
+def _pad(mode: str) -> Converter:
+    def convert(call: Call, x: Tensor, amounts: Sequence[Dim], value: Number = 0) -> Tensor:
+        """PyTorch lists the last axis first. Unlike `ops.pad`, it reflects before it crops."""
+        pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+        if mode != "constant" and any(dims.at_most(amount, -1) for amount in amounts):
+            x = ops.pad(x, [(dims.maximum(a, 0), dims.maximum(b, 0)) for a, b in pairs], mode=mode)
+            return ops.pad(x, [(dims.minimum(a, 0), dims.minimum(b, 0)) for a, b in pairs])
+        return ops.pad(x, pairs, mode=mode, value=call.cast(value))
+
+    return convert
+
+
+def _select_scatter(call: Call, x: Tensor, source: Tensor, axis: int, index: Dim) -> Tensor:
+    start = from_end(index, x.shape[axis])
+    return arrays.put_slice(x, axis, slice(start, start + 1), arrays.along(call.cast(source), axis, None))
+
+
+def _slice_scatter(
+    call: Call, x: Tensor, source: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim
+) -> Tensor:
+    return arrays.put_slice(x, axis, slice(start, stop, fixed("the step", step)), call.cast(source))
+
+
+def _diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+    places = call.builder.arange(size := dims.product(x.shape)).reshape(x.shape)
+    return ops.scatter(x.reshape(size), call.cast(source), arrays.diagonal(places, first, second, offset))
+
+
+def _strided_places(
+    call: Call, base: torch.fx.Node, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
+) -> tuple[Tensor, Tensor]:
+    """`base` as it lies in PyTorch's memory, and where in that each element of the view is."""
+    example, x = base.meta["val"], call.values[base]
+    if not is_dense(example):
+        raise GraphkilnError("its operand has gaps or repeats in memory; call contiguous() on it first")
+    start = call.scalars.dim(call.node.args[0].meta["val"].storage_offset()) if offset is None else offset
+    call.builder._assume(0, "<=", start := start - call.scalars.dim(example.storage_offset()))
+    places = call.builder._literal(start, INT64)
+    for size, stride in zip(sizes, strides, strict=True):
+        places = places[..., None] + call.builder.arange(size) * stride
+    return x.transpose(memory_order(example)).reshape(dims.product(x.shape)), places
+
+
+def _as_strided(call: Call, x: Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None) -> Tensor:
+    base = call.node.args[0]
+    while (source := viewed(base)) is not None:
+        base = source
+    return ops.take(*_strided_places(call, base, sizes, strides, offset))
+
+
+def _as_strided_scatter(
+    call: Call, x: Tensor, source: Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
+) -> Tensor:
+    memory, places = _strided_places(call, call.node.args[0], sizes, strides, offset)
+    order = memory_order(call.node.args[0].meta["val"])
+    changed = ops.scatter(memory, call.cast(source), places).reshape([x.shape[axis] for axis in order])
+    return changed.transpose(inverse(order))
+
+
+def _resize(call: Call, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    flat = x.transpose(memory_order(call.node.args[0].meta["val"])).reshape(size := dims.product(x.shape))
+    return ops.pad(flat, [(0, dims.product(sizes) - size)])
+
+
+# These do the same to each element, wherever it is, so they serve complex tensors one part at a time.
+CONVERTERS = table(
+    {
+        "alias detach clone lift_fresh lift_fresh_copy _to_copy": lambda call, x: x,
+        "view _unsafe_view _reshape_alias unsqueeze squeeze squeeze.dim squeeze.dims": lambda call, x, *_: x,
+        "expand": lambda call, x, *_: x.broadcast_to(call.shape),
+        "copy": lambda call, x, source: call.full(source),
+        "permute": lambda call, x, axes: x.transpose(axes),
+        "transpose.int": lambda call, x, first, second: with_an_axis(x).swapaxes(first, second),
+        "t": lambda call, x: x.transpose(),
+        "flip": lambda call, x, axes: arrays.flip(with_an_axis(x), axes),
+        "slice.Tensor": _slice,
+        "select.int": lambda call, x, axis, index: arrays.along(x, axis, index),
+        "split_with_sizes": _split,
+        "diagonal": lambda call, x, offset, first, second: arrays.diagonal(x, first, second, offset),
+        "unfold": _unfold,
+        "cat": _concat,
+        "repeat": _repeat,
+        "triu": lambda call, x, diagonal: arrays.triangle(x, diagonal, upper=True),
+        "tril": lambda call, x, diagonal: arrays.triangle(x, diagonal, upper=False),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": _pad("reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": _pad("edge"),
+        "select_scatter": _select_scatter,
+        "slice_scatter": _slice_scatter,
+        "diagonal_scatter": _diagonal_scatter,
+    }
+)
+BY_PARTS = frozenset(CONVERTERS)
+CONVERTERS |= table(
+    {
+        "constant_pad_nd": _pad("constant"),
+        "as_strided": _as_strided,
+        "as_strided_scatter": _as_strided_scatter,
+        "resize": _resize,
+    }
+)

@@ -1,0 +1,144 @@
+"""Converters for ATen's pointwise ops. The operands are promoted to the type that PyTorch gave the result."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import elementary
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Converter, Number, table
+from graphkiln.frontends.torch.tensors import dtype_of
+from graphkiln.ir.dtypes import BOOL, FLOAT32, kind
+from graphkiln.ir.ops import Op
+
+_Function = Callable[..., Tensor]
+
+
+def _arithmetic(function: _Function) -> Converter:
+    return lambda call, *args: function(*map(call.operand, args))
+
+
+def _exact(function: _Function) -> Converter:
+    """For a function that needs no wider type, and takes bools as they are."""
+    return lambda call, *args: function(*map(call.cast, args))
+
+
+def _comparison(function: _Function) -> Converter:
+    def convert(call: Call, a: Number, b: Number) -> Tensor:
+        examples = (arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in call.node.args)
+        kinds = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}  # Asking for their values would fix them.
+        common = dtype_of(torch.result_type(*(kinds.get(type(x), x) for x in examples)))
+        return function(call.cast(a, common), call.cast(b, common))
+
+    return convert
+
+
+def _rounding(function: _Function) -> Converter:
+    return lambda call, x: function(x) if kind(x.dtype) in "fs" else x
+
+
+def _scaled(function: _Function) -> Converter:
+    def convert(call: Call, a: Number, b: Number, alpha: Number) -> Tensor:
+        return function(call.operand(a), times(call, b, alpha))
+
+    return convert
+
+
+def times(call: Call, x: Number, factor: Number) -> Tensor:
+    return call.operand(x) if not isinstance(factor, Tensor) and factor == 1 else call.operand(x) * call.operand(factor)
+
+
+def _divide(call: Call, dividend: Number, divisor: Number, rounding: str | None = None) -> Tensor:
+    a, b = call.operand(dividend), call.operand(divisor)
+    if rounding == "trunc":
+        return ops.trunc(a / b) if kind(a.dtype) == "f" else call.builder._compute(Op.TRUNC_DIV, a, b)
+    return a // b if rounding else a / b
+
+
+def _power(base: Tensor, exponent: Tensor) -> Tensor:
+    known = exponent._node.attrs["value"] if exponent._node.op is Op.CONSTANT and not exponent.ndim else None
+    if kind(base.dtype) == "f":
+        return 1 / ops.sqrt(base) if known == -0.5 else ops.sqrt(base) if known == 0.5 else base**exponent
+    if known is not None and known >= 0:
+        return base**exponent
+    # Only 1 and -1 have a whole inverse. For the rest, square and multiply over all the exponent's bits.
+    inverse = ops.where(abs(base) == 1, ops.where(exponent & 1 == 1, base, 1), 0)
+    power = base._builder.constant(1, base.dtype)
+    for bit in range(8 * base.dtype.itemsize):
+        power, base = ops.where((exponent >> bit) & 1 == 1, power * base, power), base * base
+    return ops.where(exponent < 0, inverse, power)
+
+
+def _clamp(call: Call, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
+    x = call.cast(x) if low is None else ops.maximum(call.cast(x), call.cast(low))
+    return x if high is None else ops.minimum(x, call.cast(high))
+
+
+def _round_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
+    x, scale = call.operand(x), 10.0 ** abs(decimals)
+    return ops.rint(x * scale) / scale if decimals >= 0 else ops.rint(x / scale) * scale
+
+
+def _elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
+    return ops.where(x > 0, x * scale, elementary.expm1(x * input_scale) * (alpha * scale))
+
+
+_ARITHMETIC: dict[str, _Function] = {
+    "abs": abs,
+    "neg": operator.neg,
+    "reciprocal": lambda x: 1 / x,
+    "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+    "mul.Tensor mul.Scalar": operator.mul,
+    "floor_divide floor_divide.Scalar": operator.floordiv,
+    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": operator.mod,
+    "fmod.Tensor fmod.Scalar": lambda a, b: a._builder._compute(Op.REM, a, b),
+    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "exp2": lambda x: 2**x,
+    "log2": lambda x: ops.log(x) / math.log(2),
+    "log10": lambda x: ops.log(x) / math.log(10),
+    "copysign.Tensor copysign.Scalar": elementary.copysign,
+    "fmax": lambda a, b: ops.where((a < b) | ops.isnan(a), b, a),
+    "fmin": lambda a, b: ops.where((a > b) | ops.isnan(a), b, a),
+    "silu": lambda x: x / (1 + ops.exp(-x)),
+    "leaky_relu": lambda x, slope: ops.where(x > 0, x, x * slope),
+    "elu": _elu,
+    **{name: getattr(ops, name) for name in "sqrt exp log sin cos tanh erf relu sigmoid".split()},
+    **{name: getattr(elementary, name) for name in "log1p expm1 tan asin acos atan atan2 sinh cosh".split()},
+    **{name: getattr(elementary, name) for name in "asinh acosh atanh logaddexp".split()},
+}
+_EXACT: dict[str, _Function] = {
+    "maximum": ops.maximum,
+    "minimum": ops.minimum,
+    "bitwise_not logical_not": operator.invert,
+    "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor logical_and": operator.and_,
+    "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor logical_or": operator.or_,
+    "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor logical_xor": operator.xor,
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": operator.lshift,
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": operator.rshift,
+}
+
+CONVERTERS = table(
+    {
+        **{names: _arithmetic(function) for names, function in _ARITHMETIC.items()},
+        **{names: _exact(function) for names, function in _EXACT.items()},
+        **{f"{name}.Tensor {name}.Scalar": _comparison(getattr(operator, name)) for name in "eq ne lt le gt ge".split()},
+        "add.Tensor add.Scalar": _scaled(operator.add),
+        "sub.Tensor sub.Scalar": _scaled(operator.sub),
+        "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
+        "floor": _rounding(ops.floor),
+        "ceil": _rounding(ops.ceil),
+        "trunc": _rounding(ops.trunc),
+        "round": _rounding(ops.rint),
+        "round.decimals": _round_decimals,
+        "clamp clamp.Tensor hardtanh": _clamp,
+        "gelu": lambda call, x, approximate: ops.gelu(x, approximate == "tanh"),
+        "isnan": lambda call, x: ops.isnan(x),
+        "isinf": lambda call, x: ops.isinf(x),
+        "signbit": lambda call, x: elementary.signbit(x if kind(x.dtype) == "f" else x.astype(FLOAT32)),
+        "where.self": lambda call, mask, a, b: ops.where(mask.astype(BOOL), call.cast(a), call.cast(b)),
+    }
+)

@@ -1,0 +1,119 @@
+"""Converters for ATen's reductions, scans and sorts."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays, elementary
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Converter, table, with_an_axis
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import BOOL, INT64, compute_type
+from graphkiln.ir.ops import Op
+
+_Axes: TypeAlias = Sequence[int] | int | None
+
+
+def _all_if_empty(axes: _Axes) -> _Axes:
+    return None if axes == [] else axes
+
+
+def _summand(call: Call, x: Tensor) -> Tensor:
+    """A `dtype` argument casts first. Bools must not wrap, as bytes would."""
+    return call.cast(x).astype(INT64) if call.dtype == BOOL else call.operand(call.cast(x))
+
+
+def _fold(function: Callable[[Tensor, _Axes], Tensor]) -> Converter:
+    return lambda call, x, axes=None: function(with_an_axis(_summand(call, x)), _all_if_empty(axes))
+
+
+def _logical(function: Callable[[Tensor, _Axes], Tensor]) -> Converter:
+    """Here an empty list of axes reduces none."""
+    return lambda call, x, axes=None: function(with_an_axis(x), axes)
+
+
+def _scan(combine: Op) -> Converter:
+    return lambda call, x, axis: arrays.cumulative(with_an_axis(_summand(call, x)), combine, axis)
+
+
+def _position(find: Callable[[Tensor, int], Tensor]) -> Converter:
+    return lambda call, x, axis: find(x.reshape(-1), 0) if axis is None else find(with_an_axis(x), axis)
+
+
+def _extreme(value: Callable[[Tensor, int], Tensor], find: Callable[[Tensor, int], Tensor]) -> Converter:
+    return lambda call, x, axis: (value(with_an_axis(x), axis), find(with_an_axis(x), axis))
+
+
+def variance_and_mean(x: Tensor, axes: _Axes, correction: float | None) -> tuple[Tensor, Tensor]:
+    x, axes = with_an_axis(x).astype(compute_type(x.dtype)), _all_if_empty(axes)
+    mean, count = x.mean(axes, keepdims=True), dims.product(x.shape[axis] for axis in x._axes(axes))
+    freedom = ops.maximum(x._builder._literal(count, x.dtype) - (1 if correction is None else correction), 0)
+    return ((x - mean) * (x - mean)).sum(axes, keepdims=True) / freedom, mean
+
+
+def _norm(x: Tensor, order: float, axes: _Axes) -> Tensor:
+    if math.isinf(order):
+        return abs(x).max(axes) if order > 0 else abs(x).min(axes)
+    if order == 2:
+        return ops.sqrt((x * x).sum(axes))
+    return (abs(x) ** order).sum(axes) ** (1 / order) if order else (x != 0).astype(x.dtype).sum(axes)
+
+
+def _vector_norm(call: Call, x: Tensor, order: float, axes: _Axes) -> Tensor:
+    return _norm(with_an_axis(call.operand(x)), order, _all_if_empty(axes))
+
+
+def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None = None) -> Tensor:
+    return _norm(call.operand(a)[..., None, :] - call.operand(b)[..., None, :, :], order, -1)
+
+
+def _pdist(call: Call, x: Tensor, order: float) -> Tensor:
+    """The distances above the diagonal, row by row. All the others go to a spare slot."""
+    (count,), rows, columns = call.shape, call.builder.arange(x.shape[0])[:, None], call.builder.arange(x.shape[0])
+    slots = ops.where(rows < columns, rows * x.shape[0] - rows * (rows + 1) // 2 + columns - rows - 1, count)
+    return ops.scatter(call.operand(0).broadcast_to([count + 1]), _cdist(call, x, x, order), slots)[:count]
+
+
+def _sort(call: Call, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    order = arrays.argsort(with_an_axis(x), axis, descending)
+    return arrays.take_along(with_an_axis(x), order, axis), order
+
+
+def _top_k(call: Call, x: Tensor, k: Dim, axis: int, largest: bool, in_order: bool) -> tuple[Tensor, Tensor]:
+    return arrays.top_k(with_an_axis(x), k, axis, largest)
+
+
+def _softmax(function: Callable[[Tensor, int], Tensor]) -> Converter:
+    return lambda call, x, axis, widen: function(with_an_axis(call.operand(x)), axis)
+
+
+CONVERTERS = table(
+    {
+        "sum sum.dim_IntList": _fold(Tensor.sum),
+        "prod prod.dim_int": _fold(Tensor.prod),
+        "mean mean.dim": _fold(Tensor.mean),
+        "max amax": _fold(Tensor.max),
+        "min amin": _fold(Tensor.min),
+        "logsumexp": _fold(elementary.logsumexp),
+        "any any.dim any.dims": _logical(Tensor.any),
+        "all all.dim all.dims": _logical(Tensor.all),
+        "cumsum": _scan(Op.ADD),
+        "cumprod": _scan(Op.MUL),
+        "argmax": _position(ops.argmax),
+        "argmin": _position(ops.argmin),
+        "max.dim": _extreme(Tensor.max, ops.argmax),
+        "min.dim": _extreme(Tensor.min, ops.argmin),
+        "var.correction": lambda call, *args: variance_and_mean(*args)[0],
+        "var_mean.correction": lambda call, *args: variance_and_mean(*args),
+        "linalg_vector_norm": _vector_norm,
+        "_cdist_forward": _cdist,
+        "_pdist_forward": _pdist,
+        "_softmax": _softmax(ops.softmax),
+        "_log_softmax": _softmax(ops.log_softmax),
+        "sort": _sort,
+        "sort.stable": lambda call, x, stable, axis, descending: _sort(call, x, axis, descending),
+        "topk": _top_k,
+    }
+)

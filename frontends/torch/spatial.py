@@ -1,0 +1,141 @@
+"""Converters for the ATen ops that convolve, pool and resample."""
+
+from collections.abc import Sequence
+from fractions import Fraction
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.resampling import Sampler, Stretch
+from graphkiln.frontends.ops.windows import Pool
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Converter, table
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT32, INT64
+
+_Sizes = Sequence[int]
+
+
+def _each(values: _Sizes, rank: int) -> list[int]:
+    """One value serves every axis."""
+    return list(values) * (rank if len(values) == 1 else 1)
+
+
+def _convolution(
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: _Sizes,
+    padding: _Sizes,
+    dilation: _Sizes,
+    transposed: bool,
+    extra: _Sizes,
+    groups: int,
+) -> Tensor:
+    stride, padding, dilation, extra = (_each(values, x.ndim - 2) for values in (stride, padding, dilation, extra))
+    if not transposed:
+        return ops.conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    return ops.conv_transpose(
+        x, weight, bias, stride=stride, padding=padding, output_padding=extra, dilation=dilation, groups=groups
+    )
+
+
+def _pool(x: Tensor, rank: int, size: _Sizes, stride: _Sizes, *rest: _Sizes, ceil: bool) -> tuple[Tensor, Pool]:
+    """The batch axis is optional."""
+    x = x if x.ndim == rank + 2 else x[None]
+    size, stride, padding, dilation = (_each(values, rank) for values in (size, stride or size, *rest))
+    return x, Pool.over(x, size, stride, padding, dilation, ceil)
+
+
+def _max_pool(rank: int) -> Converter:
+    def convert(
+        call: Call, x: Tensor, size: _Sizes, stride: _Sizes, padding: _Sizes, dilation: _Sizes, ceil: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Also where in its plane each maximum first occurs."""
+        x, pool = _pool(x, rank, size, stride, padding, dilation, ceil=ceil)
+        y, values, area = pool.max(x), pool.windows(x, 0), dims.product(x.shape[2:])
+        best = y.reshape([1 if axis in pool.tap_axes else length for axis, length in enumerate(values.shape)])
+        places = pool.windows(call.builder.arange(area).reshape(1, 1, *x.shape[2:]), area)
+        return y, ops.where((values == best) | ops.isnan(values), places, area).min(pool.tap_axes)
+
+    return convert
+
+
+def _average_pool(rank: int) -> Converter:
+    def convert(
+        call: Call, x: Tensor, size: _Sizes, stride: _Sizes, padding: _Sizes, ceil: bool, pads: bool, count: int | None
+    ) -> Tensor:
+        x, pool = _pool(call.operand(x), rank, size, stride, padding, [1], ceil=ceil)
+        return pool.mean(x, pads) if count is None else pool.sum(x) / count
+
+    return convert
+
+
+def _adaptive_average_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    x = call.operand(x)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        length, after = x.shape[axis], [1] * (x.ndim - axis - 1)
+        if length % count == 0:
+            x = x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]).mean(axis + 1)
+            continue
+        window = call.builder.arange(count).reshape(count, 1, *after)
+        start, stop = window * length // count, ((window + 1) * length + (count - 1)) // count
+        at = start + call.builder.arange(dims.ceil_div(length, count) + 1).reshape(-1, *after)
+        values = ops.take(x, ops.minimum(at, length - 1).reshape(at.shape[:2]), axis=axis)
+        x = ops.where(at < stop, values, 0).sum(axis + 1) / call.operand(stop - start)[:, 0]
+    return x
+
+
+def _stretches(call: Call, x: Tensor, scales: Sequence[Sequence[float] | float | None]) -> list[Stretch]:
+    """The `vec` overloads take a list of scales, and the others one for each axis."""
+    given = scales[0] if isinstance(scales[0], Sequence) else scales * (x.ndim - 2)  # type: ignore[operator]
+    return [
+        Stretch(old, new, *Fraction(scale).limit_denominator(1 << 20).as_integer_ratio())
+        if scale
+        else Stretch.to(old, new)
+        for old, new, scale in zip(x.shape[2:], call.shape[2:], given, strict=False)
+    ]
+
+
+def _nearest(shift: float) -> Converter:
+    def convert(call: Call, x: Tensor, size: object, *scales: float | None) -> Tensor:
+        """PyTorch finds positions in float32, and that decides the ties."""
+        for axis, stretch in enumerate(_stretches(call, x, scales), 2):
+            if stretch.down == 1 and isinstance(stretch.up, int):
+                x = arrays.repeat(x, stretch.up, axis)
+                continue
+            step = call.builder._literal(stretch.down, FLOAT32) / stretch.up
+            at = ((call.builder.arange(stretch.new).astype(FLOAT32) + shift) * step).astype(INT64)
+            x = ops.take(x, ops.minimum(at, stretch.old - 1), axis=axis)
+        return x
+
+    return convert
+
+
+def _interpolate(mode: str) -> Converter:
+    def convert(call: Call, x: Tensor, size: object, corners: bool, *scales: float | None) -> Tensor:
+        sampler, x = Sampler(mode, "floor"), call.operand(x)
+        for axis, stretch in enumerate(_stretches(call, x, scales), 2):
+            x = sampler.stretch(x, axis, stretch, "align_corners" if corners else "half_pixel")
+        return x
+
+    return convert
+
+
+def _overloads(*names: str) -> str:
+    return " ".join(f"{name} {name}.vec" for name in names)
+
+
+CONVERTERS = table(
+    {
+        "convolution": _convolution,
+        **{f"max_pool{rank}d_with_indices": _max_pool(rank) for rank in (2, 3)},
+        **{f"avg_pool{rank}d": _average_pool(rank) for rank in (2, 3)},
+        "_adaptive_avg_pool2d _adaptive_avg_pool3d": _adaptive_average_pool,
+        _overloads(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3))): _nearest(0),
+        _overloads(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3))): _nearest(0.5),
+        _overloads("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"): _interpolate("linear"),
+        _overloads("upsample_bicubic2d"): _interpolate("cubic"),
+    }
+)
