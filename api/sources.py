@@ -108,9 +108,13 @@ def open_source(source: object) -> ModelSource:
         return _of_graph(source)
     if type(source).__name__ == "ModelProto":
         return _of_proto(source)
+    if type(source).__name__ == "ExportedProgram":
+        from graphkiln.frontends.torch.exported import import_program
+
+        return _of_graph(import_program(source))
     raise GraphkilnError(
         f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf or .gkir path, an hf:// address,"
-        " an onnx.ModelProto or a gk.Graph"
+        " an onnx.ModelProto, a program from torch.export or a gk.Graph"
     )
 
 
