@@ -1,5 +1,6 @@
 """`torch.compile(module, backend="graphkiln")`. PyTorch finds `backend` through the package's entry point."""
 
+import copy
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from graphkiln.compiling import compile
-from graphkiln.frontends.torch.captured import Captured, Feed
+from graphkiln.frontends.torch.captured import Captured
 from graphkiln.frontends.torch.tensors import as_array, extent
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import RANDOM_STATE, Place
@@ -29,9 +30,9 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `gk.compile` that apply to a CPU. Inductor's modes have no meaning here."""
     settings = _settings(options or {})
-    if _needs_gradients(module):
+    if _needs_gradients(module, example_inputs):
         return _refuse_gradients
-    attributes = _lift_attributes(module)
+    module, attributes = _lift_attributes(module)
     captured = Captured(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     weights = [p for p in captured.read if p not in captured.written and _is_weight(placeholders[p])]
@@ -42,7 +43,7 @@ def backend(
         args += attributes
         if captured.written:
             _refuse_overlap(captured, args)
-        results = captured.finish(args, models.model_for(args).run(args))
+        results = captured.finish(args, models.model_for(args).run(args) if captured.computes else {})
         if grad_modes:
             torch._C._set_grad_enabled(grad_modes[-1])
         return results
@@ -54,8 +55,7 @@ class _Compiled:
     """It keeps a runner, not the Model, whose graph would hold one more copy of the weights."""
 
     def __init__(self, captured: Captured, constants: Mapping[int, torch.Tensor], settings: Mapping[str, Any]) -> None:
-        graph, feeds = captured.graph(constants)
-        self._feeds: list[Feed] = feeds
+        graph, self._feeds = captured.graph(constants)
         self._runner = compile(graph, **settings).runner()
         self._random = bool(self._runner._open().plan.specs(Place.STATE))
 
@@ -78,13 +78,15 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "threads": resolve_threads(options.get("threads", default))}
 
 
-def _needs_gradients(module: torch.fx.GraphModule) -> bool:
+def _needs_gradients(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether autograd would record how an output, or an input that is written, came about."""
-    nodes = [*module.graph.output_node().all_input_nodes]
-    return any(getattr(node.meta.get("example_value"), "requires_grad", False) for node in nodes) or any(
-        getattr(node.meta["example_value"], "grad_fn", None) is not None and node.meta["example_value"]._version
-        for node in module.graph.find_nodes(op="placeholder")
-        if torch.is_grad_enabled()
+    outputs = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
+    examples = (node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder"))
+    # An example has been through the graph's in-place ops, and the real input has not.
+    return any(getattr(x, "requires_grad", False) for x in outputs) or any(
+        example.grad_fn is not None and (x.is_leaf or (example._version > x._version and torch.is_grad_enabled()))
+        for x, example in zip(inputs, examples, strict=True)
+        if isinstance(x, torch.Tensor)
     )
 
 
@@ -95,16 +97,18 @@ def _refuse_gradients(*args: Any) -> NoReturn:
     )
 
 
-def _lift_attributes(module: torch.fx.GraphModule) -> tuple[torch.Tensor, ...]:
+def _lift_attributes(module: torch.fx.GraphModule) -> tuple[torch.fx.GraphModule, tuple[torch.Tensor, ...]]:
     """Makes arguments of the tensors that Dynamo has left on the module, as it does after `mark_static_address`."""
-    graph, values = module.graph, []
+    if not module.graph.find_nodes(op="get_attr"):
+        return module, ()
+    graph, values = copy.deepcopy(module.graph), []
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(value := operator.attrgetter(node.target)(module), torch.Tensor):
             with graph.inserting_before(next(each for each in graph.nodes if each.op != "placeholder")):
                 node.replace_all_uses_with(graph.placeholder(node.name), propagate_meta=True)
             graph.erase_node(node)
             values.append(value)
-    return tuple(values)
+    return torch.fx.GraphModule(module, graph), tuple(values)
 
 
 def _is_weight(node: torch.fx.Node) -> bool:

@@ -24,6 +24,7 @@ class _Frozen(Generic[T]):
     """A model, and the marks of the tensors that it was built from. It does not keep them alive."""
 
     def __init__(self, tensors: Sequence[torch.Tensor], build: Callable[[], T]) -> None:
+        self.key = _key(tensors)
         self._addresses, self._versions = list(map(torch.Tensor.data_ptr, tensors)), list(map(_version, tensors))
         self._windows = [_windows(extent(x)) for x in tensors]
         self._samples = [b"".join(windows) for windows in self._windows]
@@ -45,18 +46,19 @@ class _Frozen(Generic[T]):
         )
 
     def changed(self, tensors: Sequence[torch.Tensor]) -> list[int]:
-        return [
-            number
-            for number, x in enumerate(tensors)
-            if self._storages[number]() is None
-            or (x.data_ptr(), x._version) != (self._addresses[number], self._versions[number])
-            or b"".join(self._windows[number]) != self._samples[number]
-        ]
+        """Which of its tensors are gone, or are among these and have been written."""
+        gone = [storage() is None for storage in self._storages]
+        if self.reused and all(gone) and self.key != _key(tensors):
+            return []  # Their module was deleted.
+        return [n for n, x in enumerate(tensors) if gone[n] or (id(x) == self.key[n] and self._differs(n, x))]
 
-    def replaced(self) -> list[int]:
-        """If all are gone after some use, their module was deleted, which is no change to a weight."""
-        gone = [number for number, storage in enumerate(self._storages) if storage() is None]
-        return [] if self.reused and len(gone) == len(self._storages) else gone
+    def _differs(self, n: int, x: torch.Tensor) -> bool:
+        marks = self._addresses[n], self._versions[n]
+        return (x.data_ptr(), x._version) != marks or b"".join(self._windows[n]) != self._samples[n]
+
+
+def _key(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(map(id, tensors))
 
 
 def _windows(memory: range) -> list[Any]:
@@ -85,7 +87,7 @@ class Specialisations(Generic[T]):
     def _find(self, args: Sequence[Any]) -> T | None:
         positions, models = self._known
         tensors = [args[position] for position in positions]
-        frozen = models.get(tuple(map(id, tensors)))
+        frozen = models.get(_key(tensors))
         if frozen is None or (model := frozen.model) is None or not frozen.holds_for(tensors):
             return None
         frozen.reused = True
@@ -94,21 +96,15 @@ class Specialisations(Generic[T]):
     def _specialise(self, args: Sequence[Any]) -> T:
         positions, models = self._known
         tensors = [args[position] for position in positions]
-        if (stale := models.pop(tuple(map(id, tensors)), None)) is not None:
-            self._changes.update(positions[number] for number in stale.changed(tensors))
-        for key in [key for key, frozen in models.items() if frozen.model is None]:
-            self._changes.update(positions[number] for number in models.pop(key).replaced())
+        for key in [key for key, frozen in models.items() if frozen.model is None or key == _key(tensors)]:
+            self._changes.update(positions[number] for number in models.pop(key).changed(tensors))
         self._builds += 1
-        constants = {
-            position: args[position]
-            for position in positions
-            # A tensor that was made in inference mode has no version.
-            if self._changes[position] <= _MAX_CHANGES and self._builds <= _MAX_BUILDS and not args[position].is_inference()
-        }
+        steady = [p for p in positions if self._changes[p] <= _MAX_CHANGES and self._builds <= _MAX_BUILDS]
+        constants = {p: args[p] for p in steady if not args[p].is_inference()}  # Those have no version.
         if len(constants) < len(positions):
             log.debug("%d weights are now inputs, since they may change often", len(positions) - len(constants))
             self._known = _, models = list(constants), {}
         tensors = list(constants.values())
-        frozen = models[tuple(map(id, tensors))] = _Frozen(tensors, lambda: self._build(constants))
+        frozen = models[_key(tensors)] = _Frozen(tensors, lambda: self._build(constants))
         assert frozen.model is not None
         return frozen.model

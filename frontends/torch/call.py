@@ -38,6 +38,12 @@ class Call:
     def shape(self) -> Shape:
         return self.scalars.shape(self.example.shape)
 
+    def common_type(self) -> DType:
+        """To which the first two arguments are promoted, for an op whose result does not show it."""
+        examples = (arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in self.node.args[:2])
+        kinds = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}  # Asking for their values would fix them.
+        return dtype_of(torch.result_type(*(kinds.get(type(x), x) for x in examples)))
+
     def cast(self, x: Number, dtype: DType | None = None) -> Tensor:
         """To the result's dtype, by default. An integer that does not fit wraps, as in PyTorch."""
         dtype = self.dtype if dtype is None else dtype

@@ -33,13 +33,14 @@ class Captured:
         self.finish = self._split()
         self._nodes = needed_nodes(self._trace, self._results)
         refuse_unsupported(self._nodes)
-        needed = set(self._nodes)
+        needed, self.computes = set(self._nodes), bool(self._nodes)
         self.read = [position for position, node in enumerate(self._trace.inputs) if node in needed]
         self.written = [position for position, node in enumerate(self._trace.inputs) if node in self._trace.mutated]
 
     def graph(self, constants: Mapping[int, torch.Tensor]) -> tuple[Graph, list[Feed]]:
         """With the arguments at some positions fixed. Tensors come and go with their axes in the order of memory."""
-        importer, inputs, feeds = Importer(self._trace, "torch.compile"), self._trace.inputs, []
+        importer, inputs = Importer(self._trace, "torch.compile"), self._trace.inputs
+        feeds: list[Feed] = []
         tensors = [p for p in self.read if isinstance(inputs[p].meta["val"], torch.Tensor) and p not in constants]
         importer.name_symbols({inputs[position]: self.names[position] for position in tensors}, {})
         for position, node in enumerate(inputs):  # Dynamo also passes each length, so only the others are new.
@@ -48,7 +49,7 @@ class Captured:
                 feeds.append((self.names[position], position, None))
         for position in tensors:
             importer.input(inputs[position], self.names[position], order := _order(inputs[position]))
-            feeds.append((self.names[position], position, order))  # type: ignore[arg-type]
+            feeds.append((self.names[position], position, order))
         for position, value in constants.items():
             importer.constant(inputs[position], value)
         importer.convert(self._nodes)
@@ -56,7 +57,7 @@ class Captured:
         for node in self._results:
             value, order = importer.result(node), _order(node)
             outputs[node.name] = value.transpose(*order, *range(len(order), value.ndim)) if order else value
-        return importer.build(outputs or {"nothing": importer.builder.constant(0)}), feeds  # type: ignore[return-value]
+        return importer.build(outputs or {"asserted": importer.builder.constant(True)}), feeds
 
     def _split(self) -> Callable[[Sequence[Any], Mapping[str, Any]], Any]:
         """The function from the arguments and the model's outputs to what Dynamo expects."""

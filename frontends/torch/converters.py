@@ -27,5 +27,6 @@ def op_name(target: object) -> str:
 
 
 def overload(name: str) -> torch._ops.OpOverload:
+    namespace, _, name = name.rpartition("::")
     packet, _, variant = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet), variant or "default")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), variant or "default")

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx.experimental import _config as symbolic_config
 
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.importer import Importer, Node, needed_nodes
@@ -23,7 +24,9 @@ def import_program(program: torch.export.ExportedProgram) -> Graph:
         if spec.kind not in (InputKind.USER_INPUT, *_WEIGHTS):
             raise GraphkilnError(f"the program takes {spec.arg.name!r}, a {spec.kind.name.lower()}, which is no tensor")
     examples = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    traced = trace(program.graph_module, examples)
+    with symbolic_config.patch(backed_size_oblivious=True):  # As in the export: 0 and 1 are lengths like any other.
+        _restore_guards(program, examples)
+        traced = trace(program.graph_module, examples)
     specs = dict(zip(traced.inputs, signature.input_specs, strict=True))
     outputs, mutated = _results(traced, signature)
     nodes = needed_nodes(traced, [x for x in (*outputs.values(), *mutated.values()) if isinstance(x, Node)])
@@ -54,6 +57,13 @@ def import_program(program: torch.export.ExportedProgram) -> Graph:
         importer.builder.update(state, importer.result(mutated[node]))
     values = {name: importer.result(value) for name, value in outputs.items()}
     return importer.build({n: x if isinstance(x, Tensor) else importer.builder.constant(x) for n, x in values.items()})
+
+
+def _restore_guards(program: torch.export.ExportedProgram, examples: list[Any]) -> None:
+    """A saved program has its guards only as code. Running that on the examples records them beside their symbols."""
+    if program._guards_code and (check := getattr(program.module(), "_guards_fn", None)):
+        specs = zip(examples, program.graph_signature.input_specs, strict=True)
+        check(*(example for example, spec in specs if spec.kind is InputKind.USER_INPUT))
 
 
 def _results(traced: Trace, signature: Any) -> tuple[dict[str, Any], dict[Node, Node]]:

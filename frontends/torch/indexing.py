@@ -1,6 +1,7 @@
 """Converters for the ATen ops whose indices, or whose lengths, are data."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import numpy as np
 
@@ -23,17 +24,21 @@ def _from_start(index: Tensor) -> Tensor:
     return index.astype(INT64).astype(np.uint64)
 
 
-def _is_mask(index: Tensor | None) -> bool:
+def _is_mask(index: Tensor | None) -> TypeGuard[Tensor]:
     return index is not None and index.dtype in (BOOL, UINT8)
 
 
 def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [part for index in indices for part in (arrays.nonzero(index) if _is_mask(index) else [index])]  # type: ignore[arg-type]
+    """A mask stands for an index on each of its axes."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        positions += arrays.nonzero(index) if _is_mask(index) else [index]
+    return positions
 
 
 def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     *skipped, mask = indices
-    if mask is not None and _is_mask(mask) and not values.ndim and all(index is None for index in skipped):
+    if _is_mask(mask) and not values.ndim and all(index is None for index in skipped):
         chosen = mask.astype(BOOL).reshape(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim))
         return ops.where(chosen, call.cast(call.operand(x) + call.operand(values) if accumulate else values), x)
     places = _positions(indices)
@@ -89,6 +94,20 @@ def _repeat_interleave(call: Call, counts: Tensor, size: Dim | None) -> Tensor:
     return _runs(counts.cumsum(0) - counts, call.builder._length(counts.sum()) if size is None else size)
 
 
+def _search(call: Call, x: Number, edges: Tensor, right: bool) -> Tensor:
+    """Counts the edges that come before each value. A NaN comes after them all."""
+    common = call.common_type()
+    x, edges = call.cast(x, common)[..., None], call.cast(edges, common)
+    edges = edges if edges.ndim == 1 else edges[..., None, :]
+    return (~(edges > x if right else edges >= x)).astype(INT64).sum(-1)
+
+
+def _search_sorted(
+    call: Call, edges: Tensor, x: Number, int32: bool, right: bool, side: str | None, sorter: Tensor | None
+) -> Tensor:
+    return _search(call, x, edges, right or side == "right")  # A count does not depend on their order.
+
+
 def _embedding_bag(
     call: Call,
     weight: Tensor,
@@ -122,6 +141,9 @@ CONVERTERS = table(
             if 0 in index.shape
             else arrays.take_along(with_an_axis(x), _from_start(with_an_axis(index)), axis)
         ),
+        "take": lambda call, x, index: ops.take(x.reshape(dims.product(x.shape)), index),
+        "bucketize.Tensor bucketize.Scalar": lambda call, x, edges, int32, right: _search(call, x, edges, right),
+        "searchsorted.Tensor searchsorted.Scalar": _search_sorted,
         "index.Tensor": lambda call, x, indices: arrays.pick(x, _positions(indices)),
         "index_put": _index_put,
         "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,

@@ -27,13 +27,7 @@ def _exact(function: _Function) -> Converter:
 
 
 def _comparison(function: _Function) -> Converter:
-    def convert(call: Call, a: Number, b: Number) -> Tensor:
-        examples = (arg.meta["val"] if isinstance(arg, torch.fx.Node) else arg for arg in call.node.args)
-        kinds = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}  # Asking for their values would fix them.
-        common = dtype_of(torch.result_type(*(kinds.get(type(x), x) for x in examples)))
-        return function(call.cast(a, common), call.cast(b, common))
-
-    return convert
+    return lambda call, *args: function(*(call.cast(x, call.common_type()) for x in args))
 
 
 def _rounding(function: _Function) -> Converter:
@@ -82,6 +76,13 @@ def _round_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
     return ops.rint(x * scale) / scale if decimals >= 0 else ops.rint(x / scale) * scale
 
 
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    """The squares could overflow."""
+    low, high = ops.minimum(abs(a), abs(b)), ops.maximum(abs(a), abs(b))
+    ratio = ops.where(low == high, 1, low / high)
+    return ops.where(ops.isinf(a) | ops.isinf(b), math.inf, high * ops.sqrt(ratio * ratio + 1))
+
+
 def _elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
     return ops.where(x > 0, x * scale, elementary.expm1(x * input_scale) * (alpha * scale))
 
@@ -101,6 +102,7 @@ _ARITHMETIC: dict[str, _Function] = {
     "log2": lambda x: ops.log(x) / math.log(2),
     "log10": lambda x: ops.log(x) / math.log(10),
     "copysign.Tensor copysign.Scalar": elementary.copysign,
+    "hypot": hypot,
     "fmax": lambda a, b: ops.where((a < b) | ops.isnan(a), b, a),
     "fmin": lambda a, b: ops.where((a > b) | ops.isnan(a), b, a),
     "silu": lambda x: x / (1 + ops.exp(-x)),
@@ -139,6 +141,6 @@ CONVERTERS = table(
         "isnan": lambda call, x: ops.isnan(x),
         "isinf": lambda call, x: ops.isinf(x),
         "signbit": lambda call, x: elementary.signbit(x if kind(x.dtype) == "f" else x.astype(FLOAT32)),
-        "where.self": lambda call, mask, a, b: ops.where(mask.astype(BOOL), call.cast(a), call.cast(b)),
+        "where.self prims::where": lambda call, mask, a, b: ops.where(mask.astype(BOOL), call.cast(a), call.cast(b)),
     }
 )

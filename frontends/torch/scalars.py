@@ -1,7 +1,7 @@
 """PyTorch's symbolic numbers. Each is a SymPy formula, which becomes a Dim if it can, and else a scalar tensor."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -107,10 +107,12 @@ class Scalars:
 
     def bind(self, number: Any, value: Dim | Tensor) -> None:
         """Gives its value to the symbol that an input or an op brings in. A bool is `symbol == 1`."""
-        formula = number.node._expr if isinstance(number, SYMBOLIC) else None  # Before it was equated with another.
-        if isinstance(number, torch.SymBool) and len(formula.free_symbols) == 1:  # type: ignore[union-attr]
-            (formula,) = formula.free_symbols  # type: ignore[union-attr]
-        if formula is not None and formula.is_Symbol and formula not in self.bound:
+        if not isinstance(number, SYMBOLIC):
+            return
+        formula = number.node._expr  # As it was before it was equated with another.
+        if isinstance(number, torch.SymBool) and len(formula.free_symbols) == 1:
+            (formula,) = formula.free_symbols
+        if formula.is_Symbol and formula not in self.bound:
             wide = FLOAT64 if isinstance(number, torch.SymFloat) else INT64
             self.bound[formula] = value.astype(wide) if isinstance(value, Tensor) else value
 
@@ -163,13 +165,17 @@ class Scalars:
             return builder.constant(bool(formula))
         if formula.is_Number:
             return builder.constant(int(formula) if formula.is_Integer else float(formula))
+        if name == "Piecewise":  # Its last condition is always true.
+            (value, condition), *rest = formula.args
+            return ops.where(*self._promoted([condition]), *self._promoted([value, formula.func(*rest)]))
         if name not in _ON_TENSORS:
             raise GraphkilnError(f"cannot compute the number {formula}: {name} is not supported")
-        args = [self._tensor(arg) for arg in formula.args]
-        if any(arg.dtype == FLOAT64 for arg in args):
-            args = [arg.astype(FLOAT64) for arg in args]
-        result: Tensor = _ON_TENSORS[name](*args)
+        result: Tensor = _ON_TENSORS[name](*self._promoted(formula.args))
         return result.astype(INT64) if formula.is_integer and result.dtype == FLOAT64 else result
+
+    def _promoted(self, formulas: Sequence[Formula]) -> list[Tensor]:
+        values = list(map(self._tensor, formulas))
+        return [x.astype(FLOAT64) for x in values] if any(x.dtype == FLOAT64 for x in values) else values
 
     def _symbol(self, symbol: Formula) -> Dim | Tensor:
         if symbol in self.bound:

@@ -1,17 +1,19 @@
 """Converters for the ATen ops that convolve, pool and resample."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from typing import Any
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
 from graphkiln.frontends.ops.windows import Pool
-from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.slicing import with_axis
+from graphkiln.frontends.tensor import Operand, Tensor
 from graphkiln.frontends.torch.call import Call, Converter, table
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT64
+from graphkiln.ir.dtypes import FLOAT32, INT64, extremes
 
 _Sizes = Sequence[int]
 
@@ -48,16 +50,24 @@ def _pool(x: Tensor, rank: int, size: _Sizes, stride: _Sizes, *rest: _Sizes, cei
     return x, Pool.over(x, size, stride, padding, dilation, ceil)
 
 
+def _tap_axes(rank: int) -> range:
+    return range(1 - 2 * rank, 0, 2)
+
+
+def _peaks(x: Tensor, rank: int, windows: Callable[[Tensor, Operand], Tensor]) -> tuple[Tensor, Tensor]:
+    """Each window's maximum, and where in its plane that first occurs. `windows` also takes what to pad with."""
+    values, taps, area = windows(x, extremes(x.dtype)[0]), _tap_axes(rank), dims.product(x.shape[-rank:])
+    places = windows(x._builder.arange(area).reshape(*[1] * (x.ndim - rank), *x.shape[-rank:]), area)
+    best = values.max(taps, keepdims=True)
+    return values.max(taps), ops.where((values == best) | ops.isnan(values), places, area).min(taps)
+
+
 def _max_pool(rank: int) -> Converter:
     def convert(
         call: Call, x: Tensor, size: _Sizes, stride: _Sizes, padding: _Sizes, dilation: _Sizes, ceil: bool
     ) -> tuple[Tensor, Tensor]:
-        """Also where in its plane each maximum first occurs."""
         x, pool = _pool(x, rank, size, stride, padding, dilation, ceil=ceil)
-        y, values, area = pool.max(x), pool.windows(x, 0), dims.product(x.shape[2:])
-        best = y.reshape([1 if axis in pool.tap_axes else length for axis, length in enumerate(values.shape)])
-        places = pool.windows(call.builder.arange(area).reshape(1, 1, *x.shape[2:]), area)
-        return y, ops.where((values == best) | ops.isnan(values), places, area).min(pool.tap_axes)
+        return _peaks(x, rank, pool.windows)
 
     return convert
 
@@ -72,24 +82,38 @@ def _average_pool(rank: int) -> Converter:
     return convert
 
 
-def _adaptive_average_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    x = call.operand(x)
-    for axis, count in enumerate(counts, x.ndim - len(counts)):
-        length, after = x.shape[axis], [1] * (x.ndim - axis - 1)
-        if length % count == 0:
-            x = x.reshape(*x.shape[:axis], count, length // count, *x.shape[axis + 1 :]).mean(axis + 1)
+def _adaptive_windows(x: Tensor, counts: Sequence[Dim], repeat_last: bool) -> Tensor:
+    """Each of the last axes becomes two: windows, and taps. A short window ends in zeros, or repeats its last tap."""
+    for axis, count in reversed(list(enumerate(counts, x.ndim - len(counts)))):
+        if (length := x.shape[axis]) % count == 0:
+            x = x.reshape(with_axis(x.shape, axis, count, length // count))
             continue
-        window = call.builder.arange(count).reshape(count, 1, *after)
-        start, stop = window * length // count, ((window + 1) * length + (count - 1)) // count
-        at = start + call.builder.arange(dims.ceil_div(length, count) + 1).reshape(-1, *after)
-        values = ops.take(x, ops.minimum(at, length - 1).reshape(at.shape[:2]), axis=axis)
-        x = ops.where(at < stop, values, 0).sum(axis + 1) / call.operand(stop - start)[:, 0]
+        start, stop = _adaptive_bounds(x._builder.arange(count)[:, None], length, count)
+        at = start + x._builder.arange(dims.ceil_div(length, count) + 1)
+        x = ops.take(x, ops.minimum(at, stop - 1), axis=axis)
+        x = x if repeat_last else ops.where((at < stop).reshape(*at.shape, *[1] * (x.ndim - axis - 2)), x, 0)
     return x
 
 
-def _stretches(call: Call, x: Tensor, scales: Sequence[Sequence[float] | float | None]) -> list[Stretch]:
+def _adaptive_bounds(window: Tensor, length: Dim, count: Dim) -> tuple[Tensor, Tensor]:
+    return window * length // count, ((window + 1) * length + (count - 1)) // count
+
+
+def _adaptive_average_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    area = call.builder.constant(1)
+    for length, count in zip(x.shape[-len(counts) :], counts, strict=True):
+        start, stop = _adaptive_bounds(call.builder.arange(count), length, count)
+        area = area[..., None] * (stop - start)
+    return _adaptive_windows(call.operand(x), counts, False).sum(_tap_axes(len(counts))) / call.operand(area)
+
+
+def _adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]:
+    return _peaks(x, len(counts), lambda each, fill: _adaptive_windows(each, counts, True))
+
+
+def _stretches(call: Call, x: Tensor, scales: Sequence[Any]) -> list[Stretch]:
     """The `vec` overloads take a list of scales, and the others one for each axis."""
-    given = scales[0] if isinstance(scales[0], Sequence) else scales * (x.ndim - 2)  # type: ignore[operator]
+    given = scales[0] if isinstance(scales[0], list) else [*scales, None, None]
     return [
         Stretch(old, new, *Fraction(scale).limit_denominator(1 << 20).as_integer_ratio())
         if scale
@@ -133,6 +157,7 @@ CONVERTERS = table(
         **{f"max_pool{rank}d_with_indices": _max_pool(rank) for rank in (2, 3)},
         **{f"avg_pool{rank}d": _average_pool(rank) for rank in (2, 3)},
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": _adaptive_average_pool,
+        "adaptive_max_pool2d adaptive_max_pool3d": _adaptive_max_pool,
         _overloads(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3))): _nearest(0),
         _overloads(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3))): _nearest(0.5),
         _overloads("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"): _interpolate("linear"),

@@ -14,6 +14,7 @@ from graphkiln.frontends.ops.windows import _fourier_basis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch import movement
 from graphkiln.frontends.torch.call import Call, Converter, Number, table
+from graphkiln.frontends.torch.pointwise import hypot
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 
@@ -75,13 +76,6 @@ def _multiply(call: Call, a: Any, b: Any) -> Complex:
     return _complex(call, a).map(lambda part: part * call.operand(b))
 
 
-def _magnitude(call: Call, x: Complex) -> Tensor:
-    """The squares could overflow."""
-    low, high = (pick(abs(x.real), abs(x.imag)) for pick in (ops.minimum, ops.maximum))
-    ratio = ops.where(low == high, 1, low / high)
-    return high * ops.sqrt(ratio * ratio + 1)
-
-
 def _exp(call: Call, x: Complex) -> Complex:
     return Complex(ops.cos(x.imag), ops.sin(x.imag)).map(lambda part: part * ops.exp(x.real))
 
@@ -135,7 +129,7 @@ CONVERTERS = table(
         "polar": lambda call, size, angle: Complex(size * ops.cos(angle), size * ops.sin(angle)),
         "_conj _conj_physical": lambda call, x: Complex(x.real, -x.imag),
         "neg": lambda call, x: x.map(operator.neg),
-        "abs": _magnitude,
+        "abs": lambda call, x: hypot(x.real, x.imag),
         "angle": lambda call, x: elementary.atan2(x.imag, x.real),
         "exp": _exp,
         "add.Tensor add.Scalar": _add(1),

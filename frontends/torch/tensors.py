@@ -39,7 +39,9 @@ def from_array(array: Array, dtype: torch.dtype) -> torch.Tensor:
     """The inverse of `as_array`."""
     if dtype is torch.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(dtype)
-    return torch.view_as_complex(torch.from_numpy(array)) if dtype.is_complex else torch.from_numpy(array)
+    if not dtype.is_complex:
+        return torch.from_numpy(array)
+    return torch.view_as_complex(torch.from_numpy(array)) if array.size else torch.empty(array.shape[:-1], dtype=dtype)
 
 
 def memory_order(x: torch.Tensor) -> list[int]:

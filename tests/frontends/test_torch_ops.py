@@ -1,0 +1,251 @@
+"""ATen's ops match eager PyTorch. Each family is one exported program, and most are interpreted."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import graphkiln as gk
+from graphkiln.frontends.torch.converters import COMPLEX_CONVERTERS, CONVERTERS, op_name, overload
+from graphkiln.frontends.torch.tracing import _decompositions
+from graphkiln.ir.plan import Repeat
+from tests.frontends.torch_support import Function, assert_matches, export, inference, interpreted  # noqa: F401
+
+aten = torch.ops.aten
+randn = torch.randn
+
+
+def check(function, *args):
+    assert_matches(interpreted(export(function, *args)), function, *args)
+
+
+def test_core_aten_is_covered():
+    """But for gradients, and the queries that tracing answers itself."""
+    names = [name.removeprefix("aten::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    core = [op for op in map(overload, names) if torch.Tag.core in op.tags]
+    left = [op for op in core if op_name(op) not in CONVERTERS | COMPLEX_CONVERTERS and op not in _decompositions()]
+    left = [op_name(op) for op in left if not op._can_decompose() and not op._schema.is_mutable]
+    assert len(core) > 180
+    assert [name for name in left if "backward" not in name and not name.startswith("sym_")] == []
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_pointwise():
+    unary = "abs neg sign reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh"
+    unary += " tanh asinh acosh atanh erf sigmoid relu floor ceil round trunc isnan isinf signbit logical_not nan_to_num"
+    binary = "add sub mul div atan2 fmod remainder pow maximum minimum fmax fmin hypot copysign eq ne lt le gt ge"
+    activations = F.gelu, F.silu, F.elu, F.selu, F.leaky_relu, F.hardtanh, F.hardswish, F.softplus, F.mish
+
+    def function(x, y):
+        return [
+            *(getattr(torch, name)(x) for name in unary.split()),
+            *(getattr(torch, name)(x[:, None], y) for name in binary.split()),
+            *(activation(y) for activation in activations),
+            *(F.gelu(y, approximate="tanh"), x.clamp(-1, 2), x[:4].clamp(min=y), y.round(decimals=1), 2**y, 1 - y),
+            *(y.div(0.3, rounding_mode=mode) for mode in ("floor", "trunc")),
+        ]
+
+    check(function, torch.tensor([-2.5, -0.7, -0.0, 0.3, 1.5, 9, math.inf, math.nan]), torch.tensor([-3, -0.4, 0.7, 2]))
+
+
+def test_promotion_and_integers():
+    def function(i, u, b, h, d):
+        return [
+            *(i + 0.5, i / 2, i * h, u + i, u - 200, u * d, h + d, h * 1e5 > 0, i < 1.5, u == i, b + b, b * b, b + 1),
+            *(i // -2, i % -3, i.fmod(3), i.div(2, rounding_mode="trunc"), i**3, i**u, i.add(u, alpha=3), i.sin()),
+            *(i & 6, i | u, i ^ 3, ~i, ~b, i << 2, i >> 1, b.logical_xor(i), torch.where(b, i, 0.5), i.floor()),
+            *(b.sum(), u.sum(), u.cumsum(0), i.prod(), u.any(), h.mean(), i.sum(dtype=torch.float64), h.bfloat16() * 3),
+            *(torch.cat([i, h]), i.clamp(0.5), h.to(torch.int32), i.masked_fill(b, 7), torch.full_like(u, 3)),
+        ]
+
+    i, u = torch.tensor([-9, -1, 0, 7], dtype=torch.int32), torch.tensor([3, 2, 0, 5], dtype=torch.uint8)
+    check(function, i, u, i > -1, randn(4).half(), torch.tensor(1.5, dtype=torch.float64))
+
+
+def test_reductions():
+    def function(x, s):
+        return [
+            *(x.sum((0, 2)), x.mean(1, keepdim=True), x.prod(-1), x.amax(), x.amin((0, 1)), x.max(1), x.min(-1, True)),
+            *(x.argmax(), x.argmin(1), (x > 1).any(1), (x > -1).all((0, 1)), x.cumsum(1), x.cumprod(0), x.logsumexp(1)),
+            *(x.var(1), x.std(), torch.var_mean(x, (0, 2), correction=0), x.softmax(1), x.log_softmax(-1)),
+            *(x.norm(p, dim=1) for p in (0, 1, 2, 3, math.inf)),
+            *(x.sort(1, descending=True), x.round().sort(stable=True), x.topk(2), x.topk(2, 1, largest=False)),
+            *(torch.cdist(x, x[:, :2], p=1), torch.pdist(x[0]), s.sum(0), s.softmax(0), s.max(0), s.sort(), s.cumsum(0)),
+        ]
+
+    check(function, randn(2, 4, 5), randn(()))
+
+
+def test_movement():
+    def written(x):
+        y = x.clone()
+        y[0] = 1
+        y[:, 1:4:2] *= 2
+        y.transpose(1, 2)[1, -1].neg_()
+        y.diagonal(1, 1, 2).zero_()
+        y.as_strided((2, 2), (7, 3), 1).add_(5)
+        y.split([1, 3], 1)[1].sub_(1)
+        return y
+
+    def function(x):
+        return [
+            *(x.view(4, -1), x.permute(2, 0, 1).reshape(-1), x[None].squeeze(), x[:, :1].expand(3, 2, 4, 5), x[0].t()),
+            *(x[:, -3:, ::2], x[-1, 9:], x.flip(0, 2), x.roll(2, 2), x.chunk(3, 1), x.unbind(), x.repeat(2, 1, 2, 1)),
+            *(torch.cat([x, torch.empty(0), x], 1), torch.stack([x, x], -1), x.unfold(1, 2, 2), x.diagonal(-1, 1, 2)),
+            *(x.triu(1), x.tril(-1), x[1].as_strided((3, 2), (4, 1)), x[1].as_strided((3,), (2,), 1), written(x)),
+            *(F.pad(x, (2, -1, 0, 1), value=3), F.pad(x, (3, -2), "reflect"), F.pad(x, (1, 2, 2, 0), "replicate")),
+            *(F.pad(x, (1, 2), "circular"), x.repeat_interleave(2, 1), F.pixel_shuffle(x[..., None], 2)),
+            *(torch.arange(5, 0, -2), torch.arange(0.1, 1, 0.3), torch.linspace(0, 1, 4), torch.eye(2, 3)),
+            *(x.new_ones(2), torch.tensor([1.0, 2]) + x[0, 0, 0], aten.resize(x, [3, 3])),
+        ]
+
+    check(function, randn(2, 4, 5))
+
+
+def test_indexing():
+    def function(x, i, mask):
+        rows, offsets = i[0], torch.tensor([0, 1, 1])
+        reductions = [(name, own) for name in ("sum", "prod", "mean", "amax", "amin") for own in (True, False)]
+        return [
+            *(x[i], x[:, -rows], x[rows, rows], x[None][[0], :, i], x.gather(1, i), x.index_select(1, rows), x.take(i)),
+            *(F.embedding(i, x), x.index_put((rows,), x[0], accumulate=True), x.index_add(1, rows, x[:, :3])),
+            *(x.scatter(1, i[:, :2], x), x.scatter(0, i, 9), x.scatter_add(1, i, x), F.one_hot(i, 4)),
+            *(x.scatter_reduce(1, i, x, name, include_self=own) for name, own in reductions),
+            *(F.embedding_bag(i.view(-1), x, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")),
+            *(x.masked_scatter(mask, x * 2), x.index_put((mask,), x[0, 0]), F.cross_entropy(x[:3], rows)),
+            *(torch.bucketize(x, x[0].sort()[0]), torch.searchsorted(x.sort()[0], x, right=True)),
+        ]
+
+    check(function, randn(4, 5), torch.tensor([[1, 3, 1], [0, 2, 3]]), randn(4, 5) > 0)
+
+
+def test_lengths_from_data():
+    def function(x, counts):
+        n = counts[0].item()
+        torch._check(n >= 0)
+        torch._check(n <= 3)
+        return x[x > 0], x.nonzero(), x.masked_select(x < 0), x[:n] * n, x.repeat_interleave(counts, 0)
+
+    model = gk.compile(export(function, randn(3, 2), torch.tensor([2, 0, 1])))
+    for counts in ([2, 0, 1], [0, 0, 0], [3, 1, 2]):
+        assert_matches(model, function, randn(3, 2).round(), torch.tensor(counts))
+    with pytest.raises(gk.GraphkilnError, match="<= 3"):
+        model(randn(3, 2).numpy(), [4, 0, 0])
+
+
+def test_products_and_norms():
+    def function(x, w, b):
+        return [
+            *(x @ w, F.linear(x, w, b), F.linear(b, b), w @ b, b @ b, x.bmm(x.mT), torch.einsum("bij,jk->kib", x, w)),
+            *(torch.addmm(b, w, w, beta=2, alpha=0.5), torch.addmm(b * math.nan, w, w, beta=0), b.addmv(w, b)),
+            *(F.layer_norm(x, [4], b, b), torch.native_layer_norm(x, [4, 4], None, None, 0.1), F.rms_norm(x, [4], b)),
+            *(F.group_norm(x, 2, b, b), torch.native_group_norm(x, None, b, 2, 4, 4, 2, 0.1), F.instance_norm(x)),
+            *(F.batch_norm(x, b, b * b, b, b), F.batch_norm(x, None, None, training=True), F.dropout(x, training=False)),
+        ]
+
+    check(function, randn(2, 4, 4), randn(4, 4), randn(4))
+
+
+def test_attention():
+    attend = F.scaled_dot_product_attention
+
+    def function(q, k, v, mask):
+        bias = torch.where(mask, q[..., :1], -math.inf)
+        return [
+            attend(q[:, :2], k, v, mask[:, :2], scale=0.3),
+            attend(q[:, :2], k, v, is_causal=True),
+            attend(k, q[:, :2], q[:, 2:], is_causal=True),  # More queries than keys.
+            attend(q, k, v, bias, enable_gqa=True),
+            attend(q, k, v[:, :1], mask[0, 0], enable_gqa=True),
+        ]
+
+    mask = randn(2, 4, 3, 5) > 0
+    mask[:, :, 1] = False
+    args = randn(2, 4, 3, 8), randn(2, 2, 5, 8), randn(2, 2, 5, 8), mask
+    model = gk.compile(export(function, *args))
+    assert_matches(model, function, *args)
+    assert not model(*(x.numpy() for x in args))[0][:, :, 1].any()
+    assert sum(step.kernel.startswith("attention") for step in model._executable.plan.steps) == 5
+
+
+def test_convolutions_and_pools():
+    def function(x, w, grid):
+        return [
+            F.conv2d(x, w, w[:, 0, 0, 0], stride=(2, 1), padding=1, dilation=(1, 2), groups=2),
+            F.conv1d(x[0, :, :2], w[:, :, 0, :2], padding="same"),
+            F.conv_transpose2d(x, w, stride=2, padding=1, output_padding=1, groups=2),
+            F.conv3d(x[None], w[:, None]),
+            F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True),
+            F.max_pool3d(x, 2, dilation=(1, 2, 1), return_indices=True),
+            *(F.max_pool1d(x[0], 2), F.avg_pool1d(x[0], 3, 2), F.avg_pool3d(x, 2, divisor_override=3)),
+            F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+            *(F.adaptive_avg_pool2d(x, (3, 2)), F.adaptive_avg_pool3d(x, (3, 2, 8)), F.adaptive_avg_pool1d(x[0], 4)),
+            F.adaptive_max_pool2d(x, (3, 2), return_indices=True),
+            F.fold(F.unfold(x, 2), (7, 6), 2),
+            F.grid_sample(x, grid, align_corners=False),
+        ]
+
+    check(function, randn(1, 4, 7, 6), randn(4, 2, 3, 3), randn(1, 2, 3, 2))
+
+
+def test_upsampling():
+    def function(x):
+        targets = {"size": (46, 3)}, {"scale_factor": 2}, {"scale_factor": (1.7, 0.55)}
+        return [
+            *(F.interpolate(x, **to, mode=mode) for to in targets for mode in ("nearest", "nearest-exact")),
+            *(
+                F.interpolate(x, **to, mode=mode, align_corners=corners)
+                for to in targets
+                for mode in ("bilinear", "bicubic")
+                for corners in (False, True)
+            ),
+            *(F.interpolate(x[0], 1, mode="linear"), F.interpolate(x[None], (3, 4, 5), mode="trilinear")),
+        ]
+
+    check(function, randn(1, 2, 14, 6))
+
+
+def test_recurrences_are_loops():
+    layers = (
+        torch.nn.LSTM(3, 4, 2, bidirectional=True, proj_size=2),
+        torch.nn.GRU(3, 4, batch_first=True, bias=False),
+        torch.nn.GRU(3, 4, bidirectional=True),
+        torch.nn.RNN(3, 4, nonlinearity="relu"),
+        torch.nn.RNN(3, 4),
+    )
+    module = Function(lambda *args: [layer(args[-1]) for layer in args[:-1]], *layers).eval()
+    check(module, randn(5, 2, 3))
+    module = Function(lambda lstm, x, h, c: lstm(x, (h, c)), torch.nn.LSTM(3, 4))
+    args = randn(9, 2, 3), randn(1, 2, 4), randn(1, 2, 4)
+    model = gk.compile(export(module, *args))
+    assert_matches(model, module, *args)
+    assert sum(isinstance(step, Repeat) for step in model._executable.plan.steps) == 1
+
+
+def test_spectra():
+    def function(x, angles):
+        spectrum, turns = torch.fft.rfft(x), torch.polar(torch.ones_like(angles), angles)
+        return [
+            *(spectrum, spectrum.abs(), spectrum.real, torch.fft.irfft(spectrum * 2 + 1j), torch.fft.irfft(spectrum, 7)),
+            *(torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho")), torch.fft.ifft(turns, dim=0), turns.conj().angle()),
+            torch.view_as_real(torch.view_as_complex(x.view(3, 4, 2)) * turns),
+            torch.stft(x.view(-1), 8, 2, window=torch.hann_window(8), return_complex=True),
+        ]
+
+    check(function, randn(3, 8), randn(3, 4))
+
+
+def test_random_numbers():
+    def function(x):
+        return torch.rand_like(x), torch.randn(x.shape), torch.randint(3, 7, x.shape), torch.randperm(9), F.dropout(x)
+
+    uniform, normal, integers, order, dropped = interpreted(export(function, torch.ones(4000)))(torch.ones(4000).numpy())
+    assert [uniform.mean(), normal.mean(), normal.std(), dropped.mean()] == pytest.approx([0.5, 0, 1, 1], abs=0.06)
+    assert (set(integers), sorted(order), set(dropped)) == ({3, 4, 5, 6}, list(range(9)), {0, 2})
+
+
+def test_a_negative_index_is_out_of_range_where_pytorch_says_so():
+    model = gk.compile(export(F.embedding, torch.tensor([1]), randn(3, 2)))
+    with pytest.raises(gk.GraphkilnError, match=r"'embedding'.*out of range"):
+        model([-1], randn(3, 2).numpy())
