@@ -51,12 +51,12 @@ def alternating(names: list[str], rounds: int):
 
 
 def race(
-    model: Path, feeds: dict[str, np.ndarray], peers: list[str], threads: int, rounds: int, tolerance=1e-4
+    model: Path, feeds: dict[str, np.ndarray], peers: list[str], threads: int, rounds: int, tolerance=1e-4, ours=OURS
 ) -> dict:
     """Each engine's median seconds, our error, and the median over the rounds of our speed-up on the fastest peer."""
     with ExitStack() as stack:
         engines, first = {}, {}
-        for name in (OURS, *peers):
+        for name in (ours, *peers):
             engines[name] = stack.enter_context(Engine(name, model, threads))
             first[name] = engines[name].run(feeds, 5)
         if len(set((shapes := {name: reply.output.shape for name, reply in first.items()}).values())) > 1:
@@ -64,11 +64,11 @@ def race(
         errors = {name: relative_error(reply.output, first[peers[0]].output) for name, reply in first.items()}
         if not all(error <= tolerance for error in errors.values()):
             raise SystemExit(f"the engines disagree on {model.name}: {errors}")
-        runs = min(max(int(TURN / min(first[OURS].times)), 3), 20_000)
+        runs = min(max(int(TURN / min(first[ours].times)), 3), 20_000)
         turns = {name: [] for name in engines}
         for name in alternating(list(engines), rounds):
             turns[name].append(median(engines[name].run(feeds, runs).times))
     seconds = {name: median(times) for name, times in turns.items()}
     fastest = min(peers, key=seconds.get)
-    speedup = median(theirs / ours for theirs, ours in zip(turns[fastest], turns[OURS], strict=True))
-    return {"seconds": seconds, "speedup": speedup, "error": errors[OURS]}
+    speedup = median(theirs / own for theirs, own in zip(turns[fastest], turns[ours], strict=True))
+    return {"seconds": seconds, "speedup": speedup, "error": errors[ours]}

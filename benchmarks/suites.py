@@ -36,9 +36,9 @@ def speed(threads, rounds, workloads):
             yield f"{name}, geometric mean", "", "the faster peer", f"{mean:.2f}x faster"
 
 
-def _race_row(title, result):
+def _race_row(title, result, engine=OURS):
     times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
-    ours = times.pop(OURS)
+    ours = times.pop(engine)
     return title, ours, ", ".join(map(" ".join, times.items())), f"{result['speedup']:.2f}x faster"
 
 
