@@ -22,6 +22,7 @@ from graphkiln.tuning_file import PathLike, load_tuning
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
     from graphkiln.ir.graph import Graph
 
@@ -29,7 +30,7 @@ Progress = Callable[[int, int], None]  # Called with the kernels compiled so far
 
 
 def compile(
-    source: "str | os.PathLike[str] | onnx.ModelProto | Graph",
+    source: "str | os.PathLike[str] | onnx.ModelProto | torch.export.ExportedProgram | Graph",
     device: str = "cpu",
     threads: int | None = None,
     *,
