@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
@@ -66,7 +65,7 @@ class _Compiled:
             feeds[name] = as_array(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else x
         if self._random:  # So that `torch.manual_seed` decides the numbers, and no two graphs draw the same.
             with self._runner._lock:
-                self._runner._open().set_state({RANDOM_STATE: np.uint64([torch.randint(1 << 62, ()).item()])})
+                self._runner._open().set_state({RANDOM_STATE: as_array(torch.randint(1 << 62, [1]))})
         return self._runner.run(feeds)
 
 

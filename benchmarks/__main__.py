@@ -3,11 +3,11 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import deploy, instruments, language, suites
+from benchmarks import deploy, instruments, language, pytorch, suites
 from benchmarks.workloads import WORKLOADS
 from graphkiln.backends.cpu.targets import host_target
 
-SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES
+SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | pytorch.SUITES
 
 
 def main():

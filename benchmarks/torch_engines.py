@@ -1,6 +1,6 @@
 """The engines that run a transformers model through PyTorch. Each compiles in its first run."""
 
-from functools import cache, partial
+from functools import partial
 
 OURS = "torch_graphkiln"
 
@@ -11,11 +11,11 @@ def engine(folder, threads, **options):
 
     torch.set_num_threads(threads)
     model = transformers.AutoModel.from_pretrained(folder).eval()
-    compiled = cache(lambda: torch.compile(model, **options) if options else model)
+    compiled = torch.compile(model, **options) if options else model
 
     def run(feeds):
         with torch.inference_mode():
-            return compiled()(**{name: torch.from_numpy(array) for name, array in feeds.items()})
+            return compiled(**{name: torch.from_numpy(array) for name, array in feeds.items()})
 
     return run, lambda outputs: outputs[0].numpy()
 

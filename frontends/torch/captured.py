@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
-from graphkiln.frontends.torch.importer import Importer, Node, needed_nodes, refuse_unsupported
+from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.movement import viewed
 from graphkiln.frontends.torch.tensors import check_tensor, from_array, inverse, memory_order
 from graphkiln.frontends.torch.tracing import trace

@@ -3,10 +3,14 @@
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Number, table
+from graphkiln.frontends.torch.call import Call, Converter, Number, table
 from graphkiln.frontends.torch.scalars import require
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT64, INT64, DType, compute_type, kind
+
+
+def _filled(value: int) -> Converter:
+    return lambda call, *_: call.full(value)
 
 
 def _arange(call: Call, start: Number, stop: Number, step: Number = 1) -> Tensor:
@@ -52,11 +56,9 @@ def _assert_tensor(call: Call, condition: Tensor, message: str = "") -> None:
 
 CONVERTERS = table(
     {
-        "empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided": (
-            lambda call, *_: call.full(0)
-        ),
-        "zeros zeros_like new_zeros": lambda call, *_: call.full(0),
-        "ones ones_like new_ones": lambda call, *_: call.full(1),
+        "empty.memory_format empty_like empty_strided empty_permuted new_empty new_empty_strided": _filled(0),
+        "zeros zeros_like new_zeros": _filled(0),
+        "ones ones_like new_ones": _filled(1),
         "full full_like new_full fill.Scalar fill.Tensor scalar_tensor": lambda call, *args: call.full(args[-1]),
         "arange": lambda call, stop: _arange(call, 0, stop),
         "arange.start arange.start_step": _arange,

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+from torch.fx import Node
 from torch.fx.experimental import _config as symbolic_config
 
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.importer import Importer, Node, needed_nodes
+from graphkiln.frontends.torch.importer import Importer, needed_nodes
 from graphkiln.frontends.torch.scalars import Formula
 from graphkiln.frontends.torch.tensors import as_array, check_tensor
 from graphkiln.frontends.torch.tracing import Trace, trace

@@ -4,9 +4,10 @@ import operator
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 from graphkiln.frontends.builder import Builder
@@ -24,7 +25,6 @@ from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, post_order
 from graphkiln.ir.syntax import symbol_name
 
-Node: TypeAlias = torch.fx.Node
 _NUMBER_TYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
 
 
@@ -88,8 +88,8 @@ class Importer:
         """With `order`, the input comes with its axes in that order."""
         example = node.meta["val"]
         if isinstance(example, SYMBOLIC):
-            value = self.builder.input(name, _NUMBER_TYPES[type(example)], [])
-            return self.scalars.bind(example, value)
+            self.scalars.bind(example, self.builder.input(name, _NUMBER_TYPES[type(example)], []))
+            return
         check_tensor(f"input {name!r}", example)
         order = order or list(range(example.ndim))
         shape = [self._input_length(example.shape[axis], f"{name}_{axis}") for axis in order]
@@ -98,7 +98,7 @@ class Importer:
         if order != sorted(order):
             value = value.transpose(*inverse(order), *[-1] * len(pair))
         with self.builder.scope(name):
-            return self.define(node, value.reshape(*self.scalars.shape(example.shape), *pair))
+            self.define(node, value.reshape(*self.scalars.shape(example.shape), *pair))
 
     def constant(self, node: Node, value: torch.Tensor) -> None:
         check_tensor(f"the weight {node.meta.get('names', [node.name])[0]!r}", value)
@@ -109,7 +109,7 @@ class Importer:
 
     def result(self, node: Node) -> Tensor:
         value = self._argument(node, "")
-        return value.pairs() if isinstance(value, Complex) else value  # type: ignore[no-any-return]
+        return value.pairs() if isinstance(value, Complex) else value
 
     def convert(self, nodes: list[Node]) -> None:
         refuse_unsupported(nodes)
@@ -131,8 +131,8 @@ class Importer:
 
     def _convert(self, node: Node) -> None:
         if node.op == "get_attr":
-            value = getattr(self._trace.module, node.target)
-            self.constant(node, value.constant if getattr(value, "constant", None) is not None else value)
+            value = getattr(self._trace.module, node.target)  # A literal, such as `torch.tensor([1, 2])`.
+            self.constant(node, value if getattr(value, "constant", None) is None else value.constant)
         elif node.target is operator.getitem:
             results, position = self._values[node.args[0]], node.args[1]
             if position >= len(results):
@@ -167,6 +167,7 @@ class Importer:
             return result.map(lambda part: self._conform(part, example))
         if not isinstance(example, torch.Tensor):
             return self.scalars.bind(example, result)
+        check_tensor("its result", example)
         if result.ndim == example.ndim:
             for size, length in zip(example.shape, result.shape, strict=True):
                 self.scalars.bind(size, length)

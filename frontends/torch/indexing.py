@@ -1,6 +1,7 @@
 """Converters for the ATen ops whose indices, or whose lengths, are data."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TypeGuard
 
 import numpy as np
@@ -147,7 +148,7 @@ CONVERTERS = table(
         "index.Tensor": lambda call, x, indices: arrays.pick(x, _positions(indices)),
         "index_put": _index_put,
         "scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two": _scatter,
-        "scatter_add": lambda call, *args: _scatter(call, *args, reduce="sum"),
+        "scatter_add": partial(_scatter, reduce="sum"),
         "masked_scatter": _masked_scatter,
         "masked_select": _masked_select,
         "nonzero": lambda call, x: ops.concat([row[:, None] for row in arrays.nonzero(x)], 1)[:, : x.ndim],

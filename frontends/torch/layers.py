@@ -1,6 +1,8 @@
 """Converters for ATen's products, norms and attention."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
@@ -82,6 +84,27 @@ def _attention(
     return ops.attention(q, k, v, mask, scale, lengths=lengths)
 
 
+def _encoder_layer(call: Call, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls for inference. A mask of type 1 is [batch, keys]; nonzero hides a key."""
+    qkv, out, (gelu, norm_first, eps) = rest[:2], rest[2:4], rest[4:7]
+    norms, up, down, (mask, mask_type) = rest[7:11], rest[11:13], rest[13:15], rest[15:]
+    seen = None if mask is None else (mask[:, None, None] if mask_type == 1 else mask) == 0
+
+    def attend(x: Tensor) -> Tensor:
+        parts = linear(call, x, *qkv).reshape(*x.shape[:2], 3, heads, width // heads).transpose(2, 0, 3, 1, 4)
+        return linear(call, ops.attention(parts[0], parts[1], parts[2], seen).swapaxes(1, 2).reshape(x.shape), *out)
+
+    def feed_forward(x: Tensor) -> Tensor:
+        hidden = linear(call, x, *up)
+        return linear(call, ops.gelu(hidden) if gelu else ops.relu(hidden), *down)
+
+    x = call.operand(x)
+    for block, (scale, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
+        norm = partial(ops.layer_norm, scale=scale, bias=bias, eps=eps)
+        x = block(norm(x)) + x if norm_first else norm(block(x) + x)
+    return x
+
+
 CONVERTERS = table(
     {
         "matmul mm bmm mv dot": _product,
@@ -92,5 +115,6 @@ CONVERTERS = table(
         "native_group_norm": _group_norm,
         "_native_batch_norm_legit_no_training _batch_norm_no_update": _batch_norm,
         "scaled_dot_product_attention": _attention,
+        "_transformer_encoder_layer_fwd": _encoder_layer,
     }
 )

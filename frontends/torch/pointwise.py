@@ -4,13 +4,10 @@ import math
 import operator
 from collections.abc import Callable
 
-import torch
-
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Converter, Number, table
-from graphkiln.frontends.torch.tensors import dtype_of
 from graphkiln.ir.dtypes import BOOL, FLOAT32, kind
 from graphkiln.ir.ops import Op
 
@@ -108,9 +105,9 @@ _ARITHMETIC: dict[str, _Function] = {
     "silu": lambda x: x / (1 + ops.exp(-x)),
     "leaky_relu": lambda x, slope: ops.where(x > 0, x, x * slope),
     "elu": _elu,
-    **{name: getattr(ops, name) for name in "sqrt exp log sin cos tanh erf relu sigmoid".split()},
-    **{name: getattr(elementary, name) for name in "log1p expm1 tan asin acos atan atan2 sinh cosh".split()},
-    **{name: getattr(elementary, name) for name in "asinh acosh atanh logaddexp".split()},
+    **{name: getattr(ops, name) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh", "erf", "relu", "sigmoid")},
+    **{name: getattr(elementary, name) for name in ("log1p", "expm1", "logaddexp", "tan", "sinh", "cosh")},
+    **{name: getattr(elementary, name) for name in ("asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh")},
 }
 _EXACT: dict[str, _Function] = {
     "maximum": ops.maximum,
@@ -119,15 +116,18 @@ _EXACT: dict[str, _Function] = {
     "bitwise_and.Tensor bitwise_and.Scalar bitwise_and.Scalar_Tensor logical_and": operator.and_,
     "bitwise_or.Tensor bitwise_or.Scalar bitwise_or.Scalar_Tensor logical_or": operator.or_,
     "bitwise_xor.Tensor bitwise_xor.Scalar bitwise_xor.Scalar_Tensor logical_xor": operator.xor,
-    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar": operator.lshift,
-    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar": operator.rshift,
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": operator.lshift,
+    "__lshift__.Tensor __lshift__.Scalar": operator.lshift,
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": operator.rshift,
+    "__rshift__.Tensor __rshift__.Scalar": operator.rshift,
 }
+_COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 
 CONVERTERS = table(
     {
         **{names: _arithmetic(function) for names, function in _ARITHMETIC.items()},
         **{names: _exact(function) for names, function in _EXACT.items()},
-        **{f"{name}.Tensor {name}.Scalar": _comparison(getattr(operator, name)) for name in "eq ne lt le gt ge".split()},
+        **{f"{f.__name__}.Tensor {f.__name__}.Scalar": _comparison(f) for f in _COMPARISONS},
         "add.Tensor add.Scalar": _scaled(operator.add),
         "sub.Tensor sub.Scalar": _scaled(operator.sub),
         "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,

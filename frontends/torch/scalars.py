@@ -36,8 +36,10 @@ _ON_EITHER: dict[str, _Function] = {
     "Add": _chain(operator.add),
     "Mul": _chain(operator.mul),
     "Identity": lambda x: x,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
 }
 _ON_DIMS: dict[str, _Function] = _ON_EITHER | {
     "Max": dims.maximum,

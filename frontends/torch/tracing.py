@@ -71,9 +71,9 @@ class _Replay(torch.fx.Interpreter):  # type: ignore[misc]
         result, tracer = super().run_node(node), get_proxy_mode().tracer
         for new in itertools.takewhile(lambda new: "origin" not in new.meta, reversed(tracer.graph.nodes)):
             new.meta["origin"] = node.name
-        if isinstance(result, FunctionalTensor):
-            if slot := tracer.tensor_tracker.get(torch._from_functional_tensor(result.elem)):
-                slot.proxy.node.meta.setdefault("names", []).append(node.name)
+        traced = torch._from_functional_tensor(result.elem) if isinstance(result, FunctionalTensor) else None
+        if traced is not None and (slot := tracer.tensor_tracker.get(traced)):
+            slot.proxy.node.meta.setdefault("names", []).append(node.name)
         return result
 
 

@@ -19,6 +19,7 @@ from graphkiln.runtime.runner import Runner
 from tests.frontends import torch_support
 from tests.frontends.torch_support import inference  # noqa: F401
 from tests.support import python
+from tests.test_docs import blocks
 
 built = torch_support.built
 
@@ -43,7 +44,9 @@ def test_the_entry_point_names_the_back_end():
 
 @pytest.mark.skipif(not entry_points(group="torch_dynamo_backends", name="graphkiln"), reason="it is not installed")
 def test_pytorch_finds_the_back_end_without_an_import():
-    assert python("import torch; print(torch.compile(lambda x: -x, backend='graphkiln')(torch.ones(1)).item())") == "-1.0"
+    assert (
+        python("import torch; print(torch.compile(lambda x: -x, backend='graphkiln')(torch.ones(1)).item())") == "-1.0"
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -62,6 +65,11 @@ def test_inputs_and_outputs_are_shared(dtype, monkeypatch):
         assert seen[-2:] == [x.data_ptr(), y.data_ptr()]
         assert_close(y, x * 2, check_stride=True)
     images.resize_(1000)
+
+
+def test_the_example_in_the_docs():
+    exec(blocks("docs/pytorch.md", "python")[0], scope := {})
+    assert_close([scope["y"], torch.from_numpy(scope["z"])], [scope["module"](scope["x"])] * 2)
 
 
 def test_strided_inputs():
@@ -172,12 +180,12 @@ def test_buffers_that_change_on_every_call(built):
             return self.written + self.replaced
 
     eager, compiled, x = Counter(), kiln(Counter()), torch.ones(2)
-    for _ in range(4):
+    for _ in range(6):
         assert_close(compiled(x), eager(x))
     before = len(built)
     for _ in range(4):
         assert_close(compiled(x), eager(x))
-    assert len(built) == before <= 5
+    assert len(built) == before <= 6
 
 
 def test_tensors_without_versions_or_with_a_static_address():

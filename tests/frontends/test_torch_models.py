@@ -1,14 +1,15 @@
 """transformers' models, in small seeded configurations, match eager PyTorch."""
 
-import pytest
 import torch
 import transformers as hf
 from torch.export import Dim
 
 import graphkiln as gk
 from graphkiln.ir.plan import Repeat
-from tests.frontends.torch_support import Function, assert_matches, built, export, inference  # noqa: F401
+from tests.frontends import torch_support
+from tests.frontends.torch_support import Function, assert_matches, export, inference  # noqa: F401
 
+built = torch_support.built
 WIDTHS = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 
 
@@ -28,14 +29,16 @@ def tokens(batch, length):
 
 
 def assert_compiles(function, *args):
-    torch.testing.assert_close(torch.compile(function, backend="graphkiln")(*args), function(*args), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        torch.compile(function, backend="graphkiln")(*args), function(*args), rtol=1e-4, atol=1e-4
+    )
 
 
 def attentions(model):
     return sum(step.kernel.startswith("attention") for step in model._executable.plan.steps)
 
 
-def test_bert_compiles_once_for_every_size(built):  # noqa: F811
+def test_bert_compiles_once_for_every_size(built):
     bert = make(hf.BertModel, hf.BertConfig, vocab_size=100, **WIDTHS)
     compiled = torch.compile(bert, backend="graphkiln", dynamic=True)
     for args in (tokens(3, 9), tokens(2, 21)):
@@ -55,7 +58,7 @@ def test_gpt2_from_export():
         assert_matches(model, logits, *args, tolerance=1e-4)
 
 
-def test_llama_decodes_with_its_cache(built):  # noqa: F811
+def test_llama_decodes_with_its_cache(built):
     llama = make(hf.LlamaForCausalLM, hf.LlamaConfig, vocab_size=100, num_key_value_heads=2, **WIDTHS)
     compiled, (ids, _) = torch.compile(llama, backend="graphkiln"), tokens(1, 9)
     expected, cache = llama(ids).logits, None
@@ -92,7 +95,7 @@ def encodec():
     return Function(lambda codec, x: codec(x).to_tuple(), codec)
 
 
-def test_encodec_across_its_graph_breaks(built):  # noqa: F811
+def test_encodec_across_its_graph_breaks(built):
     with torch._dynamo.config.patch(allow_rnn=True):
         assert_compiles(encodec(), torch.randn(1, 1, 41))
     assert any(isinstance(step, Repeat) for model in built for step in model._executable.plan.steps)

@@ -32,8 +32,12 @@ def test_core_aten_is_covered():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_pointwise():
-    unary = "abs neg sign reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh"
-    unary += " tanh asinh acosh atanh erf sigmoid relu floor ceil round trunc isnan isinf signbit logical_not nan_to_num"
+    unary = (
+        "abs neg sign reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh"
+    )
+    unary += (
+        " tanh asinh acosh atanh erf sigmoid relu floor ceil round trunc isnan isinf signbit logical_not nan_to_num"
+    )
     binary = "add sub mul div atan2 fmod remainder pow maximum minimum fmax fmin hypot copysign eq ne lt le gt ge"
     activations = F.gelu, F.silu, F.elu, F.selu, F.leaky_relu, F.hardtanh, F.hardswish, F.softplus, F.mish
 
@@ -71,7 +75,15 @@ def test_reductions():
             *(x.var(1), x.std(), torch.var_mean(x, (0, 2), correction=0), x.softmax(1), x.log_softmax(-1)),
             *(x.norm(p, dim=1) for p in (0, 1, 2, 3, math.inf)),
             *(x.sort(1, descending=True), x.round().sort(stable=True), x.topk(2), x.topk(2, 1, largest=False)),
-            *(torch.cdist(x, x[:, :2], p=1), torch.pdist(x[0]), s.sum(0), s.softmax(0), s.max(0), s.sort(), s.cumsum(0)),
+            *(
+                torch.cdist(x, x[:, :2], p=1),
+                torch.pdist(x[0]),
+                s.sum(0),
+                s.softmax(0),
+                s.max(0),
+                s.sort(),
+                s.cumsum(0),
+            ),
         ]
 
     check(function, randn(2, 4, 5), randn(()))
@@ -141,7 +153,11 @@ def test_products_and_norms():
             *(torch.addmm(b, w, w, beta=2, alpha=0.5), torch.addmm(b * math.nan, w, w, beta=0), b.addmv(w, b)),
             *(F.layer_norm(x, [4], b, b), torch.native_layer_norm(x, [4, 4], None, None, 0.1), F.rms_norm(x, [4], b)),
             *(F.group_norm(x, 2, b, b), torch.native_group_norm(x, None, b, 2, 4, 4, 2, 0.1), F.instance_norm(x)),
-            *(F.batch_norm(x, b, b * b, b, b), F.batch_norm(x, None, None, training=True), F.dropout(x, training=False)),
+            *(
+                F.batch_norm(x, b, b * b, b, b),
+                F.batch_norm(x, None, None, training=True),
+                F.dropout(x, training=False),
+            ),
         ]
 
     check(function, randn(2, 4, 4), randn(4, 4), randn(4))
@@ -167,6 +183,18 @@ def test_attention():
     assert_matches(model, function, *args)
     assert not model(*(x.numpy() for x in args))[0][:, :, 1].any()
     assert sum(step.kernel.startswith("attention") for step in model._executable.plan.steps) == 5
+
+
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_the_fused_encoder_layer(options):
+    def function(layer, x, padding, hidden):
+        weights = [weight.detach() for weight in layer.parameters()]
+        head = 8, 2, *weights[:4], "activation" in options, layer.norm_first, 1e-5, *weights[8:], *weights[4:8]
+        masks = (), (padding, 1), (hidden.expand(2, 2, 3, 3), 2)
+        return [torch._transformer_encoder_layer_fwd(x, *head, *mask) for mask in masks]
+
+    module = Function(function, torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **options))
+    check(module, randn(2, 3, 8), torch.arange(3) > torch.tensor([[2], [0]]), torch.ones(3, 3).triu(1) > 0)
 
 
 def test_convolutions_and_pools():
@@ -227,7 +255,13 @@ def test_spectra():
     def function(x, angles):
         spectrum, turns = torch.fft.rfft(x), torch.polar(torch.ones_like(angles), angles)
         return [
-            *(spectrum, spectrum.abs(), spectrum.real, torch.fft.irfft(spectrum * 2 + 1j), torch.fft.irfft(spectrum, 7)),
+            *(
+                spectrum,
+                spectrum.abs(),
+                spectrum.real,
+                torch.fft.irfft(spectrum * 2 + 1j),
+                torch.fft.irfft(spectrum, 7),
+            ),
             *(torch.fft.irfft2(torch.fft.rfft2(x, norm="ortho")), torch.fft.ifft(turns, dim=0), turns.conj().angle()),
             torch.view_as_real(torch.view_as_complex(x.view(3, 4, 2)) * turns),
             torch.stft(x.view(-1), 8, 2, window=torch.hann_window(8), return_complex=True),
@@ -240,7 +274,9 @@ def test_random_numbers():
     def function(x):
         return torch.rand_like(x), torch.randn(x.shape), torch.randint(3, 7, x.shape), torch.randperm(9), F.dropout(x)
 
-    uniform, normal, integers, order, dropped = interpreted(export(function, torch.ones(4000)))(torch.ones(4000).numpy())
+    uniform, normal, integers, order, dropped = interpreted(export(function, torch.ones(4000)))(
+        torch.ones(4000).numpy()
+    )
     assert [uniform.mean(), normal.mean(), normal.std(), dropped.mean()] == pytest.approx([0.5, 0, 1, 1], abs=0.06)
     assert (set(integers), sorted(order), set(dropped)) == ({3, 4, 5, 6}, list(range(9)), {0, 2})
 
