@@ -103,7 +103,14 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         op: decompose if op.is_view else _never_a_view(decompose)
         for op, decompose in decomposition_table.items()
         if isinstance(op, torch._ops.OpOverload) and op_name(op) not in converted
-    }
+    } | {torch.ops.aten.convolution.default: _fix_filters}
+
+
+def _fix_filters(x: torch.Tensor, weight: torch.Tensor, bias: object, *options: Any) -> Any:
+    """A conv's kernel is made for one shape of filter. Asking for a symbol's value makes PyTorch guard on it."""
+    for number in (*weight.shape, *tree_leaves(options)):
+        int(number)
+    return NotImplemented  # The op stays as it is.
 
 
 def _never_a_view(decompose: Callable[..., Any]) -> Callable[..., Any]:

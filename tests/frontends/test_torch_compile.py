@@ -86,6 +86,13 @@ def test_numbers_as_arguments_and_results(built):
     assert len(built) == 1
 
 
+def test_dynamic_shapes_leave_the_shape_of_a_filter_fixed(built):
+    sizes = (9, 3), (12, 3), (12, 5)
+    calls = ((torch.randn(1, 2, length), torch.randn(4, 2, taps)) for length, taps in sizes)
+    check(lambda x, w: torch.conv1d(x, w), *calls, dynamic=True)
+    assert len(built) == 2
+
+
 def test_mutation_and_aliasing():
     def function(x, y):
         x[1:].mul_(2)
