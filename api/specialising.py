@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.ir.dims import Poly
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.signature import TensorSpec, as_input, bind_symbols, check_names
 from graphkiln.ir.undecided import Answer, UndecidedError
@@ -44,7 +45,7 @@ class SpecialisingModel(Model):
     def __init__(self, undecided: UndecidedError, compile: Callable[[Graph], Model]) -> None:
         self._root, self._compile = _Fork(undecided.with_traceback(None)), compile
         self._inputs, self._names = tuple(undecided.inputs), [spec.name for spec in undecided.inputs]
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         self._last: Model | None = None
         self._closed = False
 

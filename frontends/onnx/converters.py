@@ -2,17 +2,27 @@
 
 from graphkiln.frontends.onnx import (
     activations,
+    attention,
     control,
     convolution,
+    indexing,
     lengths,
     math,
+    microsoft,
     movement,
     noise,
+    quantized,
     recurrent,
+    resize,
     sequences,
     spatial,
+    spectra,
+    vision,
 )
 from graphkiln.frontends.onnx.call import Converter
 
-_FAMILIES = (activations, control, convolution, lengths, math, movement, noise, recurrent, sequences, spatial)
+_FAMILIES = (
+    activations, attention, control, convolution, indexing, lengths, math, microsoft, movement, noise, quantized,
+    recurrent, resize, sequences, spatial, spectra, vision,
+)  # fmt: skip
 CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}

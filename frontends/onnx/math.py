@@ -8,14 +8,22 @@ from collections.abc import Callable, Sequence
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.files import element_type
-from graphkiln.frontends.ops.arrays import along, flip
-from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.onnx.options import choice, of_rank
+from graphkiln.frontends.ops import elementary
+from graphkiln.frontends.ops.arrays import along, cumulative, flip
+from graphkiln.frontends.ops.basic import like, positions, rounds_once
+from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.frontends.ops.linalg import determinant
+from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import FLOAT64, compute_type, kind
+from graphkiln.ir import dims
+from graphkiln.ir.dtypes import BOOL, FLOAT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.ops import Op
+from graphkiln.ir.graph import Node
+from graphkiln.ir.ops import Op, identity
 
 Reducer = Callable[[Tensor, list[int], bool], Tensor]
+_ELEMENTARY = ("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cosh", "Expm1", "Log1p", "Sinh", "Tan")
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Converter:
@@ -64,13 +72,74 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
     return a._builder._compute(Op.TRUNC_DIV, a, b) if kind(a.dtype) in "iu" else a / b
 
 
-def _mean(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    return (x if kind(x.dtype) in "fs" else x.astype(FLOAT64)).mean(axes, keepdims).astype(x.dtype)
+def _in_floats(function: Reducer) -> Converter:
+    """A reduction that rounds once, at the end."""
+
+    def reduce(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+        return like(x, function(x.astype(compute_type(x.dtype) if kind(x.dtype) in "fs" else FLOAT64), axes, keepdims))
+
+    return _reduction(reduce)
 
 
-def _l2(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    wide = x.astype(compute_type(x.dtype) if kind(x.dtype) in "fs" else FLOAT64)
-    return ops.sqrt((wide * wide).sum(axes, keepdims)).astype(x.dtype)
+def _sum_of_squares(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
+    wide = x.astype(compute_type(x.dtype))
+    return like(x, (wide * wide).sum(axes, keepdims))
+
+
+def _mean(call: Call) -> Tensor:
+    parts = [x.astype(compute_type(x.dtype)) for x in call.operands]
+    return like(call[0], functools.reduce(operator.add, parts) / len(parts))
+
+
+def _log_of_sum(powers: Tensor, axes: Sequence[int]) -> Tensor:
+    """A 1 is kept out of the sum, which would round away the small terms that are then all of the result."""
+    ones = like(powers, powers == 1).sum(axes, keepdims=True)
+    rest = ops.where(powers == 1, 0, powers).sum(axes, keepdims=True)
+    return ops.where(ones == 0, ops.log(rest), elementary.log1p(rest + (ones - 1)))
+
+
+@rounds_once
+def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    shifted = x - x.max(axes, keepdims=True)
+    return shifted - _log_of_sum(ops.exp(shifted), axes)
+
+
+def _log(x: Tensor) -> Tensor:
+    """Makes a log-softmax that is written out as accurate as the op."""
+    total = _unrounded(x._node)
+    if total.op is Op.REDUCE and total.attrs["combine"] is Op.ADD and _unrounded(total.args[0]).op is Op.EXP:
+        return like(x, _log_of_sum(Tensor(x._builder, total.args[0]), total.attrs["axes"]))
+    return ops.log(x)
+
+
+def _unrounded(node: Node) -> Node:
+    """What lies behind the casts to and from a storage type."""
+    while node.op is Op.CAST and {kind(node.dtype), kind(node.args[0].dtype)} == {"f", "s"}:
+        node = node.args[0]
+    return node
+
+
+def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
+    first, last = resolve_axis(axes[0], x.ndim), resolve_axis(axes[-1], x.ndim)
+    rows = x.reshape(*x.shape[:first], dims.product(x.shape[first : last + 1]), *x.shape[last + 1 :])
+    return like(x, ops.argmax(rows, first, keepdims=True) == positions(rows, first)).reshape(x.shape)
+
+
+def _einsum(call: Call) -> Tensor:
+    return like(call[0], einsum(call.attr("equation"), *(x.astype(compute_type(x.dtype)) for x in call.operands)))
+
+
+def _shift(call: Call) -> Tensor:
+    return call[0] << call[1] if choice(call, "direction", ("LEFT", "RIGHT")) == "LEFT" else call[0] >> call[1]
+
+
+def _bit_cast(call: Call) -> Tensor:
+    x, dtype = call[0], element_type(call.attr("to"))
+    if dtype.itemsize != x.dtype.itemsize:
+        raise GraphkilnError(f"{x.dtype} and {dtype} differ in width")
+    if dtype != x.dtype and (dtype == BOOL or not {kind(x.dtype), kind(dtype)} <= set("biu")):
+        raise GraphkilnError("only the bits of an integer or a bool can be reinterpreted, and only as an integer")
+    return x.astype(dtype)
 
 
 def _pow(call: Call) -> Tensor:
@@ -103,9 +172,9 @@ def _is_inf(call: Call) -> Tensor:
 
 
 def _gemm(call: Call) -> Tensor:
-    if (call[0].ndim, call[1].ndim) != (2, 2):
-        raise GraphkilnError(f"it takes matrices, not {call[0]} and {call[1]}")
-    a, b = (call[i].transpose() if call.attr(name, 0) else call[i] for i, name in enumerate(("transA", "transB")))
+    a, b = call[0] if call.opset >= 29 else of_rank(call, 0, 2), of_rank(call, 1, 2)
+    a = a.swapaxes(-1, -2) if call.attr("transA", 0) and a.ndim > 1 else a
+    b = b.transpose() if call.attr("transB", 0) else b
     alpha, beta, c = call.attr("alpha", 1.0), call.attr("beta", 1.0), call.optional(2)
     y = a @ b if alpha == 1 else (a @ b) * alpha
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
@@ -122,29 +191,42 @@ def _layer_norm(call: Call) -> list[Tensor]:
     return [y, mean, 1 / ops.sqrt(((stashed - mean) ** 2).mean(axes, keepdims=True) + eps)]
 
 
-def _cumsum(call: Call) -> Tensor:
-    (axis,) = call.ints(1)
-    x = flip(call[0], axis) if call.attr("reverse", 0) else call[0]
-    if call.attr("exclusive", 0):
-        shape = [1 if a == resolve_axis(axis, x.ndim) else dim for a, dim in enumerate(x.shape)]
-        x = along(ops.concat([call.builder.constant(0, x.dtype).broadcast_to(shape), x], axis), axis, slice(-1))
-    return flip(x.cumsum(axis), axis) if call.attr("reverse", 0) else x.cumsum(axis)
+def _cumulative(combine: Op) -> Converter:
+    def convert(call: Call) -> Tensor:
+        (axis,) = (resolve_axis(axis, call[0].ndim) for axis in call.ints(1))
+        turned = [axis] if call.attr("reverse", 0) else []
+        x = flip(call[0], turned)
+        if call.attr("exclusive", 0):
+            start = like(x, identity(combine, compute_type(x.dtype))).broadcast_to(with_axis(x.shape, axis, 1))
+            x = along(ops.concat([start, x], axis), axis, slice(-1))
+        return flip(cumulative(x, combine, axis), turned)
+
+    return convert
 
 
 CONVERTERS: dict[str, Converter] = {
+    **{name: _unary(getattr(elementary, name.lower())) for name in _ELEMENTARY},
     "Abs": _unary(abs),
     "Add": _binary(operator.add),
     "And": _binary(operator.and_),
     "ArgMax": _arg_reduction(ops.argmax),
     "ArgMin": _arg_reduction(ops.argmin),
-    "Atan": _unary(ops.atan),
+    "BitCast": _bit_cast,
+    "BitShift": _shift,
+    "BitwiseAnd": _binary(operator.and_),
+    "BitwiseNot": _unary(operator.invert),
+    "BitwiseOr": _binary(operator.or_),
+    "BitwiseXor": _binary(operator.xor),
     "Cast": lambda call: call[0].astype(element_type(call.attr("to"))),
     "CastLike": lambda call: call[0].astype(call[1].dtype),
     "Ceil": _unary(ops.ceil),
     "Clip": _clip,
     "Cos": _unary(ops.cos),
-    "CumSum": _cumsum,
+    "CumProd": _cumulative(Op.MUL),
+    "CumSum": _cumulative(Op.ADD),
+    "Det": _unary(determinant),
     "Div": _binary(_divide),
+    "Einsum": _einsum,
     "Equal": _binary(operator.eq),
     "Erf": _unary(ops.erf),
     "Exp": _unary(ops.exp),
@@ -153,15 +235,17 @@ CONVERTERS: dict[str, Converter] = {
     "Gemm": _gemm,
     "Greater": _binary(operator.gt),
     "GreaterOrEqual": _binary(operator.ge),
+    "Hardmax": _softmax(_hardmax),
     "IsInf": _is_inf,
     "IsNaN": _unary(ops.isnan),
     "LayerNormalization": _layer_norm,
     "Less": _binary(operator.lt),
     "LessOrEqual": _binary(operator.le),
-    "Log": _unary(ops.log),
-    "LogSoftmax": _softmax(ops.log_softmax),
+    "Log": _unary(_log),
+    "LogSoftmax": _softmax(_log_softmax),
     "MatMul": _binary(operator.matmul),
     "Max": _variadic(ops.maximum),
+    "Mean": _mean,
     "Min": _variadic(ops.minimum),
     "Mod": _mod,
     "Mul": _binary(operator.mul),
@@ -170,12 +254,16 @@ CONVERTERS: dict[str, Converter] = {
     "Or": _binary(operator.or_),
     "Pow": _pow,
     "Reciprocal": _unary(lambda x: 1 / x),
-    "ReduceL2": _reduction(_l2),
+    "ReduceL1": _reduction(lambda x, *over: abs(x).sum(*over)),
+    "ReduceL2": _in_floats(lambda x, *over: ops.sqrt(_sum_of_squares(x, *over))),
+    "ReduceLogSum": _in_floats(lambda x, *over: ops.log(x.sum(*over))),
+    "ReduceLogSumExp": _in_floats(elementary.logsumexp),
     "ReduceMax": _reduction(Tensor.max),
-    "ReduceMean": _reduction(_mean),
+    "ReduceMean": _in_floats(Tensor.mean),
     "ReduceMin": _reduction(Tensor.min),
     "ReduceProd": _reduction(Tensor.prod),
     "ReduceSum": _reduction(Tensor.sum),
+    "ReduceSumSquare": _reduction(_sum_of_squares),
     "Round": _unary(ops.rint),
     "Sign": _unary(ops.sign),
     "Sin": _unary(ops.sin),
