@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from graphkiln.frontends.torch.tensors import extent
+from graphkiln.ir.forks import fork_safe
 from graphkiln.ir.log import log
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ class Specialisations(Generic[T]):
         self._known: tuple[Sequence[int], dict[tuple[int, ...], _Frozen[T]]] = positions, {}
         self._changes: Counter[int] = Counter()
         self._builds = 0
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.RLock())
 
     def model_for(self, args: Sequence[Any]) -> T:
         if (model := self._find(args)) is None:

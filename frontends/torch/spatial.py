@@ -7,6 +7,7 @@ from typing import Any
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
+from graphkiln.frontends.ops.sampling import grid_sample
 from graphkiln.frontends.ops.windows import Pool
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Operand, Tensor
@@ -147,6 +148,11 @@ def _interpolate(mode: str) -> Converter:
     return convert
 
 
+def _grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+    modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
+    return grid_sample(call.operand(x), call.operand(grid), modes[mode], paddings[padding], corners)
+
+
 def _overloads(*names: str) -> str:
     return " ".join(f"{name} {name}.vec" for name in names)
 
@@ -158,6 +164,7 @@ CONVERTERS = table(
         **{f"avg_pool{rank}d": _average_pool(rank) for rank in (2, 3)},
         "_adaptive_avg_pool2d _adaptive_avg_pool3d": _adaptive_average_pool,
         "adaptive_max_pool2d adaptive_max_pool3d": _adaptive_max_pool,
+        "grid_sampler_2d grid_sampler_3d": _grid_sample,
         _overloads(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3))): _nearest(0),
         _overloads(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3))): _nearest(0.5),
         _overloads("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"): _interpolate("linear"),

@@ -1,4 +1,4 @@
-"""Converters for the ATen ops on complex tensors, which are pairs of real ones. A Fourier transform is a product."""
+"""Converters for the ATen ops on complex tensors, which are pairs of real ones."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays, elementary
-from graphkiln.frontends.ops.basic import like
-from graphkiln.frontends.ops.windows import _fourier_basis
+from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.ops.fourier import conjugate, dft
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch import movement
 from graphkiln.frontends.torch.call import Call, Converter, Number, table
@@ -34,11 +34,8 @@ class Complex:
     def map(self, function: Callable[[Tensor], Tensor]) -> Complex:
         return Complex(function(self.real), function(self.imag))
 
-    def times(self, other: Complex, product: Callable[[Tensor, Tensor], Tensor] = operator.mul) -> Complex:
-        return Complex(
-            product(self.real, other.real) - product(self.imag, other.imag),
-            product(self.real, other.imag) + product(self.imag, other.real),
-        )
+    def times(self, other: Complex) -> Complex:
+        return Complex(self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real)
 
 
 def _complex(call: Call, x: Complex | Number | complex) -> Complex:
@@ -80,13 +77,10 @@ def _exp(call: Call, x: Complex) -> Complex:
     return Complex(ops.cos(x.imag), ops.sin(x.imag)).map(lambda part: part * ops.exp(x.real))
 
 
-def _basis(x: Tensor, size: Dim, bins: Dim, forward: bool) -> Complex:
-    roots = Complex.of_pairs(_fourier_basis(x, size, bins))
-    return roots if forward else Complex(roots.real, -roots.imag)
-
-
-def _along(axis: int) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda x, matrix: (x.swapaxes(axis, -1) @ matrix).swapaxes(axis, -1)
+def _transform(x: Complex | Tensor, axis: int, forward: bool = True) -> Complex:
+    """Neither direction divides by the length."""
+    z = (x.pairs() if isinstance(x, Complex) else x[..., None]).swapaxes(axis, -2)
+    return Complex.of_pairs((dft(z) if forward else conjugate(dft(conjugate(z)))).swapaxes(axis, -2))
 
 
 def _normalised(x: Tensor, sizes: Sequence[Dim], mode: int) -> Tensor:
@@ -95,29 +89,26 @@ def _normalised(x: Tensor, sizes: Sequence[Dim], mode: int) -> Tensor:
     return x / (count if mode == 2 else ops.sqrt(count)) if mode else x
 
 
-def _transform(x: Complex, axes: Sequence[int], forward: bool) -> Complex:
-    for axis in axes:
-        x = x.times(_basis(x.real, x.real.shape[axis], x.real.shape[axis], forward), _along(axis))
-    return x
-
-
 def _complex_fft(call: Call, x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
-    return _transform(x, axes, forward).map(lambda part: _normalised(part, [call.shape[a] for a in axes], mode))
+    for axis in axes:
+        x = _transform(x, axis, forward)
+    return x.map(lambda part: _normalised(part, [part.shape[axis] for axis in axes], mode))
 
 
 def _real_fft(call: Call, x: Tensor, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
     *others, last = axes
-    spectrum = _basis(x, x.shape[last], call.shape[last], True).map(lambda part: _along(last)(x, part))
-    return _transform(spectrum, others, True).map(lambda part: _normalised(part, [x.shape[a] for a in axes], mode))
+    spectrum = _transform(_normalised(x, [x.shape[last]], mode), last)
+    kept = spectrum.map(lambda part: arrays.narrow(part, last, 0, call.shape[last]))
+    return _complex_fft(call, kept, others, mode, True)
 
 
 def _inverse_real_fft(call: Call, x: Complex, axes: Sequence[int], mode: int, size: Dim) -> Tensor:
-    """Each bin but the first and the middle one also stands for its mirror image."""
-    (*others, last), bins = axes, call.builder.arange(size // 2 + 1)[:, None]
-    x = _transform(x, others, False).map(lambda part: arrays.narrow(part, last, 0, bins.shape[0]))
-    weights = call.operand(ops.where((bins == 0) | (bins * 2 == size), 1, 2))
-    basis = _basis(x.real, size, bins.shape[0], False).map(lambda part: part.transpose() * weights)
-    return _normalised(x.times(basis, _along(last)).real, [call.shape[a] for a in axes], mode)
+    """The upper half of the spectrum is the conjugate of the lower, mirrored."""
+    (*others, last), bins = axes, call.builder.arange(size)
+    x = _complex_fft(call, x, others, mode, False)
+    x = x.map(lambda part: ops.take(part, ops.minimum(bins, -bins + size), axis=last))
+    whole = Complex(x.real, ops.where(positions(x.imag, last) * 2 > size, -x.imag, x.imag))
+    return _normalised(_transform(whole, last, False).real, [size], mode)
 
 
 CONVERTERS = table(
