@@ -145,9 +145,13 @@ def open_source(source: object, context: int | None = None) -> ModelSource:
         return _of_graph(source)
     if type(source).__name__ == "ModelProto":
         return _of_proto(source)
+    if type(source).__name__ == "ExportedProgram":
+        from graphkiln.frontends.torch.exported import import_program
+
+        return _of_graph(import_program(source))
     raise GraphkilnError(
         f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf, .gkir or .kiln path, an hf:// address,"
-        " an onnx.ModelProto or a gk.Graph"
+        " an onnx.ModelProto, a program from torch.export or a gk.Graph"
     )
 
 
