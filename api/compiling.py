@@ -17,7 +17,7 @@ from graphkiln.recipe import Recipe
 from graphkiln.runtime.cache import Cache
 from graphkiln.runtime.store import save_program
 from graphkiln.runtime.threads import resolve_threads
-from graphkiln.sources import ModelSource, Outputs, open_saved, open_source
+from graphkiln.sources import ModelSource, Outputs, is_saved, open_saved, open_source
 from graphkiln.tuning_file import PathLike, load_tuning
 
 if TYPE_CHECKING:
@@ -82,7 +82,9 @@ def compile_for(
     progress: Progress | None = None,
     tuning: PathLike | None = None,
 ) -> Model:
-    resolve_threads(threads)  # Better now than after the compile.
+    resolve_threads(threads)  # Better now than after a download or a compile.
+    if isinstance(device, Options) and not is_saved(source):
+        device = device.open()
     if outputs is not None:
         names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
         if not names or not all(isinstance(name, str) for name in names):

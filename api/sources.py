@@ -130,14 +130,18 @@ def open_saved(source: str | os.PathLike[str], context: int | None = None) -> Mo
     return opened
 
 
+def is_saved(source: object) -> bool:
+    if isinstance(source, ModelSource):
+        return source.kiln is not None
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == SUFFIX
+
+
 def open_source(source: object, context: int | None = None) -> ModelSource:
     """`context` is for a language model."""
     if isinstance(source, ModelSource):
         return source
     if isinstance(source, str | os.PathLike):
-        if Path(source).suffix.lower() == SUFFIX:
-            return open_saved(source, context)
-        return open_file(source).source(context or CONTEXT)
+        return open_saved(source, context) if is_saved(source) else open_file(source).source(context or CONTEXT)
 
     from graphkiln.ir.graph import Graph
 
