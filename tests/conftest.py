@@ -16,7 +16,9 @@ os.environ.pop("GRAPHKILN_THREADS", None)
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
-    os.environ["GRAPHKILN_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """One for all of xdist's workers, whose folders are side by side, so that no kernel is compiled twice."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["GRAPHKILN_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 
 @pytest.fixture
