@@ -2,16 +2,28 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
+
+import numpy as np
 
 from graphkiln.compiling import compile
-from graphkiln.frontends.numpy.trace import Output, is_array, map_leaves, trace
-from graphkiln.frontends.numpy.tracer import Tracer
+from graphkiln.frontends.numpy.recorder import ACTIVE
+from graphkiln.frontends.numpy.standins import with_standins
+from graphkiln.frontends.numpy.trace import Trace, is_array, trace
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.model import Model
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_RECENT = 1024  # How many exact signatures a function remembers. One that it forgot is matched by its conditions again.
+_EXACT = {int, bool, str, type(None)}  # Equal values of one of these types are alike in every way.
+
+
+class _Variant(NamedTuple):
+    trace: Trace
+    model: Model
+    inputs: list[str]
 
 
 @overload
@@ -21,45 +33,59 @@ def jit(*, device: str = ..., threads: int | None = ...) -> Callable[[Callable[P
 def jit(function: Callable[..., Any] | None = None, /, *, device: str = "cpu", threads: int | None = None) -> Any:
     """Compiles a function of NumPy arrays.
 
-    It is traced once for each combination of the arrays' dtypes and shapes and the other arguments' values. Arrays that
-    it reads from outside are constants, copied at that time.
+    It is traced once for each combination of the arrays' dtypes, their shapes past the leading axis, and the other
+    arguments' values; and again for a new leading length only if the code depends on its value. Arrays that it reads
+    from outside are constants, copied at that time.
     """
     if function is None:
         return functools.partial(jit, device=device, threads=threads)
-    compiled: dict[Hashable, tuple[Model, Any]] = {}
+    variants: dict[Hashable, list[_Variant]] = {}
+    recent: dict[Hashable, _Variant] = {}
+
+    def variant_for(key: Hashable, arrays: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
+        alike = variants.setdefault((key, *((array.ndim, array.shape[1:]) for array in arrays)), [])
+        for variant in alike:
+            if variant.trace.fits(arrays):
+                return variant
+        model = compile((traced := trace(function, args, kwargs)).graph, device, threads)
+        alike.append(variant := _Variant(traced, model, [spec.name for spec in model.inputs]))
+        return variant
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if ACTIVE.get():  # Part of a larger function that is being traced.
+            return with_standins(function)(*args, **kwargs)
         arrays: list[Any] = []
-        key = _signature((args, kwargs), arrays)
-        if any(isinstance(array, Tracer) for array in arrays):  # Part of a larger function that is being traced.
-            return function(*args, **kwargs)
-        if key not in compiled:
-            graph, result = trace(function, args, kwargs)
-            compiled[key] = compile(graph, device, threads), result
-        model, result = compiled[key]
-        outputs = model.run({spec.name: array for spec, array in zip(model.inputs, arrays, strict=True)})
-        return map_leaves(lambda leaf: _scalar_if_0d(outputs[leaf.name]) if isinstance(leaf, Output) else leaf, result)
+        key = _signature(args, arrays), _signature(kwargs, arrays) if kwargs else None
+        exact = key, *[(array.shape, array.flags.c_contiguous) for array in arrays]
+        if (variant := recent.get(exact)) is None:
+            if len(recent) >= _RECENT:
+                recent.clear()
+            variant = recent[exact] = variant_for(key, arrays, args, kwargs)
+        return variant.trace.result_from(variant.model.run(dict(zip(variant.inputs, arrays, strict=True))))
 
     return call
 
 
-def _scalar_if_0d(array: Any) -> Any:
-    return array if array.ndim else array[()]
-
-
-def _signature(value: Any, arrays: list[Any]) -> Hashable:
-    """What a trace depends on. The arrays are collected on the way, in the order of the graph's inputs."""
-    if is_array(value) or isinstance(value, Tracer):
+def _signature(value: Any, arrays: list[Any]) -> tuple[Any, ...]:
+    """What a trace depends on, apart from shapes. The arrays are collected on the way, in the order of the inputs."""
+    if type(value) is np.ndarray:
         arrays.append(value)
-        return value.dtype, value.shape
-    if isinstance(value, dict):
-        return dict, *((key, _signature(item, arrays)) for key, item in value.items())
+        return (value.dtype,)
+    if type(value) in _EXACT:
+        return type(value), value
     if isinstance(value, tuple | list):
-        return type(value), *(_signature(item, arrays) for item in value)
+        return type(value), *[_signature(item, arrays) for item in value]
+    if isinstance(value, dict):
+        return dict, *[(key, _signature(item, arrays)) for key, item in value.items()]
+    if type(value) is float:  # 0.0 equals -0.0, and NaN equals nothing.
+        return float, value.hex()
+    if is_array(value):
+        arrays.append(value)
+        return value.dtype, type(value)
     try:
         hash(value)
     except TypeError:
         raise GraphkilnError(f"an argument of type {type(value).__name__} must be an array, or hashable") from None
-    # Equal values can trace differently: 2 and 2.0, or 0.0 and -0.0, also as fields. And NaN equals nothing.
-    return repr(type(value)), repr(value), None if isinstance(value, float) else value
+    # Equal values can trace differently, if one has a field of 2 and the other of 2.0.
+    return type(value), repr(value), value

@@ -1,19 +1,39 @@
 """Traces a Python function into a Graph."""
 
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.numpy.lengths import Number
+from graphkiln.frontends.numpy.memory import Layout, Memory
+from graphkiln.frontends.numpy.recorder import (
+    ACTIVE,
+    MismatchError,
+    Recorder,
+    UnknownValueError,
+    is_met,
+    is_users,
+    leading_lengths,
+)
+from graphkiln.frontends.numpy.standins import with_standins
+from graphkiln.frontends.numpy.traced import Traced, leaves, map_leaves
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
+from graphkiln.ir.guards import Guard
+from graphkiln.ir.sizes import Sizes
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
+_REAL_ARRAY = (
+    "NumPy's own code was handed a traced array, and needs its value. That happens when it is assigned to, or indexes, "
+    "an array that the trace did not make; use np.take to index, and np.zeros_like(x, shape=...) for an array to write"
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,29 @@ class Output:
     """Marks where a graph's output goes in the function's result."""
 
     name: str
+    is_number: bool  # A Python int or float.
+
+    def pick(self, outputs: Mapping[str, Array]) -> Any:
+        array = outputs[self.name]
+        return array if array.ndim else array.item() if self.is_number else array[()]
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph  # Its inputs are the arrays among the arguments.
+    result: Any  # With an `Output` for each traced value.
+    conditions: tuple[Guard, ...]
+    layouts: list[Layout] | None  # Of the arrays, if they matter.
+
+    def fits(self, arrays: Sequence[Any]) -> bool:
+        """For arrays that differ from those of the trace in their leading lengths at most."""
+        sizes = Sizes(leading_lengths(arrays))
+        return all(is_met(c, sizes) for c in self.conditions) and self.layouts in (None, list(map(Layout.of, arrays)))
+
+    def result_from(self, outputs: Mapping[str, Array]) -> Any:
+        if type(self.result) is Output:
+            return self.result.pick(outputs)
+        return map_leaves(lambda leaf: leaf.pick(outputs) if type(leaf) is Output else leaf, self.result)
 
 
 def is_array(value: object) -> bool:
@@ -29,46 +72,60 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic)
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Rebuilds nested tuples, lists and dicts around new leaves."""
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, value) for key, value in tree.items()}
-    if isinstance(tree, tuple | list):
-        items = [map_leaves(function, item) for item in tree]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    return function(tree)
+def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Trace:
+    """Code that cannot work with stand-ins for lengths and arrays, as C code may not, gets a second run without."""
+    try:
+        return record(function, args, kwargs)
+    except Exception:
+        with suppress(Exception):
+            return record(function, args, kwargs, plain=True)
+        raise
 
 
-def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Graph, Any]:
-    """The graph, whose inputs are the arrays among the arguments, and the result with an `Output` for each array."""
-    builder = Builder(getattr(function, "__name__", "function"))
+def record(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], plain: bool = False
+) -> Trace:
+    arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
+    recorder = Recorder(getattr(function, "__name__", "function"), leading_lengths(arrays), fixed=plain)
     outputs: dict[str, Tensor] = {}
 
     def to_input(value: Any) -> Any:
         if not is_array(value):
             return value
-        return Tracer.argument(
-            builder.input(f"arg{len(builder._inputs)}", value.dtype, value.shape), scalar=isinstance(value, np.generic)
-        )
+        memory = Memory(recorder.argument(value), local=False)
+        return Tracer(memory, Layout.of(value), scalar=isinstance(value, np.generic))
 
     def to_output(value: Any) -> Any:
-        if not isinstance(value, Tracer) and not is_array(value):
+        if not isinstance(value, Traced) and not is_array(value):
             if not isinstance(value, _PLAIN):  # It may hold traced arrays.
                 raise GraphkilnError(f"a {type(value).__name__} cannot be returned; use a tuple, a list or a dict")
             return value
         name = f"out{len(outputs)}"
-        outputs[name] = value.tensor if isinstance(value, Tracer) else builder.constant(value)
-        return Output(name)
+        outputs[name] = value.tensor if isinstance(value, Traced) else recorder.constant(value)
+        return Output(name, isinstance(value, Number))
 
     args, kwargs = map_leaves(to_input, (args, dict(kwargs)))
+    token = ACTIVE.set(recorder)
     try:
-        result = map_leaves(to_output, function(*args, **kwargs))
+        result = map_leaves(to_output, (function if plain else with_standins(function))(*args, **kwargs))
     except GraphkilnError as error:
-        raise GraphkilnError(f"{next(_user_lines(error), builder._name)}: {error}") from None
-    return builder.build(outputs), result
+        raise _located(error, recorder) from None
+    except ValueError as error:  # NumPy puts this in place of ours, when one element is assigned.
+        if isinstance(error.__cause__, UnknownValueError):
+            raise _located(GraphkilnError(_REAL_ARRAY).with_traceback(error.__traceback__), recorder) from None
+        raise
+    finally:
+        ACTIVE.reset(token)
+    outputs = outputs or {"nothing": recorder.constant(0)}  # A graph needs an output.
+    layouts = list(map(Layout.of, arrays)) if recorder.relies_on_layout else None
+    return Trace(recorder.finish(outputs), result, tuple(recorder.conditions), layouts)
 
 
-def _user_lines(error: Exception) -> Iterator[str]:
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("graphkiln", "numpy"):
-            yield f"{frame.f_code.co_filename}:{line}"
+def _located(error: GraphkilnError, recorder: Recorder) -> GraphkilnError:
+    frames = list(traceback.walk_tb(error.__traceback__))
+    lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if is_users(frame)]
+    converted = isinstance(error, UnknownValueError) and any(f.f_code.co_name == "__array__" for f, _ in frames)
+    message = (
+        f"{lines[-1] if lines else recorder._name}: {_REAL_ARRAY if converted else recorder.with_values(str(error))}"
+    )
+    return MismatchError(message) if isinstance(error, MismatchError) else GraphkilnError(message)

@@ -1,182 +1,208 @@
-"""The stand-in for an array that a traced function is called with."""
+"""The stand-in for an array in a traced function."""
 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from graphkiln.frontends.numpy.functions import FUNCTIONS, REDUCTIONS
-from graphkiln.frontends.numpy.ufuncs import UFUNCS
+from graphkiln.frontends.numpy.lengths import length
+from graphkiln.frontends.numpy.memory import Layout, Memory, View, constant
+from graphkiln.frontends.numpy.recorder import Recorder, UnknownValueError, recorder
+from graphkiln.frontends.numpy.traced import Traced, call, on_value
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.sizes import Sizes
 
-_METHODS = (
-    "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumsum", "dot", "max", "mean", "min", "prod", "ravel",
-    "squeeze", "std", "sum", "swapaxes", "var",
-)  # fmt: skip
-
-
-class _Memory:
-    """Stands for the memory that an array and its views would share, to notice a read that a write has outdated."""
-
-    def __init__(self, writable: bool) -> None:
-        self.writable, self.version = writable, 0
+# Those that take the arguments of the function with their name.
+_METHODS = {
+    "all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "conj", "conjugate", "cumprod", "cumsum",
+    "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "put", "ravel", "repeat", "round", "searchsorted",
+    "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
+}  # fmt: skip
 
 
-class Tracer(NDArrayOperatorsMixin):
-    def __init__(self, tensor: Tensor, memory: _Memory, scalar: bool | None = None) -> None:
-        """By default, a result with no axes stands for one of NumPy's immutable scalars."""
-        self._scalar = not tensor.shape if scalar is None else scalar
-        self._tensor, self._memory, self._version = tensor, memory, memory.version
+class Tracer(Traced, NDArrayOperatorsMixin):
+    """A chain of views on a memory. While that memory holds a real array, the tracer may have its own view of it."""
 
-    @classmethod
-    def argument(cls, tensor: Tensor, scalar: bool) -> Tracer:
-        return cls(tensor, _Memory(writable=False), scalar)
+    __slots__ = "_read", "_real", "layout", "memory", "scalar", "views"
+
+    def __init__(self, memory: Memory, layout: Layout = Layout.CONTIGUOUS, *, scalar: bool = False) -> None:
+        """`scalar` makes it one of NumPy's immutable scalars."""
+        self.memory, self.layout, self.scalar = memory, layout, scalar
+        self.views: tuple[View, ...] = ()
+        self._real = memory.content if isinstance(memory.content, np.ndarray) else None
+        self._read: tuple[Tensor, Tensor] | None = None  # The memory's value at the last read, and the result.
+
+    @staticmethod
+    def of(array: Array, *, local: bool = True) -> Tracer:
+        return Tracer(Memory(array, local=local), Layout.of(array))
+
+    def view(self, view: View, layout: Layout, real: Callable[[Any], Any] | None = None) -> Tracer:
+        """`real` takes the same view of a real array."""
+        part = Tracer(Memory(self.tensor) if self.scalar else self.memory, layout)
+        part.views = (*self.views, view)
+        part._real = real(self.real_array) if real and self.real_array is not None else None
+        if part._real is None:
+            part._remember(view.read(self.tensor))  # Now, so that an error comes from this line.
+        else:
+            part.layout = Layout.of(part._real)
+        return part
+
+    def write(self, value: Tensor) -> None:
+        if self.scalar:
+            raise GraphkilnError("a NumPy scalar cannot be written")
+        self.memory.write(self.views, value.astype(self.dtype).broadcast_to(self.tensor.shape))
+
+    @property
+    def real_array(self) -> Array | None:
+        return self._real if isinstance(self.memory.content, np.ndarray) else None
 
     @property
     def tensor(self) -> Tensor:
-        if self._version != self._memory.version:
-            raise GraphkilnError("this array shares memory with one that was changed in place; write `a = a + b`")
-        return self._tensor
+        if (real := self.real_array) is not None:
+            return constant(real)
+        if self._read and self._read[0] is self.memory.content:
+            tensor = self._read[1]
+        else:
+            tensor = self.memory.read()
+            for view in self.views:
+                tensor = view.read(tensor)
+        owner = tensor._builder
+        assert isinstance(owner, Recorder)
+        return self._remember(tensor.reshape([owner.resolve(dim) for dim in tensor.shape]))
+
+    def _remember(self, tensor: Tensor) -> Tensor:
+        if isinstance(self.memory.content, Tensor):
+            self._read = self.memory.content, tensor
+        return tensor
+
+    @property
+    def recorder(self) -> Recorder | None:
+        if self.real_array is not None:
+            return None
+        content = self.memory.content
+        return content._builder if isinstance(content, Tensor) else recorder()  # type: ignore[return-value]
+
+    def value(self) -> Any:
+        if (owner := self.recorder) is None:
+            return self.real_array
+        array = owner.evaluate(self.tensor)
+        return array[()] if self.scalar else array
+
+    # What follows is the interface of np.ndarray.
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.dtype.type if self.scalar else np.ndarray
 
     @property
     def dtype(self) -> DType:
-        return self._tensor.dtype
+        content = self.memory.content
+        return (self.memory.read() if content is None else content).dtype
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return Sizes({}).shape(self._tensor.shape)
+    def shape(self) -> tuple[Any, ...]:
+        if self._real is not None:
+            return self._real.shape
+        return tuple(length(dim, self.recorder) for dim in self.tensor.shape)
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Any:
         return math.prod(self.shape)
 
-    @property
-    def T(self) -> Any:
-        return np.transpose(self)
-
-    @property
-    def mT(self) -> Any:
-        return np.swapaxes(self, -1, -2)
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    T, mT = property(np.transpose), property(np.matrix_transpose)
+    real, imag = property(np.real), property(np.imag)
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
-        return np.reshape(self, shape[0] if len(shape) == 1 else shape, **options)
+        return call(np.reshape, self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> Any:
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Any:
-        return np.copy(np.ravel(self))
+    def copy(self, order: Any = "C") -> Any:
+        return self if self.scalar else np.copy(self, order)
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def flatten(self, order: Any = "C") -> Any:
+        return np.copy(np.ravel(self, order))
+
+    def astype(self, dtype: Any, order: Any = "K", casting: Any = "unsafe", *, copy: bool = True) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise GraphkilnError(f"cannot cast {self.dtype} to {np.dtype(dtype)} under the rule {casting!r}")
+        converted = call(np.array, self, dtype, copy=copy or None, order=order)
+        return converted[()] if self.scalar else converted
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        return np.clip(self, min, max, out=out)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return np.compress(condition, self, axis)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, operator.index(axis), *args, **kwargs)
+
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        self[...] = np.partition(self, kth, operator.index(axis))
+
+    def __getattr__(self, name: str) -> Any:
         if name in _METHODS:
-            return lambda *args, **kwargs: self.__array_function__(getattr(np, name), (), (self, *args), kwargs)
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise GraphkilnError(f"ndarray.{name} is not supported")
-        raise AttributeError(name)
+            return partial(call, getattr(np, name), self)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(name)
+        try:
+            found = getattr(self.value(), name)
+        except UnknownValueError:
+            raise GraphkilnError(f"ndarray.{name} is not supported on a traced array") from None
+        return partial(call, getattr(np.ndarray, name), self) if callable(found) and not self.scalar else found
 
     def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of shape {self.shape}>"
+        if (owner := self.recorder) is None:
+            return repr(self.real_array)
+        return owner.with_values(f"<traced {self.dtype} array of shape {self.tensor.shape}>")
+
+    def __format__(self, spec: str) -> str:
+        try:
+            return format(self.value(), spec)
+        except UnknownValueError:
+            if spec:
+                raise
+            return repr(self)
+
+    def __str__(self) -> str:
+        return format(self)
 
     def __len__(self) -> int:
-        return self.shape[0]
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return operator.index(self.shape[0])
 
-    def __iter__(self) -> Iterator[Tracer]:
+    def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
-    def __getitem__(self, key: Any) -> Tracer:
-        part = self.tensor[_unwrap(key)]
-        scalar = not part.shape and not any(item is ... for item in (key if isinstance(key, tuple) else [key]))
-        return Tracer(part, _Memory(writable=True) if scalar else self._memory, scalar)
+    def __getitem__(self, key: Any) -> Any:
+        return call(operator.getitem, self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise GraphkilnError("assignment to a part of an array is not supported; use np.where or np.concatenate")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        call(operator.setitem, self, key, value)
 
-    def _needs_value(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise GraphkilnError(
-            "this needs an array's value, which is not known while tracing; for a branch, use np.where"
-        )
+    def __copy__(self) -> Any:
+        return self.copy("K")
 
-    __bool__ = __int__ = __float__ = __index__ = __round__ = __array__ = _needs_value
+    def __deepcopy__(self, _memo: Any) -> Any:
+        return self.copy("K")
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
-        if method == "reduce" and ufunc in REDUCTIONS and out is None:
-            return REDUCTIONS[ufunc](*inputs, **{"axis": 0, **options})
-        if method != "__call__" or ufunc not in UFUNCS or options:
-            name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-            raise GraphkilnError(f"np.{name}{''.join(f' with {key}=' for key in options)} is not supported")
-        if out and isinstance(out[0], Tracer) and out[0]._scalar:  # `s += x` makes a new value.
-            out = None
-        values = [x if isinstance(x, Tracer) or type(x) in (int, float) else np.asarray(x) for x in inputs]
-        loop = ufunc.resolve_dtypes((*(getattr(value, "dtype", type(value)) for value in values), None))
-        if loop[-1].kind == "b" and loop[0].kind in "iu" and loop[0] != "uint64" and int in map(type, values):
-            loop = (INT64, INT64, loop[-1])  # `uint8_array < 256` is allowed.
-        builder = self._tensor._builder
-        args = [
-            value.tensor.astype(dtype) if isinstance(value, Tracer) else builder.constant(value, dtype)
-            for value, dtype in zip(values, loop, strict=False)
-        ]
-        result = UFUNCS[ufunc](*args).astype(loop[-1])
-        return Tracer(result, _Memory(writable=True)) if out is None else _overwrite(out[0], result)
-
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in FUNCTIONS:
-            raise GraphkilnError(f"np.{function.__name__} is not supported")
-        try:
-            result = FUNCTIONS[function](*_unwrap(args), **{key: _unwrap(value) for key, value in kwargs.items()})
-        except (ValueError, OverflowError) as error:
-            raise GraphkilnError(f"np.{function.__name__}: {error}") from None
-        except TypeError as error:
-            detail = str(error).partition("() ")[2] or error
-            raise GraphkilnError(f"np.{function.__name__} is not supported with these arguments: {detail}") from None
-        if not isinstance(result, Tensor):
-            return result
-        if function is np.astype and not kwargs.get("copy", True) and result is self._tensor:
-            return self
-        memory = self._memory if function in _VIEWS else _Memory(writable=True)
-        return Tracer(result, memory, scalar=False if function in _ARRAY_MAKERS and not self._scalar else None)
-
-
-_VIEWS = {
-    np.reshape,
-    np.ravel,
-    np.squeeze,
-    np.expand_dims,
-    np.transpose,
-    np.swapaxes,
-    np.moveaxis,
-    np.flip,
-    np.broadcast_to,
-}
-
-_ARRAY_MAKERS = {*_VIEWS, np.zeros_like, np.ones_like, np.copy, np.astype, np.where}  # Even with no axes.
-
-
-def _overwrite(target: Any, value: Tensor) -> Tracer:
-    """`target += x` and `out=target`."""
-    if not isinstance(target, Tracer) or not target._memory.writable:
-        raise GraphkilnError(
-            "only an array that was computed from the arguments can be written; write `a = a + b` for `a += b`"
-        )
-    if not np.can_cast(value.dtype, target.dtype, "same_kind"):
-        raise GraphkilnError(f"cannot write a {value.dtype} result to a {target.dtype} array")
-    value = value.astype(target.dtype).broadcast_to(target.shape)
-    target._memory.version += 1
-    target._tensor, target._version = value, target._memory.version
-    return target
-
-
-def _unwrap(value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return type(value)(map(_unwrap, value))
-    return value.tensor if isinstance(value, Tracer) else value
+    __contains__, __hash__ = map(on_value, (operator.contains, hash))

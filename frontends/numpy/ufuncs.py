@@ -8,8 +8,10 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import elementary
+from graphkiln.frontends.ops.arrays import full_like
+from graphkiln.frontends.ops.basic import rounds_once
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import BOOL, INT32, compute_type, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, compute_type, kind
 from graphkiln.ir.ops import Op
 
 Rule = Callable[..., Tensor]
@@ -38,7 +40,103 @@ def _logarithm(base: int) -> Rule:
     return rule
 
 
-UFUNCS: dict[np.ufunc, Rule] = {
+def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    if exponent._node.op is Op.CONSTANT and not exponent.ndim:
+        return base**exponent
+    if kind(exponent.dtype) == "i":
+        base._builder._length(exponent.min())  # A negative one fails the run, as it fails in NumPy.
+
+    def square_and_multiply(_: Tensor, values: list[Tensor]) -> list[Tensor]:
+        result, square, rest = values
+        return [ops.where(rest & 1 == 1, result * square, result), square * square, rest >> 1]
+
+    ones = full_like(base + exponent, 1)
+    return base._builder._loop(8 * base.dtype.itemsize, [ones, base, exponent], square_and_multiply)[0]
+
+
+def _gcd(a: Tensor, b: Tensor) -> Tensor:
+    def euclid(_: Tensor, pair: list[Tensor]) -> list[Tensor]:
+        x, y = pair
+        return [ops.where(y == 0, x, y), ops.where(y == 0, y, x._builder._compute(Op.REM, x, y))]
+
+    steps = 12 * a.dtype.itemsize + 1  # The worst case, Fibonacci's numbers, takes 1.44 for each bit.
+    return abs(a._builder._loop(steps, [x.broadcast_to((a + b).shape) for x in (a, b)], euclid)[0])
+
+
+def _bit_count(x: Tensor) -> Tensor:
+    bits = abs(x).astype(f"u{x.dtype.itemsize}").astype("uint64")
+    for width, mask in ((1, 0x5555555555555555), (2, 0x3333333333333333), (4, 0x0F0F0F0F0F0F0F0F)):
+        bits = (bits & mask) + (bits >> width & mask)
+    return (bits * 0x0101010101010101 >> 56).astype(UINT8)
+
+
+def _is_ordinary(x: Tensor) -> Tensor:
+    return (x != 0) & (abs(x) < math.inf)
+
+
+@rounds_once
+def _cbrt(x: Tensor) -> Tensor:
+    """A step of Newton's method undoes the rounding of 1/3."""
+    root = elementary.copysign(abs(x) ** (1 / 3), x)
+    return ops.where(_is_ordinary(x), root - (root - x / (root * root)) / 3, x)
+
+
+@rounds_once
+def _hypot(a: Tensor, b: Tensor) -> Tensor:
+    a, b = abs(a), abs(b.astype(a.dtype))
+    large, small = ops.maximum(a, b), ops.minimum(a, b)
+    ratio = ops.where(large == 0, 0, small / large)
+    return ops.where(ops.isinf(a) | ops.isinf(b), math.inf, large * ops.sqrt(ratio * ratio + 1))
+
+
+@rounds_once
+def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
+    b = b.astype(a.dtype)
+    return ops.where(a == b, a + 1, ops.maximum(a, b) + elementary.log1p(2 ** -abs(a - b)) / math.log(2))
+
+
+def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """In three factors, since the whole power may be beyond a float's range though the result is not."""
+    wide, rest = x.astype(FLOAT64), ops.minimum(ops.maximum(exponent.astype(INT64), -3000), 3000)
+    third = rest // 3
+    return (wide * (factor := 2 ** third.astype(FLOAT64)) * factor * 2 ** (rest - 2 * third).astype(FLOAT64)).astype(
+        x.dtype
+    )
+
+
+def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.astype(FLOAT64)
+    guess = ops.where(_is_ordinary(wide), ops.rint(ops.log(abs(wide)) / math.log(2)), 0).astype(INT64)
+    exponent = guess + (_is_ordinary(wide) & (abs(_ldexp(wide, -guess)) >= 1)).astype(INT64)
+    return _ldexp(x, -exponent), exponent
+
+
+def _gap(x: Tensor, inward: Tensor | None = None) -> Tensor:
+    """To the next float that is further from 0, or where `inward` nearer. Below a power of 2 it is half as wide."""
+    (fraction, exponent), facts = _frexp(x), np.finfo(x.dtype)
+    exponent = exponent if inward is None else exponent - (inward & (abs(fraction) == 0.5)).astype(INT64)
+    exponent = ops.where(x == 0, facts.minexp + 1, ops.maximum(exponent, facts.minexp + 1))
+    return _ldexp(x._builder.constant(1.0), exponent - (facts.nmant + 1))
+
+
+def _nextafter(x: Tensor, towards: Tensor) -> Tensor:
+    rising, limit = towards > x, float(np.finfo(x.dtype).max)
+    gap = _gap(x, inward=rising ^ (x > 0))
+    moved = (x.astype(FLOAT64) + ops.where(rising, gap, -gap)).astype(x.dtype)
+    moved = ops.where(ops.isinf(x), ops.sign(x) * limit, moved)
+    return ops.where((x == towards) | ops.isnan(towards), towards, moved)
+
+
+def _spacing(x: Tensor) -> Tensor:
+    away = full_like(x, math.inf) if kind(x.dtype) == "s" else ops.where(x < 0, -math.inf, full_like(x, math.inf))
+    return ops.where(ops.isinf(x), math.nan, _nextafter(x, away) - x)
+
+
+def _modf(x: Tensor) -> tuple[Tensor, Tensor]:
+    return elementary.copysign(ops.where(ops.isinf(x), 0, x - ops.trunc(x)), x), ops.trunc(x)
+
+
+UFUNCS: dict[np.ufunc, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     np.add: _by_kind("b", operator.or_, operator.add),
     np.subtract: operator.sub,
     np.multiply: _by_kind("b", operator.and_, operator.mul),
@@ -46,16 +144,26 @@ UFUNCS: dict[np.ufunc, Rule] = {
     np.floor_divide: operator.floordiv,
     np.remainder: operator.mod,
     np.fmod: lambda a, b: a._builder._compute(Op.REM, a, b),
-    np.power: operator.pow,
+    np.divmod: lambda a, b: (a // b, a % b),
+    np.power: _by_kind("iu", _integer_power, operator.pow),
+    np.float_power: operator.pow,
+    np.gcd: _gcd,
+    np.lcm: lambda a, b: abs(a) // _gcd(a, b) * abs(b),
     np.matmul: _by_kind("b", lambda a, b: a.astype(INT32) @ b.astype(INT32) > 0, operator.matmul),
     np.negative: operator.neg,
     np.positive: _same,
+    np.conjugate: _same,
     np.absolute: _by_kind("b", _same, abs),
     np.fabs: abs,
     np.sign: ops.sign,
+    np.signbit: elementary.signbit,
+    np.copysign: elementary.copysign,
+    np.heaviside: lambda x, at_zero: ops.where(x == 0, at_zero, ops.maximum(ops.sign(x), 0)),
     np.square: lambda x: x * x,
     np.reciprocal: _by_kind("iu", lambda x: ops.where(abs(x) == 1, x, 0), lambda x: 1 / x),
     np.sqrt: ops.sqrt,
+    np.cbrt: _cbrt,
+    np.hypot: _hypot,
     np.exp: ops.exp,
     np.exp2: lambda x: 2**x,
     np.expm1: elementary.expm1,
@@ -64,16 +172,31 @@ UFUNCS: dict[np.ufunc, Rule] = {
     np.log10: _logarithm(10),
     np.log1p: elementary.log1p,
     np.logaddexp: elementary.logaddexp,
+    np.logaddexp2: _logaddexp2,
     np.sin: ops.sin,
     np.cos: ops.cos,
     np.tan: elementary.tan,
     np.sinh: elementary.sinh,
     np.cosh: elementary.cosh,
     np.tanh: ops.tanh,
+    np.arcsin: elementary.asin,
+    np.arccos: elementary.acos,
+    np.arctan: elementary.atan,
+    np.arctan2: elementary.atan2,
+    np.arcsinh: elementary.asinh,
+    np.arccosh: elementary.acosh,
+    np.arctanh: elementary.atanh,
+    **dict.fromkeys((np.deg2rad, np.radians), rounds_once(lambda x: x * (math.pi / 180))),
+    **dict.fromkeys((np.rad2deg, np.degrees), rounds_once(lambda x: x * (180 / math.pi))),
     np.floor: _by_kind("biu", _same, ops.floor),
     np.ceil: _by_kind("biu", _same, ops.ceil),
     np.trunc: _by_kind("biu", _same, ops.trunc),
     np.rint: ops.rint,
+    np.modf: _modf,
+    np.frexp: _frexp,
+    np.ldexp: _ldexp,
+    np.nextafter: _nextafter,
+    np.spacing: _spacing,
     np.minimum: ops.minimum,
     np.maximum: ops.maximum,
     np.fmin: lambda a, b: ops.where((a < b) | ops.isnan(b), a, b),
@@ -95,6 +218,7 @@ UFUNCS: dict[np.ufunc, Rule] = {
     np.bitwise_or: operator.or_,
     np.bitwise_xor: operator.xor,
     np.invert: operator.invert,
+    np.bitwise_count: _bit_count,
     np.left_shift: operator.lshift,
     np.right_shift: operator.rshift,
 }

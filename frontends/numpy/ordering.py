@@ -1,0 +1,189 @@
+"""Sorting, searching and counting."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.numpy.creation import count_to, full
+from graphkiln.frontends.numpy.lengths import dim_of, length
+from graphkiln.frontends.numpy.recorder import MismatchError, recorder
+from graphkiln.frontends.numpy.rules import array, inexact, listed, promoted, require_equal, rule, rules, sample, tensor
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dtypes import FLOAT64, INT64, compute_type, kind
+
+_HALVINGS = 40  # Enough for any length that fits in memory.
+
+
+def _sorting(function: Any) -> Any:
+    """Every `kind` gets the stable order."""
+
+    def sort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+        found: Tensor = function(tensor(a).reshape(-1), 0) if axis is None else function(tensor(a), axis)
+        return found
+
+    return sort
+
+
+def _partitioning(function: Any) -> Any:
+    """A sorted axis is partitioned about every element."""
+
+    def partition(a: Any, kth: Any, axis: int | None = -1, kind: Any = None) -> Any:
+        size = dim_of(a.size if axis is None else a.shape[axis])
+        for place in map(dim_of, listed(kth)):
+            recorder().require(
+                dims.maximum(place + 1, -place) * dims.minimum(size, 1), "<=", size, "kth is out of bounds"
+            )
+        return _sorting(function)(a, axis)
+
+    return partition
+
+
+@rule(np.lexsort)
+def _lexsort(keys: Any, axis: int = -1) -> Tensor:
+    first, *rest = map(tensor, keys)
+    order = arrays.argsort(first, axis)
+    for key in rest:
+        for own, joint in zip(key.shape, first.shape, strict=True):
+            recorder().require(own, "==", joint, "all keys must have one shape")
+        order = arrays.take_along(order, arrays.argsort(arrays.take_along(key, order, axis), axis), axis)
+    return order
+
+
+@rule(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Tensor:
+    if side not in ("left", "right") or array(a).ndim != 1:
+        raise MismatchError("np.searchsorted needs a vector, and a side of 'left' or 'right'")
+    table, x = promoted(array(a) if sorter is None else array(a)[sorter], array(v))
+    (size,) = table.shape
+    table = ops.pad(table, [(0, 1)])  # A search that has ended reads on, perhaps past the last element.
+
+    def halve(_: Tensor, ends: list[Tensor]) -> list[Tensor]:
+        low, high = ends
+        middle = ops.take(table, at := (low + high) >> 1)
+        below = (middle < x) | (ops.isnan(x) & ~ops.isnan(middle)) if side == "left" else (middle <= x) | ops.isnan(x)
+        below &= low < high
+        return [ops.where(below, at + 1, low), ops.where(below, high, at)]
+
+    ends = [tensor(end, INT64).broadcast_to(x.shape) for end in (0, length(size))]
+    return recorder()._loop(size.bit_length() if isinstance(size, int) else dims.minimum(size, _HALVINGS), ends, halve)[
+        0
+    ]
+
+
+@rule(np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
+    side, edges = "left" if right else "right", array(bins)
+    falling = tensor(np.any(edges[:1] > edges[-1:]))
+    found = _searchsorted(ops.where(falling, tensor(edges)[::-1], tensor(edges)), x, side)
+    return ops.where(falling, dim_of(edges.size) - found, found)
+
+
+@rule(np.interp)
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Tensor:
+    x, xp, fp = (array(tensor(each, FLOAT64)) for each in (x, xp, fp))
+    require_equal(xp.size, fp.size, "xp and fp must have one length")
+    low = np.maximum(array(_searchsorted(xp, x, "right")) - 1, 0)
+    high = np.minimum(low + 1, xp.size - 1)
+    inner = np.where(x == xp[low], fp[low], (fp[high] - fp[low]) / (xp[high] - xp[low]) * (x - xp[low]) + fp[low])
+    inner = np.where(x > xp[-1], fp[-1] if right is None else right, inner)
+    return tensor(np.where(x < xp[0], fp[0] if left is None else left, inner))
+
+
+@rule(np.isin)
+def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    x, table = promoted(array(element), np.sort(array(test_elements), None))
+    place = _searchsorted(table, x)
+    found = (place < table.shape[0]) & (ops.take(ops.pad(table, [(0, 1)]), place) == x)
+    return ~found if invert else found
+
+
+@rule(np.unique)
+def _unique(ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    flat = np.ravel(ar)
+    ordered, at = flat[order := np.argsort(flat)], count_to(flat.size)
+    before = ordered[np.maximum(at - 1, 0)]
+    first = (at == 0) | ((ordered != before) & (before == before))  # All NaNs count as one.
+    (starts,) = np.nonzero(first)
+    results: list[Any] = [ordered[starts], *[order[starts]] * return_index]
+    if return_inverse:
+        results.append(ops.scatter(tensor(order), tensor(np.cumsum(first) - 1), tensor(order)).reshape(ar.tensor.shape))
+    if return_counts:
+        results.append(np.append(starts, flat.size)[count_to(starts.size) + 1] - starts)
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+@rule(np.bincount)
+def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
+    x = array(x).astype(INT64, casting="safe")
+    if x.ndim != 1:
+        raise MismatchError("np.bincount needs a vector")
+    if weights is not None:
+        require_equal(x.size, array(weights).size, "the weights must be as long as the values")
+    size = np.where(
+        np.any(x < 0), -1, np.maximum(np.max(x, initial=-1) + 1, minlength)
+    )  # A negative one fails the run.
+    updates = tensor(1) if weights is None else tensor(weights, FLOAT64)
+    zeros = arrays.full_like(updates, 0, [recorder()._length(tensor(size))])
+    return ops.scatter(zeros, updates, tensor(x), combine="add")
+
+
+def _sorted_last(a: Any, axis: Any) -> tuple[Any, list[Any]]:
+    """With the axes merged into the last one, and the shape that `keepdims` gives."""
+    axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
+    kept = [each for each in range(a.ndim) if each not in axes]
+    merged = a.transpose([*kept, *axes]).reshape([*(a.shape[k] for k in kept), math.prod(a.shape[k] for k in axes)])
+    return np.sort(merged), [1 if each in axes else size for each, size in enumerate(a.shape)]
+
+
+@rule(np.median)
+def _median(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Tensor:
+    ordered, shape = _sorted_last(inexact(a), axis)
+    count, wide = ordered.shape[-1], compute_type(ordered.dtype)
+    if recorder().is_known(dim_of(count)) and count == 0:
+        return tensor(full(shape if keepdims else ordered.shape[:-1], np.nan, ordered.dtype))
+    low, high, last = (ordered[..., place].astype(wide) for place in ((count - 1) // 2, count // 2, -1))
+    middle = np.where(np.isnan(last), last, np.where(low == high, low, (low + high) / 2))
+    return tensor(middle.reshape(shape) if keepdims else middle, ordered.dtype)
+
+
+@rule(np.quantile)
+def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
+    if method != "linear":
+        raise TypeError("the method must be 'linear'")
+    dtype = np.quantile(sample(array(a)), sample(q)).dtype
+    ordered, shape = _sorted_last(array(a), axis)
+    q, last = array(q).astype(FLOAT64), ordered.shape[-1] - 1
+    if q.real_array is None:
+        outside = length(recorder()._length(tensor(np.sum(~((q >= 0) & (q <= 1))))))
+        require_equal(outside, 0, "quantiles must be between 0 and 1")
+    ordered = np.moveaxis(ordered.astype(dtype if kind(dtype) == "f" else FLOAT64), -1, 0)
+    place = array(q * last)
+    below = array(np.floor(place)).astype(INT64)
+    low, high = ordered[below], ordered[np.minimum(below + 1, last)]
+    share = array(place - below).astype(ordered.dtype)[(..., *[None] * (ordered.ndim - 1))]
+    value = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
+    value = np.where(np.isnan(ordered[-1]), ordered[-1], value)
+    return tensor(value.reshape([*q.shape, *shape]) if keepdims else value, dtype)
+
+
+@rule(np.percentile)
+def _percentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Tensor:
+    dtype = np.percentile(sample(array(a)), sample(q)).dtype
+    return _quantile(a, np.true_divide(q if isinstance(q, int | float) else array(q), 100), axis, **options).astype(
+        dtype
+    )
+
+
+rules(
+    {
+        np.sort: _sorting(arrays.sort),
+        np.argsort: _sorting(arrays.argsort),
+        np.partition: _partitioning(arrays.sort),
+        np.argpartition: _partitioning(arrays.argsort),
+    }
+)

@@ -1,0 +1,207 @@
+"""The builder of a trace. It knows this call's lengths, and notes what the graph assumes about later ones."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import PurePath
+from types import FrameType
+from typing import Any
+
+from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Call, Dim, Poly, Symbol, Variable
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.guards import RELATIONS, Guard
+from graphkiln.ir.interpreter import each_value
+from graphkiln.ir.ops import Op
+from graphkiln.ir.sizes import Sizes
+
+ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+class MismatchError(GraphkilnError, ValueError, IndexError):
+    """What NumPy refuses too, so it is also caught as NumPy's error would be."""
+
+
+class UnknownValueError(GraphkilnError):
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message or "this needs an array's value, which is not known while tracing; for a branch, use np.where"
+        )
+
+
+def recorder() -> Recorder:
+    if (active := ACTIVE.get()) is None:
+        raise GraphkilnError("a traced array is used after its function has returned")
+    return active
+
+
+def is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("graphkiln", "numpy")
+
+
+def leading_lengths(arrays: Iterable[Any]) -> dict[str, int]:
+    """The values that a call's arrays give the symbols."""
+    return {f"rows{number}": array.shape[0] for number, array in enumerate(arrays) if array.shape}
+
+
+def is_met(condition: Guard, sizes: Sizes) -> bool:
+    return RELATIONS[condition.relation].proved(sizes(condition.left), sizes(condition.right))
+
+
+class Recorder(Builder):
+    """Each argument's leading axis starts as a symbol of its own.
+
+    Whatever is decided from a symbol's present value becomes a *condition*, and a call that fails one is traced anew.
+    Where two lengths have to be equal, one symbol is solved for, so a weight's leading axis ends up as a number.
+    """
+
+    def __init__(self, name: str, lengths: dict[str, int], *, fixed: bool) -> None:
+        super().__init__(name)
+        self.sizes = Sizes(lengths)
+        self.conditions: dict[Guard, None] = {}
+        self.relies_on_layout = False  # A write went through a reshape, which is a view only of an array in C order.
+        self._solved: dict[Variable, Dim] = {}
+        for name in lengths if fixed else ():
+            self.pin(dims.symbol(name))
+
+    def argument(self, array: Any) -> Tensor:
+        number = len(self._inputs)
+        leading = [self.resolve(dims.symbol(f"rows{number}"))] if array.shape else []
+        return self.input(f"arg{number}", array.dtype, [*leading, *array.shape[1:]])
+
+    def resolve(self, dim: Dim) -> Dim:
+        return dims.substitute(dim, self._solved)
+
+    def is_known(self, *lengths: Dim) -> bool:
+        """Whether they follow from the arguments' shapes, and not from data."""
+        return all(v.name in self.sizes.symbols for length in lengths for v in dims.variables(length))
+
+    def pin(self, dim: Dim) -> int:
+        """Its value, which later calls then have to share."""
+        if not self.is_known(dim):
+            raise UnknownValueError("this needs a length that depends on an array's values")
+        for variable in dims.variables(self.resolve(dim)):
+            self._solve(variable, self.sizes.symbols[variable.name])
+        return self.sizes(dim)
+
+    def holds(self, left: Dim, relation: str, right: Dim) -> bool:
+        """Decides "==" or "<=". Later calls have to share only the outcome."""
+        left, right = self.resolve(left), self.resolve(right)
+        if (guard := Guard(left, relation, right)).proved or guard.refuted:
+            return guard.proved
+        if not self.is_known(left, right):
+            raise UnknownValueError("this compares a length that depends on an array's values")
+        if outcome := is_met(guard, self.sizes):
+            self._note(guard)
+        else:
+            self._note(Guard(left, "!=", right) if relation == "==" else Guard(right + 1, "<=", left))
+        return outcome
+
+    def require(self, left: Dim, relation: str, right: Dim, complaint: str) -> None:
+        """For what NumPy checks. With a length from data, it is the run that fails."""
+        guard = Guard(self.resolve(left), relation, self.resolve(right), self._user_line())
+        if guard.refuted or (self.is_known(left, right) and not is_met(guard, self.sizes)):
+            raise MismatchError(complaint)
+        if self.is_known(left, right):
+            self._note(guard)
+        elif not guard.proved:
+            self._assumed.append(guard)
+
+    def evaluate(self, tensor: Tensor) -> Array:
+        """The value of what follows from constants and lengths alone. Those lengths are pinned."""
+        graph = Graph(self._name, (), {"value": tensor._node})
+        lengths = [dim for node in graph.nodes for dim in node.symbolic]
+        if any(node.op is Op.INPUT for node in graph.nodes) or not self.is_known(*lengths):
+            raise UnknownValueError
+        for length in lengths:
+            self.pin(length)
+        value = next(value for node, value in each_value(graph, {}, self.sizes) if node is tensor._node).copy()
+        value.flags.writeable = False  # A write to it would be lost.
+        return value
+
+    def with_values(self, message: str) -> str:
+        return re.sub(r"\brows\d+\b", lambda name: str(self.sizes.symbols.get(name[0], name[0])), message)
+
+    def finish(self, outputs: dict[str, Tensor]) -> Graph:
+        """The graph, without the symbols that were solved for."""
+        graph, nodes = self.build(outputs), dict[Node, Node]()
+        for node in graph.nodes:
+            attrs = {name: self._resolved(value) for name, value in node.attrs.items()}
+            nodes[node] = make(node.op, *(nodes[arg] for arg in node.args), origin=node.origin, **attrs)
+        return Graph(
+            graph.name,
+            tuple(nodes[node] for node in graph.inputs),
+            {name: nodes[node] for name, node in graph.outputs.items()},
+            assumed=tuple(replace(g, left=self.resolve(g.left), right=self.resolve(g.right)) for g in graph.assumed),
+            lengths={name: nodes[node] for name, node in graph.lengths.items()},
+        )
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._resolved, value))
+        return self.resolve(value) if isinstance(value, Poly) else value
+
+    def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
+        self._origin = self._user_line()
+        try:
+            tensor = super()._make(op, *args, **attrs)
+        except GraphkilnError as error:
+            raise MismatchError(str(error)) from None
+        for guard in tensor._node.guards:
+            if self.is_known(guard.left, guard.right):
+                if not is_met(guard, self.sizes):
+                    shapes = " and ".join(f"{arg.dtype}{list(map(self._shown, arg.shape))}" for arg in args)
+                    values = replace(guard, left=self.sizes(guard.left), right=self.sizes(guard.right))
+                    raise MismatchError(f"{op.value} of {shapes} needs {values}")
+                self._note(guard)
+        return tensor
+
+    def _shown(self, dim: Dim) -> Dim:
+        return self.sizes(dim) if self.is_known(dim) else dim
+
+    def _assume(self, left: Dim, relation: str, right: Dim) -> None:
+        self.require(left, relation, right, f"it needs {Guard(self._shown(left), relation, self._shown(right))}")
+
+    def _note(self, guard: Guard) -> None:
+        """Takes a guard that is met now."""
+        if not guard.proved:
+            self.conditions[guard] = None
+        if guard.relation == "==":
+            self._equate(guard.left, guard.right)
+        elif guard.relation == "->":
+            # A length that stretches stays 1, and those that do not stay equal: kernels then have fixed strides.
+            value, joint = self.sizes(guard.left), dims.as_atom(guard.right)
+            others = joint.args if isinstance(joint, Call) and joint.function == "broadcast" else (guard.right,)
+            for other in others if value == self.sizes(guard.right) else (1,):
+                if self.sizes(other) == value:
+                    self._equate(guard.left, other)
+
+    def _equate(self, left: Dim, right: Dim) -> None:
+        left, right = self.resolve(left), self.resolve(right)
+        for one, other in ((right, left), (left, right)):
+            if isinstance(atom := dims.as_atom(one), Symbol) and atom not in dims.variables(other):
+                return self._solve(atom, other)
+        match dims.variables(left - right):
+            case [variable] if dims.linear(left - right, variable):
+                self.pin(left - right)
+        return None
+
+    def _solve(self, symbol: Variable, value: Dim) -> None:
+        self.conditions[Guard(dims.of(symbol), "==", value)] = None
+        self._solved = {each: dims.substitute(dim, {symbol: value}) for each, dim in self._solved.items()}
+        self._solved[symbol] = value
+
+    def _user_line(self) -> str:
+        """Nodes are named after it, for the errors of a run and for profiles."""
+        frame: FrameType | None = sys._getframe()
+        while frame and not is_users(frame):
+            frame = frame.f_back
+        return f"{PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else self._name

@@ -1,0 +1,162 @@
+"""Reaches the calls that NumPy does not hand to us, such as `np.zeros(n)`, `TABLE[ids]` and `len(x)`.
+
+A copy of the function runs, whose globals and closure give stand-ins. Nothing is patched, so other threads see no
+change. A name has a stand-in only if the code does no more than call it, so that `act is relu` still holds.
+"""
+
+from __future__ import annotations
+
+import builtins
+import dis
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from graphkiln.frontends.numpy.creation import MAKERS
+from graphkiln.frontends.numpy.functions import FUNCTIONS
+from graphkiln.frontends.numpy.traced import call, traced_in
+from graphkiln.frontends.numpy.tracer import Tracer
+from graphkiln.ir.dtypes import KINDS
+
+Path = tuple[str, ...]  # A global or closure variable, and the attributes that are read from it in turn.
+
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_NULL_FOLLOWS = sys.version_info >= (3, 13)  # Where the bytecode puts the mark of a call, beside the callee.
+
+
+@dataclass
+class _Uses:
+    """What a function, with those defined in it, does with its globals and closure."""
+
+    called: set[Path] = field(default_factory=set)
+    indexed: set[Path] = field(default_factory=set)
+    taken: set[Path] = field(default_factory=set)  # For anything but a call.
+    tests_identity: bool = False
+
+    def extends(self, path: Path) -> bool:
+        return any(other[: len(path)] == path != other for other in self.called | self.taken)
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _codes(constant) if isinstance(constant, CodeType) else ()
+
+
+@lru_cache(maxsize=256)
+def _uses(code: CodeType) -> _Uses:
+    uses = _Uses()
+    steps = [step for each in _codes(code) for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+    subscripts = {_start(s) for s in steps if s.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or s.argrepr == "[]"}
+    for first, step in enumerate(steps):
+        uses.tests_identity |= step.opname == "IS_OP" and steps[first - 1].opname != "LOAD_CONST"
+        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            end = first + 1
+            while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                end += 1
+            path = tuple(each.argval for each in steps[first:end])
+            marked = any(each.opname == "LOAD_METHOD" or "NULL" in each.argrepr for each in steps[first:end])
+            called = marked or steps[end if _NULL_FOLLOWS else first - 1].opname == "PUSH_NULL"
+            (uses.called if called else uses.taken).add(path)
+            uses.indexed.update([path] if _start(step) in subscripts else [])
+        elif step.opname in ("STORE_DEREF", "DELETE_DEREF"):
+            uses.taken.add((step.argval,))
+    return uses
+
+
+def _start(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def with_standins(function: Callable[..., Any], package: str | None = None) -> Callable[..., Any]:
+    """The functions that it calls get them too, unless they are of an installed library other than `package`."""
+    if isinstance(function, MethodType):
+        return MethodType(with_standins(function.__func__, package), function.__self__)
+    if type(function) is partial:
+        return partial(with_standins(function.func, package), *function.args, **function.keywords)
+    if isinstance(method := getattr(type(function), "__call__", None), FunctionType):  # noqa: B004
+        return MethodType(with_standins(method, package), function)
+    if not isinstance(function, FunctionType):
+        return function
+    own, code = function.__globals__.get("__name__", "").partition(".")[0], function.__code__
+    foreign = own in ("graphkiln", "numpy") or (package not in (None, own) and code.co_filename.startswith(_LIBRARIES))
+    if foreign or any({"globals", "eval", "exec"} & set(each.co_names) for each in _codes(code)):
+        return function
+    return partial(_run_copy, function, package or own)
+
+
+def _run_copy(function: FunctionType, package: str, /, *args: Any, **kwargs: Any) -> Any:
+    code, standin = function.__code__, partial(_standin, _uses(function.__code__), package)
+
+    def cell_for(name: str, cell: CellType) -> CellType:
+        with suppress(ValueError):  # It may be empty.
+            if (found := standin((name,), cell.cell_contents)) is not cell.cell_contents:
+                return CellType(found)
+        return cell
+
+    names = _Globals(function.__globals__, standin)
+    cells = tuple(map(cell_for, code.co_freevars, function.__closure__ or ()))
+    copy = FunctionType(code, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    try:
+        return copy(*args, **kwargs)
+    finally:
+        names.flush()
+
+
+def _standin(uses: _Uses, package: str, path: Path, value: Any) -> Any:
+    if type(value) is np.ndarray:
+        indexed = path in uses.indexed and not uses.tests_identity and value.dtype.name in KINDS
+        return Tracer.of(value, local=False) if indexed else value
+    if path in uses.taken:
+        return value
+    if uses.extends(path):
+        read = lambda name: _standin(uses, package, (*path, name), getattr(value, name))  # noqa: E731
+        return value if path in uses.called else _Attributes(read)
+    return _callee(value, package) if path in uses.called else value
+
+
+def _callee(function: Any, package: str) -> Any:
+    if function is len:
+        return lambda x: x.shape[0] if isinstance(x, Tracer) and x.shape else len(x)
+    if isinstance(function, type) and issubclass(function, np.number | np.bool):
+        return lambda *args: call(np.array, *args, function)[()] if traced_in(args) else function(*args)
+    with suppress(TypeError):  # It may not be hashable.
+        if function in MAKERS:
+            return partial(call, function)
+        if function in FUNCTIONS:  # NumPy looks for tracers in only some of the arguments.
+            return lambda *args, **kw: (partial(call, function) if traced_in((args, kw)) else function)(*args, **kw)
+    return with_standins(function, package)
+
+
+class _Attributes:
+    """Stands in for a module, or any object of which only attributes are read."""
+
+    def __init__(self, read: Callable[[str], Any]) -> None:
+        self.read = read
+
+    def __getattribute__(self, name: str) -> Any:
+        return object.__getattribute__(self, "read")(name)
+
+
+class _Globals(dict[str, Any]):
+    """Python reads globals through `__getitem__`, but stores them, and reads `__name__` and such, directly."""
+
+    def __init__(self, real: dict[str, Any], standin: Callable[[Path, Any], Any]) -> None:
+        super().__init__({name: value for name, value in list(real.items()) if name.startswith("__")})
+        self._real, self._standin, self._copied = real, standin, set(self)
+
+    def __getitem__(self, name: str) -> Any:
+        self.flush()
+        return self._standin((name,), self._real[name] if name in self._real else vars(builtins)[name])
+
+    def flush(self) -> None:
+        for name in self.keys() - self._copied:
+            self._real[name] = self.pop(name)

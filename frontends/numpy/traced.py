@@ -1,0 +1,79 @@
+"""What traced arrays and traced Python numbers have in common: NumPy hands their calls to us."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphkiln.frontends.numpy.recorder import Recorder
+from graphkiln.frontends.tensor import Tensor
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from graphkiln.frontends.numpy import calls  # Its rules are written with the subclasses of Traced.
+
+    return calls.call(function, args, kwargs)
+
+
+def on_value(function: Any) -> Callable[..., Any]:
+    """A method that needs the value itself."""
+    return lambda self, *args, **kwargs: function(self.value(), *args, **kwargs)
+
+
+class Traced:
+    """`isinstance` takes one for what it stands for, through `__class__`. So test for `Traced` first."""
+
+    @property
+    def tensor(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def recorder(self) -> Recorder | None:
+        """None if the value is at hand, and so belongs to no trace."""
+        raise NotImplementedError
+
+    def value(self) -> Any:
+        """Pins the lengths that it depends on. It is an error if it depends on an argument's elements."""
+        raise NotImplementedError
+
+    __bool__, __int__, __float__, __complex__ = map(on_value, (bool, int, float, complex))
+    __index__, __round__ = map(on_value, (operator.index, round))
+    __floor__, __ceil__, __trunc__ = map(on_value, (math.floor, math.ceil, math.trunc))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.value(), dtype, copy=copy or None)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return call(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
+
+    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
+        return call(function, *args, **kwargs)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """Of a call's arguments."""
+    if type(tree) is slice:
+        yield from (tree.start, tree.stop, tree.step)
+    elif isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def traced_in(tree: Any) -> list[Traced]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Traced)]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuilds nested tuples, lists and dicts around new leaves."""
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        items = [map_leaves(function, item) for item in tree]
+        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
+    return function(tree)
