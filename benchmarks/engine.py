@@ -10,14 +10,23 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import llm_engines
+from benchmarks import llm_engines, torch_engines
 
 
 def graphkiln(path, threads, **options):
     import graphkiln as gk
 
-    model = gk.compile(path, threads=threads, **options)
-    return model.run, lambda outputs: next(iter(outputs.values()))
+    return gk.compile(path, threads=threads, **options).run, _first
+
+
+def kiln(path, threads):
+    import graphkiln as gk
+
+    return gk.load(path, threads=threads).run, _first
+
+
+def _first(outputs):
+    return next(iter(outputs.values()))
 
 
 def no_winograd(path, threads):
@@ -46,8 +55,8 @@ def openvino(path, threads):
     return request.infer, lambda outputs: outputs[0]
 
 
-ENGINES = {engine.__name__: engine for engine in (graphkiln, no_winograd, q8_0, onnxruntime, openvino)}
-ENGINES |= llm_engines.ENGINES
+ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, q8_0, onnxruntime, openvino)}
+ENGINES |= llm_engines.ENGINES | torch_engines.ENGINES
 
 
 def peak_bytes():

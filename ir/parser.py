@@ -3,40 +3,47 @@
 import ast
 import base64
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.dims import Shape
+from graphkiln.ir.dims import Call, Dim, Shape, atoms
 from graphkiln.ir.dtypes import Array, DType, as_dtype
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.guards import RELATIONS, Guard
+from graphkiln.ir.infer import MAX_RANK
 from graphkiln.ir.ops import Op
 from graphkiln.ir.printer import VERSION
 from graphkiln.ir.signature import TensorSpec, as_input
 from graphkiln.ir.sizes import Sizes
-from graphkiln.ir.syntax import format_type, read_dim
+from graphkiln.ir.syntax import UNREADABLE, format_type, parse_python, read_dim
 from graphkiln.ir.verify import verify_interface
 
+_MAX_LINE = 1 << 21  # Characters, apart from base64. A syntax tree takes hundreds of bytes for each.
+_BASE64 = re.compile(r"""\bvalue *= *(['"])([A-Za-z0-9+/=]*)\1""")
 _FROM_TYPE = {
     Op.INPUT: ("dtype", "shape"),
     Op.CAST: ("dtype",),
     **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.CONV), ("shape",)),
 }
+Decode = Callable[[str], bytes | memoryview]
 
 
-def from_text(text: str) -> Graph:
-    reader = _Reader()
+def from_text(text: str, decode: Decode | None = None) -> Graph:
+    """`decode` gives the bytes that a constant's string stands for. By default, the string is their base64."""
+    reader = _Reader(decode or partial(base64.b64decode, validate=True))
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
-            for statement in ast.parse(line.strip()).body:
+            for statement in _statements(line):
                 reader.read(statement)
         except GraphkilnError as error:
             raise GraphkilnError(f"line {number}: {error}") from None
-        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        except UNREADABLE:
             raise GraphkilnError(f"line {number}: cannot read {line.strip()[:60]!r}") from None
     if reader.name is None or not reader.ended:
         raise GraphkilnError("the text stops before its `end()` line, so it is truncated")
@@ -48,8 +55,23 @@ def from_text(text: str) -> Graph:
     return graph
 
 
+def _statements(line: str) -> list[ast.stmt]:
+    if len(line) <= _MAX_LINE:
+        return parse_python(line) if line else []
+    if (weight := _BASE64.search(line)) and len(line) - len(weight[2]) <= _MAX_LINE:
+        match statements := _statements(line[: weight.start(2)] + line[weight.end(2) :]):
+            case [ast.AnnAssign(value=ast.Call(keywords=keywords))]:
+                for keyword in keywords:
+                    match keyword:
+                        case ast.keyword("value", ast.Constant("")):
+                            keyword.value = ast.Constant(weight[2])
+                            return statements
+    raise GraphkilnError(f"the line has more than {_MAX_LINE} characters; write a large constant in base64")
+
+
 @dataclass
 class _Reader:
+    decode: Decode
     name: str | None = None
     ended: bool = False
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -104,7 +126,9 @@ class _Reader:
         for key, tree in keywords.items():
             if key != "value" and key not in _ATTRS:
                 raise GraphkilnError(f"{key!r} is not an attribute")
-            attrs[key] = _array(tree, TensorSpec(target, dtype, shape)) if key == "value" else _ATTRS[key](tree)
+            attrs[key] = (
+                _array(tree, TensorSpec(target, dtype, shape), self.decode) if key == "value" else _ATTRS[key](tree)
+            )
         names = attrs.pop("names", ())
         node = self.nodes[target] = make(op, *map(self.node, args), **attrs)
         if (node.dtype, node.shape) != (dtype, shape):
@@ -130,6 +154,27 @@ def _list_of(item: Callable[[ast.expr], Any]) -> Callable[[ast.expr], tuple[Any,
     return read
 
 
+def _dim(tree: ast.expr) -> Dim:
+    """Kernels count in 64 bits."""
+    dim = read_dim(tree)
+    if not all(-(2**63) <= number < 2**63 for number in _integers_in(dim)):
+        raise GraphkilnError(f"{ast.unparse(tree)[:60]} does not fit 64 bits")
+    return dim
+
+
+def _integers_in(dim: Dim) -> list[int]:
+    if isinstance(dim, int):
+        return [dim]
+    inner = (arg for atom in atoms(dim) if isinstance(atom, Call) for arg in atom.args)
+    return [*(coefficient for _, coefficient in dim.terms), *(n for arg in inner for n in _integers_in(arg))]
+
+
+def _integer(tree: ast.expr) -> int:
+    if not isinstance(value := _dim(tree), int):
+        raise ValueError
+    return value
+
+
 def _op(name: str) -> Op:
     try:
         return Op(name)
@@ -142,7 +187,9 @@ def _type(tree: ast.expr) -> tuple[DType, Shape]:
         case ast.Name(dtype):
             return as_dtype(dtype), ()
         case ast.Subscript(ast.Name(dtype), shape):
-            return as_dtype(dtype), tuple(map(read_dim, shape.elts if isinstance(shape, ast.Tuple) else [shape]))
+            if len(axes := shape.elts if isinstance(shape, ast.Tuple) else [shape]) > MAX_RANK:
+                raise GraphkilnError(f"a value can have {MAX_RANK} axes, not {len(axes)}")
+            return as_dtype(dtype), tuple(map(_dim, axes))
     raise ValueError
 
 
@@ -151,12 +198,12 @@ def _number(tree: ast.expr) -> Any:
     return float(text) if text in ("inf", "-inf", "nan") else ast.literal_eval(tree)
 
 
-def _array(tree: ast.expr, spec: TensorSpec) -> Array:
+def _array(tree: ast.expr, spec: TensorSpec, decode: Decode) -> Array:
     if not all(isinstance(dim, int) and dim >= 0 for dim in spec.shape):
         raise GraphkilnError("a constant needs a fixed shape")
     match tree:
         case ast.Constant(str(encoded)):
-            flat = np.frombuffer(base64.b64decode(encoded, validate=True), spec.dtype)
+            flat = np.frombuffer(decode(encoded), spec.dtype)
         case ast.Constant(value) if value is Ellipsis:
             raise GraphkilnError("this weight was left out; `graphkiln dump --output FILE` writes a complete graph")
         case _:
@@ -167,14 +214,14 @@ def _array(tree: ast.expr, spec: TensorSpec) -> Array:
     return flat.reshape(shape)
 
 
-_integer, _string = _literal(int), _literal(str)
+_string = _literal(str)
 _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "name": _string,
     "origin": _string,
     "names": _list_of(_string),
-    "size": read_dim,
-    **dict.fromkeys(("starts", "pads"), _list_of(read_dim)),
-    **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot"), _integer),
+    **dict.fromkeys(("size", "condition"), _dim),
+    **dict.fromkeys(("starts", "pads"), _list_of(_dim)),
+    **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
     **dict.fromkeys(("zero_rows", "format"), _string),

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
@@ -9,12 +10,12 @@ import numpy as np
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.ops import arrays
-from graphkiln.frontends.ops.basic import positions
+from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT64
+from graphkiln.ir.dtypes import FLOAT32, INT64, compute_type, kind
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import broadcast_shapes
 
@@ -100,15 +101,34 @@ def _bound(call: Call, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
 
 def _slice(call: Call) -> Tensor:
     x, starts, ends = call[0], call.items(1, "starts"), call.items(2, "ends")
-    axes, steps = call.ints(3, "axes", range(len(starts))), call.ints(4, default=[1] * len(starts))
+    axes, steps = call.ints(3, "axes", range(len(starts))), call.items(4, default=[1] * len(starts))
     key = [slice(None)] * x.ndim
     for axis, first, last, step in zip(axes, starts, ends, steps, strict=True):
         axis = resolve_axis(axis, x.ndim)
+        varying = any(isinstance(bound, Tensor) and call.builder._varies(bound) for bound in (first, last))
+        if varying or not isinstance(step, int):
+            x = ops.take(x, _slice_positions(call, x.shape[axis], first, last, step), axis=axis)
+            continue
         start, end = (_bound(call, bound, x.shape[axis], step) for bound in (first, last))
         if step < 0:  # ONNX clamps a start before the first element to it, where Python takes nothing.
             start = dims.maximum(start, -x.shape[axis])
         key[axis] = slice(start, 2**63 if end == _INT32_MAX else end, step)
     return x[tuple(key)]
+
+
+def _slice_positions(call: Call, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
+    """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
+    start, end, step = call.builder._lift([call.builder.constant(0), first, last, by])[1:]
+    if isinstance(by, int) and by > 0 and (span := call.known.formula(end - start)) is not None:
+        at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
+        return ops.where((start < 0) & (end >= 0), length, at)
+    back = (step < 0).astype(INT64)
+    start, end = (
+        ops.minimum(ops.maximum(ops.where(bound < 0, bound + length, bound), least), -back + length)
+        for bound, least in ((start, 0), (end, -back))
+    )
+    count = ops.where(step == 0, -1, ops.maximum(-((start - end) // step), 0))  # A step of 0 fails the run.
+    return call.builder.arange(call.known.length(count)) * step + start
 
 
 def _split(call: Call) -> list[Tensor]:
@@ -122,36 +142,39 @@ def _split(call: Call) -> list[Tensor]:
 
 def _nd_indices(call: Call) -> list[Tensor]:
     """Of GatherND and ScatterND, one for each leading axis."""
-    if not isinstance(depth := call[1].shape[-1], int):
-        raise GraphkilnError(f"the last axis of the indices must have a fixed length, not {depth}")
+    if not isinstance(depth := call[1].shape[-1], int) or depth + max(call.attr("batch_dims", 0), 0) > call[0].ndim:
+        raise GraphkilnError(f"the last axis of the indices must have a fixed length that suits {call[0]}, not {depth}")
     picks = [call[1][..., part] for part in range(depth)]
     return [*(positions(picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
 
 
-def _combine(call: Call) -> str | None:
-    return None if (reduction := call.attr("reduction", "none")) == "none" else str(reduction)
+def _scatter(call: Call, put: Callable[[Tensor, Tensor, str | None], Tensor]) -> Tensor:
+    """`put` takes the data, the updates, and how to combine them."""
+    if (reduction := call.attr("reduction", "none")) != "mean":
+        return put(call[0], call[2], None if reduction == "none" else reduction)
+    floats = kind(call[0].dtype) in "fs"
+    x = call[0].astype(compute_type(call[0].dtype) if floats or call[0].dtype.itemsize == 8 else INT64)
+    total, count = put(x, like(x, call[2]), "add"), put(arrays.full_like(x, 1), like(x, 1), "add")
+    return like(call[0], total / count if floats else total // count)
 
 
-def _dropout(call: Call) -> list[Tensor]:
-    if call.optional(2) is not None and call.value(2).any():
-        raise GraphkilnError("training mode is not supported; export the model in evaluation mode")
-    return [call[0], call.builder.constant(True).broadcast_to(call[0].shape)]
+def _scatter_elements(call: Call) -> Tensor:
+    return _scatter(call, lambda x, new, how: arrays.put_along(x, call[1], new, call.attr("axis", 0), how))
 
 
 CONVERTERS: dict[str, Converter] = {
     "Concat": lambda call: ops.concat(call.operands, call.attr("axis")),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
-    "Dropout": _dropout,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": lambda call: ops.take(call[0], call[1], axis=call.attr("axis", 0)),
     "GatherElements": lambda call: arrays.take_along(call[0], call[1], call.attr("axis", 0)),
     "GatherND": lambda call: ops.take(call[0], *_nd_indices(call)),
-    "Identity": lambda call: call[0],
+    "Identity": lambda call: call.inputs[0],
     "Reshape": _reshape,
-    "ScatterElements": lambda call: arrays.put_along(call[0], call[1], call[2], call.attr("axis", 0), _combine(call)),
-    "ScatterND": lambda call: ops.scatter(call[0], call[2], *_nd_indices(call), combine=_combine(call)),
+    "ScatterElements": _scatter_elements,
+    "ScatterND": lambda call: _scatter(call, lambda x, new, how: ops.scatter(x, new, *_nd_indices(call), combine=how)),
     "Shape": _shape,
     "Size": lambda call: call.known.tensor(np.array(dims.product(call[0].shape), object)),
     "Slice": _slice,

@@ -18,6 +18,7 @@ from graphkiln.ir.ops import Op
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[Dim | tuple[Dim, Dim]]
+_MAX_PHASES = 1 << 16
 
 
 def per_axis(name: str, value: object, rank: int) -> tuple[Any, ...]:
@@ -43,7 +44,7 @@ def pad_pairs(padding: Padding, rank: int) -> list[tuple[Dim, Dim]]:
     return [(as_dim(before), as_dim(after)) for before, after in pairs]
 
 
-def window_count(length: Dim, taps: int, stride: int, dilation: int) -> Dim:
+def window_count(length: Dim, taps: Dim, stride: int, dilation: int) -> Dim:
     """How many windows fit in a length that includes its padding. A run in which that is negative is refused."""
     return (length - (taps - 1) * dilation - 1) // stride + 1
 
@@ -96,6 +97,10 @@ def conv_transpose(
         steps("dilation", dilation, rank),
         pad_pairs(padding, rank),
     )
+    if math.prod(strides) > _MAX_PHASES:
+        raise GraphkilnError(
+            f"the strides of a transposed convolution may multiply to {_MAX_PHASES}, not {list(strides)}"
+        )
     extra, filters = list(map(as_dim, per_axis("output_padding", output_padding, rank))), w.shape[1]
     lengths = [
         (x.shape[2 + a] - 1) * strides[a] + (taps[a] - 1) * dilations[a] + 1 + extra[a] - sum(pads[a], 0)

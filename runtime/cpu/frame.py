@@ -1,5 +1,6 @@
 """A plan's CPU steps: their linked code, and the frame through which the walker runs them."""
 
+import contextlib
 import ctypes
 from itertools import accumulate
 
@@ -48,7 +49,8 @@ class Code:
         entries = {name: self._library.address(name) for name in kernels}
         self.step_table[rows, abi.ENTRY] = [entries[step.kernel] for step in steps]
         self.step_table[rows, abi.SLOTS] = [*accumulate((8 * len(s) for s in slots), initial=address(self._slots))][:-1]
-        self.step_table[list(self.repeats), abi.FIRST] = [step.first for step in self.repeats.values()]
+        for row, repeat in self.repeats.items():
+            self.step_table[row, [abi.FIRST, abi.FLAG]] = repeat.first, sum(abi.VALUES + n for n in repeat.buffers)
 
 
 class Frame:
@@ -135,8 +137,9 @@ class Frame:
                     pool.wake(result)
         except BaseException:  # Ctrl-C. Helpers may be writing to the outputs, so wait for their tasks to end.
             words[abi.STATUS] = abi.CANCELLED
-            while walk(self._address) != abi.DONE:
-                pass
+            while words[abi.POSTED]:
+                with contextlib.suppress(KeyboardInterrupt):  # People press it twice.
+                    walk(self._address)
             if pool:
                 pool.wake(self.code.threads - 1)  # The interrupt may have swallowed a request to wake them.
             raise
