@@ -3,11 +3,12 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import deploy, endurance, instruments, language, pytorch, suites
+from benchmarks import deploy, endurance, functions, instruments, language, pytorch, suites
 from benchmarks.workloads import WORKLOADS
 from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
+SUITES |= functions.SUITES
 
 
 def main():

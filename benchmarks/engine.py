@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import llm_engines, torch_engines
+from benchmarks import function_engines, llm_engines, torch_engines
 
 
 def graphkiln(path, threads, **options):
@@ -56,7 +56,7 @@ def openvino(path, threads):
 
 
 ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, q8_0, onnxruntime, openvino)}
-ENGINES |= llm_engines.ENGINES | torch_engines.ENGINES
+ENGINES |= function_engines.ENGINES | llm_engines.ENGINES | torch_engines.ENGINES
 
 
 def peak_bytes():

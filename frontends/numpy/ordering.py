@@ -127,7 +127,8 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
     size = np.where(
         np.any(x < 0), -1, np.maximum(np.max(x, initial=-1) + 1, minlength)
     )  # A negative one fails the run.
-    updates = tensor(1) if weights is None else tensor(weights, FLOAT64)
+    empty = recorder().is_known(dim_of(x.size)) and x.size == 0  # NumPy then gives integers, whatever the weights.
+    updates = tensor(1) if weights is None or empty else tensor(weights, FLOAT64)
     zeros = arrays.full_like(updates, 0, [recorder()._length(tensor(size))])
     return ops.scatter(zeros, updates, tensor(x), combine="add")
 

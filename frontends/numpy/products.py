@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.memory import Layout, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
-from graphkiln.frontends.numpy.rules import array, inexact, listed, promoted, require_equal, rule, rules, tensor
+from graphkiln.frontends.numpy.rules import array, inexact, promoted, require_equal, rule, rules, tensor
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims

@@ -181,6 +181,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fal
                 raise TypeError("the weights must have the array's shape, or be a vector for one axis")
             require_equal(weights.size, a.shape[axis], "the weights must be as long as the axis")
             weights = weights[(slice(None), *[None] * (a.ndim - 1 - normalize_axis_index(axis, a.ndim)))]
+            weights = np.broadcast_to(weights, a.shape)
         else:
             for pair in zip(weights.shape, a.shape, strict=True):
                 require_equal(*pair, "the weights must have the array's shape")

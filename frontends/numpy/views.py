@@ -46,19 +46,18 @@ def reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None
     if order != "C":
         raise GraphkilnError("only C order and Fortran order are supported")
     a = a.copy() if copy else a
-    target = _inferred(a, list(map(int, shape)) if a.real_array is not None else shape)
-    sizes: Any = target
+    real = a.real_array if recorder().is_known(*map(dim_of, shape)) else None
+    target: Any = _inferred(a, shape if real is None else list(map(int, shape)))
     view = View(lambda x: x.reshape(target), lambda whole, part: part.reshape(whole.shape))
+    if real is not None:
+        shared = np.may_share_memory(real, real.reshape(target))
+        return a.view(view, a.layout, lambda real: real.reshape(target)) if shared else Tracer.of(real.reshape(target))
     if [dim for dim in target if dim != 1] == [dim for dim in map(dim_of, a.shape) if dim != 1]:
-        return a.view(view, a.layout, lambda real: real.reshape(sizes))
+        return a.view(view, a.layout)
     if a.layout is Layout.CONTIGUOUS:
         a.memory.reshaped = True
-        return a.view(view, a.layout, lambda real: real.reshape(sizes))
-    if (real := a.real_array) is None:
-        return Tracer(a.memory.perhaps_shared(view.read(a.tensor)), a.layout)
-    if np.may_share_memory(real, real.reshape(sizes)):
-        return a.view(view, a.layout, lambda real: real.reshape(sizes))
-    return Tracer.of(real.reshape(sizes))
+        return a.view(view, a.layout)
+    return Tracer(a.memory.perhaps_shared(view.read(a.tensor)), a.layout)
 
 
 def _inferred(a: Any, shape: list[Any]) -> list[dims.Dim]:
@@ -176,7 +175,9 @@ def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Any, ...]:
     joint = math.prod((tensor(a, np.int8) for a in args[1:]), start=tensor(args[0], np.int8))
     shape = tuple(length(dim) for dim in joint.shape)
     given = [array(a) for a in args]
-    return tuple(a if list(map(dim_of, a.shape)) == list(map(dim_of, shape)) else _broadcast_to(a, shape) for a in given)
+    return tuple(
+        a if list(map(dim_of, a.shape)) == list(map(dim_of, shape)) else _broadcast_to(a, shape) for a in given
+    )
 
 
 @rule(np.diagonal)

@@ -7,35 +7,10 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.frontends.numpy.ufuncs import UFUNCS
-from tests.support import assert_close, f32, random
+from tests.frontends.against_numpy import same_as_numpy
+from tests.support import assert_close, random
 
 X, W, INTS = random(3, 4, 5), random(5, 6), random(3, 4, 5, dtype="int16")
-FLOATS = np.concatenate([random(40) * 3, f32(0, 1, -1, 0.5, 2.5, 1e-9, 88.9, -200, np.inf, -np.inf, np.nan)])
-
-
-def same_as_numpy(function, *args, **tolerance):
-    with np.errstate(all="ignore"):
-        expected = function(*args)
-    actual = gk.jit(function)(*args)
-    assert type(actual) is type(expected)
-    for pair in zip(actual, expected, strict=True) if isinstance(expected, tuple) else [(actual, expected)]:
-        assert_close(*pair, **tolerance)
-
-
-@pytest.mark.parametrize(
-    "ufunc", [ufunc for ufunc in UFUNCS if ufunc is not np.matmul], ids=lambda ufunc: ufunc.__name__
-)
-def test_ufuncs(ufunc):
-    integers = np.arange(-9, 10, dtype=np.int32) * 4
-    for x in (FLOATS, integers, np.array([False, True])):
-        args = (x[:, None], x)[: ufunc.nin]
-        try:
-            ufunc.resolve_dtypes((x.dtype,) * ufunc.nin + (None,))
-        except TypeError:
-            continue
-        if x is FLOATS or (ufunc is not np.power and (x is not integers or ufunc is not np.reciprocal)):
-            same_as_numpy(ufunc, *args, rtol=2e-3 if x.dtype == bool else 2e-6, atol=1e-30)
 
 
 @pytest.mark.parametrize(
@@ -153,11 +128,11 @@ def writes_argument(x):
     x += 1
 
 
-def reads_stale_view(x):
+def reads_what_may_be_a_view(x):
     y = x * 2
-    view = y[0]
+    flat = y.T.reshape(-1)
     y += 1
-    return view + 1
+    return flat + 1
 
 
 @pytest.mark.parametrize(
@@ -165,14 +140,14 @@ def reads_stale_view(x):
     [
         (branches, f"test_jit.py:{branches.__code__.co_firstlineno + 1}: .*use np.where"),
         (writes_argument, "only an array that was computed from the arguments can be written"),
-        (reads_stale_view, "shares memory with one that was changed in place"),
+        (reads_what_may_be_a_view, "shares memory with one that was changed in place"),
         (lambda x: x @ x, r"test_jit.py:\d+: matmul of"),
         (lambda x: x.reshape(7, 9), "np.reshape: cannot reshape"),
         (lambda x: (x, Scale(x)), "a Scale cannot be returned"),
-        (np.linalg.inv, "np.inv is not supported"),
-        (np.arctan, "np.arctan is not supported"),
-        (lambda x: x.sum(where=True), "np.sum is not supported with these arguments.*where"),
-        (lambda x: x.reshape(-1, order="F"), "only C order"),
+        (np.linalg.inv, "np.linalg.inv is not supported"),
+        (lambda x: np.subtract.accumulate(x), r"test_jit.py:\d+: np.subtract.accumulate is not supported"),
+        (lambda x: np.pad(x, 1, end_values=0), "np.pad is not supported with these arguments.*end_values"),
+        (lambda x: x.reshape(-1, order="A"), "only C order"),
         (lambda x: x.tolist(), "ndarray.tolist is not supported"),
         (lambda x: x[:0].max(), "empty axis"),
         (lambda x: x + 1j, "complex"),

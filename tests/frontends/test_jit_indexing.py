@@ -43,7 +43,7 @@ def test_random_keys(seed):
         traced = [place for place, item in enumerate(key) if hasattr(item, "dtype") and rng.random() < 0.6]
 
         def function(x, *indices, key=key, traced=traced):
-            index = tuple(dict(enumerate(key), **{}).get(p) if p not in traced else indices[traced.index(p)] for p in range(len(key)))
+            index = tuple((dict(enumerate(key)) | dict(zip(traced, indices, strict=True))).values())
             filled, numbered, through, summed = x + 0, x + 0, x + 0, x + 0
             filled[index] = 7
             numbered[index] = np.arange(x[index].size).reshape(x[index].shape)
@@ -160,7 +160,18 @@ def recurrence(x):
     return out
 
 
-WRITERS = [columns, views_and_bases, copies_stay_apart, outs, masks, scatters, methods, constant_first, through_helpers, recurrence]
+WRITERS = [
+    columns,
+    views_and_bases,
+    copies_stay_apart,
+    outs,
+    masks,
+    scatters,
+    methods,
+    constant_first,
+    through_helpers,
+    recurrence,
+]
 
 
 @pytest.mark.parametrize("function", WRITERS)
@@ -231,7 +242,7 @@ def writes_broadcast(x):
     ("function", "line", "message"),
     [
         (writes_argument, 1, "only an array that was computed from the arguments can be written"),
-        (writes_global, 1, "only an array that"),
+        (writes_global, 1, ".*an array that the trace did not make"),
         (writes_broadcast, 1, "assignment destination is read-only"),
         (Layer().element, 1, ".*an array that the trace did not make"),
         (Layer().part, 1, ".*an array that the trace did not make"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from benchmarks.functions import FUNCTIONS, arguments
+from benchmarks.function_engines import FUNCTIONS, arguments
 from graphkiln.frontends.numpy.trace import trace
 from tests.frontends.against_numpy import Interpreted, agrees_or_refuses, assert_same
 from tests.support import plan_of, random
@@ -74,7 +74,7 @@ STEPS = [
     lambda a, b: np.broadcast_to(a, b.shape),
     lambda a, b: np.einsum("ij,ik->ik", a, b),
     lambda a, b: np.roll(a, len(b), 0) + np.arange(len(a))[:, None],
-    lambda a, b: np.add(a, b, out=np.zeros((len(a), 4))),
+    lambda a, b: np.add(a, b, out=np.zeros_like(a)),
     lambda a, b: a[None].squeeze().reshape(-1, 4).sum(a.squeeze().ndim - 1, keepdims=True) + np.zeros(4),
 ]
 

@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from graphkiln.frontends.numpy.trace import trace
+from graphkiln.frontends.numpy.trace import record
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.options import Options
@@ -41,7 +41,7 @@ def demo(device: options.Device = None, threads: options.Threads = None, as_json
     weights = {name: rng.standard_normal(shape, np.float32) / shape[0] ** 0.5 for name, shape in shapes.items()}
     x = rng.standard_normal((TOKENS, WIDTH), np.float32)
 
-    graph, _ = trace(lambda x: transformer_block(x, weights), (x,), {})
+    graph = record(lambda x: transformer_block(x, weights), (x,), {}, plain=True).graph
     model = options.compile_with_progress(graph, Options(device), threads)
     result, ours = model(x), _median_ms(lambda: model(x))  # Before NumPy, whose threads keep spinning after a product.
     expected, numpy = transformer_block(x, weights), _median_ms(lambda: transformer_block(x, weights))
