@@ -1,6 +1,7 @@
 """The docs' examples run, and their lists are complete."""
 
 import re
+from operator import getitem, setitem
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 import graphkiln as gk
 from benchmarks.models import model_path
 from graphkiln.frontends.numpy.functions import FUNCTIONS
-from graphkiln.frontends.numpy.ufuncs import UFUNCS
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
 from graphkiln.ir.parser import from_text
@@ -36,6 +36,11 @@ def test_the_api_examples():
     np.testing.assert_allclose([scope["model"](np.full((1, 4), 5, "f"))[0, 0] for _ in range(2)], [20, 18])
 
 
+def test_the_numpy_example():
+    exec(blocks("docs/numpy.md", "python")[0], scope := {"gk": gk, "np": np})
+    assert scope["features"](f32([0, 0], [6, 8]), np.array([2, 0])).tolist() == [[0, 0, 1, 5], [1, 0, 0, 5]]
+
+
 def test_the_gkir_example():
     assert gk.compile(from_text(blocks("docs/ir.md", "")[0]))(f32([-1, -5], [-2, -3])).tolist() == [0, -3]
 
@@ -44,7 +49,7 @@ def test_the_gkir_example():
     ("page", "names"),
     [
         ("api.md", [*gk.__all__, *gk.ops.__all__]),
-        ("frontends.md", [function.__name__ for function in (*UFUNCS, *FUNCTIONS)]),
+        ("numpy.md", [function.__name__ for function in FUNCTIONS if function not in (getitem, setitem)]),
         ("onnx_ops.md", [op.rpartition(".")[2] for op in CONVERTERS]),
         ("ir.md", [op.value for op in Op]),
     ],

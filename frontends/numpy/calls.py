@@ -1,6 +1,8 @@
 """Decides what becomes of a call with traced arguments: a rule's nodes, or NumPy's own result."""
 
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from graphkiln.ir.errors import GraphkilnError
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kwargs.pop("like", None)
     traced = traced_in((args, kwargs))
     owner = next((owner for value in traced if (owner := value.recorder)), None)
     if function not in FUNCTIONS:
@@ -47,6 +50,16 @@ def name_of(function: Any) -> str:
     return "indexing" if module == "_operator" else f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
 
 
+@cache
+def _parameters(function: Any) -> list[str]:
+    """Those that may be given by position. The rule of a ufunc sees to its own."""
+    try:
+        given = () if isinstance(function, np.ufunc) else inspect.signature(function).parameters.values()
+    except ValueError:
+        return []
+    return [each.name for each in given if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
 def _by_rule(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operands = [x for x in leaves((args, kwargs)) if isinstance(x, np.ndarray) and x.ndim > 1]
     ordered = all(x.layout if isinstance(x, Tracer) else Layout.of(x) for x in operands)
@@ -57,6 +70,9 @@ def _by_rule(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         layout = Layout.CONTIGUOUS if ordered or value.ndim < 2 else Layout.ANY
         return Tracer(Memory(value), layout, scalar=not value.shape)
 
+    if len(args) > 1 and "out" in (names := _parameters(function))[: len(args)]:
+        place = names.index("out")
+        args, kwargs = args[:place], dict(zip(names[place : len(args)], args[place:], strict=True), **kwargs)
     out = None if isinstance(function, np.ufunc) else kwargs.pop("out", None)
     result = map_leaves(wrapped, FUNCTIONS[function](*args, **kwargs))
     if out is None:

@@ -82,7 +82,7 @@ def _basic(a: Tracer, items: Sequence[Any]) -> Tracer:
     # It stays contiguous if only the first of its axes is cut, and none after that is dropped.
     dense = not spans or (spans[0].step == 1 and all(part == _WHOLE for part in parts[parts.index(spans[0]) + 1 :]))
     fixed = not traced_in(items)
-    return a.view(
+    return a.viewed(
         View(lambda x: x[key], lambda whole, part: _put(whole, parts, part)),
         a.layout if dense else min(a.layout, Layout.ORDERED),
         (lambda real: real[(*key, ...)]) if fixed else None,
@@ -162,7 +162,7 @@ def _picked(base: Tracer, axis: int, indices: list[Tensor]) -> Tracer:
     def write(whole: Tensor, part: Tensor) -> Tensor:
         return ops.scatter(whole, _last_wins(whole, part, axis, indices), *indices, axis=axis)
 
-    return base.view(View(lambda x: ops.take(x, *indices, axis=axis), write), Layout.ANY)
+    return base.viewed(View(lambda x: ops.take(x, *indices, axis=axis), write), Layout.ANY)
 
 
 def _last_wins(whole: Tensor, part: Tensor, axis: int, indices: list[Tensor]) -> Tensor:

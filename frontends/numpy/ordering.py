@@ -10,7 +10,18 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.creation import count_to, full
 from graphkiln.frontends.numpy.lengths import dim_of, length
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
-from graphkiln.frontends.numpy.rules import array, inexact, listed, promoted, require_equal, rule, rules, sample, tensor
+from graphkiln.frontends.numpy.rules import (
+    array,
+    inexact,
+    listed,
+    promoted,
+    require_equal,
+    require_none,
+    rule,
+    rules,
+    sample,
+    tensor,
+)
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -159,9 +170,7 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepd
     dtype = np.quantile(sample(array(a)), sample(q)).dtype
     ordered, shape = _sorted_last(array(a), axis)
     q, last = array(q).astype(FLOAT64), ordered.shape[-1] - 1
-    if q.real_array is None:
-        outside = length(recorder()._length(tensor(np.sum(~((q >= 0) & (q <= 1))))))
-        require_equal(outside, 0, "quantiles must be between 0 and 1")
+    require_none(~((q >= 0) & (q <= 1)), "quantiles must be between 0 and 1")
     ordered = np.moveaxis(ordered.astype(dtype if kind(dtype) == "f" else FLOAT64), -1, 0)
     place = array(q * last)
     below = array(np.floor(place)).astype(INT64)

@@ -39,7 +39,12 @@ def apply(
 ) -> Any:
     inputs, targets = args[: ufunc.nin], args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
     loop = loop_of(ufunc, inputs, dtype, casting)
-    found: Any = UFUNCS[ufunc](*map(tensor, inputs, loop))
+    operands = list(map(tensor, inputs, loop))
+    if loop[-1] == BOOL and loop[0] != loop[-2]:  # An int64 against a uint64: their order decides the outcome.
+        a, b = operands
+        above, below = (x.astype("uint64") > y.astype("uint64") for x, y in ((a, b), (b, a)))
+        operands = [(((first & (x >= 0)) | (y < 0)).astype(INT64)) for first, x, y in ((above, a, b), (below, b, a))]
+    found: Any = UFUNCS[ufunc](*operands)
     results = []
     for value, wanted, target in zip_longest(found if ufunc.nout > 1 else [found], loop[ufunc.nin :], targets):
         if target is not None and not (isinstance(target, Tracer) and target.scalar):  # `s += x` makes a new value.
@@ -58,7 +63,7 @@ rules({ufunc: partial(apply, ufunc) for ufunc in UFUNCS})
 rules({ufunc.outer: partial(_outer, ufunc) for ufunc in UFUNCS if ufunc.nin == 2 and not ufunc.signature})
 
 
-@rule(np.clip)
+@rule(np.clip, np.ndarray.clip)
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
     a, limits = array(a), [(ops.maximum, a_min), (ops.maximum, min), (ops.minimum, a_max), (ops.minimum, max)]
     limits = [(limit, bound) for limit, bound in limits if bound is not None]

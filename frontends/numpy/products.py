@@ -70,7 +70,7 @@ def _einsum(*operands: Any, dtype: Any = None, optimize: Any = False, order: Any
     except GraphkilnError as error:
         raise MismatchError(f"np.einsum: {error}") from None
     if result.ndim and len(given) == 1 and _sums_nothing(equation) and result.dtype == array(given[0]).dtype:
-        return array(given[0]).view(View(lambda x: einsum(equation, x), None), Layout.ANY)  # NumPy gives a view too.
+        return array(given[0]).viewed(View(lambda x: einsum(equation, x), None), Layout.ANY)  # NumPy gives a view too.
     return result
 
 

@@ -107,13 +107,13 @@ class Recorder(Builder):
 
     def require(self, left: Dim, relation: str, right: Dim, complaint: str) -> None:
         """For what NumPy checks. With a length from data, it is the run that fails."""
-        guard = Guard(self.resolve(left), relation, self.resolve(right), self._user_line())
+        guard = Guard(self.resolve(left), relation, self.resolve(right))
         if guard.refuted or (self.is_known(left, right) and not is_met(guard, self.sizes)):
             raise MismatchError(complaint)
         if self.is_known(left, right):
             self._note(guard)
         elif not guard.proved:
-            self._assumed.append(guard)
+            self._assumed.append(replace(guard, origin=f"{self._user_line()} ({complaint})"))
 
     def evaluate(self, tensor: Tensor) -> Array:
         """The value of what follows from constants and lengths alone. Those lengths are pinned."""

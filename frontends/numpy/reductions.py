@@ -10,10 +10,18 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.indexing import combine_at
-from graphkiln.frontends.numpy.lengths import length
 from graphkiln.frontends.numpy.pointwise import loop_of
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
-from graphkiln.frontends.numpy.rules import array, inexact, require_equal, result_type, rule, rules, tensor
+from graphkiln.frontends.numpy.rules import (
+    array,
+    inexact,
+    require_equal,
+    require_none,
+    result_type,
+    rule,
+    rules,
+    tensor,
+)
 from graphkiln.frontends.numpy.views import along
 from graphkiln.frontends.ops import arrays, elementary
 from graphkiln.frontends.slicing import with_axis
@@ -187,6 +195,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fal
                 require_equal(*pair, "the weights must have the array's shape")
         dtype = result_type(inexact(a), weights)
         scale = _fold(np.add, weights, axis, dtype, keepdims=keepdims)
+        require_none(scale == 0, "the weights sum to zero")
         mean = _fold(np.add, np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / scale
     return (mean, scale.broadcast_to(mean.shape)) if returned else mean
 
@@ -243,8 +252,7 @@ def _nan_extreme(function: Callable[..., Any], fill: float) -> Callable[..., Any
 
 def _nan_position(function: Callable[..., Any], fill: float) -> Callable[..., Any]:
     def position(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        empty = length(recorder()._length(tensor(np.isnan(a).all(axis).sum())))
-        require_equal(empty, 0, "a slice holds only NaN")
+        require_none(np.isnan(a).all(axis), "a slice holds only NaN")
         return _without_nan(function, fill)(a, axis, keepdims=keepdims)
 
     return position

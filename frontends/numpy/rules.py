@@ -18,7 +18,7 @@ from graphkiln.frontends.numpy.traced import Traced, map_leaves, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT64, DType, extremes, kind
+from graphkiln.ir.dtypes import FLOAT64, INT64, DType, extremes, kind
 from graphkiln.ir.errors import GraphkilnError
 
 Rule = Callable[..., Any]
@@ -120,6 +120,14 @@ def dims_of(shape: Any) -> list[Dim]:
 
 def require_equal(a: Any, b: Any, complaint: str) -> None:
     recorder().require(dim_of(a), "==", dim_of(b), complaint)
+
+
+def require_none(faults: Any, complaint: str) -> None:
+    """For what NumPy checks of the elements. The run stops to count the faults."""
+    if (real := array(faults).real_array) is None:
+        recorder().require(recorder()._length(tensor(faults, INT64).sum()), "==", 0, complaint)
+    elif real.any():
+        raise MismatchError(complaint)
 
 
 def writable(target: Any) -> Tracer:

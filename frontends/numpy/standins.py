@@ -113,8 +113,10 @@ def _run_copy(function: FunctionType, package: str, /, *args: Any, **kwargs: Any
 
 def _standin(uses: _Uses, package: str, path: Path, value: Any) -> Any:
     if type(value) is np.ndarray:
-        indexed = path in uses.indexed and not uses.tests_identity and value.dtype.name in KINDS
-        return Tracer.of(value, local=False) if indexed else value
+        needed = path in uses.indexed or any((*path, method) in uses.called for method in ("dot", "take"))
+        return (
+            Tracer.of(value, local=False) if needed and not uses.tests_identity and value.dtype.name in KINDS else value
+        )
     if path in uses.taken:
         return value
     if uses.extends(path):

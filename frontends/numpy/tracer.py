@@ -21,7 +21,7 @@ from graphkiln.ir.errors import GraphkilnError
 
 # Those that take the arguments of the function with their name.
 _METHODS = {
-    "all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "conj", "conjugate", "cumprod", "cumsum",
+    "all", "any", "argmax", "argmin", "argpartition", "argsort", "choose", "cumprod", "cumsum",
     "diagonal", "dot", "max", "mean", "min", "nonzero", "prod", "put", "ravel", "repeat", "round", "searchsorted",
     "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 }  # fmt: skip
@@ -43,7 +43,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
     def of(array: Array, *, local: bool = True) -> Tracer:
         return Tracer(Memory(array, local=local), Layout.of(array))
 
-    def view(self, view: View, layout: Layout, real: Callable[[Any], Any] | None = None) -> Tracer:
+    def viewed(self, view: View, layout: Layout, real: Callable[[Any], Any] | None = None) -> Tracer:
         """`real` takes the same view of a real array."""
         part = Tracer(Memory(self.tensor) if self.scalar else self.memory, layout)
         part.views = (*self.views, view)
@@ -143,8 +143,13 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         converted = call(np.array, self, dtype, copy=copy or None, order=order)
         return converted[()] if self.scalar else converted
 
-    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
-        return np.clip(self, min, max, out=out)
+    def clip(self, *bounds: Any, **options: Any) -> Any:
+        return call(np.ndarray.clip, self, *bounds, **options)
+
+    def conjugate(self) -> Any:
+        return self
+
+    conj = conjugate
 
     def compress(self, condition: Any, axis: int | None = None) -> Any:
         return np.compress(condition, self, axis)
@@ -198,6 +203,9 @@ class Tracer(Traced, NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         call(operator.setitem, self, key, value)
+
+    def __pow__(self, exponent: Any) -> Any:
+        return np.square(self) if type(exponent) is int and exponent == 2 else np.power(self, exponent)  # For bools.
 
     def __copy__(self) -> Any:
         return self.copy("K")

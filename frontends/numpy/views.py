@@ -35,7 +35,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     if order == tuple(range(a.ndim)):
         return a
     view = View(lambda x: x.transpose(order), lambda _, part: part.transpose(np.argsort(order).tolist()))
-    return a.view(view, Layout.ANY, lambda real: real.transpose(order))
+    return a.viewed(view, Layout.ANY, lambda real: real.transpose(order))
 
 
 @rule(np.reshape, view=True)
@@ -51,12 +51,14 @@ def reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None
     view = View(lambda x: x.reshape(target), lambda whole, part: part.reshape(whole.shape))
     if real is not None:
         shared = np.may_share_memory(real, real.reshape(target))
-        return a.view(view, a.layout, lambda real: real.reshape(target)) if shared else Tracer.of(real.reshape(target))
+        return (
+            a.viewed(view, a.layout, lambda real: real.reshape(target)) if shared else Tracer.of(real.reshape(target))
+        )
     if [dim for dim in target if dim != 1] == [dim for dim in map(dim_of, a.shape) if dim != 1]:
-        return a.view(view, a.layout)
+        return a.viewed(view, a.layout)
     if a.layout is Layout.CONTIGUOUS:
         a.memory.reshaped = True
-        return a.view(view, a.layout)
+        return a.viewed(view, a.layout)
     return Tracer(a.memory.perhaps_shared(view.read(a.tensor)), a.layout)
 
 
@@ -154,14 +156,14 @@ def _narrow(a: Any, axis: int, start: dims.Dim, size: dims.Dim) -> Any:
     part = slice(start, start + size)
     view = View(lambda x: arrays.narrow(x, axis, start, size), lambda x, new: arrays.put_slice(x, axis, part, new))
     layout = a.layout if axis == 0 else min(a.layout, Layout.ORDERED)
-    return a.view(view, layout, lambda real: along(real, axis, part))
+    return a.viewed(view, layout, lambda real: along(real, axis, part))
 
 
 # Read-only views
 
 
 def _read_only(a: Any, read: Callable[[Tensor], Tensor], layout: Layout = Layout.ANY) -> Any:
-    return array(a).view(View(read, None), layout)
+    return array(a).viewed(View(read, None), layout)
 
 
 @rule(np.broadcast_to)

@@ -78,6 +78,16 @@ CASES = {
         x.min(where=x > 0, initial=9),
         x.mean(1, where=x < 1),
     ),
+    "by position": lambda x: (
+        x.sum(0, None, None, True),
+        np.max(x, 1, np.zeros(len(x), x.dtype)),
+        W.T.dot(x.T),
+        W.dot(np.tile(x, 3)[:, :6].T),
+    ),
+    "odd dtypes": lambda x: (
+        (x > 0) ** 2,
+        [f(ids(x).astype("u8")[:, None], x.astype("i8")) for f in (np.less, np.equal, np.greater_equal)],
+    ),
     "extremes": lambda x: (x.min(0), x.argmax(), np.argmin(x, 0, keepdims=True), np.ptp(x, 0)),
     "spread": lambda x: (x.var(0, ddof=1), np.std(x), x.var(1, where=x < 2), np.count_nonzero(x > 0, 0)),
     "reduce": lambda x: (
