@@ -1,21 +1,26 @@
 """The docs' examples run, and their lists are complete."""
 
 import re
+import shlex
+import sys
 from operator import getitem, setitem
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import graphkiln as gk
-from benchmarks.models import model_path
 from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
 from graphkiln.ir.parser import from_text
+from graphkiln.tools.cli import main
+from tests.llm import tiny
 from tests.support import f32
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -23,11 +28,35 @@ def blocks(page, language):
 
 
 @pytest.mark.models
-def test_the_readme_example(tmp_path, monkeypatch):
-    (tmp_path / "model.onnx").symlink_to(model_path("minilm"))
+def test_the_readme_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(blocks("README.md", "python")[0], scope := {})
+    (example,), (_, commands) = blocks("README.md", "python"), blocks("README.md", "sh")
+    exec(example, scope := {})
     assert (scope["hidden"].shape, scope["y"].shape) == ((1, 4, 384), (4,))
+
+    tiny.write("model.gguf")
+    monkeypatch.setattr("graphkiln.tools.commands.scope.time", Mock(sleep=Mock(side_effect=KeyboardInterrupt)))
+    for line in commands.splitlines():
+        monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        assert not stopped.value.code, line
+        assert capsys.readouterr().out.strip(), line
+
+
+def test_every_make_target_that_the_docs_name_exists():
+    named = {target for page in PAGES for target in re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.M)}
+    assert {"demo", "test"} <= named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!\w+://)([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_the_api_examples():
