@@ -4,8 +4,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.function_engines import COLUMNS, FUNCTIONS, OURS, PEERS, ROWS
-from benchmarks.harness import race
-from benchmarks.suites import _race_row
+from benchmarks.harness import race, race_row
 
 
 def functions(threads, rounds, workloads):
@@ -13,7 +12,7 @@ def functions(threads, rounds, workloads):
     for name in FUNCTIONS:
         result = race(Path(name), {}, PEERS, threads, rounds, ours=OURS)
         speedups.append(result["speedup"])
-        yield _race_row(f"{name} of float32 [{ROWS}, {COLUMNS}], error {result['error']:.1e}", result, OURS)
+        yield race_row(f"{name} of float32 [{ROWS}, {COLUMNS}], error {result['error']:.1e}", result, OURS)
     yield (
         f"all {len(FUNCTIONS)} functions, geometric mean",
         "",

@@ -72,3 +72,9 @@ def race(
     fastest = min(peers, key=seconds.get)
     speedup = median(theirs / own for theirs, own in zip(turns[fastest], turns[ours], strict=True))
     return {"seconds": seconds, "speedup": speedup, "error": errors[ours]}
+
+
+def race_row(title: str, result: dict, ours=OURS) -> tuple[str, ...]:
+    times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
+    own = times.pop(ours)
+    return title, own, ", ".join(map(" ".join, times.items())), f"{result['speedup']:.2f}x faster"

@@ -4,8 +4,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import Engine, alternating, race
-from benchmarks.suites import _race_row
+from benchmarks.harness import Engine, alternating, race, race_row
 from benchmarks.torch_engines import OURS
 from benchmarks.workloads import MINILM, among
 
@@ -17,7 +16,7 @@ COLD_ROUNDS = 3  # Each of Inductor's takes long.
 def torch_speed(threads, rounds, workloads):
     for workload in among(workloads, MINILM[1]):
         result = race(downloaded(), workload.feeds(), ["eager", *INDUCTORS], threads, rounds, ours=OURS)
-        yield _race_row(f"{workload}, torch.compile, error {result['error']:.1e}", result, OURS)
+        yield race_row(f"{workload}, torch.compile, error {result['error']:.1e}", result, OURS)
 
 
 def torch_first_call(threads, rounds, workloads):

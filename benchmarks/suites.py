@@ -14,12 +14,14 @@ import numpy as np
 from onnx import TensorProto, helper, save
 
 import graphkiln as gk
-from benchmarks.harness import OURS, Engine, alternating, race
+from benchmarks.harness import OURS, Engine, alternating, race, race_row
 from benchmarks.instruments import ratios
 from benchmarks.models import SPECTRUM, kokoro_halves, model_path
 from benchmarks.workloads import DAC, KOKORO, MINILM, PIPER, WORKLOADS, Workload, among, relative_error
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
 from graphkiln.ir.sizes import Sizes
+from graphkiln.options import Options
+from graphkiln.roofline import roofline_of
 
 PEERS = ["onnxruntime", "openvino"]
 
@@ -29,17 +31,26 @@ def speed(threads, rounds, workloads):
     for workload in workloads:
         result = race(model_path(workload.model), workload.feeds(), PEERS, threads, rounds, workload.tolerance)
         speedups[workload] = result["speedup"]
-        yield _race_row(f"{workload}, error {result['error']:.1e}", result)
+        yield race_row(f"{workload}, error {result['error']:.1e}", result)
     for name, group in (("minilm", MINILM), (f"all {len(WORKLOADS)} workloads", WORKLOADS)):
         if speedups.keys() >= set(group):
             mean = geometric_mean(speedups[workload] for workload in group)
             yield f"{name}, geometric mean", "", "the faster peer", f"{mean:.2f}x faster"
 
 
-def _race_row(title, result, engine=OURS):
-    times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
-    ours = times.pop(engine)
-    return title, ours, ", ".join(map(" ".join, times.items())), f"{result['speedup']:.2f}x faster"
+def floors(threads, rounds, workloads):
+    """How far each workload is from doing its direct multiplies at the machine's peak, and where its time goes."""
+    peak = roofline_of(Options("cpu").open(), threads, again=True).gflops
+    for workload in workloads:
+        profile = gk.compile(model_path(workload.model), threads=threads).profile(workload.feeds(), iterations=rounds)
+        floor = sum(step.gflops * step.ms for step in profile.steps) / peak
+        shares = ", ".join(f"{row.name} {row.percent:.0f}%" for row in profile.by_op if row.percent >= 5)
+        yield (
+            f"{workload}: {shares}",
+            f"{profile.total_ms:.2f} ms",
+            f"{floor:.2f} ms at {peak:.0f} GFLOP/s",
+            f"{profile.total_ms / floor:.2f}x the floor",
+        )
 
 
 def kokoro(threads, rounds, workloads):
@@ -50,14 +61,14 @@ def kokoro(threads, rounds, workloads):
             actual, expected = ours.run(feeds).output, peer.run(feeds).output
         yield f"{KOKORO} {name}, relative L2 error", f"{relative_error(actual, expected):.1e}", PEERS[0], ""
         feeds |= {SPECTRUM: expected}
-    yield _race_row(str(KOKORO), race(model_path("kokoro"), KOKORO.feeds(), PEERS[:1], threads, rounds, math.inf))
+    yield race_row(str(KOKORO), race(model_path("kokoro"), KOKORO.feeds(), PEERS[:1], threads, rounds, math.inf))
 
 
 def winograd(threads, rounds, workloads):
     for workload in among(workloads, DAC, PIPER):
         path = model_path(workload.model)
         result = race(path, workload.feeds(), ["no_winograd"], threads, rounds, workload.tolerance)
-        yield _race_row(f"{workload}, with Winograd, which differs by {result['error']:.1e}", result)
+        yield race_row(f"{workload}, with Winograd, which differs by {result['error']:.1e}", result)
 
 
 def scaling(threads, rounds, workloads):
@@ -186,5 +197,5 @@ def chain(threads, rounds, workloads):
 
 SUITES = {
     suite.__name__: suite
-    for suite in (accuracy, speed, kokoro, winograd, scaling, plan, startup, new_length, call, chain)
+    for suite in (accuracy, speed, floors, kokoro, winograd, scaling, plan, startup, new_length, call, chain)
 }
