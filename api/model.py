@@ -26,6 +26,8 @@ from graphkiln.runtime.runner import Executable, Observer, Runner
 if TYPE_CHECKING:
     from graphkiln.runtime.scope import Scope
 
+_Scoped = tuple[Executable, "Scope"] | None  # An open scope, and the plan that feeds it.
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -59,8 +61,8 @@ class Model:
         self._stats = _stats(executable, kernels_compiled)
         self._observers = (*_reporters(), *[log_compute] * log.isEnabledFor(logging.DEBUG))
         self._lock = fork_safe(threading.RLock())  # Over the set of runners, and which plan they run.
-        self._scope_slot = threading.Lock()
-        self._scoped: tuple[Executable, Scope] | None = None
+        self._opening_scope = fork_safe(threading.RLock())  # Held through a compile, for which no run should wait.
+        self._scoped: _Scoped = None
         self._runners: WeakSet[Runner] = WeakSet()
         self._idle: list[Runner] = []
         self._seeds = itertools.count()  # Callers of `run` that overlap draw different random numbers.
@@ -108,7 +110,7 @@ class Model:
         if not isinstance(seed, int | np.integer):
             raise GraphkilnError(f"a seed must be a whole number, not {seed!r:.60}")
         with self._lock:
-            executable, observers = self._current()
+            executable, observers = self._plan_under(self._scoped)
             self._runners.add(runner := Runner(executable.executor(), observers, int(seed)))
             return runner
 
@@ -139,19 +141,19 @@ class Model:
         from graphkiln.scoping import instrument, matcher
 
         matches, recipe = matcher(filter, mode), self._open_recipe()
-        if not self._scope_slot.acquire(blocking=False):
-            raise ScopeTakenError("this model already has an open scope; close that one first")
-        try:
+        with self._opening_scope:
+            if (scoped := self._scoped) and not scoped[1]._closed:
+                raise ScopeTakenError("this model already has an open scope; close that one first")
             scheduled, entries = instrument(recipe, matches, mode)
             scope = Scope(scheduled.plan, entries, on_close=self._leave_scope)
             executable = recipe.load(scheduled)
             with self._lock:
-                self._open()
-                self._scoped = executable, scope
-                self._switch_runners()
-        except BaseException:
-            self._leave_scope()
-            raise
+                try:
+                    self._switch_runners((executable, scope))
+                    self._scoped = executable, scope  # Last, or a child forked meanwhile would have it and no handle.
+                except BaseException:
+                    scope.close()
+                    raise
         return scope
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -223,26 +225,24 @@ class Model:
             self._open()
             self._executable, self._recipe = executable, recipe
             self._stats = _stats(executable, self._stats.kernels_compiled)
-            self._switch_runners()
+            self._switch_runners(self._scoped)
 
-    def _current(self) -> tuple[Executable, tuple[Observer, ...]]:
+    def _plan_under(self, scoped: _Scoped) -> tuple[Executable, tuple[Observer, ...]]:
         own = self._open()
-        return (
-            (self._scoped[0], (*self._observers, self._scoped[1]._observe)) if self._scoped else (own, self._observers)
-        )
+        return (scoped[0], (*self._observers, scoped[1]._observe)) if scoped else (own, self._observers)
 
-    def _switch_runners(self) -> None:
+    def _switch_runners(self, scoped: _Scoped) -> None:
+        executable, observers = self._plan_under(scoped)
         for runner in list(self._runners):
-            runner._switch(*self._current())
+            runner._switch(executable, observers)
 
     def _leave_scope(self) -> None:
-        try:
-            with self._lock:
-                scoped, self._scoped = self._scoped, None
-                if scoped and self._executable:
-                    self._switch_runners()
-        finally:
-            self._scope_slot.release()
+        with self._lock:
+            if self._scoped and not self._scoped[1]._closed:  # Another has been opened since.
+                return
+            self._scoped = None
+            if self._executable:
+                self._switch_runners(None)
 
 
 def _stats(executable: Executable, kernels_compiled: int) -> Stats:

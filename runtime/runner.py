@@ -4,13 +4,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.forks import after_fork
+from graphkiln.ir.forks import after_fork, fork_safe
 from graphkiln.ir.guards import check_length
 from graphkiln.ir.plan import RANDOM_STATE, Length, Place, Plan
 from graphkiln.ir.sizes import Sizes
@@ -119,16 +119,21 @@ class Runner:
         executor.set_state(self._seeded)
         self._observers = observers
         self._trace: Trace | None = None  # Of the last run, if it was observed and the arena still holds its values.
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.RLock())  # A signal's handler runs on the thread that may hold it.
+        self._running = False
         after_fork(self, Runner._recover)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays, in the order of the model's outputs. A run that fails leaves the state as it was."""
         with self._lock:
-            if not self._observers:
-                return self._open().run(feeds)
-            self._trace = None
-            outputs, self._trace = self._open().trace(feeds)
+            executor = self._open()
+            try:
+                self._running, self._trace = True, None
+                if not self._observers:
+                    return executor.run(feeds)
+                outputs, self._trace = executor.trace(feeds)
+            finally:
+                self._running = False
             for observer in self._observers:
                 observer(self, self._trace)
             return outputs
@@ -138,6 +143,9 @@ class Runner:
         with self._lock:
             self._open().reset()
             self._open().set_state(self._seeded)
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphkilnError("a Runner cannot be pickled or copied; do that to its model, and call `runner()` on it")
 
     def _switch(self, executable: Executable | None, observers: Sequence[Observer] = ()) -> None:
         """Carries on with another plan of the same model, once any run in progress has ended. None closes it."""
@@ -149,8 +157,8 @@ class Runner:
 
     def _recover(self) -> None:
         """In a forked child, which lacks the thread that may have been using this runner."""
-        if self._lock.locked():
-            self._lock, self._trace = threading.Lock(), None
+        if self._running:
+            self._running = False
             if self._executor:
                 self._executor.recover()
 
@@ -161,4 +169,6 @@ class Runner:
     def _open(self) -> Executor:
         if self._executor is None:
             raise GraphkilnError("the model is closed")
+        if self._running:
+            raise GraphkilnError("a signal's handler has interrupted a run, so it can only close the model, or raise")
         return self._executor

@@ -93,6 +93,28 @@ def test_a_fork_while_another_thread_holds_every_lock():
     assert run(script) == "(0, 0, array([2.], dtype=float32), None)"
 
 
+def test_a_fork_while_other_threads_open_and_close_a_scope():
+    """Both wait for the runner, as they would for a long run."""
+    script = """
+    runner, waiting = model._stateful, threading.Event()
+    def switch(*args, switch=runner._switch):
+        waiting.set()
+        switch(*args)
+    def watched():
+        with model.scope(mode="kernels") as scope:
+            return count(), scope.next_frame()["seq"]
+    runner._switch, scopes = switch, []
+    for action in (lambda: scopes.append(model.scope(mode="kernels")), lambda: scopes[0].close()):
+        waiting.clear()
+        with runner._lock:
+            (thread := threading.Thread(target=action)).start()
+            waiting.wait()
+            in_a_child(watched)
+        thread.join()
+    """
+    assert run(script) == "(0, 0) (0, 0)"
+
+
 def test_a_child_compiles_while_its_parent_does(tmp_path):
     script = f"""
     os.environ["GRAPHKILN_CACHE_DIR"] = {str(tmp_path)!r}
@@ -163,3 +185,20 @@ def test_exit_waits_for_no_thread_and_ends_the_compile_processes():
     print({process.poll() is not None for process in processes})
     """
     assert run(script) == "['MainThread']\n{True}"
+
+
+def test_a_signals_handler_may_close_the_model_that_it_interrupted():
+    script = """
+    def handler(*_):
+        for call in (count, model.close, count):
+            try:
+                call()
+            except gk.GraphkilnError as error:
+                print(error)
+        sys.exit()
+    signal.signal(signal.SIGINT, handler)
+    start(when, in_a_run, interrupt)
+    model(BIG)
+    """
+    first, second = run(script).splitlines()
+    assert ("has interrupted a run" in first, second) == (True, "the model is closed")
