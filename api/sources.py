@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,27 +60,19 @@ class ModelSource:
 class ModelFile:
     """A file on this machine, hashed once."""
 
-    given: Path
-    cwd: Path
-    remote: HubFile | None
+    path: Path  # Absolute, since an instrument may ask after a change of directory.
+    given: Path | HubFile  # What errors call it.
     digest: str
     is_gguf: bool
 
-    @property
-    def path(self) -> Path:
-        """An instrument may ask after a change of directory."""
-        return self.given if Path.cwd() == self.cwd else self.cwd / self.given
-
     def source(self, context: int = CONTEXT) -> ModelSource:
         if not self.is_gguf:
-            return ModelSource(
-                self.digest, lambda outputs: _load_file(self.path, outputs, self.remote), self.given.parent
-            )
+            return ModelSource(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
 
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.gguf.decoder import import_gguf
 
-            with reading(self.remote or self.path):
+            with reading(self.given):
                 graph = select(import_gguf(self.path, context), outputs)
                 return Imported(graph, digest(_digest_path(self.path), str(context)))
 
@@ -91,7 +84,7 @@ class ModelFile:
         if (entry := cache.get("models", key)) is None:
             from graphkiln.frontends.gguf.file import GgufFile
 
-            with reading(self.remote or self.path):
+            with reading(self.given):
                 entry = json.dumps(GgufFile(self.path).section("tokenizer.")).encode()
                 if _digest_path(self.path) != self.digest:
                     raise GraphkilnError("the file changed while it was being read")
@@ -99,33 +92,36 @@ class ModelFile:
         return entry
 
 
-def locate(source: str | os.PathLike[str]) -> tuple[Path, HubFile | None]:
-    """A path on this machine, and the hub's file if it is a copy of one."""
-    remote = HubFile.parse(os.fspath(source)) if os.fspath(source).startswith(SCHEME) else None
-    return remote.download() if remote else Path(source), remote
+def _locate(source: str | os.PathLike[str]) -> tuple[Path, Path | HubFile]:
+    """A path on this machine, and what was asked for: that path, or the hub's file of which it is a copy."""
+    if "\0" in (text := os.fspath(source)):
+        raise GraphkilnError(f"{text!r:.60} is not a path; pass a file's name, not its content")
+    if text.startswith(SCHEME):
+        return (remote := HubFile.parse(text)).download(), remote
+    return Path(text), Path(text)
 
 
 def open_file(source: str | os.PathLike[str]) -> ModelFile:
-    path, remote = locate(source)
-    with reading(path), path.open("rb", buffering=0) as file:
+    path, given = _locate(source)
+    with reading(given), path.open("rb", buffering=0) as file:
         if (start := file.read(len(MAGIC))) == MAGIC:
             raise GraphkilnError(
                 f"this is a .kiln file, which holds native code; if you trust it, end its name in {SUFFIX}"
             )
         is_gguf = start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
         file.seek(0)
-        return ModelFile(path, Path.cwd(), remote, digest_file(file), is_gguf)
+        return ModelFile(path.absolute(), given, digest_file(file), is_gguf)
 
 
 def open_saved(source: str | os.PathLike[str], context: int | None = None) -> ModelSource:
     """A `.kiln`, whatever its name."""
     from graphkiln.kiln import open_kiln
 
-    path, remote = locate(source)
-    opened = open_kiln(path, remote or path).source()
+    path, given = _locate(source)
+    opened = open_kiln(path, given).source()
     if opened.language and context not in (None, saved := opened.language.context):
         raise GraphkilnError(
-            f"{remote or path} was saved with a context of {saved}, not {context}; compile the .gguf file for another"
+            f"{given} was saved with a context of {saved}, not {context}; compile the .gguf file for another"
         )
     return opened
 
@@ -201,8 +197,8 @@ def reading(path: object) -> Iterator[None]:
         raise
 
 
-def _load_file(path: Path, outputs: Outputs, remote: HubFile | None) -> Imported:
-    with reading(remote or path):
+def _load_file(path: Path, given: Path | HubFile, outputs: Outputs) -> Imported:
+    with reading(given):
         data = path.read_bytes()
         key = digest_bytes(data)
         if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
@@ -215,9 +211,9 @@ def _load_file(path: Path, outputs: Outputs, remote: HubFile | None) -> Imported
 
         model = parse_model(data)
         del data
-        if remote:
+        if isinstance(given, HubFile):
             for name in external_locations(model):
-                remote.sibling(name, path).download()
+                given.sibling(name, path).download()
         dependencies = {name: _digest_path(path.parent / name) for name in external_files(model, path.parent)}
         return Imported(import_model(model, path.parent, outputs), key, dependencies)
 

@@ -217,6 +217,18 @@ def test_external_data_is_taken_in_and_a_changed_source_is_refused(tmp_path):
         assert_close(survivor(X), Y)
 
 
+def test_a_source_is_found_after_the_working_folder_has_gone(tmp_path, monkeypatch):
+    onnx.save(dense_model(W), source := tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
+    monkeypatch.chdir(tmp_path)
+    model = gk.compile("m.onnx")
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    model.save(path := tmp_path / "m.kiln")
+    for each in (gk.load(path), gk.compile(source)):
+        assert_close(each(X), Y)
+
+
 def test_a_graph_over_a_mapped_file_that_changed_is_refused(tmp_path):
     W.tofile(weights := tmp_path / "w.bin")
     model = gk.compile(graph_of(lambda x: ops.relu(x @ np.memmap(weights, "f", "r", shape=W.shape)), x=["n", 256]))
@@ -236,11 +248,16 @@ def test_bad_arguments(path):
         (model.save, path / "m.kiln", "cannot write"),
         (gk.load, b"m.kiln", "load takes the path"),
         (gk.load, path.with_name("absent"), "cannot read .*absent"),
+        (gk.load, "\x89KILN\0", "is not a path"),
+        (gk.compile, "gkir\0", "is not a path"),
         (gk.load, pipe, "not a regular file"),
         (gk.load, __file__, r"test_kiln.py: this is not a \.kiln file"),
     ]:
         with pytest.raises(gk.GraphkilnError, match=message):
             call(argument)
+    for call in (pickle.dumps, copy.copy):
+        with pytest.raises(gk.GraphkilnError, match="Runner cannot be pickled"):
+            call(model.runner())
     model.close()
     for call in (lambda model: model.save(path), pickle.dumps, copy.deepcopy):
         with pytest.raises(gk.GraphkilnError, match="closed"):
