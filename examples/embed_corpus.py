@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import ray
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import graphkiln as gk
-from graphkiln.sources import locate
 
-REPOSITORY = "hf://Xenova/all-MiniLM-L6-v2"
+REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
 
 
@@ -30,8 +30,8 @@ class Embedder(gk.Predictor):
         return {**batch, "embedding": total / np.linalg.norm(total, axis=1, keepdims=True)}
 
 
-def read_tokenizer(address: str) -> Tokenizer:
-    tokenizer = Tokenizer.from_buffer(locate(address)[0].read_bytes())
+def read_tokenizer(path: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_buffer(Path(path).read_bytes())
     tokenizer.enable_truncation(MAX_TOKENS)
     tokenizer.enable_padding()  # To the longest in a batch. A new length compiles nothing.
     return tokenizer
@@ -44,19 +44,22 @@ def main(argv=None):
     parser.add_argument("--actors", type=int, default=2)
     parser.add_argument("--cpus", type=int, help="for each actor; default: an equal share of all but one")
     parser.add_argument("--batch-size", type=int, default=64)
-    parser.add_argument("--model", default=f"{REPOSITORY}/onnx/model.onnx")
-    parser.add_argument("--tokenizer", default=f"{REPOSITORY}/tokenizer.json")
+    parser.add_argument("--model", default=f"hf://{REPOSITORY}/onnx/model.onnx")
+    parser.add_argument("--tokenizer", help="the path of a tokenizer.json; default: MiniLM's")
     args = parser.parse_args(argv)
     if args.output.exists():
         sys.exit(f"{args.output} exists; choose another --output")
+    if not args.corpus.exists():
+        sys.exit(f"there is no {args.corpus}")
 
+    tokenizer = read_tokenizer(args.tokenizer or hf_hub_download(REPOSITORY, "tokenizer.json"))
     model = gk.compile(args.model)  # Once, here. The actors on a node share one copy of it, in the object store.
     if not ray.is_initialized():
         ray.init()
     share = (ray.cluster_resources()["CPU"] - 1) // args.actors  # With none left for reading, nothing would start.
     embedded = ray.data.read_text(str(args.corpus.resolve()), encoding="utf-8-sig").map_batches(
         Embedder,
-        fn_constructor_args=[ray.put(model), read_tokenizer(args.tokenizer)],
+        fn_constructor_args=[ray.put(model), tokenizer],
         compute=ray.data.ActorPoolStrategy(size=args.actors),
         num_cpus=args.cpus or share,
         batch_size=args.batch_size,

@@ -9,11 +9,12 @@ import sys
 import unicodedata
 import wave
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 import graphkiln as gk
-from graphkiln.hub import SCHEME, HubFile
 
 VOICE = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 SENTENCE = "A graph goes into the kiln, and fast code comes out."
@@ -22,9 +23,10 @@ PHONEMES = "ɐ ɡɹˈaf ɡəʊz ˌɪntʊ ðə kˈɪln, and fˈast kˈəʊd kˈʌ
 
 def read_config(voice: str) -> dict:
     name = f"{voice}.json"
-    path = HubFile.parse(name).download() if name.startswith(SCHEME) else Path(name)
+    hub = re.fullmatch(r"hf://([^/]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?/(.+)", name)
     try:
-        config = json.loads(path.read_bytes())
+        path = hf_hub_download(hub[1], hub[3], revision=hub[2] and unquote(hub[2])) if hub else name
+        config = json.loads(Path(path).read_bytes())
         return {key: config[key] for key in ("audio", "espeak", "inference", "num_speakers", "phoneme_id_map")}
     except (OSError, ValueError, KeyError, TypeError) as error:
         sys.exit(f"cannot read the voice's settings from {name}: {error!r}")

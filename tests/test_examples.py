@@ -1,11 +1,14 @@
-"""The programs in examples/ run."""
+"""The programs in examples/ run. embed_corpus.py does so in api/test_predictor.py, whose Ray keeps to this machine."""
 
+import re
 import shutil
 import wave
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import graphkiln as gk
 from examples import speak, stream_codec
 from graphkiln.ir.interpreter import interpret
 from tests.support import assert_close, random
@@ -15,6 +18,12 @@ CONFIG = {
     "inference": {"noise_w": 3, "noise_scale": 1, "length_scale": 2},
     "num_speakers": 1,
 }
+
+
+def test_the_examples_are_those_that_are_run_and_use_only_public_names():
+    texts = {path.stem: path.read_text() for path in Path(speak.__file__).parent.glob("*.py")}
+    assert set(texts) == {"embed_corpus", "speak", "stream_codec"}
+    assert set(re.findall(r"\b(?:gk\.|graphkiln\.|graphkiln import )(\w+)", "".join(texts.values()))) <= {*gk.__all__}
 
 
 def test_the_streamed_codec_matches_the_whole_signal(capsys):
