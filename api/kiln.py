@@ -48,7 +48,10 @@ class Kiln:
             )
             if complaint := tuning_file.complaint_about(machines := manifest["tuning"]):
                 raise damaged(complaint)
-            self._tunings = {key: tuning_file.tuning_in(section, self._digest) for key, section in machines.items()}
+            self._tunings = {  # A file has one model, so how its writer made the digest of that does not matter.
+                key: Tuning(section.get("kernels", {}), bool(section.get("plain_attention")))
+                for key, section in machines.items()
+            }
             self._language = None
             if (language := manifest.get("language")) is not None:
                 tokenizer = partial(self._tokenizer, _typed(language["tokenizer"], str))
@@ -67,9 +70,12 @@ class Kiln:
         try:
             return options.open(arch, cpu)
         except GraphkilnError as error:
-            if asked.device or options.cpu_fallback is False:
+            if asked.device:
                 raise
-            device = replace(options, device="cpu").open(arch, cpu)
+            with reading(self._name):  # The options may be the file's, and from a later release.
+                if options.cpu_fallback is False:
+                    raise
+                device = replace(options, device="cpu").open(arch, cpu)
             log.warning("%s is run on the CPU, not on the device that it was saved for: %s", self._name, error)
             return device
 

@@ -41,15 +41,12 @@ def load_tuning(path: PathLike | None, device: Device, model: str) -> Tuning:
             " and ".join(machines) or "nothing",
             hardware,
         )
-    return tuning_in(machines.get(hardware, {}), model)
-
-
-def tuning_in(section: dict[str, Any], model: str) -> Tuning:
-    """A section holds what was found on one kind of hardware."""
+    section = machines.get(hardware, {})
     return Tuning(section.get("kernels", {}), model in section.get("plain_attention", ()))
 
 
 def section_with(section: dict[str, Any], model: str, tuning: Tuning) -> dict[str, Any]:
+    """A section holds what was found on one kind of hardware."""
     plain = {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
     return section | {"kernels": {**section.get("kernels", {}), **tuning.kernels}, "plain_attention": sorted(plain)}
 

@@ -1,6 +1,8 @@
 """Files of each released format open, and broken ones are refused. The files in tests/fixtures/ never change."""
 
 import json
+import math
+import pickle
 import struct
 from pathlib import Path
 from random import Random
@@ -10,11 +12,13 @@ import pytest
 import xxhash
 
 import graphkiln as gk
+from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.ops import Op
 from graphkiln.ir.tuning import Tuning
 from graphkiln.options import Options
 from graphkiln.sources import open_source
 from graphkiln.tuning_file import load_tuning
-from tests.support import SIMULATOR, assert_close, dense_model, random
+from tests.support import SIMULATOR, assert_close, dense_model, f32, random
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 W, X = random(256, 128) / 10, random(3, 256)
@@ -39,6 +43,49 @@ def test_files_of_format_1_give_their_names_options_and_tuning():
     key = "matmul-869ba2e02258df91"
     assert recipe.source.kiln._tunings == {"icelake-server avx512": Tuning({key: {"rows": 2}})}
     assert load_tuning(FIXTURES / "v1.tuning.json", SIMULATOR, "0" * 32) == Tuning({key: {"warps": 2}}, True)
+
+
+def graph_in(name):
+    return open_source(FIXTURES / name).load(None).graph
+
+
+def test_every_op_is_in_a_fixture():
+    """A new op needs a new fixture, so that no later release can change what it means."""
+    assert {node.op for path in FIXTURES.glob("*.gkir") for node in graph_in(path.name).nodes} == set(Op)
+
+
+def test_the_ops_of_format_1_keep_their_meaning():
+    x, i = f32(2.5, -1.25, 0.75), np.array([-7, 2, 5])
+    expected = {name: getattr(np, name)(x) for name in ("abs", "floor", "ceil", "round", "sin", "cos", "argsort")}
+    expected |= {"neg": -x, "erf": f32(*map(math.erf, x)), "log": np.log(abs(x)), "pow": abs(x) ** 0.5}
+    expected |= {"min": x.clip(max=0.5), "max": x.clip(min=0.5), "where": np.where(i < 2, x, 0.5)}
+    expected |= {"floor_div": [-4, 1, 2], "trunc_div": [-3, 1, 2], "rem": [-1, 0, 1], "shl": i << 2, "shr": i >> 2}
+    expected |= {"invert": ~i, "bit_and": i & 2, "bit_or": i | 2, "bit_xor": i ^ 2}
+    expected |= {"eq": i == 2, "ne": i != 2, "lt": i < 2, "le": i <= 2}
+    expected |= {"dim": 7, "broadcast": [x, x], "scatter": x[[2, 0, 1]], "either": x, "final": 4 * x}
+    expected |= {"attention": f32([0], [np.average(x[:2], weights=np.exp(x[:2]))])}
+    actual = interpret(graph_in("v1.ops.gkir"), {"x": x, "i": i})
+    assert set(actual) == set(expected)
+    for name, value in actual.items():
+        assert_close(value, np.asarray(expected[name]))
+
+
+def test_a_language_model_of_format_1_gives_the_right_logits():
+    """The file's program was taken out, to keep it small. The logits are those of transformers."""
+    llm = gk.LanguageModel(FIXTURES / "v1.language.kiln")
+    first, *rest = llm.tokenize("we'LL pay")
+    assert [first, *rest] == [286, 9, 272, 314]
+    llm.eval([first])
+    assert_close(llm.eval(rest)[:4], f32(-0.3355918, -0.0196849, -0.0431354, -0.0975979))
+
+
+def test_a_pickle_of_format_1_opens_with_its_state():
+    state = {"total": np.arange(10, 18, dtype="<f4").view(np.uint8)}
+    arguments = pickle.dumps((np.fromfile(FIXTURES / "v1.kiln", np.uint8), 3, state), 2)
+    model = pickle.loads(b"cgraphkiln.pickling\nrestore\n" + arguments[2:-1] + b"R.")
+    attended = model(np.linspace(-1, 1, 96, dtype="f").reshape(3, 32), 1)[0]
+    expected = json.loads((FIXTURES / "v1.outputs.json").read_text())[0]["attended"]
+    assert_close(attended, np.array(expected, "f") + 10)
 
 
 # The container as docs/deploy.md gives it, written apart from the reader.
@@ -108,6 +155,7 @@ def test_broken_files_are_refused_by_name(whole, written):
         (sealed({**index, "parts": {"a": 1 << 80, "b": -1 << 80}}), "index is malformed"),
         (sealed({**index, "parts": {}}), "it has no part"),
         (sealed({"manifest": [], "parts": {}}), "manifest is malformed"),
+        (edited(whole, "graph", bytes, options={"quantize": "q3_9"}), "quantize must be .* not 'q3_9'"),
         (edited(whole, "graph", lambda text: text.replace(b"matmul", b"fft"), **later), "not an op .graphkiln 9.0"),
     ]:
         with pytest.raises(gk.GraphkilnError, match=rf"m\.kiln: .*{message}"):
@@ -119,6 +167,11 @@ def test_a_later_release_may_add_to_the_manifest_and_change_the_program(whole, w
     index["manifest"] |= {"release": "9.0", "program": {"code": "of a later release"}, "more": 1}
     index["manifest"]["options"] |= {"device": "unheard of", "more": 1}
     assert_close(gk.load(written(sealed(index, parts)))(X), Y)
+
+
+def test_plain_attention_holds_under_any_digest(whole, written):
+    data = edited(whole, "graph", bytes, tuning={"a CPU": {"plain_attention": ["as another release hashed it"]}})
+    assert open_source(written(data)).kiln._tunings == {"a CPU": Tuning({}, True)}
 
 
 def test_only_what_is_used_is_checked(whole, written):
