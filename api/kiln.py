@@ -4,6 +4,7 @@ The graph, the options and the tuning are for every release to read. The program
 """
 
 import json
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -70,7 +71,7 @@ class Kiln:
         try:
             return options.open(arch, cpu)
         except GraphkilnError as error:
-            if asked.device:
+            if asked.device is not None:
                 raise
             with reading(self._name):  # The options may be the file's, and from a later release.
                 if options.cpu_fallback is False:
@@ -126,7 +127,10 @@ def open_kiln(path: Path, name: object) -> Kiln:
     return Kiln(archive, str(name))
 
 
-def save(recipe: "Recipe", path: Path) -> None:
+def save(recipe: "Recipe", name: str) -> None:
+    if "\0" in name or name.endswith(os.sep):  # pathlib would drop the slash, and write a file with a folder's name.
+        raise GraphkilnError(f"cannot write {name!r:.200}, which is not the name of a file")
+    path = Path(name)
     try:
         if path.exists() and not (path.is_file() and _replaceable(path)):
             raise GraphkilnError(f"{path} exists, and is not a .kiln file; choose another name")

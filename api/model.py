@@ -7,7 +7,6 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -162,7 +161,7 @@ class Model:
 
         if not isinstance(path, str | os.PathLike):
             raise GraphkilnError(f"save takes a path, not a {type(path).__name__}")
-        save(self._open_recipe(), Path(path))
+        save(self._open_recipe(), os.fspath(path))
 
     def close(self) -> None:
         """Frees the weights, the code and every runner's memory, once the runs in progress have ended."""

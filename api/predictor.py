@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +47,10 @@ class Predictor:
             raise GraphkilnError(f"a batch must be a dict, not a {type(batch).__name__}; use batch_format='numpy'")
         feeds = {spec.name: _dense(spec.name, batch[spec.name]) for spec in self.model.inputs if spec.name in batch}
         outputs = self.model.run(feeds)
-        rows = [len(column) for column in batch.values() if np.ndim(column)][:1]
+        rows = [len(column) for column in batch.values() if _has_rows(column)][:1]
         for name, output in outputs.items():
+            if name in batch and name not in feeds:
+                raise GraphkilnError(f"output {name!r} would replace the column of that name; rename or drop that")
             if rows and output.shape[:1] != tuple(rows):
                 raise GraphkilnError(
                     f"output {name!r} has shape {list(output.shape)}, so it is no column for a batch of {rows[0]} rows;"
@@ -64,11 +66,16 @@ def _granted_threads(ray: Any) -> int | None:
     return max(1, min(int(context.get_assigned_resources().get("CPU", 0)), usable_cores()))
 
 
+def _has_rows(column: object) -> bool:
+    return isinstance(column, Sized) and not isinstance(column, str | bytes) and getattr(column, "ndim", 1) > 0
+
+
 def _dense(name: str, column: Any) -> Any:
-    """Ray hands over a column of lists as an array of arrays."""
+    """Ray hands over a column of lists as an array of arrays or of lists. Lists stay so, to take the input's dtype."""
     if not isinstance(column, np.ndarray) or column.dtype != object:
         return column
     try:
-        return np.stack(list(column))
+        stacked = np.stack(list(column))
     except ValueError:
         raise GraphkilnError(f"the rows of column {name!r} differ in shape; pad them to one") from None
+    return stacked if isinstance(column[0], np.ndarray | np.generic) else stacked.tolist()

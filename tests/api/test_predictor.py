@@ -108,6 +108,8 @@ def test_a_predictor_adds_columns(tmp_path):
         batch = predictor({"id": np.arange(40), "x": lists})
         assert (list(batch), predictor.model._executable.code.threads) == (["id", "x", "y"], threads)
         np.testing.assert_array_equal(batch["y"], model(X))
+    batch = predictor({"tags": [["a"], ["b", "c"]], "x": np.fromiter(X[:2].tolist(), object)})
+    np.testing.assert_array_equal(batch["y"], model(X[:2]))
 
 
 def test_a_predictor_refuses_what_it_cannot_map():
@@ -120,6 +122,7 @@ def test_a_predictor_refuses_what_it_cannot_map():
         (gk.Predictor, gk.compile(builder.build({"y": total})), "has state"),
         (gk.Predictor(summing), {"x": f32(1, 2)}, "no column for a batch of 2 rows"),
         (dense, [X], "batch_format='numpy'"),
+        (dense, {"x": X, "y": np.arange(40)}, "'y' would replace the column"),
         (dense, {"data": X}, "input 'x' is missing"),
         (dense, {"x": np.fromiter([X[0], X[0, 1:]], object)}, "differ in shape"),
     ]:
