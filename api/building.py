@@ -1,12 +1,13 @@
 """From a graph to a program: runs the passes, and compiles the kernels that the cache does not have."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import backend as cpu
 from graphkiln.backends.gpu.backend import GpuBackend
 from graphkiln.compiler.pipeline import make_plan
 from graphkiln.compiler.schedule import Scheduled
+from graphkiln.compiling import Progress
 from graphkiln.devices import Device
 from graphkiln.fingerprint import fingerprint
 from graphkiln.ir import abi
@@ -20,7 +21,6 @@ from graphkiln.ir.tuning import Tuning
 from graphkiln.runtime.cache import Cache
 from graphkiln.runtime.threads import usable_cores
 
-Progress = Callable[[int, int], None]
 _MAX_PROCESSES = 8
 _WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
 

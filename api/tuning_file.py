@@ -71,10 +71,9 @@ def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
         ) from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise GraphkilnError(f"{path} is not a graphkiln tuning file; make one with `graphkiln tune`")
-    if content.get("version") != VERSION:
-        raise GraphkilnError(
-            f"the tuning file {path} has format {content.get('version')!r:.40}, not {VERSION}; upgrade graphkiln"
-        )
+    if (version := content.get("version")) != VERSION:
+        advice = "upgrade graphkiln" if isinstance(version, int) and version > VERSION else 'mend its "version"'
+        raise GraphkilnError(f"the tuning file {path} has format {version!r:.40}, not {VERSION}; {advice}")
     if complaint := complaint_about(content.get("hardware")):
         raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
     return content
