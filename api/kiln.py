@@ -4,6 +4,7 @@ The graph, the options and the tuning are for every release to read. The program
 """
 
 import json
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,7 +49,10 @@ class Kiln:
             )
             if complaint := tuning_file.complaint_about(machines := manifest["tuning"]):
                 raise damaged(complaint)
-            self._tunings = {key: tuning_file.tuning_in(section, self._digest) for key, section in machines.items()}
+            self._tunings = {  # A file has one model, so how its writer made the digest of that does not matter.
+                key: Tuning(section.get("kernels", {}), bool(section.get("plain_attention")))
+                for key, section in machines.items()
+            }
             self._language = None
             if (language := manifest.get("language")) is not None:
                 tokenizer = partial(self._tokenizer, _typed(language["tokenizer"], str))
@@ -67,9 +71,12 @@ class Kiln:
         try:
             return options.open(arch, cpu)
         except GraphkilnError as error:
-            if asked.device or options.cpu_fallback is False:
+            if asked.device is not None:
                 raise
-            device = replace(options, device="cpu").open(arch, cpu)
+            with reading(self._name):  # The options may be the file's, and from a later release.
+                if options.cpu_fallback is False:
+                    raise
+                device = replace(options, device="cpu").open(arch, cpu)
             log.warning("%s is run on the CPU, not on the device that it was saved for: %s", self._name, error)
             return device
 
@@ -120,7 +127,10 @@ def open_kiln(path: Path, name: object) -> Kiln:
     return Kiln(archive, str(name))
 
 
-def save(recipe: "Recipe", path: Path) -> None:
+def save(recipe: "Recipe", name: str) -> None:
+    if "\0" in name or name.endswith(os.sep):  # pathlib would drop the slash, and write a file with a folder's name.
+        raise GraphkilnError(f"cannot write {name!r:.200}, which is not the name of a file")
+    path = Path(name)
     try:
         if path.exists() and not (path.is_file() and _replaceable(path)):
             raise GraphkilnError(f"{path} exists, and is not a .kiln file; choose another name")

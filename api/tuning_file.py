@@ -41,15 +41,12 @@ def load_tuning(path: PathLike | None, device: Device, model: str) -> Tuning:
             " and ".join(machines) or "nothing",
             hardware,
         )
-    return tuning_in(machines.get(hardware, {}), model)
-
-
-def tuning_in(section: dict[str, Any], model: str) -> Tuning:
-    """A section holds what was found on one kind of hardware."""
+    section = machines.get(hardware, {})
     return Tuning(section.get("kernels", {}), model in section.get("plain_attention", ()))
 
 
 def section_with(section: dict[str, Any], model: str, tuning: Tuning) -> dict[str, Any]:
+    """A section holds what was found on one kind of hardware."""
     plain = {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
     return section | {"kernels": {**section.get("kernels", {}), **tuning.kernels}, "plain_attention": sorted(plain)}
 
@@ -74,10 +71,9 @@ def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
         ) from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise GraphkilnError(f"{path} is not a graphkiln tuning file; make one with `graphkiln tune`")
-    if content.get("version") != VERSION:
-        raise GraphkilnError(
-            f"the tuning file {path} has format {content.get('version')!r:.40}, not {VERSION}; upgrade graphkiln"
-        )
+    if (version := content.get("version")) != VERSION:
+        advice = "upgrade graphkiln" if isinstance(version, int) and version > VERSION else 'mend its "version"'
+        raise GraphkilnError(f"the tuning file {path} has format {version!r:.40}, not {VERSION}; {advice}")
     if complaint := complaint_about(content.get("hardware")):
         raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
     return content
