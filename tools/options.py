@@ -46,13 +46,13 @@ Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 
 def compile_with_progress(
     source: object,
-    device: Options,
+    asked: Options,
     threads: int | None,
     values: list[str] | None = None,
     tuning: Path | None = None,
 ) -> Model:
     with progress_bar() as progress:
-        return compile_for(device, source, threads, values or None, progress, tuning)
+        return compile_for(asked, source, threads, values or None, progress, tuning)
 
 
 def refuse_overwriting(output: Path, sources: Iterable[str | Path]) -> None:
