@@ -13,6 +13,7 @@ from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import array, dims_of, inexact, is_weak, listed, promoted, rule, rules, tensor
 from graphkiln.frontends.numpy.views import along
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.windows import mirrored
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.errors import GraphkilnError
@@ -135,9 +136,8 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         elif (before, after) != (0, 0):
             recorder().require(x.shape[axis], "!=", 0, f"cannot extend an empty axis in the mode {mode!r}")
             if mode == "symmetric":
-                size = x.shape[axis]
-                at = (recorder().arange(before + size + after) - before) % (2 * size)
-                x = ops.take(x, ops.minimum(at, (2 * size - 1) - at), axis=axis)
+                at = recorder().arange(before + x.shape[axis] + after) - before
+                x = ops.take(x, mirrored(at, x.shape[axis]), axis=axis)
             else:
                 x = ops.pad(x, [(before, after), *rest], mode=mode)
     return x

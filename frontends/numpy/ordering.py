@@ -81,9 +81,8 @@ def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Ten
         return [ops.where(below, at + 1, low), ops.where(below, high, at)]
 
     ends = [tensor(end, INT64).broadcast_to(x.shape) for end in (0, length(size))]
-    return recorder()._loop(size.bit_length() if isinstance(size, int) else dims.minimum(size, _HALVINGS), ends, halve)[
-        0
-    ]
+    halvings = size.bit_length() if isinstance(size, int) else dims.minimum(size, _HALVINGS)
+    return recorder()._loop(halvings, ends, halve)[0]
 
 
 @rule(np.digitize)
@@ -135,9 +134,8 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
         raise MismatchError("np.bincount needs a vector")
     if weights is not None:
         require_equal(x.size, array(weights).size, "the weights must be as long as the values")
-    size = np.where(
-        np.any(x < 0), -1, np.maximum(np.max(x, initial=-1) + 1, minlength)
-    )  # A negative one fails the run.
+    needed = np.maximum(np.max(x, initial=-1) + 1, minlength)
+    size = np.where(np.any(x < 0), -1, needed)  # A negative one fails the run.
     empty = recorder().is_known(dim_of(x.size)) and x.size == 0  # NumPy then gives integers, whatever the weights.
     updates = tensor(1) if weights is None or empty else tensor(weights, FLOAT64)
     zeros = arrays.full_like(updates, 0, [recorder()._length(tensor(size))])
@@ -184,9 +182,8 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepd
 @rule(np.percentile)
 def _percentile(a: Any, q: Any, axis: Any = None, **options: Any) -> Tensor:
     dtype = np.percentile(sample(array(a)), sample(q)).dtype
-    return _quantile(a, np.true_divide(q if isinstance(q, int | float) else array(q), 100), axis, **options).astype(
-        dtype
-    )
+    share = np.true_divide(q if isinstance(q, int | float) else array(q), 100)
+    return _quantile(a, share, axis, **options).astype(dtype)
 
 
 rules(

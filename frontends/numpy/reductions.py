@@ -59,7 +59,10 @@ def _not_empty(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 def _in_parts(x: Tensor, combine: Op) -> Tensor:
-    """Partial results for threads to share. The compiler splits a long reduction only if its length is fixed."""
+    """Partial results for threads to share, where the length is symbolic and long in this call.
+
+    The compiler splits only fixed lengths: it cannot tell a long symbolic one from a row, which must stay one kernel.
+    """
     size = dims.product(x.shape)
     if isinstance(size, int) or not recorder().is_known(size) or recorder().sizes(size) < _LONG:
         return x

@@ -11,7 +11,7 @@ from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.ops.arrays import full_like
 from graphkiln.frontends.ops.basic import rounds_once
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, compute_type, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, kind
 from graphkiln.ir.ops import Op
 
 Rule = Callable[..., Tensor]
@@ -27,17 +27,6 @@ def _logical(function: Rule) -> Rule:
 
 def _same(x: Tensor) -> Tensor:
     return x
-
-
-def _logarithm(base: int) -> Rule:
-    def rule(x: Tensor) -> Tensor:
-        """A quotient within rounding of an integer is that integer, so that exact powers have exact logarithms."""
-        wide = x.astype(compute_type(x.dtype))
-        quotient = ops.log(wide) / math.log(base)
-        whole, error = ops.rint(quotient), 1.5 * float(np.finfo(wide.dtype).eps)
-        return ops.where(abs(quotient - whole) <= abs(whole) * error, whole, quotient)
-
-    return rule
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
@@ -82,14 +71,6 @@ def _cbrt(x: Tensor) -> Tensor:
 
 
 @rounds_once
-def _hypot(a: Tensor, b: Tensor) -> Tensor:
-    a, b = abs(a), abs(b.astype(a.dtype))
-    large, small = ops.maximum(a, b), ops.minimum(a, b)
-    ratio = ops.where(large == 0, 0, small / large)
-    return ops.where(ops.isinf(a) | ops.isinf(b), math.inf, large * ops.sqrt(ratio * ratio + 1))
-
-
-@rounds_once
 def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
     b = b.astype(a.dtype)
     return ops.where(a == b, a + 1, ops.maximum(a, b) + elementary.log1p(2 ** -abs(a - b)) / math.log(2))
@@ -99,9 +80,8 @@ def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     """In three factors, since the whole power may be beyond a float's range though the result is not."""
     wide, rest = x.astype(FLOAT64), ops.minimum(ops.maximum(exponent.astype(INT64), -3000), 3000)
     third = rest // 3
-    return (wide * (factor := 2 ** third.astype(FLOAT64)) * factor * 2 ** (rest - 2 * third).astype(FLOAT64)).astype(
-        x.dtype
-    )
+    factor, last = (2 ** part.astype(FLOAT64) for part in (third, rest - 2 * third))
+    return (wide * factor * factor * last).astype(x.dtype)
 
 
 def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,13 +143,13 @@ UFUNCS: dict[np.ufunc, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     np.reciprocal: _by_kind("iu", lambda x: ops.where(abs(x) == 1, x, 0), lambda x: 1 / x),
     np.sqrt: ops.sqrt,
     np.cbrt: _cbrt,
-    np.hypot: _hypot,
+    np.hypot: elementary.hypot,
     np.exp: ops.exp,
     np.exp2: lambda x: 2**x,
     np.expm1: elementary.expm1,
     np.log: ops.log,
-    np.log2: _logarithm(2),
-    np.log10: _logarithm(10),
+    np.log2: lambda x: elementary.logarithm(x, 2),
+    np.log10: lambda x: elementary.logarithm(x, 10),
     np.log1p: elementary.log1p,
     np.logaddexp: elementary.logaddexp,
     np.logaddexp2: _logaddexp2,

@@ -16,7 +16,7 @@ from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import array, dims_of, is_weak, listed, require_equal, rule, rules, tensor
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.ops import arrays
-from graphkiln.frontends.ops.basic import take
+from graphkiln.frontends.ops.windows import unfold
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.errors import GraphkilnError
@@ -196,9 +196,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
     def read(t: Tensor) -> Tensor:
         for each, taps in windows:
             recorder().require(taps, "<=", t.shape[each], "a window cannot be larger than the array")
-            picks = recorder().arange(t.shape[each] - taps + 1)[:, None] + recorder().arange(taps)
-            t = take(t, picks, axis=each)
-            t = t.transpose(*(a for a in range(t.ndim) if a != each + 1), each + 1)
+            t = unfold(t, each, t.shape[each] - taps + 1, taps)
         return t
 
     return _read_only(x, read)

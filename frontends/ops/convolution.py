@@ -63,11 +63,8 @@ def conv(
     """`x` is [batch, channels, *lengths], and `weight` is [filters, channels / groups, *taps]. It pads with zeros."""
     w, (groups,) = like(x, weight), steps("groups", groups, 1)
     taps, rank = _taps(x, w, groups), x.ndim - 2
-    strides, dilations, pads = (
-        steps("stride", stride, rank),
-        steps("dilation", dilation, rank),
-        pad_pairs(padding, rank),
-    )
+    strides, dilations = steps("stride", stride, rank), steps("dilation", dilation, rank)
+    pads = pad_pairs(padding, rank)
     lengths = [window_count(x.shape[2 + a] + sum(pads[a], 0), taps[a], strides[a], dilations[a]) for a in range(rank)]
     y = _convolve(x, w.transpose(*range(2, x.ndim), 1, 0), lengths, strides, dilations, [p for p, _ in pads], groups)
     return _channels_first(y if bias is None else y + like(x, bias).reshape(w.shape[0]))
@@ -92,11 +89,8 @@ def conv_transpose(
     """
     w, (groups,) = like(x, weight), steps("groups", groups, 1)
     taps, rank = _taps(x, w, groups), x.ndim - 2
-    strides, dilations, pads = (
-        steps("stride", stride, rank),
-        steps("dilation", dilation, rank),
-        pad_pairs(padding, rank),
-    )
+    strides, dilations = steps("stride", stride, rank), steps("dilation", dilation, rank)
+    pads = pad_pairs(padding, rank)
     if math.prod(strides) > _MAX_PHASES:
         raise GraphkilnError(
             f"the strides of a transposed convolution may multiply to {_MAX_PHASES}, not {list(strides)}"

@@ -5,7 +5,23 @@ from __future__ import annotations
 import functools
 import math
 
-from graphkiln.frontends.ops.basic import cos, exp, isinf, like, log, maximum, rounds_once, sin, sqrt, tanh, where
+import numpy as np
+
+from graphkiln.frontends.ops.basic import (
+    cos,
+    exp,
+    isinf,
+    like,
+    log,
+    maximum,
+    minimum,
+    rint,
+    rounds_once,
+    sin,
+    sqrt,
+    tanh,
+    where,
+)
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 from graphkiln.ir.errors import GraphkilnError
@@ -29,6 +45,23 @@ def signbit(x: Tensor) -> Tensor:
 
 def copysign(x: Tensor, sign: Tensor) -> Tensor:
     return where(signbit(sign), -abs(x), abs(x))
+
+
+@rounds_once
+def hypot(a: Tensor, b: Operand) -> Tensor:
+    """The squares could overflow."""
+    a, b = abs(a), abs(like(a, b))
+    large, small = maximum(a, b), minimum(a, b)
+    ratio = where(large == 0, 0, small / large)
+    return where(isinf(a) | isinf(b), math.inf, large * sqrt(ratio * ratio + 1))
+
+
+@rounds_once
+def logarithm(x: Tensor, base: int) -> Tensor:
+    """A quotient within rounding of an integer is that integer, so that exact powers have exact logarithms."""
+    quotient = log(x) / math.log(base)
+    whole, error = rint(quotient), 1.5 * float(np.finfo(x.dtype).eps)
+    return where(abs(quotient - whole) <= abs(whole) * error, whole, quotient)
 
 
 @rounds_once

@@ -65,6 +65,12 @@ def _windows(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int, dilation:
     return x._builder._make(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
 
 
+def unfold(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int = 1) -> Tensor:
+    """`axis` counts the windows, and their taps are a new last axis."""
+    windows = _windows(x, axis, count, taps, stride)
+    return windows.transpose(*range(axis + 1), *range(axis + 2, windows.ndim), axis + 1)
+
+
 @dataclass(frozen=True)
 class Pool:
     """The windows over the spatial axes of a tensor."""
