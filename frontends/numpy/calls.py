@@ -45,7 +45,9 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
 
 def name_of(function: Any) -> str:
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
-        return f"np.{ufunc.__name__}.{function.__name__}"
+        return f"{name_of(ufunc)}.{function.__name__}"
+    if isinstance(function, np.ufunc) and getattr(np, function.__name__, None) is not function:
+        return f"the ufunc {function.__name__}"  # Of another library, such as SciPy.
     module = getattr(function, "__module__", None) or "numpy"
     return "indexing" if module == "_operator" else f"{module.replace('numpy', 'np', 1)}.{function.__name__}"
 

@@ -8,7 +8,18 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.lengths import dim_of, length
 from graphkiln.frontends.numpy.memory import Layout
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
-from graphkiln.frontends.numpy.rules import array, dims_of, is_weak, new, result_type, rule, rules, sample, tensor
+from graphkiln.frontends.numpy.rules import (
+    array,
+    dims_of,
+    is_weak,
+    new,
+    result_type,
+    rule,
+    rules,
+    sample,
+    size_of,
+    tensor,
+)
 from graphkiln.frontends.numpy.traced import Traced
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
@@ -70,20 +81,25 @@ def _filled_like(value: int) -> Any:
 
 
 def count_to(size: Any) -> Any:
-    return new(recorder().arange(dim_of(size)))
+    return new(recorder().arange(size_of(size)))
 
 
 @rule(np.arange)
 def _arange(start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     start, stop, step = (0 if stop is None else start), (start if stop is None else stop), 1 if step is None else step
-    whole = all(is_weak(x) and isinstance(x, int) for x in (start, stop, step))
-    if not whole or step == 0:  # The count of a range of floats depends on how they round.
-        return Tracer.of(
-            np.arange(*(x.value() if isinstance(x, Traced) else x for x in (start, stop, step)), dtype=dtype)
-        )
-    span = stop - start if step > 0 else start - stop
-    count = dims.maximum(dims.ceil_div(dim_of(span), dim_of(abs(step))), 0)
+    if not all(map(_is_whole, (start, stop, step))) or step == 0:  # A count of floats depends on how they round.
+        values = (x.value() if isinstance(x, Traced) else x for x in (start, stop, step))
+        return Tracer.of(np.arange(*values, dtype=dtype))
+    span = stop - start  # As in NumPy, it wraps in the bounds' own type.
+    span = (span if is_weak(span) else span.astype(INT64)) * (1 if step > 0 else -1)
+    reach = dim_of(span) if is_weak(span) else size_of(np.maximum(span, 0))
+    count = dims.maximum(dims.ceil_div(reach, dim_of(abs(step))), 0)
     return tensor(count_to(length(count)) * step + start, INT64 if dtype is None else dtype)
+
+
+def _is_whole(x: Any) -> bool:
+    """NumPy counts in floats if a uint64 is among the bounds."""
+    return isinstance(x, int) if is_weak(x) else isinstance(x, np.integer | np.ndarray) and np.can_cast(x.dtype, INT64)
 
 
 @rule(np.linspace)
@@ -91,6 +107,7 @@ def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dt
     natural = np.linspace(sample(start), sample(stop), 2).dtype
     start, stop = (new(tensor(x, natural)) for x in (start, stop))
     (count,), span = dims_of(num), stop - start
+    num = length(count)
     steps = count_to(num).reshape(num, *[1] * span.ndim)
     values = steps.astype(natural) * (span / length(dims.maximum(count - bool(endpoint), 1))) + start
     values = np.where((steps == num - 1) & (steps > 0), stop, values) if endpoint else values
@@ -126,6 +143,7 @@ rules(
     {
         np.ascontiguousarray: lambda a, dtype=None: _array(a, dtype, copy=None, order="C", ndmin=1),
         np.copy: lambda a, order="K", subok=False: _array(a, order=order),
+        np.asfortranarray: lambda a, dtype=None: _array(a, dtype, copy=None, order="F", ndmin=1),
         np.astype: lambda x, dtype, *, copy=True: array(x).astype(dtype, copy=copy),
         np.zeros: _filled(0),
         np.empty: _filled(0),

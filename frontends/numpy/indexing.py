@@ -363,8 +363,27 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
     return (count_to(shape[0])[np.where(rest < 0, shape[0], rest)], *found[::-1])  # Indexing checks the range.
 
 
+@rule(np.ix_)
+def _open_mesh(*args: Any) -> tuple[Any, ...]:
+    vectors = _items(args)
+    if any(array(vector).ndim != 1 for vector in vectors):
+        raise MismatchError("np.ix_ needs vectors")
+    indices = (np.flatnonzero(vector) if _is_mask(vector) else vector for vector in vectors)
+    return tuple(index[(None,) * n + (_ALL,) + (None,) * (len(args) - 1 - n)] for n, index in enumerate(indices))
+
+
+@rule(np.diag_indices_from)
+def _diag_indices_from(arr: Any) -> tuple[Any, ...]:
+    require_equal(min(arr.ndim, 2), 2, "np.diag_indices_from needs two axes or more")
+    for size in arr.shape[1:]:
+        require_equal(arr.shape[0], size, "np.diag_indices_from needs axes of one length")
+    return (count_to(arr.shape[0]),) * int(arr.ndim)
+
+
 rules(
     {
+        np.triu_indices_from: lambda arr, k=0: np.triu_indices(int(arr.shape[0]), k, *map(int, arr.shape[1:])),
+        np.tril_indices_from: lambda arr, k=0: np.tril_indices(int(arr.shape[0]), k, *map(int, arr.shape[1:])),
         np.take_along_axis: lambda arr, indices, axis=-1: _getitem(*_along_axis(arr, indices, axis)),
         np.put_along_axis: lambda arr, indices, values, axis: _setitem(*_along_axis(arr, indices, axis), values),
         np.flatnonzero: lambda a: _nonzero(np.ravel(a))[0],

@@ -11,6 +11,7 @@ from graphkiln.frontends.numpy.creation import count_to
 from graphkiln.frontends.numpy.lengths import dim_of, length
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import array, dims_of, inexact, is_weak, listed, promoted, rule, rules, tensor
+from graphkiln.frontends.numpy.traced import call, traced_in
 from graphkiln.frontends.numpy.views import along
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.windows import mirrored
@@ -38,6 +39,30 @@ def _stacking(widen: Callable[[Any], Any], axis: int) -> Callable[..., Tensor]:
         return _concatenate(parts, min(axis, parts[0].ndim - 1), **options)
 
     return stack
+
+
+def _as_column(a: Any) -> Any:
+    return np.atleast_2d(a).T if a.ndim < 2 else a
+
+
+class Joiner:
+    """Stands in for `np.r_` or `np.c_`, which hand NumPy's own code their operands."""
+
+    def __init__(self, real: Any) -> None:
+        self._real = real
+
+    def __getitem__(self, key: Any) -> Any:
+        items = key if isinstance(key, tuple) else (key,)
+        if not traced_in(items) or any(isinstance(item, str) for item in items):
+            return self._real[key]
+        parts = map(array, promoted(*(self._range(item) if type(item) is slice else item for item in items)))
+        widen, axis = (np.atleast_1d, 0) if self._real is np.r_ else (_as_column, -1)
+        return np.concatenate(list(map(widen, parts)), axis)
+
+    @staticmethod
+    def _range(item: slice) -> Any:
+        start = 0 if item.start is None else item.start
+        return np.r_[item] if isinstance(item.step, complex) else call(np.arange, start, item.stop, item.step)
 
 
 @rule(np.block)
@@ -196,7 +221,7 @@ rules(
         np.hstack: _stacking(np.atleast_1d, 1),
         np.vstack: _stacking(np.atleast_2d, 0),
         np.dstack: _stacking(np.atleast_3d, 2),
-        np.column_stack: _stacking(lambda a: np.atleast_2d(a).T if a.ndim < 2 else a, 1),
+        np.column_stack: _stacking(_as_column, 1),
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
         np.tril: _triangle(upper=False),
         np.triu: _triangle(upper=True),

@@ -15,7 +15,7 @@ from graphkiln.ir.errors import GraphkilnError
 
 NOT_LOCAL = (
     "only an array that was computed from the arguments can be written, or one from np.zeros, np.empty and the like in "
-    "this function or in one that it calls by a global name; write `a = a + b` for `a += b`, or write to `a.copy()`"
+    "this function or in one that it calls by name; write `a = a + b` for `a += b`, or write to `a.copy()`"
 )
 
 

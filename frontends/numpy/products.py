@@ -13,6 +13,7 @@ from graphkiln.frontends.numpy.memory import Layout, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import array, inexact, promoted, require_equal, rule, rules, tensor
 from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.frontends.ops.linalg import determinant
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, INT64
@@ -169,6 +170,7 @@ rules(
         getattr(np, "vecmat", None): lambda x1, x2: tensor(np.matmul(array(x1)[..., None, :], x2))[..., 0, :],
         np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: np.diagonal(a, offset, axis1, axis2).sum(-1, dtype),
         np.linalg.trace: lambda x, *, offset=0, dtype=None: np.trace(x, offset, -2, -1, dtype),
+        np.linalg.det: lambda a: determinant(tensor(inexact(a))),
         np.linalg.vector_norm: _vector_norm,
         np.linalg.matrix_norm: lambda x, *, keepdims=False, ord="fro": _norm(x, ord, (-2, -1), keepdims),
         np.convolve: lambda a, v, mode="full": _slide(a, v, mode, flipped=True),

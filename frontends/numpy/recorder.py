@@ -31,10 +31,8 @@ class MismatchError(GraphkilnError, ValueError, IndexError):
 
 
 class UnknownValueError(GraphkilnError):
-    def __init__(self, message: str = "") -> None:
-        super().__init__(
-            message or "this needs an array's value, which is not known while tracing; for a branch, use np.where"
-        )
+    def __init__(self, message: str = "this needs an array's value, which is not known while tracing") -> None:
+        super().__init__(message)
 
 
 def recorder() -> Recorder:

@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.lengths import Length, Number, dim_of
 from graphkiln.frontends.numpy.memory import NOT_LOCAL, Layout, Memory
-from graphkiln.frontends.numpy.recorder import MismatchError, recorder
+from graphkiln.frontends.numpy.recorder import MismatchError, UnknownValueError, recorder
 from graphkiln.frontends.numpy.traced import Traced, map_leaves, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
@@ -111,8 +111,18 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, tuple | list) or (not is_weak(value) and np.ndim(value)) else [value]
 
 
+def size_of(value: Any) -> Dim:
+    """One that is data, such as `labels.max() + 1`, is measured in the run, which fails if it is negative."""
+    try:
+        return dim_of(value)
+    except UnknownValueError:
+        if not isinstance(value, Tracer) or value.ndim or value.dtype.kind not in "iu":
+            raise
+    return recorder()._length(value.tensor)
+
+
 def dims_of(shape: Any) -> list[Dim]:
-    lengths = list(map(dim_of, listed(shape)))
+    lengths = list(map(size_of, listed(shape)))
     for each in lengths:
         recorder().require(0, "<=", each, "negative dimensions are not allowed")
     return lengths

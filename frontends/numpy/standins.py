@@ -1,7 +1,7 @@
 """Reaches the calls that NumPy does not hand to us, such as `np.zeros(n)`, `TABLE[ids]` and `len(x)`.
 
-A copy of the function runs, whose globals and closure give stand-ins. Nothing is patched, so other threads see no
-change. A name has a stand-in only if the code does no more than call it, so that `act is relu` still holds.
+A copy of the function runs, whose globals, closure and parameters give stand-ins. Nothing is patched, so other threads
+see no change. A name has a stand-in only if the code does no more than call it, so that `act is relu` still holds.
 """
 
 from __future__ import annotations
@@ -21,11 +21,12 @@ import numpy as np
 
 from graphkiln.frontends.numpy.creation import MAKERS
 from graphkiln.frontends.numpy.functions import FUNCTIONS
-from graphkiln.frontends.numpy.traced import call, traced_in
+from graphkiln.frontends.numpy.joining import Joiner
+from graphkiln.frontends.numpy.traced import Traced, call, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.ir.dtypes import KINDS
 
-Path = tuple[str, ...]  # A global or closure variable, and the attributes that are read from it in turn.
+Path = tuple[str, ...]  # A variable, and the attributes that are read from it in turn.
 
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 _NULL_FOLLOWS = sys.version_info >= (3, 13)  # Where the bytecode puts the mark of a call, beside the callee.
@@ -33,7 +34,7 @@ _NULL_FOLLOWS = sys.version_info >= (3, 13)  # Where the bytecode puts the mark 
 
 @dataclass
 class _Uses:
-    """What a function, with those defined in it, does with its globals and closure."""
+    """What a function, with those defined in it, does with its globals, its closure and its own locals."""
 
     called: set[Path] = field(default_factory=set)
     indexed: set[Path] = field(default_factory=set)
@@ -53,22 +54,37 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 @lru_cache(maxsize=256)
 def _uses(code: CodeType) -> _Uses:
     uses = _Uses()
-    steps = [step for each in _codes(code) for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+    for each in _codes(code):
+        _note_uses(uses, each, with_locals=each is code)
+    if "__class__" in code.co_freevars:  # `super()` finds `self` without loading it.
+        uses.taken.add(code.co_varnames[:1])
+    if {"locals", "vars"} & set(code.co_names):
+        uses.taken.update((name,) for name in code.co_varnames)
+    return uses
+
+
+def _note_uses(uses: _Uses, code: CodeType, with_locals: bool) -> None:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     subscripts = {_start(s) for s in steps if s.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or s.argrepr == "[]"}
     for first, step in enumerate(steps):
         uses.tests_identity |= step.opname == "IS_OP" and steps[first - 1].opname != "LOAD_CONST"
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            end = first + 1
-            while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                end += 1
-            path = tuple(each.argval for each in steps[first:end])
-            marked = any(each.opname == "LOAD_METHOD" or "NULL" in each.argrepr for each in steps[first:end])
-            called = marked or steps[end if _NULL_FOLLOWS else first - 1].opname == "PUSH_NULL"
-            (uses.called if called else uses.taken).add(path)
-            uses.indexed.update([path] if _start(step) in subscripts else [])
-        elif step.opname in ("STORE_DEREF", "DELETE_DEREF"):
-            uses.taken.add((step.argval,))
-    return uses
+        if not (step.opname.endswith(("LOAD_GLOBAL", "DEREF")) or (with_locals and "_FAST" in step.opname)):
+            continue
+        # From Python 3.13, one step may name two locals. Its position is that of the first.
+        *others, name = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        uses.taken.update((other,) for other in others)
+        uses.indexed.update((other,) for other in others if _start(step) in subscripts)
+        if "LOAD_" not in step.opname:
+            uses.taken.add((name,))
+            continue
+        end = first + 1
+        while steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            end += 1
+        path = (name, *(each.argval for each in steps[first + 1 : end]))
+        marked = any(each.opname == "LOAD_METHOD" or "NULL" in each.argrepr for each in steps[first:end])
+        called = marked or steps[end if _NULL_FOLLOWS else first - 1].opname == "PUSH_NULL"
+        (uses.called if called else uses.taken).add(path)
+        uses.indexed.update([path] if _start(step) in subscripts or (others and subscripts) else [])
 
 
 def _start(step: dis.Instruction) -> object:
@@ -101,12 +117,21 @@ def _run_copy(function: FunctionType, package: str, /, *args: Any, **kwargs: Any
                 return CellType(found)
         return cell
 
+    def argument(name: str, value: Any) -> Any:
+        return value if isinstance(value, Traced) else standin((name,), value)
+
+    def by_name(values: dict[str, Any]) -> dict[str, Any]:
+        return {name: argument(name, value) if name in keywords else value for name, value in values.items()}
+
+    positional, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+    keywords = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
     names = _Globals(function.__globals__, standin)
     cells = tuple(map(cell_for, code.co_freevars, function.__closure__ or ()))
-    copy = FunctionType(code, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    defaults = tuple(map(argument, positional[::-1], defaults[::-1]))[::-1]
+    copy = FunctionType(code, names, function.__name__, defaults, cells)
+    copy.__kwdefaults__, copy.__qualname__ = by_name(function.__kwdefaults__ or {}), function.__qualname__
     try:
-        return copy(*args, **kwargs)
+        return copy(*map(argument, positional, args), *args[len(positional) :], **by_name(kwargs))
     finally:
         names.flush()
 
@@ -117,6 +142,8 @@ def _standin(uses: _Uses, package: str, path: Path, value: Any) -> Any:
         return (
             Tracer.of(value, local=False) if needed and not uses.tests_identity and value.dtype.name in KINDS else value
         )
+    if (value is np.r_ or value is np.c_) and path in uses.indexed and not uses.tests_identity:
+        return Joiner(value)
     if path in uses.taken:
         return value
     if uses.extends(path):

@@ -31,8 +31,9 @@ from graphkiln.ir.sizes import Sizes
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _REAL_ARRAY = (
-    "NumPy's own code was handed a traced array, and needs its value. That happens when it is assigned to, or indexes, "
-    "an array that the trace did not make; use np.take to index, and np.zeros_like(x, shape=...) for an array to write"
+    "NumPy's own code was handed a traced array, and needs its value. That happens in a function that is not "
+    "supported, and when it is assigned to, or indexes, an array that the trace did not make; use np.take to index, "
+    "and np.zeros_like(x, shape=...) for an array to write"
 )
 
 
@@ -124,8 +125,10 @@ def record(
 def _located(error: GraphkilnError, recorder: Recorder) -> GraphkilnError:
     frames = list(traceback.walk_tb(error.__traceback__))
     lines = [f"{frame.f_code.co_filename}:{line}" for frame, line in frames if is_users(frame)]
-    converted = isinstance(error, UnknownValueError) and any(f.f_code.co_name == "__array__" for f, _ in frames)
-    message = (
-        f"{lines[-1] if lines else recorder._name}: {_REAL_ARRAY if converted else recorder.with_values(str(error))}"
-    )
+    place, problem = lines[-1] if lines else recorder._name, recorder.with_values(str(error))
+    if isinstance(error, UnknownValueError) and any(frame.f_code.co_name == "__array__" for frame, _ in frames):
+        modules = ((frame.f_globals.get("__name__", ""), frame.f_code) for frame, _ in frames)
+        inside = [code.co_qualname.partition(".")[0] for module, code in modules if module.startswith("numpy.")]
+        problem = f"NumPy's {inside[0]} is not supported on a traced array" if inside else _REAL_ARRAY
+    message = f"{place}: {problem}"
     return MismatchError(message) if isinstance(error, MismatchError) else GraphkilnError(message)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from graphkiln.frontends.numpy.recorder import Recorder
+from graphkiln.frontends.numpy.recorder import Recorder, UnknownValueError
 from graphkiln.frontends.tensor import Tensor
+
+_FOR_A_BRANCH = "for a branch, use np.where, and for Python's max, min, any, all and sorted, NumPy's own"
+_FOR_A_NUMBER = "keep it a NumPy scalar: use astype for int and float, and NumPy's functions for round and math's"
+_FOR_A_COUNT = "it can be an array's index or size, but not a list's, nor an axis or the count of a loop"
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -19,9 +24,17 @@ def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return calls.call(function, args, kwargs)
 
 
-def on_value(function: Any) -> Callable[..., Any]:
-    """A method that needs the value itself."""
-    return lambda self, *args, **kwargs: function(self.value(), *args, **kwargs)
+def on_value(function: Any, advice: str = "") -> Callable[..., Any]:
+    """A method that needs the value itself. `advice` says what to write if that is not known."""
+
+    def method(self: Traced, *args: Any, **kwargs: Any) -> Any:
+        try:
+            value = self.value()
+        except UnknownValueError as error:
+            raise (UnknownValueError(f"{error}; {advice}") if advice else error) from None
+        return function(value, *args, **kwargs)
+
+    return method
 
 
 class Traced:
@@ -40,9 +53,10 @@ class Traced:
         """Pins the lengths that it depends on. It is an error if it depends on an argument's elements."""
         raise NotImplementedError
 
-    __bool__, __int__, __float__, __complex__ = map(on_value, (bool, int, float, complex))
-    __index__, __round__ = map(on_value, (operator.index, round))
-    __floor__, __ceil__, __trunc__ = map(on_value, (math.floor, math.ceil, math.trunc))
+    __bool__ = on_value(bool, _FOR_A_BRANCH)
+    __index__ = on_value(operator.index, _FOR_A_COUNT)
+    __int__, __float__, __complex__, __round__ = (on_value(f, _FOR_A_NUMBER) for f in (int, float, complex, round))
+    __floor__, __ceil__, __trunc__ = (on_value(f, _FOR_A_NUMBER) for f in (math.floor, math.ceil, math.trunc))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return np.array(self.value(), dtype, copy=copy or None)
@@ -72,7 +86,10 @@ def traced_in(tree: Any) -> list[Traced]:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Rebuilds nested tuples, lists and dicts around new leaves."""
     if isinstance(tree, dict):
-        return {key: map_leaves(function, value) for key, value in tree.items()}
+        rebuilt: dict[Any, Any] = tree.copy() if isinstance(tree, OrderedDict | defaultdict) else {}
+        for key, value in tree.items():
+            rebuilt[key] = map_leaves(function, value)
+        return rebuilt
     if isinstance(tree, tuple | list):
         items = [map_leaves(function, item) for item in tree]
         return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)

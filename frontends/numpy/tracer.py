@@ -112,6 +112,10 @@ class Tracer(Traced, NDArrayOperatorsMixin):
             return self._real.shape
         return tuple(length(dim, self.recorder) for dim in self.tensor.shape)
 
+    @shape.setter
+    def shape(self, _shape: Any) -> None:
+        raise GraphkilnError("a traced array's shape cannot be assigned; use reshape")
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

@@ -1,12 +1,14 @@
 """`gk.jit` against NumPy running the same function."""
 
-from collections import namedtuple
+from collections import OrderedDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 import graphkiln as gk
+from graphkiln.frontends.numpy.trace import record
+from graphkiln.ir.interpreter import interpret
 from tests.frontends.against_numpy import same_as_numpy
 from tests.support import assert_close, random
 
@@ -58,6 +60,13 @@ def test_nested_and_static_arguments():
         result = spread({"x": [X]}, axis=axis, scale=scale)
         assert result["axis"] == axis
         assert_close(result["range"].high, (X * scale).max(axis))
+
+
+def test_dicts_keep_their_kind():
+    trace = record(lambda terms: OrderedDict(total=terms["x"] + terms["absent"]), (defaultdict(int, x=X),), {})
+    result = trace.result_from(interpret(trace.graph, {"arg0": X}))
+    assert type(result) is OrderedDict
+    assert (result["total"] == X).all()
 
 
 def test_a_function_is_traced_once_for_each_signature():
@@ -139,6 +148,11 @@ def reads_what_may_be_a_view(x):
     ("function", "message"),
     [
         (branches, f"test_jit.py:{branches.__code__.co_firstlineno + 1}: .*use np.where"),
+        (lambda x: float(x.sum()), "keep it a NumPy scalar"),
+        (lambda x: [1, 2][x.argmax()], "not a list's"),
+        (lambda x: np.vectorize(abs)(x), "vectorize is not supported"),
+        (lambda x: np.frompyfunc(abs, 1, 1)(x), "the ufunc abs .*is not supported"),
+        (lambda x: setattr(x + 1, "shape", -1), "use reshape"),
         (writes_argument, "only an array that was computed from the arguments can be written"),
         (reads_what_may_be_a_view, "shares memory with one that was changed in place"),
         (lambda x: x @ x, r"test_jit.py:\d+: matmul of"),

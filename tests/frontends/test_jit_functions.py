@@ -232,6 +232,23 @@ CASES = {
     ),
     "compress": lambda x: (x.compress(x[:, 0] > 0, 0), np.extract(x > 0, x), len(x[x > 0]), x[x[:, 0] > 0, 1:] * 2),
     "choices": lambda x: (np.select([x > 1, x < 0], [x, 2], -1), np.choose(ids(x), x.T), np.where(x, 1, 2.5)),
+    "r_ and c_": lambda x: (np.r_[0, x[:, 0], 1:3], np.r_[x, x], np.c_[np.ones(len(x)), x], np.c_[: len(x), x[:, 0]]),
+    "index makers": lambda x: (
+        x[np.ix_(x[:, 0] > 0, ids(x))],
+        (x @ x.T)[np.diag_indices_from(x @ x.T)],
+        np.triu_indices_from(x.T @ x, 1),
+        np.tril_indices_from(x.T @ x),
+    ),
+    "sizes from data": lambda x: (
+        np.eye(ids(x).max() + 1)[ids(x)],
+        np.zeros((len(x), ids(x).max() + 1)),
+        np.arange(ids(x).max()),
+        np.arange(ids(x).max().astype("uint8"), 1, -2),
+        np.arange(ids(x).max().astype("int8"), -4, -2),
+        np.linspace(0, 1, ids(x).max()),
+        np.tile(x, ids(x).max()),
+    ),
+    "det": lambda x: np.linalg.det(np.asfortranarray(x.reshape(-1, 2, 2) // 8)),
     "unravel": lambda x: np.unravel_index(x.argmax(), x.shape),
     "likes": lambda x: (
         np.full_like(x, 2.5),

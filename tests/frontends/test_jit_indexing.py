@@ -208,7 +208,8 @@ class Layer:
         return columns(x)
 
     def buffer(self):
-        return np.zeros(4)
+        make = np.zeros  # No stand-in reaches a local variable.
+        return make(4)
 
     def element(self, x):
         self.buffer()[0] = x.sum()
@@ -224,6 +225,32 @@ class Layer:
 def test_callables_of_other_kinds_get_stand_ins():
     for function in (Layer(), Layer().__call__, partial(columns), lambda x: gk.jit(columns)(x) + 1):
         same_as_numpy(function, X, engine=Interpreted)
+
+
+def look_up(table, ids, *, then, bias=X):
+    return then(table[ids] + bias[ids % 5])
+
+
+class Embedding:
+    table = random(7, 4)
+
+    def __call__(self, ids):
+        return self.widen(self.table[ids]).sum() + look_up(self.table, ids, then=columns)
+
+    def widen(self, x):
+        out = np.ones((len(x), 6))
+        out[:, 1:5] = x
+        return out
+
+
+class Doubled(Embedding):
+    def widen(self, x):
+        return self.table.sum() * super().widen(np.zeros(4)[None]) + x.sum()
+
+
+@pytest.mark.parametrize("model", [Embedding(), Doubled()])
+def test_parameters_and_self_get_stand_ins(model):
+    same_as_numpy(model, np.array([3, 0, 6]), engine=Interpreted)
 
 
 def writes_argument(x):
