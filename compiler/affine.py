@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from graphkiln.compiler.rewrite import rewrite
+from graphkiln.compiler.rewrite import rewrite_knowing
 from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
@@ -12,11 +12,9 @@ from graphkiln.ir.ops import Op
 
 def fold_batch_norm(graph: Graph) -> Graph:
     results = set(graph.results)
-    originals = iter(graph.nodes)  # `rewrite` offers the nodes in this order.
     private: dict[Node, tuple[Node, Node | None]] = {}  # A conv with its bias, if only one node reads it.
 
-    def rule(node: Node) -> Node:
-        original = next(originals)
+    def rule(node: Node, original: Node) -> Node:
         found: tuple[Node, Node | None] | None = None
         if node.op is Op.CONV and node.args[1].op is Op.CONSTANT and kind(node.dtype) == "f":
             found = node, None
@@ -28,7 +26,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
             private[node] = found
         return node
 
-    return rewrite(graph, rule)
+    return rewrite_knowing(graph, rule)
 
 
 def _is_per_channel(constant: Node, x: Node) -> bool:

@@ -6,7 +6,7 @@ puts them in the same kernel, whatever pointwise ops they are.
 
 from dataclasses import replace
 
-from graphkiln.compiler.rewrite import rewrite, scalar
+from graphkiln.compiler.rewrite import rewrite_knowing, scalar
 from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import POINTWISE, Op
@@ -18,11 +18,9 @@ def find_attention(graph: Graph) -> Graph:
     found = {node: match for node in graph.nodes if (match := _match(node, private))}
     products = {product for scores, _ in found.values() for product in _products_behind(scores, private)}
 
-    originals = iter(graph.nodes)  # `rewrite` offers the nodes in this order.
     new: dict[Node, Node] = {}
 
-    def rule(node: Node) -> Node:
-        original = next(originals)
+    def rule(node: Node, original: Node) -> Node:
         if original in found:
             scores, zero_rows = found[original]
             node = make(Op.ATTENTION, new[scores], node.args[1], zero_rows=zero_rows, origin=node.origin)
@@ -30,7 +28,7 @@ def find_attention(graph: Graph) -> Graph:
             node = _scale_afterwards(node)
         return new.setdefault(original, node)
 
-    return rewrite(graph, rule)
+    return rewrite_knowing(graph, rule)
 
 
 def _match(node: Node, private: set[Node]) -> tuple[Node, str] | None:

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from graphkiln.compiler.rewrite import Rules, reshaped, rewrite
+from graphkiln.compiler.rewrite import Rules, reshaped, rewrite, zero
 from graphkiln.compiler.simplify import make_part
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -83,8 +81,8 @@ def sum_columns_in_bands(node: Node) -> Node | None:
     few = isinstance(columns, int) and 16 <= columns <= _LONG_COLUMN
     if node.attrs["combine"] is not Op.ADD or not few or dims.at_most(rows, _LONG_COLUMN):
         return None
-    height, zero = dims.ceil_div(rows, _BANDS), make(Op.CONSTANT, value=np.zeros((), x.dtype))
-    filler = make(Op.BROADCAST, zero, shape=(*outer, height * _BANDS - rows, columns), origin=origin)
+    height = dims.ceil_div(rows, _BANDS)
+    filler = make(Op.BROADCAST, zero(x.dtype), shape=(*outer, height * _BANDS - rows, columns), origin=origin)
     whole = make(Op.CONCAT, reshaped(x, (*outer, rows, columns), origin), filler, axis=first, origin=origin)
     bands = reshaped(whole, (*outer, _BANDS, height, columns), origin)
     sums = make(Op.REDUCE, bands, combine=Op.ADD, axes=(first + 1,), origin=origin)
@@ -119,12 +117,12 @@ def _patches(conv: Node) -> Node:
 
 def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
     """Adds zeros to `axis`, the conv's spatial axis `a`, so that the first tap reads its start and none is outside."""
-    new, zero = _Maker(conv), make(Op.CONSTANT, value=np.zeros((), x.dtype))
+    new, fill = _Maker(conv), zero(x.dtype)
     stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
     reach = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1
     amounts = dims.maximum(pad, 0), dims.maximum(reach - pad - x.shape[axis], 0)
-    before, after = ([new(Op.BROADCAST, zero, shape=(*head, n, *tail))] * (n != 0) for n in amounts)
+    before, after = ([new(Op.BROADCAST, fill, shape=(*head, n, *tail))] * (n != 0) for n in amounts)
     x = new(Op.CONCAT, *before, x, *after, axis=axis)
     if (skipped := dims.maximum(-pad, 0)) == 0:
         return x

@@ -19,9 +19,8 @@ def describe(call: Call, lengths: Mapping[Variable, Dim]) -> Description:
     written = root.args[1].size if root.op is Op.SCATTER else root.size
     nbytes, open_ended = written * root.dtype.itemsize, isinstance(call.kernel, Attention) and call.kernel.limit
     for number, arg in enumerate(call.args):  # Of a table, only the rows that are looked up are read.
-        nbytes += (
-            dims.minimum(arg.size, root.size) if number in tables or open_ended else arg.size
-        ) * arg.dtype.itemsize
+        read = dims.minimum(arg.size, root.size) if number in tables or open_ended else arg.size
+        nbytes += read * arg.dtype.itemsize
     flops = 0 if open_ended else dims.substitute(_flops(call.kernel), lengths)  # The data decides, unseen by the plan.
     return Description(
         key(call.kernel),

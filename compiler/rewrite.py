@@ -4,8 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from graphkiln.ir.dims import Shape
-from graphkiln.ir.dtypes import Scalar
+from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
@@ -14,12 +16,17 @@ Rule = Callable[[Node], Node | None]
 
 def rewrite(graph: Graph, rule: Rule) -> Graph:
     """Offers each node, on its rewritten operands, to `rule`. A replacement must have the same dtype and shape."""
+    return rewrite_knowing(graph, lambda node, _: rule(node))
+
+
+def rewrite_knowing(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> Graph:
+    """The rule also gets the node as it is in `graph`, by which it can look up what was found there."""
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         args = tuple(new[arg] for arg in node.args)
         current = node if args == node.args else replace(node, args=args)
-        new[node] = result = rule(current) or current
-        assert (result.dtype, result.shape) == (node.dtype, node.shape), f"{rule} turned {node} into {result}"
+        new[node] = result = rule(current, node) or current
+        assert (result.dtype, result.shape) == (node.dtype, node.shape), f"a rule turned {node} into {result}"
     return Graph(
         graph.name,
         graph.inputs,
@@ -55,6 +62,10 @@ class Rules:
 def scalar(node: Node) -> Scalar | None:
     """The value of a constant with one element."""
     return node.attrs["value"].item() if node.op is Op.CONSTANT and node.size == 1 else None
+
+
+def zero(dtype: DType) -> Node:
+    return make(Op.CONSTANT, value=np.zeros((), dtype))
 
 
 def reshaped(x: Node, shape: Shape, origin: str) -> Node:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.compiler.fold import fold
-from graphkiln.compiler.rewrite import Rules, reshaped, rewrite, scalar, stretched
+from graphkiln.compiler.rewrite import Rules, reshaped, rewrite, scalar, stretched, zero
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, Scalar, kind
@@ -25,7 +25,7 @@ def simplify(graph: Graph) -> Graph:
 def cut_loose_empty_tensor(node: Node) -> Node | None:
     if 0 not in node.shape or (node.op is Op.BROADCAST and scalar(node.args[0]) is not None):
         return None
-    return stretched(make(Op.CONSTANT, value=np.zeros((), node.dtype)), node)
+    return stretched(zero(node.dtype), node)
 
 
 @rules.on(Op.CAST)

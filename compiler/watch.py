@@ -39,7 +39,7 @@ def watch(
         buffers.append(target)
         launch = lowered(backend, kernel)
         sources[backend][launch.source] = None
-        steps.append(_launch(launch, "watch", (source, len(buffers) - 1), size, target.on_gpu))
+        steps.append(_launch(launch, (source, len(buffers) - 1), size, target.on_gpu))
         return len(buffers) - 1
 
     watched: dict[Node, Watched] = {}
@@ -66,13 +66,12 @@ def watch(
     return replace(scheduled, plan=plan, sources={b: list(found) for b, found in sources.items()}, steps={}), watched
 
 
-def _launch(lowered: Lowered, op: str, buffers: tuple[int, int], size: Dim, on_gpu: bool) -> Launch:
+def _launch(lowered: Lowered, buffers: tuple[int, int], size: Dim, on_gpu: bool) -> Launch:
     tasks, work, scratch = (
         dims.substitute(d, {_LENGTH: size}) for d in (lowered.tasks, lowered.work, lowered.scratch_bytes)
     )
-    return Launch(
-        lowered.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), Description("", op, (), (size,), 0, 0)
-    )
+    about = Description("", "watch", (), (size,), 0, 0)
+    return Launch(lowered.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), about)
 
 
 def _copy(dtype: DType) -> Kernel:

@@ -90,9 +90,8 @@ def probe(
 def _check(least: int = 0, below: float = math.inf, whole: bool = False, **options: object) -> None:
     for name, value in options.items():
         if not isinstance(value, int | np.integer if whole else int | float | np.number) or not least <= value < below:
-            wanted = f"a {'whole' if whole else 'finite'} number, at least {least}" + f" and below {below}" * (
-                below < math.inf
-            )
+            ceiling = f" and below {below}" if below < math.inf else ""
+            wanted = f"a {'whole' if whole else 'finite'} number, at least {least}{ceiling}"
             raise _Stop("invalid_options", f"{name} must be {wanted}, not {value!r}")
 
 
@@ -100,10 +99,8 @@ def _seeded(model: Model, lengths: Mapping[str, int]) -> list[Feeds]:
     names = {v.name for spec in model.inputs for dim in spec.shape for v in dims.variables(dim)}
     if not set(lengths) <= names or not all(isinstance(n, int | np.integer) and n >= 0 for n in lengths.values()):
         raise _Stop("invalid_options", f"lengths must give whole numbers for some of {sorted(names)}, not {lengths}")
-    sizes, rng = (
-        Sizes({**dict.fromkeys(names, DEFAULT_LENGTH), **{name: int(n) for name, n in lengths.items()}}),
-        np.random.default_rng(0),
-    )
+    sizes = Sizes({name: int(lengths.get(name, DEFAULT_LENGTH)) for name in names})
+    rng = np.random.default_rng(0)
     try:
         return [{spec.name: seeded_input(rng, spec, sizes) for spec in model.inputs}]
     except GraphkilnError as error:

@@ -11,6 +11,7 @@ from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.gguf.config import read_config
 from graphkiln.frontends.gguf.file import GgufFile, Matrix
 from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
@@ -148,6 +149,4 @@ class _Decoder:
 
 
 def _width(x: Tensor) -> int:
-    width = x.shape[-1]
-    assert isinstance(width, int)
-    return width
+    return dims.fixed(x.shape[-1])

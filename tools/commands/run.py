@@ -62,7 +62,6 @@ def run(
 
 def _summarise(array: Array) -> dict[str, Any]:
     finite = array[np.isfinite(array)].astype(np.float64)
-    figures = [float(f(finite)) if finite.size else None for f in (np.min, np.mean, np.max)] + [
-        array.size - finite.size
-    ]
+    figures = [float(f(finite)) if finite.size else None for f in (np.min, np.mean, np.max)]
+    figures.append(array.size - finite.size)
     return {"dtype": str(array.dtype), "shape": array.shape, **dict(zip(_FIGURES, figures, strict=True))}
