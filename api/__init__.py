@@ -37,7 +37,7 @@ __all__ = [
     "serve_scope",
     "tune",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Builder": "frontends.builder",

@@ -77,7 +77,10 @@ def _signature(value: Any, arrays: list[Any]) -> tuple[Any, ...]:
     if isinstance(value, tuple | list):
         return type(value), *[_signature(item, arrays) for item in value]
     if isinstance(value, dict):
-        return dict, *[(key, _signature(item, arrays)) for key, item in value.items()]
+        factory = getattr(value, "default_factory", None)
+        return type(value), factory, *[(key, _signature(item, arrays)) for key, item in value.items()]
+    if isinstance(value, slice):  # Not hashable before Python 3.12.
+        return slice, repr(value)
     if type(value) is float:  # 0.0 equals -0.0, and NaN equals nothing.
         return float, value.hex()
     if is_array(value):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -65,6 +65,9 @@ class LanguageModel:
         self._lock = fork_safe(threading.RLock())
         self._position = self._changes = 0
         self.usage = Usage()
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphkilnError("a LanguageModel cannot be pickled or copied; open its file again instead")
 
     @property
     def model(self) -> Model:

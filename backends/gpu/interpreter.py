@@ -21,8 +21,9 @@ from triton.runtime.jit import JITFunction
 from graphkiln.backends.gpu.loading import define, signature
 from graphkiln.ir.driver import Arguments, Image, Span
 from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.forks import fork_safe
 
-_lock = threading.Lock()
+_lock = fork_safe(threading.RLock())
 _builder = interpreter.interpreter_builder
 
 

@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.frontends.numpy.trace import record
-from graphkiln.ir.interpreter import interpret
 from tests.frontends.against_numpy import same_as_numpy
 from tests.support import assert_close, random
 
@@ -63,10 +61,19 @@ def test_nested_and_static_arguments():
 
 
 def test_dicts_keep_their_kind():
-    trace = record(lambda terms: OrderedDict(total=terms["x"] + terms["absent"]), (defaultdict(int, x=X),), {})
-    result = trace.result_from(interpret(trace.graph, {"arg0": X}))
-    assert type(result) is OrderedDict
-    assert (result["total"] == X).all()
+    total = gk.jit(lambda terms: OrderedDict(total=terms["x"] + terms["absent"]))
+    for factory in (int, lambda: 2):
+        result = total(defaultdict(factory, x=X))
+        assert type(result) is OrderedDict
+        assert (result["total"] == X + factory()).all()
+    same = gk.jit(lambda terms: terms)
+    assert [type(same(kind(x=X))) for kind in (dict, OrderedDict)] == [dict, OrderedDict]
+
+
+def test_a_slice_is_a_static_argument():
+    part = gk.jit(lambda x, where: x[:, where] * 2)
+    for where in (slice(1, 3), slice(None, None, -2)):
+        assert_close(part(X, where), X[:, where] * 2)
 
 
 def test_a_function_is_traced_once_for_each_signature():

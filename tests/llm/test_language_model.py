@@ -112,6 +112,11 @@ def test_bad_arguments_and_a_closed_model(llm, path):
         llm.eval([1])
 
 
+def test_pickling_is_refused_with_advice(llm):
+    with pytest.raises(gk.GraphkilnError, match="open its file again"):
+        pickle.dumps(llm)
+
+
 def test_greedy_text_is_that_of_transformers(llm):
     ids = greedy_ids(tiny.reference("llama3"), prompt := tiny.byte_level().encode("the café").ids, 12)
     assert not {0, 2} & set(ids)
