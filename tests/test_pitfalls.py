@@ -1,6 +1,7 @@
 """Kinds of fault that graph compilers have shipped, each with a small input and its right value.
 
-The data are run-time inputs: a constant would be folded and never reach a kernel.
+The data are run-time inputs: a constant would be folded and never reach a kernel. Two more kinds are tested
+elsewhere: 64-bit offsets on a GPU in gpu/test_ptx.py, and a cache key's CPU features in runtime/test_cache.py.
 """
 
 import numpy as np
@@ -12,7 +13,19 @@ from onnx import helper
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.compiling import compile_for
-from tests.support import check, every_backend, every_gpu, every_target, f32, graph_of, onnx_model, random, run
+from graphkiln.ir.quantized import quantize_q8_0
+from tests.support import (
+    check,
+    every_backend,
+    every_gpu,
+    every_target,
+    f32,
+    graph_of,
+    needs_gpu,
+    onnx_model,
+    random,
+    run,
+)
 
 
 @every_backend
@@ -35,15 +48,12 @@ def test_fusion_keeps_a_value_that_is_also_an_output(device):
 
 @every_backend
 def test_a_flipped_read_is_not_done_in_place(device):
-    assert run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), f32(1, 2, 3, 4), device=device).tolist() == [
-        10,
-        20,
-        30,
-        40,
-    ]
-    assert (
-        run(lambda x: ((t := 2 * x) + t[::-1]).cumsum(0), np.arange(999), device=device) == 1996 * np.arange(1, 1000)
-    ).all()
+    def mirrored(x):
+        """The running sum keeps the result in the arena, where it could reuse memory."""
+        return ((t := 2 * x) + t[::-1]).cumsum(0)
+
+    assert run(mirrored, f32(1, 2, 3, 4), device=device).tolist() == [10, 20, 30, 40]
+    assert_array_equal(run(mirrored, np.arange(999), device=device), 1996 * np.arange(1, 1000))
 
 
 @every_backend
@@ -51,11 +61,8 @@ def test_state_that_shifts_is_a_true_shift(device):
     builder = gk.Builder()
     window = builder.state("window", f32(1, 2, 3))
     builder.update(window, shifted := ops.concat([window[1:], builder.input("new", "float32", [1])]))
-    assert check(builder.build({"y": shifted}), {"new": f32([4])}, {"new": f32([5])}, device=device)[0].tolist() == [
-        3,
-        4,
-        5,
-    ]
+    (y,) = check(builder.build({"y": shifted}), {"new": f32([4])}, {"new": f32([5])}, device=device)
+    assert y.tolist() == [3, 4, 5]
 
 
 @every_target
@@ -94,9 +101,15 @@ def test_algebra_is_exact(device):
     assert not np.signbit(run(lambda x: x + 0, f32([-0.0]), device=device))
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda-sim"])
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim", pytest.param("cuda", marks=needs_gpu)])
 def test_argmax_is_in_logical_order(device):
     assert gk.jit(lambda x: (x.T + 1).argmax(), device=device)(np.array([[0, 9, 1], [2, 3, 4]])) == 2
+
+
+@every_backend
+def test_nan_survives_in_a_short_vector(device):
+    model = compile_for(device, graph_of(lambda x: x.max(), x=[3]))
+    assert np.isnan([model(np.roll(f32(2, nan, 5), shift)) for shift in range(3)]).all()
 
 
 @every_target
@@ -132,6 +145,12 @@ def test_nan_beyond_the_valid_length_is_not_read(device):
 
 
 @every_backend
+def test_nan_in_an_unused_slot_of_attention_is_not_read(device):
+    q, kv, lengths = f32([[1]]), f32([5], [nan]), np.array([1])
+    assert run(lambda q, kv, n: ops.attention(q, kv, kv, lengths=n), q, kv, lengths, device=device) == 5
+
+
+@every_backend
 def test_a_recomputed_product_has_the_same_bits(device):
     assert run(lambda x: ops.softmax(x * 1.7e10), f32(1.1, 3.3), device=device).tolist() == [0, 1]
 
@@ -152,6 +171,13 @@ def test_approximations_keep_their_range(device):
 def test_a_long_sum_does_not_stall(shape):
     model = gk.compile(graph_of(lambda x: x.sum(0), x=shape))
     assert (model(np.ones((2**25, *shape[1:]), "f")) == 33554432).all()
+
+
+@every_backend
+def test_a_quantized_block_sums_past_float16(device):
+    blocks = quantize_q8_0(np.ones((1, 32), "f"))
+    graph = graph_of(lambda x: x @ ops.dequantize(x._builder.constant(blocks), "q8_0").transpose(), x=[1, 32])
+    assert_allclose(compile_for(device, graph)(np.full((1, 32), 3000, "f")), 96000, rtol=1e-3)
 
 
 @every_backend
@@ -244,6 +270,27 @@ def test_a_tie_in_resize_is_not_broken_by_a_float_scale(device):
 def test_an_average_counts_the_padding_but_not_what_hangs_over_it(device):
     options = {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "ceil_mode": 1, "count_include_pad": 1}
     assert on_a_signal(device, [1, 2, 3, 4], helper.make_node("AveragePool", ["x"], ["y"], **options)) == [1, 3, 2]
+
+
+@every_backend
+def test_the_cache_tells_apart_one_weight_and_a_transposed_input(device):
+    weight, x = np.zeros((128, 128), "f"), np.arange(128 * 128, dtype="f").reshape(128, 128)
+    for middle in (1, 2):
+        weight[64, 65] = middle
+        model = compile_for(
+            device, onnx_model([helper.make_node("Mul", ["x", "w"], ["y"])], {"x": x}, ["y"], {"w": weight})
+        )
+        assert [model(x).sum(), model(x.T).sum()] == [middle * x[64, 65], middle * x[65, 64]]
+
+
+@every_backend
+def test_tuning_leaves_the_state_alone(device, tmp_path):
+    builder = gk.Builder()
+    count = builder.state("count", f32(0))
+    builder.update(count, stepped := count + builder.input("step", "float32", []))
+    model = compile_for(device, builder.build({"y": stepped}))
+    assert gk.tune(model, {"step": f32(1)}, 0.2, path=tmp_path / "tuning.json").kernels
+    assert model(f32(1)) == 1
 
 
 @pytest.mark.parametrize("threads", [1, 2])
