@@ -1,6 +1,7 @@
 """Converters for the ATen ops that convolve, pool and resample."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -15,6 +16,7 @@ from graphkiln.frontends.torch.call import Call, Converter, table
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT64, extremes
+from graphkiln.ir.errors import GraphkilnError
 
 _Sizes = Sequence[int]
 
@@ -138,10 +140,23 @@ def _nearest(shift: float) -> Converter:
     return convert
 
 
-def _interpolate(mode: str) -> Converter:
+def _copy_if_as_long(s: Stretch) -> Stretch:
+    """A scale a little over 1 leaves a short axis as long as it was. PyTorch then ignores the scale."""
+    if not (isinstance(s.up, int) and isinstance(s.down, int) and s.down < s.up < 2 * s.down):
+        return s
+    return replace(s, up=s.down + (s.up - s.down) * dims.minimum(dims.maximum(s.new - s.old, 0), 1))
+
+
+def _interpolate(mode: str, antialias: bool = False) -> Converter:
+    """The antialiased filters are Pillow's."""
+    sampler = Sampler(mode, "floor", -0.5, True, True) if antialias else Sampler(mode, "floor")
+
     def convert(call: Call, x: Tensor, size: object, corners: bool, *scales: float | None) -> Tensor:
-        sampler, x = Sampler(mode, "floor"), call.operand(x)
+        if antialias and corners:
+            raise GraphkilnError("antialias is not supported together with align_corners")
+        x = call.operand(x)
         for axis, stretch in enumerate(_stretches(call, x, scales), 2):
+            stretch = _copy_if_as_long(stretch) if mode == "linear" or antialias else stretch
             x = sampler.stretch(x, axis, stretch, "align_corners" if corners else "half_pixel")
         return x
 
@@ -169,5 +184,7 @@ CONVERTERS = table(
         _overloads(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3))): _nearest(0.5),
         _overloads("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"): _interpolate("linear"),
         _overloads("upsample_bicubic2d"): _interpolate("cubic"),
+        _overloads("_upsample_bilinear2d_aa"): _interpolate("linear", antialias=True),
+        _overloads("_upsample_bicubic2d_aa"): _interpolate("cubic", antialias=True),
     }
 )
