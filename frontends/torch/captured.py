@@ -32,7 +32,7 @@ class Captured:
         self._trace = trace(module, examples)
         self._results: list[Node] = []
         self.finish = self._split()
-        self._nodes = needed_nodes(self._trace, self._results)
+        self._nodes = needed_nodes(self._trace.module.graph, self._results)
         refuse_unsupported(self._nodes)
         needed, self.computes = set(self._nodes), bool(self._nodes)
         self.read = [position for position, node in enumerate(self._trace.inputs) if node in needed]

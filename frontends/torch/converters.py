@@ -7,6 +7,7 @@ from graphkiln.frontends.torch import (
     indexing,
     layers,
     movement,
+    ordering,
     pointwise,
     recurrent,
     reductions,
@@ -15,7 +16,7 @@ from graphkiln.frontends.torch import (
 )
 from graphkiln.frontends.torch.call import Converter
 
-_FAMILIES = (creation, indexing, layers, movement, pointwise, recurrent, reductions, spatial)
+_FAMILIES = (creation, indexing, layers, movement, ordering, pointwise, recurrent, reductions, spatial)
 CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}
 COMPLEX_CONVERTERS = spectra.CONVERTERS  # For the nodes that take or give a complex tensor.
 
@@ -27,6 +28,5 @@ def op_name(target: object) -> str:
 
 
 def overload(name: str) -> torch._ops.OpOverload:
-    namespace, _, name = name.rpartition("::")
     packet, _, variant = name.partition(".")
-    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), variant or "default")
+    return getattr(getattr(torch.ops.aten, packet), variant or "default")

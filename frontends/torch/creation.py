@@ -1,10 +1,15 @@
 """Converters for the ATen ops that make tensors from nothing, and for its assertions, which make nothing."""
 
+import math
+import operator
+from functools import reduce
+
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Converter, Number, table
 from graphkiln.frontends.torch.scalars import require
+from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT64, INT64, DType, compute_type, kind
 
@@ -43,6 +48,27 @@ def _dropout(call: Call, x: Tensor, rate: float, train: bool | None) -> tuple[Te
     return call.operand(x) * call.operand(kept) * (1 / (1 - rate) if rate < 1 else 0), kept
 
 
+def _multinomial(call: Call, chances: Tensor, count: Dim, replacement: bool) -> Tensor:
+    """A race: each entry arrives after an exponential wait, at a rate that is its chance."""
+    rates = chances.astype(FLOAT64)
+    require(((rates >= 0) & (rates < math.inf)).all() & (rates.sum(-1) > 0).all())
+    if replacement:
+        rates = rates[..., None, :].broadcast_to((*call.shape, rates.shape[-1]))
+    speeds = rates / -ops.log(ops.random_uniform(rates))
+    return ops.argmax(speeds, -1) if replacement else arrays.top_k(speeds, count)[1]
+
+
+def _cosine_window(call: Call, size: Dim, periodic: bool, *weights: float) -> Tensor:
+    """A window of one sample is 1."""
+    turns = call.builder.arange(size).astype(FLOAT64) * (2 * math.pi) / dims.maximum(size - (not periodic), 1)
+    window = reduce(operator.add, (ops.cos(turns * k) * (weight * (-1) ** k) for k, weight in enumerate(weights)))
+    return ops.where(call.builder._literal(size, INT64) == 1, 1, window)
+
+
+def _hamming(call: Call, size: Dim, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
+    return _cosine_window(call, size, periodic, alpha, beta)
+
+
 def _assert_scalar(call: Call, condition: Number, message: str) -> None:
     if isinstance(condition, Tensor):
         with call.builder.scope(message):
@@ -72,6 +98,12 @@ CONVERTERS = table(
         "randint.low": lambda call, low, high, size: _integers(call, low, high),
         "randperm": lambda call, size: arrays.argsort(ops.random_uniform(_blank(call, FLOAT64))),
         "bernoulli.p": lambda call, x, chance: ops.random_uniform(_blank(call, FLOAT64)) < chance,
+        "multinomial": _multinomial,
+        "hamming_window hamming_window.periodic": _hamming,
+        "hamming_window.periodic_alpha hamming_window.periodic_alpha_beta": _hamming,
+        "blackman_window blackman_window.periodic": lambda call, size, periodic=True: _cosine_window(
+            call, size, periodic, 0.42, 0.5, 0.08
+        ),
         "native_dropout": _dropout,
         "_assert_scalar": _assert_scalar,
         "_assert_async _assert_async.msg": _assert_tensor,

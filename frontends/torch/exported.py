@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental import _config as symbolic_config
 
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.importer import Importer, needed_nodes
+from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.scalars import Formula
 from graphkiln.frontends.torch.tensors import as_array, check_tensor
 from graphkiln.frontends.torch.tracing import Trace, trace
@@ -30,7 +30,9 @@ def import_program(program: torch.export.ExportedProgram) -> Graph:
         traced = trace(program.graph_module, examples)
     specs = dict(zip(traced.inputs, signature.input_specs, strict=True))
     outputs, mutated = _results(traced, signature)
-    nodes = needed_nodes(traced, [x for x in (*outputs.values(), *mutated.values()) if isinstance(x, Node)])
+    results = [x for x in (*outputs.values(), *mutated.values()) if isinstance(x, Node)]
+    nodes = needed_nodes(traced.module.graph, results)
+    refuse_unsupported(nodes)
 
     importer = Importer(traced, "exported program")
     inputs = {

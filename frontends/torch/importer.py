@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -23,25 +23,44 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64
 from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, post_order
+from graphkiln.ir.ops import Op
 from graphkiln.ir.syntax import symbol_name
 
 _NUMBER_TYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
+_COND = torch.ops.higher_order.cond
 
 
-def needed_nodes(trace: Trace, results: list[Node]) -> list[Node]:
-    """In the order of the trace. Assertions are always needed."""
-    assertions = [node for node in trace.module.graph.nodes if op_name(node.target).startswith("_assert")]
-    needed = set(post_order([*results, *assertions], lambda node: node.all_input_nodes))
-    return [node for node in trace.module.graph.nodes if node in needed]
+def needed_nodes(graph: torch.fx.Graph, results: list[Node]) -> list[Node]:
+    """In the order of the graph. Assertions and side effects are always needed."""
+    effects = [node for node in graph.nodes if op_name(node.target).startswith(("_assert", "with_effects"))]
+    needed = set(post_order([*results, *effects], lambda node: node.all_input_nodes))
+    return [node for node in graph.nodes if node in needed]
+
+
+def _attribute(node: Node) -> Any:
+    return getattr(node.graph.owning_module, node.target)
+
+
+def _branch(node: Node) -> tuple[list[Node], list[Node], list[Node]]:
+    """The inputs, needed nodes and results of the function that `node` names."""
+    graph = _attribute(node).graph
+    results = tree_leaves(graph.output_node().args)
+    return graph.find_nodes(op="placeholder"), needed_nodes(graph, results), results
+
+
+def _unsupported(nodes: list[Node]) -> Iterator[str]:
+    for node in nodes:
+        if node.target is _COND and not _is_complex(node):
+            for function in node.args[1:3]:
+                yield from _unsupported(_branch(function)[1])
+        elif op_name(node.target) == "with_effects":
+            yield op_name(node.args[1])
+        elif _is_op(node) and _converter(node) is None:
+            yield op_name(node.target) + " of complex tensors" * _is_complex(node)
 
 
 def refuse_unsupported(nodes: list[Node]) -> None:
-    missing = Counter(
-        op_name(node.target) + " of complex tensors" * _is_complex(node)
-        for node in nodes
-        if _is_op(node) and _converter(node) is None
-    )
-    if missing:
+    if missing := Counter(_unsupported(nodes)):
         listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(missing.items()))
         raise GraphkilnError(f"the model uses PyTorch ops that are not supported: {listed}")
 
@@ -73,7 +92,6 @@ class Importer:
     def __init__(self, trace: Trace, name: str) -> None:
         self.builder = Builder(name)
         self.scalars = Scalars(self.builder, trace.shape_env)
-        self._trace = trace
         self._values: dict[Node, Any] = {}
         self._source_ops: dict[str, str] = {}
 
@@ -112,7 +130,6 @@ class Importer:
         return value.pairs() if isinstance(value, Complex) else value
 
     def convert(self, nodes: list[Node]) -> None:
-        refuse_unsupported(nodes)
         for node in nodes:
             label = node.meta.get("origin", node.name)
             try:
@@ -131,8 +148,10 @@ class Importer:
 
     def _convert(self, node: Node) -> None:
         if node.op == "get_attr":
-            value = getattr(self._trace.module, node.target)  # A literal, such as `torch.tensor([1, 2])`.
-            self.constant(node, value if getattr(value, "constant", None) is None else value.constant)
+            if isinstance(value := _attribute(node), torch.Tensor):  # A literal, such as `torch.tensor([1, 2])`.
+                self.constant(node, value if getattr(value, "constant", None) is None else value.constant)
+        elif node.target is _COND:
+            self._values[node] = self._choose(*node.args)
         elif node.target is operator.getitem:
             results, position = self._values[node.args[0]], node.args[1]
             if position >= len(results):
@@ -142,6 +161,19 @@ class Importer:
             result = converter(Call(node, self.builder, self.scalars, self._values), *self._arguments(node))
             many = result is None or isinstance(result, list | tuple)
             self._values[node] = result if many else self._conform(result, node.meta["val"])
+
+    def _choose(self, test: Node, then: Node, otherwise: Node, operands: list[Any]) -> list[Any]:
+        """`torch.cond`. Only the branch that is taken runs."""
+        builder, sides = self.builder, []
+        chosen = dims.minimum(builder._length(builder._lift([self.result(test)])[0].astype(BOOL)), 1)
+        for function, holds in ((then, chosen), (otherwise, 1 - chosen)):
+            inputs, nodes, results = _branch(function)
+            self._values.update((formal, self._values.get(x)) for formal, x in zip(inputs, operands, strict=True))
+            with builder._within((*builder._branch, holds)):
+                for node in nodes:
+                    self._convert(node)
+                sides.append(list(map(self.result, results)))
+        return [builder._add(Op.EITHER, a, b, condition=chosen) for a, b in zip(*sides, strict=True)]
 
     def _arguments(self, node: Node) -> list[Any]:
         formals = node.target._schema.arguments

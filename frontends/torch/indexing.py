@@ -20,7 +20,7 @@ _COMBINERS = {"sum": Op.ADD, "add": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "mul
 _COMBINERS |= {"amax": Op.MAX, "amin": Op.MIN}
 
 
-def _from_start(index: Tensor) -> Tensor:
+def from_start(index: Tensor) -> Tensor:
     """Only `x[index]` counts a negative index from the end. For the other ops it must be out of range."""
     return index.astype(INT64).astype(np.uint64)
 
@@ -56,7 +56,7 @@ def _scatter(
 ) -> Tensor:
     if 0 in index.shape:
         return x
-    x, index, updates = with_an_axis(x), _from_start(with_an_axis(index)), call.cast(source)
+    x, index, updates = with_an_axis(x), from_start(with_an_axis(index)), call.cast(source)
     for each in range(updates.ndim):
         updates = arrays.narrow(updates, each, 0, index.shape[each])
     if not reduce:
@@ -85,7 +85,7 @@ def _masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
 
 def _runs(starts: Tensor, size: Dim) -> Tensor:
     """For each of `size` positions, which of the runs that begin at `starts` it is in."""
-    marks = ops.scatter(starts._builder.constant(0).broadcast_to([size + 1]), 1, _from_start(starts), combine="add")
+    marks = ops.scatter(starts._builder.constant(0).broadcast_to([size + 1]), 1, from_start(starts), combine="add")
     return marks[:size].cumsum(0) - 1
 
 
@@ -124,7 +124,7 @@ def _embedding_bag(
     """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum. Padding goes to a spare bag."""
     (count, width), combine = call.shape, Op.MAX if mode == 2 else Op.ADD
     bags = ops.where(indices == padding, count, _runs(offsets, indices.shape[0]))
-    rows = call.operand(ops.take(weight, _from_start(indices)))
+    rows = call.operand(ops.take(weight, from_start(indices)))
     rows = rows if factors is None else rows * call.operand(factors)[:, None]
     empty = call.operand(identity(combine, rows.dtype)).broadcast_to([count + 1, width])
     totals = ops.scatter(empty, rows, bags, combine=combine.value)[:count]
@@ -134,13 +134,13 @@ def _embedding_bag(
 
 CONVERTERS = table(
     {
-        "embedding": lambda call, weight, index, *_: ops.take(weight, _from_start(index)),
+        "embedding": lambda call, weight, index, *_: ops.take(weight, from_start(index)),
         "_embedding_bag _embedding_bag_forward_only": _embedding_bag,
-        "index_select": lambda call, x, axis, index: ops.take(with_an_axis(x), _from_start(index), axis=axis),
+        "index_select": lambda call, x, axis, index: ops.take(with_an_axis(x), from_start(index), axis=axis),
         "gather": lambda call, x, axis, index, sparse: (
             call.full(0)
             if 0 in index.shape
-            else arrays.take_along(with_an_axis(x), _from_start(with_an_axis(index)), axis)
+            else arrays.take_along(with_an_axis(x), from_start(with_an_axis(index)), axis)
         ),
         "take": lambda call, x, index: ops.take(x.reshape(dims.product(x.shape)), index),
         "bucketize.Tensor bucketize.Scalar": lambda call, x, edges, int32, right: _search(call, x, edges, right),

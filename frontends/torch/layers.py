@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from graphkiln.frontends import ops
@@ -9,6 +10,7 @@ from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Number, table
+from graphkiln.frontends.torch.movement import fixed
 from graphkiln.frontends.torch.pointwise import times
 from graphkiln.frontends.torch.reductions import variance_and_mean
 from graphkiln.ir.dims import Dim
@@ -22,6 +24,25 @@ def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
 def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = _product(call, x, weight.transpose())
     return product if bias is None else product + call.operand(bias)
+
+
+def _bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = einsum("...i,oij,...j->...o", *map(call.operand, (a, weight, b)))
+    return product if bias is None else product + call.operand(bias)
+
+
+def _grouped_product(
+    call: Call, x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, out: object = None
+) -> Tensor:
+    """A mixture of experts: each matrix takes its own run of rows, whose length is measured. Rows left over are 0."""
+    if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3):
+        raise GraphkilnError("it must take a matrix, a stack of matrices and offsets, and no bias")
+    bounds = [0, *(call.builder._length(ends[n]) for n in range(fixed("the number of groups", weights.shape[0])))]
+    products = [
+        _product(call, arrays.narrow(x, 0, start, stop - start), weights[n])
+        for n, (start, stop) in enumerate(pairwise(bounds))
+    ]
+    return ops.pad(ops.concat(products), [(0, x.shape[0] - bounds[-1]), (0, 0)])
 
 
 def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
@@ -109,6 +130,8 @@ CONVERTERS = table(
     {
         "matmul mm bmm mv dot": _product,
         "linear": linear,
+        "bilinear": _bilinear,
+        "_grouped_mm transformers::grouped_mm_fallback": _grouped_product,
         "addmm addmv baddbmm": _add_product,
         "einsum": lambda call, equation, operands, path: einsum(equation, *map(call.operand, operands)),
         "native_layer_norm": _layer_norm,

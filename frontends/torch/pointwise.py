@@ -86,7 +86,7 @@ def _elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor
 
 _ARITHMETIC: dict[str, _Function] = {
     "abs": abs,
-    "neg": operator.neg,
+    "neg _neg_view": operator.neg,
     "reciprocal": lambda x: 1 / x,
     "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "mul.Tensor mul.Scalar": operator.mul,

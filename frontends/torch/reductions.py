@@ -1,4 +1,4 @@
-"""Converters for ATen's reductions, scans and sorts."""
+"""Converters for ATen's reductions and scans."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays, elementary
+from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Converter, table, with_an_axis
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, INT64, compute_type
 from graphkiln.ir.ops import Op
 
@@ -36,6 +36,15 @@ def _logical(function: Callable[[Tensor, _Axes], Tensor]) -> Converter:
 
 def _scan(combine: Op) -> Converter:
     return lambda call, x, axis: arrays.cumulative(with_an_axis(_summand(call, x)), combine, axis)
+
+
+def _running_extreme(combine: Op) -> Converter:
+    def convert(call: Call, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """Of equal values, and of NaNs, the last counts."""
+        best = arrays.cumulative(x := with_an_axis(call.operand(x)), combine, axis)
+        return best, arrays.cumulative(ops.where((x == best) | ops.isnan(x), positions(x, axis), 0), Op.MAX, axis)
+
+    return convert
 
 
 def _position(find: Callable[[Tensor, int], Tensor]) -> Converter:
@@ -76,15 +85,6 @@ def _pdist(call: Call, x: Tensor, order: float) -> Tensor:
     return ops.scatter(call.operand(0).broadcast_to([count + 1]), _cdist(call, x, x, order), slots)[:count]
 
 
-def _sort(call: Call, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
-    order = arrays.argsort(with_an_axis(x), axis, descending)
-    return arrays.take_along(with_an_axis(x), order, axis), order
-
-
-def _top_k(call: Call, x: Tensor, k: Dim, axis: int, largest: bool, in_order: bool) -> tuple[Tensor, Tensor]:
-    return arrays.top_k(with_an_axis(x), k, axis, largest)
-
-
 def _softmax(function: Callable[[Tensor, int], Tensor]) -> Converter:
     return lambda call, x, axis, widen: function(with_an_axis(call.operand(x)), axis)
 
@@ -101,6 +101,8 @@ CONVERTERS = table(
         "all all.dim all.dims": _logical(Tensor.all),
         "cumsum": _scan(Op.ADD),
         "cumprod": _scan(Op.MUL),
+        "cummax": _running_extreme(Op.MAX),
+        "cummin": _running_extreme(Op.MIN),
         "argmax": _position(ops.argmax),
         "argmin": _position(ops.argmin),
         "max.dim": _extreme(Tensor.max, ops.argmax),
@@ -112,8 +114,5 @@ CONVERTERS = table(
         "_pdist_forward": _pdist,
         "_softmax": _softmax(ops.softmax),
         "_log_softmax": _softmax(ops.log_softmax),
-        "sort": _sort,
-        "sort.stable": lambda call, x, stable, axis, descending: _sort(call, x, axis, descending),
-        "topk": _top_k,
     }
 )

@@ -14,6 +14,7 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _special_op_to_preserve_cia
+from torch._higher_order_ops.effects import with_effects
 from torch._subclasses.fake_impls import register_op_impl
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
@@ -45,7 +46,7 @@ def trace(source: torch.fx.GraphModule, examples: Sequence[Any]) -> Trace:
     written: list[int] = []
 
     def functional(*args: Any) -> list[Any]:
-        with FunctionalTensorMode():
+        with FunctionalTensorMode(_allow_token_discovery=True):  # Or an op with side effects would crash.
             inputs = tree_map_only(torch.Tensor, FunctionalTensor.to_functional, args)
             outputs = _Replay(source).run(*inputs)
             written.extend(position for position, x in enumerate(inputs) if _was_written(x))
@@ -57,8 +58,9 @@ def trace(source: torch.fx.GraphModule, examples: Sequence[Any]) -> Trace:
         examples = tree_map_only(torch.Tensor, lambda x: x.detach() if x.requires_grad else x, examples)
         with no_functionalize:
             module = make_fx(functional, _decompositions(), _allow_fake_constant=True)(*examples)
-    module.graph.eliminate_dead_code()
-    inputs, results = module.graph.find_nodes(op="placeholder"), list(module.graph.output_node().args[0])
+    module.graph.eliminate_dead_code(lambda node: node.is_impure() or node.target is with_effects)
+    inputs = module.graph.find_nodes(op="placeholder")[: len(examples)]  # Tokens for side effects come after them.
+    results = list(module.graph.output_node().args[0])
     count = len(results) - len(written)
     mutated = {inputs[position]: value for position, value in zip(written, results[count:], strict=True)}
     return Trace(module, inputs, results[:count], mutated, fake_mode.shape_env)
@@ -90,7 +92,8 @@ def _kept_whole() -> Iterator[None]:
     """The dispatcher expands ops such as `linear` before any tracer sees them. This is how `torch.export` stops it."""
     for name in recurrent.CONVERTERS:  # Leaving the block below removes these again.
         register_op_impl(overload(name))(lambda mode, op, *args: recurrent.result_examples(*args))
-    composites = [op for op in map(overload, CONVERTERS) if op._can_decompose() and not op.is_view]
+    aten = [overload(name) for name in CONVERTERS if "::" not in name]  # Another library may not be loaded.
+    composites = [op for op in aten if op._can_decompose() and not op.is_view]
     with _override_composite_implicit_decomp(dict.fromkeys(composites, _special_op_to_preserve_cia)):
         yield
 

@@ -96,9 +96,31 @@ def test_an_lstm_of_any_length():
     assert_matches(interpreted(program), module, torch.randn(8, 2, 3))
 
 
+def test_a_scale_that_keeps_a_length_copies_the_axis():
+    def function(x):
+        return torch.nn.functional.interpolate(x, scale_factor=1.125, mode="linear")
+
+    model = interpreted(export(function, torch.randn(1, 2, 30), dynamic=[{2: Dim.AUTO}]))
+    for length in (7, 8):
+        assert_matches(model, function, torch.randn(1, 2, length))
+
+
+def test_cond_runs_only_the_branch_that_is_taken():
+    def function(x, at):
+        """The result's length differs between the branches."""
+        return torch.cond((at < x.shape[0]).all(), lambda: x[at] + 1, lambda: -x)
+
+    model = interpreted(export(function, torch.randn(4, 2), torch.tensor([1]), dynamic=[{0: Dim("rows")}, None]))
+    for rows, at in ((3, 2), (4, 7)):
+        assert_matches(model, function, torch.randn(rows, 2), torch.tensor([at]))
+
+
 def test_one_error_lists_every_unsupported_op():
-    program = export(lambda x: x.median(0)[0] + x.median(1)[0] + x.cummax(0)[0], torch.randn(2, 2))
-    with pytest.raises(gk.GraphkilnError, match=r"not supported: cummax \(1 node\), median.dim \(2 nodes\)$"):
+    program = export(lambda x: x.mode(0)[0] + x.mode(1)[0] + x.inverse(), torch.randn(2, 2))
+    with pytest.raises(
+        gk.GraphkilnError,
+        match=r"not supported: _linalg_check_errors \(1 node\), linalg_inv_ex \(1 node\), mode \(2 nodes\)$",
+    ):
         gk.compile(program)
 
 

@@ -7,7 +7,7 @@ from torch.export import Dim
 import graphkiln as gk
 from graphkiln.ir.plan import Repeat
 from tests.frontends import torch_support
-from tests.frontends.torch_support import Function, assert_matches, export, inference  # noqa: F401
+from tests.frontends.torch_support import Function, assert_matches, export, inference, interpreted  # noqa: F401
 
 built = torch_support.built
 WIDTHS = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
@@ -67,6 +67,15 @@ def test_llama_decodes_with_its_cache(built):
         torch.testing.assert_close(output.logits, expected[:, part], rtol=1e-4, atol=1e-4)
         cache = output.past_key_values
     assert [attentions(model) for model in built] == [2] * len(built) and len(built) <= 3
+
+
+def test_a_mixture_of_experts():
+    options = {**WIDTHS, "num_hidden_layers": 1, "num_key_value_heads": 2, "num_local_experts": 4}
+    mixtral = make(hf.MixtralModel, hf.MixtralConfig, vocab_size=100, **options)
+    block = Function(lambda block, x: block(x), mixtral.layers[0].mlp)
+    model = interpreted(export(block, torch.randn(1, 9, 32), dynamic=[{1: Dim("length")}]))
+    for length in (9, 1):  # One token leaves two experts idle.
+        assert_matches(model, block, torch.randn(1, length, 32))
 
 
 def test_vit():

@@ -89,6 +89,19 @@ def test_reductions():
     check(function, randn(2, 4, 5), randn(()))
 
 
+def test_ranks_and_counts():
+    def function(x, gaps, ids):
+        return [
+            *(x.median(), x.median(1), x.kthvalue(2, 0, True), gaps.median(1), gaps.nanmedian(1), gaps.nanmedian()),
+            *(gaps.cummax(1), gaps.cummin(0), ids.cummax(0), (ids > 2).cummin(0), ids.median()),
+            *(x.round().unique(return_inverse=True, return_counts=True), ids.unique_consecutive(True, True)),
+            *(ids.bincount(), ids.bincount(x[0], minlength=9), x.histc(5), ids.float().histc(3, 1, 3)),
+        ]
+
+    x = randn(3, 6)
+    check(function, x, x.where(x < 1, math.nan), torch.tensor([3, 3, 0, 4, 4, 1]))
+
+
 def test_movement():
     def written(x):
         y = x.clone()
@@ -228,6 +241,8 @@ def test_upsampling():
                 for mode in ("bilinear", "bicubic")
                 for corners in (False, True)
             ),
+            *(F.interpolate(x, **to, mode=mode, antialias=True) for to in targets for mode in ("bilinear", "bicubic")),
+            *(F.interpolate(x, scale_factor=1.1, mode=mode) for mode in ("bilinear", "bicubic")),
             *(F.interpolate(x[0], 1, mode="linear"), F.interpolate(x[None], (3, 4, 5), mode="trilinear")),
         ]
 
@@ -268,6 +283,40 @@ def test_spectra():
         ]
 
     check(function, randn(3, 8), randn(3, 4))
+
+
+def test_complex_algebra():
+    def function(a, b, at):
+        filled = torch.zeros_like(a)
+        filled[at] = b[:2]
+        return [
+            *(a / 2, a / b, b.real / a, 1 / a, a.sum(0), a.mean(), a.cumsum(1), a.conj().imag, filled),
+            *(a @ b.mT, torch.einsum("ij,kj,kl->il", a, b, a), a[:, at], torch.fft.fftshift(a), torch.fft.irfft(a, 12)),
+            *(F.pad(a, (1, 2), value=3), a.where(b.real > 0, 2j), a.new_ones(4) + a, torch.full_like(a, 1 - 2j)),
+        ]
+
+    check(function, randn(3, 4, dtype=torch.cfloat), randn(3, 4, dtype=torch.cfloat), torch.tensor([2, 0]))
+
+
+def test_windows_and_bilinear():
+    def function(x, weight):
+        windows = torch.hamming_window, torch.blackman_window
+        return [
+            *(window(size, periodic) for window in windows for size in (1, 6) for periodic in (False, True)),
+            *(torch.hamming_window(5), F.bilinear(x, x[..., :3], weight, weight[:, 0, 0])),
+        ]
+
+    check(function, randn(2, 2, 4), randn(5, 4, 3))
+
+
+def test_multinomial():
+    chances = torch.tensor([[1.0, 0, 3]]).repeat(2000, 1)
+    model = interpreted(export(lambda x: (x.multinomial(2), x[0].multinomial(2000, replacement=True)), chances))
+    pairs, draws = model(chances.numpy())
+    assert (set(pairs.sum(1)), set(draws)) == ({2}, {0, 2})
+    assert [(pairs[:, 0] == 2).mean(), (draws == 2).mean()] == pytest.approx([0.75, 0.75], abs=0.04)
+    with pytest.raises(gk.GraphkilnError, match="multinomial"):
+        model(-chances.numpy())
 
 
 def test_random_numbers():

@@ -1,0 +1,90 @@
+"""Converters for the ATen ops that sort, rank or count values."""
+
+from graphkiln.frontends import ops
+from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_an_axis
+from graphkiln.frontends.torch.indexing import from_start
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.errors import GraphkilnError
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(dims.product(x.shape))
+
+
+def _sort(call: Call, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+    order = arrays.argsort(with_an_axis(x), axis, descending)
+    return arrays.take_along(with_an_axis(x), order, axis), order
+
+
+def _kth_value(call: Call, x: Tensor, k: Dim, axis: int) -> list[Tensor]:
+    return [arrays.narrow(each, axis, k - 1, 1) for each in _sort(call, x, axis, False)]
+
+
+def _median(skip_nan: bool) -> Converter:
+    def along(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """The lower of two middle values. NaNs sort last, so the first of them comes after all the numbers."""
+        numbers = (x == x).astype(INT64).sum(axis, keepdims=True)
+        middle = ops.maximum(numbers - 1, 0) // 2
+        rank = middle if skip_nan else ops.where(numbers < x.shape[axis], numbers, middle)
+        place = arrays.take_along(arrays.argsort(x, axis), rank, axis)
+        return arrays.take_along(x, place, axis), place
+
+    return lambda call, x, axis=None: along(_flat(x), 0)[0] if axis is None else along(with_an_axis(x), axis)
+
+
+def _tally(call: Call, bins: Tensor, count: Dim, weights: Number = 1) -> Tensor:
+    return ops.scatter(call.operand(0).broadcast_to([count]), call.operand(weights), bins, combine="add")
+
+
+def _runs(x: Tensor) -> list[Tensor]:
+    """Each run of equal values in a vector: its value, which run each element is in, and its length."""
+    at = x._builder.arange(x.shape[0])
+    opens = (at == 0) | (x != ops.take(x, ops.maximum(at - 1, 0)))
+    (starts,), runs = arrays.nonzero(opens), opens.astype(INT64).cumsum(0) - 1
+    return [ops.take(x, starts), runs, ops.scatter(arrays.full_like(starts, 0), 1, runs, combine="add")]
+
+
+def _unique(call: Call, x: Tensor, *options: bool) -> list[Tensor]:
+    ordered, order = _sort(call, _flat(x), 0, False)
+    values, runs, counts = _runs(ordered)
+    return [values, ops.scatter(order, runs, order), counts]
+
+
+def _unique_consecutive(call: Call, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor]:
+    if axis is not None and x.ndim > 1:
+        raise GraphkilnError("it takes a dim only for a vector")
+    return _runs(_flat(x))
+
+
+def _bincount(call: Call, x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
+    count = call.builder._length(ops.pad(x.astype(INT64) + 1, [(1, 0)]).max())
+    return _tally(call, from_start(x), dims.maximum(count, least), 1 if weights is None else weights)
+
+
+def _histogram(call: Call, x: Tensor, count: int, low: Number, high: Number) -> Tensor:
+    """Equal limits stand for those of the data. The values outside them go to a spare bin."""
+    x, low, high = _flat(call.operand(x)), call.operand(low), call.operand(high)
+    low, high = ops.where(low == high, x.min(), low), ops.where(low == high, x.max(), high)
+    low, high = ops.where(low == high, low - 1, low), ops.where(low == high, high + 1, high)
+    bins = ops.minimum(((x - low) * count / (high - low)).astype(INT64), count - 1)
+    return _tally(call, ops.where((x >= low) & (x <= high), bins, count), count + 1)[:count]
+
+
+CONVERTERS = table(
+    {
+        "sort": _sort,
+        "sort.stable": lambda call, x, stable, axis, descending: _sort(call, x, axis, descending),
+        "topk": lambda call, x, k, axis, largest, in_order: arrays.top_k(with_an_axis(x), k, axis, largest),
+        "kthvalue": _kth_value,
+        "median median.dim": _median(skip_nan=False),
+        "nanmedian nanmedian.dim": _median(skip_nan=True),
+        "_unique _unique2": _unique,
+        "unique_consecutive": _unique_consecutive,
+        "bincount": _bincount,
+        "histc": _histogram,
+    }
+)
