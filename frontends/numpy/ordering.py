@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from graphkiln.frontends import ops
-from graphkiln.frontends.numpy.creation import count_to, full
+from graphkiln.frontends.numpy.creation import full
 from graphkiln.frontends.numpy.lengths import dim_of, length
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import (
@@ -114,16 +114,10 @@ def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert:
 
 @rule(np.unique)
 def _unique(ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
-    flat = np.ravel(ar)
-    ordered, at = flat[order := np.argsort(flat)], count_to(flat.size)
-    before = ordered[np.maximum(at - 1, 0)]
-    first = (at == 0) | ((ordered != before) & (before == before))  # All NaNs count as one.
-    (starts,) = np.nonzero(first)
-    results: list[Any] = [ordered[starts], *[order[starts]] * return_index]
-    if return_inverse:
-        results.append(ops.scatter(tensor(order), tensor(np.cumsum(first) - 1), tensor(order)).reshape(ar.tensor.shape))
-    if return_counts:
-        results.append(np.append(starts, flat.size)[count_to(starts.size) + 1] - starts)
+    flat = tensor(np.ravel(ar))
+    firsts, members, counts = arrays.groups(flat, arrays.argsort(flat))
+    results = [ops.take(flat, firsts), *[firsts] * return_index]
+    results += [members.reshape(ar.tensor.shape)] * return_inverse + [counts] * return_counts
     return tuple(results) if len(results) > 1 else results[0]
 
 

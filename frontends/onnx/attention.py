@@ -9,8 +9,8 @@ from itertools import accumulate
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.microsoft import join_heads, rotated, split_heads
-from graphkiln.frontends.onnx.options import expect_entries, from_start, of_rank, supporting
-from graphkiln.frontends.ops.arrays import narrow
+from graphkiln.frontends.onnx.options import expect_entries, of_rank, supporting
+from graphkiln.frontends.ops.arrays import from_start, narrow
 from graphkiln.frontends.ops.basic import attend, like, positions
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Tensor

@@ -2,8 +2,9 @@
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.onnx.options import choice, dtype_attr, from_start, of_rank
+from graphkiln.frontends.onnx.options import choice, dtype_attr, of_rank
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.arrays import from_start
 from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor

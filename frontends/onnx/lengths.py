@@ -7,7 +7,7 @@ import numpy as np
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import of_rank
-from graphkiln.frontends.ops.arrays import argsort, full_like, nonzero, sort
+from graphkiln.frontends.ops.arrays import argsort, groups, nonzero
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -72,15 +72,11 @@ def _unique(call: Call) -> list[Tensor]:
     x, axis = _axis_or_flat(call)
     others = [each for each in range(x.ndim) if each != axis]
     columns = x.transpose(*others, axis).reshape(dims.product(x.shape[each] for each in others), x.shape[axis])
-    at, order = call.builder.arange(x.shape[axis]), _lexical_order(columns)
-    this, previous = (ops.take(columns, ops.take(order, ops.maximum(at - back, 0)), axis=1) for back in (0, 1))
-    opens = (at == 0) | ((this != previous) & ~(ops.isnan(this) & ops.isnan(previous))).any(0)
-    firsts = ops.take(order, *nonzero(opens))
-    groups = ops.scatter(at, opens.astype(INT64).cumsum(0) - 1, order)
+    firsts, members, counts = groups(columns, _lexical_order(columns))
     if not call.attr("sorted", 1):
-        firsts, groups = sort(firsts), ops.take(argsort(argsort(firsts)), groups)
-    counts = ops.scatter(full_like(firsts, 0), 1, groups, combine="add")
-    return [ops.take(x, firsts, axis=axis), firsts, groups, counts]
+        order = argsort(firsts)
+        firsts, members, counts = ops.take(firsts, order), ops.take(argsort(order), members), ops.take(counts, order)
+    return [ops.take(x, firsts, axis=axis), firsts, members, counts]
 
 
 def _lexical_order(columns: Tensor) -> Tensor:

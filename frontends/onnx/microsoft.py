@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
-from graphkiln.frontends.onnx.options import from_start, of_rank, supporting
-from graphkiln.frontends.ops.arrays import flip, full_like, narrow
+from graphkiln.frontends.onnx.options import of_rank, supporting
+from graphkiln.frontends.ops.arrays import flip, from_start, full_like, narrow
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor

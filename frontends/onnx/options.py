@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Callable, Collection, Sequence, Sized
 
-import numpy as np
-
 from graphkiln.frontends.onnx.call import Call, Converter, Value
 from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.slicing import resolve_axis
@@ -41,11 +39,6 @@ def distinct_axes(x: Tensor, given: Sequence[int]) -> list[int]:
 def expect_entries(name: str, values: Sized, count: int) -> None:
     if len(values) != count:
         raise GraphkilnError(f"{name} needs {count} entries, not {len(values)}")
-
-
-def from_start(index: Tensor) -> Tensor:
-    """An index that fails the run if it is negative, instead of counting from the end."""
-    return index.astype(np.uint64)
 
 
 def supporting(

@@ -5,8 +5,8 @@ import math
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
-from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries, from_start, of_rank
-from graphkiln.frontends.ops.arrays import full_like
+from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries, of_rank
+from graphkiln.frontends.ops.arrays import from_start, full_like
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.ops.convolution import steps, window_count
 from graphkiln.frontends.ops.windows import Pool

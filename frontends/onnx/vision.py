@@ -7,8 +7,8 @@ import operator
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
-from graphkiln.frontends.onnx.options import choice, from_start, of_rank
-from graphkiln.frontends.ops.arrays import along, full_like, nonzero, top_k
+from graphkiln.frontends.onnx.options import choice, of_rank
+from graphkiln.frontends.ops.arrays import along, from_start, full_like, nonzero, top_k
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.ops.convolution import steps, window_count
 from graphkiln.frontends.ops.sampling import grid_sample, interpolate, weighted_pixels

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from graphkiln.frontends.ops.basic import concat, like, positions, scatter, take, where
+from graphkiln.frontends.ops.basic import concat, isnan, like, maximum, positions, scatter, take, where
 from graphkiln.frontends.slicing import resolve_axis, resolve_slice, with_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir import dims
@@ -80,6 +81,11 @@ def cumulative(x: Tensor, combine: Op, axis: int) -> Tensor:
 
 
 # Indices that are data
+
+
+def from_start(index: Tensor) -> Tensor:
+    """An index that fails the run if it is negative, instead of counting from the end."""
+    return index.astype(INT64).astype("uint64")
 
 
 def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -170,3 +176,21 @@ def top_k(x: Tensor, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Tens
     """The values in order, and their positions."""
     order = narrow(argsort(x, axis, descending=largest), axis, 0, k)
     return take_along(x, order, axis), order
+
+
+class Groups(NamedTuple):
+    """Of equal items."""
+
+    firsts: Tensor  # Where each group's first item is,
+    members: Tensor  # the group of each item,
+    sizes: Tensor  # and how many items each group has.
+
+
+def groups(x: Tensor, order: Tensor, equal_nan: bool = True) -> Groups:
+    """The runs of equal items along the last axis, when they are taken in `order`."""
+    at = positions(order, 0)
+    this, previous = (take(x, take(order, maximum(at - back, 0)), axis=-1) for back in (0, 1))
+    differs = (this != previous) & ~(isnan(this) & isnan(previous)) if equal_nan else this != previous
+    opens = (at == 0) | (differs.any(0) if x.ndim > 1 else differs)
+    firsts, numbers = take(order, *nonzero(opens)), opens.astype(INT64).cumsum(0) - 1
+    return Groups(firsts, scatter(at, numbers, order), scatter(full_like(firsts, 0), 1, numbers, combine="add"))

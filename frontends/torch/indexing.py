@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TypeGuard
 
-import numpy as np
-
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.arrays import from_start
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Number, table, with_an_axis
 from graphkiln.frontends.torch.scalars import require
@@ -18,11 +17,6 @@ from graphkiln.ir.ops import Op, identity
 
 _COMBINERS = {"sum": Op.ADD, "add": Op.ADD, "mean": Op.ADD, "prod": Op.MUL, "multiply": Op.MUL}
 _COMBINERS |= {"amax": Op.MAX, "amin": Op.MIN}
-
-
-def from_start(index: Tensor) -> Tensor:
-    """Only `x[index]` counts a negative index from the end. For the other ops it must be out of range."""
-    return index.astype(INT64).astype(np.uint64)
 
 
 def _is_mask(index: Tensor | None) -> TypeGuard[Tensor]:

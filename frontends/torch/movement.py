@@ -8,7 +8,7 @@ import torch
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
-from graphkiln.frontends.ops.windows import _windows
+from graphkiln.frontends.ops.windows import unfold
 from graphkiln.frontends.slicing import from_end, resolve_axis, resolve_slice, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_an_axis
@@ -61,8 +61,7 @@ def _unfold(call: Call, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
     if not x.ndim:
         return x.broadcast_to(call.shape)
     axis = resolve_axis(axis, x.ndim)
-    windows = _windows(x, axis, call.shape[axis], size, fixed("the step", step))
-    return windows.transpose(*range(axis + 1), *range(axis + 2, windows.ndim), axis + 1)
+    return unfold(x, axis, call.shape[axis], size, fixed("the step", step))
 
 
 def _pad(mode: str) -> Converter:

@@ -2,9 +2,9 @@
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.arrays import from_start
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_an_axis
-from graphkiln.frontends.torch.indexing import from_start
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT64
@@ -40,24 +40,15 @@ def _tally(call: Call, bins: Tensor, count: Dim, weights: Number = 1) -> Tensor:
     return ops.scatter(call.operand(0).broadcast_to([count]), call.operand(weights), bins, combine="add")
 
 
-def _runs(x: Tensor) -> list[Tensor]:
-    """Each run of equal values in a vector: its value, which run each element is in, and its length."""
-    at = x._builder.arange(x.shape[0])
-    opens = (at == 0) | (x != ops.take(x, ops.maximum(at - 1, 0)))
-    (starts,), runs = arrays.nonzero(opens), opens.astype(INT64).cumsum(0) - 1
-    return [ops.take(x, starts), runs, ops.scatter(arrays.full_like(starts, 0), 1, runs, combine="add")]
-
-
-def _unique(call: Call, x: Tensor, *options: bool) -> list[Tensor]:
-    ordered, order = _sort(call, _flat(x), 0, False)
-    values, runs, counts = _runs(ordered)
-    return [values, ops.scatter(order, runs, order), counts]
+def _distinct(x: Tensor, order: Tensor) -> list[Tensor]:
+    firsts, members, counts = arrays.groups(x, order, equal_nan=False)
+    return [ops.take(x, firsts), members, counts]
 
 
 def _unique_consecutive(call: Call, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor]:
     if axis is not None and x.ndim > 1:
         raise GraphkilnError("it takes a dim only for a vector")
-    return _runs(_flat(x))
+    return _distinct(flat := _flat(x), call.builder.arange(flat.shape[0]))
 
 
 def _bincount(call: Call, x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
@@ -82,7 +73,7 @@ CONVERTERS = table(
         "kthvalue": _kth_value,
         "median median.dim": _median(skip_nan=False),
         "nanmedian nanmedian.dim": _median(skip_nan=True),
-        "_unique _unique2": _unique,
+        "_unique _unique2": lambda call, x, *options: _distinct(_flat(x), arrays.argsort(_flat(x))),
         "unique_consecutive": _unique_consecutive,
         "bincount": _bincount,
         "histc": _histogram,

@@ -1,6 +1,5 @@
 """Converters for ATen's pointwise ops. The operands are promoted to the type that PyTorch gave the result."""
 
-import math
 import operator
 from collections.abc import Callable
 
@@ -73,13 +72,6 @@ def _round_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
     return ops.rint(x * scale) / scale if decimals >= 0 else ops.rint(x / scale) * scale
 
 
-def hypot(a: Tensor, b: Tensor) -> Tensor:
-    """The squares could overflow."""
-    low, high = ops.minimum(abs(a), abs(b)), ops.maximum(abs(a), abs(b))
-    ratio = ops.where(low == high, 1, low / high)
-    return ops.where(ops.isinf(a) | ops.isinf(b), math.inf, high * ops.sqrt(ratio * ratio + 1))
-
-
 def _elu(x: Tensor, alpha: Tensor, scale: Tensor, input_scale: Tensor) -> Tensor:
     return ops.where(x > 0, x * scale, elementary.expm1(x * input_scale) * (alpha * scale))
 
@@ -96,10 +88,10 @@ _ARITHMETIC: dict[str, _Function] = {
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "exp2": lambda x: 2**x,
-    "log2": lambda x: ops.log(x) / math.log(2),
-    "log10": lambda x: ops.log(x) / math.log(10),
+    "log2": lambda x: elementary.logarithm(x, 2),
+    "log10": lambda x: elementary.logarithm(x, 10),
     "copysign.Tensor copysign.Scalar": elementary.copysign,
-    "hypot": hypot,
+    "hypot": elementary.hypot,
     "fmax": lambda a, b: ops.where((a < b) | ops.isnan(a), b, a),
     "fmin": lambda a, b: ops.where((a > b) | ops.isnan(a), b, a),
     "silu": lambda x: x / (1 + ops.exp(-x)),

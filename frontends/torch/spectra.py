@@ -12,11 +12,11 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays, elementary
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.frontends.ops.elementary import hypot
 from graphkiln.frontends.ops.fourier import conjugate, dft
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch import creation, indexing, movement, pointwise, reductions
 from graphkiln.frontends.torch.call import Call, Converter, Number, table
-from graphkiln.frontends.torch.pointwise import hypot
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 

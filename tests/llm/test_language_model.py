@@ -1,5 +1,6 @@
 """`gk.LanguageModel`: its sequence, its text, and its warm start."""
 
+import pickle
 from unittest import mock
 
 import numpy as np
