@@ -1,7 +1,8 @@
 """Prints attention kernels: keys come a block at a time, under an online softmax, so the scores are never in memory."""
 
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.common import ZERO_IF, padded
 from graphkiln.backends.cpu.emit.function import Function
@@ -11,11 +12,12 @@ from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import AttentionSchedule, Lowered
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Attention
 
 _HEADROOM = 4  # A weight may reach exp of this.
+_PREFETCHED = 256  # Elements of a row, at most.
 
 
 def lower_attention(kernel: Attention, schedule: AttentionSchedule) -> Lowered:
@@ -65,6 +67,8 @@ class _Attention:
                 q = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0)
                 with function.loop("col0", 0, keys, tile.columns) as col0:
                     dot(function, self.scores.at(0, col0), q, self._panel(k, col0), rows, kernel.depth.extent, tile)
+            with function.block("if key0 == 0"):
+                self._start_rows(row0, rows, keys)
             self._weigh(row0, rows, key0, keys)
             with function.loop("col0", 0, self.width, tile.columns) as col0:
                 dot(function, self.sums.at(row0, col0), self.weights, v.at(0, col0), rows, keys, tile, add="True")
@@ -121,6 +125,39 @@ class _Attention:
             pack(function, values, source, keys, kernel.channel.extent, tile.lanes)
         return first, values
 
+    @contextmanager
+    def _scores(self, row0: Dim, key0: Dim, keys: Dim) -> Iterator[Dim]:
+        """A loop over one query's products, which defines `score`. It yields the place in the block."""
+        kernel, function, values = self.kernel, self.function, self.values
+        query, key = dims.of(kernel.query), dims.of(kernel.key) - key0
+        with values.loop(kernel.key, key0, key0 + keys, self.span):
+            values.define_product(kernel.score, f"load({self.scores.at(query - row0, key).address}, {self.span})")
+            function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
+            if kernel.limit:
+                function.line(f"score = keep(score, larger(limits[{query - self.top}], 0) - key, -inf)")
+            yield key
+
+    def _start_rows(self, row0: Dim, rows: Dim, keys: Dim) -> None:
+        """A level starts at the first block's greatest score. From -inf, that block would always be weighed twice."""
+        kernel, function = self.kernel, self.function
+        with self.values.loop(kernel.query, row0, row0 + rows):
+            self.values.hoist([kernel.score], [kernel.key])
+            function.line(f"peak = {self._fill(typed(-math.inf, self.dtype))}")
+            with self._scores(row0, 0, keys):
+                function.line("peak = larger(score, peak)")
+            function.line(f"store({self.levels.at(dims.of(kernel.query), 0).address}, reduce_larger(peak))")
+            self._prefetch()
+
+    def _prefetch(self) -> None:
+        """A query's row of the output, and the rows of its number in the next head. Another core often has them."""
+        kernel, function = self.kernel, self.function
+        row: dict[Variable, Dim] = {kernel.key: dims.of(kernel.query), kernel.depth: 0, kernel.channel: 0}
+        if isinstance(width := kernel.channel.extent, int):
+            function.prefetch_output(kernel.channel, min(width, _PREFETCHED), row)
+        for load, along in ((kernel.q, kernel.depth), (kernel.k, kernel.depth), (kernel.v, kernel.channel)):
+            if load and kernel.axes and (head := kernel.axes[-1]) in load.axes and isinstance(along.extent, int):
+                function.prefetch(load, along, min(along.extent, _PREFETCHED), row | {head: dims.of(head) + 1})
+
     def _weigh(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
         """Turns products into weights: each score's `exp`, less the query's level. A NaN shows in the weights.
 
@@ -128,18 +165,14 @@ class _Attention:
         """
         kernel, function, values, lanes = self.kernel, self.function, self.values, self.span
         with values.loop(kernel.query, row0, row0 + rows):
-            query, key = dims.of(kernel.query), dims.of(kernel.key) - key0
+            query = dims.of(kernel.query)
             level, total = self.levels.at(query, 0).address, self.totals.at(query, 0).address
             values.hoist([kernel.score], [kernel.key])
             function.line(f"level, peak = load({level}, 1), {self._fill(typed(-math.inf, self.dtype))}")
             with function.block("for _ in range(2)"):
                 function.line("shift = where(level == -inf, 0, level)  # -inf - -inf would be NaN.")
                 function.line(f"added = {self._fill(typed(0, self.dtype))}")
-                with values.loop(kernel.key, key0, key0 + keys, lanes):
-                    values.define_product(kernel.score, f"load({self.scores.at(query - row0, key).address}, {lanes})")
-                    function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
-                    if kernel.limit:
-                        function.line(f"score = keep(score, larger(limits[{query - self.top}], 0) - key, -inf)")
+                with self._scores(row0, key0, keys) as key:
                     function.line("peak, weight = larger(peak, score), exp_below(score - shift)")
                     function.line(f"store({self.weights.at(query - row0, key).address}, weight)")
                     function.line("added = added + weight")

@@ -1,14 +1,15 @@
 """A kernel's function while it is being written: its lines, its variables and its scratch memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
 from graphkiln.ir import dims
 from graphkiln.ir.backend import Lowered
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.plan import ALIGNMENT
 
@@ -58,6 +59,15 @@ class Function(Writer):
         with self.block(f"if held[0] != {what}"):
             self.line(f"held[0] = {what}")
             yield
+
+    def prefetch(self, load: Load, along: Axis, count: int, at: Mapping[Variable, Dim]) -> None:
+        """Asks for `count` elements that `load` will read once some axes are `at` other places, if they are a run."""
+        if not load.indirect and dims.stride(load.offset, along) == 1:
+            self.line(f"prefetch({offset(f'x{load.param}', dims.substitute(load.offset, at))}, {count})")
+
+    def prefetch_output(self, along: Axis, count: int, at: Mapping[Variable, Dim]) -> None:
+        if dims.stride(self.kernel.offset, along) == 1:
+            self.line(f"prefetch_to_write({offset('out', dims.substitute(self.kernel.offset, at))}, {count})")
 
     def finish(self, tasks: Dim, work: Dim) -> Lowered:
         return Lowered(self.source(), tasks, work, self._scratch)

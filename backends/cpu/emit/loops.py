@@ -12,11 +12,12 @@ from graphkiln.ir import dims
 from graphkiln.ir.backend import LoopSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.expr import Expr, Reduce, is_costly, walk
+from graphkiln.ir.expr import Expr, Load, Reduce, is_costly, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, Sort
 from graphkiln.ir.ops import Op, identity
 
 _SORT_COST = 1000  # Of an element, in multiply-adds.
+_SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.
 
 
 def lower_loops(kernel: Loops, schedule: LoopSchedule) -> Lowered:
@@ -115,21 +116,23 @@ class _Loops:
         stages = kernel.stages
         passes = [[reduction.body for reduction in stage] for stage in stages] + [[kernel.value]] * kernel.stores_row
         for number, stage in enumerate(stages):
-            self._stage(stage, later=[root for roots in passes[number + 1 :] for root in roots])
+            self._stage(stage, number, later=[root for roots in passes[number + 1 :] for root in roots])
         if kernel.stores_row:
             with self._pass([kernel.value]):
+                self._prefetch(len(stages))
                 self.values.store()
         else:
             for after, value in enumerate((kernel.value, *kernel.also)):
                 self.values.store(self.values.tile(value), after)
 
-    def _stage(self, reductions: Sequence[Reduce], later: Sequence[Expr]) -> None:
+    def _stage(self, reductions: Sequence[Reduce], number: int, later: Sequence[Expr]) -> None:
         values = self.values
         totals = {reduction: values.fresh("total") for reduction in reductions}
         for reduction, total in totals.items():
             across = self.along_row or values.varies(reduction)
             self._start(total, reduction.combine, self._accumulator(reduction), across)
         with self._pass([reduction.body for reduction in reductions], later):
+            self._prefetch(number)
             for reduction, total in totals.items():
                 if self.along_row and values.lanes and values.lanes.left is not None:
                     term = values.tile(
@@ -142,6 +145,21 @@ class _Loops:
         for reduction, total in totals.items():
             result = f"reduce_{reduction.combine.value}({total})" if self.along_row else total
             values.define(reduction, result if self._accumulator(reduction) == reduction.dtype else f"f32({result})")
+
+    def _prefetch(self, number: int) -> None:
+        """Memory would idle between a row's first pass and its last. So the first asks for the row of the output, and
+        the second for the next row of the inputs."""
+        kernel, vector, lanes = self.kernel, self.schedule.vector, self.schedule.lanes
+        if not (isinstance(kernel, MapReduce) and kernel.stages and kernel.axes and vector and self.along_row):
+            return
+        if not dims.at_most(self.row_size, _SHORT_ROW):
+            return
+        if number == 0 and kernel.stores_row:
+            self.function.prefetch_output(vector, lanes, {})
+        if number == 1:
+            across = kernel.axes[-1]
+            for load in (expr for expr in walk(kernel.value) if isinstance(expr, Load) and across in expr.axes):
+                self.function.prefetch(load, vector, lanes, {across: dims.of(across) + 1})
 
     def _accumulator(self, reduction: Reduce) -> DType:
         return accumulator_type(reduction, self.row_size, self.schedule.lanes if self.along_row else 1)

@@ -13,8 +13,8 @@ from llvmlite import ir
 
 from graphkiln.backends.cpu.blocks import STEP, WORDS, ByteDot, Layout
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
-from graphkiln.backends.cpu.tile.matrix import for_each_height, prefetch
-from graphkiln.backends.cpu.tile.memory import load, store, zeros
+from graphkiln.backends.cpu.tile.matrix import for_each_height
+from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, out_of_line, repeat, select
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32
 from graphkiln.ir.quantized import FORMATS

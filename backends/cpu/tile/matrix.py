@@ -6,18 +6,13 @@ The left operand of `dot` may have a table of the rows' offsets in place of thei
 
 from collections.abc import Iterator
 
-from llvmlite import ir
-
 from graphkiln.backends.cpu.tile.arithmetic import cast
-from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
+from graphkiln.backends.cpu.tile.memory import first, load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import (
-    I8,
-    I32,
     I64,
     Pointer,
     Variable,
     Vec,
-    call,
     fma,
     integer,
     out_of_line,
@@ -117,12 +112,6 @@ def _dot(
 
 def _multiply_add(a: Vec, b: Vec, c: Vec) -> Vec:
     return fma(a, b, c) if kind(a.dtype) == "f" else a * b + c
-
-
-def prefetch(pointer: Pointer) -> None:
-    """Into the second-level cache. It cannot fault, so it may point anywhere."""
-    read, locality, data = I32(0), I32(2), I32(1)
-    call(pointer.b, "llvm.prefetch.p0", ir.VoidType(), pointer.to(I8), read, locality, data)
 
 
 def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int) -> None:

@@ -6,6 +6,7 @@ A mask is a tile of bools, or a plain integer that counts the leading lanes that
 from llvmlite import ir
 
 from graphkiln.backends.cpu.tile.vec import (
+    I8,
     I32,
     I64,
     Pointer,
@@ -22,6 +23,7 @@ from graphkiln.backends.cpu.tile.vec import (
 )
 from graphkiln.ir import abi
 from graphkiln.ir.dtypes import BOOL, INT32, INT64
+from graphkiln.ir.target import CACHE_LINE
 
 
 def arange(start: Vec, lanes: int) -> Vec:
@@ -70,6 +72,22 @@ def store(pointer: Pointer, x: Vec, count: Vec | None = None) -> None:
         with part:
             name, mask = f"llvm.masked.store.{suffix(vector)}.p0", first(count, x.lanes)
             call(b, name, ir.VoidType(), value, pointer.to(vector), I32(1), mask.value)
+
+
+def prefetch(pointer: Pointer, count: int = 1) -> None:
+    """Brings `count` elements to the second-level cache. It cannot fault, so it may point anywhere."""
+    _prefetch(pointer, count, write=False)
+
+
+def prefetch_to_write(pointer: Pointer, count: int) -> None:
+    """Also takes the lines from any other core that has them."""
+    _prefetch(pointer, count, write=True)
+
+
+def _prefetch(pointer: Pointer, count: int, write: bool) -> None:
+    locality, data = I32(3 if write else 2), I32(1)
+    for start in range(0, count, CACHE_LINE // pointer.dtype.itemsize):
+        call(pointer.b, "llvm.prefetch.p0", ir.VoidType(), (pointer + start).to(I8), I32(int(write)), locality, data)
 
 
 def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:

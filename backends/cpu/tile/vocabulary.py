@@ -70,7 +70,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
-            memory.keep, memory.checked, matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
+            memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
+            matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
             integers.quantize, integers.unpack_panel, integers.integer_matvec, integers.integer_dot,
         )
     },
