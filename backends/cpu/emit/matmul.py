@@ -1,7 +1,9 @@
 """Prints matmul kernels. A tile of the product goes through scratch to the epilogue, which is an ordinary loop."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.function import Function
@@ -12,6 +14,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.backend import Lowered, MatmulSchedule, Tile
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import as_dtype
+from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.quantized import FORMATS
 
@@ -49,6 +52,14 @@ def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row
             values.store()
 
 
+def _prefetch_tile(function: Function, kernel: Matmul, task: Task, row0: Dim, rows: Dim, columns: int) -> None:
+    """What the epilogue will write, and any residual that it will read, arrive while the tile is multiplied."""
+    with function.loop(kernel.m.name, row0, row0 + rows):
+        function.prefetch_output(kernel.n, columns, {kernel.n: task.col0})
+        for load in (expr for expr in walk(kernel.value) if isinstance(expr, Load) and kernel.m in expr.axes):
+            function.prefetch(load, kernel.n, columns, {kernel.n: task.col0})
+
+
 def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
     function, tile, dtype, k = Function(kernel), schedule.tile, kernel.a.dtype, kernel.k.extent
     if kernel.format:
@@ -60,10 +71,12 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
     with ExitStack() as blocks:
         k0: Dim = 0
         depth, options = k, {}
+        if_finished: Callable[[], AbstractContextManager[None]] = nullcontext
         if blocked:
             k0 = blocks.enter_context(function.loop("k0", 0, dims.maximum(k, 1), schedule.block_depth))
             depth = function.let("depth", dims.minimum(k - k0, schedule.block_depth))
             options["add"] = "k0 > 0"
+            if_finished = partial(function.block, f"if {k0 + schedule.block_depth} >= {k}")
         if kernel.params[kernel.b.param].packable:
             weights = Matrix(f"x{kernel.b.param}", task.col0 * k + k0 * tile.columns, tile.columns)
             # Each tile of rows prefetches its share of the weights that come next.
@@ -80,10 +93,12 @@ def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
         row0, rows = blocks.enter_context(row_tiles.each(task.top))
         product = Matrix(sums, (row0 - task.top) * tile.columns if blocked else 0, tile.columns)
         a = Matrix.of(kernel.a, kernel.m, kernel.k).at(row0, k0)
+        if dims.stride(kernel.offset, kernel.n) == 1:
+            with if_finished():
+                _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
         dot(function, product, a, weights, rows, depth, tile, **options)
-        if blocked:
-            blocks.enter_context(function.block(f"if {k0 + schedule.block_depth} >= {k}"))
-        finish_tile(Values(function), kernel, task, product, row0, rows, tile.lanes)
+        with if_finished():
+            finish_tile(Values(function), kernel, task, product, row0, rows, tile.lanes)
 
     batch = dims.product(axis.extent for axis in kernel.axes)
     # Reading a weight costs about as much as using it in a tile of rows.
