@@ -218,7 +218,7 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
     return any, ((int(end),) if math.isfinite(end) else ())
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1024)  # A larger one spares few proofs, and grows with every model that a server compiles.
 def _never_negative(dim: Dim, depth: int, cases: int) -> bool:
     """Replaces one atom at a time by its limit on the side that makes `dim` smaller."""
     low, high = bounds(dim)
