@@ -11,7 +11,7 @@ demo: .venv/has-core .venv/linked
 	$(BIN)/graphkiln demo
 
 test: lint $(OLD_TRITON)
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto tests/gpu/test_ptx.py tests/gpu/test_executor.py -m 'not models'
 
 # Every test of the GPU path on the oldest Triton that we support. `test` has time only for a part.
