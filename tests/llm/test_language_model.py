@@ -42,13 +42,12 @@ def scripted(llm, ids):
     return mock.patch.object(llm.model, "run", side_effect=logits)
 
 
-def test_any_split_of_a_prompt_gives_the_same_logits_and_compiles_nothing(llm, expected):
-    kernels = set(Cache().entries("kernels"))
+def test_any_split_of_a_prompt_gives_the_same_logits_and_compiles_nothing(llm, expected, monkeypatch):
+    monkeypatch.setattr(Cache, "get", lambda *_: pytest.fail("it compiled"))  # Every compile asks the cache first.
     for ends in ([600], [1, 2, 515, 599, 600], [13, 77, 78], [5]):
         llm.reset()
         for end in ends:
             assert relative_error(llm.eval(IDS[llm.position : end]), expected[end - 1]) < 1e-4
-    assert set(Cache().entries("kernels")) == kernels
 
 
 def test_a_long_prompt_goes_in_chunks_and_an_interrupted_one_is_not_kept(llm, expected):
