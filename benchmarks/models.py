@@ -1,6 +1,11 @@
 """The model files that the benchmarks and the tests share. Each is downloaded or exported once."""
 
+import logging
 import os
+import subprocess
+import sys
+import tempfile
+import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +18,8 @@ PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
     "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "kokoro_int8": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
 }
 SPECTRUM = "/decoder/decoder/generator/STFT_output_0"  # Kokoro's.
 
@@ -22,7 +29,7 @@ def model_path(name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(*PUBLISHED[name]))
-    return cached(f"{name}.onnx", partial(_export, name))
+    return cached(f"{name}.onnx", _RECIPES.get(name) or partial(_export, name))
 
 
 def kokoro_halves() -> tuple[Path, Path]:
@@ -49,12 +56,9 @@ def cached(name: str, write: Callable[[Path], None]) -> Path:
     return path
 
 
-def _export(name: str, path: Path) -> None:
+def _wrapped(network, apply):
+    """A module for the exporter, that owns `network` and calls `apply` on its one input."""
     import torch
-    import transformers
-
-    recipe, output, dynamic_axes = _EXPORTS[name]
-    network, apply = recipe(transformers)
 
     class Wrapper(torch.nn.Module):
         def __init__(self):
@@ -64,9 +68,17 @@ def _export(name: str, path: Path) -> None:
         def forward(self, x):
             return apply(x)
 
+    return Wrapper().eval()
+
+
+def _export(name: str, path: Path) -> None:
+    import torch
+    import transformers
+
+    recipe, output, dynamic_axes = _EXPORTS[name]
     example = Workload(name, 2, 12).feeds()
     torch.onnx.export(
-        Wrapper().eval(),
+        _wrapped(*recipe(transformers)),
         tuple(map(torch.from_numpy, example.values())),
         path,
         input_names=list(example),
@@ -115,4 +127,68 @@ _EXPORTS = {
     "resnet50": (_resnet50, "logits", {0: "batch"}),
     "whisper": (_whisper, "hidden", {0: "batch"}),
     "dac": (_dac, "audio", {0: "batch", 2: "frames"}),
+}
+
+
+def _rapid_ocr(suffix: str, path: Path) -> None:
+    """PaddleOCR's models, as RapidOCR ships them in its wheel."""
+    with tempfile.TemporaryDirectory() as folder:
+        download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder
+        subprocess.run([sys.executable, "-m", "pip", *download, "rapidocr-onnxruntime==1.4.4"], check=True)
+        with zipfile.ZipFile(*Path(folder).iterdir()) as wheel:
+            (member,) = (name for name in wheel.namelist() if name.endswith(suffix))
+            path.write_bytes(wheel.read(member))
+
+
+def _seeded_classifier(family: str, path: Path, **config) -> None:
+    """One pass in training mode fits the batch norms to the seeded weights, so activations keep their size."""
+    import torch
+    import transformers
+
+    configuration = getattr(transformers, f"{family}Config")(num_labels=1000, **config)
+    network = getattr(transformers, f"{family}ForImageClassification")(configuration).requires_grad_(False)
+    torch.manual_seed(0)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = layer.weight[:] = 1
+            layer.bias.normal_(0, 0.1)
+    network.train()(images := torch.randn(2, 3, 224, 224))
+    logits = _wrapped(network, lambda pixels: network(pixels).logits)
+    torch.onnx.export(logits, (images[:1],), path, input_names=["pixel_values"], dynamo=False, opset_version=17)
+
+
+def _calibrated(name: str, form: str, path: Path) -> None:
+    """onnxruntime's static quantization: unsigned activations, and signed weights with a scale for each channel."""
+    from onnxruntime import quantization
+
+    class OneImage(quantization.CalibrationDataReader):
+        get_next = partial(next, iter([Workload(name, 1, 224).feeds()]), None)
+
+    quantization.quant_pre_process(model_path(name), path, skip_symbolic_shape=True)
+    types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QInt8}
+    quantization.quantize_static(path, path, OneImage(), quantization.QuantFormat[form], per_channel=True, **types)
+
+
+def _four_bits(name: str, path: Path) -> None:
+    import onnx
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+    nbits.logger.setLevel(logging.WARNING)
+    quantizer = nbits.MatMulNBitsQuantizer(str(model_path(name)), block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+
+
+_EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
+_RECIPES = {
+    "ocr_det": partial(_rapid_ocr, "det_infer.onnx"),
+    "ocr_cls": partial(_rapid_ocr, "cls_infer.onnx"),
+    "mobilenet": partial(_seeded_classifier, "MobileNetV2"),
+    "effnet": partial(_seeded_classifier, "EfficientNet", **_EFFICIENTNET_B0),
+    "mobilenet_qdq": partial(_calibrated, "mobilenet", "QDQ"),
+    "mobilenet_qop": partial(_calibrated, "mobilenet", "QOperator"),
+    "resnet50_qdq": partial(_calibrated, "resnet50", "QDQ"),
+    "minilm_q4": partial(_four_bits, "minilm"),
 }

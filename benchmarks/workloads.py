@@ -1,10 +1,11 @@
 """The workloads: a model, and seeded inputs of one size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 _DAC_FRAMES_A_SECOND = 75
+_CLASSIFIERS = "resnet50", "mobilenet", "effnet"
 
 
 @dataclass(frozen=True)
@@ -13,14 +14,22 @@ class Workload:
     batch: int
     length: int  # In tokens, phonemes or frames; of an image, its side.
 
+    @property
+    def float_twin(self) -> "Workload":
+        """The same on the model that a quantized file was made from. Any other is its own twin."""
+        stem, _, suffix = self.model.rpartition("_")
+        return replace(self, model=stem) if suffix in ("int8", "q4", "qdq", "qop") else self
+
     def __str__(self) -> str:
+        if self in (*SMALL_NETWORKS, *QUANTIZED, KOKORO_INT8) and self.float_twin.model != "minilm":
+            return self.model.replace("_", "-")
         sizes = {
             "whisper": f"{self.length / 100:g}s",
             "dac": f"{self.length / _DAC_FRAMES_A_SECOND:g}s",
             "resnet50": self.batch,
             **dict.fromkeys(("piper", "kokoro"), self.length),
         }
-        return f"{self.model}-{sizes.get(self.model, f'{self.batch}x{self.length}')}"
+        return f"{self.model.replace('_', '-')}-{sizes.get(self.model, f'{self.batch}x{self.length}')}"
 
     @property
     def tolerance(self) -> float:
@@ -43,18 +52,42 @@ class Workload:
             "minilm": lambda: {"input_ids": tokens * mask, "attention_mask": mask, "token_type_ids": 0 * tokens},
             "gpt2": lambda: {"input_ids": tokens * mask},
             "whisper": lambda: {"input_features": noise(0.5, batch, 80, 3000)},
-            "resnet50": lambda: {"pixel_values": noise(1, batch, 3, 224, 224)},
+            **dict.fromkeys(_CLASSIFIERS, lambda: {"pixel_values": noise(1, batch, 3, 224, 224)}),
+            "ocr_det": lambda: {"x": np.tile(_page(length), (batch, 3, 1, 1))},
+            "ocr_cls": lambda: {"x": rng.uniform(-1, 1, (batch, 3, 48, length)).astype(np.float32)},
             "dac": lambda: {"codes": rng.integers(0, 1024, (batch, 32, length))},
             # The scales turn off both of the voice's noises, so that engines can be compared.
             "piper": lambda: {"input": phonemes, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])},
             "kokoro": lambda: {"input_ids": phonemes, "style": noise(0.1, 1, 256), "speed": np.float32([1])},
-        }[self.model]()
+        }[self.float_twin.model]()
+
+
+def _page(width: int) -> np.ndarray:
+    """Three lines of dark marks on white, in which a detector finds text."""
+    page = np.ones((320, width), np.float32)
+    marks = np.kron(np.random.default_rng(0).integers(0, 2, (3, 5, 40)), np.ones((5, 5)))
+    for top, line in zip((40, 130, 230), marks, strict=True):
+        page[top : top + 25, 60:260] -= 2 * line
+    return page
 
 
 MINILM = (Workload("minilm", 1, 16), Workload("minilm", 1, 128), Workload("minilm", 16, 64))
 DAC, PIPER = Workload("dac", 1, _DAC_FRAMES_A_SECOND), Workload("piper", 1, 100)
 WORKLOADS = (*MINILM, Workload("gpt2", 1, 64), Workload("whisper", 1, 3000), Workload("resnet50", 1, 224), DAC, PIPER)
 KOKORO = Workload("kokoro", 1, 100)  # Apart from the rest, since no two engines agree on its waveform.
+KOKORO_INT8 = replace(KOKORO, model="kokoro_int8")
+SMALL_NETWORKS = (
+    Workload("mobilenet", 1, 224),
+    Workload("effnet", 1, 224),
+    Workload("ocr_det", 1, 480),
+    Workload("ocr_cls", 2, 192),
+)
+QUANTIZED = (
+    Workload("minilm_int8", 1, 128),
+    Workload("minilm_int8", 16, 64),
+    Workload("minilm_q4", 1, 128),
+    *(Workload(name, 1, 224) for name in ("resnet50_qdq", "mobilenet_qdq", "mobilenet_qop")),
+)
 
 
 def among(chosen: list[Workload], *wanted: Workload) -> list[Workload]:
