@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCE := api backends compiler frontends ir llm runtime tools
+SOURCE := api backends base cli compiler engine frontends instruments ir llm runtime
 OLD_TRITON := .venv/triton-3.6
 
 .PHONY: demo test test-old-triton conformance lint bench format clean

@@ -3,21 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from graphkiln.base.release import VERSION
+
 if TYPE_CHECKING:
+    from graphkiln.base.errors import GraphkilnError, ScopeTakenError
     from graphkiln.compiling import compile, load
     from graphkiln.frontends import ops
     from graphkiln.frontends.builder import Builder
     from graphkiln.frontends.tensor import Tensor
-    from graphkiln.ir.errors import GraphkilnError, ScopeTakenError
+    from graphkiln.instruments.probing import probe
+    from graphkiln.instruments.server import serve_scope
+    from graphkiln.instruments.tuner import tune
+    from graphkiln.integrations.ray import Predictor
     from graphkiln.ir.graph import Graph
     from graphkiln.jitting import jit
     from graphkiln.llm.language_model import LanguageModel
     from graphkiln.model import Model
-    from graphkiln.predictor import Predictor
     from graphkiln.runtime.runner import Runner
-    from graphkiln.tools.probing import probe
-    from graphkiln.tools.server import serve_scope
-    from graphkiln.tools.tuner import tune
 
 __all__ = [
     "Builder",
@@ -37,24 +39,24 @@ __all__ = [
     "serve_scope",
     "tune",
 ]
-__version__ = "0.2.0"
+__version__ = VERSION
 
 _HOMES = {
     "Builder": "frontends.builder",
     "Graph": "ir.graph",
-    "GraphkilnError": "ir.errors",
+    "GraphkilnError": "base.errors",
     "LanguageModel": "llm.language_model",
     "Model": "model",
-    "Predictor": "predictor",
+    "Predictor": "integrations.ray",
     "Runner": "runtime.runner",
-    "ScopeTakenError": "ir.errors",
+    "ScopeTakenError": "base.errors",
     "Tensor": "frontends.tensor",
     "compile": "compiling",
     "jit": "jitting",
     "load": "compiling",
-    "probe": "tools.probing",
-    "serve_scope": "tools.server",
-    "tune": "tools.tuner",
+    "probe": "instruments.probing",
+    "serve_scope": "instruments.server",
+    "tune": "instruments.tuner",
 }
 
 

@@ -1,32 +1,23 @@
-"""`gk.compile` and `gk.load`. This module is the whole of a warm start; only a miss imports building.py."""
+"""`gk.compile` and `gk.load`."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from graphkiln.devices import Device
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.log import log, phase
-from graphkiln.ir.tuning import Tuning
-from graphkiln.ir.undecided import UndecidedError
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.engine.loading import open_sessions
+from graphkiln.engine.opening import open_saved
+from graphkiln.engine.recipe import Recipe, make_recipe
+from graphkiln.engine.tuning_file import PathLike
+from graphkiln.instruments.profile import standing_observers
+from graphkiln.ir.plan.options import Options
 from graphkiln.model import Model
-from graphkiln.options import Options
-from graphkiln.recipe import Recipe
-from graphkiln.runtime.cache import Cache
-from graphkiln.runtime.store import save_program
-from graphkiln.runtime.threads import resolve_threads
-from graphkiln.sources import ModelSource, Outputs, is_saved, open_saved, open_source
-from graphkiln.tuning_file import PathLike, load_tuning
 
 if TYPE_CHECKING:
     import onnx
     import torch
 
     from graphkiln.ir.graph import Graph
-
-Progress = Callable[[int, int], None]  # Called with the kernels compiled so far, and their total.
 
 
 def compile(
@@ -51,7 +42,7 @@ def compile(
     constant matrices of products in 8 bits. A `.kiln` has its own values for the options that are left as None.
     """
     options = Options(device, precision, cpu_fallback, winograd, quantize)
-    return compile_for(options, source, threads, outputs, tuning=tuning)
+    return model_of(make_recipe(source, options, threads, outputs, tuning))
 
 
 def load(path: PathLike, device: str | None = None, threads: int | None = None) -> Model:
@@ -61,57 +52,8 @@ def load(path: PathLike, device: str | None = None, threads: int | None = None) 
     """
     if not isinstance(path, str | os.PathLike):
         raise GraphkilnError(f"load takes the path of a .kiln file, not a {type(path).__name__}")
-    return compile_for(Options(device), open_saved(path), threads)
+    return model_of(make_recipe(open_saved(path), Options(device), threads))
 
 
-def device_for(source: ModelSource, options: Options, arch: str | None = None) -> Device:
-    return source.kiln.open_device(options, arch) if source.kiln else options.open(arch)
-
-
-def tuning_for(source: ModelSource, device: Device, path: PathLike | None) -> Tuning:
-    """A `.kiln` keeps its own on the hardware that it was saved on, unless a file is named."""
-    saved = source.kiln.tuning(device) if source.kiln and not path else None
-    return saved or load_tuning(path, device, source.digest)
-
-
-def compile_for(
-    device: Device | Options,
-    source: object,
-    threads: int | None = None,
-    outputs: Outputs = None,
-    progress: Progress | None = None,
-    tuning: PathLike | None = None,
-) -> Model:
-    resolve_threads(threads)  # Better now than after a download or a compile.
-    if isinstance(device, Options) and not is_saved(source):
-        device = device.open()
-    if outputs is not None:
-        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
-        if not names or not all(isinstance(name, str) for name in names):
-            raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
-        outputs = names
-
-    with phase("look up"):
-        opened = open_source(source)
-        device = device_for(opened, device) if isinstance(device, Options) else device
-        recipe = Recipe(opened, outputs, {}, device, threads, tuning_for(opened, device, tuning))
-        found, compiled = recipe.look_up(), 0
-    log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
-    if found is None:
-        from graphkiln.building import build_program, plan_for, warm_up
-
-        warm_up(device, cache := Cache())
-        try:
-            with phase("import"):
-                imported = opened.load(outputs)
-        except UndecidedError as undecided:
-            from graphkiln.specialising import SpecialisingModel
-
-            return SpecialisingModel(undecided, partial(compile_for, device, threads=threads, tuning=tuning))
-        program, compiled = build_program(plan_for(imported.graph, device, recipe.tuning), cache, progress)
-        with phase("save"):
-            program = save_program(cache, recipe.key(imported.digest), program, imported.dependencies)
-        found = program, imported.dependencies
-    with phase("load"):
-        recipe = replace(recipe, dependencies=found[1])
-        return Model(device.load(found[0], recipe.threads), recipe, compiled)
+def model_of(recipe: Recipe) -> Model:
+    return Model(open_sessions(recipe, standing_observers()))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiling import compile
 from graphkiln.frontends.numpy.recorder import ACTIVE
 from graphkiln.frontends.numpy.standins import with_standins
 from graphkiln.frontends.numpy.trace import Trace, is_array, trace
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.model import Model
 
 P = ParamSpec("P")

@@ -16,9 +16,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import IO, Literal, cast
 
-from graphkiln.ir.backend import Source
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.target import GpuTarget, Target
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import GpuTarget, Target
 
 Product = Literal["object_code", "assembly"]
 

@@ -5,12 +5,12 @@ from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
+from graphkiln.base.digest import digest
 from graphkiln.ir import dims
-from graphkiln.ir.backend import Source
-from graphkiln.ir.digest import digest
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Apply, Const, Expr, Load, Product, Reduce, is_costly, walk
 from graphkiln.ir.kernel import Kernel, MapReduce, Matmul, expressions, symbols
+from graphkiln.ir.plan.source import Source
 
 _MAX_INLINE = 48  # Characters. A longer subexpression gets a variable.
 

@@ -13,8 +13,8 @@ import numpy as np
 import graphkiln as gk
 from benchmarks.models import model_path
 from benchmarks.workloads import MINILM, among
-from graphkiln import tuning_file
-from graphkiln.ir.tuning import Tuning
+from graphkiln.engine import tuning_file
+from graphkiln.ir.plan.tuning import Tuning
 
 BAD_CHOICES = {
     "vectors": 1,
@@ -44,7 +44,7 @@ def ratios(baseline, *others, seconds=3.0):
 
 def profiler(threads, rounds, workloads):
     model = gk.compile(model_path("minilm"), threads=threads)
-    executor = model._open().executor()
+    executor = model._session.executable.executor()
     for workload in among(workloads, *MINILM):
         feeds = workload.feeds()
         cost, total = ratios(
@@ -101,9 +101,9 @@ def tuner(threads, rounds, workloads):
         with tempfile.TemporaryDirectory() as folder:
             file, inputs = Path(folder, "tuning.json"), Path(folder, "inputs.npz")
             np.savez(inputs, **feeds)
-            keys = [step.about.key for step in default._open().plan.steps] * (start != "the default")
+            keys = [step.about.key for step in default._session.executable.plan.steps] * (start != "the default")
             file.write_bytes(
-                tuning_file.updated(file, default._recipe.device, "", Tuning(dict.fromkeys(keys, BAD_CHOICES)))
+                tuning_file.updated(file, default._session.recipe.device, "", Tuning(dict.fromkeys(keys, BAD_CHOICES)))
             )
             command = [Path(sys.executable).with_name("graphkiln"), "tune", path, "-i", inputs, "--tuning", file]
             began = time.perf_counter()

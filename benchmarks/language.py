@@ -15,10 +15,10 @@ from benchmarks.harness import Engine, alternating, race
 from benchmarks.llm_engines import CONTEXT, OURS, PEERS
 from benchmarks.models import PUBLISHED, model_path
 from benchmarks.workloads import MINILM, among
-from graphkiln.devices import open_device
+from graphkiln.engine.devices import open_device
 from graphkiln.frontends.gguf.config import read_config
 from graphkiln.frontends.gguf.file import GgufFile
-from graphkiln.roofline import roofline_of
+from graphkiln.instruments.roofline import roofline_of
 
 PROSE = " ".join(topics["execmodel"].split())  # A chapter of Python's reference, which comes with Python.
 HARD_TEXTS = [

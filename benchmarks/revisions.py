@@ -21,8 +21,8 @@ def installed(revision: str) -> Path:
     """A folder for PYTHONPATH, with the package as it was at `revision`. Its command is bin/graphkiln in there."""
 
     def install(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as source:
-            tarfile.open(fileobj=io.BytesIO(_git("archive", commit))).extractall(source, filter="data")
+        with tempfile.TemporaryDirectory() as source, tarfile.open(fileobj=io.BytesIO(_git("archive", commit))) as tar:
+            tar.extractall(source, filter="data")
             pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"
             subprocess.run([*pip, "--target", folder, source], check=True)
 

@@ -18,10 +18,10 @@ from benchmarks.harness import OURS, Engine, alternating, race, race_row
 from benchmarks.instruments import ratios
 from benchmarks.models import SPECTRUM, kokoro_halves, model_path
 from benchmarks.workloads import DAC, KOKORO, MINILM, PIPER, WORKLOADS, Workload, among, relative_error
+from graphkiln.engine.devices import open_device
+from graphkiln.instruments.roofline import roofline_of
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
-from graphkiln.ir.sizes import Sizes
-from graphkiln.options import Options
-from graphkiln.roofline import roofline_of
 
 PEERS = ["onnxruntime", "openvino"]
 
@@ -40,7 +40,7 @@ def speed(threads, rounds, workloads):
 
 def floors(threads, rounds, workloads):
     """How far each workload is from doing its direct multiplies at the machine's peak, and where its time goes."""
-    peak = roofline_of(Options("cpu").open(), threads, again=True).gflops
+    peak = roofline_of(open_device("cpu"), threads, again=True).gflops
     for workload in workloads:
         profile = gk.compile(model_path(workload.model), threads=threads).profile(workload.feeds(), iterations=rounds)
         floor = sum(step.gflops * step.ms for step in profile.steps) / peak
@@ -77,7 +77,7 @@ def scaling(threads, rounds, workloads):
         long, model = replace(short, length=10 * short.length), gk.compile(model_path(short.model), threads=threads)
         runs, samples, arenas = [], [], []
         for feeds in (short.feeds(), long.feeds()):
-            executor = model._open().executor()
+            executor = model._session.executable.executor()
             outputs, trace = executor.trace(feeds)
             runs.append(partial(executor.run, feeds))
             samples.append(next(iter(outputs.values())).size)
@@ -98,7 +98,7 @@ def accuracy(threads, rounds, workloads):
 
 
 def plan(threads, rounds, workloads):
-    plan = gk.compile(model_path("minilm"))._executable.plan
+    plan = gk.compile(model_path("minilm"))._session.executable.plan
     yield "minilm, steps", str(len(plan.steps)), "", ""
     for workload in among(workloads, *MINILM):
         sizes = Sizes({"batch_size": workload.batch, "sequence_length": workload.length})

@@ -2,24 +2,25 @@
 
 from dataclasses import replace
 
-from graphkiln.compiler.affine import fold_batch_norm
-from graphkiln.compiler.attention import find_attention
-from graphkiln.compiler.convs import rewrite_convs
-from graphkiln.compiler.cse import merge_duplicates
-from graphkiln.compiler.fold import fold_constants
-from graphkiln.compiler.fuse import fuse
-from graphkiln.compiler.layouts import choose_layouts
-from graphkiln.compiler.lower import lower
-from graphkiln.compiler.memory import plan_memory
-from graphkiln.compiler.place import place
-from graphkiln.compiler.quantized import quantize_weights
-from graphkiln.compiler.reshape_work import reshape_work
-from graphkiln.compiler.schedule import Scheduled, schedule
-from graphkiln.compiler.simplify import simplify
-from graphkiln.ir.backend import Backend
+from graphkiln.base.log import phase
+from graphkiln.compiler.fusion.fuse import fuse
+from graphkiln.compiler.fusion.lower import lower
+from graphkiln.compiler.passes.affine import fold_batch_norm
+from graphkiln.compiler.passes.attention import find_attention
+from graphkiln.compiler.passes.convs import rewrite_convs
+from graphkiln.compiler.passes.cse import merge_duplicates
+from graphkiln.compiler.passes.fold import fold_constants
+from graphkiln.compiler.passes.layouts import choose_layouts
+from graphkiln.compiler.passes.quantized import quantize_weights
+from graphkiln.compiler.passes.reshape_work import reshape_work
+from graphkiln.compiler.passes.simplify import simplify
+from graphkiln.compiler.planning.memory import plan_memory
+from graphkiln.compiler.planning.place import place
+from graphkiln.compiler.planning.schedule import Scheduled, schedule
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.log import phase
-from graphkiln.ir.tuning import Tuning
+from graphkiln.ir.plan.backend import Backend
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.tuning import Tuning
 
 GRAPH_PASSES = (
     fold_constants,
@@ -35,17 +36,17 @@ GRAPH_PASSES = (
 )
 
 
-def optimize(graph: Graph, plain_attention: bool = False, quantize: bool = False) -> Graph:
-    for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * quantize):
-        if not (plain_attention and graph_pass is find_attention):
+def optimize(graph: Graph, options: Options, tuning: Tuning) -> Graph:
+    for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * bool(options.quantize)):
+        if not (tuning.plain_attention and graph_pass is find_attention):
             with phase(graph_pass.__name__):
                 graph = graph_pass(graph)
     return graph
 
 
-def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, tuning: Tuning, quantize: bool) -> Scheduled:
+def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    optimized = optimize(graph, tuning.plain_attention, quantize)
+    optimized = optimize(graph, options, tuning)
     with phase("fuse"):
         fused = fuse(optimized)
     with phase("lower"):

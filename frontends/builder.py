@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.facts import Facts
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
+from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import (
     BOOL,
     FLOAT32,
@@ -27,12 +29,10 @@ from graphkiln.ir.dtypes import (
     from_python,
     kind,
 )
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, conditions_of, enclosing_loops, make, post_order
-from graphkiln.ir.guards import Guard
 from graphkiln.ir.numbering import ValueNumbers
 from graphkiln.ir.ops import Op
-from graphkiln.ir.syntax import parse_dim
+from graphkiln.ir.text.syntax import parse_dim
 from graphkiln.ir.verify import verify_interface
 
 

@@ -1,8 +1,8 @@
 """Python's rules for slices and for -1 in a shape, over symbolic lengths."""
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
-from graphkiln.ir.errors import GraphkilnError
 
 _ENDLESS = 1 << 62  # No tensor is this long, so a bound past it is no bound.
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.slicing import from_end, resolve_axis, resolve_shape, resolve_slice
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape
 from graphkiln.ir.dtypes import BOOL, Array, DType, Scalar, as_dtype, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
-from graphkiln.ir.syntax import format_type
+from graphkiln.ir.text.syntax import format_type
 
 if TYPE_CHECKING:
     from graphkiln.frontends.builder import Builder

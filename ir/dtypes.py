@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]

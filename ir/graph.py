@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape
+from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.guards import Guard
 from graphkiln.ir.infer import infer
 from graphkiln.ir.ops import Op
 from graphkiln.ir.signature import TensorSpec, suggest
-from graphkiln.ir.syntax import format_type
+from graphkiln.ir.text.syntax import format_type
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, UINT8, Array, DType, as_dtype, kind
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.guards import Guard
 from graphkiln.ir.ops import COMBINERS, POINTWISE, ZERO_ROWS, Op
 from graphkiln.ir.quantized import block_format
 

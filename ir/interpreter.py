@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir.dims import variables
+from graphkiln.ir.dims.guards import check_guards, check_length
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, Array, DType, extremes, kind
 from graphkiln.ir.graph import Graph, Node, loop_number
-from graphkiln.ir.guards import check_guards, check_length
 from graphkiln.ir.ops import LEAVES, VIEWS, Op, identity
 from graphkiln.ir.quantized import FORMATS, dequantize
 from graphkiln.ir.signature import check_feeds, index_error
-from graphkiln.ir.sizes import Sizes
 
 
 def interpret(

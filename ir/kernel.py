@@ -10,8 +10,8 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
+from graphkiln.base.digest import digest
 from graphkiln.ir import dims
-from graphkiln.ir.digest import digest
 from graphkiln.ir.dims import Axis, Dim, Poly, Shape, Symbol, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Reduce, walk

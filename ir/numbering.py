@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from graphkiln.ir.digest import digest_array
+from graphkiln.base.digest import digest_array
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.ops import LEAVES, Op
 

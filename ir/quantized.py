@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import FLOAT32, Array, as_dtype
-from graphkiln.ir.errors import GraphkilnError
 
 ACTIVATION_BLOCK = 32  # On the CPU, a product rounds this many activations to int8 under one scale.
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Shape, Symbol
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType, from_python
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.sizes import Sizes
-from graphkiln.ir.syntax import format_shape, format_type
+from graphkiln.ir.text.syntax import format_shape, format_type
 
 
 @dataclass(frozen=True)

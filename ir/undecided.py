@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dims import Poly
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.signature import TensorSpec
 
 if TYPE_CHECKING:

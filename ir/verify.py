@@ -4,13 +4,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol
 from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, loop_number, make
 from graphkiln.ir.ops import Op
-from graphkiln.ir.syntax import format_type
+from graphkiln.ir.text.syntax import format_type
 
 _MAX_BYTES = 1 << 62  # Offsets are 64-bit.
 

@@ -9,7 +9,7 @@ from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.sandbox import Sandbox
 
 

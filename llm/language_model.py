@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
-from graphkiln.compiling import compile_for
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.forks import fork_safe
+from graphkiln.compiling import model_of
+from graphkiln.engine.opening import open_source
+from graphkiln.engine.recipe import make_recipe
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.forks import fork_safe
+from graphkiln.ir.plan.options import Options
 from graphkiln.llm.sampling import Sampler
 from graphkiln.model import Model
-from graphkiln.options import Options
-from graphkiln.sources import open_source
 
 if TYPE_CHECKING:
     from graphkiln.llm.tokenizer import Tokenizer
@@ -60,7 +61,7 @@ class LanguageModel:
         if source.language is None:
             raise GraphkilnError(f"{path}: this is not a GGUF file, nor a .kiln that was saved from one")
         self._metadata, self._context = source.language.tokenizer(), source.language.context
-        self._model = compile_for(Options(device), source, threads)
+        self._model = model_of(make_recipe(source, Options(device), threads))
         self._vocabulary = cast(int, self._model.outputs[0].shape[0])
         self._lock = fork_safe(threading.RLock())
         self._position = self._changes = 0

@@ -5,8 +5,8 @@ import sys
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
 
 
 class Sampler:

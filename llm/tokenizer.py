@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError
 
 
 class Kind(IntEnum):

@@ -9,9 +9,9 @@ from io import RawIOBase
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.syntax import format_type
+from graphkiln.ir.text.syntax import format_type
 
 _ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
 _HUGE_PAGE = 2 << 20

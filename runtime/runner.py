@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.forks import after_fork, fork_safe
+from graphkiln.ir.dims.guards import check_length
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import INT64, Array
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.forks import after_fork, fork_safe
-from graphkiln.ir.guards import check_length
 from graphkiln.ir.plan import RANDOM_STATE, Length, Place, Plan
-from graphkiln.ir.sizes import Sizes
 
 _SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples lie far apart.
 

@@ -4,7 +4,7 @@ import math
 import os
 from pathlib import Path
 
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError
 
 MAX_THREADS = 1024
 

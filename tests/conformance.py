@@ -25,12 +25,12 @@ from onnx.reference import ReferenceEvaluator
 
 import graphkiln as gk
 from graphkiln import onnx_backend
+from graphkiln.engine.specialising import _Fork
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import op_name
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.undecided import UndecidedError
-from graphkiln.specialising import _Fork
 
 BAR = 1700
 PAGE = Path(__file__).parents[1] / "docs" / "onnx_ops.md"

@@ -3,8 +3,7 @@
 import ctypes
 import mmap
 
-from graphkiln.ir import abi
-from graphkiln.ir.plan import Place
+from graphkiln.ir.plan import Place, abi
 from graphkiln.runtime.cpu.executor import CpuExecutor
 from graphkiln.runtime.cpu.frame import Frame
 from graphkiln.runtime.runner import Runner
@@ -31,7 +30,7 @@ class Fenced:
 
 
 def guarded_runner(model, at_end):
-    return Runner(CpuExecutor(model._executable, GuardedFrame(model._executable.code, at_end)))
+    return Runner(CpuExecutor(model._session.executable, GuardedFrame(model._session.executable.code, at_end)))
 
 
 class GuardedFrame(Frame):

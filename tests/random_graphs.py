@@ -12,8 +12,8 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.ir import dims
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.ops import Op
-from graphkiln.ir.sizes import Sizes
 
 LENGTHS = [1, 2, 3, 4, 5, 6, 8, 17, 32, 35, dims.symbol("a"), dims.symbol("a"), dims.symbol("b"), dims.symbol("b")]
 SIZES = [0, 1, 1, 2, 3, 4, 7, 9, 16, 33]

@@ -14,13 +14,15 @@ from onnx import helper, numpy_helper
 
 import graphkiln as gk
 from graphkiln.backends.cpu import targets
-from graphkiln.building import plan_for
 from graphkiln.compiler.pipeline import GRAPH_PASSES
-from graphkiln.compiling import compile_for
-from graphkiln.devices import Device, open_device
+from graphkiln.compiling import model_of
+from graphkiln.engine.building import plan_for
+from graphkiln.engine.devices import Device, open_device
+from graphkiln.engine.recipe import make_recipe
 from graphkiln.ir.dtypes import as_dtype, kind
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.printer import to_text
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.text.printer import to_text
 from graphkiln.ir.verify import verify
 from tests.guard_pages import guarded_runner
 
@@ -66,13 +68,18 @@ def graph_of(function, **inputs):
     return builder.build({f"y{number}": result for number, result in enumerate(results)})
 
 
-def plan_of(graph, device=HOST):
-    return plan_for(graph, device).plan
+def compile_for(device, source, threads=None, outputs=None, tuning=None, **options):
+    """`gk.compile`, for a device that may have no name, such as this CPU with another's tiles."""
+    return model_of(make_recipe(source, Options(**options), threads, outputs, tuning, device=device))
 
 
-def sources_of(graph, device=HOST):
+def plan_of(graph, device=HOST, **options):
+    return plan_for(graph, device, Options(**options).settled()).plan
+
+
+def sources_of(graph, device=HOST, **options):
     """Those of the device's own back end, with that back end."""
-    found = plan_for(graph, device).sources.items()
+    found = plan_for(graph, device, Options(**options).settled()).sources.items()
     return next(((b, sources) for b, sources in found if b.target == (device.gpu or device.cpu)), (None, []))
 
 

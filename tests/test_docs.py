@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
+from graphkiln.cli.main import main
 from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
-from graphkiln.ir.parser import from_text
-from graphkiln.tools.cli import main
+from graphkiln.ir.text.parser import from_text
 from tests.llm import tiny
 from tests.support import f32
 
@@ -35,7 +35,7 @@ def test_the_readme_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     assert (scope["hidden"].shape, scope["y"].shape) == ((1, 4, 384), (4,))
 
     tiny.write("model.gguf")
-    monkeypatch.setattr("graphkiln.tools.commands.scope.time", Mock(sleep=Mock(side_effect=KeyboardInterrupt)))
+    monkeypatch.setattr("graphkiln.cli.commands.scope.time", Mock(sleep=Mock(side_effect=KeyboardInterrupt)))
     for line in commands.splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
         with pytest.raises(SystemExit) as stopped:

@@ -10,20 +10,20 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.building import plan_for
+from graphkiln.cli.feeds import gather_feeds
+from graphkiln.cli.tensor_files import write_arrays
+from graphkiln.engine.building import plan_for
+from graphkiln.engine.hub import HubFile
+from graphkiln.engine.tuning_file import hardware_of, load_tuning
 from graphkiln.frontends.gguf.decoder import import_gguf
 from graphkiln.frontends.gguf.file import GgufFile
-from graphkiln.hub import HubFile
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.signature import TensorSpec, check_feeds
-from graphkiln.ir.sizes import Sizes
-from graphkiln.ir.syntax import parse_dim
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
+from graphkiln.ir.text.syntax import parse_dim
 from graphkiln.llm.chat import render_chat
 from graphkiln.llm.tokenizer import Tokenizer
-from graphkiln.tools.feeds import gather_feeds
-from graphkiln.tools.tensor_files import write_arrays
-from graphkiln.tuning_file import hardware_of, load_tuning
 from tests.ir.test_text import FORMAT_1
 from tests.llm import tiny
 from tests.support import HOST, graph_of, random

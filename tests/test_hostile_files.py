@@ -12,18 +12,18 @@ import pytest
 from onnx import ValueInfoProto, helper, parser
 
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.support import graph_of, onnx_model, python, random
 
 READER = """
     import json, resource, signal, sys
     from pathlib import Path
-    import gguf, graphkiln as gk, graphkiln.building, graphkiln.frontends.onnx.importer
+    import gguf, graphkiln as gk, graphkiln.engine.building, graphkiln.frontends.onnx.importer
     from graphkiln.llm.chat import render_chat
     from graphkiln.llm.tokenizer import Tokenizer
-    from graphkiln.tools.tensor_files import read_arrays
-    from graphkiln.tuning_file import read_file
+    from graphkiln.cli.tensor_files import read_arrays
+    from graphkiln.engine.tuning_file import read_file
 
     READ = {
         ".gkir": lambda path: gk.compile(path, threads=1)(),
@@ -33,8 +33,8 @@ READER = """
         ".jinja": lambda path: render_chat(path.read_text(), [{"role": "user", "content": "hi"}]),
         ".tokens": lambda path: Tokenizer(json.loads(path.read_text())),
     }
-    gk.devices.open_device("cpu")
-    graphkiln.building.warm_up = lambda *_: None
+    graphkiln.engine.devices.open_device("cpu")
+    graphkiln.engine.building.warm_up = lambda *_: None
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + (1 << 30),) * 2)
     signal.signal(signal.SIGPROF, lambda *_: sys.exit("it took too long"))

@@ -58,8 +58,8 @@ def test_an_installation_runs_the_demo_and_minilm(package, tmp_path, monkeypatch
     (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
     call(home / "bin/python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(source), cwd=tmp_path)
     shutil.rmtree(source)
-    viewer = {path.name for path in (packages / "graphkiln/tools/viewer").iterdir()}
-    assert viewer == {path.name for path in (ROOT / "tools/viewer").iterdir()}
+    viewer = {path.name for path in (packages / "graphkiln/instruments/viewer").iterdir()}
+    assert viewer == {path.name for path in (ROOT / "instruments/viewer").iterdir()}
 
     def installed(*command):
         return call(*command, cwd=elsewhere, env={"PATH": str(home / "bin"), "GRAPHKILN_CACHE_DIR": "cache"})

@@ -1,7 +1,5 @@
 """Published models, against onnxruntime."""
 
-from dataclasses import replace
-
 import numpy as np
 import onnx
 import onnxruntime
@@ -10,11 +8,10 @@ import pytest
 import graphkiln as gk
 from benchmarks.models import model_path
 from benchmarks.workloads import Workload, relative_error
-from graphkiln.compiling import compile_for
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
-from graphkiln.ir.sizes import Sizes
 from tests.guard_pages import guarded_runner
-from tests.support import every_cpu, every_gpu
+from tests.support import compile_for, every_cpu, every_gpu
 
 pytestmark = pytest.mark.models
 
@@ -26,7 +23,7 @@ def test_matches_onnxruntime_at_any_size(name):
         feeds = Workload(name, batch, length).feeds(padded=True)
         assert relative_error(model(**feeds), peer.run(None, feeds)[0]) <= 1e-4
     assert (
-        sum(step.kernel.startswith("attention") for step in model._executable.plan.steps)
+        sum(step.kernel.startswith("attention") for step in model._session.executable.plan.steps)
         == {"minilm": 6, "gpt2": 12}[name]
     )
 
@@ -40,12 +37,12 @@ def test_minilm_on_every_tile_shape_and_guard_pages(device):
 
 @every_gpu
 def test_minilm_runs_wholly_on_the_gpu(device):
-    model = compile_for(replace(device, cpu_fallback=False), model_path("minilm"))
+    model = compile_for(device, model_path("minilm"), cpu_fallback=False)
     peer = onnxruntime.InferenceSession(model_path("minilm"))
     for size in [(1, 16)] if device.gpu.simulated else [(1, 16), (3, 37), (16, 64), (2, 301)]:
         feeds = Workload("minilm", *size).feeds(padded=True)
         assert relative_error(model(**feeds), peer.run(None, feeds)[0]) <= 1e-4
-    assert not model._executable.plan.launches(on_gpu=False)
+    assert not model._session.executable.plan.launches(on_gpu=False)
 
 
 def test_minilm_has_a_tight_plan():
@@ -53,7 +50,7 @@ def test_minilm_has_a_tight_plan():
     assert (model.stats.n_steps, model.stats.n_kernels) == (56, 8)
     assert str(model.outputs[0]) == "last_hidden_state: float32[batch_size, sequence_length, 384]"
     for batch, length in [(1, 1), (1, 16), (1, 128), (16, 64), (7, 511)]:
-        plan, sizes = model._executable.plan, Sizes({"batch_size": batch, "sequence_length": length})
+        plan, sizes = model._session.executable.plan, Sizes({"batch_size": batch, "sequence_length": length})
         assert arena_layout(plan, sizes)[1] <= 1.15 * peak_live_bytes(plan, sizes)
 
 

@@ -7,11 +7,11 @@ import pytest
 from onnx.helper import make_node
 
 import graphkiln as gk
-from graphkiln.building import plan_for
-from graphkiln.devices import open_device
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
-from graphkiln.sources import open_source
+from graphkiln.engine.building import plan_for
+from graphkiln.engine.devices import open_device
+from graphkiln.engine.opening import open_source
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.llm import tiny
 from tests.support import HOST, onnx_model, random
 

@@ -12,10 +12,10 @@ from onnx import helper
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.compiling import compile_for
 from graphkiln.ir.quantized import quantize_q8_0
 from tests.support import (
     check,
+    compile_for,
     every_backend,
     every_gpu,
     every_target,

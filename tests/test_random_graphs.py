@@ -3,8 +3,8 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.random_graphs import RandomGraph
 from tests.support import check, every_cpu, every_gpu
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.backends import workers
-from graphkiln.backends.cpu import schedules
+from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import ByteDot, Layout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import lower_attention
 from graphkiln.backends.cpu.emit.conv import lower_conv
@@ -14,23 +14,23 @@ from graphkiln.backends.cpu.emit.integers import lower_integer_matmul
 from graphkiln.backends.cpu.emit.loops import lower_loops
 from graphkiln.backends.cpu.emit.matmul import lower_matmul
 from graphkiln.backends.cpu.packing import pack_conv, pack_matrix
-from graphkiln.ir import dims
-from graphkiln.ir.backend import (
+from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
     ConvSchedule,
     IntegerSchedule,
     LoopSchedule,
-    Lowered,
     MatmulSchedule,
-    Schedule,
-    Source,
 )
+from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort
+from graphkiln.ir.plan.backend import Lowered, Schedule
+from graphkiln.ir.plan.options import DEFAULTS, Options
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import Target
+from graphkiln.ir.plan.tuning import Knobs
 from graphkiln.ir.quantized import FORMATS
-from graphkiln.ir.target import Target
-from graphkiln.ir.tuning import Knobs
 
 CODEGEN = "graphkiln.backends.cpu.codegen"
 
@@ -39,10 +39,10 @@ CODEGEN = "graphkiln.backends.cpu.codegen"
 class CpuBackend:
     target: Target
     processes: int = 1
-    winograd: bool = True
+    options: Options = DEFAULTS
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
-        return schedules.choose(kernel, knobs, self.target, self.winograd)
+        return heuristics.choose(kernel, knobs, self.target, self.options)
 
     def refusal(self, node: Node) -> str | None:
         return None

@@ -12,8 +12,8 @@ from enum import IntEnum
 import numpy as np
 
 from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan.target import Target
 from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
-from graphkiln.ir.target import Target
 
 STEP = ACTIVATION_BLOCK
 WORDS = STEP // 4  # Of whole bytes, in a step.

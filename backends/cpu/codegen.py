@@ -18,10 +18,10 @@ from graphkiln.backends.cpu import walker
 from graphkiln.backends.cpu.tile.primitives import PointerType
 from graphkiln.backends.cpu.tile.vec import I64
 from graphkiln.backends.cpu.tile.vocabulary import vocabulary
-from graphkiln.ir import abi
-from graphkiln.ir.backend import Source
 from graphkiln.ir.dtypes import INT64, as_dtype
-from graphkiln.ir.target import Target
+from graphkiln.ir.plan import abi
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import Target
 
 _WORDS = PointerType(INT64)
 cpu_target.target_context.refresh()  # Now, while the parent is still busy, rather than in the first compile.

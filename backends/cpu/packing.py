@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from graphkiln.backends.cpu.schedules import ConvSchedule
 from graphkiln.backends.cpu.winograd import tap_transform
-from graphkiln.ir.backend import ConvSchedule
 from graphkiln.ir.dtypes import Array
 
 

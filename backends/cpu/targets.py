@@ -5,7 +5,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
-from graphkiln.ir.target import Target
+from graphkiln.ir.plan.target import Target
 
 AVX512 = Target("avx512", vector_bytes=64, registers=32)
 AVX2 = Target("avx2", vector_bytes=32, registers=16)

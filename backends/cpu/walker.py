@@ -16,7 +16,7 @@ import numba
 
 from graphkiln.backends.cpu.tile import system
 from graphkiln.backends.cpu.tile.primitives import primitive
-from graphkiln.ir import abi
+from graphkiln.ir.plan import abi
 
 address_of = primitive(system.address_of)
 compare_exchange = primitive(system.compare_exchange)

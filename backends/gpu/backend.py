@@ -11,14 +11,16 @@ from graphkiln.backends.gpu.emit import conv
 from graphkiln.backends.gpu.emit.attention import lower_attention
 from graphkiln.backends.gpu.emit.loops import lower_loops
 from graphkiln.backends.gpu.emit.matmul import lower_matmul, packed_shape
-from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered, Schedule, Source
-from graphkiln.ir.driver import Image
+from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.ops import ANCHORS, Op
-from graphkiln.ir.target import GpuTarget
-from graphkiln.ir.tuning import Knobs
+from graphkiln.ir.plan.backend import Lowered, Schedule
+from graphkiln.ir.plan.driver import Image
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import GpuTarget
+from graphkiln.ir.plan.tuning import Knobs
 
 CODEGEN = "graphkiln.backends.gpu.codegen"
 _ATOMICS = {Op.ADD: "iuf", Op.MIN: "iu", Op.MAX: "iu"}  # Triton's float minimum and maximum lose NaN.

@@ -13,9 +13,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from graphkiln.backends.gpu.loading import define, signature
-from graphkiln.ir.backend import Source
-from graphkiln.ir.driver import ALIGNMENT, Image
-from graphkiln.ir.target import SHARED_KB, GpuTarget
+from graphkiln.ir.plan.driver import ALIGNMENT, Image
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import SHARED_KB, GpuTarget
 
 _WARP = 32
 _MAX_WARPS = 8  # The most that leave each thread all its registers.

@@ -19,9 +19,9 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from graphkiln.backends.gpu.loading import define, signature
-from graphkiln.ir.driver import Arguments, Image, Span
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.forks import fork_safe
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.forks import fork_safe
+from graphkiln.ir.plan.driver import Arguments, Image, Span
 
 _lock = fork_safe(threading.RLock())
 _builder = interpreter.interpreter_builder

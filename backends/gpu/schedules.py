@@ -1,23 +1,46 @@
-"""The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has.
+"""How each kind of kernel runs on a GPU: the schedules, the heuristics that choose them, and the tuner's options.
 
 The defaults are sized for the registers of sm_80 and the 99 KB of shared memory of sm_86. codegen.py has remedies for
 when what is fused in takes more.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphkiln.backends.common import volume
 from graphkiln.ir import dims
-from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Schedule
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, Matmul, Scatter, strided_accesses
-from graphkiln.ir.tuning import Knobs, powers_of_two
+from graphkiln.ir.plan.backend import Schedule
+from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 
 MIN_DOT = 16  # The least side of a tl.dot.
 _BLOCK = 1024  # Elements in a program: 8 for each thread.
 _MAX_RESIDENT_ROW = 4096  # A row up to this long stays in registers for all of a kernel's passes.
 _WARPS, _STAGES = (2, 4, 8), (1, 2, 3, 4)
 _PROGRAMS = 128  # About what it takes to occupy a large GPU.
+
+
+@dataclass(frozen=True)
+class BlockSchedule:
+    """How a kernel runs on a GPU: each program takes a block of `rows` by `columns`."""
+
+    rows: int  # Parallel points, rows of a product, or queries.
+    columns: int  # Positions of the row, columns of a product, or keys.
+    depth: int = 0  # Of a product, in one step.
+    warps: int = 4
+    stages: int = 1  # Of the pipeline that loads ahead.
+    channels: int = 0  # Of attention's values. Wider ones take several programs, which each compute the scores.
+
+
+@dataclass(frozen=True)
+class GpuMatmulSchedule:
+    """A product of up to `thin_rows` rows has few blocks, so it takes smaller ones, and cuts its depth in `splits`."""
+
+    tall: BlockSchedule
+    thin: BlockSchedule
+    thin_rows: int
+    splits: int
+    group: int  # Blocks are numbered down this many rows first, so that those running together share their operands.
 
 
 def choose(kernel: Kernel, knobs: Knobs) -> Schedule:

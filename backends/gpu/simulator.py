@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 
 from graphkiln.backends.gpu.interpreter import Interpreted
-from graphkiln.ir.driver import ALIGNMENT, Arguments, Image
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.plan.driver import ALIGNMENT, Arguments, Image
 
 Launches = Sequence[tuple[Interpreted, int, Arguments]]
 _BLOCK_ALIGNMENT = 256

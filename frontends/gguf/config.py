@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.gguf.file import GgufFile
-from graphkiln.ir.errors import GraphkilnError
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.gguf.config import read_config
@@ -13,7 +14,6 @@ from graphkiln.frontends.gguf.file import GgufFile, Matrix
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
 
 

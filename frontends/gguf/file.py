@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import gguf
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.quantized import FORMATS
 
 _MAX_ENTRIES = 1 << 16

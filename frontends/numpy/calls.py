@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.numpy.memory import Layout, Memory
 from graphkiln.frontends.numpy.recorder import ACTIVE, MismatchError, UnknownValueError
@@ -15,7 +16,6 @@ from graphkiln.frontends.numpy.traced import Traced, leaves, map_leaves, traced_
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import KINDS
-from graphkiln.ir.errors import GraphkilnError
 
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

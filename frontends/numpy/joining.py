@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.creation import count_to
 from graphkiln.frontends.numpy.lengths import dim_of, length
@@ -17,7 +18,6 @@ from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.windows import mirrored
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import BOOL, INT64
-from graphkiln.ir.errors import GraphkilnError
 
 
 @rule(np.concatenate)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import Array, as_dtype
-from graphkiln.ir.errors import GraphkilnError
 
 NOT_LOCAL = (
     "only an array that was computed from the arguments can be written, or one from np.zeros, np.empty and the like in "

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.memory import Layout, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
@@ -17,7 +18,6 @@ from graphkiln.frontends.ops.linalg import determinant
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, INT64
-from graphkiln.ir.errors import GraphkilnError
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # In the order in which NumPy sorts labels.
 

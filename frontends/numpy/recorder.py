@@ -11,17 +11,17 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Call, Dim, Poly, Symbol, Variable
+from graphkiln.ir.dims.guards import RELATIONS, Guard
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, Node, make
-from graphkiln.ir.guards import RELATIONS, Guard
 from graphkiln.ir.interpreter import each_value
 from graphkiln.ir.ops import Op
-from graphkiln.ir.sizes import Sizes
 
 ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.lengths import Length, Number, dim_of
 from graphkiln.frontends.numpy.memory import NOT_LOCAL, Layout, Memory
@@ -19,7 +20,6 @@ from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT64, INT64, DType, extremes, kind
-from graphkiln.ir.errors import GraphkilnError
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.lengths import Number
 from graphkiln.frontends.numpy.memory import Layout, Memory
 from graphkiln.frontends.numpy.recorder import (
@@ -23,11 +24,10 @@ from graphkiln.frontends.numpy.standins import with_standins
 from graphkiln.frontends.numpy.traced import Traced, leaves, map_leaves
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir.dims.guards import Guard
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.guards import Guard
-from graphkiln.ir.sizes import Sizes
 
 _PLAIN = (type(None), bool, int, float, str, bytes)
 _REAL_ARRAY = (

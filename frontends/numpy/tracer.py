@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.lengths import length
 from graphkiln.frontends.numpy.memory import Layout, Memory, View, constant
 from graphkiln.frontends.numpy.recorder import Recorder, UnknownValueError, recorder
 from graphkiln.frontends.numpy.traced import Traced, call, on_value
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.errors import GraphkilnError
 
 # Those that take the arguments of the function with their name.
 _METHODS = {

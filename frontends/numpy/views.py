@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.lengths import dim_of, length
 from graphkiln.frontends.numpy.memory import Layout, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
@@ -19,7 +20,6 @@ from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.windows import unfold
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
-from graphkiln.ir.errors import GraphkilnError
 
 
 def along(a: Any, axis: int, part: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.files import read_tensor
 from graphkiln.frontends.onnx.shapes import KnownValues, is_small
@@ -14,7 +15,6 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import Array, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.ops import Op
 from graphkiln.ir.undecided import MAX_VALUES, Answer, OfInput, Question, UndecidedError

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import UnsteadyLoopError
 from graphkiln.frontends.onnx.call import Call, Converter, Value
@@ -11,9 +12,8 @@ from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import BOOL, INT64
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.guards import Guard
 from graphkiln.ir.ops import Op
 
 _ENDLESS = 1 << 62  # Iterations.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import choice
@@ -9,7 +10,6 @@ from graphkiln.frontends.ops.convolution import per_axis, steps
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.errors import GraphkilnError
 
 
 def strides_and_dilations(call: Call) -> list[tuple[int, ...]]:

@@ -8,9 +8,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from graphkiln.ir.digest import digest
+from graphkiln.base.digest import digest
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array, DType, as_dtype
-from graphkiln.ir.errors import GraphkilnError
 
 
 def parse_model(data: bytes) -> ModelProto:

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.onnx.call import TensorList, Value
-from graphkiln.ir.errors import GraphkilnError
 
 Opsets = Mapping[str, int]  # By domain; the standard one is "".
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.

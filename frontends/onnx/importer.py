@@ -10,6 +10,7 @@ from pathlib import Path
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.call import Call, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
@@ -27,7 +28,6 @@ from graphkiln.frontends.onnx.inputs import Inputs
 from graphkiln.frontends.onnx.shapes import KnownValues
 from graphkiln.frontends.onnx.survey import MAX_DEPTH, needed_nodes, refuse_unsupported, require_text
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.signature import TensorSpec, suggest
 from graphkiln.ir.undecided import Answer, Question, UndecidedError

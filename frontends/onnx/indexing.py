@@ -1,5 +1,6 @@
 """Converters for the ONNX ops that choose elements by their position or their rank in order."""
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import choice, dtype_attr, of_rank
@@ -9,7 +10,6 @@ from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.errors import GraphkilnError
 
 
 def _trilu(call: Call) -> Tensor:

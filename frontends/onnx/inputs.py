@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from onnx import ValueInfoProto
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.onnx.survey import require_text
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.syntax import symbol_name
+from graphkiln.ir.text.syntax import symbol_name
 from graphkiln.ir.undecided import Answer, OfInput, Question
 
 

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import of_rank
@@ -13,7 +14,6 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
 

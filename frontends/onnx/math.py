@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.files import element_type
@@ -18,7 +19,6 @@ from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, FLOAT64, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op, identity
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import of_rank, supporting
@@ -12,7 +13,6 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT32, INT64, compute_type
-from graphkiln.ir.errors import GraphkilnError
 
 _BERT_EPSILON = 1e-12
 

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.ops import arrays
@@ -16,7 +17,6 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT64, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import broadcast_shapes
 
 _INT32_MAX = 2**31 - 1

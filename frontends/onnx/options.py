@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Collection, Sequence, Sized
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.onnx.call import Call, Converter, Value
 from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.errors import GraphkilnError
 
 
 def choice(call: Call, name: str, choices: Collection[str], default: str = "") -> str:

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.convolution import convolve
@@ -16,7 +17,6 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT32, UINT8, DType, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 from graphkiln.ir.quantized import FORMATS
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.activations import ACTIVATIONS
 from graphkiln.frontends.onnx.call import Call, Converter
@@ -13,7 +14,6 @@ from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import compute_type
-from graphkiln.ir.errors import GraphkilnError
 
 _Function: TypeAlias = Callable[[Tensor], Tensor]
 _Step: TypeAlias = Callable[..., list[Tensor]]  # From the projected input and the states to the next states.

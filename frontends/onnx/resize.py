@@ -1,5 +1,6 @@
 """Converters for ONNX's Resize and Upsample."""
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries
@@ -7,7 +8,6 @@ from graphkiln.frontends.ops.resampling import Sampler, Stretch
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT64, INT64
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.infer import MAX_RANK
 from graphkiln.ir.ops import Op
 

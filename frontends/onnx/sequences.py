@@ -2,12 +2,12 @@
 
 from itertools import accumulate
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter, TensorList, Value
 from graphkiln.frontends.ops.arrays import along, narrow
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
-from graphkiln.ir.errors import GraphkilnError
 
 _MAX_PARTS = 4096
 

@@ -17,12 +17,12 @@ from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
+from graphkiln.ir.dims.guards import Guard
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import BOOL, INT32, INT64, Array, DType, kind
 from graphkiln.ir.graph import Node, post_order
-from graphkiln.ir.guards import Guard
 from graphkiln.ir.interpreter import MOVEMENT, evaluate, rearrange
 from graphkiln.ir.ops import CONTROL, Op
-from graphkiln.ir.sizes import Sizes
 
 _MAX_SIZE = 256
 

@@ -2,6 +2,7 @@
 
 import math
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
@@ -14,7 +15,6 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import compute_type
-from graphkiln.ir.errors import GraphkilnError
 
 
 def _pad(call: Call) -> Tensor:

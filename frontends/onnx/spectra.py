@@ -1,5 +1,6 @@
 """Converters for ONNX's Fourier transforms and its mel filters."""
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Call, Converter
 from graphkiln.frontends.onnx.options import dtype_attr
@@ -10,7 +11,6 @@ from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, compute_type
-from graphkiln.ir.errors import GraphkilnError
 
 _MEL_BREAK = 700  # In hertz. The mel scale is the logarithm of 1 + frequency / this.
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from onnx import NodeProto
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import Functions, Opsets, op_name, opsets_of, standard_function, subgraphs
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import post_order
 
 MAX_DEPTH = 32  # Of graphs and functions within each other.

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import concat, isnan, like, maximum, positions, scatter, take, where
 from graphkiln.frontends.slicing import resolve_axis, resolve_slice, with_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, INT64, compute_type
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
 

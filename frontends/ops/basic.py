@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir.dtypes import INT64, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import COMBINERS, Op
 
 _P = ParamSpec("_P")

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import concat, like, rounds_once
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
 PerAxis: TypeAlias = int | Sequence[int]

@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.arrays import diagonal
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.sizes import Sizes
+from graphkiln.ir.dims.sizes import Sizes
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 _TYPICAL_LENGTH = 128  # Stands in for a run-time length while the order is chosen.

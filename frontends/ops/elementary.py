@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import (
     cos,
     exp,
@@ -24,7 +25,6 @@ from graphkiln.frontends.ops.basic import (
 )
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
-from graphkiln.ir.errors import GraphkilnError
 
 # (atan(t) - t) / t³ as a polynomial in t², highest power first, interpolated at Chebyshev's nodes for t < tan(π/8).
 _ATAN = {

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import exp, layer_norm, like, maximum, rounds_once, sin, sqrt
 from graphkiln.frontends.ops.elementary import log1p
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.errors import GraphkilnError
 
 
 @rounds_once

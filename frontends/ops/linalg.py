@@ -1,9 +1,9 @@
 """Linear algebra beyond products."""
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.arrays import full_like, take_along
 from graphkiln.frontends.ops.basic import argmax, positions, rounds_once, take, where
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.errors import GraphkilnError
 
 
 @rounds_once

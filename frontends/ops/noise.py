@@ -8,12 +8,12 @@ from numbers import Real
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.ops.basic import cos, like, log, rounds_once, sqrt
 from graphkiln.frontends.tensor import Operand, Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.plan import RANDOM_STATE
 
 _GOLDEN = 0x9E3779B97F4A7C15  # The step between the counters of splitmix64.

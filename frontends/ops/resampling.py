@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.arrays import repeat
 from graphkiln.frontends.ops.basic import like, rint, take, where
 from graphkiln.frontends.ops.convolution import per_axis
@@ -21,7 +22,6 @@ from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 
 Positions: TypeAlias = tuple[Tensor, Dim]  # Numerators, and their denominator.
 _SIMPLE = 4096  # The greatest denominator of a fraction that a rounded scale is taken to mean.

@@ -8,13 +8,13 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import floor, like, maximum, minimum, positions, rint, rounds_once, take, where
 from graphkiln.frontends.ops.resampling import Sampler
 from graphkiln.frontends.ops.windows import clamped, mirrored, reflected
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT64, compute_type, kind
-from graphkiln.ir.errors import GraphkilnError
 
 Border: TypeAlias = Callable[[Tensor, Dim], Tensor] | None  # Where a position outside reads. With None, it is 0.
 _FAR = 2.0**40  # Outside any image, and still safe to add to as an integer.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.arrays import narrow
 from graphkiln.frontends.ops.basic import concat, like, maximum, minimum, rounds_once, take
 from graphkiln.frontends.ops.convolution import Padding, PerAxis, pad_pairs, steps, window_count
@@ -14,7 +15,6 @@ from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import extremes, kind
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
 

@@ -7,12 +7,12 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.experimental import _config as symbolic_config
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.scalars import Formula
 from graphkiln.frontends.torch.tensors import as_array, check_tensor
 from graphkiln.frontends.torch.tracing import Trace, trace
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)

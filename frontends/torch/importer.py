@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import IMPLIED, Call, Converter
@@ -21,10 +22,9 @@ from graphkiln.frontends.torch.tracing import Trace
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.graph import Graph, post_order
 from graphkiln.ir.ops import Op
-from graphkiln.ir.syntax import symbol_name
+from graphkiln.ir.text.syntax import symbol_name
 
 _NUMBER_TYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
 _COND = torch.ops.higher_order.cond

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.einsum import einsum
@@ -14,7 +15,6 @@ from graphkiln.frontends.torch.movement import fixed
 from graphkiln.frontends.torch.pointwise import times
 from graphkiln.frontends.torch.reductions import variance_and_mean
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.errors import GraphkilnError
 
 
 def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:

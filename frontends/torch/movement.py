@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.windows import unfold
@@ -16,7 +17,6 @@ from graphkiln.frontends.torch.tensors import inverse, is_dense, memory_order
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.errors import GraphkilnError
 from graphkiln.ir.ops import Op
 
 

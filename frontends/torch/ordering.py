@@ -1,5 +1,6 @@
 """Converters for the ATen ops that sort, rank or count values."""
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
@@ -8,7 +9,6 @@ from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.errors import GraphkilnError
 
 
 def _flat(x: Tensor) -> Tensor:

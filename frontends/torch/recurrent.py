@@ -5,11 +5,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import Call, Converter
 from graphkiln.frontends.torch.layers import linear
-from graphkiln.ir.errors import GraphkilnError
 
 # From the gates' sums over the input and over the last output, and the states, to the next states.
 _Cell: TypeAlias = Callable[..., list[Tensor]]

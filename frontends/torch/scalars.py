@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 import torch
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, kind
-from graphkiln.ir.errors import GraphkilnError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 Formula: TypeAlias = Any  # SymPy's. It is read by the names of its classes.

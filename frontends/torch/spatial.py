@@ -5,6 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
@@ -16,7 +17,6 @@ from graphkiln.frontends.torch.call import Call, Converter, table
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT64, extremes
-from graphkiln.ir.errors import GraphkilnError
 
 _Sizes = Sequence[int]
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array, DType, as_dtype
-from graphkiln.ir.errors import GraphkilnError
 
 
 def dtype_of(dtype: torch.dtype) -> DType:

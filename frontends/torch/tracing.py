@@ -23,9 +23,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.torch import recurrent
 from graphkiln.frontends.torch.converters import COMPLEX_CONVERTERS, CONVERTERS, op_name, overload
-from graphkiln.ir.errors import GraphkilnError
 
 
 @dataclass(frozen=True)

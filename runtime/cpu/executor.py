@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.ir import abi
+from graphkiln.base.log import phase
+from graphkiln.ir.dims.guards import check_guards
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.guards import check_guards
-from graphkiln.ir.log import phase
-from graphkiln.ir.plan import Length, Place, Program
+from graphkiln.ir.plan import Length, Place, Program, abi
 from graphkiln.ir.signature import check_feeds
-from graphkiln.ir.sizes import Sizes
 from graphkiln.runtime.cpu.frame import Code, Frame
 from graphkiln.runtime.memory import address, aligned_copy, allocate, new_output
 from graphkiln.runtime.runner import Executable, Executor, Trace

@@ -6,13 +6,12 @@ from itertools import accumulate
 
 import numpy as np
 
-from graphkiln.ir import abi
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.log import log
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.log import log
-from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, align, arena_layout
+from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align, arena_layout
 from graphkiln.ir.signature import index_error
-from graphkiln.ir.sizes import Sizes
 from graphkiln.runtime.cpu.loader import Library
 from graphkiln.runtime.cpu.pool import Pool, load_walker, new_board, pool_of
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words

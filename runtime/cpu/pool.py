@@ -6,8 +6,8 @@ import queue
 import threading
 from functools import cache
 
-from graphkiln.ir import abi
 from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan import abi
 from graphkiln.runtime.cpu.loader import Library
 from graphkiln.runtime.memory import address, allocate_words
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.ir.driver import Driver
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array, DType, as_dtype
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.ir.plan.driver import Driver
 from graphkiln.ir.signature import TensorSpec, check_dtype
-from graphkiln.ir.syntax import format_type
+from graphkiln.ir.text.syntax import format_type
 from graphkiln.runtime.cuda.resources import Block
 from graphkiln.runtime.memory import address
 

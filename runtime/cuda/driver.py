@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from graphkiln.ir.driver import Arguments, Image
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.target import SHARED_KB
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.ir.plan.driver import Arguments, Image
+from graphkiln.ir.plan.target import SHARED_KB
 from graphkiln.runtime.memory import address
 
 _DLPACK_CUDA = 2

@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.ir import abi
-from graphkiln.ir.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Image, Span
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.log import log
+from graphkiln.ir.dims.guards import check_guards
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.errors import GraphkilnError
-from graphkiln.ir.guards import check_guards
-from graphkiln.ir.log import log
-from graphkiln.ir.plan import Launch, Place, Program, Repeat, Segment, Transfer, align, arena_layout
+from graphkiln.ir.plan import Launch, Place, Program, Repeat, Segment, Transfer, abi, align, arena_layout
+from graphkiln.ir.plan.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Image, Span
 from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
-from graphkiln.ir.sizes import Sizes
 from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
 from graphkiln.runtime.cuda.resources import Block, Owned
 from graphkiln.runtime.memory import address, new_output

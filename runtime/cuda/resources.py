@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.ir.driver import Driver
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.ir.plan.driver import Driver
 
 
 class Owned:

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import errors
 
 import graphkiln as gk
-from graphkiln.hub import HubFile
+from graphkiln.engine.hub import HubFile
 from tests.support import assert_close, dense_model, python, random
 
 WEIGHT, X, COMMIT = random(4, 8), random(3, 4), "c0" * 20

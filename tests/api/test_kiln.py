@@ -14,15 +14,16 @@ import onnx
 import pytest
 
 import graphkiln as gk
-from graphkiln import building, devices, kiln, ops, tuning_file
-from graphkiln.compiling import compile_for
-from graphkiln.ir.tuning import Tuning
-from graphkiln.options import Options
+from graphkiln import ops
+from graphkiln.engine import building, devices, kiln, tuning_file
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.tuning import Tuning
 from tests.support import (
     CPUS,
     HOST,
     SIMULATOR,
     assert_close,
+    compile_for,
     dense_model,
     every_backend,
     f32,
@@ -101,7 +102,7 @@ def test_a_file_keeps_its_device_and_options(device, quantize, tmp_path, uncompi
     model = gk.compile(dense_model(W), name, precision="tf32", quantize=quantize, winograd=False)
     model.save(path := tmp_path / "m.kiln")
     for loaded in (uncompiled(gk.load, path), uncompiled(gk.compile, str(path), name)):
-        assert loaded._recipe.device == model._recipe.device
+        assert loaded._session.recipe.device == model._session.recipe.device
         assert (loaded.inputs, loaded.outputs, loaded.stats.kernels_compiled) == (model.inputs, model.outputs, 0)
         np.testing.assert_array_equal(loaded(X), model(X))
 
@@ -121,7 +122,7 @@ def test_another_cpu_device_or_release_compiles_the_graph_once(tmp_path, monkeyp
         assert_close(gk.load(foreign)(X), Y)
         assert_close(gk.load(path, "cuda-sim")(X), Y)
         monkeypatch.setattr(kiln, "own_fingerprint", lambda: "a later release")
-        monkeypatch.setattr(kiln, "plan_from_json", None)
+        monkeypatch.setattr(kiln, "read_program", None)
         assert_close(gk.load(path)(X), Y)
     assert [call.args[1] for call in planned.call_args_list] == [HOST, SIMULATOR]
 
@@ -145,15 +146,15 @@ def test_a_missing_gpu_gives_way_to_the_cpu_unless_it_is_asked_for(tmp_path, mon
 def test_a_file_keeps_its_tuning(tmp_path, uncompiled):
     graph = graph_of(lambda x: ops.softmax(x @ x.transpose()) @ x, x=X)
     fused, choices = gk.compile(graph), tmp_path / "t.json"
-    choices.write_bytes(tuning_file.updated(choices, HOST, fused._recipe.source.digest, Tuning({}, True)))
-    key = gk.compile(graph, tuning=choices)._executable.plan.steps[0].about.key
+    choices.write_bytes(tuning_file.updated(choices, HOST, fused._session.recipe.source.digest, Tuning({}, True)))
+    key = gk.compile(graph, tuning=choices)._session.executable.plan.steps[0].about.key
     tuning = Tuning({key: {"rows": 1}, "of another model": {"rows": 2}}, True)
-    choices.write_bytes(tuning_file.updated(choices, HOST, fused._recipe.source.digest, tuning))
+    choices.write_bytes(tuning_file.updated(choices, HOST, fused._session.recipe.source.digest, tuning))
     gk.compile(graph, tuning=choices).save(path := tmp_path / "m.kiln")
     loaded = uncompiled(gk.load, path)
-    assert (loaded._recipe.tuning, loaded.stats.n_steps) == (Tuning({key: {"rows": 1}}, True), 3)
+    assert (loaded._session.recipe.tuning, loaded.stats.n_steps) == (Tuning({key: {"rows": 1}}, True), 3)
     assert_close(loaded(X), fused(X))
-    choices.write_bytes(tuning_file.updated(choices, HOST, loaded._recipe.source.digest, Tuning()))
+    choices.write_bytes(tuning_file.updated(choices, HOST, loaded._session.recipe.source.digest, Tuning()))
     assert gk.compile(path, tuning=choices).stats.n_steps == 1
 
 
@@ -309,7 +310,7 @@ def test_a_pickle_runs_in_another_process_on_its_threads(tmp_path, monkeypatch):
     script = """
         import pickle, sys
         x, *models = pickle.load(open(sys.argv[1], "rb"))
-        print(models[0](x).sum(), *(model._recipe.threads for model in models), "numba" in sys.modules)
+        print(models[0](x).sum(), *(model._session.recipe.threads for model in models), "numba" in sys.modules)
     """
     total, *rest = python(script, path).split()
     assert (float(total), rest) == (pytest.approx(Y.sum(), rel=1e-5), ["5", "3", "False"])

@@ -12,12 +12,13 @@ import pytest
 import xxhash
 
 import graphkiln as gk
+from graphkiln.engine.opening import open_source
+from graphkiln.engine.recipe import make_recipe
+from graphkiln.engine.tuning_file import load_tuning
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
-from graphkiln.ir.tuning import Tuning
-from graphkiln.options import Options
-from graphkiln.sources import open_source
-from graphkiln.tuning_file import load_tuning
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.tuning import Tuning
 from tests.support import SIMULATOR, assert_close, dense_model, f32, random
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -37,11 +38,11 @@ def test_files_of_format_1_give_the_right_values(name):
 
 
 def test_files_of_format_1_give_their_names_options_and_tuning():
-    recipe = gk.load(FIXTURES / "v1.kiln")._recipe
+    recipe = gk.load(FIXTURES / "v1.kiln")._session.recipe
     assert (list(recipe.graph().names), recipe.graph().source_ops) == (["hidden"], {"dense": "Gemm"})
-    assert Options.of(recipe.device) == Options("cpu", None, True, False, None)
+    assert recipe.options == Options("cpu", "float32", True, False, None)
     key = "matmul-869ba2e02258df91"
-    assert recipe.source.kiln._tunings == {"icelake-server avx512": Tuning({key: {"rows": 2}})}
+    assert recipe.source.saved.tunings == {"icelake-server avx512": Tuning({key: {"rows": 2}})}
     assert load_tuning(FIXTURES / "v1.tuning.json", SIMULATOR, "0" * 32) == Tuning({key: {"warps": 2}}, True)
 
 
@@ -178,7 +179,7 @@ def test_a_later_release_may_add_to_the_manifest_and_change_the_program(whole, w
 
 def test_plain_attention_holds_under_any_digest(whole, written):
     data = edited(whole, "graph", bytes, tuning={"a CPU": {"plain_attention": ["as another release hashed it"]}})
-    assert open_source(written(data)).kiln._tunings == {"a CPU": Tuning({}, True)}
+    assert open_source(written(data)).saved.tunings == {"a CPU": Tuning({}, True)}
 
 
 def test_only_what_is_used_is_checked(whole, written):
@@ -213,11 +214,10 @@ def test_fuzzed_files_are_refused_or_right(whole, written):
             case 3:
                 data = edited(whole, rng.choice(["graph", "source_ops"]), spliced)
         try:
-            source = open_source(written(data))
-            if source.kiln.program(device := source.kiln.open_device(Options(), None), Tuning()):
+            recipe = make_recipe(written(data), Options())
+            if recipe.source.saved.program(recipe.identity):
                 assert_close(gk.load(written(data))(X), Y)
-            source.kiln.tuning(device)
-            source.load(None)
+            recipe.source.load(None)
         except gk.GraphkilnError:
             refused += 1
     assert 300 < refused < 600

@@ -4,8 +4,8 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.support import assert_close, dense_model, f32, graph_of, random
 
 A, B = random(3, 4), random(3, 4, seed=1)

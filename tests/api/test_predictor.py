@@ -37,7 +37,8 @@ ON_RAY = """
             deadline = time.monotonic() + 100
             while len(list(folder.glob("actor *"))) < 2 and time.monotonic() < deadline:  # Lest one do it all.
                 time.sleep(0.05)
-            facts = json.dumps([os.getpid(), self.model._executable.code.threads, "graphkiln.building" in sys.modules])
+            threads = self.model._session.executable.code.threads
+            facts = json.dumps([os.getpid(), threads, "graphkiln.engine.building" in sys.modules])
             return super().__call__(batch) | {"facts": np.full(len(batch["x"]), facts)}
 
     model, x = gk.compile(folder / "dense.kiln", threads=7), np.load(folder / "x.npy")
@@ -106,7 +107,7 @@ def test_a_predictor_adds_columns(tmp_path):
     lists = np.fromiter(X, object)
     for predictor, threads in ((gk.Predictor(model), 2), (gk.Predictor(model, 3), 3), (gk.Predictor(path, 1), 1)):
         batch = predictor({"id": np.arange(40), "x": lists})
-        assert (list(batch), predictor.model._executable.code.threads) == (["id", "x", "y"], threads)
+        assert (list(batch), predictor.model._session.executable.code.threads) == (["id", "x", "y"], threads)
         np.testing.assert_array_equal(batch["y"], model(X))
     batch = predictor({"tags": [["a"], ["b", "c"]], "x": np.fromiter(X[:2].tolist(), object)})
     np.testing.assert_array_equal(batch["y"], model(X[:2]))

@@ -9,15 +9,25 @@ import torch
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.building import build_program, plan_for
-from graphkiln.compiling import compile_for
+from graphkiln.engine.building import build_program, plan_for
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import divergences, first_non_finite
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.kernel import Conv, key
-from graphkiln.ir.tuning import Knobs, Tuning
-from graphkiln.runtime.cache import Cache
-from graphkiln.tools.capture import capture
-from graphkiln.tools.checking import divergences, first_non_finite
-from tests.support import CPUS, HOST, check, every_backend, every_gpu, graph_of, plan_of, random, sources_of
+from graphkiln.ir.plan.tuning import Knobs, Tuning
+from graphkiln.runtime.storage.cache import Cache
+from tests.support import (
+    CPUS,
+    HOST,
+    check,
+    compile_for,
+    every_backend,
+    every_gpu,
+    graph_of,
+    plan_of,
+    random,
+    sources_of,
+)
 
 
 @dataclass(frozen=True)
@@ -173,7 +183,7 @@ def test_winograd_can_be_turned_off():
     spread, exact = (np.isfinite(gk.compile(case.graph(), winograd=on)(x)[0, 0]) for on in (True, False))
     assert np.flatnonzero(~exact).tolist() == list(range(27, 34))
     assert not spread[~exact].any() and spread.sum() >= 64 - 16
-    assert "to_points" not in "".join(s.text for s in sources_of(case.graph(), replace(HOST, winograd=False))[1])
+    assert "to_points" not in "".join(s.text for s in sources_of(case.graph(), winograd=False)[1])
 
 
 def test_check_blames_the_node_before_a_winograd_conv_and_not_its_kernel():
@@ -196,7 +206,7 @@ def test_a_transposed_conv_multiplies_no_inserted_zero(device):
     x = np.zeros((1, 2, 4), "f")
     x[0, 0, 1] = np.inf
     graph = graph_of(lambda x: ops.conv_transpose(x, np.ones((2, 2, 3), "f"), stride=2), x=x)
-    assert compile_for(replace(device, winograd=False), graph)(x)[0, 0].tolist() == [0, 0, *[np.inf] * 3, 0, 0, 0, 0]
+    assert compile_for(device, graph, winograd=False)(x)[0, 0].tolist() == [0, 0, *[np.inf] * 3, 0, 0, 0, 0]
 
 
 def test_a_residual_unit_is_two_kernels():

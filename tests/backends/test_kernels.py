@@ -10,11 +10,10 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
 from graphkiln.backends.cpu.backend import CpuBackend
-from graphkiln.compiling import compile_for
-from graphkiln.devices import Device
-from graphkiln.ir import abi
-from graphkiln.ir.backend import Source
-from tests.support import HOST, check, every_backend, every_target, graph_of, random, run, sources_of
+from graphkiln.engine.devices import Device
+from graphkiln.ir.plan import abi
+from graphkiln.ir.plan.source import Source
+from tests.support import HOST, check, compile_for, every_backend, every_target, graph_of, random, run, sources_of
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 

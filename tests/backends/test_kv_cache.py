@@ -5,11 +5,11 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.ir.parser import from_text
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import divergences
 from graphkiln.ir.plan import Place
-from graphkiln.ir.printer import to_text
-from graphkiln.tools.capture import capture
-from graphkiln.tools.checking import divergences
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.support import check, every_backend, every_target, f32, graph_of, plan_of, random, run
 
 
@@ -64,7 +64,7 @@ def test_decoding_in_any_pieces_matches_the_whole(device):
 def test_a_cache_is_not_stored_and_survives_text_scope_and_reset():
     graph = from_text(to_text(graph_of(decoder, x=["n", 8], start=("int64", []))))
     model, x = gk.compile(graph), random(3, 8)
-    assert not model._executable.code.data
+    assert not model._session.executable.code.data
     runner, expected = model.runner(), model(x, 0)
     runner.run({"x": x[:2], "start": 0})
     with model.scope():

@@ -9,7 +9,7 @@ import pytest
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
 from graphkiln.backends.cpu.tile.functions import ULP_BOUNDS
-from graphkiln.devices import Device
+from graphkiln.engine.devices import Device
 from graphkiln.ir.dtypes import KINDS, as_dtype, extremes, kind
 from graphkiln.ir.ops import POINTWISE, Op
 from tests.support import HOST, every_backend, every_target, random, run

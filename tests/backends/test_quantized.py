@@ -10,19 +10,19 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
 from graphkiln.backends.cpu.blocks import ByteDot, byte_dot
-from graphkiln.compiling import compile_for
-from graphkiln.devices import Device
+from graphkiln.engine.devices import Device
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import divergences
 from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.quantized import FORMATS, quantize_q8_0, round_activations
-from graphkiln.tools.capture import capture
-from graphkiln.tools.checking import divergences
 from tests.guard_pages import guarded_runner
 from tests.support import (
     CPUS,
     HOST,
     assert_close,
     check,
+    compile_for,
     dense_model,
     every_backend,
     every_gpu,
@@ -91,7 +91,7 @@ def test_products_on_the_cpu(name, device):
     blocks = blocks_of(name, 75, 512)
     model = compile_for(device, linear(blocks, name), threads=2)
     assert model.stats.n_steps == 1
-    assert sum(array.nbytes for array in model._executable.code.data.values()) < 1.8 * blocks.nbytes
+    assert sum(array.nbytes for array in model._session.executable.code.data.values()) < 1.8 * blocks.nbytes
     for rows in (1, 0, 2, 7, 150):
         x = random(rows, 512)
         x[:1, :32], x[:1, 32:96] = 0, np.sign(x[:1, 32:96])  # No scale, and every code at its limit.
@@ -151,7 +151,10 @@ def test_quantize_takes_large_matrices_only_when_asked():
     x = random(9, 256)
     for weight, quantized in ((random(256, 200), True), (random(256, 8), False), (random(256, 200) * 1e-9, False)):
         exact, model = gk.compile(dense_model(weight)), gk.compile(dense_model(weight), quantize="q8_0")
-        assert ("q8_0" in model._executable.plan.kernels[0], "q8_0" in exact._executable.plan.kernels[0]) == (
+        assert (
+            "q8_0" in model._session.executable.plan.kernels[0],
+            "q8_0" in exact._session.executable.plan.kernels[0],
+        ) == (
             quantized,
             False,
         )

@@ -5,13 +5,12 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.compiling import compile_for
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
-from graphkiln.tools import stages
-from graphkiln.tools.capture import capture
-from graphkiln.tools.checking import behind_failure, divergences
-from tests.support import check, every_backend, f32, graph_of, plan_of, random
+from graphkiln.cli import stages
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import behind_failure, divergences
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
+from tests.support import check, compile_for, every_backend, f32, graph_of, plan_of, random
 
 
 def recurrence(x):

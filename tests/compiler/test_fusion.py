@@ -5,10 +5,10 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.compiler.fuse import fuse
+from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.compiler.pipeline import optimize
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan import Place, arena_layout, peak_live_bytes
-from graphkiln.ir.sizes import Sizes
 from tests.support import check, graph_of, plan_of, random, sources_of
 
 W, BIAS = random(24, 24) / 5, random(24)

@@ -9,13 +9,12 @@ from torch import nn
 from torch.nn import functional
 
 from graphkiln import ops
-from graphkiln.compiler.layouts import choose_layouts
+from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.pipeline import optimize
-from graphkiln.compiling import compile_for
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
 from graphkiln.ir.verify import verify
-from tests.support import assert_close, check, every_backend, graph_of, random, sources_of
+from tests.support import assert_close, check, compile_for, every_backend, graph_of, random, sources_of
 
 
 def conv(x, filters=32, **options):

@@ -8,11 +8,10 @@ from onnx import TensorProto
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.compiling import compile_for
 from graphkiln.frontends.onnx import noise
 from graphkiln.ir.interpreter import interpret
 from tests.frontends.single_op import Single
-from tests.support import check, every_backend, graph_of
+from tests.support import check, compile_for, every_backend, graph_of
 
 N = 100_000
 BLANK = np.zeros(N, "f")

@@ -9,10 +9,10 @@ from onnx import parser
 import graphkiln as gk
 from graphkiln import onnx_backend
 from graphkiln.frontends.onnx.importer import import_model
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
-from graphkiln.tools.capture import capture
-from graphkiln.tools.checking import divergences
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import divergences
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.support import HOST, assert_close, check, every_backend, f32, random
 
 

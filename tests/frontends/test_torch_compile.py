@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import graphkiln as gk
-from graphkiln import torch_backend, torch_weights
+from graphkiln.integrations import torch_backend, torch_weights
 from graphkiln.runtime.memory import address
 from graphkiln.runtime.runner import Runner
 from tests.frontends import torch_support
@@ -240,7 +240,7 @@ def test_the_seed_decides_the_random_numbers():
 def test_threads(built):
     for options in ({"threads": 3}, None):
         kiln(lambda x: -x, options=options)(torch.ones(1))
-    assert built[0]._recipe.threads == 3 and built[1]._recipe.threads <= torch.get_num_threads()
+    assert built[0]._session.recipe.threads == 3 and built[1]._session.recipe.threads <= torch.get_num_threads()
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def assert_compiles(function, *args):
 
 
 def attentions(model):
-    return sum(step.kernel.startswith("attention") for step in model._executable.plan.steps)
+    return sum(step.kernel.startswith("attention") for step in model._session.executable.plan.steps)
 
 
 def test_bert_compiles_once_for_every_size(built):
@@ -107,4 +107,4 @@ def encodec():
 def test_encodec_across_its_graph_breaks(built):
     with torch._dynamo.config.patch(allow_rnn=True):
         assert_compiles(encodec(), torch.randn(1, 1, 41))
-    assert any(isinstance(step, Repeat) for model in built for step in model._executable.plan.steps)
+    assert any(isinstance(step, Repeat) for model in built for step in model._session.executable.plan.steps)

@@ -195,7 +195,7 @@ def test_attention():
     model = gk.compile(export(function, *args))
     assert_matches(model, function, *args)
     assert not model(*(x.numpy() for x in args))[0][:, :, 1].any()
-    assert sum(step.kernel.startswith("attention") for step in model._executable.plan.steps) == 5
+    assert sum(step.kernel.startswith("attention") for step in model._session.executable.plan.steps) == 5
 
 
 @pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
@@ -263,7 +263,7 @@ def test_recurrences_are_loops():
     args = randn(9, 2, 3), randn(1, 2, 4), randn(1, 2, 4)
     model = gk.compile(export(module, *args))
     assert_matches(model, module, *args)
-    assert sum(isinstance(step, Repeat) for step in model._executable.plan.steps) == 1
+    assert sum(isinstance(step, Repeat) for step in model._session.executable.plan.steps) == 1
 
 
 def test_spectra():

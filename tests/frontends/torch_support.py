@@ -6,9 +6,9 @@ import torch
 from torch._dynamo.backends import registry
 from torch.utils._pytree import tree_leaves
 
-from graphkiln import torch_backend
 from graphkiln.frontends.torch.exported import import_program
 from graphkiln.frontends.torch.tensors import as_array
+from graphkiln.integrations import torch_backend
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.verify import verify
 from tests.support import assert_close

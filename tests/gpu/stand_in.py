@@ -13,7 +13,7 @@ from ctypes import c_char_p, c_float, c_int, c_uint64, c_void_p
 from pathlib import Path
 
 from graphkiln.backends.gpu.simulator import Simulator
-from graphkiln.ir.driver import Arguments, Image, Span
+from graphkiln.ir.plan.driver import Arguments, Image, Span
 
 SHIM = """
 void *(*resolve)(const char *);

@@ -10,12 +10,11 @@ import torch
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.gpu.simulator import Simulator
-from graphkiln.compiling import compile_for
-from graphkiln.ir.driver import Arguments, Image, Span
 from graphkiln.ir.plan import Transfer
+from graphkiln.ir.plan.driver import Arguments, Image, Span
 from graphkiln.runtime.cuda.arrays import DeviceArray, Lease
 from graphkiln.runtime.cuda.resources import Block
-from tests.support import SIMULATOR, assert_close, check, every_gpu, f32, graph_of, plan_of, random, run
+from tests.support import SIMULATOR, assert_close, check, compile_for, every_gpu, f32, graph_of, plan_of, random, run
 
 X, W = random(5, 24), random(24, 24) / 5
 

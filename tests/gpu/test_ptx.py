@@ -6,11 +6,11 @@ import pytest
 
 from benchmarks.models import model_path
 from graphkiln import ops
-from graphkiln.devices import open_device
+from graphkiln.engine.devices import open_device
 from graphkiln.frontends.onnx.files import parse_model
 from graphkiln.frontends.onnx.importer import import_model
-from graphkiln.ir.driver import Image
-from graphkiln.ir.target import SHARED_KB
+from graphkiln.ir.plan.driver import Image
+from graphkiln.ir.plan.target import SHARED_KB
 from tests.support import SIMULATOR, gpu_listings, graph_of, random, sources_of
 
 pytestmark = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

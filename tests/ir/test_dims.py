@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from graphkiln import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, symbol
-from graphkiln.ir.sizes import Sizes
-from graphkiln.ir.syntax import parse_dim
+from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.text.syntax import parse_dim
 
 m, n = symbol("m"), symbol("n")
 i, j, k = (dims.of(Axis(*axis)) for axis in [("i", m), ("j", n), ("k", 6)])

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import graphkiln as gk
-from graphkiln.compiler.count import count
+from graphkiln.compiler.planning.count import count
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.verify import verify
 from tests.support import graph_of

@@ -7,8 +7,8 @@ import graphkiln as gk
 from graphkiln.compiler.pipeline import optimize
 from graphkiln.ir.dtypes import KINDS, as_dtype
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.parser import from_text
-from graphkiln.ir.printer import to_text
+from graphkiln.ir.text.parser import from_text
+from graphkiln.ir.text.printer import to_text
 from tests.support import f32, graph_of, random
 
 FORMAT_1 = """\

@@ -10,9 +10,9 @@ import pytest
 
 import graphkiln as gk
 from benchmarks.workloads import relative_error
+from graphkiln.engine.opening import open_file
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
-from graphkiln.sources import open_file
 from tests.llm import tiny
 
 IDS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 70)

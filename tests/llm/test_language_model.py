@@ -12,7 +12,7 @@ from benchmarks.language import HARD_TEXTS
 from benchmarks.llm_engines import greedy
 from benchmarks.workloads import relative_error
 from graphkiln.llm.sampling import Sampler
-from graphkiln.runtime.cache import Cache
+from graphkiln.runtime.storage.cache import Cache
 from tests.llm import tiny
 from tests.support import python
 from tests.test_docs import blocks

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from benchmarks.gguf_files import prefixed, vocabulary_of
-from graphkiln.ir.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.chat import render_chat
 from graphkiln.llm.tokenizer import Tokenizer
 from tests.llm import tiny

@@ -7,12 +7,11 @@ import onnx
 import pytest
 
 import graphkiln as gk
-from graphkiln.compiling import compile_for
-from graphkiln.ir.printer import to_text
-from graphkiln.ir.serialize import plan_from_json, to_json
-from graphkiln.runtime.cache import SECTIONS, Cache
+from graphkiln.ir.plan.serialize import plan_from_json, to_json
+from graphkiln.ir.text.printer import to_text
 from graphkiln.runtime.cpu import elf
-from tests.support import CPUS, assert_close, dense_model, graph_of, plan_of, python, random
+from graphkiln.runtime.storage.cache import SECTIONS, Cache
+from tests.support import CPUS, assert_close, compile_for, dense_model, graph_of, plan_of, python, random
 
 W, X = random(200, 100) / 10, random(3, 200)
 

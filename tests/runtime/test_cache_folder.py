@@ -18,11 +18,11 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.ir.digest import digest
-from graphkiln.ir.printer import to_text
-from graphkiln.runtime.cache import SECTIONS, Cache
-from graphkiln.runtime.eviction import Evictor
-from graphkiln.runtime.privacy import exposure
+from graphkiln.base.digest import digest
+from graphkiln.ir.text.printer import to_text
+from graphkiln.runtime.storage.cache import SECTIONS, Cache
+from graphkiln.runtime.storage.eviction import Evictor
+from graphkiln.runtime.storage.privacy import exposure
 from tests.support import assert_close, graph_of, python, random
 
 X, KEYS, DAY = random(3, 200), [digest(str(number)) for number in range(300)], 24 * 3600
@@ -155,7 +155,7 @@ class TestCap:
         for seed in range(2):
             compiled(seed)
         assert len(list(Cache().entries("weights"))) == 1
-        with mock.patch("graphkiln.building.plan_for", side_effect=AssertionError):
+        with mock.patch("graphkiln.engine.building.plan_for", side_effect=AssertionError):
             compiled(1)
 
     @pytest.mark.parametrize("nbytes", [100_000, 2_000_000])

@@ -7,7 +7,7 @@ from tests.support import python
 PRELUDE = """
 import os, signal, sys, threading, time, numpy as np, graphkiln as gk
 from graphkiln.backends import workers
-from graphkiln.ir import abi
+from graphkiln.ir.plan import abi
 
 signal.alarm(120)
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -15,7 +15,7 @@ builder = gk.Builder()
 x, runs = builder.input("x", "float32", ["n", "n"]), builder.state("runs", np.int64(0))
 builder.update(runs, runs + 1)
 model = gk.compile(builder.build({"y": x @ x @ x @ x, "runs": runs}), threads=3)
-executor, BIG = model._stateful._executor, np.zeros((6000, 6000), "f")
+executor, BIG = model._session.stateful._executor, np.zeros((6000, 6000), "f")
 
 def count():
     y, runs = model(np.ones((200, 200), "f"))
@@ -77,12 +77,12 @@ def test_a_fork_in_another_threads_run_and_an_exit_in_it():
 
 def test_a_fork_while_another_thread_holds_every_lock():
     script = """
-    from graphkiln.ir import syntax
+    from graphkiln.ir.text import syntax
     from graphkiln.ir.graph import Graph
     scope, held = model.scope(mode="kernels"), threading.Event()
     def hold():
         of_a_property = getattr(Graph.nodes, "lock", threading.Lock())
-        with model._lock, model._stateful._lock, scope._changed, workers._pool.lock, syntax._parsing, of_a_property:
+        with model._lock, model._session.stateful._lock, scope._changed, workers._pool.lock, syntax._parsing, of_a_property:
             held.set()
             threading.Event().wait()
     start(hold)
@@ -96,7 +96,7 @@ def test_a_fork_while_another_thread_holds_every_lock():
 def test_a_fork_while_other_threads_open_and_close_a_scope():
     """Both wait for the runner, as they would for a long run."""
     script = """
-    runner, waiting = model._stateful, threading.Event()
+    runner, waiting = model._session.stateful, threading.Event()
     def switch(*args, switch=runner._switch):
         waiting.set()
         switch(*args)
@@ -118,15 +118,17 @@ def test_a_fork_while_other_threads_open_and_close_a_scope():
 def test_a_child_compiles_while_its_parent_does(tmp_path):
     script = f"""
     os.environ["GRAPHKILN_CACHE_DIR"] = {str(tmp_path)!r}
-    from graphkiln.compiling import compile_for
-    from graphkiln.devices import open_device
+    import contextlib
+    from graphkiln.engine import loading
     begun, forked, models = threading.Event(), threading.Event(), []
     def pause(done, total):
         if done == 1:
             begun.set()
             forked.wait()
-    start(lambda: models.append(compile_for(open_device("cpu"), chain(3), progress=pause)))
+    usual, loading.shown_if_slow = loading.shown_if_slow, lambda: contextlib.nullcontext(pause)
+    start(lambda: models.append(gk.compile(chain(3))))
     begun.wait()
+    loading.shown_if_slow = usual
     in_a_child(lambda: [len(y) for y in gk.compile(chain(4))(np.zeros(60, "f"))])
     forked.set()
     when(lambda: models)
@@ -156,7 +158,7 @@ def test_ctrl_c_stops_a_run_and_the_model_carries_on():
 def test_ctrl_c_stops_a_compile_and_leaves_nothing_behind(tmp_path):
     script = f"""
     os.environ["GRAPHKILN_CACHE_DIR"] = {str(tmp_path)!r}
-    from graphkiln.runtime.cache import Cache
+    from graphkiln.runtime.storage.cache import Cache
     def kernels():
         return len(list(Cache().entries("kernels")))
     start(when, lambda: kernels() > 1, interrupt)

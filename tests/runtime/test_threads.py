@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.ir import abi
-from graphkiln.ir.plan import Place
+from graphkiln.ir.plan import Place, abi
 from graphkiln.runtime.cpu.pool import pool_of
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 from tests.support import assert_close, dense_model, graph_of, random
@@ -41,7 +40,7 @@ def test_callers_share_weights_and_not_arenas():
         for x, y in zip(inputs, callers.map(model, inputs), strict=True):
             assert_close(y, np.maximum(x @ W, 0) @ W.T, atol=1e-4)
     for place, copies in ((Place.WEIGHT, 1), (Place.ARENA, 8)):
-        buffers = model._executable.plan.placed(place)
+        buffers = model._session.executable.plan.placed(place)
         assert {len({frame.words[abi.VALUES + number] for frame in frames}) for number in buffers} == {copies}
 
 
@@ -92,7 +91,7 @@ def test_idle_helpers_sleep_and_are_woken():
     model, x = gk.compile(dense_model(W), threads=5), random(500, 128)
     for _ in range(3):
         assert_close(model(x), np.maximum(x @ W, 0))
-        board, deadline = pool_of(model._executable.code.walker, 5)._board, time.monotonic() + 30
+        board, deadline = pool_of(model._session.executable.code.walker, 5)._board, time.monotonic() + 30
         time.sleep(0.05)
         while board[abi.ASLEEP] != 4:
             assert time.monotonic() < deadline

@@ -9,12 +9,13 @@ from graphkiln.backends.cpu.emit.function import Function
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES, typed
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.schedules import AttentionSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import AttentionSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Attention
+from graphkiln.ir.plan.backend import Lowered
 
 _HEADROOM = 4  # A weight may reach exp of this.
 _PREFETCHED = 256  # Elements of a row, at most.

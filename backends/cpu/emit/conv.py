@@ -15,13 +15,14 @@ from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import typed
 from graphkiln.backends.cpu.emit.panels import Listed, Matrix, RowTiles, dot
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.schedules import ConvSchedule, line_of
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import ConvSchedule, Lowered, line_of
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Conv
-from graphkiln.ir.target import CACHE_LINE
+from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.target import CACHE_LINE
 
 
 def lower_conv(kernel: Conv, schedule: ConvSchedule) -> Lowered:

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from graphkiln.backends.cpu.emit.names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import Lowered
 from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.plan import ALIGNMENT
+from graphkiln.ir.plan.backend import Lowered
 
 
 def offset(pointer: str, by: Dim) -> str:

@@ -10,14 +10,15 @@ from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.matmul import finish_tile, place_task
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.schedules import IntegerSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import IntegerSchedule, Lowered
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
-from graphkiln.ir.target import CACHE_LINE
 
 
 def lower_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Lowered:

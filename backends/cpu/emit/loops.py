@@ -7,14 +7,15 @@ from graphkiln.backends.common import accumulator_type, literal
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import applied, typed
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.schedules import LoopSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import LoopSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Reduce, is_costly, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, Sort
 from graphkiln.ir.ops import Op, identity
+from graphkiln.ir.plan.backend import Lowered
 
 _SORT_COST = 1000  # Of an element, in multiply-adds.
 _SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.

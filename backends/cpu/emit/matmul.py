@@ -9,13 +9,14 @@ from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.function import Function
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.schedules import MatmulSchedule, Tile
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import Lowered, MatmulSchedule, Tile
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.plan.backend import Lowered
 from graphkiln.ir.quantized import FORMATS
 
 

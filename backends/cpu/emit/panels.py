@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.schedules import Tile
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import Tile
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Load
 

@@ -17,8 +17,8 @@ from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, out_of_line, repeat, select
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32
+from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
-from graphkiln.ir.target import CACHE_LINE
 
 FORMAT_NUMBERS = {name.upper(): number for number, name in enumerate(FORMATS)}
 _AHEAD = 4096  # Bytes. About what memory delivers in the time that a request takes, twice over.

@@ -20,7 +20,7 @@ from graphkiln.backends.cpu.tile.vec import (
     select,
 )
 from graphkiln.ir.dtypes import kind
-from graphkiln.ir.target import CACHE_LINE
+from graphkiln.ir.plan.target import CACHE_LINE
 
 Rows = tuple[Pointer, Vec]
 Strided = tuple[Pointer, Vec | Pointer, Vec]

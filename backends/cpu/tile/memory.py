@@ -21,9 +21,9 @@ from graphkiln.backends.cpu.tile.vec import (
     select,
     suffix,
 )
-from graphkiln.ir import abi
 from graphkiln.ir.dtypes import BOOL, INT32, INT64
-from graphkiln.ir.target import CACHE_LINE
+from graphkiln.ir.plan import abi
+from graphkiln.ir.plan.target import CACHE_LINE
 
 
 def arange(start: Vec, lanes: int) -> Vec:

@@ -4,11 +4,12 @@ from graphkiln.backends.common import ZERO_IF
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.matmul import dot
 from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.ir import dims
-from graphkiln.ir.backend import BlockSchedule, Lowered
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention
+from graphkiln.ir.plan.backend import Lowered
 
 
 def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> Lowered:

@@ -9,14 +9,15 @@ from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.matmul import dot
 from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import BlockSchedule, Lowered
 from graphkiln.ir.dims import Axis
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Conv
-from graphkiln.ir.sizes import Sizes
+from graphkiln.ir.plan.backend import Lowered
 
 _STAGING = BlockSchedule(1024, 1)
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.backends.writer import Writer, enclosed, variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import BlockSchedule, Lowered
 from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel, contents
+from graphkiln.ir.plan.backend import Lowered
 
 _NARROW = 1 << 30  # Leaves room for the lanes past an axis's end.
 _CALLS = {"min": "tl.minimum", "max": "tl.maximum", "broadcast": "broadcast"}

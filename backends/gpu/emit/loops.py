@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from graphkiln.backends.common import accumulator_type
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.values import Values, applied, cast, in_memory, type_name, typed
+from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.ir import dims
-from graphkiln.ir.backend import BlockSchedule, Lowered
 from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import BOOL, DType
 from graphkiln.ir.expr import Expr, Reduce
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, substitute
 from graphkiln.ir.ops import Op, identity
+from graphkiln.ir.plan.backend import Lowered
 
 _VECTOR = 16  # A mask lets loads be 128 bits wide only if its bound is known to be a multiple of about this.
 

@@ -5,16 +5,17 @@ import math
 from graphkiln.backends.common import padded
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
 from graphkiln.backends.writer import enclosed, variable
 from graphkiln.ir import dims
-from graphkiln.ir.backend import BlockSchedule, GpuMatmulSchedule, Lowered
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT16
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.plan.backend import Lowered
 from graphkiln.ir.quantized import FORMATS
-from graphkiln.ir.sizes import Sizes
 
 
 def dot(a: str, b: str, total: str, precision: str) -> str:

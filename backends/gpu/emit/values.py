@@ -10,10 +10,10 @@ from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.writer import Scope, enclosed
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.driver import CHECK_WORDS
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, DType, Scalar, extremes, kind
 from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reinterpreted
 from graphkiln.ir.ops import Op
+from graphkiln.ir.plan.driver import CHECK_WORDS
 
 # By op, and then by the first class of dtype that matches; "" matches any. `{}` is an operand, safe beside operators.
 _SPELLINGS: dict[Op, dict[str, str]] = {

@@ -1,0 +1,131 @@
+"""The heuristics for convs: which algorithm, and how large a block."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphkiln.backends.cpu.schedules import ConvSchedule, Cut, Tile, line_of
+from graphkiln.backends.cpu.winograd import PAIRS
+from graphkiln.ir import dims
+from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.kernel import Conv
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.target import Target
+from graphkiln.ir.plan.tuning import Knobs
+
+_MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
+_MAX_TAPS = 16
+_MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
+_TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
+_TASKS = 8  # Blocks shrink, within reason, until there are this many,
+_REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
+_BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
+SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
+_BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second,
+_RESIDENT_BYTES = 512 << 10  # and so do all of a conv's weights, from one block to the next.
+
+
+def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) -> ConvSchedule:
+    tile, itemsize = _tile(kernel, knobs, target), kernel.source.dtype.itemsize
+    channels, panels = dims.fixed(kernel.k.extent), -(-dims.fixed(kernel.n.extent) // tile.columns)
+    batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
+    typical = Sizes(defaultdict(lambda: _TYPICAL_LENGTH, batch))
+
+    plain = _cuts(kernel)
+    methods = {0: plain} | (_transforms(plain) if options.winograd and kernel.source.dtype == FLOAT32 else {})
+    costs = {n: _cost(cuts, n, channels, panels * tile.columns, tile.lanes, typical) for n, cuts in methods.items()}
+    points = knobs.pick("points", min(costs, key=costs.__getitem__), methods)
+    cuts = methods[points]
+    tile = tile if points else replace(tile, rows=min(tile.rows, 8))  # Each row's address takes a register.
+
+    depth_bytes = _products(cuts, points) * channels * itemsize
+    resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
+    rows = (48 if resident else 64) if points else 256 if resident else 128
+    if weight_bytes <= _REREAD_BYTES and panels < _TASKS // 2:
+        rows = min(rows, max(_tiles(cuts, typical) * panels // _TASKS, 24 if points else 64))
+    cuts = _blocked(cuts, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
+    # A block that the cache cannot hold is read again for each task, so tasks are made wider.
+    spilled = points and math.prod(cut.tiles for cut in cuts) * depth_bytes > _BLOCK_BYTES
+    wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
+
+    depth = knobs.pick("depth", SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
+    line = line_of(cuts)
+    return ConvSchedule(tile, tuple(cuts), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
+
+
+def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
+    """Strides in scratch are constants, so a tile can have as many rows as there are registers for."""
+    lanes = target.lanes(kernel.source.dtype)
+    needed = -(-dims.fixed(kernel.n.extent) // lanes)
+    widths = (4, 3, 2) if target.registers >= 32 else (2,)
+    # The least padding first. Then not three panels, which two threads or four cannot share evenly.
+    best = min(widths, key=lambda n: (round(-needed % n / needed, 1), -(-needed // n) == 3)) if needed > 1 else 1
+    vectors = knobs.pick("vectors", best, range(1, widths[0] + 1))
+    most = min((target.registers - vectors - 1) // vectors, 12)
+    return Tile(knobs.pick("rows", most, (n for n in (4, 6, 8) if n < most)), vectors * lanes, lanes)
+
+
+def _cuts(kernel: Conv) -> list[Cut]:
+    """A dilated axis is several undilated ones, interleaved: it is cut into those phases."""
+    cuts = []
+    for axis, position in enumerate(kernel.positions):
+        taps, stride, dilation = kernel.taps[axis], kernel.strides[axis], kernel.dilations[axis]
+        if stride == 1 and dilation > 1 and taps > 1:
+            cuts += [Cut(axis, dims.ceil_div(position.extent, dilation), dilation, taps), Cut(axis, dilation)]
+        else:
+            cuts.append(Cut(axis, position.extent, 1, taps, stride, dilation))
+    return cuts
+
+
+def _transforms(cuts: Sequence[Cut]) -> dict[int, list[Cut]]:
+    """The cuts under each number of points that applies. Taps that are too many for one transform take several."""
+    tapped = [cut for cut in cuts if cut.taps > 1]
+    if len(tapped) not in _MAX_POINTS or len({cut.taps for cut in tapped}) > 1 or any(cut.stride > 1 for cut in tapped):
+        return {}
+    taps, found = tapped[0].taps, {}
+    may_split = len(tapped) == 1 and tapped[0].axis == cuts[-1].axis
+    for points in (n for n in PAIRS if n <= _MAX_POINTS[len(tapped)] and taps <= _MAX_TAPS):
+        outputs = {segments: points + 1 - -(-taps // segments) for segments in ((1, 2, 3) if may_split else (1,))}
+        if usable := [segments for segments in outputs if outputs[segments] > 1 and taps >= 2 * segments]:
+            best = min(usable, key=lambda segments: segments / outputs[segments])
+            found[points] = [replace(c, outputs=outputs[best], segments=best) if c.taps > 1 else c for c in cuts]
+    return found
+
+
+def _tiles(cuts: Sequence[Cut], sizes: Sizes) -> int:
+    return math.prod(-(-sizes(cut.length) // cut.outputs) for cut in cuts)
+
+
+def _products(cuts: Sequence[Cut], points: int) -> int:
+    """For one tile, one channel and one filter."""
+    return math.prod(points * cut.segments if cut.outputs > 1 else cut.taps for cut in cuts)
+
+
+def _cost(cuts: Sequence[Cut], points: int, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
+    """In vector operations. Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
+    tiles, products = _tiles(cuts, sizes), _products(cuts, points)
+    arithmetic = tiles * products * channels * filters / lanes
+    reading = products * channels * filters * FLOAT32.itemsize / _BYTES_PER_OP
+    transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * sum(cut.outputs > 1 for cut in cuts))
+    return math.hypot(arithmetic, reading) + transforms * bool(points)
+
+
+def _blocked(cuts: Sequence[Cut], rows: int, unit: int) -> list[Cut]:
+    """Gives a block about `rows` tiles, from the last cut back. A line keeps enough for the halo to be a small part."""
+    blocked: list[Cut] = []
+    line = line_of(cuts)
+    for cut in reversed(cuts):
+        room = max(rows // unit, 1) if cut.axis == line.axis and cut is not line else rows
+        if cut is line and line.axis > 1:  # In an image, a block that is nearly square has the least halo.
+            room = min(room, math.isqrt(2 * rows) + 1)
+        if isinstance(total := dims.ceil_div(cut.length, cut.outputs), int):
+            tiles = -(-total // max(round(total / room), 1))
+        elif cut is line and line.axis == 1:  # A signal is long,
+            tiles = -(-room // unit) * unit
+        else:  # but the side of an image may not be.
+            tiles = min(room, 16)
+        blocked.append(replace(cut, tiles=max(min(tiles, _MAX_SPAN // cut.stride), 1)))
+        rows = max(round(rows / blocked[-1].tiles), 1)
+    return blocked[::-1]

@@ -1,0 +1,84 @@
+"""The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
+
+from graphkiln.backends.cpu.blocks import byte_dot
+from graphkiln.backends.cpu.conv_heuristics import SLICE_BYTES, choose_conv
+from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, LoopSchedule, MatmulSchedule, Tile
+from graphkiln.ir import dims
+from graphkiln.ir.dims import stride
+from graphkiln.ir.dtypes import FLOAT32, DType
+from graphkiln.ir.expr import is_costly, walk
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Sort, strided_accesses
+from graphkiln.ir.plan.backend import Schedule
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.target import Target
+from graphkiln.ir.plan.tuning import Knobs, powers_of_two
+from graphkiln.ir.quantized import FORMATS
+
+_GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
+
+
+def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Schedule:
+    match kernel:
+        case Matmul() if kernel.format and FORMATS[kernel.format].fields:
+            # A tile has its sums twice, as integers and as floats.
+            lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", target.registers * 3 // 16, (2, 3, 4))
+            tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
+            return IntegerSchedule(Tile(rows, 2 * lanes, lanes), rows * tiles, byte_dot(target))
+        case Matmul():
+            return _matmul(kernel, knobs, target)
+        case Conv():
+            return choose_conv(kernel, knobs, target, options)
+        case Attention():
+            wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(kernel.v.dtype)) == 0
+            tile = _tile(knobs, target, kernel.v.dtype, vectors=4 if wide else 2)
+            queries, keys = (
+                knobs.pick("queries", 96, powers_of_two(16, 512)),
+                knobs.pick("keys", 128, powers_of_two(64, 1024)),
+            )
+            return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
+    return _loops(kernel, knobs, target)
+
+
+def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:
+    """As many rows as leave registers for one row of `b` and a broadcast of `a`. Past 8, addressing them costs more."""
+    lanes, vectors = target.lanes(dtype), knobs.pick("vectors", vectors, range(1, 5))
+    most = (target.registers - vectors - 1) // vectors
+    return Tile(knobs.pick("rows", min(most, 8), (n for n in (1, 2, 4, 6, 8, 12) if n <= most)), vectors * lanes, lanes)
+
+
+def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
+    dtype, width = kernel.a.dtype, kernel.n.extent
+    widths = (4, 3, 2, 1) if target.registers >= 32 else (2, 1)
+    vectors = widths[0]
+    if isinstance(width, int):  # The widest tile that pads the columns by little more than the best does.
+        padded = [-(-width // (n * target.lanes(dtype))) * n for n in widths]
+        vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
+    tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
+    tiles = knobs.pick("tiles", 16 if packed else 32, powers_of_two(1, 64))  # Of rows, in a task.
+    depth = SLICE_BYTES // (tile.columns * dtype.itemsize) // 64 * 64
+    depths = (n for n in (16, 64, 128, 256, 512, 1024, 4096) if not dims.at_most(kernel.k.extent, n // 2))
+    return MatmulSchedule(tile, tile.rows * tiles, knobs.pick("depth", depth, depths))
+
+
+def _loops(kernel: Loops, knobs: Knobs, target: Target) -> LoopSchedule:
+    grain = knobs.pick("grain", _GRAIN, (1 << 8, 1 << 10, 1 << 14, 1 << 16, 1 << 20))
+    exprs = walk(kernel.value)
+    if isinstance(kernel, MapReduce):
+        candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
+    elif isinstance(kernel, Sort):
+        candidates = []
+    else:  # The row is taken in order.
+        candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
+    if not candidates:
+        return LoopSchedule(None, 1, grain)
+
+    best = min(candidates, key=lambda axis: strided_accesses(kernel, axis))
+    vector = candidates[knobs.pick("axis", candidates.index(best), range(len(candidates)))]
+    varying = [expr for expr in exprs if vector in expr.axes]
+    lanes = min(target.lanes(dtype) for dtype in (FLOAT32, *(expr.dtype for expr in varying)))
+    # Independent vectors hide latency, as long as they fit in the registers.
+    light_fold = isinstance(kernel, MapReduce) and kernel.row and not any(map(is_costly, varying))
+    lanes *= knobs.pick("unroll", 1 if strided_accesses(kernel, vector) else 4 if light_fold else 2, (1, 2, 4, 8))
+    while lanes > 1 and dims.at_most(vector.extent, lanes // 2):
+        lanes //= 2
+    return LoopSchedule(vector, lanes, grain)

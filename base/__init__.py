@@ -1,0 +1,1 @@
+"""What every part needs: errors, the log, fork repair and digests."""

@@ -1,0 +1,57 @@
+"""`graphkiln check`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Exit, Option
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.cli import options
+from graphkiln.cli.feeds import gather_feeds
+from graphkiln.cli.terminal import print_json, printable
+from graphkiln.ir.plan.options import Options
+
+
+@options.with_flags
+def check(
+    path: options.ModelPath,
+    inputs: options.Inputs = None,
+    lengths: options.Lengths = None,
+    seed: options.Seed = None,
+    tolerance: Annotated[
+        float | None, Option(min=0, help="Of a kernel's relative L2 error. Default: 1e-4 in float32.")
+    ] = None,
+    *,
+    asked: Options,
+    threads: options.Threads = None,
+    tuning: options.Tuning = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare each kernel with the interpreter, and find where a NaN or an infinity starts. A finding exits with 1."""
+    from graphkiln.instruments.capture import capture
+    from graphkiln.instruments.checking import behind_failure, divergences, first_non_finite
+    from graphkiln.instruments.scoping import fully_named
+
+    model = options.compile_model(path, asked, threads, tuning=tuning)
+    feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
+    try:
+        captured = capture(model._session, feeds)
+    except GraphkilnError as error:
+        if cause := behind_failure(fully_named(model._session.recipe.graph()), feeds):
+            raise GraphkilnError(f"{error}. Before that, {cause}") from None
+        raise
+    gpu = model._session.recipe.device.gpu
+    tolerance = (1e-2 if gpu and gpu.precision != "float32" else 1e-4) if tolerance is None else tolerance
+    wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured.graph, captured.leaves)
+    if as_json:
+        print_json({"diverges": asdict(wrong) if wrong else None, "non_finite": asdict(origin) if origin else None})
+    else:
+        agreement = f"all {len(captured.watched)} kernel results agree with the interpreter"
+        if wrong:
+            agreement = (
+                f"step {wrong.step}, {wrong.kernel}, is the first to diverge, at {wrong.value!r}: {wrong.problem}"
+            )
+        finiteness = str(origin or "no node makes a NaN or an infinity, other than a mask")
+        print(printable(agreement), printable(finiteness), sep="\n")
+    if wrong or origin:
+        raise Exit(1)

@@ -1,0 +1,87 @@
+"""The arguments that several commands share."""
+
+import functools
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.compiling import model_of
+from graphkiln.engine.opening import CONTEXT
+from graphkiln.engine.recipe import make_recipe
+from graphkiln.ir.plan.options import Options
+from graphkiln.model import Model
+
+ModelPath = Annotated[
+    str, Argument(metavar="MODEL", help="An .onnx, .gguf, .gkir or .kiln file, or hf://owner/repo/file.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy, .npz, .safetensors, .json or .wav file."),
+]
+Lengths = Annotated[
+    list[str] | None,
+    Option("--dim", metavar="NAME=N", help="A length for seeded inputs; the start of its name will do. Others are 1."),
+]
+Seed = Annotated[int | None, Option(min=0, help="Seed the inputs that no file gives.")]
+Values = Annotated[
+    list[str] | None, Option("--value", metavar="NAME", help="Return this value of the model instead of its outputs.")
+]
+# These default to None, so that a .kiln keeps the options that it was saved with.
+Device = Annotated[
+    str | None, Option(help="cpu (the default), cuda, cuda:N, or cuda-sim for the GPU plan in Triton's interpreter.")
+]
+Tuning = Annotated[Path | None, Option(help="A tuning file to use in place of your own.", readable=False)]
+Context = Annotated[int | None, Option(min=1, help=f"The tokens that the KV cache holds. Default: {CONTEXT}.")]
+Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+
+
+_FLAGS = {  # One for each field of Options.
+    "device": Device,
+    "precision": Annotated[
+        str | None, Option(help="Of a GPU's matrix products: float32 (the default), tf32 or float16.")
+    ],
+    "cpu_fallback": Annotated[bool | None, Option(help="Run on the CPU what the GPU back end cannot. On by default.")],
+    "winograd": Annotated[
+        bool | None,
+        Option(help="Let the CPU convolve with fewer multiplies, and a little more rounding. On by default."),
+    ],
+    "quantize": Annotated[str | None, Option(metavar="FORMAT", help="Store large matrices in fewer bits: q8_0.")],
+}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command a flag for each option of a compile, in place of its parameter `asked`."""
+
+    @functools.wraps(command)
+    def gathering(**given: Any) -> None:
+        asked = Options(**{name: given.pop(name) for name in _FLAGS})
+        command(asked=asked, **given)
+
+    flags = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in _FLAGS.items()]
+    own = (parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in signature(command).parameters.values())
+    parameters = [each for parameter in own for each in (flags if parameter.name == "asked" else [parameter])]
+    gathering.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathering
+
+
+def compile_model(
+    source: object, asked: Options, threads: int | None, values: list[str] | None = None, tuning: Path | None = None
+) -> Model:
+    return model_of(make_recipe(source, asked, threads, values or None, tuning))
+
+
+def refuse_overwriting(output: Path, sources: Iterable[str | Path]) -> None:
+    def same(source: str | Path) -> bool:
+        try:
+            return output.samefile(source)
+        except OSError:
+            return False
+
+    if any(map(same, sources)):
+        raise GraphkilnError(f"{output} is also read by this command; choose another --output")

@@ -1,0 +1,243 @@
+"""Fusion: splits a graph into groups that each become one kernel.
+
+First, going forward, anchors take their epilogues. Then, going backward, each other node joins the kernel that reads
+it, unless there is a reason to write it to memory. Every group has one result, so groups can never form a cycle.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from graphkiln.compiler.fusion.epilogues import Epilogues
+from graphkiln.compiler.fusion.groups import MAX_NODES, Fused, Group, Operand
+from graphkiln.compiler.fusion.indexing import (
+    Site,
+    flatten,
+    folded_lengths,
+    index_of,
+    new_axes,
+    reads,
+    through_view,
+    too_intricate,
+    unbroadcast,
+)
+from graphkiln.compiler.fusion.loops import add_copies, pairs
+from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.compiler.passes.rewrite import copied
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Shape
+from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
+
+_MAX_LIGHT, _MAX_COPIES = 3, 4
+
+
+def fuse(graph: Graph) -> Fused:
+    graph, results = _separate_results(add_copies(graph))
+    fuser = _Fuser(graph, results)
+    for node in graph.nodes:
+        fuser.look_ahead(node)
+    groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
+    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons)
+
+
+def _unreshaped(node: Node) -> Node:
+    """The node whose buffer already holds `node`'s elements in order."""
+    while node.op is Op.RESHAPE:
+        (node,) = node.args
+    return node
+
+
+def _separate_results(graph: Graph) -> tuple[Graph, list[Node]]:
+    """Each result needs a buffer of its own, so one that is a leaf, or repeats another, gets a copy."""
+    stored: set[Node] = set()
+
+    def separate(node: Node) -> Node:
+        base = _unreshaped(node)
+        if base.op in LEAVES or base in stored:
+            node = base = copied(node, node.origin)
+        stored.add(base)
+        return node
+
+    # A scatter in place must stay the update itself, so those go first.
+    in_place = {state: separate(node) for state, node in graph.updates.items() if state.attrs.get("in_place")}
+    outputs = {name: separate(node) for name, node in graph.outputs.items()}
+    updates = {state: in_place.get(state) or separate(node) for state, node in graph.updates.items()}
+    lengths = {name: separate(node) for name, node in graph.lengths.items()}
+    graph = replace(graph, outputs=outputs, updates=updates, lengths=lengths)
+    return graph, list(map(_unreshaped, graph.results))
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, results: list[Node]) -> None:
+        self.epilogues = Epilogues(graph, set(results))
+        self.graph = graph
+        self.reasons = dict.fromkeys(results, "it is a result")
+        self.operands: dict[tuple[Node, int], Operand] = {}
+        self.statistics: dict[Node, Shape] = {}  # For a reduction and what follows from it alone: the folded lengths.
+        self.light: dict[Node, tuple[Node, int]] = {}  # The stored node that each follows from, and by how many ops.
+        self.uses: dict[Node, dict[tuple[Group, Site], None]] = defaultdict(dict)
+
+    # Forward
+
+    def look_ahead(self, node: Node) -> None:
+        owner = self.epilogues.owner
+        if node.op in ANCHORS:
+            if node not in owner:
+                self.reasons.setdefault(self.epilogues.claim(node).root, "it ends an epilogue")
+            in_memory = {Op.MATMUL: (0,) if block_weights(node) else (0, 1), Op.ATTENTION: (1,)}
+            for position in in_memory.get(node.op, ()):
+                self._read_in_place(node, position, strided=slice(-2, None))
+        elif node.op is Op.GATHER:
+            self._read_in_place(node, 0, strided=slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1))
+        elif node.op is Op.DEQUANTIZE:
+            self._read_in_place(node, 0, strided=slice(0))
+        elif node.op is Op.SCATTER:
+            self.reasons[node.args[0]] = f"scatter {node.label!r} writes into it"
+            self.reasons.setdefault(node, "a scatter is a kernel of its own")
+        elif node.op in (Op.SCAN, Op.ARGSORT):
+            self.reasons.setdefault(node, f"{node.op.value} is a kernel of its own")
+        elif node.op is Op.LOOP:
+            for carried, following in pairs(node):
+                copies = (carried.args[0], following, *[carried] * (following.op is not Op.SCATTER))
+                self.reasons |= dict.fromkeys(copies, f"loop {node.label!r} carries it")
+        elif node.op is Op.FINAL:
+            self.reasons.setdefault(node, "it is the result of a loop")
+        elif node.op is Op.REDUCE:
+            self.statistics[node] = folded_lengths(node)
+        elif node.op in POINTWISE or node.op is Op.RESHAPE:
+            for arg in node.args:
+                if arg in self.statistics and arg.size == node.size:
+                    self.statistics[node] = self.statistics[arg]
+        self._note_if_light(node)
+
+    def _note_if_light(self, node: Node) -> None:
+        """A few cheap ops on an anchor's result: each reader does them in less time than a store would take."""
+        if (group := self.epilogues.owner.get(node)) and node is group.root:
+            self.light[node] = node, 0
+        elif node.op in VIEWS or (node.op in POINTWISE and not POINTWISE[node.op].costly):
+            large = [arg for arg in node.args if arg.size == node.size or node.op in VIEWS]
+            if all(arg in self.light for arg in large) and len(bases := {self.light[a][0] for a in large}) == 1:
+                cost = sum(self.light[arg][1] for arg in large) + (node.op in POINTWISE)
+                if cost <= _MAX_LIGHT:
+                    self.light[node] = bases.pop(), cost
+
+    def _read_in_place(self, reader: Node, position: int, strided: slice) -> None:
+        """Finds an operand in memory, behind as many views as leave a fixed stride along the `strided` axes."""
+        node = reader.args[position]
+        axes = new_axes("o", node.shape)
+        index = index_of(axes)
+        best = Operand(node, axes, flatten(index, node.shape))
+        while node.op in VIEWS and node not in self.reasons and not too_intricate(index):
+            index, node = through_view(node, index), node.args[0]
+            offset = flatten(index, node.shape)
+            if all(dims.linear(offset, axis) for axis in axes[strided]):
+                best = Operand(node, axes, offset)
+        self.operands[reader, position] = best
+        if best.base.op not in LEAVES:
+            self.reasons.setdefault(best.base, f"{reader.op.value} {reader.label!r} reads it from memory")
+
+    # Backward
+
+    def assign(self, node: Node) -> Group | None:
+        """Puts a node in the groups that read it, or returns the new group that it is the root of."""
+        uses = list(self.uses.pop(node, ()))
+        if group := self.epilogues.owner.get(node):
+            self._read_beside_anchor(group, node)
+            return group if node is group.root else None
+        if node.op in LEAVES or not (uses or node in self.reasons):
+            return None
+        if node not in self.reasons and (reason := self._refusal(node, uses)):
+            self.reasons[node] = reason
+        if node not in self.reasons:
+            for group, site in uses:
+                self._join(group, node, site)
+            return None
+        group = Group(node, new_axes("i", node.args[1].shape if node.op is Op.SCATTER else node.shape))
+        if node.op is Op.REDUCE:
+            group.row = new_axes("r", folded_lengths(node))
+        self._join(group, node, group.site)
+        return group
+
+    def _join(self, group: Group, node: Node, site: Site) -> None:
+        group.add(node)
+        for arg, at in reads(node, site, group.row):
+            self.uses[arg][group, at] = None
+
+    def _read_beside_anchor(self, group: Group, node: Node) -> None:
+        index = group.placed[node]
+        if node is group.attention and group.key:
+            if not group.matmul:
+                self.uses[node.args[0]][group, Site((*index[:-1], *index_of([group.key])))] = None
+            for lengths in node.args[2:]:
+                self.uses[lengths][group, Site(index[:-1])] = None
+        elif node is group.conv:
+            self.uses[node.args[0]][group, group.source_site] = None
+        elif node.op in POINTWISE:
+            for arg in node.args:
+                if arg not in group.placed:
+                    self.uses[arg][group, Site(unbroadcast(index, node.shape, arg.shape))] = None
+
+    def _refusal(self, node: Node, uses: list[tuple[Group, Site]]) -> str | None:
+        """Why `node` cannot be computed where it is read, if it cannot."""
+        if node.op in GENERATORS:
+            return None
+        if any(group.size >= MAX_NODES for group, _ in uses):
+            return "the kernel that reads it is full"
+        if node.op in VIEWS:
+            tangled = any(too_intricate(through_view(node, site.index)) for _, site in uses)
+            return "its index arithmetic has grown too long" if tangled else None
+        if any(self.graph.loops[group.root] - self.graph.loops[node] for group, _ in uses):
+            return "it is the same in every iteration of the loop that reads it"
+        if len(uses) > 1:
+            if node in self.light and len(uses) <= _MAX_COPIES:
+                return None
+            kernels = len({group for group, _ in uses})
+            return f"it is read by {kernels} kernels" if kernels > 1 else "it is read at several positions"
+        ((group, site),) = uses
+        if node.op is Op.REDUCE:
+            return _fit_row(group, node, site, folded_lengths(node))
+        if node.size == 1 and node not in self.statistics:
+            return None  # It is computed before the loops.
+        if dims.at_most(_evaluations(group, site), node.size):
+            return None
+        if node in self.statistics:
+            return _fit_row(group, node, site, self.statistics[node])
+        return (
+            "it is costly, and would be computed repeatedly"
+            if node.op in POINTWISE and POINTWISE[node.op].costly
+            else None
+        )
+
+
+def _loops(group: Group, site: Site) -> list[Axis]:
+    """The loops around a site. One that does not vary along the row is computed outside the row's loops."""
+    if not site.axes.isdisjoint(group.sources):  # A conv computes each element of its input once.
+        return list(group.sources)
+    if group.key in site.axes:
+        return [axis for axis in (*group.axes[:-1], group.key) if axis]
+    outer = [axis for axis in group.axes if axis not in group.row]
+    return outer if site.axes.isdisjoint(group.row) else [*outer, *group.row]
+
+
+def _evaluations(group: Group, site: Site) -> dims.Dim:
+    return dims.product(axis.extent for axis in _loops(group, site))
+
+
+def _fit_row(group: Group, node: Node, site: Site, lengths: Shape) -> str | None:
+    """Makes the group's row the one that `node` was folded over, or says why not.
+
+    Each of the node's elements must be needed exactly once outside the row's loops.
+    """
+    if group.placed or group.root.op in (Op.SCAN, Op.ARGSORT, Op.SCATTER):
+        return "the kernel that reads it has no row to reduce over"
+    used = site.axes
+    if site.conditions or dims.product(axis.extent for axis in used) != node.size:
+        return "it is read in part, or repeatedly"
+    free = tuple(axis for axis in dict.fromkeys((*group.axes, *group.row)) if axis not in used and axis.extent != 1)
+    if not free and not group.row:
+        group.row = new_axes("r", lengths)
+    elif tuple(axis.extent for axis in free) == lengths and group.row in ((), free):
+        group.row = free
+    else:
+        return "its row is not the row of the kernel that reads it"
+    return None

@@ -1,0 +1,65 @@
+"""Fusion's result: the nodes that each kernel computes, and where in the kernel's loops it computes them."""
+
+from dataclasses import dataclass, field
+
+from graphkiln.compiler.fusion.indexing import Index, Site, grouped_index, index_of
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.graph import Graph, Node, post_order
+
+MAX_NODES = 96  # In one kernel. Compile time grows faster than a kernel's size, and registers run out.
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a kernel reads straight from memory: the element at `axes` is at `offset` in `base`."""
+
+    base: Node
+    axes: tuple[Axis, ...]
+    offset: Dim
+
+    def at(self, index: Index) -> Dim:
+        return dims.recombine(dims.substitute(self.offset, dict(zip(self.axes, index, strict=True))))
+
+
+@dataclass(eq=False)
+class Group:
+    """The nodes of one kernel. Only `root` is written to memory."""
+
+    root: Node
+    axes: tuple[Axis, ...]  # The loops. An attention's scores have another last axis: see `key`.
+    row: tuple[Axis, ...] = ()  # What its reductions run over: some of `axes`, or loops of their own.
+    matmul: Node | None = None
+    conv: Node | None = None
+    sources: tuple[Axis, ...] = ()  # A conv's loops over its input. Like `axes`, they end with group and channel.
+    attention: Node | None = None
+    key: Axis | None = None
+    placed: dict[Node, Index] = field(default_factory=dict)  # The anchors and what follows them, each at its one index.
+    members: set[Node] = field(default_factory=set)
+    size: int = 0  # Members, counting one that is needed at several sites that many times.
+
+    @property
+    def site(self) -> Site:
+        return Site(self.placed.get(self.root, index_of(self.axes)))
+
+    @property
+    def source_site(self) -> Site:
+        return Site(grouped_index(self.sources))
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The members, operands first."""
+        return post_order([self.root], lambda node: [arg for arg in node.args if arg in self.members])
+
+    def add(self, node: Node) -> None:
+        self.members.add(node)
+        self.size += 1
+
+
+@dataclass(frozen=True)
+class Fused:
+    graph: Graph
+    groups: list[Group]  # In the order in which they run.
+    operands: dict[tuple[Node, int], Operand]  # By reader and argument position.
+    results: list[Node]  # For each of `graph.results`, the root of a group of its own.
+    reasons: dict[Node, str]  # Why each root is written to memory instead of being fused into its readers.

@@ -1,0 +1,217 @@
+"""Turns a group of nodes into a Kernel."""
+
+import functools
+from dataclasses import dataclass
+
+from graphkiln.compiler.fusion.axes import normalise
+from graphkiln.compiler.fusion.groups import Fused, Group, Operand
+from graphkiln.compiler.fusion.indexing import Index as Position
+from graphkiln.compiler.fusion.indexing import Site, flatten, index_of, new_axes, picks, reads, unbroadcast
+from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.ir import dims
+from graphkiln.ir.decoding import decoded
+from graphkiln.ir.dims import Axis, Dim, Shape
+from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
+from graphkiln.ir.graph import Node
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
+from graphkiln.ir.ops import POINTWISE, Op
+from graphkiln.ir.plan import Check
+from graphkiln.ir.quantized import FORMATS
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel, and what one group passes to it."""
+
+    group: Group
+    kernel: Kernel
+    args: tuple[Node, ...]  # One for each of the kernel's params.
+    lengths: Shape  # One for each of the kernel's symbols.
+    checks: tuple[Check, ...]
+
+
+def lower(fused: Fused) -> list[Call]:
+    return [_Lowering(fused, group).call() for group in fused.groups]
+
+
+class _Lowering:
+    def __init__(self, fused: Fused, group: Group) -> None:
+        self.operands, self.group = fused.operands, group
+        self.params: dict[tuple[Node, bool], int] = {}
+        self.checks: dict[Check, int] = {}
+        self.values: dict[tuple[Node, Site], Expr] = {}
+
+    def call(self) -> Call:
+        group = self.group
+        kernel, lengths = normalise(self._kernel())
+        return Call(group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
+
+    # Kernels
+
+    def _kernel(self) -> Kernel:
+        if self.group.attention:
+            return self._attention()
+        return self._matmul() if self.group.matmul else self._conv() if self.group.conv else self._loops()
+
+    def _common(self, axes: tuple[Axis, ...], value: Expr) -> tuple[tuple[Param, ...], tuple[Axis, ...], Dim, Expr]:
+        return self._params(), axes, flatten(self.group.site.index, self.group.root.shape), value
+
+    def _params(self) -> tuple[Param, ...]:
+        return tuple(Param(node.dtype, packable) for node, packable in self.params)
+
+    def _loops(self) -> Loops:
+        group, root = self.group, self.group.root
+        if root.op is Op.SCATTER:
+            return self._scatter(root)
+        if root.op in (Op.SCAN, Op.ARGSORT):
+            along, term = group.axes[root.attrs["axis"]], self.value(root.args[0], group.site)
+            axes = tuple(axis for axis in group.axes if axis is not along)
+            if root.op is Op.SCAN:
+                return Scan(*self._common(axes, term), along, root.attrs["combine"])
+            return Sort(*self._common(axes, Index(INT64, dims.of(along))), along, term)
+        value = self.value(root, group.site)
+        row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
+        return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)
+
+    def _scatter(self, node: Node) -> Scatter:
+        site, whole = self.group.site, new_axes("o", node.shape)
+        value, *indices = (self.value(*operand) for operand in reads(node, site))
+        offset, indirect, mask = self._pick(
+            node, Operand(node, whole, flatten(index_of(whole), node.shape)), site, indices
+        )
+        row = self.group.axes[picks(node)[2]]
+        axes = tuple(axis for axis in self.group.axes if axis not in row)
+        return Scatter(self._params(), axes, offset, value, row, indirect, mask, node.attrs.get("combine"))
+
+    def _matmul(self) -> Matmul:
+        (*batch, m, n), node, form = self.group.axes, self.group.matmul, ""
+        assert node
+        if rows := block_weights(node):
+            (blocks,), form, k = rows.args, rows.attrs["format"], Axis("k", rows.shape[1])
+            a = self._operand(node, 0, self.group.placed[node][:-2], (m, k))
+            b = Load(blocks.dtype, self._param(blocks, packable=True), dims.of(n) * blocks.shape[1], None, None)
+        else:
+            k, a, b = self._factors(m, n, may_pack=True)
+        return Matmul(*self._common(tuple(batch), self.value(self.group.root, self.group.site)), m, n, k, a, b, form)
+
+    def _conv(self) -> Conv:
+        group, node = self.group, self.group.conv
+        assert node
+        (*positions, groups, n), (*inputs, _, k), (x, weights) = group.axes, group.sources, node.args
+        operands = self.value(x, group.source_site), self._param(weights, packable=True)
+        taps, attrs = (1, *weights.attrs["value"].shape[:-2]), node.attrs
+        windows = taps, (1, *attrs["strides"]), (1, *attrs["dilations"]), (0, *attrs["pads"])
+        common = self._common((groups,), self.value(group.root, group.site))
+        return Conv(*common, tuple(positions), n, tuple(inputs), k, *operands, *windows)
+
+    def _attention(self) -> Attention:
+        node, key = self.group.attention, self.group.key
+        assert node and key
+        *batch, query, channel = self.group.axes
+        index = self.group.placed[node]
+        depth, q, k = self._factors(query, key, may_pack=False) if self.group.matmul else (Axis("k", 0), None, None)
+        v = self._operand(node, 1, index[:-2], (key, channel))
+        score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
+        limit = self.value(node.args[2], Site(index[:-1])) if node.args[2:] else None
+        common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
+        return Attention(*common, query, key, depth, channel, q, k, v, score, node.attrs["zero_rows"], limit)
+
+    def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:
+        node = self.group.matmul
+        assert node
+        k, batch, weight = Axis("k", node.args[0].shape[-1]), self.group.placed[node][:-2], node.args[1]
+        packable = may_pack and weight.op is Op.CONSTANT and len(weight.shape) == 2
+        return k, self._operand(node, 0, batch, (m, k)), self._operand(node, 1, batch, (k, n), packable)
+
+    def _operand(
+        self, anchor: Node, position: int, batch: Position, matrix: tuple[Axis, Axis], packable: bool = False
+    ) -> Load:
+        operand = self.operands[anchor, position]
+        index = (*unbroadcast(batch, anchor.shape[:-2], anchor.args[position].shape[:-2]), *index_of(matrix))
+        return Load(operand.base.dtype, self._param(operand.base, packable), operand.at(index), None, None)
+
+    def _param(self, node: Node, packable: bool = False) -> int:
+        return self.params.setdefault((node, packable), len(self.params))
+
+    # Expressions. The recursion is no deeper than a group is large.
+
+    def value(self, node: Node, site: Site) -> Expr:
+        if node in self.group.placed:
+            site = Site(self.group.placed[node])
+        if (node, site) not in self.values:
+            self.values[node, site] = (
+                self._compute(node, site) if node in self.group.members else self._fetch(node, site)
+            )
+        return self.values[node, site]
+
+    def _fetch(self, node: Node, site: Site) -> Expr:
+        if node.size == 0:
+            return const(0, node.dtype)
+        if node.op is Op.CONSTANT and node.size == 1:
+            return const(node.attrs["value"], node.dtype)
+        return Load(node.dtype, self._param(node), flatten(site.index, node.shape), None, _holds(site.conditions))
+
+    def _compute(self, node: Node, site: Site) -> Expr:
+        group = self.group
+        if node in (group.attention, group.matmul, group.conv):
+            last = group.key if node is group.matmul and group.key else group.axes[-1]
+            return Product(node.dtype, (*group.axes[:-1], last))
+        operands = reads(node, site, group.row)
+        args = [self.value(*operand) for operand in operands]
+        if node.op in POINTWISE:
+            return Apply(node.dtype, node.op, tuple(args))
+        match node.op:
+            case Op.IOTA:
+                return Index(INT64, site.index[0])
+            case Op.DIM:
+                return Index(INT64, node.attrs["size"])
+            case Op.REDUCE:
+                return Reduce(node.dtype, node.attrs["combine"], args[0], group.row) if group.row else args[0]
+            case Op.GATHER:
+                operand = self.operands[node, 0]
+                return Load(node.dtype, self._param(operand.base), *self._pick(node, operand, site, args))
+            case Op.DEQUANTIZE:
+                return self._dequantize(node, site)
+            case Op.CONCAT | Op.EITHER:
+                result = args[-1] if args else const(0, node.dtype)
+                for (_, part), value in reversed(list(zip(operands[:-1], args, strict=False))):
+                    inside = _holds(part.conditions[len(site.conditions) :])
+                    result = Apply(node.dtype, Op.WHERE, (inside, value, result)) if inside else value
+                return result
+        return args[0]
+
+    def _dequantize(self, node: Node, site: Site) -> Expr:
+        blocks, mask = self.operands[node, 0], _holds(site.conditions)
+
+        def byte(position: Dim) -> Expr:
+            return Load(
+                blocks.base.dtype, self._param(blocks.base), blocks.at((*site.index[:-1], position)), None, mask
+            )
+
+        return decoded(FORMATS[node.attrs["format"]], site.index[-1], byte)
+
+    def _pick(self, node: Node, operand: Operand, site: Site, indices: list[Expr]) -> tuple[Dim, Expr, Expr]:
+        """Where a gather or a scatter is in its data: a plain offset, one from the indices, and their validity."""
+        picked, mask = picks(node)[2], _holds(site.conditions)
+        axes = operand.axes[picked.start : picked.start + len(indices)]
+        before, after = site.index[: picked.start], site.index[picked.stop :]
+        offset = operand.at((*before, *index_of(axes), *after))
+        steps: list[Expr] = []
+        valid: list[Expr] = []
+        for axis, index in zip(axes, indices, strict=True):
+            check = self.checks.setdefault(Check(node.label, axis.extent), len(self.checks))
+            position = Checked(INT64, index, axis.extent, check, mask)
+            stride, offset = dims.linear(offset, axis) or (0, offset)
+            steps.append(position if stride == 1 else Apply(INT64, Op.MUL, (position, Index(INT64, stride))))
+            valid.append(Apply(BOOL, Op.LE, (const(0, INT64), position)))
+        return offset, _fold(Op.ADD, steps), _fold(Op.AND, [*valid, mask] if mask else valid)
+
+
+def _fold(op: Op, terms: list[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: Apply(a.dtype, op, (a, b)), terms)
+
+
+def _holds(conditions: tuple[Dim, ...]) -> Expr | None:
+    tests: list[Expr] = [Apply(BOOL, Op.LE, (const(0, INT64), Index(INT64, dim))) for dim in conditions]
+    return _fold(Op.AND, tests) if tests else None

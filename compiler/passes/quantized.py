@@ -1,0 +1,42 @@
+"""Products with weights in a block format: finding them, and making them of a model's large matrices."""
+
+import numpy as np
+
+from graphkiln.base.log import log
+from graphkiln.compiler.passes.rewrite import rewrite
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.ops import Op
+from graphkiln.ir.quantized import FORMATS, quantize_q8_0
+
+_LARGE = 1 << 15  # Elements. A smaller matrix stays in the cache as it is.
+_MAX_WEIGHT = 127 * float(np.finfo(np.float16).max)
+
+
+def block_weights(matmul: Node) -> Node | None:
+    """The `dequantize` of constant rows that a matmul absorbs, if its right operand is their transpose."""
+    match matmul.args[1] if matmul.op is Op.MATMUL else None:
+        case Node(Op.PERMUTE, (Node(Op.DEQUANTIZE, (Node(Op.CONSTANT),)) as rows,), {"axes": (1, 0)}):
+            return rows
+    return None
+
+
+def quantize_weights(graph: Graph) -> Graph:
+    """To q8_0. A matrix is left alone if its depth is not whole blocks, or a float16 scale cannot reach its values."""
+    done: dict[Node, Node] = {}
+
+    def rule(node: Node) -> Node | None:
+        if node.op is not Op.MATMUL or (b := node.args[1]).op is not Op.CONSTANT or b.dtype != FLOAT32:
+            return None
+        if b not in done:
+            weight = b.attrs["value"]
+            if weight.ndim != 2 or weight.size < _LARGE or len(weight) % FORMATS["q8_0"].values:
+                return None
+            if not 127 * np.finfo(np.float16).tiny <= abs(weight).max() <= _MAX_WEIGHT:
+                log.info("the weights of %r stay float32: no float16 scale suits their values", node.label)
+                return None
+            blocks = make(Op.CONSTANT, value=quantize_q8_0(weight.T), origin=b.origin)
+            done[b] = make(Op.PERMUTE, make(Op.DEQUANTIZE, blocks, format="q8_0"), axes=(1, 0))
+        return make(Op.MATMUL, node.args[0], done[b], origin=node.origin)
+
+    return rewrite(graph, rule)

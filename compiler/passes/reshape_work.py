@@ -1,0 +1,55 @@
+"""Gives matrix products and reductions the shapes that their kernels are good at."""
+
+from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.compiler.passes.rewrite import Rules, reshaped, rewrite
+from graphkiln.ir import dims
+from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.ops import Op
+
+_LONG_REDUCTION = 1 << 16
+_PARTS = 64
+
+rules = Rules()
+
+
+def reshape_work(graph: Graph) -> Graph:
+    return rewrite(graph, rules)
+
+
+@rules.on(Op.MATMUL)
+def reduce_instead_of_matvec(node: Node) -> Node | None:
+    """A product with one column, or with one row and no packed weights, reads each element once: tiles gain nothing."""
+    (a, b), origin = node.args, node.origin
+    if a.shape[-1] != b.shape[-2] or block_weights(node):
+        return None
+    if b.shape[-1] == 1:
+        terms, axis = make(Op.MUL, a, reshaped(b, (*b.shape[:-2], 1, b.shape[-2]), origin), origin=origin), -1
+    elif a.shape[-2] == 1 and b.op is not Op.CONSTANT:
+        terms, axis = make(Op.MUL, reshaped(a, (*a.shape[:-2], a.shape[-1], 1), origin), b, origin=origin), -2
+    else:
+        return None
+    return make(Op.REDUCE, terms, combine=Op.ADD, axes=(len(terms.shape) + axis,), origin=origin)
+
+
+@rules.on(Op.MATMUL)
+def merge_batch_into_rows(node: Node) -> Node | None:
+    """A stack of matrices times one matrix is one tall product."""
+    (a, b), origin = node.args, node.origin
+    if len(a.shape) == 2 or len(b.shape) > 2:
+        return None
+    rows = reshaped(a, (dims.product(a.shape[:-1]), a.shape[-1]), origin)
+    return reshaped(make(Op.MATMUL, rows, b, origin=origin), node.shape, origin)
+
+
+@rules.on(Op.REDUCE)
+def split_long_reduction(node: Node) -> Node | None:
+    """One result is one task, so a long reduction goes through partial results that threads can share."""
+    (x,), origin = node.args, node.origin
+    if node.size != 1 or not isinstance(x.size, int) or x.size < _LONG_REDUCTION:
+        return None
+    parts = next((count for count in range(_PARTS, 1, -1) if x.size % count == 0), None)
+    if parts is None:
+        return None
+    combine = node.attrs["combine"]
+    partial = make(Op.REDUCE, reshaped(x, (parts, x.size // parts), origin), combine=combine, axes=(1,), origin=origin)
+    return reshaped(make(Op.REDUCE, partial, combine=combine, axes=(0,), origin=origin), node.shape, origin)

@@ -1,0 +1,1 @@
+"""From Kernels to a Plan: devices, steps, buffers and memory."""

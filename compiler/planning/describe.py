@@ -1,0 +1,52 @@
+"""What the profiler says about a step."""
+
+import math
+from collections.abc import Mapping
+
+from graphkiln.compiler.fusion.lower import Call
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.expr import Apply, Load, Reduce, walk
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, key
+from graphkiln.ir.ops import Op
+from graphkiln.ir.plan import Description
+
+
+def describe(call: Call, lengths: Mapping[Variable, Dim]) -> Description:
+    group, root = call.group, call.group.root
+    origins = tuple(dict.fromkeys(node.origin for node in group.nodes if node.origin))
+    tables = {expr.param for expr in walk(call.kernel.value) if isinstance(expr, Load) and expr.indirect}
+    written = root.args[1].size if root.op is Op.SCATTER else root.size
+    nbytes, open_ended = written * root.dtype.itemsize, isinstance(call.kernel, Attention) and call.kernel.limit
+    for number, arg in enumerate(call.args):  # Of a table, only the rows that are looked up are read.
+        read = dims.minimum(arg.size, root.size) if number in tables or open_ended else arg.size
+        nbytes += read * arg.dtype.itemsize
+    flops = 0 if open_ended else dims.substitute(_flops(call.kernel), lengths)  # The data decides, unseen by the plan.
+    return Description(
+        key(call.kernel),
+        (group.attention or group.matmul or group.conv or root).op.value,
+        origins,
+        root.shape,
+        flops,
+        nbytes,
+    )
+
+
+def _flops(kernel: Kernel) -> Dim:
+    """For an anchor, those of its products, done the plain way. Elsewhere, one for each op on each element."""
+    points = dims.product(axis.extent for axis in kernel.axes)
+    match kernel:
+        case Matmul():
+            return 2 * points * kernel.m.extent * kernel.n.extent * kernel.k.extent
+        case Conv():
+            depth = math.prod(kernel.taps) * kernel.k.extent
+            return 2 * points * dims.product(axis.extent for axis in kernel.positions) * kernel.n.extent * depth
+        case Attention():
+            return 2 * points * kernel.query.extent * kernel.key.extent * (kernel.depth.extent + kernel.channel.extent)
+    ops = [
+        expr.body if isinstance(expr, Reduce) else expr
+        for expr in walk(kernel.value)
+        if isinstance(expr, Apply | Reduce)
+    ]
+    along_row = sum(not expr.axes.isdisjoint(kernel.row) for expr in ops)
+    return points * (along_row * dims.product(axis.extent for axis in kernel.row) + len(ops) - along_row)

@@ -1,0 +1,33 @@
+"""Placement: gives each kernel to the device's back end, or else to the fallback.
+
+It comes after fusion, so that a refused node takes its cheap neighbours along, and only whole buffers cross a split.
+"""
+
+from dataclasses import dataclass
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.compiler.fusion.lower import Call
+from graphkiln.ir.plan.backend import Backend
+from graphkiln.ir.plan.target import GpuTarget
+
+
+@dataclass(frozen=True)
+class Placed:
+    call: Call
+    backend: Backend
+    refusal: str | None  # Why it is on the fallback.
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.backend.target, GpuTarget)
+
+
+def place(calls: list[Call], backend: Backend, fallback: Backend | None) -> list[Placed]:
+    refusals = [_refusal(call, backend) for call in calls]
+    if fallback is None and (reasons := list(dict.fromkeys(filter(None, refusals)))):
+        raise GraphkilnError(f"part of the model needs the CPU, and the fallback to it is off: {'; '.join(reasons)}")
+    return [Placed(call, (why and fallback) or backend, why) for call, why in zip(calls, refusals, strict=True)]
+
+
+def _refusal(call: Call, backend: Backend) -> str | None:
+    return next((f"node {node.label!r}: {why}" for node in call.group.nodes if (why := backend.refusal(node))), None)

@@ -1,0 +1,141 @@
+"""Has the back ends schedule and lower each distinct kernel and pack its weights, and lays out the plan's steps."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from graphkiln.compiler.fusion.groups import Fused
+from graphkiln.compiler.fusion.loops import in_step_order
+from graphkiln.compiler.fusion.lower import Call
+from graphkiln.compiler.planning.buffers import Buffers
+from graphkiln.compiler.planning.count import count
+from graphkiln.compiler.planning.describe import describe
+from graphkiln.compiler.planning.place import Placed
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.expr import Load, walk
+from graphkiln.ir.graph import Graph, Node, loop_number
+from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
+from graphkiln.ir.ops import Op
+from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
+from graphkiln.ir.plan.backend import Backend, Lowered, Schedule
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import GpuTarget
+from graphkiln.ir.plan.tuning import Knobs, Tuning
+
+
+@dataclass(frozen=True)
+class Scheduled:
+    """A plan whose kernels are not built yet."""
+
+    plan: Plan
+    data: dict[int, Array]
+    sources: dict[Backend, list[Source]]
+    fused: Fused
+    steps: dict[int, Placed]  # What each launch computes.
+
+
+def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning) -> Scheduled:
+    scheduler = _Scheduler(fused, calls, isinstance(home.target, GpuTarget), tuning)
+    for node in scheduler.order:
+        scheduler.add(node)
+    sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
+    for (backend, _), (_, launches) in scheduler.kernels.items():
+        sources[backend] |= dict.fromkeys(lowered.source for lowered in launches)
+    buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
+    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths)
+    return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
+
+
+class _Scheduler:
+    def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning) -> None:
+        graph = fused.graph
+        self.tuning, self.home_is_gpu, self.conditions = tuning, home_is_gpu, graph.conditions
+        self.calls = {placed.call.group.root: placed for placed in calls}
+        self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
+        self.steps: list[Step] = []
+        self.lengths: list[Length] = []
+        self.buffers = Buffers(fused, home_is_gpu, self.steps)
+        self.kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Lowered]]] = {}
+        self.computed: dict[int, Placed] = {}
+        self.symbols = dict(zip(fused.results[::-1], [*graph.lengths][::-1], strict=False))
+        self.last_reader = {
+            arg: node for node in self.order if node in self.calls for arg in self.calls[node].call.args
+        }
+        self.loops = {loop_number(node): node for node in graph.nodes if node.op is Op.LOOP}
+        self.open: dict[Node, int] = {}  # The loops around the present step, and their first steps.
+        self.born_in: dict[Node, set[Node]] = {}
+
+    def add(self, node: Node) -> None:
+        if node.op is Op.LOOP:
+            flags = [node.args[2 * node.attrs["flag"] + 1]] if "flag" in node.attrs else []
+            cells = tuple(self.buffers.to_read(flag, self.calls[flag].on_gpu) for flag in flags)
+            self.steps.append(Repeat(self.open.pop(node), node.attrs["size"] * self._taken(node), cells))
+            return
+        if node.op is Op.CARRIED and (loop := self.loops[loop_number(node)]) not in self.open:
+            self._enter(loop)
+        self._launch(self.calls[node])
+        self.buffers.deliver(node)
+        self.born_in[node] = set(self.open)
+        if node in self.symbols:
+            buffer = self.buffers.to_read(node, self.home_is_gpu)
+            self.lengths.append(Length(self.symbols[node], buffer, len(self.steps), node.label))
+
+    def _enter(self, loop: Node) -> None:
+        """Whatever the body reads from before it goes to the reader's device now, while it is sure to be current."""
+        body = self.order[: self.order.index(loop)]
+        for placed in (self.calls[node] for node in body if node in self.calls and node not in self.born_in):
+            root = placed.call.group.root
+            for arg in (*placed.call.args, *root.args[: root.op is Op.SCATTER]):
+                if arg in self.born_in or arg.op in (Op.INPUT, Op.STATE):
+                    self.buffers.to_read(arg, placed.on_gpu)
+        self.open[loop] = len(self.steps)
+
+    def _launch(self, placed: Placed) -> None:
+        call, backend, on_gpu, root = placed.call, placed.backend, placed.on_gpu, placed.call.group.root
+        if (backend, call.kernel) not in self.kernels:
+            chosen = backend.schedule(call.kernel, Knobs(self.tuning.kernels.get(key(call.kernel))))
+            self.kernels[backend, call.kernel] = chosen, backend.lower(call.kernel, chosen)
+        (chosen, launches), buffers = self.kernels[backend, call.kernel], self.buffers
+        args = [
+            buffers.weight(arg, backend.pack(call.kernel, chosen, arg.attrs["value"]), on_gpu)
+            if param.packable
+            else buffers.to_read(arg, on_gpu)
+            for arg, param in zip(call.args, call.kernel.params, strict=True)
+        ]
+        spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if self._dies_in(a, root)]
+        out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
+        runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
+        for lowered in launches:
+            self.computed[len(self.steps)] = placed
+            launch = launch_of(placed, lowered, (*args, out))
+            self.steps.append(replace(launch, tasks=launch.tasks * runs))
+
+    def _taken(self, node: Node) -> Dim:
+        return dims.product(self.conditions.get(node, ()))
+
+    def _dies_in(self, node: Node, reader: Node) -> bool:
+        """A value from before a loop is read again in the next iteration."""
+        return self.last_reader[node] is reader and self.born_in.get(node) == set(self.open)
+
+
+def launch_of(placed: Placed, lowered: Lowered, buffers: tuple[int, ...]) -> Launch:
+    call = placed.call
+    lengths: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
+    tasks, work, scratch = (dims.substitute(d, lengths) for d in (lowered.tasks, lowered.work, lowered.scratch_bytes))
+    tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
+    about = describe(call, lengths)
+    return Launch(lowered.source.name, placed.on_gpu, buffers, call.lengths, tasks, work, scratch, call.checks, about)
+
+
+def _overwritable(call: Call) -> list[Node]:
+    """The arguments that the result could replace, because every read of them is at the index of the write."""
+    kernel, root = call.kernel, call.group.root
+    loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
+    elsewhere = {load.param for load in loads if load.offset != kernel.offset or load.indirect}
+    elsewhere |= {expr.param for expr in walk(*anchor_operands(kernel)) if isinstance(expr, Load)}
+    return [
+        arg
+        for number, arg in enumerate(call.args)
+        if number not in elsewhere and arg.size == root.size and arg.dtype == root.dtype
+    ]

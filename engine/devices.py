@@ -1,0 +1,89 @@
+"""Devices: what a name such as "cuda:1" compiles for, and how it loads the result."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.engine.host import host
+from graphkiln.ir.plan import Program
+from graphkiln.ir.plan.target import SHARED_KB, GpuTarget, Target
+from graphkiln.runtime.runner import Executable
+
+if TYPE_CHECKING:
+    from graphkiln.ir.plan.driver import Driver
+
+OLDEST_ARCH = 80  # Earlier GPUs have no tensor cores for float32.
+
+
+@dataclass(frozen=True)
+class Device:
+    cpu: Target
+    gpu: GpuTarget | None = None
+    driver: "Driver | None" = None  # There is none if the GPU is only being compiled for.
+
+    @property
+    def kind(self) -> str:
+        """Its name, less which GPU it is."""
+        return "cpu" if self.gpu is None else "cuda-sim" if self.gpu.simulated else "cuda"
+
+    def load(self, program: Program, threads: int) -> Executable:
+        if self.gpu is None:
+            from graphkiln.runtime.cpu.executor import CpuExecutable
+
+            return CpuExecutable(program, threads)
+        from graphkiln.runtime.cuda.executor import CudaExecutable
+
+        assert self.driver
+        return CudaExecutable(program, self.driver, threads)
+
+
+def open_device(name: str, precision: str = "float32", arch: str | None = None, cpu: Target | None = None) -> Device:
+    """With an `arch` such as "sm_90", a GPU is only compiled for, and need not be there. `cpu` spares asking LLVM."""
+    if not (match := re.fullmatch(r"cpu|cuda-sim|cuda(?::([0-9]{1,4}))?", str(name))):
+        raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
+    if name == "cpu":
+        return Device(cpu or host())
+    _require(name, "triton")
+    driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
+    target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision, simulated=name == "cuda-sim")
+    if target.arch < OLDEST_ARCH:
+        raise GraphkilnError(f"sm_{target.arch} is too old; graphkiln needs sm_{OLDEST_ARCH} (Ampere) or later")
+    if target.arch not in SHARED_KB:
+        raise GraphkilnError(f"sm_{target.arch} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
+    return Device(cpu or host(), target, driver)
+
+
+def _parse_arch(arch: str) -> int:
+    if not (match := re.fullmatch(r"sm_([0-9]{2,3})a?", arch)):
+        raise GraphkilnError(f"{arch!r} is not a GPU architecture; write it as sm_80 or sm_90")
+    return int(match[1])
+
+
+def _require(device: str, package: str) -> None:
+    try:
+        found = find_spec(package)
+    except ModuleNotFoundError:  # Its parent is missing.
+        found = None
+    if found is None:
+        raise GraphkilnError(
+            f"device {device!r} needs graphkiln's gpu extra, but {package} is not installed; run `pip install '.[gpu]'`"
+            " in graphkiln's folder"
+        )
+
+
+@cache
+def _simulator() -> "Driver":
+    from graphkiln.backends.gpu.simulator import Simulator
+
+    return Simulator()
+
+
+@cache
+def _gpu(ordinal: int) -> "Driver":
+    _require("cuda", "cuda.bindings")
+    from graphkiln.runtime.cuda.driver import CudaDriver
+
+    return CudaDriver(ordinal)

@@ -1,0 +1,54 @@
+"""From a recipe to a session. This is the whole of a warm start; only a miss imports building.py."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from graphkiln.base.log import log, phase
+from graphkiln.engine.opening import open_source
+from graphkiln.engine.progress import shown_if_slow
+from graphkiln.engine.recipe import Recipe
+from graphkiln.engine.session import Session, Sessions
+from graphkiln.engine.specialising import Specialiser
+from graphkiln.ir.plan import Program
+from graphkiln.ir.undecided import UndecidedError
+from graphkiln.runtime.runner import Observer
+from graphkiln.runtime.storage.cache import Cache
+from graphkiln.runtime.storage.programs import save_program
+
+if TYPE_CHECKING:
+    from graphkiln.ir.graph import Graph
+
+
+def open_sessions(recipe: Recipe, observers: Sequence[Observer]) -> Sessions:
+    def for_case(graph: "Graph") -> Session:
+        return open_session(replace(recipe, source=open_source(graph), outputs=None), observers)
+
+    try:
+        return open_session(recipe, observers)
+    except UndecidedError as undecided:
+        return Specialiser(undecided, for_case)
+
+
+def open_session(recipe: Recipe, observers: Sequence[Observer] = ()) -> Session:
+    with phase("look up"):
+        found = recipe.look_up()
+    log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
+    program, dependencies, compiled = (*found, 0) if found else _compile(recipe)
+    with phase("load"):
+        executable = recipe.device.load(program, recipe.threads)
+        return Session(executable, replace(recipe, dependencies=dependencies), compiled, observers)
+
+
+def _compile(recipe: Recipe) -> tuple[Program, dict[str, str], int]:
+    """The program, its dependencies, and how many kernels were not in the cache."""
+    from graphkiln.engine.building import build_program, warm_up
+
+    with shown_if_slow() as progress:
+        warm_up(recipe.device, cache := Cache())
+        with phase("import"):
+            imported = recipe.source.load(recipe.outputs)
+        program, compiled = build_program(recipe.plan(imported.graph), cache, progress)
+        with phase("save"):
+            program = save_program(cache, recipe.key(imported.digest), program, imported.dependencies)
+        return program, imported.dependencies, compiled

@@ -1,0 +1,161 @@
+"""Makes a source of whatever a user passes: a path, an address, or a model in memory."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.base.digest import digest, digest_array, digest_bytes, digest_file
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import decode_text, reading
+from graphkiln.engine.hub import SCHEME, HubFile
+from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, digest_path, select
+from graphkiln.runtime.storage.archive import MAGIC
+from graphkiln.runtime.storage.cache import Cache
+from graphkiln.runtime.storage.fingerprint import code_fingerprint
+
+if TYPE_CHECKING:
+    from graphkiln.ir.graph import Graph
+
+CONTEXT = 2048  # The positions in a language model's KV cache, by default.
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A file on this machine, hashed once."""
+
+    path: Path  # Absolute, since an instrument may ask after a change of directory.
+    given: Path | HubFile  # What errors call it.
+    digest: str
+    is_gguf: bool
+
+    def source(self, context: int = CONTEXT) -> ModelSource:
+        if not self.is_gguf:
+            return ModelSource(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
+
+        def load(outputs: Outputs) -> Imported:
+            from graphkiln.frontends.gguf.decoder import import_gguf
+
+            with reading(self.given):
+                graph = select(import_gguf(self.path, context), outputs)
+                return Imported(graph, digest(digest_path(self.path), str(context)))
+
+        return ModelSource(digest(self.digest, str(context)), load, language=Language(context, self.tokenizer_json))
+
+    def tokenizer_json(self) -> bytes:
+        """Parsing a GGUF file takes seconds and much memory, so this is cached."""
+        cache, key = Cache(), digest("tokenizer", code_fingerprint(), self.digest)
+        if (entry := cache.get("models", key)) is None:
+            from graphkiln.frontends.gguf.file import GgufFile
+
+            with reading(self.given):
+                entry = json.dumps(GgufFile(self.path).section("tokenizer.")).encode()
+                if digest_path(self.path) != self.digest:
+                    raise GraphkilnError("the file changed while it was being read")
+            cache.put("models", key, entry)
+        return entry
+
+
+def _locate(source: str | os.PathLike[str]) -> tuple[Path, Path | HubFile]:
+    """A path on this machine, and what was asked for: that path, or the hub's file of which it is a copy."""
+    if "\0" in (text := os.fspath(source)):
+        raise GraphkilnError(f"{text!r:.60} is not a path; pass a file's name, not its content")
+    if text.startswith(SCHEME):
+        return (remote := HubFile.parse(text)).download(), remote
+    return Path(text), Path(text)
+
+
+def open_file(source: str | os.PathLike[str]) -> ModelFile:
+    path, given = _locate(source)
+    with reading(given), path.open("rb", buffering=0) as file:
+        if (start := file.read(len(MAGIC))) == MAGIC:
+            raise GraphkilnError(
+                f"this is a .kiln file, which holds native code; if you trust it, end its name in {SUFFIX}"
+            )
+        is_gguf = start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
+        file.seek(0)
+        return ModelFile(path.absolute(), given, digest_file(file), is_gguf)
+
+
+def open_saved(source: str | os.PathLike[str], context: int | None = None) -> ModelSource:
+    """A `.kiln`, whatever its name."""
+    from graphkiln.engine.kiln import open_kiln
+
+    path, given = _locate(source)
+    opened = open_kiln(path, given)
+    if opened.language and context not in (None, saved := opened.language.context):
+        raise GraphkilnError(
+            f"{given} was saved with a context of {saved}, not {context}; compile the .gguf file for another"
+        )
+    return opened
+
+
+def is_saved(source: object) -> bool:
+    if isinstance(source, ModelSource):
+        return source.saved is not None
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == SUFFIX
+
+
+def open_source(source: object, context: int | None = None) -> ModelSource:
+    """`context` is for a language model."""
+    if isinstance(source, ModelSource):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return open_saved(source, context) if is_saved(source) else open_file(source).source(context or CONTEXT)
+
+    from graphkiln.ir.graph import Graph
+
+    if isinstance(source, Graph):
+        return _of_graph(source)
+    if type(source).__name__ == "ModelProto":
+        return _of_proto(source)
+    if type(source).__name__ == "ExportedProgram":
+        from graphkiln.frontends.torch.exported import import_program
+
+        return _of_graph(import_program(source))
+    raise GraphkilnError(
+        f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf, .gkir or .kiln path, an hf:// address,"
+        " an onnx.ModelProto, a program from torch.export or a gk.Graph"
+    )
+
+
+def _of_graph(graph: "Graph") -> ModelSource:
+    from graphkiln.ir.text.printer import to_text
+
+    def key() -> str:  # A constant may view a mapped file, and that may have changed since.
+        return digest(to_text(graph, digest_array))
+
+    return ModelSource(key(), lambda outputs: Imported(select(graph, outputs), key()))
+
+
+def _of_proto(model: Any) -> ModelSource:
+    from graphkiln.frontends.onnx.files import digest_model
+    from graphkiln.frontends.onnx.importer import import_model
+
+    def load(outputs: Outputs) -> Imported:  # The caller may have changed the proto since.
+        return Imported(import_model(model, None, outputs), digest_model(model))
+
+    return ModelSource(digest_model(model), load)
+
+
+def _load_file(path: Path, given: Path | HubFile, outputs: Outputs) -> Imported:
+    with reading(given):
+        data = path.read_bytes()
+        key = digest_bytes(data)
+        if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
+            from graphkiln.ir.text.parser import from_text
+
+            return Imported(select(from_text(decode_text(data)), outputs), key)
+
+        from graphkiln.frontends.onnx.files import external_files, external_locations, parse_model
+        from graphkiln.frontends.onnx.importer import import_model
+
+        model = parse_model(data)
+        del data
+        if isinstance(given, HubFile):
+            for name in external_locations(model):
+                given.sibling(name, path).download()
+        dependencies = {name: digest_path(path.parent / name) for name in external_files(model, path.parent)}
+        return Imported(import_model(model, path.parent, outputs), key, dependencies)

@@ -1,0 +1,142 @@
+"""All that decides a compile. It is kept, so that a model can be saved, and an instrument can compile it again."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from graphkiln.base.digest import digest
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.log import log
+from graphkiln.base.reading import reading
+from graphkiln.engine.devices import Device, open_device
+from graphkiln.engine.opening import is_saved, open_source
+from graphkiln.engine.sources import ModelSource, Outputs, Saved
+from graphkiln.engine.tuning_file import PathLike, hardware_of, load_tuning
+from graphkiln.ir.plan import Program
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.target import Target
+from graphkiln.ir.plan.tuning import Tuning
+from graphkiln.runtime.runner import Executable
+from graphkiln.runtime.storage.cache import Cache
+from graphkiln.runtime.storage.fingerprint import fingerprint
+from graphkiln.runtime.storage.programs import load_program, share_weights
+from graphkiln.runtime.threads import resolve_threads
+
+if TYPE_CHECKING:
+    from graphkiln.compiler.planning.schedule import Scheduled
+    from graphkiln.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: ModelSource
+    outputs: Outputs
+    device: Device
+    options: Options
+    asked_threads: int | None  # A pickle keeps None, for another machine's default.
+    tuning: Tuning
+    dependencies: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def threads(self) -> int:
+        return resolve_threads(self.asked_threads)
+
+    @property
+    def identity(self) -> str:
+        """All that decides a program, besides the graph and the code that compiles it."""
+        options = replace(self.options if self.device.gpu else self.options.on_cpu(), device=None)
+        return digest(
+            repr((self.device.cpu, self.device.gpu, options)), json.dumps(asdict(self.tuning), sort_keys=True)
+        )
+
+    def key(self, content: str) -> str:
+        """Of the program in the cache. `content` is the source's digest."""
+        return digest(self.identity, fingerprint(self.device.gpu or self.device.cpu), content, *(self.outputs or ()))
+
+    def look_up(self) -> tuple[Program, dict[str, str]] | None:
+        """The program and its dependencies, from the source if that is a `.kiln` which has it, or from the cache."""
+        saved = self.source.saved
+        if saved and self.outputs is None and (program := saved.program(self.identity)):
+            return program, {}
+        return load_program(Cache(), self.key(self.source.digest), self.source.digest_of)
+
+    def graph(self) -> "Graph":
+        imported = self.source.load(self.outputs)
+        if (imported.digest, imported.dependencies) != (self.source.digest, self.dependencies):
+            raise GraphkilnError("the model's source has changed since it was compiled; compile it again")
+        return imported.graph
+
+    def plan(self, graph: "Graph") -> "Scheduled":
+        from graphkiln.engine.building import plan_for
+
+        return plan_for(graph, self.device, self.options, self.tuning)
+
+    def program(self) -> Program:
+        """The model's own, once more. A model does not keep it, since a device may have copied the weights."""
+        if (found := self.look_up()) and found[1] == self.dependencies:
+            return found[0]
+        return _build(self.plan(self.graph()))
+
+    def load(self, scheduled: "Scheduled") -> Executable:
+        return self.device.load(_build(scheduled), self.threads)
+
+
+def _build(scheduled: "Scheduled") -> Program:
+    """Weights that are packed as the model's own are the same memory."""
+    from graphkiln.engine.building import build_program
+
+    cache = Cache()
+    return share_weights(cache, build_program(scheduled, cache)[0])[0]
+
+
+def make_recipe(
+    source: object,
+    asked: Options,
+    threads: int | None = None,
+    outputs: Outputs = None,
+    tuning: PathLike | None = None,
+    *,
+    device: Device | None = None,
+    arch: str | None = None,
+) -> Recipe:
+    """A `device` stands in for the one that `asked` names. With an `arch`, a GPU is only compiled for."""
+    resolve_threads(threads)  # All that can be refused is, before a download or a compile.
+    if device is None and not is_saved(source):
+        device = _open(asked, arch)
+    if outputs is not None:
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else []
+        if not names or not all(isinstance(name, str) for name in names):
+            raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
+        outputs = names
+
+    opened, choices = open_source(source), None
+    if saved := opened.saved:
+        device, asked = device or _open_for_saved(saved, asked, arch), asked.over(saved.options)
+        choices = None if tuning else saved.tunings.get(hardware_of(device))
+    assert device
+    return Recipe(
+        opened, outputs, device, asked.settled(), threads, choices or load_tuning(tuning, device, opened.digest)
+    )
+
+
+def _open(asked: Options, arch: str | None, cpu: Target | None = None) -> Device:
+    options = asked.settled()
+    return open_device(str(options.device), str(options.precision), arch, cpu)
+
+
+def _open_for_saved(saved: Saved, asked: Options, arch: str | None) -> Device:
+    """A device that the file names, and that is not here, gives way to the CPU."""
+    options = asked.over(saved.options)
+    try:
+        return _open(options, arch, saved.cpu)
+    except GraphkilnError as error:
+        if asked.device is not None:
+            raise
+        with reading(saved.name):  # The options may be the file's, and from a later release.
+            if options.cpu_fallback is False:
+                raise
+            device = _open(replace(options, device="cpu"), arch, saved.cpu)
+        log.warning("%s is run on the CPU, not on the device that it was saved for: %s", saved.name, error)
+        return device

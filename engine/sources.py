@@ -1,0 +1,68 @@
+"""The things that can be compiled. Each has a digest that is cheap to take, and a graph that is made only on a miss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphkiln.base.digest import digest_file
+from graphkiln.ir.plan import Program
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.target import Target
+from graphkiln.ir.plan.tuning import Tuning
+
+if TYPE_CHECKING:
+    from graphkiln.ir.graph import Graph
+
+Outputs = Sequence[str] | None
+SUFFIX = ".kiln"  # Only the name makes a model file one, so that an .onnx never turns out to hold native code.
+
+
+@dataclass(frozen=True)
+class Imported:
+    graph: "Graph"
+    digest: str  # Of what was really read: a file may have changed since it was first hashed.
+    dependencies: dict[str, str] = field(default_factory=dict)  # The digests of external data files.
+
+
+@dataclass(frozen=True)
+class Language:
+    """What a language model has besides its graph."""
+
+    context: int
+    tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys, as JSON.
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a `.kiln` has besides its graph."""
+
+    name: str  # What errors call it.
+    options: Options
+    tunings: Mapping[str, Tuning]  # By hardware.
+    cpu: Target | None  # This machine's, if the file was saved on its like. That spares asking LLVM.
+    program: Callable[[str], Program | None]  # The saved one, if it has this identity.
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    digest: str
+    load: Callable[[Outputs], Imported]
+    folder: Path | None = None
+    language: Language | None = None
+    saved: Saved | None = None
+
+    def digest_of(self, dependency: str) -> str | None:
+        try:
+            return digest_path(self.folder / dependency) if self.folder else None
+        except OSError:
+            return None
+
+
+def select(graph: "Graph", outputs: Outputs) -> "Graph":
+    return graph if outputs is None else graph.with_outputs(outputs)
+
+
+def digest_path(path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
+        return digest_file(file)

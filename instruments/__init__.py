@@ -1,0 +1,1 @@
+"""Ways to see into a model: the profiler, the scope and its viewer, `check`, the probe and the tuner."""

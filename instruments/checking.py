@@ -1,0 +1,136 @@
+"""Finds the first kernel that disagrees with the interpreter, and the first node that makes a NaN or an infinity."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.compiler.fusion.loops import cells
+from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.instruments.capture import Capture
+from graphkiln.instruments.scoping import named_sources, root_names, value_names
+from graphkiln.ir.dtypes import Array, kind
+from graphkiln.ir.graph import Graph, Node, post_order
+from graphkiln.ir.interpreter import each_value, evaluate, operands_read
+from graphkiln.ir.ops import CONTROL, LEAVES, Op
+from graphkiln.ir.quantized import FORMATS, round_activations
+from graphkiln.ir.signature import bind_symbols, check_feeds
+
+_STORAGE_TOLERANCE = 1e-2  # A kernel and the interpreter may round a float16 or a bfloat16 to different neighbours.
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int
+    kernel: str
+    value: str
+    nodes: tuple[str, ...]
+    problem: str
+
+
+@dataclass(frozen=True)
+class NonFinite:
+    node: str
+    op: str
+    value: str
+    n_nan: int
+    n_inf: int
+    inherited_from: str | None  # The input, weight or state that brought it in, unless the node made it.
+
+    def __str__(self) -> str:
+        cause = f"it reads them from {self.inherited_from!r}" if self.inherited_from else "it makes them"
+        counts = f"{self.n_nan} NaN and {self.n_inf} infinite values"
+        return f"node {self.node!r} ({self.op}) is the first with {counts}: {cause}"
+
+
+def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
+    """Each kernel is judged on the inputs that it really had, so an error does not spread to those after it."""
+    scheduled, names = captured.scheduled, root_names(captured.scheduled)
+    launches = {**scheduled.plan.launches(on_gpu=False), **scheduled.plan.launches(on_gpu=True)}
+    ran = {placed.call.group: n for n, placed in reversed(scheduled.steps.items()) if captured.sizes(launches[n].tasks)}
+    carried = cells(scheduled.fused.graph)
+    for group, step in reversed(ran.items()):
+        if group.root.op in CONTROL or (group.root.op is Op.SCATTER and group.root in carried):
+            continue  # It holds what earlier iterations left. Other kernels in a loop are judged on the last one.
+        spread = group.conv.args[:1] if group.conv else ()
+        spread += group.attention.args[1:2] if group.attention and group.attention.args[2:] else ()
+        if not all(np.isfinite(_interpret(x, captured)).all() for x in spread):
+            continue  # A kernel may spread that across a tile. `first_non_finite` names its source.
+        expected = _interpret(group.root, captured, anew=True, on_cpu=not launches[step].on_gpu)
+        if problem := disagreement(captured[group.root], expected, tolerance):
+            yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
+
+
+def _interpret(root: Node, captured: Capture, anew: bool = False, on_cpu: bool = False) -> Array:
+    """A node's value, from those that were in memory. With `anew`, what its kernel should have made of the others."""
+
+    def stored(node: Node) -> bool:
+        return not (anew and node is root) and (node.op in LEAVES or node in captured.watched)
+
+    def operands(node: Node) -> Sequence[Node]:
+        return () if stored(node) else operands_read(node, captured.sizes)
+
+    values: dict[Node, Array] = {}
+    for node in post_order([root], operands):
+        args = [values[arg] for arg in operands(node)]
+        if args and on_cpu and (rows := block_weights(node)):
+            args[0] = round_activations(args[0]) if FORMATS[rows.attrs["format"]].fields else args[0]
+        values[node] = captured[node] if stored(node) else evaluate(node, args, captured.sizes)
+    return values[root]
+
+
+def disagreement(actual: Array, expected: Array, tolerance: float) -> str | None:
+    """Floats are compared by their relative L2 error. NaN and infinity must be in the same places."""
+    if kind(actual.dtype) not in "fs":
+        return f"{wrong} of {actual.size} values differ" if (wrong := int((actual != expected).sum())) else None
+    tolerance = max(tolerance, _STORAGE_TOLERANCE) if kind(actual.dtype) == "s" else tolerance
+    with np.errstate(all="ignore"):
+        a, b = actual.astype(np.float64), expected.astype(np.float64)
+        finite = np.isfinite(a) & np.isfinite(b)
+        if wrong := int((~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))).sum()):
+            return f"{wrong} of {a.size} values differ in being NaN or infinite"
+        scale = max(float(abs(b[finite]).max(initial=0)), 1e-30)  # Denormals count as zero.
+        error = np.linalg.norm((a[finite] - b[finite]) / scale) / max(float(np.linalg.norm(b[finite] / scale)), 1)
+    return None if error <= tolerance else f"the relative error is {error:.1e}"
+
+
+def first_non_finite(graph: Graph, leaves: Mapping[Node, Array]) -> NonFinite | None:
+    """The node behind the first NaN or plus infinity, or else behind a minus infinity that reaches an output.
+
+    Minus infinity from a constant or an input is a mask, and is never blamed. The graph is interpreted as it was
+    imported, so that fusion hides no node.
+    """
+    names, sizes = value_names(graph), bind_symbols(graph.input_specs, [leaves[node].shape for node in graph.inputs])
+    masks: set[Node] = set()
+    tainted: set[Node] = set()  # Leaves with a NaN or a plus infinity.
+    causes: dict[Node, NonFinite] = {}
+    for node, value in each_value(graph, leaves, sizes):
+        if kind(node.dtype) not in "fs" or np.isfinite(value).all():
+            continue
+        nan, inf = int(np.isnan(value).sum()), int(np.isinf(value).sum())
+        serious = nan or bool((value == np.inf).any())
+        if not serious and (
+            node.op in LEAVES or (masks.intersection(node.args) and causes.keys().isdisjoint(node.args))
+        ):
+            masks.add(node)
+        elif node.op in LEAVES:
+            tainted.add(node)
+        elif node in names:
+            sources, name = named_sources(node, names), names[node][0]
+            carrier = next((names[source][0] for source in sources if source in tainted), None)
+            own = NonFinite(
+                node.origin or name, graph.source_ops.get(node.origin, node.op.value), name, nan, inf, carrier
+            )
+            causes[node] = own if carrier else next((causes[source] for source in sources if source in causes), own)
+            if serious:
+                return causes[node]
+    return next((causes[output] for output in graph.outputs.values() if output in causes), None)
+
+
+def behind_failure(graph: Graph, feeds: Mapping[str, object]) -> NonFinite | None:
+    """A NaN or an infinity that comes before a run's failure. As a length or an index, it may well be the cause."""
+    try:
+        return first_non_finite(graph, dict(zip(graph.inputs, check_feeds(graph.input_specs, feeds)[0], strict=True)))
+    except (GraphkilnError, MemoryError, ValueError):  # The interpreter has reached the failure too.
+        return None

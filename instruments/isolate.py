@@ -1,0 +1,49 @@
+"""A plan of one kernel on fixed data, for timing it alone."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from graphkiln.compiler.planning.place import Placed
+from graphkiln.compiler.planning.schedule import launch_of
+from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.graph import Node
+from graphkiln.ir.ops import Op
+from graphkiln.ir.plan import Buffer, Place, Plan
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.tuning import Choices, Knobs
+
+
+def isolate(
+    placed: Placed, choices: Choices, sizes: Sizes, values: Mapping[Node, Array]
+) -> tuple[Plan, dict[int, Array], list[Source]]:
+    """The arguments are weights, and the result is a state that starts poisoned, so a run copies nothing."""
+    call, backend, root = placed.call, placed.backend, placed.call.group.root
+    schedule = backend.schedule(call.kernel, Knobs(choices))
+    data = [
+        backend.pack(call.kernel, schedule, values[arg]) if param.packable else values[arg]
+        for arg, param in zip(call.args, call.kernel.params, strict=True)
+    ]
+    poison = np.full(sizes(root.size) * root.dtype.itemsize, 0xFF, np.uint8).view(root.dtype)
+    data.append(values[root.args[0]] if root.op is Op.SCATTER else poison)
+    places = [*[Place.WEIGHT] * len(call.args), Place.STATE]
+    buffers = [Buffer(str(n), data[n].dtype, data[n].shape, place, placed.on_gpu) for n, place in enumerate(places)]
+
+    launches = backend.lower(call.kernel, schedule)
+    steps = [launch_of(placed, lowered, tuple(range(len(data)))) for lowered in launches]
+    fixed = [
+        replace(
+            step,
+            lengths=sizes.shape(step.lengths),
+            tasks=sizes(step.tasks),
+            work=sizes(step.work),
+            scratch_bytes=sizes(step.scratch_bytes),
+            checks=tuple(replace(check, length=sizes(check.length)) for check in step.checks),
+        )
+        for step in steps
+        if sizes(step.tasks)
+    ]
+    sources = [lowered.source for lowered, step in zip(launches, steps, strict=True) if sizes(step.tasks)]
+    return Plan(root.label, 0, 0, (), tuple(buffers), tuple(fixed), slots=()), dict(enumerate(data)), sources

@@ -1,0 +1,276 @@
+"""`gk.tune`: searches each kernel's schedule, and the graph's choices, with the probe as the only judge."""
+
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.log import log
+from graphkiln.compiler.planning.place import Placed
+from graphkiln.engine import tuning_file
+from graphkiln.engine.building import build_kernels, build_program
+from graphkiln.engine.session import Handle
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import disagreement
+from graphkiln.instruments.isolate import isolate
+from graphkiln.instruments.probing import Verdict, probe
+from graphkiln.instruments.profile import median_trace
+from graphkiln.ir import kernel
+from graphkiln.ir.plan import Program
+from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning
+from graphkiln.runtime.runner import Executable, Executor
+from graphkiln.runtime.storage.atomic import write_file
+from graphkiln.runtime.storage.cache import Cache
+
+_SEARCH_SHARE = 0.75  # Of the budget. The rest confirms the winners on the whole model.
+_MIN_SHARE = 0.001  # A kernel with less of the model's time is left alone.
+_KERNEL_MARGIN, _MODEL_MARGIN = 0.02, 0.015
+_TURN_MS = 1.0  # A short kernel is repeated until a timed run takes about this long.
+_TOLERANCE = 1e-4
+Report = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    key: str
+    name: str
+    before_ms: float  # In the whole model, over all its steps.
+    after_ms: float
+    choices: Choices
+
+
+@dataclass(frozen=True)
+class TuningResult:
+    before_ms: float
+    after_ms: float
+    kernels: tuple[KernelResult, ...]
+    plain_attention: bool
+    candidates: int
+    path: Path | None  # Where the winners were saved, if there were any.
+    interrupted: bool = False
+
+
+def tune(
+    model: Handle, feeds: Mapping[str, Any], budget_s: float = 60, *, path: tuning_file.PathLike | None = None
+) -> TuningResult:
+    """Makes the model faster on inputs like `feeds`, if that can be done, and saves how.
+
+    The choices go to `path`, for `compile(tuning=path)`, or else to the user's own file, which later compiles use.
+    Ctrl-C ends the search; what it has found is confirmed and saved before the interrupt goes on.
+    """
+    result = Tuner(model, feeds, budget_s, path, lambda text: log.info("%s", text)).run()
+    if result.interrupted:
+        raise KeyboardInterrupt
+    return result
+
+
+class Tuner:
+    def __init__(
+        self,
+        model: Handle,
+        feeds: Mapping[str, Any],
+        budget_s: float,
+        path: tuning_file.PathLike | None,
+        report: Report,
+    ) -> None:
+        if not isinstance(model, Handle) or not isinstance(path, str | os.PathLike | None):
+            raise GraphkilnError(f"tune takes a compiled model and a file's path, not {model!r:.60} and {path!r}")
+        if not isinstance(budget_s, int | float) or not 0 < budget_s < math.inf:
+            raise GraphkilnError(f"the budget must be a positive number of seconds, not {budget_s!r}")
+        self.session, self.feeds, self.budget_s, self.report = model._session, feeds, budget_s, report
+        self.deadline = time.monotonic() + budget_s * _SEARCH_SHARE
+        self.recipe, self.cache = self.session.recipe, Cache()
+        self.path = Path(path) if path else tuning_file.default_path()
+        if not path:
+            with suppress(OSError):
+                self.path.parent.mkdir(0o700, parents=True)
+        if not os.access(self.path.parent, os.W_OK):
+            raise GraphkilnError(f"cannot write {self.path}: its folder is missing or read-only")
+        tuning_file.read_file(self.path, must_exist=False)  # Better now than after the search.
+        self.state, self.captured = self.session.private_runner()._state(), capture(self.session, feeds)
+        self.keys = {step: kernel.key(placed.call.kernel) for step, placed in self.captured.scheduled.steps.items()}
+        self.found: dict[str, Choices] = {}
+        self.candidates = 0
+
+    def run(self) -> TuningResult:
+        original, interrupted = self.session.executable, False
+        before = self._kernel_times(original)
+        try:
+            self._search(before)
+        except KeyboardInterrupt:
+            interrupted = True
+        self.report("confirming on the whole model")
+        tuning, executable, speedup = self._confirm(original, sum(before.values()), before, interrupted)
+
+        simulated = bool(self.recipe.device.gpu and self.recipe.device.gpu.simulated)
+        if kept := executable is not original and not simulated:  # The simulator's times say nothing about a GPU.
+            write_file(self.path, tuning_file.updated(self.path, self.recipe.device, self.recipe.source.digest, tuning))
+            self.session.adopt(executable, replace(self.recipe, tuning=tuning))
+        comparable = kept and tuning.plain_attention == self.recipe.tuning.plain_attention
+        after = self._kernel_times(executable) if comparable else before
+        tuning, total = tuning if kept else self.recipe.tuning, sum(before.values())
+        kernels = tuple(
+            KernelResult(key, self._name(key), ms, after[key], self._knobs(key, tuning.kernels.get(key)).values)
+            for key, ms in before.items()
+        )
+        after_ms = total / speedup if kept else total
+        return TuningResult(
+            total, after_ms, kernels, tuning.plain_attention, self.candidates, self.path if kept else None, interrupted
+        )
+
+    # The search, one kernel at a time
+
+    def _search(self, times: dict[str, float]) -> None:
+        """Varies one knob at a time, hottest kernel first, for as long as anything improves."""
+        open_keys = [key for key, ms in times.items() if ms >= _MIN_SHARE * sum(times.values())]
+        tried: dict[str, list[Choices]] = {key: [] for key in open_keys}
+        while open_keys and time.monotonic() < self.deadline:
+            for key in open_keys.copy():
+                # No kernel may use up the time of those after it.
+                share = times[key] / sum(times[other] for other in open_keys[open_keys.index(key) :])
+                if not self._sweep(key, tried[key], time.monotonic() + share * (self.deadline - time.monotonic())):
+                    open_keys.remove(key)
+
+    def _sweep(self, key: str, tried: list[Choices], deadline: float) -> bool:
+        """Returns whether another sweep might find more."""
+        start = best = self._knobs(key, self.found.get(key, self.recipe.tuning.kernels.get(key))).values
+        (leader,) = self._alone(key, [best])
+        for knob in best:
+            nearby = (
+                self._knobs(key, {**best, knob: option}).values for option in self._knobs(key, best).options[knob]
+            )
+            fresh = [choices for choices in nearby if choices != best and choices not in tried]
+            if fresh and time.monotonic() > deadline:
+                return True
+            self.report(f"{key}: {knob}")
+            tried += [best, *fresh]
+            for choices, rival in zip(fresh, self._alone(key, fresh), strict=True):
+                if leader and rival and self._beats(rival, leader, key):
+                    best, leader = choices, rival
+                    self.found[key] = best
+        return best != start
+
+    def _alone(self, key: str, variants: Sequence[Choices]) -> list[Executable | None]:
+        """They are all compiled before any is timed. One that the device cannot take is None."""
+        placed, device = self._placed(key), self.recipe.device
+        isolated = [isolate(placed, choices, self.captured.sizes, self.captured) for choices in variants]
+        needed = list(dict.fromkeys(source for _, _, sources in isolated for source in sources))
+        binaries, _ = build_kernels({placed.backend: needed}, self.cache)
+        device = device if placed.on_gpu else replace(device, gpu=None)
+
+        def load(program: Program) -> Executable | None:
+            try:
+                return device.load(program, self.recipe.threads)
+            except GraphkilnError as error:
+                log.debug("a candidate for %s was not loaded: %s", key, error)
+                return None
+
+        return [load(Program(plan, data, binaries)) for plan, data, _ in isolated]
+
+    def _beats(self, rival: Executable, leader: Executable, key: str) -> bool:
+        self.candidates += 1
+        executors, dtype = [each.executor() for each in (leader, rival)], self._placed(key).call.group.root.dtype
+        spare = leader.executor()
+        repeats = min(math.ceil(_TURN_MS / min(spare.time(lambda: spare.run({})) for _ in range(2))), 200)
+
+        def repeated(executor: Executor) -> Executor:
+            for _ in range(repeats):
+                executor.run({})
+            return executor
+
+        def agree(a: Executor, b: Executor) -> bool:
+            (expected,), (actual,) = (executor.state().values() for executor in (a, b))
+            return disagreement(actual.view(dtype), expected.view(dtype), _TOLERANCE) is None
+
+        ours, theirs = (partial(repeated, executor) for executor in executors)
+        options: dict[str, Any] = {
+            "min_improvement": _KERNEL_MARGIN,
+            "comparator": agree,
+            "time_budget_ms": 1e3 * self.budget_s,
+        }
+        # A quick look turns most away, and a longer one keeps noise from picking the winner.
+        return all(probe(ours, theirs, [{}], measurement_runs=runs, **options).candidate_faster for runs in (3, 11))
+
+    def _placed(self, key: str) -> Placed:
+        return next(self.captured.scheduled.steps[step] for step, found in self.keys.items() if found == key)
+
+    def _name(self, key: str) -> str:
+        return next((node.origin for node in self._placed(key).call.group.nodes if node.origin), key)
+
+    def _knobs(self, key: str, choices: Choices | None) -> Knobs:
+        placed, knobs = self._placed(key), Knobs(choices)
+        placed.backend.schedule(placed.call.kernel, knobs)
+        return knobs
+
+    # The whole model
+
+    def _kernel_times(self, executable: Executable) -> dict[str, float]:
+        """Milliseconds by kernel, most first. Transfers are left out."""
+        executor = self._executor(executable)
+        trace = median_trace([executor.trace(self.feeds)[1] for _ in executor.repeats(5)])
+        launches = {**trace.plan.launches(on_gpu=False), **trace.plan.launches(on_gpu=True)}
+        times: dict[str, float] = defaultdict(float)
+        for step, launch in launches.items():
+            if trace.sizes(launch.tasks):
+                times[launch.about.key] += int(trace.steps[step, 1] - trace.steps[step, 0]) / 1e6
+        return {key: ms for key, ms in sorted(times.items(), key=lambda item: -item[1]) if ms}
+
+    def _confirm(
+        self, original: Executable, run_ms: float, times: dict[str, float], hurry: bool
+    ) -> tuple[Tuning, Executable, float]:
+        """A kernel alone has warm caches, so only what also wins on the whole model is kept."""
+        best, executable, speedup = self.recipe.tuning, original, 1.0
+        end = time.monotonic() + self.budget_s * (1 - _SEARCH_SHARE)
+        runs = min(max(int(self.budget_s * 1e3 * 0.01 / max(run_ms, 1e-3)), 5), 300)
+
+        def attempt(tuning: Tuning) -> bool:
+            nonlocal best, executable, speedup
+            self.candidates += 1
+            scheduled = replace(self.recipe, tuning=tuning).plan(self.captured.graph)
+            rival = self.recipe.device.load(build_program(scheduled, self.cache)[0], self.recipe.threads)
+            verdicts = (self._race(executable, rival, runs) for _ in range(2))  # It must win twice.
+            if len(wins := list(takewhile(lambda verdict: verdict.candidate_faster, verdicts))) == 2:
+                best, executable = tuning, rival
+                speedup *= (wins[-1].reference_ms or 1) / (wins[-1].candidate_ms or 1)
+            return len(wins) == 2
+
+        def adding(keys: list[str]) -> Tuning:
+            return replace(best, kernels={**best.kernels, **{key: self.found[key] for key in keys}})
+
+        winners = sorted(self.found, key=lambda key: -times[key])
+        if winners and not attempt(adding(winners)) and len(winners) > 1:
+            for key in winners:
+                if not hurry and time.monotonic() < end:
+                    attempt(adding([key]))
+        has_attention = best.plain_attention or any(key.startswith("attention") for key in times)
+        if has_attention and not hurry and time.monotonic() < end:
+            attempt(replace(best, plain_attention=not best.plain_attention))
+        return best, executable, speedup
+
+    def _race(self, leader: Executable, rival: Executable, runs: int) -> Verdict:
+        def running(executable: Executable) -> Callable[[], dict[str, Any]]:
+            executor = self._executor(executable)
+            repeats = executor.repeats(runs + 1)
+            return lambda: (next(repeats), executor.run(self.feeds))[1]
+
+        def agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
+            return not any(disagreement(b[name], a[name], _TOLERANCE) for name in a)
+
+        options: dict[str, Any] = {"measurement_runs": runs, "min_improvement": _MODEL_MARGIN, "comparator": agree}
+        verdict = probe(running(leader), running(rival), [{}], time_budget_ms=1e9, **options)
+        if verdict.error:
+            log.warning("a tuned plan was refused: %s", verdict.detail)
+        return verdict
+
+    def _executor(self, executable: Executable) -> Executor:
+        executor = executable.executor()
+        executor.set_state(self.state)
+        return executor

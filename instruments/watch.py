@@ -1,0 +1,112 @@
+"""Instruments a plan: after a value is computed, it is kept and summarised where it lives.
+
+This works on the plan, not on the graph, so that the kernels that it watches can be exactly those of an ordinary run.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cache
+
+from graphkiln.compiler.planning.memory import plan_memory
+from graphkiln.compiler.planning.schedule import Scheduled
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, Dim, Symbol
+from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, kind
+from graphkiln.ir.expr import Apply, Expr, Load, Reduce, const
+from graphkiln.ir.graph import Node
+from graphkiln.ir.kernel import Kernel, MapReduce, Param
+from graphkiln.ir.ops import Op
+from graphkiln.ir.plan import SUMMARY, Buffer, Description, Launch, Place, Repeat, Step, Watched
+from graphkiln.ir.plan.backend import Backend, Lowered
+from graphkiln.ir.plan.tuning import Knobs
+
+_LENGTH = Symbol("n0")
+
+
+def watch(
+    scheduled: Scheduled, roots: Collection[Node], added: Collection[str] = ()
+) -> tuple[Scheduled, dict[Node, Watched]]:
+    """`roots` are results of kernels. The outputs in `added` are only there to be watched, and are not returned."""
+    plan = scheduled.plan
+    hidden = {number for number, buffer in plan.placed(Place.OUTPUT).items() if buffer.name in added}
+    buffers = [replace(b, place=Place.KEPT) if number in hidden else b for number, b in enumerate(plan.buffers)]
+    sources = {backend: dict.fromkeys(found) for backend, found in scheduled.sources.items()}
+    steps: list[Step] = []
+    lowered = cache(lambda backend, kernel: backend.lower(kernel, backend.schedule(kernel, Knobs({"unroll": 2})))[0])
+
+    def append(backend: Backend, kernel: Kernel, source: int, size: Dim, target: Buffer) -> int:
+        buffers.append(target)
+        launch = lowered(backend, kernel)
+        sources[backend][launch.source] = None
+        steps.append(_launch(launch, (source, len(buffers) - 1), size, target.on_gpu))
+        return len(buffers) - 1
+
+    watched: dict[Node, Watched] = {}
+    first: dict[Node, int] = {}
+    moved: list[int] = []  # Where each of the plan's own steps is now.
+    for number, step in enumerate(plan.steps):
+        moved.append(len(steps))
+        steps.append(replace(step, first=moved[step.first]) if isinstance(step, Repeat) else step)
+        if (placed := scheduled.steps.get(number)) and (root := placed.call.group.root) in roots:
+            first.setdefault(root, len(steps) - 1)
+            if scheduled.steps.get(number + 1) is placed:  # A kernel may have several launches.
+                continue
+            computed, value = range(first[root], len(steps)), step.buffers[-1]
+            taken = dims.product(scheduled.fused.graph.conditions.get(root, ()))
+            like = replace(buffers[value], shape=tuple(length * taken for length in root.shape), place=Place.KEPT)
+            if value not in hidden:
+                value = append(placed.backend, _copy(root.dtype), value, root.size * taken, like)
+            figures = replace(like, dtype=FLOAT64, shape=(len(SUMMARY),), place=Place.SUMMARY)
+            watched[root] = Watched(
+                value, append(placed.backend, _summary(root.dtype), value, root.size * taken, figures), computed
+            )
+    lengths = tuple(replace(length, step=[*moved, len(steps)][length.step]) for length in plan.lengths)
+    plan = plan_memory(replace(plan, buffers=tuple(buffers), steps=tuple(steps), lengths=lengths))
+    return replace(scheduled, plan=plan, sources={b: list(found) for b, found in sources.items()}, steps={}), watched
+
+
+def _launch(lowered: Lowered, buffers: tuple[int, int], size: Dim, on_gpu: bool) -> Launch:
+    tasks, work, scratch = (
+        dims.substitute(d, {_LENGTH: size}) for d in (lowered.tasks, lowered.work, lowered.scratch_bytes)
+    )
+    about = Description("", "watch", (), (size,), 0, 0)
+    return Launch(lowered.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), about)
+
+
+def _copy(dtype: DType) -> Kernel:
+    axis = Axis("i0", dims.of(_LENGTH))
+    return MapReduce((Param(dtype),), (axis,), dims.of(axis), Load(dtype, 0, dims.of(axis), None, None), ())
+
+
+def _summary(dtype: DType) -> Kernel:
+    """The figures of `SUMMARY`, in one pass."""
+    row = (Axis("r0", dims.of(_LENGTH)),)
+
+    def apply(op: Op, *args: Expr | float) -> Expr:
+        like = next(arg.dtype for arg in reversed(args) if isinstance(arg, Expr))
+        operands = tuple(arg if isinstance(arg, Expr) else const(arg, like) for arg in args)
+        return Apply(BOOL if op in (Op.EQ, Op.NE, Op.LT) else like, op, operands)
+
+    def cast(value: Expr, to: DType) -> Expr:
+        return value if value.dtype == to else Apply(to, Op.CAST, (value,))
+
+    def fold(combine: Op, terms: Expr) -> Expr:
+        return cast(Reduce(terms.dtype, combine, terms, row), FLOAT64)
+
+    x = cast(
+        Load(dtype, 0, dims.of(row[0]), None, None), FLOAT32 if kind(dtype) == "s" or dtype == FLOAT32 else FLOAT64
+    )
+    finite = apply(Op.LT, apply(Op.ABS, x), math.inf)
+    term = cast(apply(Op.WHERE, finite, x, 0), FLOAT64)
+    figures = {
+        "n_finite": fold(Op.ADD, cast(finite, INT64)),
+        "n_nan": fold(Op.ADD, cast(apply(Op.NE, x, x), INT64)),
+        "n_zero": fold(Op.ADD, cast(apply(Op.EQ, x, 0), INT64)),
+        "min": fold(Op.MIN, apply(Op.WHERE, finite, x, math.inf)),
+        "max": fold(Op.MAX, apply(Op.WHERE, finite, x, -math.inf)),
+        "sum": fold(Op.ADD, term),
+        "squares": fold(Op.ADD, apply(Op.MUL, term, term)),
+    }
+    value, *also = (figures[name] for name in SUMMARY)
+    return MapReduce((Param(dtype),), (), 0, value, row, tuple(also))

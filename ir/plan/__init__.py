@@ -1,0 +1,249 @@
+"""Plans: all that the runtime needs to run a model, as plain data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from itertools import accumulate, pairwise, zip_longest
+from typing import TypeAlias
+
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dims.guards import Guard
+from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dtypes import Array, DType
+from graphkiln.ir.signature import TensorSpec
+
+ALIGNMENT = 64
+RANDOM_STATE = "graphkiln.random"  # The uint64 that random ops draw from. Each run adds 1 to it.
+SUMMARY = ("n_finite", "n_nan", "n_zero", "min", "max", "sum", "squares")  # A watched value's float64 figures.
+
+
+class Place(Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    STATE = "state"
+    NEXT_STATE = "next state"  # Trades places with the state of the same name after a run that succeeds.
+    ARENA = "arena"
+    KEPT = "kept"  # In the arena, but never overwritten, so that a scope can read it after the run.
+    SUMMARY = "summary"  # Kept too. A device's summaries lie one after another.
+
+
+@dataclass(frozen=True)
+class Buffer:
+    name: str
+    dtype: DType
+    shape: Shape
+    place: Place
+    on_gpu: bool
+
+    @cached_property
+    def nbytes(self) -> Dim:
+        return dims.product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Check:
+    """What to report when a kernel meets an index that is out of range."""
+
+    origin: str
+    length: Dim
+
+
+@dataclass(frozen=True)
+class Description:
+    key: str  # See `kernel.key`.
+    op: str  # The anchor, or else the last op.
+    origins: tuple[str, ...]  # The source model's nodes that were fused into the step.
+    shape: Shape
+    flops: Dim
+    nbytes: Dim  # Read and written, each once.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One that has no tasks at some shape is skipped, which is how a step chooses between kernels."""
+
+    kernel: str
+    on_gpu: bool
+    buffers: tuple[int, ...]  # Positions in `Plan.buffers`. The last one is written.
+    lengths: Shape
+    tasks: Dim
+    work: Dim
+    scratch_bytes: Dim
+    checks: tuple[Check, ...]
+    about: Description
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A copy between the host and the GPU."""
+
+    buffers: tuple[int, ...]  # From, and to.
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """The end of a loop. The steps from `first` up to this one run `count` times; for 0, they have no tasks."""
+
+    first: int
+    count: Dim
+    buffers: tuple[int, ...] = ()  # An int64 flag, if there is one: the loop also ends when that is 0.
+
+
+Step: TypeAlias = Launch | Transfer | Repeat
+
+
+@dataclass(frozen=True)
+class Length:
+    """A symbol that is computed from data. Once the steps before `step` have run, `buffer` holds its value."""
+
+    symbol: str
+    buffer: int
+    step: int
+    origin: str
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A buffer's part of its arena. At any sizes, it starts where the highest of those below it ends."""
+
+    buffer: int
+    first_step: int
+    last_step: int
+    below: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The steps between one computed length and the next, and all that can be sized when they start.
+
+    Each has an arena of its own on each device, so a later length never moves a value that is already computed.
+    """
+
+    steps: range
+    guards: list[Guard]
+    slots: list[Slot]
+    outputs: list[int]
+    ends_with: Length | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    n_nodes: int
+    n_leafs: int
+    guards: tuple[Guard, ...]
+    buffers: tuple[Buffer, ...]
+    steps: tuple[Step, ...]
+    slots: tuple[Slot, ...]  # Each comes after those below it.
+    lengths: tuple[Length, ...] = ()
+
+    def segment_of(self, *sizes: Dim) -> int:
+        """The first segment in which these are known."""
+        return max((self._known_from.get(v.name, 0) for dim in sizes for v in dims.variables(dim)), default=0)
+
+    @cached_property
+    def _known_from(self) -> dict[str, int]:
+        return {length.symbol: number for number, length in enumerate(self.lengths, 1)}
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        ends = pairwise((0, *(length.step for length in self.lengths), len(self.steps)))
+        found = [Segment(range(*steps), [], [], [], length) for steps, length in zip_longest(ends, self.lengths)]
+        for guard in self.guards:
+            found[self.segment_of(guard.left, guard.right)].guards.append(guard)
+        for slot in self.slots:
+            found[self.segment_of(self.buffers[slot.buffer].nbytes)].slots.append(slot)
+        for number, buffer in self.placed(Place.OUTPUT).items():
+            found[self.segment_of(*buffer.shape)].outputs.append(number)
+        return found
+
+    def unrolled(self, steps: range, sizes: Sizes) -> list[int]:
+        """The launches and transfers among `steps`, in the order in which they run.
+
+        Only the run can tell when a loop with a flag ends, so its `Repeat` stands for its body.
+        """
+        order: list[int] = []
+        reached: dict[int, int] = {}
+        for number in steps:
+            reached[number] = len(order)
+            if not isinstance(step := self.steps[number], Repeat):
+                order.append(number)
+            elif step.buffers:
+                order[reached[step.first] :] = [number]
+            else:
+                order[reached[step.first] :] *= sizes(step.count)
+        return order
+
+    def placed(self, place: Place) -> dict[int, Buffer]:
+        return {number: buffer for number, buffer in enumerate(self.buffers) if buffer.place is place}
+
+    def specs(self, place: Place) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(buffer.name, buffer.dtype, buffer.shape) for buffer in self.placed(place).values())
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the model's own device is a GPU. The first buffer is always on that device."""
+        return self.buffers[0].on_gpu
+
+    def launches(self, on_gpu: bool) -> dict[int, Launch]:
+        """By step."""
+        return {n: step for n, step in enumerate(self.steps) if isinstance(step, Launch) and step.on_gpu == on_gpu}
+
+    @property
+    def kernels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
+
+    def arena(self, on_gpu: bool) -> list[Slot]:
+        return [slot for slot in self.slots if self.buffers[slot.buffer].on_gpu == on_gpu]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plan with the bytes that it refers to."""
+
+    plan: Plan
+    data: Mapping[int, Array]  # Weights, and initial states that are not all zero, by buffer. Only their bytes matter.
+    binaries: Mapping[str, bytes]  # By kernel name.
+
+
+@dataclass(frozen=True)
+class Watched:
+    """Where an instrumented plan leaves a value."""
+
+    value: int  # A buffer.
+    summary: int
+    steps: range  # Those that compute it.
+
+
+def align(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def arena_layout(
+    plan: Plan, sizes: Sizes, on_gpu: bool = False, segment: Segment | None = None
+) -> tuple[dict[int, int], int]:
+    """Each buffer's offset in a segment's arena, and the arena's length. By default, of all arenas end to end."""
+    starts: dict[int, int] = {}
+    ends: dict[int, int] = {}
+    total = 0
+    for each in [segment] if segment else plan.segments:
+        for slot in each.slots:
+            if (buffer := plan.buffers[slot.buffer]).on_gpu == on_gpu:
+                starts[slot.buffer] = max((ends[below] for below in slot.below), default=total)
+                # In a branch that is not taken, a length may be negative.
+                ends[slot.buffer] = starts[slot.buffer] + align(max(sizes(buffer.nbytes), 0))
+        total = max(ends.values(), default=0)
+    return starts, total
+
+
+def peak_live_bytes(plan: Plan, sizes: Sizes, on_gpu: bool = False) -> int:
+    """The least that any arena could be."""
+    change = [0] * (len(plan.steps) + 1)
+    for slot in plan.arena(on_gpu):
+        nbytes = sizes(plan.buffers[slot.buffer].nbytes)
+        change[slot.first_step] += nbytes
+        change[slot.last_step + 1] -= nbytes
+    return max(accumulate(change))

@@ -1,0 +1,47 @@
+"""The meeting point of the passes and a back end: the protocol between them."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.graph import Node
+from graphkiln.ir.kernel import Kernel
+from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.target import GpuTarget, Target
+from graphkiln.ir.plan.tuning import Knobs
+
+Schedule: TypeAlias = Hashable  # How a kernel runs. Only the back end that chose it can read it.
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """One launch of a kernel under a schedule. The dims are over the kernel's own symbols."""
+
+    source: Source
+    tasks: Dim
+    work: Dim  # In multiply-adds or their equal. It decides whether other threads are worth calling.
+    scratch_bytes: Dim  # For each CPU thread. On a GPU, for the launch, and it lasts until the kernel's next one.
+
+
+class Backend(Hashable, Protocol):
+    @property
+    def target(self) -> Target | GpuTarget: ...
+
+    def refusal(self, node: Node) -> str | None:
+        """Why this back end cannot compute a node, if it cannot."""
+
+    def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
+        """The heuristic's choice, but for what `knobs` overrides."""
+
+    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]: ...
+
+    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+        """A packable parameter, in the layout that the lowered kernel reads."""
+
+    def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        """Compiles to binaries, and yields them as they finish."""
+
+    def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
+        """Like `build`, but yields listings."""

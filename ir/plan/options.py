@@ -1,0 +1,37 @@
+"""The options of a compile. Passes and back ends read them here, and a `.kiln` holds them by name."""
+
+from dataclasses import asdict, dataclass, replace
+
+from graphkiln.base.errors import GraphkilnError
+
+PRECISIONS = ("float32", "tf32", "float16")
+
+
+@dataclass(frozen=True)
+class Options:
+    """None leaves one open, for a `.kiln` or the defaults to fill in. Files hold the names, so none ever changes."""
+
+    device: str | None = None
+    precision: str | None = None
+    cpu_fallback: bool | None = None
+    winograd: bool | None = None
+    quantize: str | None = None
+
+    def over(self, others: "Options") -> "Options":
+        return Options(**asdict(others) | {name: value for name, value in vars(self).items() if value is not None})
+
+    def settled(self) -> "Options":
+        """Checked, and with none left open."""
+        full = self.over(DEFAULTS)
+        if full.precision not in PRECISIONS:
+            raise GraphkilnError(f"precision must be one of {', '.join(PRECISIONS)}, not {full.precision!r}")
+        if full.quantize not in (None, "q8_0"):
+            raise GraphkilnError(f"quantize must be 'q8_0' or None, not {full.quantize!r:.40}")
+        return replace(full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd))
+
+    def on_cpu(self) -> "Options":
+        """With those that only a GPU heeds at their defaults."""
+        return replace(self, precision=DEFAULTS.precision, cpu_fallback=DEFAULTS.cpu_fallback)
+
+
+DEFAULTS = Options("cpu", "float32", cpu_fallback=True, winograd=True)

@@ -1,0 +1,1 @@
+"""What is kept on disk: the cache, and the container of a program."""

@@ -1,0 +1,154 @@
+"""The container of a `.kiln` file and of a cached program: a JSON manifest, and parts named by their checksums.
+
+docs/deploy.md has the layout. It knows nothing of graphs or plans, so it outlives both.
+"""
+
+import contextlib
+import json
+import os
+import stat
+import struct
+import weakref
+from collections.abc import Iterable, Iterator
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphkiln.base.digest import as_bytes, digest_array, digest_bytes, digest_chunks
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan import ALIGNMENT
+from graphkiln.runtime.memory import address, aligned_copy, map_file
+
+MAGIC, VERSION = b"\x89KILN\r\n\x1a", 1  # A transfer as text would change the first byte or the line end.
+_HEADER = struct.Struct("<8sQQ16s")  # The magic, the version, and the index's length and checksum.
+_PART_ALIGNMENT = 128
+_MAX_INDEX = 64 << 20  # Bytes. That is room for a million parts.
+_CHUNK = 1 << 18
+
+
+class Packer:
+    """Gathers the parts of an archive."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, Array] = {}
+
+    def add(self, data: Array | bytes) -> str:
+        """Returns the part's name. Equal bytes have one name, and are stored once."""
+        array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
+        self.parts.setdefault(name := digest_array(array), array)
+        return name
+
+    def add_json(self, value: object) -> str:
+        return self.add(_json(value))
+
+    def chunks(self, manifest: object) -> Iterator[bytes | memoryview]:
+        index = _json({"manifest": manifest, "parts": {name: array.nbytes for name, array in self.parts.items()}})
+        yield _HEADER.pack(MAGIC, VERSION, len(index), bytes.fromhex(digest_bytes(index))) + index
+        end = _HEADER.size + len(index)
+        for array in self.parts.values():
+            yield bytes(padding := -end % _PART_ALIGNMENT)
+            yield as_bytes(array)
+            end += padding + array.nbytes
+
+
+class Archive:
+    """Each part is checked when it is asked for. The file stays open, so it may be deleted or renamed over."""
+
+    def __init__(self, data: Array, file: FileIO | None = None) -> None:
+        self._data, self._file = data, file
+        header = self._read(0, _HEADER.size)
+        if not header or not MAGIC.startswith(header[: len(MAGIC)]):
+            raise GraphkilnError("this is not a .kiln file; make one with `graphkiln compile`")
+        if len(header) < _HEADER.size:
+            raise damaged("it stops inside its header")
+        _, version, length, checksum = _HEADER.unpack(header)
+        if version > VERSION:
+            raise GraphkilnError(f"this is .kiln format {version}, not {VERSION}; upgrade graphkiln")
+        if not version or length > _MAX_INDEX:
+            raise damaged("its header is impossible")
+        if len(index := self._read(_HEADER.size, length)) < length:
+            raise damaged("it stops inside its index")
+        if digest_bytes(index) != checksum.hex():
+            raise damaged("its index fails its checksum")
+        self._spans: dict[str, tuple[int, int]] = {}
+        end = _HEADER.size + length
+        with well_formed("index"):
+            content = json.loads(index)
+            self.manifest: Any = content["manifest"]
+            for name, nbytes in content["parts"].items():  # They have no offsets, so they cannot overlap.
+                if type(nbytes) is not int or nbytes < 0:
+                    raise ValueError
+                start = end + -end % _PART_ALIGNMENT
+                self._spans[name] = start, (end := start + nbytes)
+        if end != len(data):
+            raise damaged(f"it has {len(data)} bytes, not {end}")
+
+    @staticmethod
+    def open(path: Path) -> "Archive":
+        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait.
+            raise GraphkilnError("this is not a regular file")
+        with contextlib.ExitStack() as unless_opened:
+            file = unless_opened.enter_context(FileIO(path))
+            size = os.fstat(file.fileno()).st_size
+            archive = Archive(map_file(file, size) if size else np.empty(0, np.uint8), file)
+            weakref.finalize(archive, unless_opened.pop_all().close)
+        return archive
+
+    @staticmethod
+    def in_memory(data: Array) -> "Archive":
+        """Bytes that are aligned, as in Ray's object store, are used where they lie."""
+        return Archive(data if address(data) % ALIGNMENT == 0 else aligned_copy(data))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._spans
+
+    def view(self, name: str) -> Array:
+        """A part in place. A file's is checked through a small buffer, so none of it becomes our memory."""
+        start, end = self._span(name)
+        self._check(name, (self._read(at, min(_CHUNK, end - at)) for at in range(start, end, _CHUNK)))
+        return self._data[start:end]
+
+    def read(self, name: str) -> bytes:
+        start, end = self._span(name)
+        self._check(name, [data := self._read(start, end - start)])
+        return data
+
+    def _span(self, name: str) -> tuple[int, int]:
+        if name not in self._spans:
+            raise damaged(f"it has no part {name!r:.40}")
+        return self._spans[name]
+
+    def _check(self, name: str, chunks: Iterable[bytes]) -> None:
+        if digest_chunks(chunks) != name:
+            raise damaged(f"the part at byte {self._spans[name][0]} fails its checksum")
+
+    def _read(self, start: int, nbytes: int) -> bytes:
+        """`pread` has no position for threads or forked processes to share."""
+        if self._file is None:
+            return self._data[start : start + nbytes].tobytes()
+        return os.pread(self._file.fileno(), nbytes, start)
+
+
+def damaged(why: str) -> GraphkilnError:
+    return GraphkilnError(f"the file is damaged ({why}); copy it or save it again")
+
+
+@contextlib.contextmanager
+def well_formed(what: str) -> Iterator[None]:
+    """For taking JSON apart. A checksum shows only that it is as its writer meant it."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+        raise damaged(f"its {what} is malformed") from None
+
+
+def is_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def _json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()

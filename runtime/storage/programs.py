@@ -1,0 +1,78 @@
+"""A program as parts of an archive. A `.kiln` has them all; the cache keeps each large weight in a file of its own."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan import Program
+from graphkiln.ir.plan.serialize import plan_from_json, to_json
+from graphkiln.runtime.storage.archive import Archive, Packer
+from graphkiln.runtime.storage.cache import Cache
+
+_MAX_INLINE = 1 << 16  # Bytes. A smaller weight is not worth a file and a mapping.
+
+
+def add_program(packer: Packer, program: Program, elsewhere: Mapping[int, str] = {}) -> str:
+    """Returns the part that lists the others. `elsewhere` has the digests of weights that are to be left out."""
+    content = {
+        "plan": to_json(program.plan),
+        "binaries": {name: packer.add(binary) for name, binary in sorted(program.binaries.items())},
+        "data": {number: elsewhere.get(number) or packer.add(array) for number, array in program.data.items()},
+    }
+    return packer.add_json(content)
+
+
+def read_program(archive: Archive, part: str, weight: Callable[[str], Array]) -> Program:
+    """`weight` finds the bytes that have a digest."""
+    content, weight = json.loads(archive.read(part)), cache(weight)
+    data = {int(number): weight(name) for number, name in content["data"].items()}
+    binaries = {kernel: archive.read(name) for kernel, name in content["binaries"].items()}
+    return Program(plan_from_json(content["plan"]), data, binaries)
+
+
+def share_weights(cache: Cache, program: Program) -> tuple[Program, dict[int, str]]:
+    """The program over the cache's copy of its large weights, and their keys. No array still views a model's file."""
+    stored = {number: cache.put_weight(array) for number, array in program.data.items() if array.nbytes > _MAX_INLINE}
+    data = {number: array for number, (_, array) in stored.items() if array is not None}
+    data |= {
+        number: np.require(array, requirements="O") for number, array in program.data.items() if number not in data
+    }
+    return replace(program, data=data), {number: key for number, (key, _) in stored.items()}
+
+
+def save_program(cache: Cache, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:
+    """Returns the program over the cache's copy of its weights. `dependencies` has the digests of further files."""
+    (program, keys), packer = share_weights(cache, program), Packer()
+    manifest = {"program": add_program(packer, program, keys), "dependencies": dependencies}
+    cache.put("models", key, b"".join(packer.chunks(manifest)))
+    return program
+
+
+class _EvictedError(Exception):
+    """A weight is no longer in the cache."""
+
+
+def load_program(
+    cache: Cache, key: str, digest_of: Callable[[str], str | None]
+) -> tuple[Program, dict[str, str]] | None:
+    """The program and its dependencies. `digest_of` gives the present digest of a dependency."""
+    if (entry := cache.get("models", key)) is None:
+        return None
+    archive = Archive.in_memory(np.frombuffer(entry, np.uint8))
+    dependencies = archive.manifest["dependencies"]
+    if any(digest_of(name) != expected for name, expected in dependencies.items()):
+        return None
+
+    def weight(name: str) -> Array:
+        if (found := archive.view(name) if name in archive else cache.get_weight(name)) is None:
+            raise _EvictedError
+        return found
+
+    try:
+        return read_program(archive, archive.manifest["program"], weight), dependencies
+    except _EvictedError:
+        return None

@@ -1,0 +1,253 @@
+"""The viewer, in headless Chromium, against the real server."""
+
+import queue
+import re
+import shutil
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node
+from playwright.sync_api import expect, sync_playwright
+
+import graphkiln as gk
+from benchmarks.models import model_path
+from benchmarks.workloads import Workload
+from graphkiln.instruments.server import serve_scope
+from tests.support import onnx_model, random
+
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
+expect.set_options(timeout=30_000)
+
+SOFTMAX = "/encoder/layer.2/attention/self/Softmax_output_0"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def view(browser):
+    """Opens the viewer on a model. The test fails if a script does, or if the page breaks its security policy."""
+    errors = []
+    with ExitStack() as stack:
+
+        def open_page(model):
+            server = stack.enter_context(serve_scope(model))
+            page = stack.enter_context(browser.new_page(viewport={"width": 1400, "height": 800}))
+            page.on("pageerror", lambda error: errors.append(error.stack))
+            page.on("console", lambda line: "Content Security Policy" in line.text and errors.append(line.text))
+            page.goto(server.url)
+            wait_for_scope(page)
+            return page
+
+        yield open_page
+    assert not errors
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return gk.compile(model_path("minilm"))
+
+
+@pytest.fixture(scope="module")
+def feeds():
+    return Workload("minilm", 1, 16).feeds()
+
+
+class Recording:
+    """Stands in for a model and its scope, and plays whatever frames a test gives it."""
+
+    def __init__(self):
+        self.frames = queue.Queue()
+
+    def play(self, seq, nodes):
+        self.frames.put({"seq": seq, "n_nodes": len(nodes), "n_leafs": 0, "t_capture_ms": 1.0, "nodes": nodes})
+
+    def scope(self, filter, mode):
+        return self
+
+    def next_frame(self, timeout):
+        with suppress(queue.Empty):
+            return self.frames.get(timeout=timeout)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        pass
+
+
+def node(name, src=(), plumbing=False, rms=1.0, n_nan=0):
+    stats = {"n": 8, "n_nan": n_nan, "n_inf": 0, "n_zero": 0, "min": -rms, "max": rms, "mean": 0.0, "rms": rms}
+    tensor = {"type": "float32", "shape": [8], "buffer": "cpu"}
+    return {"name": name, "op": "Add", **tensor, "src": list(src), "plumbing": plumbing, "ms": 0.01, "stats": stats}
+
+
+def wait_for_scope(page):
+    expect(page.locator("#notice")).to_contain_text("Waiting for the model", timeout=240_000)
+
+
+def wait_for_run(page, seq):
+    expect(page.locator("#status")).to_contain_text(f"run {seq} ")
+
+
+def enter(page, field, text):
+    page.fill(field, text)
+    page.press(field, "Enter")
+
+
+def box(page, kind, label):
+    return page.locator(f".box.{kind}:has(> .label:text-matches('^(. )?{label}$'))")
+
+
+@pytest.mark.models
+def test_minilm_opens_readable_and_grouped_by_layer(view, minilm, feeds):
+    page = view(minilm)
+    minilm.run(feeds)
+    wait_for_run(page, 0)
+    for layer in range(6):
+        expect(box(page, "open", f"layer.{layer}")).to_be_in_viewport(ratio=0.99)
+    assert min(label.bounding_box()["height"] for label in page.locator(".label").all()) >= 10
+    expect(page.locator("#alarm")).to_be_hidden()
+
+    box(page, "open", "layer.0").locator("> .handle").click()
+    box(page, "closed", "layer.0").click()
+    expect(box(page, "open", "layer.0")).to_be_visible()
+
+    page.select_option("#metric", "time")
+    expect(page.locator("#legend")).to_contain_text(re.compile("time .* [µm]s"))
+
+
+@pytest.mark.models
+def test_a_found_node_updates_in_place(view, minilm, feeds):
+    page = view(minilm)
+    minilm.run(feeds)
+    wait_for_run(page, 0)
+    enter(page, "#search", "layer.2/attention/self/softmax")
+    expect(page.locator("#details .name")).to_have_text(SOFTMAX)
+    expect(page.locator("#details")).to_contain_text("float32 1×12×16×16")  # noqa: RUF001
+    expect(page.locator(".node.selected")).to_be_in_viewport()
+
+    drawn = page.locator(".node.selected").element_handle()
+    minilm.run({name: array[:, :8] for name, array in feeds.items()})
+    expect(page.locator(".node.selected")).to_contain_text("1×12×8×8")  # noqa: RUF001
+    expect(page.locator(".sparkline path").first).to_have_attribute("d", re.compile("^M[^L]+L[^L]+$"))
+    assert drawn.evaluate("element => element.isConnected")
+
+
+@pytest.mark.models
+def test_a_nan_in_one_weight_is_marked_at_its_first_node(view, feeds):
+    source = onnx.load(model_path("minilm"))
+    (weight,) = (w for w in source.graph.initializer if w.name == "encoder.layer.3.intermediate.dense.bias")
+    values = onnx.numpy_helper.to_array(weight).copy()
+    values[5] = np.nan
+    weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
+    model = gk.compile(source)
+    page = view(model)
+    model.run(feeds)
+
+    first = "/encoder/layer.3/intermediate/dense/Add_output_0"
+    expect(page.locator("#alarm code")).to_have_text(first)
+    expect(page.locator(".first-nan")).to_have_count(1)
+    page.click("#alarm")
+    expect(page.locator(".node.first-nan.selected")).to_be_in_viewport()
+    expect(page.locator("#details .name")).to_have_text(first)
+    expect(page.locator("#details dd.bad")).to_have_text("16")
+
+
+def test_markup_in_a_name_stays_text(view):
+    name, x = "<img src=x><b id=injected>", -1 - random(4) ** 2
+    model = gk.compile(onnx_model([make_node("Sqrt", ["x"], [name])], {"x": x}, [name]))
+    page = view(model)
+    model.run({"x": x})
+    page.click("#alarm")
+    page.fill("#search", "<img")
+    for place in ("#alarm code", "#details .name", "#matches .link span"):
+        expect(page.locator(place)).to_have_text(name)
+    expect(page.locator(".node .label")).to_contain_text("<img src")
+    expect(page.locator("img, #injected")).to_have_count(0)
+
+
+def test_the_filter_and_the_mode_reopen_the_stream(view):
+    x, nodes = random(4), [make_node("Tanh", ["x"], ["squashed"]), make_node("Exp", ["squashed"], ["y"])]
+    model = gk.compile(onnx_model(nodes, {"x": x}, ["y"]))
+    page = view(model)
+
+    def expect_nodes(*labels):
+        wait_for_scope(page)
+        model.run({"x": x})
+        wait_for_run(page, 0)
+        assert page.locator(".node .label").all_text_contents() == list(labels)
+
+    expect_nodes("squashed", "y")
+    enter(page, "#filter", "a(b")
+    expect(page.locator("#notice")).to_contain_text("a(b")
+    enter(page, "#filter", "nothing")
+    expect_nodes()
+    enter(page, "#filter", "^s")
+    expect_nodes("squashed")
+    page.fill("#filter", "")
+    page.select_option("#mode", "kernels")
+    expect_nodes("y")
+
+
+def test_plumbing_is_an_edge_until_it_is_the_first_nan(view):
+    recording = Recording()
+    page = view(recording)
+    recording.play(0, [node("a"), node("lookup", [0], plumbing=True, n_nan=1), node("b", [1], n_nan=8)])
+    expect(page.locator(".node .label")).to_have_text(["a", "lookup", "b"])
+    expect(page.locator(".first-nan .label")).to_have_text("lookup")
+
+    page = view(recording := Recording())
+    recording.play(0, [node("a"), node("lookup", [0], plumbing=True), node("b", [1])])
+    expect(page.locator(".node .label")).to_have_text(["a", "b"])
+    expect(page.locator(".edge.plumbing")).to_have_count(1)
+
+
+def test_gaps_are_counted_and_a_passing_nan_is_remembered(view):
+    recording = Recording()
+    page = view(recording)
+    for seq, n_nan in [(0, 0), (4, 1), (6, 0)]:
+        recording.play(seq, [node("a", n_nan=n_nan)])
+    expect(page.locator("#status")).to_have_text("run 6 · 4 dropped")
+    expect(page.locator("#alarm")).to_contain_text("First NaN of run 4")
+
+
+def test_dragging_pans_and_the_wheel_zooms(view):
+    recording = Recording()
+    page = view(recording)
+    recording.play(0, [node("a")])
+    body = page.locator(".node .body")
+    body.hover()
+    before = body.bounding_box()
+    page.mouse.down()
+    page.mouse.move(200, 200, steps=3)
+    page.mouse.up()
+    assert body.bounding_box()["x"] < before["x"] - 100
+    expect(page.locator(".selected")).to_have_count(0)
+    page.mouse.wheel(0, -10_000)
+    expect(page.locator("#scene")).to_have_attribute("transform", re.compile(r"scale\(3\)"))
+
+
+@pytest.mark.parametrize(
+    "name", [lambda i: f"add_{i}", lambda i: f"/model/layers.{i // 50}/part{i // 10 % 5}/Add_{i}"], ids=["flat", "deep"]
+)
+def test_5000_nodes_are_drawn_a_few_at_a_time(view, name):
+    recording = Recording()
+    page = view(recording)
+    nodes = [node(name(i), [j for j in (i - 1, i - 7, 0) if 0 <= j < i], n_nan=int(i >= 4321)) for i in range(5000)]
+    for seq in range(3):
+        recording.play(seq, nodes)
+    wait_for_run(page, 2)
+    assert 1 < page.locator(".box").count() <= 150
+
+    page.click("#alarm")
+    expect(page.locator(".node.first-nan")).to_be_in_viewport()
+    expect(page.locator("#details .name")).to_have_text(name(4321))
+    enter(page, "#search", "add_1234")
+    expect(page.locator("#details .name")).to_have_text(name(1234))
+    assert page.locator(".box").count() <= 300
