@@ -31,8 +31,8 @@ def isolate(
     places = [*[Place.WEIGHT] * len(call.args), Place.STATE]
     buffers = [Buffer(str(n), data[n].dtype, data[n].shape, place, placed.on_gpu) for n, place in enumerate(places)]
 
-    launches = backend.lower(call.kernel, schedule)
-    steps = [launch_of(placed, lowered, tuple(range(len(data)))) for lowered in launches]
+    launches = backend.emit(call.kernel, schedule)
+    steps = [launch_of(placed, emitted, tuple(range(len(data)))) for emitted in launches]
     fixed = [
         replace(
             step,
@@ -45,5 +45,5 @@ def isolate(
         for step in steps
         if sizes(step.tasks)
     ]
-    sources = [lowered.source for lowered, step in zip(launches, steps, strict=True) if sizes(step.tasks)]
+    sources = [emitted.source for emitted, step in zip(launches, steps, strict=True) if sizes(step.tasks)]
     return Plan(root.label, 0, 0, (), tuple(buffers), tuple(fixed), slots=()), dict(enumerate(data)), sources

@@ -18,7 +18,7 @@ from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Kernel, MapReduce, Param
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import SUMMARY, Buffer, Description, Launch, Place, Repeat, Step, Watched
-from graphkiln.ir.plan.backend import Backend, Lowered
+from graphkiln.ir.plan.backend import Backend, Emitted
 from graphkiln.ir.plan.tuning import Knobs
 
 _LENGTH = Symbol("n0")
@@ -33,11 +33,11 @@ def watch(
     buffers = [replace(b, place=Place.KEPT) if number in hidden else b for number, b in enumerate(plan.buffers)]
     sources = {backend: dict.fromkeys(found) for backend, found in scheduled.sources.items()}
     steps: list[Step] = []
-    lowered = cache(lambda backend, kernel: backend.lower(kernel, backend.schedule(kernel, Knobs({"unroll": 2})))[0])
+    emitted = cache(lambda backend, kernel: backend.emit(kernel, backend.schedule(kernel, Knobs({"unroll": 2})))[0])
 
     def append(backend: Backend, kernel: Kernel, source: int, size: Dim, target: Buffer) -> int:
         buffers.append(target)
-        launch = lowered(backend, kernel)
+        launch = emitted(backend, kernel)
         sources[backend][launch.source] = None
         steps.append(_launch(launch, (source, len(buffers) - 1), size, target.on_gpu))
         return len(buffers) - 1
@@ -66,12 +66,12 @@ def watch(
     return replace(scheduled, plan=plan, sources={b: list(found) for b, found in sources.items()}, steps={}), watched
 
 
-def _launch(lowered: Lowered, buffers: tuple[int, int], size: Dim, on_gpu: bool) -> Launch:
+def _launch(emitted: Emitted, buffers: tuple[int, int], size: Dim, on_gpu: bool) -> Launch:
     tasks, work, scratch = (
-        dims.substitute(d, {_LENGTH: size}) for d in (lowered.tasks, lowered.work, lowered.scratch_bytes)
+        dims.substitute(d, {_LENGTH: size}) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes)
     )
     about = Description("", "watch", (), (size,), 0, 0)
-    return Launch(lowered.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), about)
+    return Launch(emitted.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), about)
 
 
 def _copy(dtype: DType) -> Kernel:

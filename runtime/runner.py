@@ -34,7 +34,7 @@ class Trace:
     def tracks(self) -> dict[str, Array]:
         threads = self.times[1:-1] if self.plan.on_gpu else self.times[1:]
         gpu = {"gpu": self.times[-1]} if self.plan.on_gpu else {}
-        return gpu | {f"thread {lane}": spans for lane, spans in enumerate(threads)}
+        return gpu | {f"thread {worker}": spans for worker, spans in enumerate(threads)}
 
 
 class Executor(ABC):

@@ -8,11 +8,11 @@ import numpy as np
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import ByteDot, Layout, pack_blocks
-from graphkiln.backends.cpu.emit.attention import lower_attention
-from graphkiln.backends.cpu.emit.conv import lower_conv
-from graphkiln.backends.cpu.emit.integers import lower_integer_matmul
-from graphkiln.backends.cpu.emit.loops import lower_loops
-from graphkiln.backends.cpu.emit.matmul import lower_matmul
+from graphkiln.backends.cpu.emit.attention import emit_attention
+from graphkiln.backends.cpu.emit.conv import emit_conv
+from graphkiln.backends.cpu.emit.integers import emit_integer_matmul
+from graphkiln.backends.cpu.emit.loops import emit_loops
+from graphkiln.backends.cpu.emit.matmul import emit_matmul
 from graphkiln.backends.cpu.packing import pack_conv, pack_matrix
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
@@ -25,7 +25,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort
-from graphkiln.ir.plan.backend import Lowered, Schedule
+from graphkiln.ir.plan.backend import Emitted, Schedule
 from graphkiln.ir.plan.options import DEFAULTS, Options
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import Target
@@ -47,18 +47,18 @@ class CpuBackend:
     def refusal(self, node: Node) -> str | None:
         return None
 
-    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]:
+    def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
         match kernel, schedule:
             case MapReduce() | Scan() | Sort() | Scatter(), LoopSchedule():
-                return [lower_loops(kernel, schedule)]
+                return [emit_loops(kernel, schedule)]
             case Matmul(), MatmulSchedule():
-                return [lower_matmul(kernel, schedule)]
+                return [emit_matmul(kernel, schedule)]
             case Matmul(), IntegerSchedule():
-                return [lower_integer_matmul(kernel, schedule)]
+                return [emit_integer_matmul(kernel, schedule)]
             case Conv(), ConvSchedule():
-                return [lower_conv(kernel, schedule)]
+                return [emit_conv(kernel, schedule)]
             case Attention(), AttentionSchedule():
-                return [lower_attention(kernel, schedule)]
+                return [emit_attention(kernel, schedule)]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphkiln.backends.cpu.schedules import ConvSchedule, Cut, Tile, line_of
+from graphkiln.backends.cpu.schedules import ConvSchedule, Tile, TiledAxis, line_of
 from graphkiln.backends.cpu.winograd import PAIRS
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
@@ -33,26 +33,26 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
     typical = Sizes(defaultdict(lambda: _TYPICAL_LENGTH, batch))
 
-    plain = _cuts(kernel)
+    plain = _tiling(kernel)
     methods = {0: plain} | (_transforms(plain) if options.winograd and kernel.source.dtype == FLOAT32 else {})
-    costs = {n: _cost(cuts, n, channels, panels * tile.columns, tile.lanes, typical) for n, cuts in methods.items()}
+    costs = {n: _cost(tiling, n, channels, panels * tile.columns, tile.lanes, typical) for n, tiling in methods.items()}
     points = knobs.pick("points", min(costs, key=costs.__getitem__), methods)
-    cuts = methods[points]
+    tiling = methods[points]
     tile = tile if points else replace(tile, rows=min(tile.rows, 8))  # Each row's address takes a register.
 
-    depth_bytes = _products(cuts, points) * channels * itemsize
+    depth_bytes = _products(tiling, points) * channels * itemsize
     resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
     rows = (48 if resident else 64) if points else 256 if resident else 128
     if weight_bytes <= _REREAD_BYTES and panels < _TASKS // 2:
-        rows = min(rows, max(_tiles(cuts, typical) * panels // _TASKS, 24 if points else 64))
-    cuts = _blocked(cuts, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
+        rows = min(rows, max(_tiles(tiling, typical) * panels // _TASKS, 24 if points else 64))
+    tiling = _blocked(tiling, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
     # A block that the cache cannot hold is read again for each task, so tasks are made wider.
-    spilled = points and math.prod(cut.tiles for cut in cuts) * depth_bytes > _BLOCK_BYTES
+    spilled = points and math.prod(tiled.tiles for tiled in tiling) * depth_bytes > _BLOCK_BYTES
     wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
 
     depth = knobs.pick("depth", SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
-    line = line_of(cuts)
-    return ConvSchedule(tile, tuple(cuts), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
+    line = line_of(tiling)
+    return ConvSchedule(tile, tuple(tiling), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
 
 
 def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
@@ -67,65 +67,72 @@ def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
     return Tile(knobs.pick("rows", most, (n for n in (4, 6, 8) if n < most)), vectors * lanes, lanes)
 
 
-def _cuts(kernel: Conv) -> list[Cut]:
-    """A dilated axis is several undilated ones, interleaved: it is cut into those phases."""
-    cuts = []
+def _tiling(kernel: Conv) -> list[TiledAxis]:
+    """A dilated axis is several undilated ones, interleaved: it is split into those phases."""
+    tiling = []
     for axis, position in enumerate(kernel.positions):
         taps, stride, dilation = kernel.taps[axis], kernel.strides[axis], kernel.dilations[axis]
         if stride == 1 and dilation > 1 and taps > 1:
-            cuts += [Cut(axis, dims.ceil_div(position.extent, dilation), dilation, taps), Cut(axis, dilation)]
+            tiling += [
+                TiledAxis(axis, dims.ceil_div(position.extent, dilation), dilation, taps),
+                TiledAxis(axis, dilation),
+            ]
         else:
-            cuts.append(Cut(axis, position.extent, 1, taps, stride, dilation))
-    return cuts
+            tiling.append(TiledAxis(axis, position.extent, 1, taps, stride, dilation))
+    return tiling
 
 
-def _transforms(cuts: Sequence[Cut]) -> dict[int, list[Cut]]:
-    """The cuts under each number of points that applies. Taps that are too many for one transform take several."""
-    tapped = [cut for cut in cuts if cut.taps > 1]
-    if len(tapped) not in _MAX_POINTS or len({cut.taps for cut in tapped}) > 1 or any(cut.stride > 1 for cut in tapped):
+def _transforms(tiling: Sequence[TiledAxis]) -> dict[int, list[TiledAxis]]:
+    """The tiling under each number of points that applies. Taps that are too many for one transform take several."""
+    tapped = [tiled for tiled in tiling if tiled.taps > 1]
+    if (
+        len(tapped) not in _MAX_POINTS
+        or len({tiled.taps for tiled in tapped}) > 1
+        or any(tiled.stride > 1 for tiled in tapped)
+    ):
         return {}
     taps, found = tapped[0].taps, {}
-    may_split = len(tapped) == 1 and tapped[0].axis == cuts[-1].axis
+    may_split = len(tapped) == 1 and tapped[0].axis == tiling[-1].axis
     for points in (n for n in PAIRS if n <= _MAX_POINTS[len(tapped)] and taps <= _MAX_TAPS):
         outputs = {segments: points + 1 - -(-taps // segments) for segments in ((1, 2, 3) if may_split else (1,))}
         if usable := [segments for segments in outputs if outputs[segments] > 1 and taps >= 2 * segments]:
             best = min(usable, key=lambda segments: segments / outputs[segments])
-            found[points] = [replace(c, outputs=outputs[best], segments=best) if c.taps > 1 else c for c in cuts]
+            found[points] = [replace(c, outputs=outputs[best], segments=best) if c.taps > 1 else c for c in tiling]
     return found
 
 
-def _tiles(cuts: Sequence[Cut], sizes: Sizes) -> int:
-    return math.prod(-(-sizes(cut.length) // cut.outputs) for cut in cuts)
+def _tiles(tiling: Sequence[TiledAxis], sizes: Sizes) -> int:
+    return math.prod(-(-sizes(tiled.length) // tiled.outputs) for tiled in tiling)
 
 
-def _products(cuts: Sequence[Cut], points: int) -> int:
+def _products(tiling: Sequence[TiledAxis], points: int) -> int:
     """For one tile, one channel and one filter."""
-    return math.prod(points * cut.segments if cut.outputs > 1 else cut.taps for cut in cuts)
+    return math.prod(points * tiled.segments if tiled.outputs > 1 else tiled.taps for tiled in tiling)
 
 
-def _cost(cuts: Sequence[Cut], points: int, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
+def _cost(tiling: Sequence[TiledAxis], points: int, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
     """In vector operations. Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
-    tiles, products = _tiles(cuts, sizes), _products(cuts, points)
+    tiles, products = _tiles(tiling, sizes), _products(tiling, points)
     arithmetic = tiles * products * channels * filters / lanes
     reading = products * channels * filters * FLOAT32.itemsize / _BYTES_PER_OP
-    transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * sum(cut.outputs > 1 for cut in cuts))
+    transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * sum(tiled.outputs > 1 for tiled in tiling))
     return math.hypot(arithmetic, reading) + transforms * bool(points)
 
 
-def _blocked(cuts: Sequence[Cut], rows: int, unit: int) -> list[Cut]:
-    """Gives a block about `rows` tiles, from the last cut back. A line keeps enough for the halo to be a small part."""
-    blocked: list[Cut] = []
-    line = line_of(cuts)
-    for cut in reversed(cuts):
-        room = max(rows // unit, 1) if cut.axis == line.axis and cut is not line else rows
-        if cut is line and line.axis > 1:  # In an image, a block that is nearly square has the least halo.
+def _blocked(tiling: Sequence[TiledAxis], rows: int, unit: int) -> list[TiledAxis]:
+    """Gives a block about `rows` tiles, from the last axis back. A line keeps enough for its halo to be small."""
+    blocked: list[TiledAxis] = []
+    line = line_of(tiling)
+    for tiled in reversed(tiling):
+        room = max(rows // unit, 1) if tiled.axis == line.axis and tiled is not line else rows
+        if tiled is line and line.axis > 1:  # In an image, a block that is nearly square has the least halo.
             room = min(room, math.isqrt(2 * rows) + 1)
-        if isinstance(total := dims.ceil_div(cut.length, cut.outputs), int):
+        if isinstance(total := dims.ceil_div(tiled.length, tiled.outputs), int):
             tiles = -(-total // max(round(total / room), 1))
-        elif cut is line and line.axis == 1:  # A signal is long,
+        elif tiled is line and line.axis == 1:  # A signal is long,
             tiles = -(-room // unit) * unit
         else:  # but the side of an image may not be.
             tiles = min(room, 16)
-        blocked.append(replace(cut, tiles=max(min(tiles, _MAX_SPAN // cut.stride), 1)))
+        blocked.append(replace(tiled, tiles=max(min(tiles, _MAX_SPAN // tiled.stride), 1)))
         rows = max(round(rows / blocked[-1].tiles), 1)
     return blocked[::-1]

@@ -32,10 +32,10 @@ def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
 def _at_points(weight: Array, schedule: ConvSchedule) -> Array:
     """[points, segments * k, n], worked out in float64."""
     matrix, segments = np.ones((1, 1)), 1
-    for cut in (cut for cut in schedule.cuts if cut.outputs > 1):
-        block = tap_transform(schedule.points, cut.segment_taps)
-        each = np.kron(np.eye(segments := cut.segments), block).reshape(segments, schedule.points, -1)
-        matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : cut.taps])
+    for tiled in (tiled for tiled in schedule.tiling if tiled.outputs > 1):
+        block = tap_transform(schedule.points, tiled.segment_taps)
+        each = np.kron(np.eye(segments := tiled.segments), block).reshape(segments, schedule.points, -1)
+        matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : tiled.taps])
     with np.errstate(all="ignore"):
         points = (matrix @ weight.reshape(matrix.shape[1], -1)).astype(weight.dtype)
     return points.reshape(len(matrix) // segments, segments * weight.shape[-2], weight.shape[-1])

@@ -43,7 +43,7 @@ class IntegerSchedule:
 
 
 @dataclass(frozen=True)
-class Cut:
+class TiledAxis:
     """Positions of one of a conv's axes, `step` apart, taken `outputs` to a tile and `tiles` to a block."""
 
     axis: int
@@ -65,9 +65,9 @@ class Cut:
         return (tiles * self.outputs - 1) * self.stride + (self.segments * self.segment_taps - 1) * self.dilation + 1
 
 
-def line_of(cuts: Sequence[Cut]) -> Cut:
-    """The cut that is dense in a staged block: the first of the last axis."""
-    return max(cuts, key=lambda cut: cut.axis)
+def line_of(tiling: Sequence[TiledAxis]) -> TiledAxis:
+    """The tiled axis that is dense in a staged block: the first of the last axis."""
+    return max(tiling, key=lambda tiled: tiled.axis)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class ConvSchedule:
     """A task is one block of positions, for `panels` panels of `tile.columns` filters."""
 
     tile: Tile
-    cuts: tuple[Cut, ...]
+    tiling: tuple[TiledAxis, ...]
     panels: int
     block_depth: int
     points: int  # Of Winograd's transform along each axis that has taps, or 0 for the direct method,

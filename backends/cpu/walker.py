@@ -1,6 +1,6 @@
 """The step walker: the native code that runs a plan's steps on several threads. ir/abi.py lays out its memory.
 
-The calling thread leads. It posts a step's tasks on a board, as one range for each lane, and works on its own range.
+The calling thread leads. It posts a step's tasks in a task queue, as one range for each worker, and takes its own.
 A thread takes tasks from the front of its range, and then from the back of the others', so that neighbouring tasks stay
 on one core and nobody waits for a thread that is late. A step ends when its tasks are done, not when threads arrive.
 
@@ -49,21 +49,21 @@ def stamp(frame: Any, row: int, ends: int) -> None:
 
 
 @inlined
-def work(board: Any, lane: int, deadline: int) -> None:
+def work(queue: Any, worker: int, deadline: int) -> None:
     """Runs tasks until none is unclaimed, or the deadline has passed."""
-    lanes = board[abi.LANES]
+    workers = queue[abi.WORKERS]
     finished = turn = 0
-    while turn < lanes:
-        cell = board + abi.RANGES + (lane + turn) % lanes * abi.LINE
+    while turn < workers:
+        cell = queue + abi.RANGES + (worker + turn) % workers * abi.LINE
         span = cell[0]
         first, end = span & LOW, span >> 32
         if first >= end:
             turn += 1
         elif compare_exchange(cell, span, span + 1 if turn == 0 else span - LOW - 1) == span:
-            frame, step = words(board[abi.JOB_FRAME]), words(board[abi.JOB_STEP])
-            scratch = frame[abi.SCRATCH] + lane * frame[abi.SCRATCH_STRIDE]
+            frame, step = words(queue[abi.JOB_FRAME]), words(queue[abi.JOB_STEP])
+            scratch = frame[abi.SCRATCH] + worker * frame[abi.SCRATCH_STRIDE]
             if not finished:
-                stamp(frame, lane + 1, 0)
+                stamp(frame, worker + 1, 0)
                 words(scratch)[0] = -1
             if frame[abi.STATUS] == 0:
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
@@ -71,8 +71,8 @@ def work(board: Any, lane: int, deadline: int) -> None:
             if deadline != FOREVER and finished % 4 == 0 and nanoseconds(CLOCK) > deadline:
                 break
     if finished:  # The step is still open, since these tasks are not counted yet.
-        stamp(words(board[abi.JOB_FRAME]), lane + 1, 1)
-        fetch_add(board + abi.PENDING, -finished)
+        stamp(words(queue[abi.JOB_FRAME]), worker + 1, 1)
+        fetch_add(queue + abi.PENDING, -finished)
 
 
 def walk(frame: Any) -> int:
@@ -89,21 +89,21 @@ def walk(frame: Any) -> int:
             step[abi.ITERATION] = step[abi.ITERATION] + 1 if again else 0
             frame[abi.STEP] = step[abi.FIRST] if again else frame[abi.STEP] + 1
             continue
-        board = words(frame[abi.POOL_BOARD if step[abi.SHARED] else abi.OWN_BOARD])
+        queue = words(frame[abi.POOL_QUEUE if step[abi.SHARED] else abi.OWN_QUEUE])
         if not frame[abi.POSTED]:
             frame[abi.POSTED] = 1
             stamp(frame, 0, 0)
-            tasks, lanes = step[abi.TASKS], board[abi.LANES]
-            board[abi.JOB_FRAME], board[abi.JOB_STEP], board[abi.PENDING] = address_of(frame), address_of(step), tasks
-            for lane in range(lanes):
-                first, end = -(-lane * tasks // lanes), -(-(lane + 1) * tasks // lanes)
-                board[abi.RANGES + lane * abi.LINE] = end << 32 | first
-        if board[abi.ASLEEP]:
-            result = exchange(board + abi.ASLEEP, 0)
+            tasks, workers = step[abi.TASKS], queue[abi.WORKERS]
+            queue[abi.JOB_FRAME], queue[abi.JOB_STEP], queue[abi.PENDING] = address_of(frame), address_of(step), tasks
+            for worker in range(workers):
+                first, end = -(-worker * tasks // workers), -(-(worker + 1) * tasks // workers)
+                queue[abi.RANGES + worker * abi.LINE] = end << 32 | first
+        if queue[abi.ASLEEP]:
+            result = exchange(queue + abi.ASLEEP, 0)
             break
-        work(board, 0, deadline)
+        work(queue, 0, deadline)
         now = since = nanoseconds(CLOCK)
-        while board[abi.PENDING] and now <= deadline:
+        while queue[abi.PENDING] and now <= deadline:
             relax(now - since > POLITE_NS)
             now = nanoseconds(CLOCK)
         if now > deadline:
@@ -116,17 +116,17 @@ def walk(frame: Any) -> int:
     return result
 
 
-def serve(board: Any, lane: int) -> int:
+def serve(queue: Any, worker: int) -> int:
     """Helps with whatever is posted. Returns, counted as asleep, when nothing has been for a while."""
-    mode = flush_denormals(board)
+    mode = flush_denormals(queue)
     now = since = nanoseconds(CLOCK)
     while now - since < SPIN_NS:
-        span = board[abi.RANGES + lane * abi.LINE]
+        span = queue[abi.RANGES + worker * abi.LINE]
         if span & LOW < span >> 32:
-            work(board, lane, FOREVER)
+            work(queue, worker, FOREVER)
             since = nanoseconds(CLOCK)
         relax(now - since > POLITE_NS)
         now = nanoseconds(CLOCK)
-    fetch_add(board + abi.ASLEEP, 1)
+    fetch_add(queue + abi.ASLEEP, 1)
     restore_mode(mode)
     return 0

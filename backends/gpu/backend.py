@@ -8,15 +8,15 @@ import numpy as np
 from graphkiln.backends import workers
 from graphkiln.backends.gpu import schedules
 from graphkiln.backends.gpu.emit import conv
-from graphkiln.backends.gpu.emit.attention import lower_attention
-from graphkiln.backends.gpu.emit.loops import lower_loops
-from graphkiln.backends.gpu.emit.matmul import lower_matmul, packed_shape
+from graphkiln.backends.gpu.emit.attention import emit_attention
+from graphkiln.backends.gpu.emit.loops import emit_loops
+from graphkiln.backends.gpu.emit.matmul import emit_matmul, packed_shape
 from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.ops import ANCHORS, Op
-from graphkiln.ir.plan.backend import Lowered, Schedule
+from graphkiln.ir.plan.backend import Emitted, Schedule
 from graphkiln.ir.plan.driver import Image
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import GpuTarget
@@ -44,16 +44,16 @@ class GpuBackend:
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
         return schedules.choose(kernel, knobs)
 
-    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]:
+    def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
         match kernel, schedule:
             case MapReduce() | Scan() | Scatter(), BlockSchedule():
-                return [lower_loops(kernel, schedule)]
+                return [emit_loops(kernel, schedule)]
             case Matmul(), GpuMatmulSchedule():
-                return lower_matmul(kernel, schedule, self.target.precision)
+                return emit_matmul(kernel, schedule, self.target.precision)
             case Conv(), BlockSchedule():
-                return conv.lower_conv(kernel, schedule, self.target.precision)
+                return conv.emit_conv(kernel, schedule, self.target.precision)
             case Attention(), BlockSchedule():
-                return [lower_attention(kernel, schedule, self.target.precision)]
+                return [emit_attention(kernel, schedule, self.target.precision)]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:

@@ -28,7 +28,7 @@ from graphkiln.ir.dims import Axis, Shape
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
 
-_MAX_LIGHT, _MAX_COPIES = 3, 4
+_MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
 
 
 def fuse(graph: Graph) -> Fused:
@@ -73,8 +73,10 @@ class _Fuser:
         self.graph = graph
         self.reasons = dict.fromkeys(results, "it is a result")
         self.operands: dict[tuple[Node, int], Operand] = {}
-        self.statistics: dict[Node, Shape] = {}  # For a reduction and what follows from it alone: the folded lengths.
-        self.light: dict[Node, tuple[Node, int]] = {}  # The stored node that each follows from, and by how many ops.
+        # For a reduction, and what is derived from it alone: the folded lengths.
+        self.from_reduction: dict[Node, Shape] = {}
+        # The stored node that each follows from, and by how many ops.
+        self.rematerializable: dict[Node, tuple[Node, int]] = {}
         self.uses: dict[Node, dict[tuple[Group, Site], None]] = defaultdict(dict)
 
     # Forward
@@ -103,23 +105,26 @@ class _Fuser:
         elif node.op is Op.FINAL:
             self.reasons.setdefault(node, "it is the result of a loop")
         elif node.op is Op.REDUCE:
-            self.statistics[node] = folded_lengths(node)
+            self.from_reduction[node] = folded_lengths(node)
         elif node.op in POINTWISE or node.op is Op.RESHAPE:
             for arg in node.args:
-                if arg in self.statistics and arg.size == node.size:
-                    self.statistics[node] = self.statistics[arg]
-        self._note_if_light(node)
+                if arg in self.from_reduction and arg.size == node.size:
+                    self.from_reduction[node] = self.from_reduction[arg]
+        self._note_if_rematerializable(node)
 
-    def _note_if_light(self, node: Node) -> None:
+    def _note_if_rematerializable(self, node: Node) -> None:
         """A few cheap ops on an anchor's result: each reader does them in less time than a store would take."""
         if (group := self.epilogues.owner.get(node)) and node is group.root:
-            self.light[node] = node, 0
+            self.rematerializable[node] = node, 0
         elif node.op in VIEWS or (node.op in POINTWISE and not POINTWISE[node.op].costly):
             large = [arg for arg in node.args if arg.size == node.size or node.op in VIEWS]
-            if all(arg in self.light for arg in large) and len(bases := {self.light[a][0] for a in large}) == 1:
-                cost = sum(self.light[arg][1] for arg in large) + (node.op in POINTWISE)
-                if cost <= _MAX_LIGHT:
-                    self.light[node] = bases.pop(), cost
+            if (
+                all(arg in self.rematerializable for arg in large)
+                and len(bases := {self.rematerializable[a][0] for a in large}) == 1
+            ):
+                cost = sum(self.rematerializable[arg][1] for arg in large) + (node.op in POINTWISE)
+                if cost <= _MAX_REMATERIALIZED:
+                    self.rematerializable[node] = bases.pop(), cost
 
     def _read_in_place(self, reader: Node, position: int, strided: slice) -> None:
         """Finds an operand in memory, behind as many views as leave a fixed stride along the `strided` axes."""
@@ -189,19 +194,19 @@ class _Fuser:
         if any(self.graph.loops[group.root] - self.graph.loops[node] for group, _ in uses):
             return "it is the same in every iteration of the loop that reads it"
         if len(uses) > 1:
-            if node in self.light and len(uses) <= _MAX_COPIES:
+            if node in self.rematerializable and len(uses) <= _MAX_COPIES:
                 return None
             kernels = len({group for group, _ in uses})
             return f"it is read by {kernels} kernels" if kernels > 1 else "it is read at several positions"
         ((group, site),) = uses
         if node.op is Op.REDUCE:
             return _fit_row(group, node, site, folded_lengths(node))
-        if node.size == 1 and node not in self.statistics:
+        if node.size == 1 and node not in self.from_reduction:
             return None  # It is computed before the loops.
         if dims.at_most(_evaluations(group, site), node.size):
             return None
-        if node in self.statistics:
-            return _fit_row(group, node, site, self.statistics[node])
+        if node in self.from_reduction:
+            return _fit_row(group, node, site, self.from_reduction[node])
         return (
             "it is costly, and would be computed repeatedly"
             if node.op in POINTWISE and POINTWISE[node.op].costly

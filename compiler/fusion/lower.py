@@ -21,7 +21,7 @@ from graphkiln.ir.quantized import FORMATS
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """A kernel, and what one group passes to it."""
 
     group: Group
@@ -31,7 +31,7 @@ class Call:
     checks: tuple[Check, ...]
 
 
-def lower(fused: Fused) -> list[Call]:
+def lower(fused: Fused) -> list[KernelCall]:
     return [_Lowering(fused, group).call() for group in fused.groups]
 
 
@@ -42,10 +42,10 @@ class _Lowering:
         self.checks: dict[Check, int] = {}
         self.values: dict[tuple[Node, Site], Expr] = {}
 
-    def call(self) -> Call:
+    def call(self) -> KernelCall:
         group = self.group
         kernel, lengths = normalise(self._kernel())
-        return Call(group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
+        return KernelCall(group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
 
     # Kernels
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from graphkiln.compiler.fusion.lower import Call
+from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Variable
 from graphkiln.ir.expr import Apply, Load, Reduce, walk
@@ -12,7 +12,7 @@ from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Description
 
 
-def describe(call: Call, lengths: Mapping[Variable, Dim]) -> Description:
+def describe(call: KernelCall, lengths: Mapping[Variable, Dim]) -> Description:
     group, root = call.group, call.group.root
     origins = tuple(dict.fromkeys(node.origin for node in group.nodes if node.origin))
     tables = {expr.param for expr in walk(call.kernel.value) if isinstance(expr, Load) and expr.indirect}

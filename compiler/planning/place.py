@@ -6,14 +6,14 @@ It comes after fusion, so that a refused node takes its cheap neighbours along, 
 from dataclasses import dataclass
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.compiler.fusion.lower import Call
+from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.ir.plan.backend import Backend
 from graphkiln.ir.plan.target import GpuTarget
 
 
 @dataclass(frozen=True)
 class Placed:
-    call: Call
+    call: KernelCall
     backend: Backend
     refusal: str | None  # Why it is on the fallback.
 
@@ -22,12 +22,12 @@ class Placed:
         return isinstance(self.backend.target, GpuTarget)
 
 
-def place(calls: list[Call], backend: Backend, fallback: Backend | None) -> list[Placed]:
+def place(calls: list[KernelCall], backend: Backend, fallback: Backend | None) -> list[Placed]:
     refusals = [_refusal(call, backend) for call in calls]
     if fallback is None and (reasons := list(dict.fromkeys(filter(None, refusals)))):
         raise GraphkilnError(f"part of the model needs the CPU, and the fallback to it is off: {'; '.join(reasons)}")
     return [Placed(call, (why and fallback) or backend, why) for call, why in zip(calls, refusals, strict=True)]
 
 
-def _refusal(call: Call, backend: Backend) -> str | None:
+def _refusal(call: KernelCall, backend: Backend) -> str | None:
     return next((f"node {node.label!r}: {why}" for node in call.group.nodes if (why := backend.refusal(node))), None)

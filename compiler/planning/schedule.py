@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from graphkiln.compiler.fusion.groups import Fused
 from graphkiln.compiler.fusion.loops import in_step_order
-from graphkiln.compiler.fusion.lower import Call
+from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.compiler.planning.buffers import Buffers
 from graphkiln.compiler.planning.count import count
 from graphkiln.compiler.planning.describe import describe
@@ -18,7 +18,7 @@ from graphkiln.ir.graph import Graph, Node, loop_number
 from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
-from graphkiln.ir.plan.backend import Backend, Lowered, Schedule
+from graphkiln.ir.plan.backend import Backend, Emitted, Schedule
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.plan.tuning import Knobs, Tuning
@@ -41,7 +41,7 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, 
         scheduler.add(node)
     sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
     for (backend, _), (_, launches) in scheduler.kernels.items():
-        sources[backend] |= dict.fromkeys(lowered.source for lowered in launches)
+        sources[backend] |= dict.fromkeys(emitted.source for emitted in launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
@@ -56,7 +56,7 @@ class _Scheduler:
         self.steps: list[Step] = []
         self.lengths: list[Length] = []
         self.buffers = Buffers(fused, home_is_gpu, self.steps)
-        self.kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Lowered]]] = {}
+        self.kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Emitted]]] = {}
         self.computed: dict[int, Placed] = {}
         self.symbols = dict(zip(fused.results[::-1], [*graph.lengths][::-1], strict=False))
         self.last_reader = {
@@ -95,7 +95,7 @@ class _Scheduler:
         call, backend, on_gpu, root = placed.call, placed.backend, placed.on_gpu, placed.call.group.root
         if (backend, call.kernel) not in self.kernels:
             chosen = backend.schedule(call.kernel, Knobs(self.tuning.kernels.get(key(call.kernel))))
-            self.kernels[backend, call.kernel] = chosen, backend.lower(call.kernel, chosen)
+            self.kernels[backend, call.kernel] = chosen, backend.emit(call.kernel, chosen)
         (chosen, launches), buffers = self.kernels[backend, call.kernel], self.buffers
         args = [
             buffers.weight(arg, backend.pack(call.kernel, chosen, arg.attrs["value"]), on_gpu)
@@ -106,9 +106,9 @@ class _Scheduler:
         spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if self._dies_in(a, root)]
         out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
         runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
-        for lowered in launches:
+        for emitted in launches:
             self.computed[len(self.steps)] = placed
-            launch = launch_of(placed, lowered, (*args, out))
+            launch = launch_of(placed, emitted, (*args, out))
             self.steps.append(replace(launch, tasks=launch.tasks * runs))
 
     def _taken(self, node: Node) -> Dim:
@@ -119,16 +119,16 @@ class _Scheduler:
         return self.last_reader[node] is reader and self.born_in.get(node) == set(self.open)
 
 
-def launch_of(placed: Placed, lowered: Lowered, buffers: tuple[int, ...]) -> Launch:
+def launch_of(placed: Placed, emitted: Emitted, buffers: tuple[int, ...]) -> Launch:
     call = placed.call
     lengths: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
-    tasks, work, scratch = (dims.substitute(d, lengths) for d in (lowered.tasks, lowered.work, lowered.scratch_bytes))
+    tasks, work, scratch = (dims.substitute(d, lengths) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes))
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
     about = describe(call, lengths)
-    return Launch(lowered.source.name, placed.on_gpu, buffers, call.lengths, tasks, work, scratch, call.checks, about)
+    return Launch(emitted.source.name, placed.on_gpu, buffers, call.lengths, tasks, work, scratch, call.checks, about)
 
 
-def _overwritable(call: Call) -> list[Node]:
+def _overwritable(call: KernelCall) -> list[Node]:
     """The arguments that the result could replace, because every read of them is at the index of the write."""
     kernel, root = call.kernel, call.group.root
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]

@@ -2,7 +2,7 @@
 
 A kernel's entry point is `void (frame, slots, task, scratch)`: its i-th argument is `frame[slots[i]]`.
 The first word of `scratch` is -1 unless this thread's last task was of the same step, so a kernel can keep work there.
-The walker has two: `walk(frame)`, for the thread that called the model, and `serve(board, lane)`, for the pool's.
+The walker has two: `walk(frame)`, for the thread that called the model, and `serve(queue, worker)`, for the pool's.
 """
 
 from typing import Final
@@ -15,14 +15,14 @@ STATUS: Final = 0  # 0, CANCELLED, or 1 + the number of the check that failed.
 BAD_INDEX: Final = 1
 SCRATCH: Final = 2
 SCRATCH_STRIDE: Final = 3
-TRACE: Final = 4  # 0, or the address of [1 + lane, step, 2] start and end times. Row 0 is for whole steps.
+TRACE: Final = 4  # 0, or the address of [1 + worker, step, 2] start and end times. Row 0 is for whole steps.
 TRACE_STRIDE: Final = 5
 STEPS: Final = LINE
 N_STEPS: Final = LINE + 1
 STEP: Final = LINE + 2  # The step in progress.
-POSTED: Final = LINE + 3  # Whether that step's tasks are on a board.
-POOL_BOARD: Final = LINE + 4
-OWN_BOARD: Final = LINE + 5  # A board with one lane, for work that is not shared.
+POSTED: Final = LINE + 3  # Whether that step's tasks are in a queue.
+POOL_QUEUE: Final = LINE + 4
+OWN_QUEUE: Final = LINE + 5  # A queue with one worker, for work that is not shared.
 VALUES: Final = 2 * LINE  # Buffer addresses, then lengths.
 
 CANCELLED: Final = -1
@@ -40,13 +40,13 @@ COUNT: Final = TASKS
 ITERATION: Final = SHARED
 FLAG: Final = 4  # 0, or the frame's word with the address of an int64 that ends the loop if it is 0.
 
-# A board: where a step's tasks are posted.
+# A task queue: where a step's tasks are posted.
 JOB_STEP: Final = 0
 JOB_FRAME: Final = 1
-LANES: Final = 2
+WORKERS: Final = 2
 PENDING: Final = LINE
 ASLEEP: Final = 2 * LINE
-RANGES: Final = 3 * LINE  # A line for each lane, with its unclaimed tasks as `end << 32 | first`.
+RANGES: Final = 3 * LINE  # A line for each worker, with its unclaimed tasks as `end << 32 | first`.
 
 MAX_TASKS: Final = (1 << 31) - 1
 

@@ -16,7 +16,7 @@ Schedule: TypeAlias = Hashable  # How a kernel runs. Only the back end that chos
 
 
 @dataclass(frozen=True)
-class Lowered:
+class Emitted:
     """One launch of a kernel under a schedule. The dims are over the kernel's own symbols."""
 
     source: Source
@@ -35,10 +35,10 @@ class Backend(Hashable, Protocol):
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
         """The heuristic's choice, but for what `knobs` overrides."""
 
-    def lower(self, kernel: Kernel, schedule: Schedule) -> list[Lowered]: ...
+    def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]: ...
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
-        """A packable parameter, in the layout that the lowered kernel reads."""
+        """A packable parameter, in the layout that the emitted kernel reads."""
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         """Compiles to binaries, and yields them as they finish."""

@@ -13,7 +13,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align, arena_layout
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
-from graphkiln.runtime.cpu.pool import Pool, load_walker, new_board, pool_of
+from graphkiln.runtime.cpu.pool import Pool, load_walker, new_queue, pool_of
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _SHARED_WORK = 150_000  # Multiply-adds. Below about this, passing work and its data to another core costs more.
@@ -59,10 +59,10 @@ class Frame:
         self.code, self.sizes = code, Sizes({})
         self._arenas, self._scratch = [allocate(0)] * len(code.plan.segments), allocate(0)
         self._shares_work = False
-        self._steps, self._board = code.step_table.copy(), new_board(1)
+        self._steps, self._queue = code.step_table.copy(), new_queue(1)
         words = allocate_words(code.frame_words)
         self.words, self._address = words.data.cast("B").cast("q"), address(words)
-        self.words[abi.STEPS], self.words[abi.OWN_BOARD] = address(self._steps), address(self._board)
+        self.words[abi.STEPS], self.words[abi.OWN_QUEUE] = address(self._steps), address(self._queue)
         for number, array in code.data.items():
             if code.plan.buffers[number].place is Place.WEIGHT:
                 self.words[abi.VALUES + number] = address(array)
@@ -129,7 +129,7 @@ class Frame:
 
     def _walk(self, pool: Pool | None) -> None:
         words, walk = self.words, self.code.walker.walk
-        words[abi.POOL_BOARD] = pool.board if pool else words[abi.OWN_BOARD]
+        words[abi.POOL_QUEUE] = pool.queue if pool else words[abi.OWN_QUEUE]
         try:
             while (result := walk(self._address)) != abi.DONE:
                 if pool:

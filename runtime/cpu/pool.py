@@ -2,9 +2,9 @@
 
 import ctypes
 import os
-import queue
 import threading
 from functools import cache
+from queue import SimpleQueue
 
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import abi
@@ -29,10 +29,10 @@ def load_walker(binary: bytes) -> Walker:
     return Walker(binary)
 
 
-def new_board(lanes: int) -> Array:
-    board = allocate_words(abi.RANGES + lanes * abi.LINE)
-    board[abi.LANES] = lanes
-    return board
+def new_queue(workers: int) -> Array:
+    queue = allocate_words(abi.RANGES + workers * abi.LINE)
+    queue[abi.WORKERS] = workers
+    return queue
 
 
 class Pool:
@@ -43,20 +43,20 @@ class Pool:
 
     def __init__(self, walker: Walker, threads: int) -> None:
         self.lock = threading.Lock()
-        self._walker, self._board = walker, new_board(threads)
-        self.board = address(self._board)
-        self._alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._walker, self._queue = walker, new_queue(threads)
+        self.queue = address(self._queue)
+        self._alarms: SimpleQueue[None] = SimpleQueue()
         _keep_forever(self)  # A helper may still be spinning while the interpreter shuts down.
-        for lane in range(1, threads):
-            threading.Thread(target=self._serve, args=(lane,), name=f"graphkiln-{lane}", daemon=True).start()
+        for worker in range(1, threads):
+            threading.Thread(target=self._serve, args=(worker,), name=f"graphkiln-{worker}", daemon=True).start()
 
     def wake(self, sleepers: int) -> None:
         for _ in range(sleepers):
             self._alarms.put(None)
 
-    def _serve(self, lane: int) -> None:
+    def _serve(self, worker: int) -> None:
         while True:
-            self._walker.serve(self.board, lane)
+            self._walker.serve(self.queue, worker)
             self._alarms.get()
 
 

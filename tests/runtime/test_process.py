@@ -82,7 +82,8 @@ def test_a_fork_while_another_thread_holds_every_lock():
     scope, held = model.scope(mode="kernels"), threading.Event()
     def hold():
         of_a_property = getattr(Graph.nodes, "lock", threading.Lock())
-        with model._lock, model._session.stateful._lock, scope._changed, workers._pool.lock, syntax._parsing, of_a_property:
+        own = model._session._lock, model._session.stateful._lock
+        with own[0], own[1], scope._changed, workers._pool.lock, syntax._parsing, of_a_property:
             held.set()
             threading.Event().wait()
     start(hold)

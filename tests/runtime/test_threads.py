@@ -91,9 +91,9 @@ def test_idle_helpers_sleep_and_are_woken():
     model, x = gk.compile(dense_model(W), threads=5), random(500, 128)
     for _ in range(3):
         assert_close(model(x), np.maximum(x @ W, 0))
-        board, deadline = pool_of(model._session.executable.code.walker, 5)._board, time.monotonic() + 30
+        queue, deadline = pool_of(model._session.executable.code.walker, 5)._queue, time.monotonic() + 30
         time.sleep(0.05)
-        while board[abi.ASLEEP] != 4:
+        while queue[abi.ASLEEP] != 4:
             assert time.monotonic() < deadline
 
 

@@ -15,14 +15,14 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Attention
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 _HEADROOM = 4  # A weight may reach exp of this.
 _PREFETCHED = 256  # Elements of a row, at most.
 
 
-def lower_attention(kernel: Attention, schedule: AttentionSchedule) -> Lowered:
-    return _Attention(kernel, schedule).lower()
+def emit_attention(kernel: Attention, schedule: AttentionSchedule) -> Emitted:
+    return _Attention(kernel, schedule).emit()
 
 
 class _Attention:
@@ -30,9 +30,9 @@ class _Attention:
         self.kernel, self.schedule, self.tile, self.dtype = kernel, schedule, schedule.tile, kernel.v.dtype
         self.function = function = Function(kernel)
         self.values = Values(function)
-        function.hold()
+        function.tag_scratch()
         queries, keys = schedule.block_queries, schedule.block_keys
-        self.span = min(2 * self.tile.lanes, self.tile.columns & -self.tile.columns)  # Scores that are weighed at once.
+        self.span = min(2 * self.tile.lanes, self.tile.columns & -self.tile.columns)  # Scores in one softmax step.
 
         self.grid = (*kernel.axes, Axis("block", dims.ceil_div(kernel.query.extent, queries)))
         function.split(variable("task"), self.grid)
@@ -45,17 +45,17 @@ class _Attention:
         )
         if kernel.limit:
             function.scratch("limits", INT64, queries)
-        # For each query, so far: the level, the sum of the weights lane by lane, and the weighted values.
-        self.levels, self.totals, self.sums = (
+        # For each query, so far: the running max, the weights' sum in each lane, and the weighted values.
+        self.maxima, self.totals, self.sums = (
             Matrix(function.scratch(name, self.dtype, queries * columns), -top * columns, columns)
-            for name, columns in (("levels", 1), ("totals", self.span), ("sums", self.width))
+            for name, columns in (("maxima", 1), ("totals", self.span), ("sums", self.width))
         )
 
-    def lower(self) -> Lowered:
+    def emit(self) -> Emitted:
         kernel, function, tile = self.kernel, self.function, self.tile
         self._clear()
-        with function.unless_held(variable("task") // self.grid[-1].extent):
-            function.line("held[1] = 0  # Keys that are packed.")
+        with function.unless_tagged(variable("task") // self.grid[-1].extent):
+            function.line("tag[1] = 0  # Keys that are packed.")
         end = self._reach("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
         with function.loop("key0", 0, end, self.schedule.block_keys) as key0, ExitStack() as tiles:
             keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
@@ -70,7 +70,7 @@ class _Attention:
                     dot(function, self.scores.at(0, col0), q, self._panel(k, col0), rows, kernel.depth.extent, tile)
             with function.block("if key0 == 0"):
                 self._start_rows(row0, rows, keys)
-            self._weigh(row0, rows, key0, keys)
+            self._softmax_step(row0, rows, key0, keys)
             with function.loop("col0", 0, self.width, tile.columns) as col0:
                 dot(function, self.sums.at(row0, col0), self.weights, v.at(0, col0), rows, keys, tile, add="True")
         self._finish()
@@ -88,7 +88,7 @@ class _Attention:
             if self.kernel.limit:
                 limit = f"min({self.values.operand(self.kernel.limit)}, {key_count})"
                 function.line(f"store(limits + {query - self.top}, {limit})")
-            function.line(f"store({self.levels.at(query, 0).address}, {typed(-math.inf, self.dtype)})")
+            function.line(f"store({self.maxima.at(query, 0).address}, {typed(-math.inf, self.dtype)})")
             start = f"{TYPE_NAMES[self.dtype.name]}({key_count} == 0)"  # With no keys, the result is 0 / 1.
             function.line(f"store({self.totals.at(query, 0).address}, {self._fill(start)})")
             with function.loop("j", 0, self.width, self.span) as j:
@@ -115,8 +115,8 @@ class _Attention:
         function.scratch("panels", self.dtype, padded(kernel.depth.extent, tile.lanes) * room)
         first = function.let("first0", key0 * keeps)
         values = Matrix(function.scratch("values", self.dtype, room * self.width), first * self.width, self.width)
-        with function.block(f"if held[1] < {key0 + keys}"):
-            function.line(f"held[1] = {key0 + keys}")
+        with function.block(f"if tag[1] < {key0 + keys}"):
+            function.line(f"tag[1] = {key0 + keys}")
             if kernel.k:
                 with function.loop("col0", 0, keys, tile.columns) as col0:
                     source = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, key0 + col0)
@@ -139,14 +139,14 @@ class _Attention:
             yield key
 
     def _start_rows(self, row0: Dim, rows: Dim, keys: Dim) -> None:
-        """A level starts at the first block's greatest score. From -inf, that block would always be weighed twice."""
+        """The running max starts at the first block's greatest score. From -inf, that block would be taken twice."""
         kernel, function = self.kernel, self.function
         with self.values.loop(kernel.query, row0, row0 + rows):
             self.values.hoist([kernel.score], [kernel.key])
             function.line(f"peak = {self._fill(typed(-math.inf, self.dtype))}")
             with self._scores(row0, 0, keys):
                 function.line("peak = larger(score, peak)")
-            function.line(f"store({self.levels.at(dims.of(kernel.query), 0).address}, reduce_larger(peak))")
+            function.line(f"store({self.maxima.at(dims.of(kernel.query), 0).address}, reduce_larger(peak))")
             self._prefetch()
 
     def _prefetch(self) -> None:
@@ -159,29 +159,29 @@ class _Attention:
             if load and kernel.axes and (head := kernel.axes[-1]) in load.axes and isinstance(along.extent, int):
                 function.prefetch(load, along, min(along.extent, _PREFETCHED), row | {head: dims.of(head) + 1})
 
-    def _weigh(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
-        """Turns products into weights: each score's `exp`, less the query's level. A NaN shows in the weights.
+    def _softmax_step(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
+        """Turns products into weights: each score's `exp`, less the running max. A NaN shows in the weights.
 
-        The level is a score seen earlier. Only if a score is far above it does it rise, and the row is taken again.
+        The running max may lag. Only if a score is far above it does it rise, and then the row is taken again.
         """
         kernel, function, values, lanes = self.kernel, self.function, self.values, self.span
         with values.loop(kernel.query, row0, row0 + rows):
             query = dims.of(kernel.query)
-            level, total = self.levels.at(query, 0).address, self.totals.at(query, 0).address
+            running_max, total = self.maxima.at(query, 0).address, self.totals.at(query, 0).address
             values.hoist([kernel.score], [kernel.key])
-            function.line(f"level, peak = load({level}, 1), {self._fill(typed(-math.inf, self.dtype))}")
+            function.line(f"running_max, peak = load({running_max}, 1), {self._fill(typed(-math.inf, self.dtype))}")
             with function.block("for _ in range(2)"):
-                function.line("shift = where(level == -inf, 0, level)  # -inf - -inf would be NaN.")
+                function.line("shift = where(running_max == -inf, 0, running_max)  # -inf - -inf would be NaN.")
                 function.line(f"added = {self._fill(typed(0, self.dtype))}")
                 with self._scores(row0, key0, keys) as key:
                     function.line("peak, weight = larger(peak, score), exp_below(score - shift)")
                     function.line(f"store({self.weights.at(query - row0, key).address}, weight)")
                     function.line("added = added + weight")
-                with function.block(f"if not holds(anywhere(peak > level + {_HEADROOM}))"):
+                with function.block(f"if not holds(anywhere(peak > running_max + {_HEADROOM}))"):
                     function.line("break")
                 function.line("higher = reduce_larger(peak)")
-                function.line("decay, level = exp_below(level - higher), higher")
-                function.line(f"store({level}, level)")
+                function.line("decay, running_max = exp_below(running_max - higher), higher")
+                function.line(f"store({running_max}, running_max)")
                 function.line(f"store({total}, load({total}, {lanes}) * decay)")
                 with function.loop("j", 0, self.width, lanes) as j:
                     place = self.sums.at(query, j).address

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import typed
-from graphkiln.backends.cpu.emit.panels import Listed, Matrix, RowTiles, dot
+from graphkiln.backends.cpu.emit.panels import IndirectionBuffer, Matrix, RowTiles, dot
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import ConvSchedule, line_of
 from graphkiln.backends.writer import variable
@@ -21,12 +21,12 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Conv
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.plan.target import CACHE_LINE
 
 
-def lower_conv(kernel: Conv, schedule: ConvSchedule) -> Lowered:
-    return (_Winograd if schedule.points else _Direct)(kernel, schedule).lower()
+def emit_conv(kernel: Conv, schedule: ConvSchedule) -> Emitted:
+    return (_Winograd if schedule.points else _Direct)(kernel, schedule).emit()
 
 
 def _weighted(positions: Sequence[Dim], strides: Sequence[int]) -> Dim:
@@ -42,15 +42,15 @@ class _Conv(ABC):
     depth: int  # each this deep.
 
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
-        self.kernel, self.schedule, self.tile, self.cuts = kernel, schedule, schedule.tile, schedule.cuts
+        self.kernel, self.schedule, self.tile, self.tiling = kernel, schedule, schedule.tile, schedule.tiling
         self.function = Function(kernel)
         self.values = Values(self.function)
         self.dtype, self.channels = kernel.source.dtype, dims.fixed(kernel.k.extent)
         self.width = schedule.panels * self.tile.columns
         self.chunks = -(-dims.fixed(kernel.n.extent) // self.width)
-        self.line = self.cuts.index(line_of(self.cuts))
-        self.capacity = math.prod(cut.tiles for cut in self.cuts)
-        self.firsts: list[Dim] = []  # For each cut, the block's first position,
+        self.line = self.tiling.index(line_of(self.tiling))
+        self.capacity = math.prod(tiled.tiles for tiled in self.tiling)
+        self.firsts: list[Dim] = []  # For each tiled axis, the block's first position,
         self.counts: list[Dim] = []  # and how many tiles it has.
 
     @abstractmethod
@@ -60,12 +60,12 @@ class _Conv(ABC):
     @abstractmethod
     def _compute(self) -> None: ...
 
-    def lower(self) -> Lowered:
+    def emit(self) -> Emitted:
         kernel, function = self.kernel, self.function
-        function.hold()
+        function.tag_scratch()
         tasks = self._place()
         self._lay_out()
-        with function.unless_held(variable("task") // self.chunks):
+        with function.unless_tagged(variable("task") // self.chunks):
             self._stage()
             self._prepare()
         self._compute()
@@ -75,14 +75,14 @@ class _Conv(ABC):
     def _place(self) -> Dim:
         """Finds the task's block and columns, and returns the number of tasks. An axis's blocks are of even size."""
         function = self.function
-        totals = [dims.ceil_div(cut.length, cut.outputs) for cut in self.cuts]
-        blocks = [Axis(f"block{c}", dims.ceil_div(totals[c], cut.tiles)) for c, cut in enumerate(self.cuts)]
+        totals = [dims.ceil_div(tiled.length, tiled.outputs) for tiled in self.tiling]
+        blocks = [Axis(f"block{c}", dims.ceil_div(totals[c], tiled.tiles)) for c, tiled in enumerate(self.tiling)]
         grid = (*self.kernel.axes, *(axis for axis in blocks if axis.extent != 1), Axis("chunk", self.chunks))
         function.split(variable("task"), grid)
-        for c, (cut, total, block) in enumerate(zip(self.cuts, totals, blocks, strict=True)):
+        for c, (tiled, total, block) in enumerate(zip(self.tiling, totals, blocks, strict=True)):
             number = 0 if block.extent == 1 else variable(block.name)
-            size = 1 if cut.tiles == 1 else function.let(f"size{c}", dims.ceil_div(total, block.extent))
-            self.firsts.append(function.let(f"first{c}", number * size * cut.outputs))
+            size = 1 if tiled.tiles == 1 else function.let(f"size{c}", dims.ceil_div(total, block.extent))
+            self.firsts.append(function.let(f"first{c}", number * size * tiled.outputs))
             even = size == 1 or total == size * block.extent
             self.counts.append(size if even else function.let(f"count{c}", dims.minimum(size, total - number * size)))
         self.col0 = function.let("col0", variable("chunk") * self.width)
@@ -95,7 +95,7 @@ class _Conv(ABC):
 
     def _lay_out_staged(self, reused: int = 0) -> None:
         """A line is dense, so that neighbouring taps are one run. A whole tile may be stored or read past its end."""
-        spans = [dims.fixed(cut.span(cut.tiles)) for cut in self.cuts]
+        spans = [dims.fixed(tiled.span(tiled.tiles)) for tiled in self.tiling]
         line = (spans.pop(self.line) * self.channels // self.tile.lanes + 2) * self.tile.lanes
         self.strides = _strides(spans, line)
         self.strides.insert(self.line, self.channels)
@@ -111,16 +111,18 @@ class _Conv(ABC):
             ]
 
     def _locate(self, axes: Sequence[Axis], along: Sequence[Dim], pads: Sequence[Dim]) -> None:
-        """Defines a position on each axis, from one along each cut."""
+        """Defines a position on each axis, from one along each tiled axis."""
         for number, (axis, pad) in enumerate(zip(axes, pads, strict=True)):
-            parts = (at * cut.step for cut, at in zip(self.cuts, along, strict=True) if cut.axis == number)
+            parts = (at * tiled.step for tiled, at in zip(self.tiling, along, strict=True) if tiled.axis == number)
             self.function.line(f"{axis} = {sum(parts, -pad)}")
 
     def _stage(self) -> None:
         kernel, function, values = self.kernel, self.function, self.values
         lanes = min(self.tile.lanes, 1 << (self.channels - 1).bit_length())
-        with self._loops("s", [cut.span(count) for cut, count in zip(self.cuts, self.counts, strict=True)]) as index:
-            starts = (first * cut.stride for first, cut in zip(self.firsts, self.cuts, strict=True))
+        with self._loops(
+            "s", [tiled.span(count) for tiled, count in zip(self.tiling, self.counts, strict=True)]
+        ) as index:
+            starts = (first * tiled.stride for first, tiled in zip(self.firsts, self.tiling, strict=True))
             self._locate(kernel.inputs, [start + at for start, at in zip(starts, index, strict=True)], kernel.pads)
             function.line(f"row = {offset('staged', _weighted(index, self.strides))}")
             with function.block("if " + " and ".join(f"0 <= {axis} < {axis.extent}" for axis in kernel.inputs[1:])):
@@ -135,7 +137,7 @@ class _Conv(ABC):
         """Yields each tile's row in the product, and its first position in the block."""
         self.function.line("tile = 0")
         with self._loops("t", self.counts) as index:
-            yield variable("tile"), [t * cut.outputs for t, cut in zip(index, self.cuts, strict=True)]
+            yield variable("tile"), [t * tiled.outputs for t, tiled in zip(index, self.tiling, strict=True)]
             self.function.line("tile += 1")
 
     def _row_tiles(self) -> RowTiles:
@@ -144,7 +146,7 @@ class _Conv(ABC):
         self.function.line(f"share = {dims.ceil_div(self.tile.columns, rows.count)}")
         return rows
 
-    def _multiply(self, c: Matrix, a: Matrix | Listed, rows: RowTiles, piece: Dim, before: Dim = 0) -> None:
+    def _multiply(self, c: Matrix, a: Matrix | IndirectionBuffer, rows: RowTiles, piece: Dim, before: Dim = 0) -> None:
         """By one piece of the weights, a slice of a panel at a time. It adds to `c` if `before` is positive."""
         function, depth, columns = self.function, self.depth, self.tile.columns
         chunk = sum((variable(axis.name) for axis in self.kernel.axes), 0) * self.chunks + variable("chunk")
@@ -173,7 +175,7 @@ class _Conv(ABC):
         """The epilogue of one position."""
         kernel, function, values = self.kernel, self.function, self.values
         self._locate(kernel.positions, along, [0] * len(kernel.positions))
-        ragged = {kernel.positions[cut.axis]: None for cut in self.cuts if cut.step * cut.outputs > 1}
+        ragged = {kernel.positions[tiled.axis]: None for tiled in self.tiling if tiled.step * tiled.outputs > 1}
         with ExitStack() as inside:
             if ragged:
                 inside.enter_context(function.block("if " + " and ".join(f"{axis} < {axis.extent}" for axis in ragged)))
@@ -189,7 +191,9 @@ class _Direct(_Conv):
 
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
         super().__init__(kernel, schedule)
-        self.runs = [cut.taps // schedule.run if c == self.line else cut.taps for c, cut in enumerate(self.cuts)]
+        self.runs = [
+            tiled.taps // schedule.run if c == self.line else tiled.taps for c, tiled in enumerate(self.tiling)
+        ]
         self.pieces, self.depth = math.prod(self.runs), schedule.run * self.channels
 
     def _lay_out(self) -> None:
@@ -199,15 +203,17 @@ class _Direct(_Conv):
 
     def _prepare(self) -> None:
         with self._tiles() as (tile, index):
-            read = [position * cut.stride for position, cut in zip(index, self.cuts, strict=True)]
+            read = [position * tiled.stride for position, tiled in zip(index, self.tiling, strict=True)]
             self.function.line(f"starts[{tile}] = {_weighted(read, self.strides)}")
 
     def _compute(self) -> None:
         rows, sums = self._row_tiles(), Matrix("sums", 0, self.width)
         with self._loops("tap", self.runs) as taps:
             piece = self.function.let("piece", _weighted(taps, _strides(self.runs, 1)))
-            shift = _weighted([tap * cut.dilation for tap, cut in zip(taps, self.cuts, strict=True)], self.strides)
-            self._multiply(sums, Listed("staged", shift, "starts"), rows, piece, before=piece)
+            shift = _weighted(
+                [tap * tiled.dilation for tap, tiled in zip(taps, self.tiling, strict=True)], self.strides
+            )
+            self._multiply(sums, IndirectionBuffer("staged", shift, "starts"), rows, piece, before=piece)
         with self._tiles() as (tile, index):
             self._finish([first + t for first, t in zip(self.firsts, index, strict=True)], sums.at(tile, 0))
 
@@ -217,9 +223,9 @@ class _Winograd(_Conv):
 
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
         super().__init__(kernel, schedule)
-        self.transformed = [c for c, cut in enumerate(self.cuts) if cut.outputs > 1]
+        self.transformed = [c for c, tiled in enumerate(self.tiling) if tiled.outputs > 1]
         self.pieces = schedule.points ** len(self.transformed)
-        self.depth = self.cuts[self.line].segments * self.channels
+        self.depth = self.tiling[self.line].segments * self.channels
         lanes = self.tile.lanes
         self.pitch = -(-(self.depth + -self.channels % lanes) // lanes) * lanes  # Of one point of one tile.
 
@@ -232,13 +238,13 @@ class _Winograd(_Conv):
         self._lay_out_staged(reused=self.capacity * self._tile_stride(self.width))
         self.function.line("products = staged  # It is spent once it is transformed, and the cache is tight.")
         self.function.scratch("points", self.dtype, self.capacity * self._tile_stride(self.pitch))
-        self.function.scratch("sums", self.dtype, math.prod(cut.outputs for cut in self.cuts) * self.width)
+        self.function.scratch("sums", self.dtype, math.prod(tiled.outputs for tiled in self.tiling) * self.width)
 
     def _grid(self, pointer: str, start: Dim, side: int, pitch: int) -> str:
         return f"({offset(pointer, start)}, {', '.join(map(str, _strides([side] * len(self.transformed), pitch)))})"
 
     def _prepare(self) -> None:
-        points, lanes, line = self.schedule.points, self.tile.lanes, self.cuts[self.line]
+        points, lanes, line = self.schedule.points, self.tile.lanes, self.tiling[self.line]
         strides = ", ".join(str(self.strides[c]) for c in self.transformed)
         with (
             self._tiles() as (tile, index),
@@ -252,7 +258,7 @@ class _Winograd(_Conv):
 
     def _compute(self) -> None:
         function, points, lanes = self.function, self.schedule.points, self.tile.lanes
-        rows, outputs = self._row_tiles(), self.cuts[self.transformed[0]].outputs
+        rows, outputs = self._row_tiles(), self.tiling[self.transformed[0]].outputs
         with function.loop("point", 0, self.pieces) as point:
             a = Matrix("points", point * self.pitch, self._tile_stride(self.pitch))
             self._multiply(Matrix("products", point * self.width, self._tile_stride(self.width)), a, rows, point)
@@ -261,7 +267,7 @@ class _Winograd(_Conv):
                 source = self._grid("products", tile * self._tile_stride(self.width) + j, points, self.width)
                 target = self._grid("sums", j, outputs, self.width)
                 function.line(f"from_points({target}, {source}, {points}, {outputs}, {lanes})")
-            sides = [cut.outputs for cut in self.cuts]
+            sides = [tiled.outputs for tiled in self.tiling]
             with self._loops("p", sides) as within:
                 along = [first + t + p for first, t, p in zip(self.firsts, index, within, strict=True)]
                 self._finish(along, Matrix("sums", _weighted(within, _strides(sides, self.width)), 0))

@@ -11,7 +11,7 @@ from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.plan import ALIGNMENT
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 
 def offset(pointer: str, by: Dim) -> str:
@@ -48,16 +48,16 @@ class Function(Writer):
         self._scratch += dims.ceil_div(elements * dtype.itemsize, ALIGNMENT) * ALIGNMENT
         return name
 
-    def hold(self) -> None:
-        """Sets aside the first word of scratch for `unless_held`, and the second for the kernel."""
+    def tag_scratch(self) -> None:
+        """Sets aside a tag that says what scratch holds: a word for `unless_tagged`, and one for the kernel."""
         assert self._scratch == 0
-        self.scratch("held", INT64, 2)
+        self.scratch("tag", INT64, 2)
 
     @contextmanager
-    def unless_held(self, what: Dim) -> Iterator[None]:
+    def unless_tagged(self, what: Dim) -> Iterator[None]:
         """A block that fills scratch for all tasks with the same `what`. It is skipped if the thread's last one had."""
-        with self.block(f"if held[0] != {what}"):
-            self.line(f"held[0] = {what}")
+        with self.block(f"if tag[0] != {what}"):
+            self.line(f"tag[0] = {what}")
             yield
 
     def prefetch(self, load: Load, along: Axis, count: int, at: Mapping[Variable, Dim]) -> None:
@@ -69,5 +69,5 @@ class Function(Writer):
         if dims.stride(self.kernel.offset, along) == 1:
             self.line(f"prefetch_to_write({offset('out', dims.substitute(self.kernel.offset, at))}, {count})")
 
-    def finish(self, tasks: Dim, work: Dim) -> Lowered:
-        return Lowered(self.source(), tasks, work, self._scratch)
+    def finish(self, tasks: Dim, work: Dim) -> Emitted:
+        return Emitted(self.source(), tasks, work, self._scratch)

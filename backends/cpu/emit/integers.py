@@ -16,17 +16,17 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.ir.kernel import Matmul
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
 
 
-def lower_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Lowered:
+def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
     function, tile, layout = Function(kernel), schedule.tile, Layout(FORMATS[kernel.format], ByteDot(schedule.method))
     values, depth = Values(function), dims.fixed(kernel.k.extent)
     steps, panel_bytes = depth // STEP, depth // layout.form.values * layout.block_bytes * tile.columns
     kind = f"{kernel.format.upper()}, {layout.method.name}"
-    function.hold()
+    function.tag_scratch()
     task = place_task(function, kernel, tile, schedule.block_rows)
     capacity = dims.minimum(kernel.m.extent, schedule.block_rows)
     sums = Matrix(function.scratch("sums", FLOAT32, tile.rows * tile.columns), 0, tile.columns)
@@ -39,7 +39,7 @@ def lower_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Lowered:
         return f"{offset('codes', at * STEP)}, {offset('words', at * layout.groups * 2)}"
 
     with (
-        function.unless_held(variable("task") // task.panels),
+        function.unless_tagged(variable("task") // task.panels),
         values.loop(kernel.m, task.top, task.top + task.count),
         values.loop(kernel.k, width=STEP),
     ):

@@ -15,14 +15,14 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Reduce, is_costly, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, Sort
 from graphkiln.ir.ops import Op, identity
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 _SORT_COST = 1000  # Of an element, in multiply-adds.
 _SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.
 
 
-def lower_loops(kernel: Loops, schedule: LoopSchedule) -> Lowered:
-    return _Loops(kernel, schedule).lower()
+def emit_loops(kernel: Loops, schedule: LoopSchedule) -> Emitted:
+    return _Loops(kernel, schedule).emit()
 
 
 class _Loops:
@@ -35,7 +35,7 @@ class _Loops:
         self.along_row = schedule.vector in self.row
         self.saved: dict[Expr, str] = {}  # Values that one pass over the row leaves in scratch for the next.
 
-    def lower(self) -> Lowered:
+    def emit(self) -> Emitted:
         kernel = self.kernel
         with self._task() as tasks:
             match kernel:

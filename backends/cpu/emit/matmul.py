@@ -16,7 +16,7 @@ from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.quantized import FORMATS
 
 
@@ -61,7 +61,7 @@ def _prefetch_tile(function: Function, kernel: Matmul, task: Task, row0: Dim, ro
             function.prefetch(load, kernel.n, columns, {kernel.n: task.col0})
 
 
-def lower_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Lowered:
+def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
     function, tile, dtype, k = Function(kernel), schedule.tile, kernel.a.dtype, kernel.k.extent
     if kernel.format:
         function.dtypes[kernel.b.param] = as_dtype(FORMATS[kernel.format].dtype)

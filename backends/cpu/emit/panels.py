@@ -42,15 +42,15 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Listed:
+class IndirectionBuffer:
     """A matrix whose rows start at the offsets in a table."""
 
     pointer: str
     start: Dim
     table: str
 
-    def at(self, row: Dim, column: Dim) -> "Listed":
-        return Listed(self.pointer, self.start + column, offset(self.table, row))
+    def at(self, row: Dim, column: Dim) -> "IndirectionBuffer":
+        return IndirectionBuffer(self.pointer, self.start + column, offset(self.table, row))
 
     @property
     def strided(self) -> str:
@@ -93,7 +93,14 @@ class RowTiles:
 
 
 def dot(
-    function: Function, c: Matrix, a: Matrix | Listed, b: Matrix, rows: Dim, depth: Dim, tile: Tile, **options: str
+    function: Function,
+    c: Matrix,
+    a: Matrix | IndirectionBuffer,
+    b: Matrix,
+    rows: Dim,
+    depth: Dim,
+    tile: Tile,
+    **options: str,
 ) -> None:
     function.line(f"a = {a.strided}")
     keywords = {"max_rows": tile.rows, "columns": tile.columns, "lanes": tile.lanes, **options}

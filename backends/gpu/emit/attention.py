@@ -9,10 +9,10 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 
-def lower_attention(kernel: Attention, block: BlockSchedule, precision: str) -> Lowered:
+def emit_attention(kernel: Attention, block: BlockSchedule, precision: str) -> Emitted:
     function = Function(kernel, block)
     values, line = Values(function), function.line
     query, key, depth, channel = kernel.query, kernel.key, kernel.depth, kernel.channel

@@ -17,7 +17,7 @@ from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Conv
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 _STAGING = BlockSchedule(1024, 1)
 
@@ -28,7 +28,7 @@ def packed_shape(kernel: Conv, block: BlockSchedule) -> tuple[int, ...]:
     return Sizes({}).shape((groups, n, math.prod(kernel.taps), k))
 
 
-def lower_conv(kernel: Conv, block: BlockSchedule, precision: str) -> list[Lowered]:
+def emit_conv(kernel: Conv, block: BlockSchedule, precision: str) -> list[Emitted]:
     staged = any(is_costly(expr) and expr.axes for expr in walk(kernel.source))
     return [*([_stage(kernel, precision)] if staged else []), _multiply(kernel, block, precision, staged)]
 
@@ -50,14 +50,14 @@ def _spread(values: Values, name: str, positions: str, axes: tuple[Axis, ...]) -
     values.blocks |= {axis: values.blocks[joint] for axis in axes if axis.extent != 1}
 
 
-def _stage(kernel: Conv, precision: str) -> Lowered:
+def _stage(kernel: Conv, precision: str) -> Emitted:
     (function, values), axes = _begin(kernel, _STAGING, precision), _input_axes(kernel)
     _spread(values, "i", f"{function.program() * _STAGING.rows} + {function.arange(_STAGING.rows)}", axes)
     function.line(f"tl.store(scratch + i, {values.operand(kernel.source)}, i_valid)")
     return function.finish(dims.ceil_div(volume(axes), _STAGING.rows), "input", volume(axes) * FLOAT32.itemsize)
 
 
-def _multiply(kernel: Conv, block: BlockSchedule, precision: str, staged: bool) -> Lowered:
+def _multiply(kernel: Conv, block: BlockSchedule, precision: str, staged: bool) -> Emitted:
     function, values = _begin(kernel, block, precision)
     line, (_, width, taps, depth) = function.line, packed_shape(kernel, block)
     row, slices = Axis("row", volume(kernel.positions)), depth // block.depth

@@ -8,7 +8,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel, contents
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 _NARROW = 1 << 30  # Leaves room for the lanes past an axis's end.
 _CALLS = {"min": "tl.minimum", "max": "tl.maximum", "broadcast": "broadcast"}
@@ -65,5 +65,5 @@ class Function(Writer):
         )
         return f"{'floor_div' if atom.function == '//' else 'floor_mod'}({', '.join(typed)})"
 
-    def finish(self, programs: Dim, variant: str = "", scratch_bytes: Dim = 0) -> Lowered:
-        return Lowered(self.source(variant, self.schedule.warps, self.schedule.stages), programs, 0, scratch_bytes)
+    def finish(self, programs: Dim, variant: str = "", scratch_bytes: Dim = 0) -> Emitted:
+        return Emitted(self.source(variant, self.schedule.warps, self.schedule.stages), programs, 0, scratch_bytes)

@@ -13,13 +13,13 @@ from graphkiln.ir.dtypes import BOOL, DType
 from graphkiln.ir.expr import Expr, Reduce
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, substitute
 from graphkiln.ir.ops import Op, identity
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 
 _VECTOR = 16  # A mask lets loads be 128 bits wide only if its bound is known to be a multiple of about this.
 
 
-def lower_loops(kernel: Loops, schedule: BlockSchedule) -> Lowered:
-    return _Loops(kernel, schedule).lower()
+def emit_loops(kernel: Loops, schedule: BlockSchedule) -> Emitted:
+    return _Loops(kernel, schedule).emit()
 
 
 def _joined(kernel: Loops, name: str, axes: Sequence[Axis]) -> tuple[Loops, Axis]:
@@ -49,7 +49,7 @@ class _Loops:
         self.values = Values(self.function)
         self.resident = dims.at_most(self.r.extent, schedule.columns)  # The whole row is one block.
 
-    def lower(self) -> Lowered:
+    def emit(self) -> Emitted:
         kernel, function, rows = self.kernel, self.function, self.schedule.rows
         start = function.program() * rows
         positions = f"{start} + {function.arange(rows, '[:, None]' * self.has_row)}"

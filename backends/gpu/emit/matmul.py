@@ -14,7 +14,7 @@ from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT16
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.kernel import Matmul
-from graphkiln.ir.plan.backend import Lowered
+from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.quantized import FORMATS
 
 
@@ -31,7 +31,7 @@ def packed_shape(kernel: Matmul, schedule: GpuMatmulSchedule) -> tuple[int, ...]
     return Sizes({}).shape((padded(kernel.n.extent, columns), padded(kernel.k.extent, depth)))
 
 
-def lower_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, precision: str) -> list[Lowered]:
+def emit_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, precision: str) -> list[Emitted]:
     """All launches are in the plan. At any one shape, those for the other size class have no programs."""
     is_tall = dims.minimum(dims.maximum(kernel.m.extent - schedule.thin_rows, 0), 1)
 
@@ -66,13 +66,13 @@ class _Matmul:
         self.across = Axis("across", dims.ceil_div(kernel.n.extent, block.columns))
         self.part_size = schedule.thin_rows * kernel.n.extent  # Of one split's sums, in scratch.
 
-    def whole(self, variant: str) -> Lowered:
+    def whole(self, variant: str) -> Emitted:
         programs = self._place(self.kernel.axes)
         self._multiply(0, self.kernel.k.extent)
         self._finish()
         return self.function.finish(programs, variant)
 
-    def split(self) -> Lowered:
+    def split(self) -> Emitted:
         """The partial sums go through memory, not atomics, so that the result is the same in every run."""
         part, k = Axis("part", self.schedule.splits), self.kernel.k.extent
         programs, share = self._place((part,)), padded(dims.ceil_div(k, self.schedule.splits), self.block.depth)
@@ -80,7 +80,7 @@ class _Matmul:
         self.function.line(f"tl.store({self._partial()}, total, row_valid & col_valid)")
         return self.function.finish(programs, "split", self.schedule.splits * self.part_size * 4)
 
-    def join(self) -> Lowered:
+    def join(self) -> Emitted:
         programs = self._place(())
         with self.function.block(f"for part in range({self.schedule.splits})"):
             self.function.line(f"total += tl.load({self._partial()}, row_valid & col_valid, 0)")
