@@ -13,6 +13,7 @@ from graphkiln.compiler.passes.fold import fold_constants
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.quantized import quantize_weights
 from graphkiln.compiler.passes.reshape_work import reshape_work
+from graphkiln.compiler.passes.rounding import allow_rounding
 from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.compiler.planning.memory import plan_memory
 from graphkiln.compiler.planning.place import place
@@ -41,7 +42,7 @@ def optimize(graph: Graph, options: Options, tuning: Tuning) -> Graph:
         if not (tuning.plain_attention and graph_pass is find_attention):
             with phase(graph_pass.__name__):
                 graph = graph_pass(graph)
-    return graph
+    return allow_rounding(graph, options.rounding) if options.rounding else graph
 
 
 def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning) -> Scheduled:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
+from graphkiln.ir.plan.options import GPU_PRECISIONS
 from graphkiln.ir.plan.target import SHARED_KB, GpuTarget, Target
 from graphkiln.runtime.runner import Executable
 
@@ -48,7 +49,8 @@ def open_device(name: str, precision: str = "float32", arch: str | None = None, 
         return Device(cpu or host())
     _require(name, "triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
-    target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision, simulated=name == "cuda-sim")
+    everywhere = precision if precision in GPU_PRECISIONS else "float32"  # Any other is chosen product by product.
+    target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), everywhere, simulated=name == "cuda-sim")
     if target.arch < OLDEST_ARCH:
         raise GraphkilnError(f"sm_{target.arch} is too old; graphkiln needs sm_{OLDEST_ARCH} (Ampere) or later")
     if target.arch not in SHARED_KB:

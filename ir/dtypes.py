@@ -27,6 +27,7 @@ KINDS = {
 BOOL: DType = np.dtype("bool")
 INT8: DType = np.dtype("int8")
 UINT8: DType = np.dtype("uint8")
+INT16: DType = np.dtype("int16")
 INT32: DType = np.dtype("int32")
 INT64: DType = np.dtype("int64")
 FLOAT16: DType = np.dtype("float16")

@@ -11,8 +11,8 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dims.guards import Guard
-from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, UINT8, Array, DType, as_dtype, kind
-from graphkiln.ir.ops import COMBINERS, POINTWISE, ZERO_ROWS, Op
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, Array, DType, as_dtype, kind
+from graphkiln.ir.ops import COMBINERS, POINTWISE, ROUNDINGS, ZERO_ROWS, Op
 from graphkiln.ir.quantized import block_format
 
 MAX_RANK = 64  # NumPy's.
@@ -33,7 +33,7 @@ class Inferred:
 
 
 def infer(op: Op, args: Sequence[Typed], attrs: Mapping[str, Any]) -> Inferred:
-    result = _pointwise(op, args, **attrs) if op in POINTWISE else _RULES[op](*args, **attrs)
+    result = _RULES[op](*args, **attrs) if op in _RULES else _pointwise(op, args, **attrs)
     _expect(len(result.shape) <= MAX_RANK, f"would have more than {MAX_RANK} axes")
     guards = [guard for guard in result.guards if not guard.proved]
     for guard in guards:
@@ -84,6 +84,18 @@ def _pointwise(op: Op, args: Sequence[Typed], dtype: DType | None = None) -> Inf
     operands = _common_dtype(args[1:] if op is Op.WHERE else args, facts.kinds)
     result = dtype if dtype is not None else BOOL if facts.compares else operands
     return Inferred(result, *broadcast_shapes(arg.shape for arg in args))
+
+
+def _quantize(x: Typed, scale: Typed, zero: Typed) -> Inferred:
+    _expect(x.dtype == scale.dtype == FLOAT32, "needs values and a scale of float32")
+    _expect(kind(zero.dtype) in "iu" and zero.dtype.itemsize <= 2, "needs a zero point of 8 or 16 bits")
+    return Inferred(zero.dtype, *broadcast_shapes((x.shape, scale.shape, zero.shape)))
+
+
+def _dequantize_linear(codes: Typed, scale: Typed, zero: Typed) -> Inferred:
+    _common_dtype([codes, zero], "iu")
+    _expect(scale.dtype == FLOAT32, "needs a scale of float32")
+    return Inferred(FLOAT32, *broadcast_shapes((codes.shape, scale.shape, zero.shape)))
 
 
 def _input(*, name: str, dtype: DType, shape: Shape) -> Inferred:
@@ -193,16 +205,36 @@ def _argsort(x: Typed, *, axis: int) -> Inferred:
     return Inferred(INT64, x.shape)
 
 
-def _matmul(a: Typed, b: Typed) -> Inferred:
+def _sum_type(a: Typed, b: Typed, sums: str | None, rounding: str | None) -> DType:
+    _expect(rounding is None or (rounding in ROUNDINGS and a.dtype == FLOAT32), f"may round float32 to {ROUNDINGS}")
+    if sums is None:
+        return _common_dtype([a, b], "iuf")
+    _expect((a.dtype, b.dtype, sums) == (UINT8, INT8, "int32"), "has wider sums only as uint8 by int8 in int32")
+    return INT32
+
+
+def _matmul(a: Typed, b: Typed, *, sums: str | None = None, rounding: str | None = None) -> Inferred:
     _expect(len(a.shape) >= 2 and len(b.shape) >= 2, "needs operands of rank 2 or more")
     batch, guards = broadcast_shapes((a.shape[:-2], b.shape[:-2]))
     shape = (*batch, a.shape[-2], b.shape[-1])
-    return Inferred(_common_dtype([a, b], "iuf"), shape, [*guards, Guard(a.shape[-1], "==", b.shape[-2])])
+    return Inferred(_sum_type(a, b, sums, rounding), shape, [*guards, Guard(a.shape[-1], "==", b.shape[-2])])
 
 
 def _conv(
-    x: Typed, w: Typed, *, strides: tuple[int, ...], dilations: tuple[int, ...], pads: Shape, groups: int, shape: Shape
+    x: Typed,
+    w: Typed,
+    fill: Typed | None = None,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    pads: Shape,
+    groups: int,
+    shape: Shape,
+    sums: str | None = None,
+    rounding: str | None = None,
 ) -> Inferred:
+    fits = fill is None or (sums is not None and (fill.dtype, fill.shape) == (x.dtype, ()))
+    _expect(fits, "takes a scalar of its input's type to pad with, and only if it has wider sums")
     rank = len(x.shape) - 2
     _expect(rank > 0 and len(w.shape) == len(shape) == rank + 2, "needs operands and a result of one rank, 3 or more")
     _expect(len(strides) == len(dilations) == len(pads) == rank, f"needs {rank} strides, dilations and pads")
@@ -215,14 +247,16 @@ def _conv(
         (shape[0], shape[-1]) == (x.shape[0], w.shape[-1]), "must keep the batch, and give a channel for each filter"
     )
     channels = Guard(x.shape[-1], "==", w.shape[-2] * groups)
-    return Inferred(_common_dtype([x, w], "iuf"), shape, [*_valid(shape), channels])
+    return Inferred(_sum_type(x, w, sums, rounding), shape, [*_valid(shape), channels])
 
 
-def _attention(scores: Typed, values: Typed, lengths: Typed | None = None, *, zero_rows: str) -> Inferred:
+def _attention(
+    scores: Typed, values: Typed, lengths: Typed | None = None, *, zero_rows: str, rounding: str | None = None
+) -> Inferred:
     fits = lengths is None or (lengths.dtype, lengths.shape, zero_rows) == (INT64, scores.shape[:-1], "masked")
     _expect(fits, "takes an int64 length for each row of scores, and then zeroes masked rows")
     _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")
-    result = _matmul(scores, values)
+    result = _matmul(scores, values, rounding=rounding)
     _expect(result.shape[:-1] == scores.shape[:-1], "cannot broadcast the scores")
     return Inferred(_common_dtype([scores], "f"), result.shape, result.guards)
 
@@ -259,6 +293,8 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.INPUT: _input,
     Op.CONSTANT: _constant,
     Op.STATE: _state,
+    Op.QUANTIZE: _quantize,
+    Op.DEQUANTIZE_LINEAR: _dequantize_linear,
     Op.IOTA: _iota,
     Op.DIM: _dim,
     Op.RESHAPE: _reshape,

@@ -138,6 +138,8 @@ _POINTWISE: dict[Op, Callable[..., Any]] = {
     Op.LE: np.less_equal,
     Op.WHERE: np.where,
     Op.CAST: _cast,
+    Op.QUANTIZE: lambda x, scale, zero: _cast(np.asarray(np.rint(x / scale) + zero.astype(FLOAT32)), zero.dtype),
+    Op.DEQUANTIZE_LINEAR: lambda codes, scale, zero: (codes.astype(FLOAT32) - zero.astype(FLOAT32)) * scale,
 }
 
 MOVEMENT = VIEWS | {Op.CONCAT, Op.GATHER}
@@ -207,7 +209,7 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.MATMUL:
             return np.matmul(args[0], args[1], dtype=wide)
         case Op.CONV:
-            return _convolve(node, args[0].astype(wide), args[1].astype(wide), sizes)
+            return _convolve(node, args[0].astype(wide), args[1].astype(wide), sizes, *args[2:])
         case Op.ATTENTION:
             return _attend(attrs["zero_rows"], *args)
         case Op.DEQUANTIZE:
@@ -226,10 +228,11 @@ def _attend(zero_rows: str, scores: Array, values: Array, lengths: Array | None 
     return np.where(zeroed, 0, weights @ values)
 
 
-def _convolve(node: Node, x: Array, w: Array, sizes: Sizes) -> Array:
+def _convolve(node: Node, x: Array, w: Array, sizes: Sizes, fill: Array | int = 0) -> Array:
     attrs, (batch, *lengths, filters) = node.attrs, sizes.shape(node.shape)
     groups, points, depth = attrs["groups"], batch * math.prod(lengths), w.shape[-2]
-    padded = np.pad(x, [(0, 0), *[(0, 1)] * len(lengths), (0, 0)])  # Every position outside reads this one zero.
+    # Every position outside reads the one that is added.
+    padded = np.pad(x, [(0, 0), *[(0, 1)] * len(lengths), (0, 0)], constant_values=fill)
     total = np.zeros((groups, points, filters // groups), x.dtype)
     for tap in np.ndindex(w.shape[:-2]):
         read = padded

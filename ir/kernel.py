@@ -102,7 +102,10 @@ class Scatter(_Kernel):
 
 @dataclass(frozen=True)
 class Matmul(_Kernel):
-    """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads have fixed strides."""
+    """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads have fixed strides.
+
+    If `a` is uint8 and `b` is int8, then `b` is packable, and the sums are int32.
+    """
 
     m: Axis
     n: Axis
@@ -110,6 +113,7 @@ class Matmul(_Kernel):
     a: Load
     b: Load
     format: str = ""  # If given, `b` is the first byte of a packable row of such blocks, which holds one column.
+    rounding: str = ""  # One of ops.ROUNDINGS, if the operands may be rounded.
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,8 @@ class Conv(_Kernel):
     """`value` is the epilogue, in which `Product` is the sum over the taps and `k` of `source` times a weight.
 
     `axes` are the groups. The batch is the first of the `positions`, with one tap. Along each, a tap reads `source` at
-    `position * stride + tap * dilation - pad` of the matching axis of `inputs`, or 0 if that is outside the axis.
+    `position * stride + tap * dilation - pad` of the matching axis of `inputs`, or `fill` if that is outside the axis.
+    If `source` is uint8 and the weights are int8, the sums are int32.
     """
 
     positions: tuple[Axis, ...]
@@ -130,6 +135,9 @@ class Conv(_Kernel):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: Shape
+    fill: Expr | None = None  # None is 0.
+    depthwise: bool = False  # There is no sum over `k`: it is as long as `n`, and column `n` reads channel `n` alone.
+    rounding: str = ""  # As in Matmul.
 
 
 @dataclass(frozen=True)
@@ -149,6 +157,7 @@ class Attention(_Kernel):
     score: Expr
     zero_rows: str  # One of ops.ZERO_ROWS.
     limit: Expr | None = None  # How many of the leading keys a query sees. Those that none sees are not read.
+    rounding: str = ""  # As in Matmul.
 
 
 Loops: TypeAlias = MapReduce | Scan | Sort | Scatter  # The kernels that are no anchor.
@@ -168,7 +177,7 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
         case Matmul():
             return [kernel.a, kernel.b]
         case Conv():
-            return [kernel.source]
+            return [expr for expr in (kernel.source, kernel.fill) if expr]
         case Sort():
             return [kernel.key]
         case Attention():

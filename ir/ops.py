@@ -47,6 +47,8 @@ class Op(Enum):
     LE = "le"
     WHERE = "where"
     CAST = "cast"
+    QUANTIZE = "quantize"
+    DEQUANTIZE_LINEAR = "dequantize_linear"
 
     IOTA = "iota"
     DIM = "dim"
@@ -101,6 +103,8 @@ POINTWISE = {
     **dict.fromkeys((Op.EQ, Op.NE, Op.LT, Op.LE), Pointwise(2, "biuf", compares=True)),
     Op.WHERE: Pointwise(3, "biufs"),
     Op.CAST: Pointwise(1, "biufs"),
+    Op.QUANTIZE: Pointwise(3, "iu", costly=True),  # The kinds of these two are those of the codes.
+    Op.DEQUANTIZE_LINEAR: Pointwise(3, "iu"),
 }
 
 LEAVES = frozenset({Op.INPUT, Op.CONSTANT, Op.STATE})
@@ -111,6 +115,9 @@ ANCHORS = frozenset({Op.MATMUL, Op.CONV, Op.ATTENTION})
 CONTROL = frozenset({Op.CARRIED, Op.LOOP, Op.FINAL})  # Their values do not follow from their operands' alone.
 COMBINERS = (Op.ADD, Op.MUL, Op.MIN, Op.MAX)  # What a reduction or a scan folds with.
 
+
+# The narrowest integers to which an anchor on float32 may round its operands. A back end may always do better.
+ROUNDINGS = ("int16", "int8")
 
 # What attention makes of a row of scores whose softmax is NaN. "none": NaN. "masked": zeros if every score is -inf, as
 # PyTorch's attention does. "all": zeros also if a score is NaN or +inf, as PyTorch's ONNX export of it does.

@@ -14,7 +14,8 @@ from graphkiln.compiler.fusion.indexing import (
     too_intricate,
     unflatten,
 )
-from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.compiler.passes.convs import is_depthwise
+from graphkiln.compiler.passes.quantized import has_integer_weights
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, Op
@@ -33,9 +34,10 @@ class Epilogues:
             group.matmul = anchor
             self._extend(group, anchor, index_of(group.axes))
         if anchor.op is Op.CONV:
-            (x, weights), groups = anchor.args, Axis("group", anchor.attrs["groups"])
-            group.conv, group.sources = anchor, grouped_axes("s", x.shape, weights.shape[-2], groups)
-            group.axes = grouped_axes("i", anchor.shape, weights.shape[-1] // groups.extent, groups)
+            x, groups = anchor.args[0], Axis("group", 1 if is_depthwise(anchor) else anchor.attrs["groups"])
+            channels = anchor.args[1].shape[-2] * anchor.attrs["groups"]
+            group.conv, group.sources = anchor, grouped_axes("s", x.shape, channels // groups.extent, groups)
+            group.axes = grouped_axes("i", anchor.shape, anchor.shape[-1] // groups.extent, groups)
             self._extend(group, anchor, grouped_index(group.axes))
         elif (attention := anchor if anchor.op is Op.ATTENTION else self._attention_after(group)) is not None:
             *batch, query, _ = group.placed.get(attention.args[0], index_of(group.axes))
@@ -92,7 +94,11 @@ class Epilogues:
     def _attention_after(self, group: Group) -> Node | None:
         """The attention that alone reads the group's root, as scores whose rows and columns are the product's."""
         scores = group.root
-        if scores in self.results or len(self.users[scores]) > 1 or (group.matmul and block_weights(group.matmul)):
+        if (
+            scores in self.results
+            or len(self.users[scores]) > 1
+            or (group.matmul and has_integer_weights(group.matmul))
+        ):
             return None
         (user,) = self.users[scores]
         aligned = group.placed[scores][-2:] == index_of(group.axes[-2:])

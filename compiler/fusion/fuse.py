@@ -177,6 +177,8 @@ class _Fuser:
                 self.uses[lengths][group, Site(index[:-1])] = None
         elif node is group.conv:
             self.uses[node.args[0]][group, group.source_site] = None
+            for fill in node.args[2:]:
+                self.uses[fill][group, Site(())] = None
         elif node.op in POINTWISE:
             for arg in node.args:
                 if arg not in group.placed:

@@ -7,12 +7,13 @@ from graphkiln.compiler.fusion.axes import normalise
 from graphkiln.compiler.fusion.groups import Fused, Group, Operand
 from graphkiln.compiler.fusion.indexing import Index as Position
 from graphkiln.compiler.fusion.indexing import Site, flatten, index_of, new_axes, picks, reads, unbroadcast
+from graphkiln.compiler.passes.convs import is_depthwise
 from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim, Shape
-from graphkiln.ir.dtypes import BOOL, INT64
-from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Product, Reduce, const, walk
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64
+from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Product, Reduce, const, walk
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
 from graphkiln.ir.ops import POINTWISE, Op
@@ -93,17 +94,30 @@ class _Lowering:
             b = Load(blocks.dtype, self._param(blocks, packable=True), dims.of(n) * blocks.shape[1], None, None)
         else:
             k, a, b = self._factors(m, n, may_pack=True)
-        return Matmul(*self._common(tuple(batch), self.value(self.group.root, self.group.site)), m, n, k, a, b, form)
+        common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
+        return Matmul(*common, m, n, k, a, b, form, node.attrs.get("rounding", ""))
 
     def _conv(self) -> Conv:
         group, node = self.group, self.group.conv
         assert node
-        (*positions, groups, n), (*inputs, _, k), (x, weights) = group.axes, group.sources, node.args
+        (*positions, groups, n), (*inputs, _, k), (x, weights, *padding) = group.axes, group.sources, node.args
         operands = self.value(x, group.source_site), self._param(weights, packable=True)
         taps, attrs = (1, *weights.attrs["value"].shape[:-2]), node.attrs
         windows = taps, (1, *attrs["strides"]), (1, *attrs["dilations"]), (0, *attrs["pads"])
+        fill = self.value(padding[0], Site(())) if padding else None
         common = self._common((groups,), self.value(group.root, group.site))
-        return Conv(*common, tuple(positions), n, tuple(inputs), k, *operands, *windows)
+        return Conv(
+            *common,
+            tuple(positions),
+            n,
+            tuple(inputs),
+            k,
+            *operands,
+            *windows,
+            fill,
+            is_depthwise(node),
+            attrs.get("rounding", ""),
+        )
 
     def _attention(self) -> Attention:
         node, key = self.group.attention, self.group.key
@@ -115,7 +129,20 @@ class _Lowering:
         score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
         limit = self.value(node.args[2], Site(index[:-1])) if node.args[2:] else None
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
-        return Attention(*common, query, key, depth, channel, q, k, v, score, node.attrs["zero_rows"], limit)
+        return Attention(
+            *common,
+            query,
+            key,
+            depth,
+            channel,
+            q,
+            k,
+            v,
+            score,
+            node.attrs["zero_rows"],
+            limit,
+            node.attrs.get("rounding", ""),
+        )
 
     def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:
         node = self.group.matmul
@@ -159,6 +186,8 @@ class _Lowering:
             return Product(node.dtype, (*group.axes[:-1], last))
         operands = reads(node, site, group.row)
         args = [self.value(*operand) for operand in operands]
+        if node.op in (Op.QUANTIZE, Op.DEQUANTIZE_LINEAR):
+            return _affine(node, *args)
         if node.op in POINTWISE:
             return Apply(node.dtype, node.op, tuple(args))
         match node.op:
@@ -206,6 +235,19 @@ class _Lowering:
             steps.append(position if stride == 1 else Apply(INT64, Op.MUL, (position, Index(INT64, stride))))
             valid.append(Apply(BOOL, Op.LE, (const(0, INT64), position)))
         return offset, _fold(Op.ADD, steps), _fold(Op.AND, [*valid, mask] if mask else valid)
+
+
+def _affine(node: Node, x: Expr, scale: Expr, zero: Expr) -> Expr:
+    """Quantizing or dequantizing, in plain ops."""
+
+    def apply(op: Op, *args: Expr) -> Expr:
+        return Apply(FLOAT32, op, args)
+
+    zero = const(zero.value, FLOAT32) if isinstance(zero, Const) else apply(Op.CAST, zero)
+    if node.op is Op.DEQUANTIZE_LINEAR:
+        return apply(Op.MUL, apply(Op.SUB, apply(Op.CAST, x), zero), scale)
+    steps = apply(Op.ROUND, x if scale is const(1, FLOAT32) else apply(Op.DIV, x, scale))
+    return Apply(node.dtype, Op.CAST, (steps if zero is const(0, FLOAT32) else apply(Op.ADD, steps, zero),))
 
 
 def _fold(op: Op, terms: list[Expr]) -> Expr:

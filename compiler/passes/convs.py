@@ -6,10 +6,12 @@ from graphkiln.compiler.passes.rewrite import Rules, reshaped, rewrite, zero
 from graphkiln.compiler.passes.simplify import make_part
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
+_MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
 _LONG_COLUMN, _BANDS = 2048, 32
 
 rules = Rules()
@@ -19,16 +21,26 @@ def rewrite_convs(graph: Graph) -> Graph:
     return rewrite(graph, rules) if any(node.op is Op.CONV for node in graph.nodes) else graph
 
 
+def is_depthwise(conv: Node) -> bool:
+    """Whether it has the kernel in which each filter reads a channel of its own."""
+    w, groups = conv.args[1], conv.attrs["groups"]
+    short = dims.at_most(dims.product(w.shape[:-2]), _MAX_DEPTHWISE_TAPS)
+    supported = conv.dtype == FLOAT32 or "sums" in conv.attrs
+    return w.op is Op.CONSTANT and w.shape[-2:] == (1, groups) and groups > 1 and short and supported
+
+
 @rules.on(Op.CONV)
-def depthwise_conv_is_a_reduction(node: Node) -> Node | None:
+def single_channel_groups_are_a_reduction(node: Node) -> Node | None:
     """With one channel in a group there is no product to tile. The lanes go across the groups instead."""
-    (_, w), groups = node.args, node.attrs["groups"]
+    w, groups = node.args[1], node.attrs["groups"]
     *taps, depth, filters = w.shape
-    if depth != 1 or groups <= max(filters // groups, 1):
+    if depth != 1 or groups <= max(filters // groups, 1) or is_depthwise(node):
         return None
     new, rank, each = _Maker(node), len(taps), filters // groups
-    weights = new.permute(new.reshape(w, *taps, groups, each), *range(rank), rank + 1, rank)
-    patches = _patches(node)
+    weights = new.permute(
+        new.reshape(new(Op.CAST, w, dtype=node.dtype), *taps, groups, each), *range(rank), rank + 1, rank
+    )
+    patches = new(Op.CAST, _patches(node), dtype=node.dtype)
     terms = new(Op.MUL, new.reshape(patches, *patches.shape[:-1], 1, groups), weights)
     total = new(Op.REDUCE, terms, combine=Op.ADD, axes=tuple(range(rank + 1, 2 * rank + 1)))
     total = new.permute(new.reshape(total, *node.shape[:-1], each, groups), *range(rank + 1), rank + 2, rank + 1)
@@ -38,27 +50,30 @@ def depthwise_conv_is_a_reduction(node: Node) -> Node | None:
 @rules.on(Op.CONV)
 def conv_is_a_matmul(node: Node) -> Node | None:
     """With one tap, it is one already. With weights that cannot be packed ahead, the patches are written out."""
-    (_, w), groups = node.args, node.attrs["groups"]
+    w, groups = node.args[1], node.attrs["groups"]
     *taps, depth, filters = w.shape
     if w.op is Op.CONSTANT and depth and (dims.product(taps) != 1 or groups > 1):
         return None
     new, points, count = _Maker(node), dims.product(node.shape[:-1]), dims.product(taps)
+    sums = {key: node.attrs[key] for key in node.attrs.keys() & {"sums"}}
     if groups == 1:
         rows, columns = new.reshape(_patches(node), points, count * depth), new.reshape(w, count * depth, filters)
-        return new.reshape(new(Op.MATMUL, rows, columns), *node.shape)
+        return new.reshape(new(Op.MATMUL, rows, columns, **sums), *node.shape)
     rows = new.permute(new.reshape(_patches(node), points, count, groups, depth), 2, 0, 1, 3)
     columns = new.permute(new.reshape(w, count * depth, groups, filters // groups), 1, 0, 2)
-    product = new(Op.MATMUL, new.reshape(rows, groups, points, count * depth), columns)
+    product = new(Op.MATMUL, new.reshape(rows, groups, points, count * depth), columns, **sums)
     return new.reshape(new.permute(product, 1, 0, 2), *node.shape)
 
 
 @rules.on(Op.CONV)
 def narrow_conv_multiplies_first(node: Node) -> Node | None:
     """A few filters would leave most lanes idle. So the taps fill them, and the products are then summed diagonally."""
-    (x, w), new, rank = node.args, _Maker(node), len(node.shape) - 2
+    (x, w, *_), new, rank = node.args, _Maker(node), len(node.shape) - 2
     *taps, depth, filters = w.shape
     strides, dilations = node.attrs["strides"], node.attrs["dilations"]
     if node.attrs["groups"] > 1 or max(strides) > 1 or not dims.at_most(filters, dims.minimum(_NARROW, depth // 16)):
+        return None
+    if "sums" in node.attrs:
         return None
     columns = new.reshape(new.permute(w, rank, *range(rank), rank + 1), depth, dims.product(taps) * filters)
     products = new.reshape(new(Op.MATMUL, x, columns), *x.shape[:-1], *taps, filters)
@@ -108,7 +123,7 @@ class _Maker:
 
 def _patches(conv: Node) -> Node:
     """What a conv reads, as [batch, *positions, *taps, channels]."""
-    (x, w), new, rank = conv.args, _Maker(conv), len(conv.shape) - 2
+    (x, w, *_), new, rank = conv.args, _Maker(conv), len(conv.shape) - 2
     for a in reversed(range(rank)):
         x = _windows(conv, _padded(conv, x, a, a + 1), a, a + 1, conv.attrs["strides"][a], conv.attrs["dilations"][a])
     patches = _taps_after_positions(conv, x)
@@ -116,8 +131,8 @@ def _patches(conv: Node) -> Node:
 
 
 def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
-    """Adds zeros to `axis`, the conv's spatial axis `a`, so that the first tap reads its start and none is outside."""
-    new, fill = _Maker(conv), zero(x.dtype)
+    """Pads `axis`, the conv's spatial axis `a`, so that the first tap reads its start and none is outside."""
+    new, fill = _Maker(conv), conv.args[2] if conv.args[2:] else zero(x.dtype)
     stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
     reach = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1

@@ -21,6 +21,11 @@ def block_weights(matmul: Node) -> Node | None:
     return None
 
 
+def has_integer_weights(matmul: Node) -> bool:
+    """Such a product has a kernel of its own, whatever its shape."""
+    return "sums" in matmul.attrs or block_weights(matmul) is not None
+
+
 def quantize_weights(graph: Graph) -> Graph:
     """To q8_0. A matrix is left alone if its depth is not whole blocks, or a float16 scale cannot reach its values."""
     done: dict[Node, Node] = {}

@@ -39,7 +39,7 @@ def _flops(kernel: Kernel) -> Dim:
         case Matmul():
             return 2 * points * kernel.m.extent * kernel.n.extent * kernel.k.extent
         case Conv():
-            depth = math.prod(kernel.taps) * kernel.k.extent
+            depth = math.prod(kernel.taps) * (1 if kernel.depthwise else kernel.k.extent)
             return 2 * points * dims.product(axis.extent for axis in kernel.positions) * kernel.n.extent * depth
         case Attention():
             return 2 * points * kernel.query.extent * kernel.key.extent * (kernel.depth.extent + kernel.channel.extent)

@@ -4,7 +4,9 @@ from dataclasses import asdict, dataclass, replace
 
 from graphkiln.base.errors import GraphkilnError
 
-PRECISIONS = ("float32", "tf32", "float16")
+_ROUNDINGS = {"fast": "int16", "int8": "int8"}
+GPU_PRECISIONS = ("tf32", "float16")  # These change nothing on a CPU.
+PRECISIONS = ("float32", *_ROUNDINGS, *GPU_PRECISIONS)
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,11 @@ class Options:
     cpu_fallback: bool | None = None
     winograd: bool | None = None
     quantize: str | None = None
+
+    @property
+    def rounding(self) -> str | None:
+        """The narrowest integers that products of float32 may be computed in."""
+        return _ROUNDINGS.get(str(self.precision))
 
     def over(self, others: "Options") -> "Options":
         return Options(**asdict(others) | {name: value for name, value in vars(self).items() if value is not None})
@@ -31,7 +38,9 @@ class Options:
 
     def on_cpu(self) -> "Options":
         """With those that only a GPU heeds at their defaults."""
-        return replace(self, precision=DEFAULTS.precision, cpu_fallback=DEFAULTS.cpu_fallback)
+        return replace(
+            self, precision=self.precision if self.rounding else DEFAULTS.precision, cpu_fallback=DEFAULTS.cpu_fallback
+        )
 
 
 DEFAULTS = Options("cpu", "float32", cpu_fallback=True, winograd=True)

@@ -224,6 +224,6 @@ _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
-    **dict.fromkeys(("zero_rows", "format"), _string),
+    **dict.fromkeys(("zero_rows", "format", "sums", "rounding"), _string),
     "in_place": _literal(bool),
 }
