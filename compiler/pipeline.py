@@ -7,11 +7,15 @@ from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.compiler.fusion.lower import lower
 from graphkiln.compiler.passes.affine import fold_batch_norm
 from graphkiln.compiler.passes.attention import find_attention
+from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.fold import fold_constants
+from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
+from graphkiln.compiler.passes.packed_codes import pack_codes
 from graphkiln.compiler.passes.quantized import quantize_weights
+from graphkiln.compiler.passes.requantize import requantize
 from graphkiln.compiler.passes.reshape_work import reshape_work
 from graphkiln.compiler.passes.rounding import allow_rounding
 from graphkiln.compiler.passes.simplify import simplify
@@ -27,13 +31,17 @@ GRAPH_PASSES = (
     fold_constants,
     simplify,
     merge_duplicates,
+    keep_codes,
+    multiply_codes,
     find_attention,
     choose_layouts,
+    requantize,
     fold_batch_norm,
     rewrite_convs,
     reshape_work,
     simplify,
     merge_duplicates,
+    pack_codes,
 )
 
 

@@ -17,6 +17,7 @@ from graphkiln.compiler.fusion.indexing import (
 from graphkiln.compiler.passes.convs import is_depthwise
 from graphkiln.compiler.passes.quantized import has_integer_weights
 from graphkiln.ir.dims import Axis
+from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, Op
 
@@ -55,7 +56,7 @@ class Epilogues:
     def _extend(self, group: Group, anchor: Node, index: Index) -> None:
         """Adds the longest run of followers in which only the last is read from outside."""
         placed, unread, queue = {anchor: index}, {anchor: len(self.users[anchor])}, self._positions(anchor)
-        run = 1
+        run, quantized = 1, False
         while queue and len(group.placed) + len(placed) < MAX_NODES // 2 and not any(n in self.results for n in unread):
             node = self.nodes[heapq.heappop(queue)]
             if node in placed:
@@ -69,10 +70,15 @@ class Epilogues:
             placed[node], unread[node] = at, len(self.users[node])
             for position in self._positions(node):
                 heapq.heappush(queue, position)
-            if len(unread) == 1:
-                run = len(placed)
+            if len(unread) == 1 and not (quantized and self._widens_codes(node)):
+                run, quantized = len(placed), quantized or node.op is Op.QUANTIZE
         group.placed.update(list(placed.items())[:run])
         group.root = next(reversed(group.placed))
+
+    def _widens_codes(self, node: Node) -> bool:
+        """Whether a run that could end on codes would store floats if it ended here. Scores are never stored."""
+        scores = any(user.op is Op.ATTENTION and user.args[0] is node for user in self.users[node])
+        return kind(node.dtype) in "fs" and node not in self.results and not scores
 
     def _positions(self, node: Node) -> list[int]:
         return sorted(self.position[user] for user in self.users[node])

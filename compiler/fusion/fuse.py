@@ -193,6 +193,8 @@ class _Fuser:
         if node.op in VIEWS:
             tangled = any(too_intricate(through_view(node, site.index)) for _, site in uses)
             return "its index arithmetic has grown too long" if tangled else None
+        if node.op is Op.DEQUANTIZE_LINEAR:
+            return None  # Its codes take a quarter of the memory.
         if any(self.graph.loops[group.root] - self.graph.loops[node] for group, _ in uses):
             return "it is the same in every iteration of the loop that reads it"
         if len(uses) > 1:

@@ -1,13 +1,13 @@
 """Gives a conv network's work the kernels that do it best. The convs that remain have constant weights, to pack."""
 
-from typing import Any
-
-from graphkiln.compiler.passes.rewrite import Rules, reshaped, rewrite, zero
-from graphkiln.compiler.passes.simplify import make_part
+from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.rewrite import Rules, known, reshaped, rewrite, zero
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
@@ -30,13 +30,24 @@ def is_depthwise(conv: Node) -> bool:
 
 
 @rules.on(Op.CONV)
+def decode_weights_ahead(node: Node) -> Node | None:
+    """A conv of floats packs its weights. Left as codes, they would need the patches written out, which are larger."""
+    x, w = node.args[:2]
+    arrays = [value for arg in w.args if (value := known(arg)) is not None] if w.op is Op.DEQUANTIZE_LINEAR else ()
+    if not arrays or len(arrays) < len(w.args) or (dims.product(w.shape[:-2]) == 1 and node.attrs["groups"] == 1):
+        return None
+    new = Maker(node)
+    return new(Op.CONV, x, new.constant(evaluate(w, arrays, Sizes({}))), **node.attrs)
+
+
+@rules.on(Op.CONV)
 def single_channel_groups_are_a_reduction(node: Node) -> Node | None:
     """With one channel in a group there is no product to tile. The lanes go across the groups instead."""
     w, groups = node.args[1], node.attrs["groups"]
     *taps, depth, filters = w.shape
     if depth != 1 or groups <= max(filters // groups, 1) or is_depthwise(node):
         return None
-    new, rank, each = _Maker(node), len(taps), filters // groups
+    new, rank, each = Maker(node), len(taps), filters // groups
     weights = new.permute(
         new.reshape(new(Op.CAST, w, dtype=node.dtype), *taps, groups, each), *range(rank), rank + 1, rank
     )
@@ -54,7 +65,7 @@ def conv_is_a_matmul(node: Node) -> Node | None:
     *taps, depth, filters = w.shape
     if w.op is Op.CONSTANT and depth and (dims.product(taps) != 1 or groups > 1):
         return None
-    new, points, count = _Maker(node), dims.product(node.shape[:-1]), dims.product(taps)
+    new, points, count = Maker(node), dims.product(node.shape[:-1]), dims.product(taps)
     sums = {key: node.attrs[key] for key in node.attrs.keys() & {"sums"}}
     if groups == 1:
         rows, columns = new.reshape(_patches(node), points, count * depth), new.reshape(w, count * depth, filters)
@@ -68,7 +79,7 @@ def conv_is_a_matmul(node: Node) -> Node | None:
 @rules.on(Op.CONV)
 def narrow_conv_multiplies_first(node: Node) -> Node | None:
     """A few filters would leave most lanes idle. So the taps fill them, and the products are then summed diagonally."""
-    (x, w, *_), new, rank = node.args, _Maker(node), len(node.shape) - 2
+    (x, w, *_), new, rank = node.args, Maker(node), len(node.shape) - 2
     *taps, depth, filters = w.shape
     strides, dilations = node.attrs["strides"], node.attrs["dilations"]
     if node.attrs["groups"] > 1 or max(strides) > 1 or not dims.at_most(filters, dims.minimum(_NARROW, depth // 16)):
@@ -105,25 +116,16 @@ def sum_columns_in_bands(node: Node) -> Node | None:
     return make(Op.REDUCE, sums, combine=Op.ADD, axes=axes, origin=origin)
 
 
-class _Maker:
-    """Makes simplified nodes that stand for parts of one."""
-
-    def __init__(self, whole: Node) -> None:
-        self.whole = whole
-
-    def __call__(self, op: Op, *args: Node, **attrs: Any) -> Node:
-        return make_part(self.whole, op, *args, **attrs)
-
-    def reshape(self, x: Node, *shape: Dim) -> Node:
-        return self(Op.RESHAPE, x, shape=shape)
-
-    def permute(self, x: Node, *axes: int) -> Node:
-        return self(Op.PERMUTE, x, axes=axes)
+def window_sums(conv: Node) -> Node:
+    """The sum of each channel over each window, as [batch, *positions, channels]. The weights only give the taps."""
+    new, rank, patches = Maker(conv), len(conv.shape) - 2, _patches(conv)
+    total = new(Op.REDUCE, patches, combine=Op.ADD, axes=tuple(range(rank + 1, 2 * rank + 1)))
+    return new.reshape(total, *conv.shape[:-1], patches.shape[-1])
 
 
 def _patches(conv: Node) -> Node:
     """What a conv reads, as [batch, *positions, *taps, channels]."""
-    (x, w, *_), new, rank = conv.args, _Maker(conv), len(conv.shape) - 2
+    (x, w, *_), new, rank = conv.args, Maker(conv), len(conv.shape) - 2
     for a in reversed(range(rank)):
         x = _windows(conv, _padded(conv, x, a, a + 1), a, a + 1, conv.attrs["strides"][a], conv.attrs["dilations"][a])
     patches = _taps_after_positions(conv, x)
@@ -132,7 +134,7 @@ def _patches(conv: Node) -> Node:
 
 def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
     """Pads `axis`, the conv's spatial axis `a`, so that the first tap reads its start and none is outside."""
-    new, fill = _Maker(conv), conv.args[2] if conv.args[2:] else zero(x.dtype)
+    new, fill = Maker(conv), conv.args[2] if conv.args[2:] else zero(x.dtype)
     stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
     reach = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1
@@ -147,9 +149,9 @@ def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
 
 def _windows(conv: Node, x: Node, a: int, axis: int, stride: Dim, dilation: Dim) -> Node:
     shape = (*x.shape[:axis], conv.shape[a + 1], conv.args[1].shape[a], *x.shape[axis + 1 :])
-    return _Maker(conv)(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
+    return Maker(conv)(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
 
 
 def _taps_after_positions(conv: Node, x: Node) -> Node:
     last = len(x.shape) - 1
-    return _Maker(conv).permute(x, 0, *range(1, last, 2), *range(2, last, 2), last)
+    return Maker(conv).permute(x, 0, *range(1, last, 2), *range(2, last, 2), last)

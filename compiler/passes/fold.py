@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from graphkiln.compiler.passes.rewrite import rewrite
+from graphkiln.compiler.passes.rewrite import known, rewrite
 from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.interpreter import evaluate
@@ -17,10 +18,25 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def fold(node: Node) -> Node | None:
-    """Computes a node of constants now, unless the result has more elements than its operands together."""
-    if node.op in _NEVER or any(arg.op is not Op.CONSTANT for arg in node.args):
+    """Computes a node of constants now, unless the result has more elements than its operands together.
+
+    In a branch too, where only a scalar must stay in the branch. Quantized matrices stay as small as they are.
+    """
+    if node.op in _NEVER or any(known(arg) is None for arg in node.args):
         return None
     if node.symbolic or not dims.at_most(node.size, sum((arg.size for arg in node.args), 0) or 1):
         return None
-    value = evaluate(node, [arg.attrs["value"] for arg in node.args], Sizes({}))
-    return make(Op.CONSTANT, value=np.require(value, requirements="C"), origin=node.origin)
+    if node.op is Op.DEQUANTIZE_LINEAR and sum(length != 1 for length in node.shape) > 1:
+        return None
+    conditions = dict.fromkeys(condition for arg in node.args for condition in _conditions(arg))
+    if conditions and node.op in (Op.GATHER, Op.SCATTER):
+        return None  # A bad index is a fault only if the branch is taken.
+    value = evaluate(node, [value for arg in node.args if (value := known(arg)) is not None], Sizes({}))
+    result = make(Op.CONSTANT, value=np.require(value, requirements="C"), origin=node.origin)
+    for condition in conditions if node.size == 1 else ():
+        result = make(Op.WHEN, result, condition=condition, origin=node.origin)
+    return result
+
+
+def _conditions(node: Node) -> list[Dim]:
+    return [*_conditions(node.args[0]), node.attrs["condition"]] if node.op is Op.WHEN else []

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphkiln.ir.dims import Shape
-from graphkiln.ir.dtypes import DType, Scalar
+from graphkiln.ir.dtypes import Array, DType, Scalar
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
@@ -62,6 +62,13 @@ class Rules:
 def scalar(node: Node) -> Scalar | None:
     """The value of a constant with one element."""
     return node.attrs["value"].item() if node.op is Op.CONSTANT and node.size == 1 else None
+
+
+def known(node: Node) -> Array | None:
+    """The value of a constant, in a branch or not."""
+    while node.op is Op.WHEN:
+        (node,) = node.args
+    return node.attrs["value"] if node.op is Op.CONSTANT else None
 
 
 def zero(dtype: DType) -> Node:

@@ -127,13 +127,20 @@ _MASKING = ("mask_filter_value", "num_heads", "scale", "unidirectional")
     *_MASKING, "qkv_hidden_sizes", inputs=6, outputs=2, do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0
 )
 def _projected_attention(call: OnnxNode) -> list[Tensor]:
-    x, w, past = of_rank(call, 0, 3), of_rank(call, 1, 2), call.optional(4)
-    expect_entries("qkv_hidden_sizes", widths := call.attr("qkv_hidden_sizes", [w.shape[1] // 3] * 3), 3)
+    x, w = of_rank(call, 0, 3), of_rank(call, 1, 2)
     projected = x @ w if call.optional(2) is None else x @ w + call[2]
+    return attend_projected(call, projected, call.optional(3), call.optional(4), call.optional(5))
+
+
+def attend_projected(
+    call: OnnxNode, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+) -> list[Tensor]:
+    """The queries, the keys and the values lie side by side in the last axis of `projected`."""
+    expect_entries("qkv_hidden_sizes", widths := call.attr("qkv_hidden_sizes", [projected.shape[2] // 3] * 3), 3)
     q, k, v = (split_heads(part, call.attr("num_heads")) for part in _parts(projected, widths))
     if past is not None:
         k, v = ops.concat([past[0], k], 2), ops.concat([past[1], v], 2)
-    y = _self_or_cross(call, q, k, v, call.optional(3), call.optional(5), k.shape[2] - q.shape[2])
+    y = _self_or_cross(call, q, k, v, mask, bias, k.shape[2] - q.shape[2])
     return [y, ops.concat([k[None], v[None]])] if any(call.proto.output[1:]) else [y]
 
 

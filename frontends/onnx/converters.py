@@ -6,12 +6,15 @@ from graphkiln.frontends.onnx import (
     control,
     convolution,
     indexing,
+    integer_products,
     lengths,
     math,
     microsoft,
     movement,
     noise,
-    quantized,
+    packed_weights,
+    qlinear,
+    quantize,
     recurrent,
     resize,
     sequences,
@@ -22,7 +25,7 @@ from graphkiln.frontends.onnx import (
 from graphkiln.frontends.onnx.call import Converter
 
 _FAMILIES = (
-    activations, attention, control, convolution, indexing, lengths, math, microsoft, movement, noise, quantized,
-    recurrent, resize, sequences, spatial, spectra, vision,
+    activations, attention, control, convolution, indexing, integer_products, lengths, math, microsoft, movement, noise,
+    packed_weights, qlinear, quantize, recurrent, resize, sequences, spatial, spectra, vision,
 )  # fmt: skip
 CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}

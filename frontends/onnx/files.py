@@ -1,5 +1,6 @@
 """Reads ONNX files, and the tensors in and beside them."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -70,6 +71,15 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
         return np.fromfile(folder / location, dtype, count, offset=offset).reshape(tensor.dims)
     except (OSError, ValueError, TypeError) as error:
         raise GraphkilnError(f"cannot read tensor {tensor.name!r}: {error}") from None
+
+
+def read_packed(tensor: TensorProto, bits: int, folder: Path | None) -> Array:
+    """The bytes of a tensor whose elements are narrower than one."""
+    packed = TensorProto()
+    packed.CopyFrom(tensor)
+    packed.data_type = TensorProto.UINT8
+    packed.dims[:] = [min(tensor.dims) if min(tensor.dims, default=0) < 0 else -(-math.prod(tensor.dims) * bits // 8)]
+    return read_tensor(packed, folder)
 
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -14,7 +14,6 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.call import OnnxNode, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
-from graphkiln.frontends.onnx.files import read_tensor
 from graphkiln.frontends.onnx.functions import (
     Functions,
     Opsets,
@@ -25,6 +24,7 @@ from graphkiln.frontends.onnx.functions import (
     with_attributes,
 )
 from graphkiln.frontends.onnx.inputs import Inputs
+from graphkiln.frontends.onnx.narrow_types import NARROW_TYPES, constant_of, keep_type
 from graphkiln.frontends.onnx.shapes import KnownValues
 from graphkiln.frontends.onnx.survey import MAX_DEPTH, needed_nodes, refuse_unsupported, require_text
 from graphkiln.frontends.tensor import Tensor
@@ -54,6 +54,9 @@ def import_model(
     for name in wanted:
         if name not in names or not name:
             raise GraphkilnError(f"the model has no value named {name!r}{suggest(name, names)}")
+    for output in graph.output:
+        if output.name in wanted and (code := output.type.tensor_type.elem_type) in NARROW_TYPES:
+            raise GraphkilnError(f"type {TensorProto.DataType.Name(code)} is not supported for an output")
     nodes, functions = needed_nodes(graph.node, wanted), Functions(model.functions)
     refuse_unsupported(nodes, opsets, functions)
 
@@ -120,7 +123,7 @@ class _Scope:
             raise GraphkilnError(f"{name!r} is never defined, or depends on itself")
         if isinstance(value := self.values[name], TensorProto):
             builder, home = self.shared.builder, next(each for each in self.values.maps if name in each)
-            home[name] = value = builder._adopt(read_tensor(value, self.shared.folder))
+            home[name] = value = constant_of(builder, value, self.shared.folder)
             return (
                 builder.name(name, value) if home is self.values.maps[-1] and not self.caller + self.prefix else value
             )
@@ -134,7 +137,9 @@ class _Scope:
             inputs = list(map(self._value, node.input))
             with builder.scope(label):
                 for name, value in zip(node.output, self._results(node, inputs, label), strict=False):
-                    self.values[name] = value = self.known.fold(value) if isinstance(value, Tensor) else value
+                    if isinstance(value, Tensor):
+                        value = keep_type(self.known.fold(value), node.op_type, inputs[0] if inputs else None)
+                    self.values[name] = value
                     if name and not self.depth and isinstance(value, Tensor):
                         builder.name(name, value)
         except GraphkilnError as error:

@@ -9,6 +9,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.files import element_type
+from graphkiln.frontends.onnx.narrow_types import ElementType
 from graphkiln.frontends.onnx.options import choice, of_rank
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.ops.arrays import along, cumulative, flip
@@ -217,8 +218,8 @@ CONVERTERS: dict[str, Converter] = {
     "BitwiseNot": _unary(operator.invert),
     "BitwiseOr": _binary(operator.or_),
     "BitwiseXor": _binary(operator.xor),
-    "Cast": lambda call: call[0].astype(element_type(call.attr("to"))),
-    "CastLike": lambda call: call[0].astype(call[1].dtype),
+    "Cast": lambda call: ElementType.named(call.attr("to")).cast(call[0]),
+    "CastLike": lambda call: ElementType.of(call[1]).cast(call[0]),
     "Ceil": _unary(ops.ceil),
     "Clip": _clip,
     "Cos": _unary(ops.cos),

@@ -61,8 +61,7 @@ def _skip_norm(centres: bool) -> Converter:
     return convert
 
 
-@supporting("epsilon", "mask_index_type", inputs=9, outputs=3)
-def _embed_norm(call: OnnxNode) -> list[Tensor]:
+def embed_norm(call: OnnxNode) -> list[Tensor]:
     (batch, length), mask = of_rank(call, 0, 2).shape, call.optional(7)
 
     def rows(table: int, ids: int) -> Tensor:
@@ -123,7 +122,7 @@ def join_heads(x: Tensor) -> Tensor:
 CONVERTERS: dict[str, Converter] = {
     "SimplifiedLayerNormalization": _simplified_norm,  # onnxruntime puts this one in the standard domain.
     "com.microsoft.BiasGelu": _gelu(inputs=2, approximate=False),
-    "com.microsoft.EmbedLayerNormalization": _embed_norm,
+    "com.microsoft.EmbedLayerNormalization": supporting("epsilon", "mask_index_type", inputs=9, outputs=3)(embed_norm),
     "com.microsoft.FastGelu": _gelu(inputs=2, approximate=True),
     "com.microsoft.FusedMatMul": _fused_matmul,
     "com.microsoft.Gelu": _gelu(inputs=1, approximate=False),

@@ -10,6 +10,7 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
+from graphkiln.frontends.onnx.narrow_types import constant_of
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.slicing import resolve_axis, with_axis
@@ -31,7 +32,10 @@ def _constant(call: OnnxNode) -> Tensor:
     ):
         if (value := call.attr(name, None)) is not None:
             return call.builder.constant(value, dtype)
-    return call.builder._adopt(call.attr("value"))
+    for attribute in call.proto.attribute:
+        if attribute.name == "value":
+            return constant_of(call.builder, attribute.t, call.folder)
+    raise GraphkilnError("attribute 'value' is missing")
 
 
 def _constant_of_shape(call: OnnxNode) -> Tensor:

@@ -1,0 +1,114 @@
+"""Makes the way from a product's sums to the next layer's codes short: an integer add, a multiply and a rounding.
+
+Constant factors are merged, as QLinearConv defines it. A value that is all but halfway may round to the other code.
+"""
+
+import numpy as np
+
+from graphkiln.compiler.passes.codes import has_codes
+from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.rewrite import Rules, known, rewrite
+from graphkiln.ir import dims
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, Array, extremes
+from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops import Op
+
+_ROUNDING = 4 * np.finfo(FLOAT32).eps  # What a bias has lost on its way from int32, relative to its size.
+_MAX_BIAS, _MAX_DEPTH = 2**30, 2**14  # Their sum stays in int32.
+_MAX_MERGED = 4  # Ops between a quantize and the scales that it is merged with.
+
+rules = Rules()
+
+
+def requantize(graph: Graph) -> Graph:
+    return rewrite(graph, rules) if has_codes(graph) else graph
+
+
+def _product_behind(sums: Node) -> Node | None:
+    """The integer product, if this is its sums, with their corrections."""
+    while sums.op in (Op.ADD, Op.SUB, Op.RESHAPE, Op.PERMUTE) and sums.dtype == INT32:
+        sums = sums.args[0]
+    return sums if "sums" in sums.attrs else None
+
+
+def _scaled_sums(node: Node) -> tuple[Node, Array] | None:
+    match node:
+        case Node(Op.MUL, (Node(Op.CAST, (sums,)), factor)) if node.dtype == FLOAT32 and _product_behind(sums):
+            return None if (value := known(factor)) is None else (sums, value)
+    return None
+
+
+@rules.on(Op.ADD)
+def add_bias_to_the_sums(node: Node) -> Node | None:
+    """A quantized bias has the scale of the sums."""
+    x, bias = sorted(node.args, key=lambda arg: known(arg) is not None)
+    if (found := _scaled_sums(x)) is None or (value := known(bias)) is None or x.shape != node.shape:
+        return None
+    (sums, scale), new = found, Maker(node)
+    with np.errstate(all="ignore"):
+        codes = np.rint(exact := value.astype(FLOAT64) / scale)
+        if not ((abs(codes - exact) <= _ROUNDING * abs(exact)) & (abs(codes) < _MAX_BIAS)).all() or not _is_short(sums):
+            return None
+    return new(Op.MUL, new.cast(rules(new(Op.ADD, sums, new.constant(codes, INT32))), FLOAT32), x.args[1])
+
+
+def _is_short(sums: Node) -> bool:
+    product = _product_behind(sums)
+    assert product
+    w = product.args[1]
+    return dims.at_most(w.shape[-2] if product.op is Op.MATMUL else dims.product(w.shape[:-1]), _MAX_DEPTH)
+
+
+@rules.on(Op.ADD)
+def add_integer_constants_first(node: Node) -> Node | None:
+    match node.args:
+        case (Node(Op.ADD, (x, a)), b) if node.dtype == INT32 and known(a) is not None and known(b) is not None:
+            new = Maker(node)
+            return new(Op.ADD, x, both) if known(both := new(Op.ADD, a, b)) is not None else None
+    return None
+
+
+@rules.on(Op.QUANTIZE)
+def saturate_instead_of_clipping(node: Node) -> Node | None:
+    """A Relu or a Clip is dropped if its bound has the first or the last code."""
+    (x, scale, zero), new = node.args, Maker(node)
+    if x.op not in (Op.MAX, Op.MIN) or x.args[0].shape != x.shape or (step := known(scale)) is None:
+        return None
+    bound = known(new(Op.QUANTIZE, x.args[1], scale, zero))
+    if bound is None or not (step > 0).all() or (bound != extremes(node.dtype)[x.op is Op.MIN]).any():
+        return None
+    return new(Op.QUANTIZE, x.args[0], scale, zero)
+
+
+@rules.on(Op.QUANTIZE)
+def divide_the_constants_instead(node: Node) -> Node | None:
+    (x, scale, zero), new = node.args, Maker(node)
+    if (step := known(scale)) is None or step.ndim or step == 1 or not step > 0 or x.op is Op.DEQUANTIZE_LINEAR:
+        return None
+    steps = _divided(x, step, _MAX_MERGED)
+    return steps and new(Op.QUANTIZE, steps, new.constant(1, FLOAT32), zero)
+
+
+def _divided(x: Node, step: Array, reach: int) -> Node | None:
+    """`x / step` with no division, if `x` is made of scaled sums or codes."""
+    new = Maker(x)
+
+    def constant(node: Node) -> Node | None:
+        if (value := known(node)) is None:
+            return None
+        with np.errstate(all="ignore"):
+            quotient = value / step
+        return new.constant(quotient) if (np.isfinite(quotient) == np.isfinite(value)).all() else None
+
+    if _scaled_sums(x) or x.op is Op.DEQUANTIZE_LINEAR:
+        return (scale := constant(x.args[1])) and new(x.op, x.args[0], scale, *x.args[2:])
+    if not reach or x.op not in (Op.RESHAPE, Op.PERMUTE, Op.MUL, Op.ADD, Op.SUB, Op.MIN, Op.MAX):
+        return None
+    scaled = {arg: found for arg in x.args if (found := _divided(arg, step, reach - 1))}
+    if not scaled:
+        return None
+    if x.op is Op.MUL:
+        a, b = x.args
+        return new(Op.MUL, scaled[a], b) if a in scaled else new(Op.MUL, a, scaled[b])
+    args = [found for arg in x.args if (found := scaled.get(arg) or constant(arg))]
+    return new(x.op, *args, **x.attrs) if len(args) == len(x.args) else None
