@@ -9,6 +9,7 @@ import contextlib
 import os
 import pickle
 import selectors
+import signal
 import subprocess
 import sys
 import threading
@@ -23,7 +24,7 @@ from graphkiln.ir.plan.target import GpuTarget, Target
 Product = Literal["object_code", "assembly"]
 
 _IDLE_SECONDS = 20  # Each process holds about 150 MB, so it does not stay long.
-_MAX_JOBS = 300  # Numba's type tables only grow.
+_MAX_JOBS = 1000  # Numba's type tables only grow.
 _DEBUG_SETTINGS = ("NUMBA_", "TRITON_INTERPRET")  # They would change the code behind the cache's back.
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from graphkiln.backends.worker import main; main(sys.argv[1])"
 
@@ -51,14 +52,21 @@ class _Worker:
             pickle.dump((product, source, target), self.requests)
             self.requests.flush()
 
-    def receive(self, source: Source) -> bytes:
+    def receive(self, source: Source) -> bytes | None:
+        """None if the process has ended."""
         try:
             reply = pickle.load(self.replies)
         except (EOFError, pickle.UnpicklingError):
-            reply = f"the compile process ended with status {self.process.wait()}"
+            return None
         if isinstance(reply, bytes):
             return reply
         raise GraphkilnError(f"kernel {source.name} did not compile:\n{source.text}\n{reply}")
+
+    def cause_of_end(self) -> str:
+        if (status := self.process.wait()) >= 0:
+            return f"ended with status {status}"
+        advice = ", as the system does when it runs out of memory" if status == -signal.SIGKILL else ""
+        return f"was ended by signal {-status} ({signal.strsignal(-status)}){advice}"
 
     def stop(self) -> None:
         self.process.kill()
@@ -114,10 +122,11 @@ def warm_up(module: str, processes: int) -> None:
 def build(
     module: str, product: Product, sources: Sequence[Source], target: Target | GpuTarget, processes: int
 ) -> Iterator[tuple[Source, bytes]]:
-    """Calls the function `product` of `module` on each source."""
+    """Calls the function `product` of `module` on each source. If a process ends, a new one tries once more."""
     waiting = deque(sorted(sources, key=lambda source: -len(source.text)))
     free = _pool.take(module, min(processes, len(waiting)))
     busy: dict[_Worker, Source] = {}
+    retried: set[Source] = set()
     try:
         with selectors.DefaultSelector() as selector:
             while waiting or busy:
@@ -127,9 +136,19 @@ def build(
                     worker.send(product, busy[worker], target)
                 for key, _ in selector.select():
                     selector.unregister(key.fileobj)
-                    binary = key.data.receive(busy[key.data])
-                    free.append(key.data)
-                    yield busy.pop(key.data), binary
+                    source = busy[worker := key.data]
+                    if (binary := worker.receive(source)) is not None:
+                        free.append(worker)
+                        yield busy.pop(worker), binary
+                    elif source in retried:
+                        raise GraphkilnError(
+                            f"a compile process {worker.cause_of_end()}; that happened twice, on kernel {source.name}"
+                        )
+                    else:
+                        retried.add(source)
+                        waiting.appendleft(busy.pop(worker))
+                        worker.stop()
+                        free.append(_Worker(module))
     finally:
         for worker in busy:
             worker.stop()

@@ -15,6 +15,7 @@ from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Place, Plan, Repeat, Transfer, arena_layout, peak_live_bytes
+from graphkiln.ir.plan.source import with_routines
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.text.printer import node_ids, to_text
 from graphkiln.ir.text.syntax import format_type
@@ -115,14 +116,17 @@ def memory(plan: Plan, lengths: Sequence[str]) -> Report:
 
 def code(scheduled: Scheduled, assembly: bool) -> Report:
     texts: dict[str, str] = {}
-    for backend, sources in scheduled.sources.items():
+    for backend, kernels in scheduled.sources.items():
+        sources = with_routines(kernels)
         texts |= {source.name: source.text for source in sources}
         if assembly:
             texts |= {source.name: text.decode() for source, text in backend.disassemble(sources)}
+    calls = {s.name: [called.name for called in s.calls] for kernels in scheduled.sources.values() for s in kernels}
     steps: dict[str, list[int]] = {name: [] for name in texts}
     for number, step in enumerate(scheduled.plan.steps):
         if isinstance(step, Launch):
-            steps[step.kernel].append(number)
+            for name in (step.kernel, *calls[step.kernel]):
+                steps[name].append(number)
     return Report(
         "\n\n".join(f"# {name}: steps {', '.join(map(str, steps[name]))}\n{text}" for name, text in texts.items()),
         {"kernels": [{"name": name, "steps": steps[name], "text": text} for name, text in texts.items()]},

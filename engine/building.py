@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import backend as cpu
-from graphkiln.backends.gpu.backend import GpuBackend
+from graphkiln.backends.gpu import backend as gpu
 from graphkiln.base.digest import digest
 from graphkiln.base.log import log, phase
 from graphkiln.compiler.pipeline import make_plan
@@ -15,11 +15,11 @@ from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Program, abi
 from graphkiln.ir.plan.backend import Backend
 from graphkiln.ir.plan.options import DEFAULTS, Options
-from graphkiln.ir.plan.source import Source
+from graphkiln.ir.plan.source import Source, with_routines
 from graphkiln.ir.plan.target import GpuTarget, Target
 from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.runtime.storage.cache import Cache
-from graphkiln.runtime.storage.fingerprint import fingerprint
+from graphkiln.runtime.storage.fingerprint import kernel_fingerprint
 from graphkiln.runtime.threads import usable_cores
 
 _MAX_PROCESSES = 8
@@ -28,7 +28,7 @@ _WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
 
 def plan_for(graph: Graph, device: Device, options: Options = DEFAULTS, tuning: Tuning | None = None) -> Scheduled:
     host = cpu.CpuBackend(device.cpu, _processes(), options)
-    home = GpuBackend(device.gpu, _processes()) if device.gpu else host
+    home = gpu.GpuBackend(device.gpu, _processes()) if device.gpu else host
     return make_plan(graph, home, host if device.gpu and options.cpu_fallback else None, options, tuning or Tuning())
 
 
@@ -54,7 +54,7 @@ def build_kernels(
     binaries: dict[str, bytes] = {}
     missing: dict[Backend, list[Source]] = {}
     for backend, own in sources.items():
-        needed = [*own, _WALKER] if isinstance(backend.target, Target) else own
+        needed = with_routines(own) + [_WALKER] * isinstance(backend.target, Target)
         binaries |= {s.name: found for s in needed if (found := cache.get("kernels", _key(s, backend.target)))}
         missing[backend] = [source for source in needed if source.name not in binaries]
     cached, total = set(binaries), sum(map(len, missing.values()))
@@ -75,4 +75,5 @@ def _processes() -> int:
 
 
 def _key(source: Source, target: Target | GpuTarget) -> str:
-    return digest(fingerprint(target), repr(source))
+    codegen = gpu.CODEGEN if isinstance(target, GpuTarget) else cpu.CODEGEN
+    return digest(kernel_fingerprint(codegen, target), repr(source))

@@ -32,7 +32,7 @@ from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs
 from graphkiln.ir.quantized import FORMATS
 
-CODEGEN = "graphkiln.backends.cpu.codegen"
+CODEGEN = "graphkiln.backends.cpu.native.codegen"
 
 
 @dataclass(frozen=True)

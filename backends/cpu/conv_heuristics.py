@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from graphkiln.backends.cpu.schedules import ConvSchedule, Tile, TiledAxis, line_of
+from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, ConvSchedule, Tile, TiledAxis, line_of
 from graphkiln.backends.cpu.winograd import PAIRS
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
@@ -38,7 +38,7 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     costs = {n: _cost(tiling, n, channels, panels * tile.columns, tile.lanes, typical) for n, tiling in methods.items()}
     points = knobs.pick("points", min(costs, key=costs.__getitem__), methods)
     tiling = methods[points]
-    tile = tile if points else replace(tile, rows=min(tile.rows, 8))  # Each row's address takes a register.
+    tile = tile if points else replace(tile, rows=min(tile.rows, MAX_ADDRESSED_ROWS))
 
     depth_bytes = _products(tiling, points) * channels * itemsize
     resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES

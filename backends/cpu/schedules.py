@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from graphkiln.ir.dims import Axis, Dim
 
+MAX_ADDRESSED_ROWS = 8  # Of a tile whose rows each need a register for their address.
+
 
 @dataclass(frozen=True)
 class LoopSchedule:

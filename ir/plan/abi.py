@@ -8,6 +8,7 @@ The walker has two: `walk(frame)`, for the thread that called the model, and `se
 from typing import Final
 
 WALKER: Final = "walker"  # Its name among a program's binaries.
+ROUTINE: Final = "micro_"  # How the name of a function starts that kernels call, with its arguments in registers.
 LINE: Final = 16  # Words that different threads write are kept this far apart.
 
 # A frame: one runner's view of one run.

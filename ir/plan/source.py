@@ -1,5 +1,6 @@
 """Generated source."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -12,3 +13,8 @@ class Source:
     params: tuple[str, ...]  # A dtype's name for each buffer, then "length" for each symbol.
     warps: int = 0
     stages: int = 0
+    calls: tuple["Source", ...] = ()  # Routines, which are compiled once for all the kernels that call them.
+
+
+def with_routines(sources: Sequence[Source]) -> list[Source]:
+    return [*sources, *dict.fromkeys(called for source in sources for called in source.calls)]

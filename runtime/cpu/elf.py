@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 _X86_64_OBJECT = b"\x7fELF\x02\x01", b"\x01\x00\x3e\x00"
@@ -57,19 +57,19 @@ class _Object:
                 self.places[number] = len(image)
                 image += self.read(section)
 
-    def relocations(self, base: int) -> Iterator[tuple[int, int]]:
+    def relocations(self, base: int, functions: Mapping[str, int]) -> Iterator[tuple[int, int]]:
         """Each place in the image that takes an address, and the address."""
         for table in (s for s in self.sections if s.kind == _RELOCATIONS and s.info in self.places):
             for offset, kind, symbol, addend in _RELOCATION.iter_unpack(self.read(table)):
                 name, _, section, value = self.symbols[symbol]
-                if kind != _ABSOLUTE_64 or (section not in self.places if section else not hasattr(_process, name)):
+                found = base + self.places[section] + value if section in self.places else functions.get(name)
+                if kind != _ABSOLUTE_64 or not (found := found or (not section and _in_process(name))):
                     raise NotSimpleError
-                found = base + self.places[section] + value if section else _address(getattr(_process, name))
                 yield self.places[table.info] + offset, found + addend
 
 
-def _address(function: ctypes.c_void_p) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+def _in_process(name: str) -> int:
+    return ctypes.cast(getattr(_process, name, ctypes.c_void_p()), ctypes.c_void_p).value or 0
 
 
 def link(binaries: Sequence[bytes]) -> tuple[mmap.mmap, dict[str, int]]:
@@ -80,14 +80,15 @@ def link(binaries: Sequence[bytes]) -> tuple[mmap.mmap, dict[str, int]]:
     memory = mmap.mmap(-1, len(image), flags=mmap.MAP_PRIVATE)
     memory.write(image)
     base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    for each in objects:
-        for place, address in each.relocations(base):
-            struct.pack_into("<Q", memory, place, address)
-    if _process.mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise NotSimpleError
-    return memory, {
+    functions = {
         name: base + each.places[section] + value
         for each in objects
         for name, exported, section, value in each.symbols
         if exported and section in each.places
     }
+    for each in objects:
+        for place, address in each.relocations(base, functions):
+            struct.pack_into("<Q", memory, place, address)
+    if _process.mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
+        raise NotSimpleError
+    return memory, functions

@@ -35,7 +35,8 @@ class Code:
         self.repeats = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Repeat)}
         rows, steps = list(self.launches), self.launches.values()
         kernels = dict.fromkeys(step.kernel for step in steps)
-        self._library = Library(program.binaries[name] for name in kernels)
+        routines = (name for name in program.binaries if name.startswith(abi.ROUTINE))
+        self._library = Library(program.binaries[name] for name in (*kernels, *routines))
 
         # A frame holds each buffer's address and then each distinct length. A step's slots are positions in it.
         lengths = dict.fromkeys(length for step in steps for length in step.lengths)

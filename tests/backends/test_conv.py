@@ -195,7 +195,7 @@ def test_check_blames_the_node_before_a_winograd_conv_and_not_its_kernel():
     case = Case((64,), 32, 32, (7,), padding=3)
     x = abs(case.x)
     x[0, 3, 30] = -1
-    captured = capture(gk.compile(graph_of(network, x=x)), {"x": x})
+    captured = capture(gk.compile(graph_of(network, x=x))._session, {"x": x})
     assert not list(divergences(captured, 1e-4))
     found = first_non_finite(captured.graph, captured.leaves)
     assert (found.node, found.n_nan) == ("root", 1)

@@ -175,6 +175,7 @@ def test_results_do_not_depend_on_the_thread_count():
 )
 def test_the_micro_kernel_fits_each_familys_registers(target, instruction):
     backend, (source,) = sources_of(graph_of(lambda x: ops.gelu(x @ random(64, 96)), x=["m", 64]), Device(target))
+    (source,) = source.calls
     listings = {s.name: text.decode() for s, text in backend.disassemble([source, Source(abi.WALKER, "", ())])}
     loop = max(listings[source.name].split(".LBB"), key=lambda block: block.count("vfmadd231") + block.count("fmla"))
     assert instruction in loop

@@ -89,4 +89,4 @@ def test_check_does_not_blame_attention_for_a_nan_in_its_values():
     q, v = random(40, 8), random(40, 8, seed=1)
     v[30] = np.nan
     graph = graph_of(lambda q, v: ops.attention(q, q, v, lengths=np.arange(40) + 1), q=q, v=v)
-    assert not list(divergences(capture(gk.compile(graph), {"q": q, "v": v}), 1e-4))
+    assert not list(divergences(capture(gk.compile(graph)._session, {"q": q, "v": v}), 1e-4))

@@ -159,7 +159,7 @@ def test_quantize_takes_large_matrices_only_when_asked():
             False,
         )
         assert np.linalg.norm(model(x) - exact(x)) <= 0.012 * quantized * np.linalg.norm(exact(x))
-        assert not list(divergences(capture(model, {"x": x}), 1e-5))
+        assert not list(divergences(capture(model._session, {"x": x}), 1e-5))
     with pytest.raises(gk.GraphkilnError, match="quantize must be 'q8_0' or None, not 'int4'"):
         gk.compile(dense_model(weight), quantize="int4")
 

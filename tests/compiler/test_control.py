@@ -133,7 +133,7 @@ def test_text_and_instruments(graph, feeds):
     assert to_text(from_text(to_text(graph))) == to_text(graph)
     model = gk.compile(graph)
     expected = model.run(feeds)
-    assert not list(divergences(capture(model, feeds), 1e-5))
+    assert not list(divergences(capture(model._session, feeds), 1e-5))
     assert all(step.ms > 0 for step in model.profile(feeds).steps)
     for mode in ("values", "kernels"):
         with model.scope(mode=mode):

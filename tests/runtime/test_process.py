@@ -180,7 +180,7 @@ def test_ctrl_c_stops_a_compile_and_leaves_nothing_behind(tmp_path):
 def test_exit_waits_for_no_thread_and_ends_the_compile_processes():
     script = """
     import atexit
-    workers.warm_up("graphkiln.backends.cpu.codegen", 1)
+    workers.warm_up("graphkiln.backends.cpu.native.codegen", 1)
     processes, scope = [worker.process for worker in workers._pool.idle], model.scope(mode="kernels")
     count()
     print([thread.name for thread in threading.enumerate() if not thread.daemon])

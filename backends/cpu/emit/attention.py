@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.common import ZERO_IF, padded
 from graphkiln.backends.cpu.emit.function import Function
-from graphkiln.backends.cpu.emit.names import TYPE_NAMES, typed
+from graphkiln.backends.cpu.emit.names import typed
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import AttentionSchedule
+from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Variable
@@ -41,13 +42,14 @@ class _Attention:
 
         self.width = padded(kernel.channel.extent, self.tile.columns)
         self.scores, self.weights = (
-            Matrix(function.scratch(name, self.dtype, self.tile.rows * keys), 0, keys) for name in ("scores", "weights")
+            Matrix(function.scratch(name, self.dtype, self.tile.rows * keys), self.dtype, 0, keys)
+            for name in ("scores", "weights")
         )
         if kernel.limit:
             function.scratch("limits", INT64, queries)
         # For each query, so far: the running max, the weights' sum in each lane, and the weighted values.
         self.maxima, self.totals, self.sums = (
-            Matrix(function.scratch(name, self.dtype, queries * columns), -top * columns, columns)
+            Matrix(function.scratch(name, self.dtype, queries * columns), self.dtype, -top * columns, columns)
             for name, columns in (("maxima", 1), ("totals", self.span), ("sums", self.width))
         )
 
@@ -102,7 +104,12 @@ class _Attention:
         return variable(name)
 
     def _panel(self, first: Dim, column: Dim) -> Matrix:
-        return Matrix("panels", (first + column) * padded(self.kernel.depth.extent, self.tile.lanes), self.tile.columns)
+        return Matrix(
+            "panels",
+            self.dtype,
+            (first + column) * padded(self.kernel.depth.extent, self.tile.lanes),
+            self.tile.columns,
+        )
 
     def _pack(self, key0: Dim, keys: Dim) -> tuple[Dim, Matrix]:
         """Copies a block of keys into panels and its values into dense rows, unless an earlier task of the head did.
@@ -114,7 +121,9 @@ class _Attention:
         room = dims.maximum(padded(kernel.key.extent, tile.columns) * keeps, self.schedule.block_keys)
         function.scratch("panels", self.dtype, padded(kernel.depth.extent, tile.lanes) * room)
         first = function.let("first0", key0 * keeps)
-        values = Matrix(function.scratch("values", self.dtype, room * self.width), first * self.width, self.width)
+        values = Matrix(
+            function.scratch("values", self.dtype, room * self.width), self.dtype, first * self.width, self.width
+        )
         with function.block(f"if tag[1] < {key0 + keys}"):
             function.line(f"tag[1] = {key0 + keys}")
             if kernel.k:
@@ -170,9 +179,10 @@ class _Attention:
             running_max, total = self.maxima.at(query, 0).address, self.totals.at(query, 0).address
             values.hoist([kernel.score], [kernel.key])
             function.line(f"running_max, peak = load({running_max}, 1), {self._fill(typed(-math.inf, self.dtype))}")
+            function.line(clear := f"added = {self._fill(typed(0, self.dtype))}")
             with function.block("for _ in range(2)"):
                 function.line("shift = where(running_max == -inf, 0, running_max)  # -inf - -inf would be NaN.")
-                function.line(f"added = {self._fill(typed(0, self.dtype))}")
+                function.line(clear)
                 with self._scores(row0, key0, keys) as key:
                     function.line("peak, weight = larger(peak, score), exp_below(score - shift)")
                     function.line(f"store({self.weights.at(query - row0, key).address}, weight)")

@@ -10,6 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import typed
@@ -158,18 +159,10 @@ class _Conv(ABC):
             start = ((chunk * self.pieces + piece) * self.width + j) * depth + k0 * columns
             function.line(f"weights = {offset(f'x{self.kernel.weights}', start)}")
             row0, height = loops.enter_context(rows.each())
-            options = {"ahead": f"(weights + {part * (variable('t') * variable('share') + columns)}, share)"}
-            options |= {"add": f"{before + k0} > 0"} if before + k0 != 0 else {}
-            dot(
-                function,
-                c.at(row0, j),
-                a.at(row0, k0),
-                Matrix("weights", 0, columns),
-                height,
-                part,
-                self.tile,
-                **options,
-            )
+            weights = Matrix("weights", self.dtype, 0, columns)
+            ahead = replace(weights.at(part, 0), row_stride=variable("share")).at(variable("t") * part, 0)
+            add = f"{before + k0} > 0" if before + k0 != 0 else "False"
+            dot(function, c.at(row0, j), a.at(row0, k0), weights, height, part, self.tile, add, ahead)
 
     def _finish(self, along: Sequence[Dim], sums: Matrix) -> None:
         """The epilogue of one position."""
@@ -207,13 +200,13 @@ class _Direct(_Conv):
             self.function.line(f"starts[{tile}] = {_weighted(read, self.strides)}")
 
     def _compute(self) -> None:
-        rows, sums = self._row_tiles(), Matrix("sums", 0, self.width)
+        rows, sums = self._row_tiles(), Matrix("sums", self.dtype, 0, self.width)
         with self._loops("tap", self.runs) as taps:
             piece = self.function.let("piece", _weighted(taps, _strides(self.runs, 1)))
             shift = _weighted(
                 [tap * tiled.dilation for tap, tiled in zip(taps, self.tiling, strict=True)], self.strides
             )
-            self._multiply(sums, IndirectionBuffer("staged", shift, "starts"), rows, piece, before=piece)
+            self._multiply(sums, IndirectionBuffer("staged", self.dtype, shift, "starts"), rows, piece, before=piece)
         with self._tiles() as (tile, index):
             self._finish([first + t for first, t in zip(self.firsts, index, strict=True)], sums.at(tile, 0))
 
@@ -260,8 +253,10 @@ class _Winograd(_Conv):
         function, points, lanes = self.function, self.schedule.points, self.tile.lanes
         rows, outputs = self._row_tiles(), self.tiling[self.transformed[0]].outputs
         with function.loop("point", 0, self.pieces) as point:
-            a = Matrix("points", point * self.pitch, self._tile_stride(self.pitch))
-            self._multiply(Matrix("products", point * self.width, self._tile_stride(self.width)), a, rows, point)
+            a = Matrix("points", self.dtype, point * self.pitch, self._tile_stride(self.pitch))
+            self._multiply(
+                Matrix("products", self.dtype, point * self.width, self._tile_stride(self.width)), a, rows, point
+            )
         with self._tiles() as (tile, index):
             with function.loop("j", 0, self.columns, lanes) as j:
                 source = self._grid("products", tile * self._tile_stride(self.width) + j, points, self.width)
@@ -270,4 +265,4 @@ class _Winograd(_Conv):
             sides = [tiled.outputs for tiled in self.tiling]
             with self._loops("p", sides) as within:
                 along = [first + t + p for first, t, p in zip(self.firsts, index, within, strict=True)]
-                self._finish(along, Matrix("sums", _weighted(within, _strides(sides, self.width)), 0))
+                self._finish(along, Matrix("sums", self.dtype, _weighted(within, _strides(sides, self.width)), 0))

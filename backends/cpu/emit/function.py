@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
-from graphkiln.backends.cpu.emit.names import TYPE_NAMES
+from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
+from graphkiln.base.digest import digest
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel
-from graphkiln.ir.plan import ALIGNMENT
+from graphkiln.ir.plan import ALIGNMENT, abi
 from graphkiln.ir.plan.backend import Emitted
+from graphkiln.ir.plan.source import Source
 
 
 def offset(pointer: str, by: Dim) -> str:
@@ -22,6 +25,7 @@ class Function(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._scratch: Dim = 0
+        self._routines: dict[Source, None] = {}
 
     @contextmanager
     def loop(self, name: str, start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
@@ -69,5 +73,17 @@ class Function(Writer):
         if dims.stride(self.kernel.offset, along) == 1:
             self.line(f"prefetch_to_write({offset('out', dims.substitute(self.kernel.offset, at))}, {count})")
 
+    def call(self, name: str, body: str, **args: tuple[DType | None, Dim | str]) -> None:
+        """Calls a routine. Each argument is a pointer with its dtype, or an integer with None.
+
+        A routine is compiled once for all its callers. And were it inlined, a micro-kernel would lose registers to the
+        constants that LLVM hoists out of an epilogue, and spill its sums.
+        """
+        params = tuple("length" if dtype is None else dtype.name for dtype, _ in args.values())
+        rest = f"({', '.join(args)}):\n    {body}\n"
+        name = f"{abi.ROUTINE}{name}_{digest(rest, *params)[:6]}"
+        self._routines[Source(name, f"def {name}{rest}", params)] = None
+        self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
+
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
-        return Emitted(self.source(), tasks, work, self._scratch)
+        return Emitted(replace(self.source(), calls=tuple(self._routines)), tasks, work, self._scratch)

@@ -29,23 +29,22 @@ def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
     function.tag_scratch()
     task = place_task(function, kernel, tile, schedule.block_rows)
     capacity = dims.minimum(kernel.m.extent, schedule.block_rows)
-    sums = Matrix(function.scratch("sums", FLOAT32, tile.rows * tile.columns), 0, tile.columns)
+    sums = Matrix(function.scratch("sums", FLOAT32, tile.rows * tile.columns), FLOAT32, 0, tile.columns)
     function.scratch("unpacked", UINT8, steps * layout.unpacked_bytes * tile.columns)
     function.scratch("words", FLOAT32, schedule.block_rows * steps * layout.groups * 2)
     function.scratch("codes", INT8, capacity * depth)
 
-    def activations(row: Dim, step: Dim = 0) -> str:
+    def activations(row: Dim, step: Dim = 0) -> tuple[str, str]:
         at = (row - task.top) * steps + step
-        return f"{offset('codes', at * STEP)}, {offset('words', at * layout.groups * 2)}"
+        return offset("codes", at * STEP), offset("words", at * layout.groups * 2)
 
     with (
         function.unless_tagged(variable("task") // task.panels),
         values.loop(kernel.m, task.top, task.top + task.count),
         values.loop(kernel.k, width=STEP),
     ):
-        function.line(
-            f"quantize({activations(dims.of(kernel.m), dims.of(kernel.k) // STEP)}, {values.tile(kernel.a)}, {kind})"
-        )
+        codes, words = activations(dims.of(kernel.m), dims.of(kernel.k) // STEP)
+        function.line(f"quantize({codes}, {words}, {values.tile(kernel.a)}, {kind})")
     function.line(f"weights = {offset(f'x{kernel.b.param}', variable('panel') * panel_bytes)}")
     shape = f"columns={tile.columns}, lanes={tile.lanes}"
     with ExitStack() as stack:
@@ -53,11 +52,17 @@ def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
             function.line(f"unpack_panel(unpacked, weights, {steps}, {kind}, {shape})")
         row0, rows = stack.enter_context(RowTiles(function, task.count, tile.rows).each(task.top))
         with function.block(f"if {task.count} > 1"):
-            function.line(
-                f"a, ahead = ({activations(row0)}), weights + {variable('t') * steps * CACHE_LINE + panel_bytes}"
-            )
-            function.line(
-                f"integer_dot(sums, a, unpacked, {rows}, {steps}, ahead, {kind}, max_rows={tile.rows}, {shape})"
+            codes, words = activations(row0)
+            function.call(
+                f"{kernel.format}_dot",
+                f"integer_dot(c, (codes, words), panel, rows, steps, ahead, {kind}, max_rows={tile.rows}, {shape})",
+                c=(FLOAT32, "sums"),
+                codes=(INT8, codes),
+                words=(FLOAT32, words),
+                panel=(UINT8, "unpacked"),
+                rows=(None, rows),
+                steps=(None, steps),
+                ahead=(UINT8, f"weights + {variable('t') * steps * CACHE_LINE + panel_bytes}"),
             )
         with function.block("else"):
             function.line(f"integer_matvec(sums, (codes, words), weights, {steps}, {kind}, {shape})")

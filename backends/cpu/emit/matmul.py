@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from graphkiln.backends.common import padded
@@ -71,33 +71,33 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
 
     with ExitStack() as blocks:
         k0: Dim = 0
-        depth, options = k, {}
+        depth, add, ahead = k, "False", None
         if_finished: Callable[[], AbstractContextManager[None]] = nullcontext
         if blocked:
             k0 = blocks.enter_context(function.loop("k0", 0, dims.maximum(k, 1), schedule.block_depth))
             depth = function.let("depth", dims.minimum(k - k0, schedule.block_depth))
-            options["add"] = "k0 > 0"
+            add = "k0 > 0"
             if_finished = partial(function.block, f"if {k0 + schedule.block_depth} >= {k}")
         if kernel.params[kernel.b.param].packable:
-            weights = Matrix(f"x{kernel.b.param}", task.col0 * k + k0 * tile.columns, tile.columns)
+            weights = Matrix(
+                f"x{kernel.b.param}", function.dtypes[kernel.b.param], task.col0 * k + k0 * tile.columns, tile.columns
+            )
             # Each tile of rows prefetches its share of the weights that come next.
             share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
-            options["ahead"] = (
-                Matrix(weights.pointer, weights.at(depth, 0).start, share).at(variable("t") * depth, 0).rows
-            )
+            ahead = replace(weights.at(depth, 0), row_stride=share).at(variable("t") * depth, 0)
         else:
             room = padded(dims.minimum(k, schedule.block_depth), tile.lanes) * tile.columns
-            weights = Matrix(function.scratch("weights", dtype, room), 0, tile.columns)
+            weights = Matrix(function.scratch("weights", dtype, room), dtype, 0, tile.columns)
             source = Matrix.of(kernel.b, kernel.k, kernel.n).at(k0, task.col0)
             pack(function, weights, source, depth, task.right - task.col0, tile.lanes)
 
         row0, rows = blocks.enter_context(row_tiles.each(task.top))
-        product = Matrix(sums, (row0 - task.top) * tile.columns if blocked else 0, tile.columns)
+        product = Matrix(sums, dtype, (row0 - task.top) * tile.columns if blocked else 0, tile.columns)
         a = Matrix.of(kernel.a, kernel.m, kernel.k).at(row0, k0)
         if dims.stride(kernel.offset, kernel.n) == 1:
             with if_finished():
                 _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
-        dot(function, product, a, weights, rows, depth, tile, **options)
+        dot(function, product, a, weights, rows, depth, tile, add, ahead)
         with if_finished():
             finish_tile(Values(function), kernel, task, product, row0, rows, tile.lanes)
 

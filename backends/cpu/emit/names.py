@@ -1,16 +1,9 @@
-"""How dtypes, ops and numbers are spelled in kernel source."""
+"""How ops and numbers are spelled in kernel source."""
 
 from graphkiln.backends.common import literal
+from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.ops import Op
-
-TYPE_NAMES = {
-    "bool": "b8",
-    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "bf16",
-}
 
 # Any other op is a function of the op's own name.
 PREFIX = {Op.NEG: "-", Op.NOT: "~"}

@@ -2,31 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
-from graphkiln.backends.cpu.schedules import Tile
+from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, Tile
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Load
 
 
 @dataclass(frozen=True)
 class Matrix:
     pointer: str
+    dtype: DType
     start: Dim
     row_stride: Dim
     column_stride: Dim = 1
 
     @classmethod
     def of(cls, load: Load, rows: Axis, columns: Axis) -> "Matrix":
-        return cls(f"x{load.param}", *matrix_layout(load, rows, columns))
+        return cls(f"x{load.param}", load.dtype, *matrix_layout(load, rows, columns))
 
     def at(self, row: Dim, column: Dim) -> "Matrix":
         start = self.start + row * self.row_stride + column * self.column_stride
-        return Matrix(self.pointer, start, self.row_stride, self.column_stride)
+        return replace(self, start=start)
 
     @property
     def address(self) -> str:
@@ -36,25 +38,22 @@ class Matrix:
     def rows(self) -> str:
         return f"({self.address}, {self.row_stride})"
 
-    @property
-    def strided(self) -> str:
-        return f"({self.address}, {self.row_stride}, {self.column_stride})"
-
 
 @dataclass(frozen=True)
 class IndirectionBuffer:
     """A matrix whose rows start at the offsets in a table."""
 
     pointer: str
+    dtype: DType
     start: Dim
     table: str
 
     def at(self, row: Dim, column: Dim) -> "IndirectionBuffer":
-        return IndirectionBuffer(self.pointer, self.start + column, offset(self.table, row))
+        return replace(self, start=self.start + column, table=offset(self.table, row))
 
     @property
-    def strided(self) -> str:
-        return f"({offset(self.pointer, self.start)}, {self.table}, 1)"
+    def address(self) -> str:
+        return offset(self.pointer, self.start)
 
 
 def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: Dim, lanes: int) -> None:
@@ -100,8 +99,29 @@ def dot(
     rows: Dim,
     depth: Dim,
     tile: Tile,
-    **options: str,
+    add: str = "False",
+    ahead: Matrix | None = None,
 ) -> None:
-    function.line(f"a = {a.strided}")
-    keywords = {"max_rows": tile.rows, "columns": tile.columns, "lanes": tile.lanes, **options}
-    function.line(f"dot({c.rows}, a, {b.rows}, {rows}, {depth}, {', '.join(f'{k}={v}' for k, v in keywords.items())})")
+    """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
+    args: dict[str, tuple[DType | None, Dim | str]] = {}
+
+    def passed(name: str, value: Dim | str, dtype: DType | None = None, built_in: bool = False) -> Dim | str:
+        if built_in and isinstance(value, int):
+            return value
+        args[name] = dtype, value
+        return name
+
+    def matrix(name: str, x: Matrix, built_in: bool) -> str:
+        return f"{passed(name, x.address, x.dtype)}, {passed(f'{name}_stride', x.row_stride, built_in=built_in)}"
+
+    operands = [matrix("c", c, built_in=False)]
+    if isinstance(a, Matrix):
+        left = matrix("a", a, built_in=tile.rows > MAX_ADDRESSED_ROWS)
+        operands.append(f"{left}, {passed('a_step', a.column_stride, built_in=True)}")
+    else:
+        operands.append(f"{passed('a', a.address, a.dtype)}, {passed('starts', a.table, INT64)}, 1")
+    operands.append(matrix("b", b, built_in=True))
+    body = f"dot({', '.join(f'({x})' for x in operands)}, {passed('rows', rows)}, {passed('depth', depth)}"
+    body += f", max_rows={tile.rows}, columns={tile.columns}, lanes={tile.lanes}, add={passed('add', add)} != 0"
+    body += f", ahead=({matrix('ahead', ahead, built_in=False)}))" if ahead else ")"
+    function.call(f"dot_{tile.rows}x{tile.columns}", body, **args)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from graphkiln.backends.common import literal
 from graphkiln.backends.cpu.emit.function import Function, offset
-from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, TYPE_NAMES, applied, typed
+from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, applied, typed
+from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Scope
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim

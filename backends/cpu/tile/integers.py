@@ -15,7 +15,7 @@ from graphkiln.backends.cpu.blocks import STEP, WORDS, ByteDot, Layout
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
 from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
-from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, out_of_line, repeat, select
+from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, repeat, select
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
@@ -143,15 +143,12 @@ def integer_dot(
 ) -> None:
     """A tile of rows times an unpacked panel. Each step prefetches a line of `ahead`."""
 
-    def body(c: Pointer, a: Activations, panel: Pointer, rows: Vec, steps: Vec, ahead: Pointer) -> None:
-        def weights(step: Vec) -> _Packed:
-            prefetch(ahead + step * CACHE_LINE)
-            return _Unpacked(_layout(form, method), panel, step, columns, lanes)
+    def weights(step: Vec) -> _Packed:
+        prefetch(ahead + step * CACHE_LINE)
+        return _Unpacked(_layout(form, method), panel, step, columns, lanes)
 
-        for count in for_each_height(rows, max_rows):
-            _multiply(c, a, weights, steps, count, range(0, columns, lanes))
-
-    out_of_line(rows.b, "integer_dot", body, c, a, panel, rows, steps, ahead)
+    for count in for_each_height(rows, max_rows):
+        _multiply(c, a, weights, steps, count, range(0, columns, lanes))
 
 
 def _multiply(

@@ -15,7 +15,6 @@ from graphkiln.backends.cpu.tile.vec import (
     Vec,
     fma,
     integer,
-    out_of_line,
     repeat,
     select,
 )
@@ -42,13 +41,8 @@ def dot(
 
     Meanwhile `depth` rows of `ahead` are prefetched. Each row count has its own loop, so a short tile wastes nothing.
     """
-
-    def body(c: Rows, a: Strided, b: Rows, rows: Vec, depth: Vec, add: Vec | None, ahead: Rows | None) -> None:
-        for count in for_each_height(rows, max_rows):
-            _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead, unroll=count >= max_rows - 1 > 2)
-
-    # Inlined, it would lose registers to the constants that LLVM hoists out of an epilogue, and spill its sums.
-    out_of_line(rows.b, "dot", body, c, a, b, rows, depth, add, ahead)
+    for count in for_each_height(rows, max_rows):
+        _dot(c, a, b, depth, count, range(0, columns, lanes), add, ahead, unroll=count >= max_rows - 1 > 2)
 
 
 def for_each_height(rows: Vec, most: int) -> Iterator[int]:

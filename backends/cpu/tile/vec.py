@@ -68,6 +68,8 @@ class Vec:
 
     @classmethod
     def of(cls, b: Any, scalar: Any, dtype: DType, weak: bool = False) -> Vec:
+        if isinstance(scalar, ir.Constant):
+            return cls(b, ir.VectorType(scalar.type, 1)([scalar]), dtype, weak)
         return cls(b, b.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, I32(0)), dtype, weak)
 
     @property
@@ -76,6 +78,11 @@ class Vec:
 
     @property
     def scalar(self) -> Any:
+        """Lane 0. Where that is at hand, LLVM is spared an instruction to remove."""
+        if isinstance(self.value, ir.Constant) and self.value.constant:
+            return self.value.constant[0]
+        if isinstance(self.value, ir.InsertElement) and self.lanes == 1:
+            return self.value.operands[1]
         return self.b.extract_element(self.value, I32(0))
 
     def like(self, value: Any) -> Vec:
@@ -243,30 +250,6 @@ def branch(condition: Vec, usual: Callable[[], Vec], otherwise: Callable[[], Vec
     return arrivals[0][0].like(phi)
 
 
-def out_of_line(b: Any, name: str, body: Callable[..., None], *args: Any) -> None:
-    """Emits `body(*args)` as a function of its own, and a call of it. LLVM still propagates constant arguments."""
-
-    def convert(arg: Any, change: Callable[[Any], Any]) -> Any:
-        return (
-            tuple(convert(part, change) for part in arg)
-            if isinstance(arg, tuple)
-            else arg
-            if arg is None
-            else change(arg)
-        )
-
-    passed: list[Any] = []
-    convert(args, lambda arg: passed.append(arg.scalar if isinstance(arg, Vec) else arg.value))
-    signature = ir.FunctionType(ir.VoidType(), [value.type for value in passed])
-    function = ir.Function(b.module, signature, b.module.get_unique_name(name))
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    inner, received = ir.IRBuilder(function.append_basic_block()), iter(function.args)
-
-    def receive(arg: Vec | Pointer) -> Vec | Pointer:
-        value = next(received)
-        return Vec.of(inner, value, arg.dtype, arg.weak) if isinstance(arg, Vec) else Pointer(inner, value, arg.dtype)
-
-    body(*convert(args, receive))
-    inner.ret_void()
-    b.call(function, passed)
+def call_routine(name: str, *args: Vec | Pointer) -> None:
+    b = args[0].b
+    call(b, name, I64, *(b.ptrtoint(x.value, I64) if isinstance(x, Pointer) else x.convert(INT64).scalar for x in args))

@@ -8,29 +8,32 @@ from functools import cache
 from typing import Any
 
 from graphkiln.backends.cpu.blocks import ByteDot
-from graphkiln.backends.cpu.emit.names import TYPE_NAMES
+from graphkiln.backends.cpu.native.primitives import Primitive
+from graphkiln.backends.cpu.native.scalars import ON_SCALARS
 from graphkiln.backends.cpu.tile import arithmetic, functions, integers, matrix, memory, system, winograd
-from graphkiln.backends.cpu.tile.primitives import overload_operator, primitive
-from graphkiln.backends.cpu.tile.vec import Pointer, Vec, select
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec, call_routine, select
+from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.ir.dtypes import KINDS, as_dtype
 
 _AS_ON_VEC = (
     operator.add, operator.sub, operator.mul, operator.truediv, operator.and_, operator.or_, operator.xor,
-    operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge,
+    operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge, operator.neg, operator.invert,
 )  # fmt: skip
-_OPERATORS: dict[Any, tuple[Callable[..., Any], int]] = {
-    **{function: (function, 2) for function in _AS_ON_VEC},
-    operator.neg: (operator.neg, 1),
-    operator.invert: (operator.invert, 1),
-    operator.floordiv: (arithmetic.floor_div, 2),
-    operator.mod: (arithmetic.floor_mod, 2),
-    operator.lshift: (arithmetic.shift_left, 2),
-    operator.rshift: (arithmetic.shift_right, 2),
-    operator.getitem: (system.read, 2),
-    operator.setitem: (system.write, 3),
+_PURE_OPERATORS: dict[object, Callable[..., Any]] = {
+    **{function: function for function in _AS_ON_VEC},
+    operator.floordiv: arithmetic.floor_div,
+    operator.mod: arithmetic.floor_mod,
+    operator.lshift: arithmetic.shift_left,
+    operator.rshift: arithmetic.shift_right,
+    "min": arithmetic.variadic(arithmetic.minimum),
+    "max": arithmetic.variadic(arithmetic.maximum),
+    "broadcast": arithmetic.variadic(arithmetic.broadcast),
 }
-for _operator, (_function, _arity) in _OPERATORS.items():
-    overload_operator(_operator, _function, _arity)
+OPERATORS: dict[object, Any] = {
+    **{name: Primitive(function, ON_SCALARS.get(name), pure=True) for name, function in _PURE_OPERATORS.items()},
+    operator.getitem: Primitive(system.read),
+    operator.setitem: Primitive(system.write),
+}
 
 
 def _fill(x: Vec, lanes: int) -> Vec:
@@ -53,10 +56,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "anywhere": Vec.any,
     "trunc_div": arithmetic.trunc_div,
     "rem": arithmetic.rem,
-    "min": arithmetic.variadic(arithmetic.minimum),
-    "max": arithmetic.variadic(arithmetic.maximum),
     "larger": arithmetic.larger,
-    "broadcast": arithmetic.variadic(arithmetic.broadcast),
     "where": select,
     **{f"as_{TYPE_NAMES[name]}": _reinterpreter(name) for name in TYPE_NAMES if KINDS[name] in "fs"},
     "holds": lambda mask: replace(mask, weak=True),
@@ -77,10 +77,10 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     },
 }  # fmt: skip
 _CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS | {way.name: way.value for way in ByteDot}
-_COMMON = _CONSTANTS | {name: primitive(function) for name, function in _PRIMITIVES.items()}
+_COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
 
 
-def _converter(name: str, native_half: bool) -> Callable[..., Any]:
+def _converter(name: str, native_half: bool) -> Primitive:
     """`f32(x)` converts a tile, makes one of a number, or retypes a pointer."""
 
     def convert(x: Vec | Pointer) -> Vec | Pointer:
@@ -89,9 +89,19 @@ def _converter(name: str, native_half: bool) -> Callable[..., Any]:
             return x.retyped(dtype)
         return arithmetic.cast(x, dtype, native_half)
 
-    return primitive(convert)
+    return Primitive(convert, pure=True)
 
 
 @cache
-def vocabulary(native_half: bool) -> dict[str, Any]:
+def vocabulary(native_half: bool) -> dict[object, Any]:
     return _COMMON | {short: _converter(name, native_half) for name, short in TYPE_NAMES.items()}
+
+
+@cache
+def routine(name: str) -> Primitive:
+    """A call of another generated function, which is linked in later."""
+
+    def call(*args: Vec | Pointer) -> None:
+        call_routine(name, *args)
+
+    return Primitive(call)

@@ -9,25 +9,22 @@ right one, however long it slept before.
 """
 
 import time
-from collections.abc import Callable
 from typing import Any
 
-import numba
-
+from graphkiln.backends.cpu.native.primitives import Primitive
 from graphkiln.backends.cpu.tile import system
-from graphkiln.backends.cpu.tile.primitives import primitive
 from graphkiln.ir.plan import abi
 
-address_of = primitive(system.address_of)
-compare_exchange = primitive(system.compare_exchange)
-exchange = primitive(system.exchange)
-fetch_add = primitive(system.fetch_add)
-flush_denormals = primitive(system.flush_denormals)
-invoke = primitive(system.invoke)
-nanoseconds = primitive(system.nanoseconds)
-relax = primitive(system.relax)
-restore_mode = primitive(system.restore_mode)
-words = primitive(system.words)
+address_of = Primitive(system.address_of)
+compare_exchange = Primitive(system.compare_exchange)
+exchange = Primitive(system.exchange)
+fetch_add = Primitive(system.fetch_add)
+flush_denormals = Primitive(system.flush_denormals)
+invoke = Primitive(system.invoke)
+nanoseconds = Primitive(system.nanoseconds)
+relax = Primitive(system.relax)
+restore_mode = Primitive(system.restore_mode)
+words = Primitive(system.words)
 
 CLOCK = time.CLOCK_MONOTONIC
 SLICE_NS = 50_000_000  # The leader returns to Python this often, so that signals are handled.
@@ -37,10 +34,6 @@ FOREVER = 2**63 - 1
 LOW = 2**32 - 1
 
 
-inlined: Callable[[Callable[..., None]], Callable[..., None]] = numba.njit(inline="always")
-
-
-@inlined
 def stamp(frame: Any, row: int, ends: int) -> None:
     """If the run is traced, notes a start or an end of the step in progress. Its spans add up, as in a loop."""
     if frame[abi.TRACE]:
@@ -48,7 +41,6 @@ def stamp(frame: Any, row: int, ends: int) -> None:
         times[ends] = nanoseconds(CLOCK) - (0 if ends else times[1] - times[0])
 
 
-@inlined
 def work(queue: Any, worker: int, deadline: int) -> None:
     """Runs tasks until none is unclaimed, or the deadline has passed."""
     workers = queue[abi.WORKERS]
