@@ -85,7 +85,7 @@ def sources_of(graph, device=HOST, **options):
 
 def gpu_listings(graph, arch, precision="float32"):
     """Each GPU kernel's PTX, after a check that it fits the smallest GPU of its generation and does not spill."""
-    backend, sources = sources_of(graph, open_device("cuda", precision, arch=arch))
+    backend, sources = sources_of(graph, open_device("cuda", precision, arch=arch), precision=precision)
     missing = [source for source in sources if (source, arch) not in _listings]
     _listings.update(
         {(source, arch): text.decode() for source, text in (backend.disassemble(missing) if missing else ())}

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from graphkiln.backends import workers
 from graphkiln.backends.gpu import schedules
+from graphkiln.backends.gpu.arithmetic import MAX_BYTE_DEPTH, Arithmetic, arithmetic_of
 from graphkiln.backends.gpu.emit import conv
 from graphkiln.backends.gpu.emit.attention import emit_attention
 from graphkiln.backends.gpu.emit.loops import emit_loops
 from graphkiln.backends.gpu.emit.matmul import emit_matmul, packed_shape
 from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
-from graphkiln.ir.dtypes import FLOAT16, FLOAT32, Array, kind
+from graphkiln.ir import dims
+from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.ops import ANCHORS, Op
@@ -32,6 +32,9 @@ class GpuBackend:
     processes: int = 1
 
     def refusal(self, node: Node) -> str | None:
+        if "sums" in node.attrs:
+            short = dims.at_most(dims.product(node.args[1].shape[:-1]), MAX_BYTE_DEPTH)
+            return None if short else f"a sum of over {MAX_BYTE_DEPTH:,} products of bytes could saturate on the GPU"
         if node.op in ANCHORS and node.dtype != FLOAT32:
             return f"the GPU back end has no {node.op.value} of {node.dtype}"
         if node.op is Op.ARGSORT:
@@ -49,27 +52,27 @@ class GpuBackend:
             case MapReduce() | Scan() | Scatter(), BlockSchedule():
                 return [emit_loops(kernel, schedule)]
             case Matmul(), GpuMatmulSchedule():
-                return emit_matmul(kernel, schedule, self.target.precision)
+                return emit_matmul(kernel, schedule, self._arithmetic(kernel))
             case Conv(), BlockSchedule():
-                return conv.emit_conv(kernel, schedule, self.target.precision)
+                return conv.emit_conv(kernel, schedule, self._arithmetic(kernel))
             case Attention(), BlockSchedule():
-                return [emit_attention(kernel, schedule, self.target.precision)]
+                return [emit_attention(kernel, schedule, self._arithmetic(kernel))]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
         """The depth goes last, which tensor cores read without a transposition. All is padded to whole blocks."""
-        if isinstance(kernel, Matmul) and kernel.format:
+        assert isinstance(kernel, Matmul | Conv)
+        if kernel.format if isinstance(kernel, Matmul) else kernel.depthwise:
             return weight
         if isinstance(kernel, Conv) and isinstance(schedule, BlockSchedule):
             shape = conv.packed_shape(kernel, schedule)
             turned = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)
-        else:
-            assert isinstance(kernel, Matmul) and isinstance(schedule, GpuMatmulSchedule)
-            shape, turned = packed_shape(kernel, schedule), weight.T
-        packed = np.zeros(shape, FLOAT16 if self.target.precision == "float16" else FLOAT32)
-        with np.errstate(over="ignore"):
-            packed[tuple(map(slice, turned.shape))] = turned
-        return packed
+            return self._arithmetic(kernel).pack(turned, shape, depth_axes=2)
+        assert isinstance(kernel, Matmul) and isinstance(schedule, GpuMatmulSchedule)
+        return self._arithmetic(kernel).pack(weight.T, packed_shape(kernel, schedule), depth_axes=1)
+
+    def _arithmetic(self, kernel: Matmul | Conv | Attention) -> Arithmetic:
+        return arithmetic_of(kernel, self.target.precision)
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         if self.target.simulated:

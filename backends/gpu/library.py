@@ -89,6 +89,18 @@ def saturate(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.where(x <= floor, low, tl.where(x >= ceiling, high, inside))
 
 
+@_jit
+def less_128(codes: tl.tensor) -> tl.tensor:
+    return (codes ^ 128).to(tl.int8, bitcast=True)
+
+
+@_jit
+def to_tf32(x: tl.tensor) -> tl.tensor:
+    """Adds half of TF32's last place, and truncates. The sum is of floats, so NaN and infinity stay what they are."""
+    leading = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)
+    return (tl.fma(leading, 2**-11, x).to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
+
+
 # A bfloat16 is held as its bits: Triton's interpreter would round it wrongly.
 
 

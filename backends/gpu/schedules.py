@@ -6,7 +6,8 @@ when what is fused in takes more.
 
 from dataclasses import dataclass, replace
 
-from graphkiln.backends.common import volume
+from graphkiln.backends.common import padded, volume
+from graphkiln.backends.gpu.arithmetic import multiplies_bytes
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, Matmul, Scatter, strided_accesses
@@ -14,6 +15,7 @@ from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 
 MIN_DOT = 16  # The least side of a tl.dot.
+_MIN_BYTE_DEPTH = 32  # Of a tl.dot of bytes.
 _BLOCK = 1024  # Elements in a program: 8 for each thread.
 _MAX_RESIDENT_ROW = 4096  # A row up to this long stays in registers for all of a kernel's passes.
 _WARPS, _STAGES = (2, 4, 8), (1, 2, 3, 4)
@@ -48,7 +50,7 @@ def choose(kernel: Kernel, knobs: Knobs) -> Schedule:
         case Matmul():
             return _matmul(kernel, knobs)
         case Conv():
-            return _conv(kernel, knobs)
+            return _depthwise(kernel, knobs) if kernel.depthwise else _conv(kernel, knobs)
         case Attention():
             return _attention(kernel, knobs)
     block = _loops(kernel)
@@ -63,10 +65,15 @@ def fitted(length: Dim, most: int, least: int = 1) -> int:
     return most
 
 
+def _depth(kernel: Matmul | Conv, knobs: Knobs) -> int:
+    k, least = kernel.k.extent, _MIN_BYTE_DEPTH if multiplies_bytes(kernel) else MIN_DOT
+    return knobs.pick("depth", fitted(k, 2 * least, least), powers_of_two(least, fitted(k, 8 * least)))
+
+
 def _matmul(kernel: Matmul, knobs: Knobs) -> GpuMatmulSchedule:
     n, k = kernel.n.extent, kernel.k.extent
     columns = knobs.pick("columns", fitted(n, 64, MIN_DOT), powers_of_two(MIN_DOT, fitted(n, 256)))
-    depth = knobs.pick("depth", fitted(k, 32, MIN_DOT), powers_of_two(MIN_DOT, fitted(k, 128)))
+    depth = _depth(kernel, knobs)
     splits = 1
     if not kernel.axes and isinstance(n, int):  # Each split should still take several steps.
         splits = max(min(_PROGRAMS // -(-n // columns), k // (4 * depth) if isinstance(k, int) else 8), 1)
@@ -77,14 +84,24 @@ def _matmul(kernel: Matmul, knobs: Knobs) -> GpuMatmulSchedule:
 
 
 def _conv(kernel: Conv, knobs: Knobs) -> BlockSchedule:
-    n, k = kernel.n.extent, kernel.k.extent
+    n = kernel.n.extent
     return BlockSchedule(
         rows=knobs.pick("rows", 64, (16, 32, 128, 256)),
         columns=knobs.pick("columns", fitted(n, 64, MIN_DOT), powers_of_two(MIN_DOT, fitted(n, 256))),
-        depth=knobs.pick("depth", fitted(k, 32, MIN_DOT), powers_of_two(MIN_DOT, fitted(k, 128))),
+        depth=_depth(kernel, knobs),
         warps=knobs.pick("warps", 4, _WARPS),
         stages=knobs.pick("stages", 3, _STAGES),
     )
+
+
+def _depthwise(kernel: Conv, knobs: Knobs) -> BlockSchedule:
+    """Neighbouring threads take neighbouring channels. A block is only 32 wide where 64 would leave more lanes idle."""
+    n = kernel.n.extent
+    columns = fitted(n, 64 if padded(n, 64) == padded(n, 32) else 32)
+    columns = knobs.pick("columns", columns, powers_of_two(fitted(n, 16), fitted(n, 128)))
+    rows = fitted(volume(kernel.positions), _BLOCK // columns)
+    rows = knobs.pick("rows", rows, powers_of_two(max(rows // 4, 1), rows * 2))
+    return BlockSchedule(rows, columns, warps=knobs.pick("warps", 4, _WARPS))
 
 
 def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:

@@ -1,8 +1,8 @@
 """Prints flash attention: a program takes a block of queries, and meets the keys a block at a time."""
 
 from graphkiln.backends.common import ZERO_IF
+from graphkiln.backends.gpu.arithmetic import Arithmetic
 from graphkiln.backends.gpu.emit.function import Function
-from graphkiln.backends.gpu.emit.matmul import dot
 from graphkiln.backends.gpu.emit.values import Values
 from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.ir import dims
@@ -12,7 +12,7 @@ from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
 
 
-def emit_attention(kernel: Attention, block: BlockSchedule, precision: str) -> Emitted:
+def emit_attention(kernel: Attention, block: BlockSchedule, arithmetic: Arithmetic) -> Emitted:
     function = Function(kernel, block)
     values, line = Values(function), function.line
     query, key, depth, channel = kernel.query, kernel.key, kernel.depth, kernel.channel
@@ -36,7 +36,7 @@ def emit_attention(kernel: Attention, block: BlockSchedule, precision: str) -> E
         if kernel.k:
             along(depth, start, block.depth, "[:, None]")
             line(f"keys = {values.load(kernel.k, [depth, key])}")
-            line(f"scores = {dot('queries', 'keys', 'scores', precision)}")
+            line(f"scores = {arithmetic.dot('queries', 'keys', 'scores')}")
 
     grid = (
         *kernel.axes,
@@ -75,7 +75,7 @@ def emit_attention(kernel: Attention, block: BlockSchedule, precision: str) -> E
         line("peak, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)")
         along_keys("[:, None]")
         line(f"values = {values.load(kernel.v, [key, channel])}")
-        line(f"sums = {dot('weights', 'values', 'sums * decay', precision)}")
+        line(f"sums = {arithmetic.dot('weights', 'values', 'sums * decay')}")
 
     if not dims.at_most(1, key.extent):
         line(f"total = tl.where({function.index(key.extent)} == 0, 1.0, total)")

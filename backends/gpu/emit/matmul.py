@@ -3,26 +3,25 @@
 import math
 
 from graphkiln.backends.common import padded
+from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic
 from graphkiln.backends.gpu.emit.function import Function
-from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.emit.values import Values, pointer, scratch_of, type_name
 from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
 from graphkiln.backends.writer import enclosed, variable
 from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import FLOAT16
+from graphkiln.ir.dtypes import INT32
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.quantized import FORMATS
 
 
-def dot(a: str, b: str, total: str, precision: str) -> str:
-    """The mode "tf32x3" makes three tensor-core products of each operand's high and low parts, for float32 accuracy."""
-    if precision == "float16":
-        return f"tl.dot({a}.to(tl.float16), {b}.to(tl.float16), {total})"
-    return f'tl.dot({a}, {b}, {total}, input_precision="{"tf32x3" if precision == "float32" else "tf32"}")'
+def correction(weights: int, shape: tuple[int, ...], column: Dim) -> str:
+    """What sums in `arithmetic.BYTES` lack. `shape` is that of the packed weights."""
+    return f"tl.load({pointer(f'x{weights} + {math.prod(shape)}', INT32)} + {column})"
 
 
 def packed_shape(kernel: Matmul, schedule: GpuMatmulSchedule) -> tuple[int, ...]:
@@ -31,12 +30,12 @@ def packed_shape(kernel: Matmul, schedule: GpuMatmulSchedule) -> tuple[int, ...]
     return Sizes({}).shape((padded(kernel.n.extent, columns), padded(kernel.k.extent, depth)))
 
 
-def emit_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, precision: str) -> list[Emitted]:
+def emit_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, arithmetic: Arithmetic) -> list[Emitted]:
     """All launches are in the plan. At any one shape, those for the other size class have no programs."""
     is_tall = dims.minimum(dims.maximum(kernel.m.extent - schedule.thin_rows, 0), 1)
 
     def printer(block: BlockSchedule, enabled: Dim) -> _Matmul:
-        return _Matmul(kernel, schedule, block, enabled, precision)
+        return _Matmul(kernel, schedule, block, enabled, arithmetic)
 
     launches = [printer(schedule.tall, is_tall).whole("")]
     if schedule.splits == 1:
@@ -48,20 +47,15 @@ def emit_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, precision: str) -> 
 
 class _Matmul:
     def __init__(
-        self, kernel: Matmul, schedule: GpuMatmulSchedule, block: BlockSchedule, enabled: Dim, precision: str
+        self, kernel: Matmul, schedule: GpuMatmulSchedule, block: BlockSchedule, enabled: Dim, arithmetic: Arithmetic
     ) -> None:
-        self.kernel, self.schedule, self.block, self.enabled, self.precision = (
-            kernel,
-            schedule,
-            block,
-            enabled,
-            precision,
-        )
+        self.kernel, self.schedule, self.block, self.enabled = kernel, schedule, block, enabled
+        self.arithmetic = arithmetic
         self.function = Function(kernel, block)
         self.values = Values(self.function)
         self.packed = kernel.params[kernel.b.param].packable and not kernel.format
-        if self.packed and precision == "float16":
-            self.function.dtypes[kernel.b.param] = FLOAT16
+        if self.packed:
+            self.function.dtypes[kernel.b.param] = arithmetic.weights
         self.down = Axis("down", dims.ceil_div(kernel.m.extent, block.rows))
         self.across = Axis("across", dims.ceil_div(kernel.n.extent, block.columns))
         self.part_size = schedule.thin_rows * kernel.n.extent  # Of one split's sums, in scratch.
@@ -90,7 +84,7 @@ class _Matmul:
     def _partial(self) -> str:
         kernel = self.kernel
         offset = variable("part") * self.part_size + dims.of(kernel.m) * kernel.n.extent + dims.of(kernel.n)
-        return self.values.address("scratch", offset, [kernel.m, kernel.n])
+        return self.values.address(scratch_of(self.arithmetic.sums), offset, [kernel.m, kernel.n])
 
     def _place(self, outer: tuple[Axis, ...]) -> Dim:
         """Finds this program's block, and returns the number of programs."""
@@ -106,7 +100,7 @@ class _Matmul:
             function.line(f"down, across = top + tile % {band} % height, tile % {band} // height")
         self.values.lay_out(self.kernel.m, f"down * {block.rows} + {function.arange(block.rows, '[:, None]')}")
         self.values.lay_out(self.kernel.n, f"across * {block.columns} + {function.arange(block.columns, '[None, :]')}")
-        function.line(f"total = tl.zeros(({block.rows}, {block.columns}), tl.float32)")
+        function.line(f"total = tl.zeros(({block.rows}, {block.columns}), {type_name(self.arithmetic.sums)})")
         return dims.product(axis.extent for axis in (*outer, tile)) * self.enabled
 
     def _multiply(self, start: Dim, stop: Dim) -> None:
@@ -123,7 +117,7 @@ class _Matmul:
                     function.line(f"b = {values.operand(self._dequantized())}")
             else:
                 function.line(f"b = {values.load(kernel.b, [kernel.k, kernel.n])}")
-            function.line(f"total = {dot('a', 'b', 'total', self.precision)}")
+            function.line(f"total = {self.arithmetic.dot('a', 'b', 'total', self.packed)}")
 
     def _dequantized(self) -> Expr:
         """Block weights stay as the file has them. Bytes that are masked off make a weight of 0."""
@@ -132,5 +126,8 @@ class _Matmul:
         return decoded(form, position, lambda byte: Load(row.dtype, row.param, row.offset + byte, None, None))
 
     def _finish(self) -> None:
+        if self.arithmetic is BYTES:
+            shape = packed_shape(self.kernel, self.schedule)
+            self.function.line(f"total += {correction(self.kernel.b.param, shape, variable('col'))}")
         self.values.define_product(self.kernel.value, "total")
         self.values.store([self.kernel.m, self.kernel.n])

@@ -47,6 +47,14 @@ def type_name(dtype: DType) -> str:
     return "tl." + {"bool": "int1", "bfloat16": "uint16"}.get(dtype.name, dtype.name)
 
 
+def pointer(address: str, dtype: DType) -> str:
+    return f"{enclosed(address)}.to(tl.pointer_type({type_name(dtype)}))"
+
+
+def scratch_of(dtype: DType) -> str:
+    return "scratch" if dtype == FLOAT32 else pointer("scratch", dtype)
+
+
 def typed(value: Scalar, dtype: DType, shape: str = "()") -> str:
     if kind(dtype) == "s" or (kind(dtype) == "f" and not _plain(value, dtype) and not math.isinf(value)):
         bits = (
