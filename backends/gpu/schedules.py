@@ -99,7 +99,8 @@ def _depthwise(kernel: Conv, knobs: Knobs) -> BlockSchedule:
     n = kernel.n.extent
     columns = fitted(n, 64 if padded(n, 64) == padded(n, 32) else 32)
     columns = knobs.pick("columns", columns, powers_of_two(fitted(n, 16), fitted(n, 128)))
-    rows = fitted(volume(kernel.positions), _BLOCK // columns)
+    elements = _BLOCK if n % 4 == 0 else _BLOCK // 4  # Loaded one at a time, each has an address in registers.
+    rows = fitted(volume(kernel.positions), elements // columns)
     rows = knobs.pick("rows", rows, powers_of_two(max(rows // 4, 1), rows * 2))
     return BlockSchedule(rows, columns, warps=knobs.pick("warps", 4, _WARPS))
 

@@ -108,8 +108,9 @@ def test_a_product_of_bytes_reads_a_transposed_batch_and_has_an_epilogue(device)
         sums = product(a.swapaxes(1, 2), at_limits(48, 20))
         return (sums.astype("float32") * (random(20) / 512) + 128).astype("uint8")
 
-    check(graph_of(layer, a=(a := codes(1, 48, 40))), {"a": a}, device=device)
-    assert len(kinds(graph_of(layer, a=a))) == 1
+    graph = graph_of(layer, a=(a := codes(1, 48, 40)))
+    assert len(kinds(graph)) == 1
+    check(graph, {"a": a}, device=device)
 
 
 def test_a_sum_that_could_saturate_is_left_to_the_cpu():
