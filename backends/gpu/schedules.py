@@ -66,8 +66,10 @@ def fitted(length: Dim, most: int, least: int = 1) -> int:
 
 
 def _depth(kernel: Matmul | Conv, knobs: Knobs) -> int:
-    k, least = kernel.k.extent, _MIN_BYTE_DEPTH if multiplies_bytes(kernel) else MIN_DOT
-    return knobs.pick("depth", fitted(k, 2 * least, least), powers_of_two(least, fitted(k, 8 * least)))
+    k, least, usual = kernel.k.extent, MIN_DOT, 32
+    if multiplies_bytes(kernel):  # In rows of other lengths they are loaded one at a time, each into a register.
+        least, usual = _MIN_BYTE_DEPTH, 64 if k % 16 == 0 else 32
+    return knobs.pick("depth", fitted(k, usual, least), powers_of_two(least, fitted(k, 8 * least)))
 
 
 def _matmul(kernel: Matmul, knobs: Knobs) -> GpuMatmulSchedule:

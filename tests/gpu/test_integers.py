@@ -163,6 +163,13 @@ def test_a_conv_quantizes_its_input_once(device, conv):
     assert len(kinds(graph)) == 2
 
 
+@every_gpu
+def test_a_conv_of_bytes_gathers_its_channels_once(device):
+    graph = graph_of(lambda x: Conv((), 64, 16, (3,))(x.swapaxes(1, 2)), x=(x := codes(2, 64, 9)))
+    assert kinds(graph) == ["conv_input", "conv"]
+    check(graph, {"x": x}, device=device)
+
+
 @every_arch
 def test_bytes_use_tensor_cores_and_load_ahead(arch):
     def layers(a, x, fill):

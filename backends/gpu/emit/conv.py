@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from graphkiln.backends.common import padded, volume
-from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic
+from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic, multiplies_bytes
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.matmul import correction
 from graphkiln.backends.gpu.emit.values import Values, scratch_of, type_name
@@ -39,11 +39,11 @@ def emit_conv(kernel: Conv, block: BlockSchedule, arithmetic: Arithmetic) -> lis
 
 
 def _is_worth_staging(kernel: Conv) -> bool:
-    """A depthwise conv does little but load, so there a load that is not along the channels is costly too."""
+    """A load that is not along the channels is costly too where the arithmetic is cheap: depthwise, or in bytes."""
     exprs = [expr for expr in walk(kernel.source) if expr.axes]
     loads = (expr for expr in exprs if isinstance(expr, Load) and not expr.axes.isdisjoint(kernel.inputs))
     strided = any(dims.stride(load.offset, kernel.k) not in (0, 1) for load in loads)
-    return any(map(is_costly, exprs)) or (kernel.depthwise and strided)
+    return any(map(is_costly, exprs)) or (strided and (kernel.depthwise or multiplies_bytes(kernel)))
 
 
 class _Conv:
