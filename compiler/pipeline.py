@@ -15,6 +15,7 @@ from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.packed_codes import pack_codes
 from graphkiln.compiler.passes.quantized import quantize_weights
+from graphkiln.compiler.passes.ranges import find_ranges_by_rows
 from graphkiln.compiler.passes.requantize import requantize
 from graphkiln.compiler.passes.reshape_work import reshape_work
 from graphkiln.compiler.passes.rounding import allow_rounding
@@ -38,6 +39,7 @@ GRAPH_PASSES = (
     requantize,
     fold_batch_norm,
     rewrite_convs,
+    find_ranges_by_rows,
     reshape_work,
     simplify,
     merge_duplicates,

@@ -109,4 +109,4 @@ def _summary(dtype: DType) -> Kernel:
         "squares": fold(Op.ADD, apply(Op.MUL, term, term)),
     }
     value, *also = (figures[name] for name in SUMMARY)
-    return MapReduce((Param(dtype),), (), 0, value, row, tuple(also))
+    return MapReduce((Param(dtype),), (), 0, value, row, tuple(also), tuple(range(1, len(SUMMARY))))

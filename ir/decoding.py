@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT32, INT64, DType, as_dtype
+from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
 from graphkiln.ir.expr import Apply, Expr, Index, Reinterpreted, const
 from graphkiln.ir.ops import Op
 from graphkiln.ir.quantized import BlockFormat
@@ -55,6 +55,9 @@ def decoded(form: BlockFormat, position: Dim, byte_of_row: Callable[[Dim], Expr]
 
     if form.fields is None:
         return floating(0, as_dtype(form.dtype)).expr
-    (code, scale, minimum), d = form.fields(bits, position % form.values), floating(form.d, FLOAT16)
+    (code, scale, minimum), d = form.fields(bits, position % form.values), floating(form.d, form.factor)
     value: _Number = (d if scale is None else d * scale) * (code - form.zero)
-    return (value if form.dmin is None else value - floating(form.dmin, FLOAT16) * minimum).expr
+    if form.dmin is None:
+        return value.expr
+    dmin = floating(form.dmin, form.factor)
+    return (value - (dmin if minimum is None else dmin * minimum)).expr

@@ -42,7 +42,8 @@ class MapReduce(_Kernel):
     """For each point of `axes`: any number of reductions over one row, then a store of one element or of the row."""
 
     row: tuple[Axis, ...]
-    also: tuple[Expr, ...] = ()  # More results for each point, stored right after `value`.
+    also: tuple[Expr, ...] = ()  # More results, with one element for each point,
+    also_at: Shape = ()  # and their offsets in the output.
 
     @property
     def stages(self) -> list[list[Reduce]]:

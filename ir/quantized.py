@@ -1,4 +1,4 @@
-"""Block formats: how GGUF files store weights. A value is `d * scale * (code - zero) - dmin * minimum`.
+"""Block formats: how files store weights. A value is `d * scale * (code - zero) - dmin * minimum`.
 
 Each format says where value `j` of a block has its fields, through a function that reads bits. Given NumPy arrays,
 that unpacks a tensor; given a kernel's index arithmetic, it writes the kernel's load.
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.ir.dtypes import FLOAT32, Array, as_dtype
+from graphkiln.ir.dtypes import FLOAT16, FLOAT32, Array, DType, as_dtype
 
 ACTIVATION_BLOCK = 32  # On the CPU, a product rounds this many activations to int8 under one scale.
 
@@ -33,8 +33,9 @@ class BlockFormat:
     dtype: str = ""  # of this type.
     zero: int = 0
     group: int = 32  # Values that share a scale and a minimum.
-    d: int = 0  # The byte at which this float16 is,
+    d: int = 0  # The byte at which this factor is,
     dmin: int | None = None  # and this one.
+    factor: DType = FLOAT16  # The type of both.
 
 
 def _q8_0(bits: Bits, j: Any) -> Fields:
@@ -75,7 +76,18 @@ def _q6_k(bits: Bits, j: Any) -> Fields:
     return Fields(low + high * 16, bits(192 + j // 16, 0, 7) - bits(192 + j // 16, 7, 1) * 128)
 
 
-FORMATS = {
+def _plain(width: int, zero_points: bool) -> BlockFormat:
+    """A float32 scale, and then the codes in order, as in ONNX's MatMulNBits. `dmin` is the zero point's value."""
+    start = 8 if zero_points else 4
+
+    def fields(bits: Bits, j: Any) -> Fields:
+        return Fields(bits(start + j, 0, 8) if width == 8 else bits(start + j // 2, j % 2 * 4, 4))
+
+    offset: dict[str, Any] = {"dmin": 4} if zero_points else {"zero": 1 << width - 1}
+    return BlockFormat(32, start + 4 * width, width, fields, factor=FLOAT32, **offset)
+
+
+GGUF_FORMATS = {
     "f32": BlockFormat(1, 4, 32, dtype="float32"),
     "f16": BlockFormat(1, 2, 16, dtype="float16"),
     "bf16": BlockFormat(1, 2, 16, dtype="bfloat16"),
@@ -85,6 +97,13 @@ FORMATS = {
     "q4_k": BlockFormat(256, 144, 4, _q4_k, dmin=2),
     "q5_k": BlockFormat(256, 176, 5, _q5_k, dmin=2),
     "q6_k": BlockFormat(256, 210, 6, _q6_k, zero=32, group=16, d=208),
+}
+FORMATS = {
+    **GGUF_FORMATS,
+    "n4": _plain(4, zero_points=False),
+    "n4_z": _plain(4, zero_points=True),
+    "n8": _plain(8, zero_points=False),
+    "n8_z": _plain(8, zero_points=True),
 }
 
 
@@ -102,11 +121,11 @@ def unpack(data: Array, form: BlockFormat) -> tuple[Fields, Array, Array | None]
     def bits(byte: Array, bit: Any, count: int) -> Any:
         return (blocks.take(byte, -1) >> np.uint8(bit) & (1 << count) - 1).astype(np.int16)
 
-    def half(byte: int) -> Array:
-        return np.ascontiguousarray(blocks[..., byte : byte + 2]).view("<f2")
+    def factor(byte: int) -> Array:
+        return np.ascontiguousarray(blocks[..., byte : byte + form.factor.itemsize]).view(form.factor)
 
     fields = form.fields(bits, np.arange(form.values, dtype=np.int16))
-    return fields, half(form.d), None if form.dmin is None else half(form.dmin)
+    return fields, factor(form.d), None if form.dmin is None else factor(form.dmin)
 
 
 def dequantize(data: Array, form: BlockFormat) -> Array:
@@ -114,7 +133,7 @@ def dequantize(data: Array, form: BlockFormat) -> Array:
         return np.ascontiguousarray(data).view(as_dtype(form.dtype)).astype(FLOAT32)
     (code, scale, minimum), d, dmin = unpack(data, form)
     values: Array = d.astype(FLOAT32) * (1 if scale is None else scale) * (code - form.zero)
-    values = values if dmin is None else values - dmin.astype(FLOAT32) * minimum
+    values = values if dmin is None else values - dmin.astype(FLOAT32) * (1 if minimum is None else minimum)
     return values.reshape(*data.shape[:-1], values.shape[-2] * form.values)
 
 

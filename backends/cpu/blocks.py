@@ -1,6 +1,6 @@
 """How integer weights lie in memory, for the instructions that multiply four pairs of bytes in each 32-bit lane.
 
-A panel is a run of blocks, and each block is its float16 factors and then its *steps* of 32 values. A step is its
+A panel is a run of blocks, and each block is its factors and then its *steps* of 32 values. A step is its
 scales and minima, if the format has them, and then planes of words. Everything has one entry for each column, so each
 column has a lane to itself, and no sum ever crosses lanes. A word holds one byte for each of four neighbouring values.
 Codes narrower than a byte share it: the low four bits of two words' worth in one plane, and the rest in further planes.
@@ -63,6 +63,10 @@ class Layout:
         return 1 if self.form.dmin is None else 2
 
     @property
+    def factor_bytes(self) -> int:
+        return self.factors * self.form.factor.itemsize
+
+    @property
     def scale_bytes(self) -> int:
         return self.groups * self.factors * (self.form.values > STEP)
 
@@ -72,7 +76,7 @@ class Layout:
 
     @property
     def block_bytes(self) -> int:
-        return 2 * self.factors + self.form.values // STEP * self.step_bytes
+        return self.factor_bytes + self.form.values // STEP * self.step_bytes
 
     @property
     def unpacked_bytes(self) -> int:
@@ -102,6 +106,8 @@ def pack_blocks(rows: Array, layout: Layout, columns: int) -> Array:
 def _pack_panels(rows: Array, layout: Layout) -> Array:
     (code, scale, minimum), d, dmin = unpack(rows, layout.form)
     panels, columns, blocks, _ = code.shape
+    if layout.signed and dmin is not None:  # The codes have no zero to be centred on, so the minimum moves.
+        code, dmin = code - 128, dmin - 128 * d
     words = (code - layout.form.zero + layout.zero).astype(np.uint8).reshape(panels, columns, blocks, -1, WORDS, 4)
     planes = np.zeros((*words.shape[:4], layout.form.bits, 4), np.uint8)
     for word in range(WORDS):

@@ -1,12 +1,14 @@
 """Fusion: splits a graph into groups that each become one kernel.
 
 First, going forward, anchors take their epilogues. Then, going backward, each other node joins the kernel that reads
-it, unless there is a reason to write it to memory. Every group has one result, so groups can never form a cycle.
+it, unless there is a reason to write it to memory. Every group has one root, so groups can never form a cycle.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
+from graphkiln.compiler.fusion.bundles import bundle_results
 from graphkiln.compiler.fusion.epilogues import Epilogues
 from graphkiln.compiler.fusion.groups import MAX_NODES, Fused, Group, Operand
 from graphkiln.compiler.fusion.indexing import (
@@ -32,8 +34,9 @@ _MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
 
 
 def fuse(graph: Graph) -> Fused:
-    graph, results = _separate_results(add_copies(graph))
-    fuser = _Fuser(graph, results)
+    graph, bundles = bundle_results(_separate_results(add_copies(graph)))
+    results = list(map(_unreshaped, graph.results))
+    fuser = _Fuser(graph, results, bundles)
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
@@ -47,7 +50,7 @@ def _unreshaped(node: Node) -> Node:
     return node
 
 
-def _separate_results(graph: Graph) -> tuple[Graph, list[Node]]:
+def _separate_results(graph: Graph) -> Graph:
     """Each result needs a buffer of its own, so one that is a leaf, or repeats another, gets a copy."""
     stored: set[Node] = set()
 
@@ -63,15 +66,14 @@ def _separate_results(graph: Graph) -> tuple[Graph, list[Node]]:
     outputs = {name: separate(node) for name, node in graph.outputs.items()}
     updates = {state: in_place.get(state) or separate(node) for state, node in graph.updates.items()}
     lengths = {name: separate(node) for name, node in graph.lengths.items()}
-    graph = replace(graph, outputs=outputs, updates=updates, lengths=lengths)
-    return graph, list(map(_unreshaped, graph.results))
+    return replace(graph, outputs=outputs, updates=updates, lengths=lengths)
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, results: list[Node]) -> None:
+    def __init__(self, graph: Graph, results: list[Node], bundles: Collection[Node]) -> None:
         self.epilogues = Epilogues(graph, set(results))
-        self.graph = graph
-        self.reasons = dict.fromkeys(results, "it is a result")
+        self.graph, self.bundles = graph, bundles
+        self.reasons = dict.fromkeys(results, "it is a result") | dict.fromkeys(bundles, "it holds several results")
         self.operands: dict[tuple[Node, int], Operand] = {}
         # For a reduction, and what is derived from it alone: the folded lengths.
         self.from_reduction: dict[Node, Shape] = {}
@@ -157,10 +159,23 @@ class _Fuser:
             for group, site in uses:
                 self._join(group, node, site)
             return None
+        if node in self.bundles:
+            return self._start_bundle(node)
         group = Group(node, new_axes("i", node.args[1].shape if node.op is Op.SCATTER else node.shape))
         if node.op is Op.REDUCE:
             group.row = new_axes("r", folded_lengths(node))
         self._join(group, node, group.site)
+        return group
+
+    def _start_bundle(self, node: Node) -> Group:
+        parts = tuple(flat.args[0] for flat in node.args)
+        group = Group(node, new_axes("i", parts[0].shape), parts=parts)
+        if parts[0].shape != parts[-1].shape:
+            group.row = group.axes[-1:]
+        for member in (node, *node.args):
+            group.add(member)
+        for part in parts:
+            self.uses[part][group, group.part_site(part)] = None
         return group
 
     def _join(self, group: Group, node: Node, site: Site) -> None:
@@ -195,6 +210,8 @@ class _Fuser:
             return "its index arithmetic has grown too long" if tangled else None
         if node.op is Op.DEQUANTIZE_LINEAR:
             return None  # Its codes take a quarter of the memory.
+        if node.op is Op.CAST and node.size == 1 and node not in self.from_reduction:
+            return None  # Each reader does it before its loops.
         if any(self.graph.loops[group.root] - self.graph.loops[node] for group, _ in uses):
             return "it is the same in every iteration of the loop that reads it"
         if len(uses) > 1:

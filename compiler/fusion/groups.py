@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from graphkiln.compiler.fusion.indexing import Index, Site, grouped_index, index_of
+from graphkiln.compiler.fusion.indexing import Index, Site, grouped_index, index_of, unbroadcast
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.graph import Graph, Node, post_order
@@ -34,6 +34,7 @@ class Group:
     sources: tuple[Axis, ...] = ()  # A conv's loops over its input. Like `axes`, they end with group and channel.
     attention: Node | None = None
     key: Axis | None = None
+    parts: tuple[Node, ...] = ()  # If `root` is a bundle, the results in it. The loops are over the first.
     placed: dict[Node, Index] = field(default_factory=dict)  # The anchors and what follows them, each at its one index.
     members: set[Node] = field(default_factory=set)
     size: int = 0  # Members, counting one that is needed at several sites that many times.
@@ -41,6 +42,9 @@ class Group:
     @property
     def site(self) -> Site:
         return Site(self.placed.get(self.root, index_of(self.axes)))
+
+    def part_site(self, part: Node) -> Site:
+        return Site(unbroadcast(index_of(self.axes), self.parts[0].shape, part.shape))
 
     @property
     def source_site(self) -> Site:

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from itertools import accumulate
 
 from graphkiln.compiler.fusion.axes import normalise
 from graphkiln.compiler.fusion.groups import Fused, Group, Operand
@@ -63,6 +64,8 @@ class _Lowering:
 
     def _loops(self) -> Loops:
         group, root = self.group, self.group.root
+        if group.parts:
+            return self._bundle()
         if root.op is Op.SCATTER:
             return self._scatter(root)
         if root.op in (Op.SCAN, Op.ARGSORT):
@@ -74,6 +77,15 @@ class _Lowering:
         value = self.value(root, group.site)
         row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
         return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)
+
+    def _bundle(self) -> MapReduce:
+        group, parts = self.group, self.group.parts
+        value, *also = (self.value(part, group.part_site(part)) for part in parts)
+        starts = accumulate((part.size for part in parts[:-1]), initial=0)
+        within = (flatten(group.part_site(part).index, part.shape) for part in parts)
+        offset, *also_at = (start + at for start, at in zip(starts, within, strict=True))
+        axes = tuple(axis for axis in group.axes if axis not in group.row)
+        return MapReduce(self._params(), axes, offset, value, group.row, tuple(also), tuple(also_at))
 
     def _scatter(self, node: Node) -> Scatter:
         site, whole = self.group.site, new_axes("o", node.shape)

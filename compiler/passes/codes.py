@@ -137,7 +137,8 @@ def rearrange_weights_with_scales_by_channel(node: Node) -> Node | None:
     arrays = [[array for array in part if array is not None] for part in parts]
     if node.symbolic or not node.size or any(len(part) < 3 for part in arrays):
         return None
-    if len({part[0].dtype for part in arrays}) > 1 or any(_long_axes(p) > 1 for part in arrays for p in part[1:]):
+    in_blocks = any(_long_axes(parameter) > 1 for part in arrays for parameter in part[1:])
+    if len({part[0].dtype for part in arrays}) > 1 or (in_blocks and node.op is not Op.SLICE):
         return None
     codes, scale, zero = (
         rearrange(node, [np.broadcast_to(part[position], part[0].shape) for part in arrays], Sizes({}))

@@ -42,7 +42,8 @@ def drop_op_that_keeps_the_shape(node: Node) -> Node | None:
 @rules.on(Op.WHEN)
 def share_weights_between_branches(node: Node) -> Node | None:
     (source,) = node.args
-    return source if source.op is Op.CONSTANT and source.size != 1 else None
+    weights = source.args[0] if source.op is Op.DEQUANTIZE else source
+    return source if weights.op is Op.CONSTANT and source.size != 1 else None
 
 
 @rules.on(Op.RESHAPE)

@@ -131,6 +131,8 @@ def launch_of(placed: Placed, emitted: Emitted, buffers: tuple[int, ...]) -> Lau
 def _overwritable(call: KernelCall) -> list[Node]:
     """The arguments that the result could replace, because every read of them is at the index of the write."""
     kernel, root = call.kernel, call.group.root
+    if call.group.parts:
+        return []
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
     elsewhere = {load.param for load in loads if load.offset != kernel.offset or load.indirect}
     elsewhere |= {expr.param for expr in walk(*anchor_operands(kernel)) if isinstance(expr, Load)}

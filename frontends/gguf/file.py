@@ -10,7 +10,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.quantized import FORMATS
+from graphkiln.ir.quantized import GGUF_FORMATS
 
 _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 21  # The largest vocabularies, with their merges, take about 900,000.
@@ -115,9 +115,9 @@ class GgufFile:
         tensor = self._find(name)
         if (found := tensor.shape.tolist()[::-1]) != shape:
             raise GraphkilnError(f"tensor {name!r} has shape {found}, but the metadata makes it {shape}")
-        if tensor.tensor_type.name.lower() not in FORMATS:
+        if tensor.tensor_type.name.lower() not in GGUF_FORMATS:
             raise GraphkilnError(
                 f"tensor {name!r} has type {tensor.tensor_type.name}, which is not supported; use a file with only"
-                f" {', '.join(FORMATS).upper()}"
+                f" {', '.join(GGUF_FORMATS).upper()}"
             )
         return self.unread.pop(name)

@@ -44,7 +44,7 @@ class ElementType:
         return _Narrow(x.astype(INT32).astype(self.dtype) << 8 - self.bits >> 8 - self.bits, self)
 
 
-NARROW_TYPES = {
+NARROW_TYPES: dict[int, ElementType] = {
     TensorProto.INT4: ElementType(INT8, 4),
     TensorProto.UINT4: ElementType(UINT8, 4),
     TensorProto.INT2: ElementType(INT8, 2),

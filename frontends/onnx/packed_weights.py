@@ -13,10 +13,15 @@ from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
-from graphkiln.ir.dtypes import FLOAT32, INT64, UINT8
-from graphkiln.ir.quantized import FORMATS
+from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dtypes import FLOAT32, INT64, UINT8, Array
+from graphkiln.ir.graph import Node, post_order
+from graphkiln.ir.interpreter import evaluate
+from graphkiln.ir.ops import Op
+from graphkiln.ir.quantized import ACTIVATION_BLOCK, FORMATS, GGUF_FORMATS
 
-_GGUF_FORMATS = [f"gguf:{name}" for name, form in FORMATS.items() if form.fields]
+_PACKED_FORMATS = [f"gguf:{name}" for name, form in GGUF_FORMATS.items() if form.fields]
+_INT8_LEVEL = 4  # Of MatMulNBits: the activations may be rounded to int8.
 
 # What the 16 codes of bitsandbytes stand for, by `quant_type`: FP4 and NF4.
 _FP4 = (0, 0.0625 / 12, 8 / 12, 1, 4 / 12, 6 / 12, 2 / 12, 3 / 12)
@@ -31,7 +36,7 @@ _BNB4_VALUES = {
 
 
 def _dequantize_packed(call: OnnxNode) -> Tensor:
-    values = ops.dequantize(call[0], choice(call, "format", _GGUF_FORMATS).removeprefix("gguf:"))
+    values = ops.dequantize(call[0], choice(call, "format", _PACKED_FORMATS).removeprefix("gguf:"))
     return values.reshape(call.attr("shape")).astype(dtype_attr(call, "output_dtype", FLOAT32))
 
 
@@ -43,19 +48,49 @@ def _bits_and_block(call: OnnxNode, block_size: int) -> tuple[int, int]:
 
 @supporting("K", "N", "accuracy_level", "bits", "block_size", inputs=6, without=[4], weight_prepacked=0)
 def _matmul_n_bits(call: OnnxNode) -> Tensor:
+    """`accuracy_level` is the least precision that will do. Below that of int8, this works in float32."""
     depth, columns, (bits, size) = call.attr("K"), call.attr("N"), _bits_and_block(call, call.attr("block_size"))
-    blocks, zero = dims.ceil_div(depth, size), call.optional(3)
-    rows, scale = call[1].reshape(columns, blocks, size * bits // 8), call[2].reshape(columns, blocks, 1)
+    x, blocks, zero = call[0].astype(FLOAT32), dims.ceil_div(depth, size), call.optional(3)
+    rows = call[1].reshape(columns, blocks, size * bits // 8)
+    scale = call[2].astype(FLOAT32).reshape(columns, blocks, 1)
     if zero is not None and zero.dtype == UINT8:
         zero = unpacked(zero.reshape(columns, dims.ceil_div(blocks * bits, 8)), bits)[:, :blocks]
-    zero = like(rows, 2 ** (bits - 1)) if zero is None else zero.reshape(columns, blocks, 1)
-    codes = unpacked(rows, bits)
-    if zero.dtype == UINT8:
-        weights = dequantize(codes, scale, zero)
+    zero = None if zero is None else zero.reshape(columns, blocks, 1)
+    form = f"n{bits}" if zero is None else f"n{bits}_z"
+    constant = all(each is None or each._node.op is Op.CONSTANT for each in map(call.optional, (1, 2, 3)))
+    if call.attr("accuracy_level", 0) == _INT8_LEVEL and form in FORMATS and size % ACTIVATION_BLOCK == 0 and constant:
+        call.builder._assume(x.shape[-1], "==", depth)
+        weights = ops.dequantize(_as_blocks(form, rows, scale, zero, depth), form).transpose()
+        x = extended(x, x.ndim - 1, weights.shape[0])
     else:
-        weights = (dequantize(codes, 1, None) - zero.astype(FLOAT32)) * scale.astype(FLOAT32)
-    y = call[0].astype(FLOAT32) @ weights.transpose(1, 2, 0).reshape(blocks * size, columns)[:depth]
-    return like(call[0], plus(y, call.optional(5)))
+        weights = _decoded(unpacked(rows, bits), scale, like(rows, 2 ** (bits - 1)) if zero is None else zero)
+        weights = weights.transpose(1, 2, 0).reshape(blocks * size, columns)[:depth]
+    return like(call[0], plus(x @ weights, call.optional(5)))
+
+
+def _decoded(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    if zero.dtype == UINT8:
+        return dequantize(codes, scale, zero)
+    return (dequantize(codes, 1, None) - zero.astype(FLOAT32)) * scale
+
+
+def _as_blocks(name: str, rows: Tensor, scale: Tensor, zero: Tensor | None, depth: int) -> Tensor:
+    """Constants, as the rows of a block format. A longer block is several, which repeat its scale."""
+    form, builder = FORMATS[name], rows._builder
+    factors = [scale] if zero is None else [scale, scale * zero.astype(FLOAT32)]
+    codes, *values = map(_value, (rows, *factors))
+    codes = codes.reshape(*codes.shape[:2], -1, form.values * form.bits // 8)
+    heads = (np.broadcast_to(value.view(UINT8)[:, :, None], (*codes.shape[:3], value.itemsize)) for value in values)
+    blocks = np.concatenate([*heads, codes], -1).reshape(len(codes), -1)
+    return builder.constant(blocks[:, : -(-depth // form.values) * form.nbytes])
+
+
+def _value(x: Tensor) -> Array:
+    """Of a tensor that follows from constants."""
+    values: dict[Node, Array] = {}
+    for node in post_order([x._node], lambda node: node.args):
+        values[node] = evaluate(node, [values[arg] for arg in node.args], Sizes({}))
+    return np.ascontiguousarray(values[x._node])
 
 
 @supporting("K", "N", "block_size", "quant_type", "training_mode", "transB", inputs=3)

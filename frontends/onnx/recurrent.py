@@ -1,11 +1,13 @@
 """Converters for ONNX's recurrent ops. Each direction is one native loop, after one product with all the inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.activations import ACTIVATIONS
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
+from graphkiln.frontends.onnx.options import of_rank, supporting
+from graphkiln.frontends.onnx.quantize import dequantize, dynamic_quantize
 from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.ops.recurrent import Activation, Cell, GruCell, LstmCell, RnnCell, recur
 from graphkiln.frontends.tensor import Tensor
@@ -21,6 +23,7 @@ class _Recurrence:
     gates: tuple[str, ...]
     states: int
     activations: list[str]
+    rounded: Activation = lambda x: x  # What the products see of the input and of the hidden state.
 
     def convert(self, call: OnnxNode) -> list[Tensor]:
         if (backwards := _BACKWARDS.get(call.attr("direction", "forward"))) is None:
@@ -50,7 +53,7 @@ class _Recurrence:
         for way, backward in enumerate(backwards):
             peepholes = None if call.optional(7) is None else given(7, ways, 3 * size)[way]
             cell, bias = self._cell(call, functions[way], r[way].transpose(), b[way].reshape(2, width), peepholes)
-            driven = x @ w[way].transpose()
+            driven = self.rounded(x) @ w[way].transpose()
             driven = driven if call.optional(3) is None else driven + bias
             states, collects = [state[way] for state in initial], bool(call.proto.output[0])
             results.append(recur(cell, driven, states, backward=backward, lengths=call.optional(4), collects=collects))
@@ -66,7 +69,8 @@ class _Recurrence:
             functions = [*(_clipped(function, limit) for function in functions[:2]), *functions[2:]]
         shared = self.gates, functions, weights
         if self.kind is LstmCell:
-            return LstmCell(*shared, peepholes=peepholes, coupled=bool(call.attr("input_forget", 0))), biases.sum(0)
+            coupled = bool(call.attr("input_forget", 0))
+            return LstmCell(*shared, rounded=self.rounded, peepholes=peepholes, coupled=coupled), biases.sum(0)
         if self.kind is RnnCell:
             return RnnCell(*shared), biases.sum(0)
         if call.attr("linear_before_reset", 0):
@@ -89,8 +93,29 @@ def _clipped(function: Activation, limit: float) -> Activation:
     return lambda x: function(ops.minimum(ops.maximum(x, -limit), limit))
 
 
+_LSTM = _Recurrence(LstmCell, ("input", "output", "forget", "candidate"), 2, ["Sigmoid", "Tanh", "Tanh"])
+
+
+@supporting(
+    *("activation_alpha", "activation_beta", "activations", "clip", "direction", "hidden_size", "input_forget"),
+    inputs=12,
+    outputs=3,
+)
+def _dynamic_quantize_lstm(call: OnnxNode) -> list[Tensor]:
+    """The input is quantized as a whole, and the hidden state at each time. The weights come transposed."""
+
+    def weights(position: int, parameters: int) -> Tensor:
+        codes = of_rank(call, position, 3)
+        scale, zero = (call[parameters + n].reshape(codes.shape[0], 1, -1) for n in range(2))
+        return dequantize(codes, scale, zero).swapaxes(1, 2)
+
+    quantized = replace(_LSTM, rounded=lambda x: dequantize(*dynamic_quantize(x)))
+    return quantized.convert(replace(call, inputs=[call[0], weights(1, 8), weights(2, 10), *call.inputs[3:8]]))
+
+
 CONVERTERS: dict[str, Converter] = {
     "GRU": _Recurrence(GruCell, ("update", "reset", "candidate"), 1, ["Sigmoid", "Tanh"]).convert,
-    "LSTM": _Recurrence(LstmCell, ("input", "output", "forget", "candidate"), 2, ["Sigmoid", "Tanh", "Tanh"]).convert,
+    "LSTM": _LSTM.convert,
     "RNN": _Recurrence(RnnCell, ("candidate",), 1, ["Tanh"]).convert,
+    "com.microsoft.DynamicQuantizeLSTM": _dynamic_quantize_lstm,
 }

@@ -23,13 +23,15 @@ class Cell:
     activations: Sequence[Activation]
     weights: Tensor  # Of the product with the hidden state.
     bias: Tensor | None = None  # Added to that product.
+    rounded: Activation = lambda hidden: hidden  # What the product sees of the hidden state.
 
     def step(self, driven: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         """The next states. The first is the hidden state, which is also the output."""
         raise NotImplementedError
 
     def recall(self, hidden: Tensor) -> Tensor:
-        return hidden @ self.weights if self.bias is None else hidden @ self.weights + self.bias
+        product = self.rounded(hidden) @ self.weights
+        return product if self.bias is None else product + self.bias
 
     def columns(self, x: Tensor, gate: str) -> Tensor:
         size, place = self.weights.shape[-1] // len(self.gates), self.gates.index(gate)

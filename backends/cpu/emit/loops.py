@@ -123,8 +123,9 @@ class _Loops:
                 self._prefetch(len(stages))
                 self.values.store()
         else:
-            for after, value in enumerate((kernel.value, *kernel.also)):
-                self.values.store(self.values.tile(value), after)
+            self.values.store()
+        for value, at in zip(kernel.also, kernel.also_at, strict=True):
+            self.values.store(self.values.tile(value), at)
 
     def _stage(self, reductions: Sequence[Reduce], number: int, later: Sequence[Expr]) -> None:
         values = self.values

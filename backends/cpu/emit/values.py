@@ -62,14 +62,14 @@ class Values(Scope):
             text = f"fill({text}, {lanes.width})"
         return f"keep({text}, {lanes.left}, {past_end})" if lanes and lanes.left is not None and past_end else text
 
-    def store(self, value: str | None = None, after: int = 0) -> None:
+    def store(self, value: str | None = None, at: Dim | None = None) -> None:
         """Writes a tile, by default the kernel's value, to the output."""
         kernel, lanes = self.function.kernel, self.lanes
-        value = value or self.tile(kernel.value)
-        if lanes is None or lanes.stride(kernel.offset) == 1:
-            self.function.line(f"store({offset('out', kernel.offset + after)}, {value}{lanes.count if lanes else ''})")
+        value, at = value or self.tile(kernel.value), kernel.offset if at is None else at
+        if lanes is None or lanes.stride(at) == 1:
+            self.function.line(f"store({offset('out', at)}, {value}{lanes.count if lanes else ''})")
         else:
-            self.function.line(f"scatter(out, {self._positions(kernel.offset + after)}, {value}{lanes.count})")
+            self.function.line(f"scatter(out, {self._positions(at)}, {value}{lanes.count})")
 
     def varies(self, expr: Expr | None) -> bool:
         return expr is not None and self.lanes is not None and self.lanes.axis in expr.axes

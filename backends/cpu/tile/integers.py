@@ -16,7 +16,7 @@ from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
 from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, repeat, select
-from graphkiln.ir.dtypes import FLOAT16, FLOAT32, INT8, INT32
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT32
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
 
@@ -58,7 +58,7 @@ class _Packed:
 
     def factor(self, which: int, group: int, column: int) -> Vec:
         block, start = self._starts()
-        d = load(block.retyped(FLOAT16) + (which * self.columns + column), self.lanes)
+        d = load(block.retyped(self.layout.form.factor) + (which * self.columns + column), self.lanes)
         d = cast(d, FLOAT32, d.b.module.native_half)
         if not self.layout.scale_bytes:
             return d
@@ -74,13 +74,13 @@ class _Packed:
         return functools.reduce(operator.or_, parts)
 
     def prefetch_ahead(self) -> None:
-        for line in range(0, (self.layout.step_bytes + 2 * self.layout.factors) * self.columns, CACHE_LINE):
+        for line in range(0, (self.layout.step_bytes + self.layout.factor_bytes) * self.columns, CACHE_LINE):
             prefetch(self._starts()[1] + (_AHEAD + line))
 
     def _starts(self) -> tuple[Pointer, Pointer]:
         layout, steps = self.layout, self.layout.form.values // STEP
         block = self.panel + (self.step >> steps.bit_length() - 1) * (layout.block_bytes * self.columns)
-        return block, block + ((self.step & steps - 1) * layout.step_bytes + 2 * layout.factors) * self.columns
+        return block, block + ((self.step & steps - 1) * layout.step_bytes + layout.factor_bytes) * self.columns
 
 
 class _Unpacked(_Packed):

@@ -53,7 +53,7 @@ class _Loops:
         kernel, function, rows = self.kernel, self.function, self.schedule.rows
         start = function.program() * rows
         positions = f"{start} + {function.arange(rows, '[:, None]' * self.has_row)}"
-        if isinstance(kernel, MapReduce) and not self.has_row:
+        if isinstance(kernel, MapReduce) and not self.has_row and not kernel.also:
             self._map(start, positions)
         else:
             self.values.lay_out(self.i, positions)
@@ -110,8 +110,9 @@ class _Loops:
             with self._pass([kernel.value]):
                 self.values.store([self.i, self.r])
         else:
-            for after, value in enumerate((kernel.value, *kernel.also)):
-                self.values.store([self.i], self.values.operand(value), after)
+            self.values.store([self.i])
+        for value, at in zip(kernel.also, kernel.also_at, strict=True):
+            self.values.store([self.i], self.values.operand(value), at)
 
     def _accumulate(self, stage: Sequence[Reduce]) -> dict[Reduce, tuple[str, DType]]:
         """For each reduction, a block whose fold along its columns is the result."""

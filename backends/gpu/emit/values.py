@@ -121,13 +121,12 @@ class Values(Scope):
         covered, wanted = {*dims.variables(offset), *(indirect.axes if indirect else ())}, set(axes)
         return " + ".join([*terms, *(f"{axis} * 0" for axis in self.blocks if axis in wanted and axis not in covered)])
 
-    def store(self, axes: Iterable[Axis], value: str | None = None, after: int = 0) -> None:
+    def store(self, axes: Iterable[Axis], value: str | None = None, at: Dim | None = None) -> None:
         """Writes a block over `axes`, by default the kernel's value, to the output."""
         kernel = self.function.kernel
         value, mask = in_memory(value or self.operand(kernel.value), kernel.value.dtype), self.mask(axes)
-        self.function.line(
-            f"tl.store({self.address('out', kernel.offset + after, axes)}, {value}{f', {mask}' if mask else ''})"
-        )
+        at = kernel.offset if at is None else at
+        self.function.line(f"tl.store({self.address('out', at, axes)}, {value}{f', {mask}' if mask else ''})")
 
     def load(self, load: Load, axes: Iterable[Axis]) -> str:
         mask = self.mask(axes, load.mask)
