@@ -62,6 +62,18 @@ def test_every_op_is_in_a_fixture():
     assert {node.op for path in FIXTURES.glob("*.gkir") for node in graph_in(path.name).nodes} == set(Op)
 
 
+def test_the_integer_ops_keep_their_meaning():
+    feeds, graph = {"x": f32([0.25, 0.75, -9, 200], [1, -1.25, 3.1, 0])}, graph_in("v1.integers.gkir")
+    codes = np.uint8([[10, 12, 0, 255], [12, 8, 16, 10]])  # Ties go to even, and the ends saturate.
+    expected = {"quantize": codes, "dequantize_linear": f32([0, 1, -5, 122.5], [1, -1, 3, 0])}
+    expected["matmul"] = np.int32([[-986, 1519], [36, -470]])
+    expected["conv"] = np.int32([[[12, 50], [-986, 1519], [514, 32425], [36, -470]]])
+    for actual in (interpret(graph, feeds), gk.compile(graph).run(feeds)):
+        assert_close(actual["rounded"], f32([118.5, 0], [3, 0]), rtol=1e-3)
+        for name, value in expected.items():
+            assert_close(actual[name], value)
+
+
 def test_the_ops_of_format_1_keep_their_meaning():
     x, i = f32(2.5, -1.25, 0.75), np.array([-7, 2, 5])
     expected = {name: getattr(np, name)(x) for name in ("abs", "floor", "ceil", "round", "sin", "cos", "argsort")}

@@ -15,7 +15,7 @@ from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.quantized import FORMATS, quantize_q8_0, round_activations
+from graphkiln.ir.quantized import FORMATS, GGUF_FORMATS, dequantize, quantize_q8_0, round_activations
 from tests.guard_pages import guarded_runner
 from tests.support import (
     CPUS,
@@ -52,13 +52,19 @@ def blocks_of(name, rows, depth):
     blocks = np.random.default_rng(0).integers(0, 256, (rows, depth // form.values, form.nbytes), np.uint8)
     for seed, byte in enumerate(byte for byte in (form.d, form.dmin) if byte is not None):
         size = 2.0 ** -(form.bits + 2 + 5 * (form.values > 32))
-        blocks[..., byte : byte + 2] = (random(*blocks.shape[:2], 1, seed=seed) * size).astype("f2").view(np.uint8)
+        factors = (random(*blocks.shape[:2], 1, seed=seed) * size).astype(form.factor)
+        blocks[..., byte : byte + factors.itemsize] = factors.view(np.uint8)
     return blocks.reshape(rows, -1)
 
 
 def by_gguf(blocks, name):
     with np.errstate(all="ignore"):
         return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
+
+
+def values_of(blocks, name):
+    """The tests of MatMulNBits hold the other formats to their definition."""
+    return by_gguf(blocks, name) if name in GGUF_FORMATS else dequantize(blocks, FORMATS[name])
 
 
 def linear(blocks, name):
@@ -69,7 +75,7 @@ def linear(blocks, name):
 
 
 @every_backend
-@every_format
+@pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_any_bytes_dequantize_as_gguf_does(device, name):
     blocks = np.random.default_rng(0).integers(
         0, 256, (5, 3 * FORMATS[name].nbytes * (1 + 9 * (name[0] != "q"))), np.uint8
@@ -96,7 +102,7 @@ def test_products_on_the_cpu(name, device):
         x = random(rows, 512)
         x[:1, :32], x[:1, 32:96] = 0, np.sign(x[:1, 32:96])  # No scale, and every code at its limit.
         seen = round_activations(x) if FORMATS[name].fields else x
-        expected = (seen.astype("d") @ by_gguf(blocks, name).T + random(75)).astype("f")
+        expected = (seen.astype("d") @ values_of(blocks, name).T + random(75)).astype("f")
         for runner in (model, guarded_runner(model, at_end=True)):
             assert_close(runner.run({"x": x})["y0"], expected, atol=3e-5)
 

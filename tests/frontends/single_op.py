@@ -18,6 +18,7 @@ class Single:
         given = {name: value for name, value in zip(names, inputs, strict=True) if name}
         self.feeds = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
         self.constants = {name: value for name, value in given.items() if name not in self.feeds}
+        attrs = {name.removeprefix("attr_"): value for name, value in attrs.items()}  # For one that is named opset.
         domain, _, op = op.rpartition(".")
         self.node = helper.make_node(op, names, [f"y{n}" for n in range(outputs)], domain=domain, **attrs)
         self.opset = opset

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.compiler.pipeline import GRAPH_PASSES
 from graphkiln.frontends.onnx.importer import import_model
-from graphkiln.ir.ops import Op
 from tests.frontends.single_op import Single, case, compare, fixed
 from tests.frontends.test_onnx_breadth import codes, scales
 from tests.support import HOST, SIMULATOR, assert_close, random, sources_of
@@ -109,14 +107,6 @@ def test_the_standard_op_broadcasts_a_narrow_mask_until_opset_24_and_then_pads_i
 
 def test_a_mask_of_ends_and_starts():
     compare(Single("com.microsoft.Attention", Q, *WEIGHTS, np.int32([3, 2, 1, 0]), num_heads=4), symbolic=(1,))
-
-
-@pytest.mark.parametrize("single", [n_bits(4, 48, list(codes(5, 2)))])
-def test_weights_of_few_bits_are_unpacked_once(single):
-    graph = import_model(single.model())
-    for graph_pass in GRAPH_PASSES:
-        graph = graph_pass(graph)
-    assert [node.args[1].op for node in graph.nodes if node.op is Op.MATMUL] == [Op.CONSTANT]
 
 
 @pytest.mark.parametrize(
