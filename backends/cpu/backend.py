@@ -7,16 +7,18 @@ import numpy as np
 
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import heuristics
-from graphkiln.backends.cpu.blocks import ByteDot, Layout, pack_blocks
+from graphkiln.backends.cpu.blocks import Layout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import emit_attention
 from graphkiln.backends.cpu.emit.conv import emit_conv
+from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
 from graphkiln.backends.cpu.emit.integers import emit_integer_matmul
 from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import emit_matmul
-from graphkiln.backends.cpu.packing import pack_conv, pack_matrix
+from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
     ConvSchedule,
+    DepthwiseSchedule,
     IntegerSchedule,
     LoopSchedule,
     MatmulSchedule,
@@ -57,6 +59,8 @@ class CpuBackend:
                 return [emit_integer_matmul(kernel, schedule)]
             case Conv(), ConvSchedule():
                 return [emit_conv(kernel, schedule)]
+            case Conv(), DepthwiseSchedule():
+                return [emit_depthwise(kernel, schedule)]
             case Attention(), AttentionSchedule():
                 return [emit_attention(kernel, schedule)]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
@@ -65,14 +69,14 @@ class CpuBackend:
         match kernel, schedule:
             case Conv(), ConvSchedule():
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
+            case Conv(), DepthwiseSchedule():
+                return pack_depthwise(weight, schedule.width)
             case Matmul(), IntegerSchedule():
-                return pack_blocks(
-                    weight, Layout(FORMATS[kernel.format], ByteDot(schedule.method)), schedule.tile.columns
-                )
+                return pack_blocks(weight, Layout(FORMATS[kernel.format], schedule.micro), schedule.tile.columns)
             case Matmul(), MatmulSchedule():
                 if kernel.format:
                     weight = np.ascontiguousarray(weight).view(as_dtype(FORMATS[kernel.format].dtype)).T
-                return pack_matrix(weight, schedule.tile.columns)
+                return pack_matrix(weight, schedule.tile.columns, schedule.arithmetic)
         raise TypeError(f"a {type(kernel).__name__} has no weights to pack")
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:

@@ -7,33 +7,15 @@ Codes narrower than a byte share it: the low four bits of two words' worth in on
 """
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 import numpy as np
 
-from graphkiln.ir.dtypes import Array
-from graphkiln.ir.plan.target import Target
+from graphkiln.backends.cpu.micro_kernels import MicroKernel
+from graphkiln.ir.dtypes import INT8, Array
 from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
 
 STEP = ACTIVATION_BLOCK
 WORDS = STEP // 4  # Of whole bytes, in a step.
-
-
-class ByteDot(IntEnum):
-    GENERIC = 0
-    MADDUBS = 1
-    VNNI = 2
-    SDOT = 3
-
-
-def byte_dot(target: Target) -> ByteDot:
-    """The best that the target has at its own width."""
-    features, wide = set(target.features.split(",")), target.vector_bytes == 64
-    if "+avx512vnni" in features or ("+avxvnni" in features and not wide):
-        return ByteDot.VNNI
-    if ("+avx512bw" if wide else "+avx2") in features:
-        return ByteDot.MADDUBS
-    return ByteDot.SDOT if "+dotprod" in features and target.vector_bytes == 16 else ByteDot.GENERIC
 
 
 @dataclass(frozen=True)
@@ -41,12 +23,12 @@ class Layout:
     """All sizes are in bytes, for one column."""
 
     form: BlockFormat
-    method: ByteDot
+    micro: MicroKernel  # The weights take its left side, which may be unsigned.
 
     @property
     def signed(self) -> bool:
-        """Only VNNI can take a whole unsigned byte."""
-        return self.form.bits == 8 and self.method is not ByteDot.VNNI
+        """Whether a whole byte is stored with a sign. Narrower codes are the same either way."""
+        return self.form.bits == 8 and (self.micro.saturates or self.micro.left == INT8)
 
     @property
     def zero(self) -> int:

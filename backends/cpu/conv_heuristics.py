@@ -2,10 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, ConvSchedule, Tile, TiledAxis, line_of
+from graphkiln.backends.cpu import costs
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
+from graphkiln.backends.cpu.schedules import (
+    MAX_ADDRESSED_ROWS,
+    ConvSchedule,
+    DepthwiseSchedule,
+    Tile,
+    TiledAxis,
+    line_of,
+)
 from graphkiln.backends.cpu.winograd import PAIRS
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
@@ -21,26 +31,36 @@ _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the str
 _TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
 _TASKS = 8  # Blocks shrink, within reason, until there are this many,
 _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
-_BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
-SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
-_BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second,
+_BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second-level cache,
 _RESIDENT_BYTES = 512 << 10  # and so do all of a conv's weights, from one block to the next.
+_MAX_ROUNDED_POINTS = 8  # With more, a transform would magnify the error of int16 past that of float16.
+_DEPTHWISE_BYTES = 48 << 10  # Of a staged block.
+_DEPTHWISE_VECTORS, _DEPTHWISE_RUN = 8, 7
+
+
+class _Method(NamedTuple):
+    points: int
+    tiling: list[TiledAxis]
+    how: Arithmetic
+    run: int
 
 
 def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) -> ConvSchedule:
-    tile, itemsize = _tile(kernel, knobs, target), kernel.source.dtype.itemsize
-    channels, panels = dims.fixed(kernel.k.extent), -(-dims.fixed(kernel.n.extent) // tile.columns)
-    batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
-    typical = Sizes(defaultdict(lambda: _TYPICAL_LENGTH, batch))
+    tile, channels = _tile(kernel, knobs, target), dims.fixed(kernel.k.extent)
+    panels, typical = -(-dims.fixed(kernel.n.extent) // tile.columns), _typical(kernel)
+    depth = knobs.pick(
+        "depth", costs.SLICE_BYTES // (tile.columns * kernel.source.dtype.itemsize), (64, 128, 256, 512, 4096)
+    )
 
-    plain = _tiling(kernel)
-    methods = {0: plain} | (_transforms(plain) if options.winograd and kernel.source.dtype == FLOAT32 else {})
-    costs = {n: _cost(tiling, n, channels, panels * tile.columns, tile.lanes, typical) for n, tiling in methods.items()}
-    points = knobs.pick("points", min(costs, key=costs.__getitem__), methods)
-    tiling = methods[points]
+    def cost(method: _Method) -> float:
+        return _cost(method, channels, panels * tile.columns, tile.lanes, typical)
+
+    methods = list(_methods(kernel, target, options, depth, tile.lanes))
+    points = knobs.pick("points", min(methods, key=cost).points, (method.points for method in methods))
+    _, tiling, how, run = min((method for method in methods if method.points == points), key=cost)
     tile = tile if points else replace(tile, rows=min(tile.rows, MAX_ADDRESSED_ROWS))
 
-    depth_bytes = _products(tiling, points) * channels * itemsize
+    depth_bytes = _products(tiling, points) * channels * how.weights.itemsize
     resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
     rows = (48 if resident else 64) if points else 256 if resident else 128
     if weight_bytes <= _REREAD_BYTES and panels < _TASKS // 2:
@@ -49,10 +69,43 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     # A block that the cache cannot hold is read again for each task, so tasks are made wider.
     spilled = points and math.prod(tiled.tiles for tiled in tiling) * depth_bytes > _BLOCK_BYTES
     wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
+    return ConvSchedule(tile, tuple(tiling), wide, how, points, run)
 
-    depth = knobs.pick("depth", SLICE_BYTES // (tile.columns * itemsize), (64, 128, 256, 512, 4096))
-    line = line_of(tiling)
-    return ConvSchedule(tile, tuple(tiling), wide, depth, points, run=line.taps if line.dilation == 1 else 1)
+
+def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSchedule:
+    lanes, tiling = target.lanes(FLOAT32), _tiling(kernel)
+    needed, line = -(-dims.fixed(kernel.n.extent) // lanes), line_of(tiling)
+    widths = range(min(_DEPTHWISE_VECTORS * 8 // lanes, needed), 0, -1)
+    width = lanes * knobs.pick("vectors", min(widths, key=lambda n: -needed % n / needed + 0.5 / n), widths)
+    positions = _DEPTHWISE_BYTES // (width * FLOAT32.itemsize * math.prod(kernel.strides))
+    tiling = _blocked(tiling, knobs.pick("block", max(positions, 48), (32, 64, 128, 256, 512, 1024)), 1)
+    length = line_of(tiling).tiles
+    run = max(n for n in range(1, _DEPTHWISE_RUN + 1) if line.taps % n == 0) if line.dilation == 1 else 1
+    outputs = min(range(8, 3, -1), key=lambda n: -(-length // n) * (n + 2))
+    return DepthwiseSchedule(tuple(tiling), width, lanes, outputs, run)
+
+
+def _typical(kernel: Conv) -> Sizes:
+    batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
+    return Sizes(defaultdict(lambda: _TYPICAL_LENGTH, batch))
+
+
+def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: int) -> Iterator[_Method]:
+    """Each way to compute a conv."""
+    plain, channels, left = _tiling(kernel), dims.fixed(kernel.k.extent), kernel.source.dtype
+    right, line = kernel.params[kernel.weights].dtype, line_of(plain)
+    for micro, weights, scaled in costs.choices(left, right, kernel.rounding, target):
+        run = line.taps if line.dilation == 1 and not scaled else 1  # Each position has scales of its own.
+        yield _Method(0, plain, costs.in_blocks(micro, weights, scaled, run * channels, most, lanes), run)
+    if not options.winograd or (left != FLOAT32 and left == right):
+        return
+    # The exact transform of bytes gives up to four times the sums, which must fit.
+    fits = math.prod(kernel.taps) * channels * 255 * 128 * 4 < 2**31
+    for points, tiling in _transforms(plain).items():
+        depth = line_of(tiling).segments * channels
+        for micro, weights, scaled in costs.choices(left, right, kernel.rounding, target, least_bytes=2):
+            if micro is FMA or (points <= _MAX_ROUNDED_POINTS if scaled else points == 4 and fits):
+                yield _Method(points, tiling, costs.in_blocks(micro, weights, scaled, depth, most, lanes), 1)
 
 
 def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
@@ -110,13 +163,15 @@ def _products(tiling: Sequence[TiledAxis], points: int) -> int:
     return math.prod(points * tiled.segments if tiled.outputs > 1 else tiled.taps for tiled in tiling)
 
 
-def _cost(tiling: Sequence[TiledAxis], points: int, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
-    """In vector operations. Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
-    tiles, products = _tiles(tiling, sizes), _products(tiling, points)
-    arithmetic = tiles * products * channels * filters / lanes
-    reading = products * channels * filters * FLOAT32.itemsize / _BYTES_PER_OP
-    transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * sum(tiled.outputs > 1 for tiled in tiling))
-    return math.hypot(arithmetic, reading) + transforms * bool(points)
+def _cost(method: _Method, channels: int, filters: int, lanes: int, sizes: Sizes) -> float:
+    points, tiling, how, _ = method
+    tiles, products, segments = _tiles(tiling, sizes), _products(tiling, points), line_of(tiling).segments
+    cost = costs.product_cost(how, tiles, segments * channels, filters, lanes) * products / segments
+    if not points:
+        return cost + costs.rounding_cost(how, tiles * math.prod(tiled.stride for tiled in tiling), channels, lanes)
+    axes = sum(tiled.outputs > 1 for tiled in tiling)
+    transforms = tiles * products * (channels + filters) / lanes * (4 + 4 * axes)
+    return cost + transforms + costs.rounding_cost(how, tiles * products / segments, segments * channels, lanes)
 
 
 def _blocked(tiling: Sequence[TiledAxis], rows: int, unit: int) -> list[TiledAxis]:

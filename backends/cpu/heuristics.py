@@ -1,11 +1,12 @@
 """The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
-from graphkiln.backends.cpu.blocks import byte_dot
-from graphkiln.backends.cpu.conv_heuristics import SLICE_BYTES, choose_conv
+from graphkiln.backends.cpu import costs
+from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
 from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, LoopSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
 from graphkiln.ir.dims import stride
-from graphkiln.ir.dtypes import FLOAT32, DType
+from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype
 from graphkiln.ir.expr import is_costly, walk
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Sort, strided_accesses
 from graphkiln.ir.plan.backend import Schedule
@@ -14,6 +15,8 @@ from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 from graphkiln.ir.quantized import FORMATS
 
+_TYPICAL_ROWS = 128  # Stands in for a run-time number of rows.
+_STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
 
 
@@ -23,9 +26,13 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
             # A tile has its sums twice, as integers and as floats.
             lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", target.registers * 3 // 16, (2, 3, 4))
             tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
-            return IntegerSchedule(Tile(rows, 2 * lanes, lanes), rows * tiles, byte_dot(target))
+            return IntegerSchedule(
+                Tile(rows, 2 * lanes, lanes), rows * tiles, fastest(target, most_bytes=1, may_saturate=True)
+            )
         case Matmul():
             return _matmul(kernel, knobs, target)
+        case Conv(depthwise=True):
+            return choose_depthwise(kernel, knobs, target)
         case Conv():
             return choose_conv(kernel, knobs, target, options)
         case Attention():
@@ -35,7 +42,9 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
                 knobs.pick("queries", 96, powers_of_two(16, 512)),
                 knobs.pick("keys", 128, powers_of_two(64, 1024)),
             )
-            return AttentionSchedule(tile, queries, -(-keys // tile.columns) * tile.columns)
+            return AttentionSchedule(
+                tile, queries, -(-keys // tile.columns) * tile.columns, _attention_micro(kernel, target)
+            )
     return _loops(kernel, knobs, target)
 
 
@@ -54,10 +63,40 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
         padded = [-(-width // (n * target.lanes(dtype))) * n for n in widths]
         vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
     tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
-    tiles = knobs.pick("tiles", 16 if packed else 32, powers_of_two(1, 64))  # Of rows, in a task.
-    depth = SLICE_BYTES // (tile.columns * dtype.itemsize) // 64 * 64
-    depths = (n for n in (16, 64, 128, 256, 512, 1024, 4096) if not dims.at_most(kernel.k.extent, n // 2))
-    return MatmulSchedule(tile, tile.rows * tiles, knobs.pick("depth", depth, depths))
+    how = _arithmetic(kernel, knobs, target, tile, packed)
+    tiles = 16 if packed else 32  # Of rows, in a task.
+    if how.on_integers:
+        tiles = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize * tile.rows), 4), tiles)
+    return MatmulSchedule(tile, tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64)), how)
+
+
+def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed: bool) -> Arithmetic:
+    """Only weights that are packed ahead are multiplied as integers."""
+    left, (rows, depth, columns) = kernel.a.dtype, (axis.extent for axis in (kernel.m, kernel.k, kernel.n))
+    right = as_dtype(FORMATS[kernel.format].dtype) if kernel.format else kernel.b.dtype
+    most = costs.SLICE_BYTES // (tile.columns * left.itemsize) // 64 * 64
+    depths = (n for n in (16, 64, 128, 256, 512, 1024, 4096) if not dims.at_most(depth, n // 2))
+    most = knobs.pick("depth", most, depths)
+    plain = Arithmetic(FMA, right, most)
+    if not (packed and isinstance(depth, int) and isinstance(columns, int) and depth):
+        return plain
+    rows = rows if isinstance(rows, int) else _TYPICAL_ROWS
+    ways = costs.choices(left, right, kernel.rounding, target)
+    return min(
+        (plain if way[0] is FMA else costs.in_blocks(*way, depth, most, tile.lanes) for way in ways),
+        key=lambda how: (
+            costs.product_cost(how, rows, depth, columns, tile.lanes)
+            + costs.rounding_cost(how, rows, depth, tile.lanes)
+        ),
+    )
+
+
+def _attention_micro(kernel: Attention, target: Target) -> MicroKernel:
+    """Keys and values are rounded as it runs, which only many queries make up for."""
+    micro, depth, width = fastest(target, least_bytes=2), kernel.depth.extent, kernel.channel.extent
+    fitting = all(isinstance(length, int) and 32 <= length <= 256 for length in (depth, width))
+    few = dims.at_most(dims.minimum(kernel.query.extent, kernel.key.extent), 31)
+    return micro if kernel.rounding and micro.rate > 1 and fitting and not few and not kernel.limit else FMA
 
 
 def _loops(kernel: Loops, knobs: Knobs, target: Target) -> LoopSchedule:

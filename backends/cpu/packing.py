@@ -2,40 +2,69 @@
 
 import numpy as np
 
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
+from graphkiln.backends.cpu.rounding import round_columns
 from graphkiln.backends.cpu.schedules import ConvSchedule
 from graphkiln.backends.cpu.winograd import tap_transform
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir import dims
+from graphkiln.ir.dtypes import FLOAT32, INT32, Array
 
 
-def pack_matrix(weight: Array, columns: int) -> Array:
-    """[k, n] becomes [panel, k, columns]."""
+def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
+    """[k, n] becomes a row for each panel."""
     depth, width = weight.shape
-    packed = np.zeros((-(-width // columns), depth, columns), weight.dtype)
+    packed = np.empty((-(-width // columns), dims.fixed(how.panel_length(depth, columns))), how.weights)
     for panel, start in zip(packed, range(0, width, columns), strict=True):
-        panel[:, : width - start] = weight[:, start : start + columns]
+        panel[:] = _panel(weight[:, start : start + columns], columns, how)
     return packed
 
 
 def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
-    """[*taps, k, groups * filters] becomes [group, chunk, piece, panel, depth, columns]."""
+    """[*taps, k, groups * filters] becomes [group, chunk, piece, panel, the panel's elements]."""
     *_, channels, total = weight.shape
     pieces = _at_points(weight, schedule) if schedule.points else weight.reshape(-1, schedule.run * channels, total)
-    columns, panels = schedule.tile.columns, schedule.panels
-    chunks = -(-filters // (columns * panels))
-    packed = np.zeros((total // filters, chunks, len(pieces), panels, pieces.shape[1], columns), weight.dtype)
+    how, columns, panels = schedule.arithmetic, schedule.tile.columns, schedule.panels
+    chunks, length = -(-filters // (columns * panels)), dims.fixed(how.panel_length(pieces.shape[1], columns))
+    packed = np.zeros((total // filters, chunks, len(pieces), panels, length), how.weights)
     for group, panel in np.ndindex(len(packed), -(-filters // columns)):
         part = pieces[..., group * filters : (group + 1) * filters][..., panel * columns : (panel + 1) * columns]
-        packed[group, panel // panels, :, panel % panels, :, : part.shape[-1]] = part
+        packed[group, panel // panels, :, panel % panels] = _panel(part, columns, how)
     return packed
 
 
+def pack_depthwise(weight: Array, width: int) -> Array:
+    """[*taps, 1, channels] becomes [chunk, taps, width], in float32."""
+    return pack_matrix(weight.reshape(-1, weight.shape[-1]), width, Arithmetic(FMA, FLOAT32, 1))
+
+
+def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
+    """[..., depth, up to `columns`] becomes [..., the panel's elements]."""
+    *outer, depth, width = part.shape
+    word = how.micro.word
+    if width < columns or depth % word:
+        part = np.pad(part, [*[(0, 0)] * len(outer), (0, -depth % word), (0, columns - width)])
+    if not how.on_integers:
+        return part.reshape(*outer, -1)
+    pieces = []
+    for start in range(0, depth, how.block):
+        block, scale = part[..., start : start + how.block, :], None
+        if how.scaled:
+            block, scale = round_columns(block, how.weights)
+        first = block.sum(-2, INT32, keepdims=True) * -how.shift if how.shift else None
+        words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
+        present = (np.ascontiguousarray(each) for each in (first, scale, words) if each is not None)
+        pieces += [each.reshape(*outer, -1).view(how.weights) for each in present]
+    return np.concatenate(pieces, -1)
+
+
 def _at_points(weight: Array, schedule: ConvSchedule) -> Array:
-    """[points, segments * k, n], worked out in float64."""
+    """[points, segments * k, n], worked out in float64. Integers are doubled for each axis, and so stay whole."""
     matrix, segments = np.ones((1, 1)), 1
     for tiled in (tiled for tiled in schedule.tiling if tiled.outputs > 1):
         block = tap_transform(schedule.points, tiled.segment_taps)
         each = np.kron(np.eye(segments := tiled.segments), block).reshape(segments, schedule.points, -1)
+        each = each if weight.dtype == FLOAT32 else 2 * each
         matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : tiled.taps])
     with np.errstate(all="ignore"):
-        points = (matrix @ weight.reshape(matrix.shape[1], -1)).astype(weight.dtype)
+        points = (matrix @ weight.reshape(matrix.shape[1], -1)).astype(FLOAT32)
     return points.reshape(len(matrix) // segments, segments * weight.shape[-2], weight.shape[-1])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphkiln.backends.cpu.micro_kernels import Arithmetic, MicroKernel
 from graphkiln.ir.dims import Axis, Dim
 
 MAX_ADDRESSED_ROWS = 8  # Of a tile whose rows each need a register for their address.
@@ -28,11 +29,11 @@ class Tile:
 
 @dataclass(frozen=True)
 class MatmulSchedule:
-    """A task is `block_rows` rows of one panel of `tile.columns` columns, taken `block_depth` at a time."""
+    """A task is `block_rows` rows of one panel of `tile.columns` columns."""
 
     tile: Tile
     block_rows: int
-    block_depth: int
+    arithmetic: Arithmetic
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class IntegerSchedule:
 
     tile: Tile
     block_rows: int
-    method: int  # Which instructions multiply bytes.
+    micro: MicroKernel
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,20 @@ class ConvSchedule:
     tile: Tile
     tiling: tuple[TiledAxis, ...]
     panels: int
-    block_depth: int
+    arithmetic: Arithmetic
     points: int  # Of Winograd's transform along each axis that has taps, or 0 for the direct method,
     run: int  # which takes this many neighbouring taps in one product.
+
+
+@dataclass(frozen=True)
+class DepthwiseSchedule:
+    """A task is one block of positions, for `width` channels."""
+
+    tiling: tuple[TiledAxis, ...]
+    width: int
+    lanes: int
+    outputs: int  # Neighbours along the line, whose sums are in registers at once.
+    run: int  # Neighbouring taps, whose weights are.
 
 
 @dataclass(frozen=True)
@@ -91,3 +103,4 @@ class AttentionSchedule:
     tile: Tile
     block_queries: int
     block_keys: int
+    micro: MicroKernel

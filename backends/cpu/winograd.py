@@ -20,7 +20,10 @@ def even_polynomial(pairs: tuple[float, ...]) -> list[float]:
 
 
 def tap_transform(points: int, taps: int) -> Array:
-    """[points, taps], in float64. It holds the divisions that the other two transforms leave out."""
+    """[points, taps], in float64. It holds the divisions that the other two transforms leave out.
+
+    With 4 points those are by 2, and the other transforms only add. So twice this convolves integers exactly.
+    """
     finite = np.array([0, *(sign * p for p in PAIRS[points] for sign in (1, -1))])
     scales = np.prod(finite[:, None] - finite + np.eye(len(finite)), axis=1)
     return np.vstack([finite[:, None] ** np.arange(taps) / scales[:, None], np.eye(taps)[-1]])

@@ -1,22 +1,27 @@
 """Prints attention kernels: keys come a block at a time, under an online softmax, so the scores are never in memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
 from graphkiln.backends.common import ZERO_IF, padded
 from graphkiln.backends.cpu.emit.function import Function
 from graphkiln.backends.cpu.emit.names import typed
-from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
+from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, odd_lines, pack, round_panel, round_rows
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import AttentionSchedule
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Variable
-from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.dtypes import INT16, INT64
 from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
+
+Panels = Callable[[Dim], Matrix]  # The panel that starts at a column.
 
 _HEADROOM = 4  # A weight may reach exp of this.
 _PREFETCHED = 256  # Elements of a row, at most.
@@ -40,6 +45,11 @@ class _Attention:
         self.top = top = function.let("top", variable("block") * queries)
         self.bottom = function.let("bottom", dims.minimum(top + queries, kernel.query.extent))
 
+        # How each of the two products is computed. Its whole depth is one block.
+        self.by_depth, self.by_keys = (
+            None if schedule.micro is FMA else Arithmetic(schedule.micro, INT16, dims.fixed(padded(n, self.span)), True)
+            for n in (kernel.depth.extent, keys)
+        )
         self.width = padded(kernel.channel.extent, self.tile.columns)
         self.scores, self.weights = (
             Matrix(function.scratch(name, self.dtype, self.tile.rows * keys), self.dtype, 0, keys)
@@ -56,6 +66,7 @@ class _Attention:
     def emit(self) -> Emitted:
         kernel, function, tile = self.kernel, self.function, self.tile
         self._clear()
+        q = self._queries()
         with function.unless_tagged(variable("task") // self.grid[-1].extent):
             function.line("tag[1] = 0  # Keys that are packed.")
         end = self._reach("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
@@ -66,15 +77,24 @@ class _Attention:
             if kernel.limit:
                 keys = function.let("seen", dims.minimum(self._reach("reach", row0, row0 + rows) - key0, keys))
                 tiles.enter_context(function.block(f"if {keys} > 0"))
-            if kernel.q:
-                q = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0)
+            if q:
                 with function.loop("col0", 0, keys, tile.columns) as col0:
-                    dot(function, self.scores.at(0, col0), q, self._panel(k, col0), rows, kernel.depth.extent, tile)
+                    dot(
+                        function,
+                        self.scores.at(0, col0),
+                        q.at(row0, 0),
+                        k(col0),
+                        rows,
+                        kernel.depth.extent,
+                        tile,
+                        self.by_depth,
+                    )
             with function.block("if key0 == 0"):
                 self._start_rows(row0, rows, keys)
             self._softmax_step(row0, rows, key0, keys)
+            weights = self._left("shares", self.weights, tile.rows, rows, keys, self.by_keys)
             with function.loop("col0", 0, self.width, tile.columns) as col0:
-                dot(function, self.sums.at(row0, col0), self.weights, v.at(0, col0), rows, keys, tile, add="True")
+                dot(function, self.sums.at(row0, col0), weights, v(col0), rows, keys, tile, self.by_keys, add="True")
         self._finish()
         pairs = dims.product(axis.extent for axis in (*kernel.axes, kernel.query, kernel.key))
         work = pairs * (kernel.depth.extent + kernel.channel.extent + 64)
@@ -103,26 +123,55 @@ class _Attention:
             self.function.line(f"{name} = max({name}, limits[{query - self.top}])")
         return variable(name)
 
-    def _panel(self, first: Dim, column: Dim) -> Matrix:
-        return Matrix(
-            "panels",
-            self.dtype,
-            (first + column) * padded(self.kernel.depth.extent, self.tile.lanes),
-            self.tile.columns,
-        )
+    def _queries(self) -> Matrix | None:
+        kernel = self.kernel
+        if not kernel.q:
+            return None
+        rows = Matrix.of(kernel.q, kernel.query, kernel.depth).at(self.top, 0)
+        count, depth, most = self.bottom - self.top, kernel.depth.extent, self.schedule.block_queries
+        if self.by_depth and rows.column_stride != 1:
+            pitch = self.by_depth.block
+            dense = Matrix(
+                self.function.scratch("dense", self.dtype, padded(most, self.span) * pitch), self.dtype, 0, pitch
+            )
+            pack(self.function, dense, rows, count, depth, self.tile.lanes)
+            rows = dense
+        return self._left("queries", rows, most, count, depth, self.by_depth).at(-self.top, 0)
 
-    def _pack(self, key0: Dim, keys: Dim) -> tuple[Dim, Matrix]:
+    def _left(self, name: str, rows: Matrix, most: int, count: Dim, depth: Dim, how: Arithmetic | None) -> Matrix:
+        """Rows as a product takes them: as they are, or rounded."""
+        if how is None:
+            return rows
+        pitch = odd_lines(how.row_length(how.block) + 2 * self.tile.lanes, INT16)
+        rounded = Matrix(self.function.scratch(name, INT16, most * pitch), INT16, 0, pitch)
+        round_rows(self.function, rounded, rows, count, depth, how, self.tile.lanes)
+        return rounded.at(0, how.row_header)
+
+    def _pack(self, key0: Dim, keys: Dim) -> tuple[Panels, Panels]:
         """Copies a block of keys into panels and its values into dense rows, unless an earlier task of the head did.
 
         A head with one task, as in decoding, has nothing to keep, so each block takes the place of the last.
         """
-        kernel, function, tile = self.kernel, self.function, self.tile
-        keeps = dims.minimum(self.grid[-1].extent - 1, 1)
-        room = dims.maximum(padded(kernel.key.extent, tile.columns) * keeps, self.schedule.block_keys)
-        function.scratch("panels", self.dtype, padded(kernel.depth.extent, tile.lanes) * room)
+        kernel, function, tile, block = self.kernel, self.function, self.tile, self.schedule.block_keys
+        keeps, depth = dims.minimum(self.grid[-1].extent - 1, 1), padded(kernel.depth.extent, tile.lanes)
+        room = dims.maximum(padded(kernel.key.extent, block) * keeps, block)
         first = function.let("first0", key0 * keeps)
+        # Floats that are to be rounded are not kept.
+        float_room, float_first = (block, 0) if self.by_keys else (room, first)
+        panels = Matrix(
+            function.scratch("panels", self.dtype, depth * float_room), self.dtype, float_first * depth, tile.columns
+        )
         values = Matrix(
-            function.scratch("values", self.dtype, room * self.width), self.dtype, first * self.width, self.width
+            function.scratch("values", self.dtype, float_room * self.width),
+            self.dtype,
+            float_first * self.width,
+            self.width,
+        )
+        k: Panels = lambda column: replace(panels, start=panels.start + column * depth)  # noqa: E731
+        v: Panels = partial(values.at, 0)
+        rounded_k = self._rounded_panels("key_codes", self.by_depth, room, first)
+        rounded_v = self._rounded_panels(
+            "value_codes", self.by_keys, room // block * self.width, first // block * self.width
         )
         with function.block(f"if tag[1] < {key0 + keys}"):
             function.line(f"tag[1] = {key0 + keys}")
@@ -130,10 +179,24 @@ class _Attention:
                 with function.loop("col0", 0, keys, tile.columns) as col0:
                     source = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, key0 + col0)
                     width = function.let("width", dims.minimum(keys - col0, tile.columns))
-                    pack(function, self._panel(first, col0), source, kernel.depth.extent, width, tile.lanes)
+                    pack(function, k(col0), source, kernel.depth.extent, width, tile.lanes)
+                    if rounded_k and self.by_depth:
+                        round_panel(function, rounded_k(col0), k(col0), kernel.depth.extent, self.by_depth, tile)
             source = Matrix.of(kernel.v, kernel.key, kernel.channel).at(key0, 0)
             pack(function, values, source, keys, kernel.channel.extent, tile.lanes)
-        return first, values
+            if rounded_v and self.by_keys:
+                with function.loop("col0", 0, self.width, tile.columns) as col0:
+                    round_panel(function, rounded_v(col0), v(col0), keys, self.by_keys, tile)
+        return rounded_k or k, rounded_v or v
+
+    def _rounded_panels(self, name: str, how: Arithmetic | None, room: Dim, first: Dim) -> Panels | None:
+        """`room` columns of panels, of which the present block's start at `first`."""
+        if how is None:
+            return None
+        columns = self.tile.columns
+        each = how.panel_length(how.block, columns) // columns
+        self.function.scratch(name, INT16, room * each)
+        return lambda column: Matrix(name, INT16, (first + column) * each + how.in_panel(0, columns), columns)
 
     @contextmanager
     def _scores(self, row0: Dim, key0: Dim, keys: Dim) -> Iterator[Dim]:

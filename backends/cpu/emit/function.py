@@ -52,6 +52,9 @@ class Function(Writer):
         self._scratch += dims.ceil_div(elements * dtype.itemsize, ALIGNMENT) * ALIGNMENT
         return name
 
+    def alias(self, name: str, dtype: DType, pointer: str, why: str) -> None:
+        self.line(f"{name} = {TYPE_NAMES[dtype.name]}({pointer})  # {why}")
+
     def tag_scratch(self) -> None:
         """Sets aside a tag that says what scratch holds: a word for `unless_tagged`, and one for the kernel."""
         assert self._scratch == 0

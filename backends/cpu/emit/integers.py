@@ -5,7 +5,7 @@ One row reads the packed weights as they stream from memory. More rows share a p
 
 from contextlib import ExitStack
 
-from graphkiln.backends.cpu.blocks import STEP, ByteDot, Layout
+from graphkiln.backends.cpu.blocks import STEP, Layout
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.matmul import finish_tile, place_task
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles
@@ -22,10 +22,10 @@ from graphkiln.ir.quantized import FORMATS
 
 
 def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
-    function, tile, layout = Function(kernel), schedule.tile, Layout(FORMATS[kernel.format], ByteDot(schedule.method))
+    function, tile, layout = Function(kernel), schedule.tile, Layout(FORMATS[kernel.format], schedule.micro)
     values, depth = Values(function), dims.fixed(kernel.k.extent)
     steps, panel_bytes = depth // STEP, depth // layout.form.values * layout.block_bytes * tile.columns
-    kind = f"{kernel.format.upper()}, {layout.method.name}"
+    kind = f"{kernel.format.upper()}, {layout.micro.name}"
     function.tag_scratch()
     task = place_task(function, kernel, tile, schedule.block_rows)
     capacity = dims.minimum(kernel.m.extent, schedule.block_rows)
@@ -66,5 +66,5 @@ def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
             )
         with function.block("else"):
             function.line(f"integer_matvec(sums, (codes, words), weights, {steps}, {kind}, {shape})")
-        finish_tile(values, kernel, task, sums, row0, rows, tile.lanes)
+        finish_tile(values, kernel, task, sums, row0, rows, tile)
     return function.finish(task.total, (kernel.m.extent + 8) * kernel.n.extent * depth // 2)

@@ -7,17 +7,26 @@ from functools import partial
 
 from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.function import Function
-from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, pack
+from graphkiln.backends.cpu.emit.panels import (
+    Matrix,
+    RowTiles,
+    dot,
+    epilogue_lanes,
+    lanes_along,
+    odd_lines,
+    pack,
+    round_rows,
+    staged_as,
+)
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import MatmulSchedule, Tile
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import as_dtype
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
-from graphkiln.ir.quantized import FORMATS
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,8 @@ def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) 
     return Task(top, count, col0, right, panel.extent, dims.product(axis.extent for axis in grid))
 
 
-def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, lanes: int) -> None:
+def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, tile: Tile) -> None:
+    lanes = epilogue_lanes(kernel.n.extent, tile, kernel.value.dtype)
     with values.loop(kernel.m, row0, row0 + rows):
         values.hoist([kernel.value], [kernel.n])
         with values.loop(kernel.n, task.col0, task.right, lanes):
@@ -61,11 +71,35 @@ def _prefetch_tile(function: Function, kernel: Matmul, task: Task, row0: Dim, ro
             function.prefetch(load, kernel.n, columns, {kernel.n: task.col0})
 
 
+def _stage_rows(function: Function, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
+    """Puts the task's rows in the form that an integer micro-kernel takes. Each thread does that for itself."""
+    how, lanes, k, values = schedule.arithmetic, schedule.tile.lanes, kernel.k.extent, Values(function)
+    left, source = how.micro.left, Matrix.of(kernel.a, kernel.m, kernel.k)
+    pitch = odd_lines(how.row_length(k) + 2 * lanes, left)
+    rows = Matrix(function.scratch("staged", left, schedule.block_rows * pitch), left, -task.top * pitch, pitch)
+    with function.unless_tagged(variable("task") // task.panels):
+        if how.scaled and source.column_stride == 1:
+            round_rows(function, rows.at(task.top, 0), source.at(task.top, 0), task.count, k, how, lanes)
+            return rows
+        with values.loop(kernel.m, task.top, task.top + task.count):
+            row = rows.at(dims.of(kernel.m), 0)
+            dense = Matrix(function.scratch("dense", FLOAT32, k + lanes), FLOAT32, 0, 0) if how.scaled else row
+            with values.loop(kernel.k, width=lanes_along(k, lanes, dense.dtype)):
+                value = staged_as(values.tile(kernel.a), kernel.a.dtype, dense.dtype)
+                function.line(f"store({dense.at(0, dims.of(kernel.k)).address}, {value})")
+            if how.scaled:
+                round_rows(function, row, dense, 1, k, how, lanes)
+    return rows
+
+
 def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
-    function, tile, dtype, k = Function(kernel), schedule.tile, kernel.a.dtype, kernel.k.extent
-    if kernel.format:
-        function.dtypes[kernel.b.param] = as_dtype(FORMATS[kernel.format].dtype)
-    blocked, task = not dims.at_most(k, schedule.block_depth), place_task(function, kernel, tile, schedule.block_rows)
+    function, tile, how, k = Function(kernel), schedule.tile, schedule.arithmetic, kernel.k.extent
+    dtype = how.sums if how.on_integers else kernel.a.dtype
+    function.dtypes[kernel.b.param] = how.weights
+    if how.on_integers:
+        function.tag_scratch()
+    blocked, task = not dims.at_most(k, how.block), place_task(function, kernel, tile, schedule.block_rows)
+    a = _stage_rows(function, kernel, schedule, task) if how.on_integers else Matrix.of(kernel.a, kernel.m, kernel.k)
     row_tiles = RowTiles(function, task.count, tile.rows)
     sums = function.scratch("sums", dtype, (schedule.block_rows if blocked else tile.rows) * tile.columns)
 
@@ -74,32 +108,29 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
         depth, add, ahead = k, "False", None
         if_finished: Callable[[], AbstractContextManager[None]] = nullcontext
         if blocked:
-            k0 = blocks.enter_context(function.loop("k0", 0, dims.maximum(k, 1), schedule.block_depth))
-            depth = function.let("depth", dims.minimum(k - k0, schedule.block_depth))
-            add = "k0 > 0"
-            if_finished = partial(function.block, f"if {k0 + schedule.block_depth} >= {k}")
+            k0 = blocks.enter_context(function.loop("k0", 0, dims.maximum(k, 1), how.block))
+            depth, add = function.let("depth", dims.minimum(k - k0, how.block)), "k0 > 0"
+            if_finished = partial(function.block, f"if {k0 + how.block} >= {k}")
         if kernel.params[kernel.b.param].packable:
-            weights = Matrix(
-                f"x{kernel.b.param}", function.dtypes[kernel.b.param], task.col0 * k + k0 * tile.columns, tile.columns
-            )
+            start = variable("panel") * how.panel_length(k, tile.columns) + how.in_panel(k0, tile.columns)
+            weights = Matrix(f"x{kernel.b.param}", how.weights, start, tile.columns)
             # Each tile of rows prefetches its share of the weights that come next.
             share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
             ahead = replace(weights.at(depth, 0), row_stride=share).at(variable("t") * depth, 0)
         else:
-            room = padded(dims.minimum(k, schedule.block_depth), tile.lanes) * tile.columns
+            room = padded(dims.minimum(k, how.block), tile.lanes) * tile.columns
             weights = Matrix(function.scratch("weights", dtype, room), dtype, 0, tile.columns)
             source = Matrix.of(kernel.b, kernel.k, kernel.n).at(k0, task.col0)
             pack(function, weights, source, depth, task.right - task.col0, tile.lanes)
 
         row0, rows = blocks.enter_context(row_tiles.each(task.top))
         product = Matrix(sums, dtype, (row0 - task.top) * tile.columns if blocked else 0, tile.columns)
-        a = Matrix.of(kernel.a, kernel.m, kernel.k).at(row0, k0)
         if dims.stride(kernel.offset, kernel.n) == 1:
             with if_finished():
                 _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
-        dot(function, product, a, weights, rows, depth, tile, add, ahead)
+        dot(function, product, a.at(row0, how.in_row(k0)), weights, rows, depth, tile, how, add, ahead)
         with if_finished():
-            finish_tile(Values(function), kernel, task, product, row0, rows, tile.lanes)
+            finish_tile(Values(function), kernel, task, product, row0, rows, tile)
 
     batch = dims.product(axis.extent for axis in kernel.axes)
     # Reading a weight costs about as much as using it in a tile of rows.

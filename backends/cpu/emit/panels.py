@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, Tile
+from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT64, DType
 from graphkiln.ir.expr import Load
+from graphkiln.ir.plan.target import CACHE_LINE
 
 
 @dataclass(frozen=True)
@@ -99,10 +102,14 @@ def dot(
     rows: Dim,
     depth: Dim,
     tile: Tile,
+    arithmetic: Arithmetic | None = None,
     add: str = "False",
     ahead: Matrix | None = None,
 ) -> None:
     """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
+    micro = arithmetic.micro if arithmetic else FMA
+    depth, b = dims.ceil_div(depth, micro.word), replace(b, row_stride=b.row_stride * micro.word)
+    ahead = ahead and replace(ahead, row_stride=ahead.row_stride * micro.word)
     args: dict[str, tuple[DType | None, Dim | str]] = {}
 
     def passed(name: str, value: Dim | str, dtype: DType | None = None, built_in: bool = False) -> Dim | str:
@@ -117,11 +124,64 @@ def dot(
     operands = [matrix("c", c, built_in=False)]
     if isinstance(a, Matrix):
         left = matrix("a", a, built_in=tile.rows > MAX_ADDRESSED_ROWS)
-        operands.append(f"{left}, {passed('a_step', a.column_stride, built_in=True)}")
+        operands.append(f"{left}, {passed('a_step', a.column_stride * micro.word, built_in=True)}")
     else:
-        operands.append(f"{passed('a', a.address, a.dtype)}, {passed('starts', a.table, INT64)}, 1")
+        operands.append(f"{passed('a', a.address, a.dtype)}, {passed('starts', a.table, INT64)}, {micro.word}")
     operands.append(matrix("b", b, built_in=True))
     body = f"dot({', '.join(f'({x})' for x in operands)}, {passed('rows', rows)}, {passed('depth', depth)}"
     body += f", max_rows={tile.rows}, columns={tile.columns}, lanes={tile.lanes}, add={passed('add', add)} != 0"
+    if arithmetic and arithmetic.on_integers:
+        body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, shifted={arithmetic.shift != 0:d}"
     body += f", ahead=({matrix('ahead', ahead, built_in=False)}))" if ahead else ")"
-    function.call(f"dot_{tile.rows}x{tile.columns}", body, **args)
+    function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", body, **args)
+
+
+def round_rows(
+    function: Function, target: Matrix, source: Matrix, rows: Dim, depth: Dim, how: Arithmetic, lanes: int
+) -> None:
+    """Makes a left operand of float32 rows, which must be dense."""
+    shape = f"micro={how.micro.name}, block={how.block}, lanes={2 * lanes}"
+    function.call(
+        f"round_to_{target.dtype}",
+        f"round_rows((target, target_stride), (source, source_stride), rows, depth, {shape})",
+        target=(target.dtype, target.address),
+        target_stride=(None, target.row_stride),
+        source=(FLOAT32, source.address),
+        source_stride=(None, source.row_stride),
+        rows=(None, rows),
+        depth=(None, depth),
+    )
+
+
+def round_panel(function: Function, target: Matrix, source: Matrix, depth: Dim, how: Arithmetic, tile: Tile) -> None:
+    """Makes one block of a right operand."""
+    function.call(
+        "round_panel",
+        f"round_panel(target, (source, stride), depth, block={how.block}, columns={tile.columns}, lanes={tile.lanes})",
+        target=(target.dtype, target.address),
+        source=(FLOAT32, source.address),
+        stride=(None, source.row_stride),
+        depth=(None, depth),
+    )
+
+
+def staged_as(value: str, dtype: DType, target: DType) -> str:
+    """A left operand's value in the type of its scratch. Bytes become signed by `Arithmetic.shift`."""
+    if dtype == target:
+        return value
+    return f"{TYPE_NAMES[target.name]}({f'({value}) ^ 128' if target == INT8 else value})"
+
+
+def lanes_along(length: Dim, lanes: int, dtype: DType) -> int:
+    """For a loop that reads or writes `dtype`. A narrow one takes two vectors at a time, to fill more of a register."""
+    return 2 * lanes if dtype.itemsize < 4 and length % (2 * lanes) == 0 else lanes
+
+
+def epilogue_lanes(width: Dim, tile: Tile, dtype: DType) -> int:
+    return lanes_along(width, tile.lanes, dtype) if tile.columns % (2 * tile.lanes) == 0 else tile.lanes
+
+
+def odd_lines(length: Dim, dtype: DType) -> int:
+    """A stride of an odd number of cache lines, so that the rows of a tile fall in different cache sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return (-(-dims.fixed(length) // line) | 1) * line

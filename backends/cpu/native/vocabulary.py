@@ -7,10 +7,20 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from graphkiln.backends.cpu.blocks import ByteDot
+from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.native.primitives import Primitive
 from graphkiln.backends.cpu.native.scalars import ON_SCALARS
-from graphkiln.backends.cpu.tile import arithmetic, functions, integers, matrix, memory, system, winograd
+from graphkiln.backends.cpu.tile import (
+    arithmetic,
+    depthwise,
+    functions,
+    integers,
+    matrix,
+    memory,
+    rounding,
+    system,
+    winograd,
+)
 from graphkiln.backends.cpu.tile.vec import Pointer, Vec, call_routine, select
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.ir.dtypes import KINDS, as_dtype
@@ -72,11 +82,13 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
             memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
+            rounding.round_rows, rounding.round_panel, depthwise.slide,
             integers.quantize, integers.unpack_panel, integers.integer_matvec, integers.integer_dot,
         )
     },
 }  # fmt: skip
-_CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS | {way.name: way.value for way in ByteDot}
+_CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS
+_CONSTANTS |= {row.name: number for number, row in enumerate(TABLE)}
 _COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
 
 

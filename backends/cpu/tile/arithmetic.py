@@ -94,6 +94,9 @@ def cast(x: Vec, dtype: DType, native_half: bool) -> Vec:
         return (_narrow_bfloat(x) if dtype != "float16" else _narrow_half(x, native_half)).bits_as(dtype)
     if kind(x.dtype) == "f" and kind(dtype) in "iu":
         low, high = extremes(dtype)
+        if dtype.itemsize < 4:  # Both ends are floats too, so it is enough to clamp. A NaN fails the first test.
+            x = larger(select(x == x, x, 0) if low else x, x.full(low))
+            return select(x < high, x, high).convert(dtype)
         inside = select((x > low) & (x < high + 1), x, 0).convert(dtype)
         return select(x <= low, low, select(x >= high + 1, high, inside))
     return x.convert(dtype)

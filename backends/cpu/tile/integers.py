@@ -9,29 +9,29 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from llvmlite import ir
-
-from graphkiln.backends.cpu.blocks import STEP, WORDS, ByteDot, Layout
+from graphkiln.backends.cpu.blocks import STEP, WORDS, Layout
+from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
+from graphkiln.backends.cpu.tile.instructions import add_products, split
 from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
-from graphkiln.backends.cpu.tile.vec import I8, Pointer, Variable, Vec, call, fma, repeat, select
+from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, call, fma, repeat, select
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT32
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
 
 FORMAT_NUMBERS = {name.upper(): number for number, name in enumerate(FORMATS)}
+_MAX_RUN = 2  # Words. Their weights must stay in registers.
 _AHEAD = 4096  # Bytes. About what memory delivers in the time that a request takes, twice over.
-_I16 = ir.IntType(16)
 
 
-def _layout(form: int, method: int) -> Layout:
-    return Layout(list(FORMATS.values())[form], ByteDot(method))
+def _layout(form: int, micro: int) -> Layout:
+    return Layout(list(FORMATS.values())[form], TABLE[micro])
 
 
-def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, method: int) -> None:
+def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> None:
     """One step of a row. A NaN or an infinity shows in the scale."""
-    layout = _layout(form, method)
+    layout = _layout(form, micro)
     scale = fold(abs(x).bits_as(INT32), larger).bits_as(FLOAT32) / 127
     rounded = select((scale > 0) & (scale < float("inf")), (x * (scale.full(1) / scale)).intrinsic("rint"), 0).convert(
         INT32
@@ -100,9 +100,9 @@ class _Unpacked(_Packed):
         return self.panel + self.step * (self.layout.unpacked_bytes * self.columns)
 
 
-def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, method: int, columns: int, lanes: int) -> None:
+def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, micro: int, columns: int, lanes: int) -> None:
     """For a panel that many rows will use."""
-    layout = _layout(form, method)
+    layout = _layout(form, micro)
     with repeat(steps) as step:
         source, copy = _Packed(layout, panel, step, columns, lanes), _Unpacked(layout, target, step, columns, lanes)
         source.prefetch_ahead()
@@ -117,12 +117,12 @@ Activations = tuple[Pointer, Pointer]  # Codes and words, of dense rows.
 
 
 def integer_matvec(
-    c: Pointer, a: Activations, panel: Pointer, steps: Vec, form: int, method: int, columns: int, lanes: int
+    c: Pointer, a: Activations, panel: Pointer, steps: Vec, form: int, micro: int, columns: int, lanes: int
 ) -> None:
     """One row times a packed panel, at the speed of memory."""
 
     def weights(step: Vec) -> _Packed:
-        (found := _Packed(_layout(form, method), panel, step, columns, lanes)).prefetch_ahead()
+        (found := _Packed(_layout(form, micro), panel, step, columns, lanes)).prefetch_ahead()
         return found
 
     _multiply(c, a, weights, steps, 1, range(0, columns, lanes))
@@ -136,7 +136,7 @@ def integer_dot(
     steps: Vec,
     ahead: Pointer,
     form: int,
-    method: int,
+    micro: int,
     max_rows: int,
     columns: int,
     lanes: int,
@@ -145,7 +145,7 @@ def integer_dot(
 
     def weights(step: Vec) -> _Packed:
         prefetch(ahead + step * CACHE_LINE)
-        return _Unpacked(_layout(form, method), panel, step, columns, lanes)
+        return _Unpacked(_layout(form, micro), panel, step, columns, lanes)
 
     for count in for_each_height(rows, max_rows):
         _multiply(c, a, weights, steps, count, range(0, columns, lanes))
@@ -183,31 +183,19 @@ def _multiply(
 
 
 def _runs(layout: Layout, words: range) -> list[range]:
-    """`maddubs` gives 16-bit sums. Those of narrow codes can be added to each other before they are widened."""
-    length = 2 if layout.method is ByteDot.MADDUBS and layout.form.bits < 8 else 1
+    """Where sums have 16 bits, those of narrow codes can be added to each other before they are widened."""
+    length = min(2 ** max(7 - layout.form.bits, 0), _MAX_RUN) if layout.micro.saturates else 1
     return [words[start : start + length] for start in range(0, len(words), length)]
 
 
 def _add_products(layout: Layout, total: Vec, weights: Sequence[Vec], activations: Sequence[Vec]) -> Vec:
-    """Adds to each lane the products of its four bytes."""
-    b, lanes, bits = total.b, total.lanes, 32 * total.lanes
-    if layout.method is ByteDot.GENERIC:
-        ((w, x),) = zip(weights, activations, strict=True)
-        return sum((((w << shift) >> 24) * ((x << shift) >> 24) for shift in (0, 8, 16, 24)), total)
-    octets, halves = ir.VectorType(I8, 4 * lanes), ir.VectorType(_I16, 2 * lanes)
-    pairs = [[b.bitcast(v.value, octets) for v in pair] for pair in zip(weights, activations, strict=True)]
-    if layout.method is not ByteDot.MADDUBS:
-        name = f"x86.avx512.vpdpbusd.{bits}" if layout.method is ByteDot.VNNI else "aarch64.neon.sdot.v4i32.v16i8"
-        return total.like(call(b, f"llvm.{name}", total.value.type, total.value, *pairs[0]))
-    maddubs, madd, psign = {
-        128: ("ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd", "ssse3.psign.b.128"),
-        256: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx2.psign.b"),
-        512: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", None),
-    }[bits]
-    if layout.signed:  # The first operand is unsigned, so the weight's sign moves to the activation.
-        ((u, v),) = pairs
-        negative = b.icmp_signed("<", u, octets(None))
-        moved = call(b, f"llvm.x86.{psign}", octets, v, u) if psign else b.select(negative, b.neg(v), v)
-        pairs = [[b.select(negative, b.neg(u), u), moved]]
-    narrow = functools.reduce(b.add, (call(b, f"llvm.x86.{maddubs}", halves, *pair) for pair in pairs))
-    return total + total.like(call(b, f"llvm.x86.{madd}", total.value.type, narrow, halves([1] * 2 * lanes)))
+    if layout.signed and layout.micro.saturates:  # The left side is unsigned, so a weight's sign moves to the right.
+        w, x = (split(words, INT8) for (words,) in (weights, activations))
+        weights, activations = [abs(w)], [_with_sign_of(w, x)]
+    return add_products(layout.micro, total, weights, activations)
+
+
+def _with_sign_of(w: Vec, x: Vec) -> Vec:
+    if name := {16: "ssse3.psign.b.128", 32: "avx2.psign.b"}.get(x.lanes):
+        return x.like(call(x.b, f"llvm.x86.{name}", x.value.type, x.value, w.value))
+    return select(w < 0, -x, x)

@@ -180,6 +180,11 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
     return a.intrinsic("fmuladd", b, c)
 
 
+def opaque(x: Vec) -> Vec:
+    """Keeps LLVM from reordering a chain of integer additions, which would take more registers than x86 has."""
+    return x.like(x.b.asm(ir.FunctionType(x.value.type, [x.value.type]), "", "=v,0", [x.value], side_effect=True))
+
+
 def integer(b: Any, value: int) -> Vec:
     return Vec.of(b, I64(value), INT64, weak=True)
 

@@ -1,0 +1,106 @@
+"""The table of micro-kernels: each way in which a CPU can multiply, and how the operands lie in memory for it.
+
+In all of them a 32-bit lane holds one column's sum. It takes a *word* of each operand at a time: as many neighbours
+along the depth as fit the lane. A word of the left operand is broadcast, so no sum ever crosses lanes.
+"""
+
+from dataclasses import dataclass
+
+from graphkiln.ir.dims import Dim, ceil_div
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType, kind
+from graphkiln.ir.plan.target import Target
+
+
+@dataclass(frozen=True)
+class MicroKernel:
+    name: str  # In kernel source. Other than for a generic twin, it is the instruction's.
+    left: DType
+    right: DType  # In a register. Weights may be stored narrower.
+    rate: float  # Of multiply-adds, over that of float32.
+    needs: tuple[tuple[int, str], ...] = ()  # A width of vectors in bytes, and a feature that has it at that width.
+    saturates: bool = False  # Two products are added in 16 bits, so whole bytes on both sides can be too much.
+
+    @property
+    def word(self) -> int:
+        """How many values one holds."""
+        return max(4 // self.left.itemsize, 1)
+
+    def runs_on(self, target: Target) -> bool:
+        features = target.features.split(",")
+        return not self.needs or any(width == target.vector_bytes and f"+{f}" in features for width, f in self.needs)
+
+
+_VNNI = (64, "avx512vnni"), (32, "avx512vnni"), (32, "avxvnni"), (16, "avx512vnni"), (16, "avxvnni")
+_MADD = (64, "avx512bw"), (32, "avx2"), (16, "ssse3")
+
+FMA = MicroKernel("FMA", FLOAT32, FLOAT32, 1)  # It also serves any other dtype that is its own sum's.
+TABLE = (
+    FMA,
+    MicroKernel("VPDPBUSD", UINT8, INT8, 3.8, _VNNI),
+    MicroKernel("SDOT", INT8, INT8, 3.8, ((16, "dotprod"),)),
+    MicroKernel("VPMADDUBSW", UINT8, INT8, 2, _MADD, saturates=True),
+    MicroKernel("VPDPWSSD", INT16, INT16, 2, _VNNI),
+    MicroKernel("VPMADDWD", INT16, INT16, 1.6, _MADD),
+    # The twins run anywhere, on the same layouts.
+    MicroKernel("GENERIC_I16", INT16, INT16, 0.5),
+    MicroKernel("GENERIC_I8", INT8, INT8, 0.4),
+    MicroKernel("GENERIC_U8", UINT8, INT8, 0.4),
+)
+
+
+def fastest(target: Target, least_bytes: int = 1, most_bytes: int = 2, may_saturate: bool = False) -> MicroKernel:
+    """Of those on integers of such a size."""
+    fitting = (row for row in TABLE if least_bytes <= row.left.itemsize <= most_bytes)
+    return max((row for row in fitting if row.runs_on(target) and may_saturate >= row.saturates), key=lambda r: r.rate)
+
+
+_ROW_HEADER = 32  # Bytes. It keeps the codes aligned.
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a product is computed, a *block* of its depth at a time.
+
+    A block of a panel is its words. Before them come a float32 scale for each column if it is `scaled`, and before
+    those an int32 from which each sum starts, if there is a `shift`. A block of a row has its scale just before it.
+    """
+
+    micro: MicroKernel
+    weights: DType  # As they are stored.
+    block: int  # Values in all but the last.
+    scaled: bool = False  # The operands are floats that have been rounded, each block under a scale of its own.
+
+    @property
+    def on_integers(self) -> bool:
+        return self.micro is not FMA
+
+    @property
+    def sums(self) -> DType:
+        return FLOAT32 if self.scaled else INT32
+
+    @property
+    def shift(self) -> int:
+        """What is added to the left operand's codes, to give them the sign that the instruction takes."""
+        unsigned = kind(self.micro.left) == "u"
+        return 128 * unsigned if self.scaled else -128 * (self.micro.left == INT8)
+
+    @property
+    def row_header(self) -> int:
+        return self.scaled * _ROW_HEADER // self.micro.left.itemsize
+
+    def panel_header(self, columns: int) -> int:
+        return (self.scaled + bool(self.shift)) * 4 * columns // self.weights.itemsize
+
+    def row_length(self, depth: Dim) -> Dim:
+        return depth + ceil_div(depth, self.block) * self.row_header
+
+    def panel_length(self, depth: Dim, columns: int) -> Dim:
+        words = ceil_div(depth, self.micro.word) * self.micro.word * columns
+        return words + ceil_div(depth, self.block) * self.panel_header(columns)
+
+    def in_row(self, k0: Dim) -> Dim:
+        """Where the codes are of the block that starts at `k0`."""
+        return k0 + (k0 // self.block + 1) * self.row_header
+
+    def in_panel(self, k0: Dim, columns: int) -> Dim:
+        return k0 * columns + (k0 // self.block + 1) * self.panel_header(columns)

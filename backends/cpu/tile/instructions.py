@@ -1,0 +1,59 @@
+"""What each row of backends/cpu/micro_kernels.py does to one register of sums.
+
+`left` and `right` are tiles of words, as int32.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+from graphkiln.backends.cpu.micro_kernels import MicroKernel
+from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, opaque
+from graphkiln.ir.dtypes import INT16, INT32, DType
+
+_MADDUBS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+_MADD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+
+
+def split(words: Vec, dtype: DType) -> Vec:
+    """The values in the words."""
+    count = words.lanes * words.dtype.itemsize // dtype.itemsize
+    return Vec(words.b, words.b.bitcast(words.value, ir.VectorType(element_type(dtype), count)), dtype)
+
+
+def _intrinsic(name: str, like: Vec, *args: Vec) -> Vec:
+    return like.like(call(like.b, f"llvm.{name}", like.value.type, *(arg.value for arg in args)))
+
+
+def _accumulating(name: str) -> Callable[[Vec, Vec, Vec], Vec]:
+    return lambda total, left, right: _intrinsic(name.format(32 * total.lanes), total, total, left, right)
+
+
+def _vpmaddwd(total: Vec, left: Vec, right: Vec) -> Vec:
+    return opaque(total + _intrinsic(f"x86.{_MADD[32 * total.lanes]}", total, left, right))
+
+
+def _generic(total: Vec, left: Vec, right: Vec) -> Vec:
+    products, word = left.convert(INT32) * right.convert(INT32), left.lanes // total.lanes
+    return total + functools.reduce(operator.add, (products.shuffle(range(n, left.lanes, word)) for n in range(word)))
+
+
+_INSTRUCTIONS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
+    "VPDPBUSD": _accumulating("x86.avx512.vpdpbusd.{}"),
+    "VPDPWSSD": _accumulating("x86.avx512.vpdpwssd.{}"),
+    "SDOT": _accumulating("aarch64.neon.sdot.v4i32.v16i8"),
+    "VPMADDWD": _vpmaddwd,
+}
+
+
+def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Sequence[Vec]) -> Vec:
+    """Adds to each lane the products of its words. If the row saturates, they must add up within 16 bits."""
+    pairs: list[Any] = [(split(x, micro.left), split(y, micro.right)) for x, y in zip(left, right, strict=True)]
+    if micro.saturates:
+        halves = split(total, INT16)
+        narrow = (_intrinsic(f"x86.{_MADDUBS[32 * total.lanes]}", halves, *pair) for pair in pairs)
+        return _vpmaddwd(total, functools.reduce(operator.add, narrow), halves.full(1))
+    return functools.reduce(lambda sums, pair: _INSTRUCTIONS.get(micro.name, _generic)(sums, *pair), pairs, total)
