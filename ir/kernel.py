@@ -25,6 +25,7 @@ class Param:
 
     dtype: DType
     packable: bool = False  # A constant read by this kernel's product alone, so its layout is the schedule's.
+    short_sums: int = 1  # Of packable int8; see `quantized.short_sums`. It only guides the schedule.
 
 
 @dataclass(frozen=True)

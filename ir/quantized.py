@@ -14,6 +14,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, Array, DType, as_dtype
 
 ACTIVATION_BLOCK = 32  # On the CPU, a product rounds this many activations to int8 under one scale.
+_SAMPLED_DEPTH, _RARE = 512, 0.007
 
 Bits = Callable[[Any, Any, int], Any]  # From a byte of the block and a bit in it, this many bits as an integer.
 
@@ -152,3 +153,20 @@ def round_activations(x: Array) -> Array:
         scale = abs(blocks).max(-1, keepdims=True) / np.float32(127)
         rounded: Array = np.where(scale > 0, np.rint(blocks * (1 / scale)), 0) * scale
     return rounded.reshape(x.shape)
+
+
+def overflows_16_bits(weights: Array) -> Array:
+    """Whether the products of int8 weights with some uint8 could add up to more than that, along the last axis."""
+    terms = np.moveaxis(weights, -1, 0).astype(np.int16, order="C")
+    overflows: Array = (np.maximum(terms, 0).sum(0, np.int16) > 128) | (np.minimum(terms, 0).sum(0, np.int16) < -128)
+    return overflows
+
+
+def short_sums(weights: Array) -> int:
+    """For int8 [..., depth, columns]: how many neighbours along the depth nearly always sum within 16 bits."""
+    sample = weights.reshape(-1, weights.shape[-1])[:_SAMPLED_DEPTH, :: max(weights.shape[-1] // 256, 1)]
+    for count in (4, 2):
+        runs = sample[: len(sample) // count * count].reshape(-1, count, sample.shape[1]).swapaxes(1, 2)
+        if runs.size and overflows_16_bits(runs).mean() < _RARE:
+            return count
+    return 1

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graphkiln.backends.cpu import costs
-from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
+from graphkiln.backends.cpu.micro_kernels import Arithmetic
 from graphkiln.backends.cpu.schedules import (
     MAX_ADDRESSED_ROWS,
     ConvSchedule,
@@ -58,7 +58,8 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     methods = list(_methods(kernel, target, options, depth, tile.lanes))
     points = knobs.pick("points", min(methods, key=cost).points, (method.points for method in methods))
     _, tiling, how, run = min((method for method in methods if method.points == points), key=cost)
-    tile = tile if points else replace(tile, rows=min(tile.rows, MAX_ADDRESSED_ROWS))
+    most = how.most_rows(target.registers, tile.columns // tile.lanes)
+    tile = replace(tile, rows=min(tile.rows, most if points else min(most, MAX_ADDRESSED_ROWS)))
 
     depth_bytes = _products(tiling, points) * channels * how.weights.itemsize
     resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
@@ -93,19 +94,19 @@ def _typical(kernel: Conv) -> Sizes:
 def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: int) -> Iterator[_Method]:
     """Each way to compute a conv."""
     plain, channels, left = _tiling(kernel), dims.fixed(kernel.k.extent), kernel.source.dtype
-    right, line = kernel.params[kernel.weights].dtype, line_of(plain)
-    for micro, weights, scaled in costs.choices(left, right, kernel.rounding, target):
-        run = line.taps if line.dilation == 1 and not scaled else 1  # Each position has scales of its own.
-        yield _Method(0, plain, costs.in_blocks(micro, weights, scaled, run * channels, most, lanes), run)
-    if not options.winograd or (left != FLOAT32 and left == right):
+    right, line = kernel.params[kernel.weights], line_of(plain)
+    for how in costs.choices(left, right, kernel.rounding, target):
+        run = line.taps if line.dilation == 1 and not how.scaled else 1  # Each position has scales of its own.
+        yield _Method(0, plain, costs.in_even_blocks(how, run * channels, most, lanes), run)
+    if not options.winograd or (left != FLOAT32 and left == right.dtype):
         return
     # The exact transform of bytes gives up to four times the sums, which must fit.
     fits = math.prod(kernel.taps) * channels * 255 * 128 * 4 < 2**31
     for points, tiling in _transforms(plain).items():
         depth = line_of(tiling).segments * channels
-        for micro, weights, scaled in costs.choices(left, right, kernel.rounding, target, least_bytes=2):
-            if micro is FMA or (points <= _MAX_ROUNDED_POINTS if scaled else points == 4 and fits):
-                yield _Method(points, tiling, costs.in_blocks(micro, weights, scaled, depth, most, lanes), 1)
+        for how in costs.choices(left, right, kernel.rounding, target, least_bytes=2):
+            if not how.on_integers or (points <= _MAX_ROUNDED_POINTS if how.scaled else points == 4 and fits):
+                yield _Method(points, tiling, costs.in_even_blocks(how, depth, most, lanes), 1)
 
 
 def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:

@@ -1,5 +1,7 @@
 """The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
+from dataclasses import replace
+
 from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
@@ -64,9 +66,11 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
         vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
     tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
     how = _arithmetic(kernel, knobs, target, tile, packed)
-    tiles = 16 if packed else 32  # Of rows, in a task.
+    rows = (16 if packed else 32) * tile.rows  # In a task.
     if how.on_integers:
-        tiles = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize * tile.rows), 4), tiles)
+        rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
+    tile = replace(tile, rows=min(tile.rows, how.most_rows(target.registers, tile.columns // tile.lanes)))
+    tiles = rows // tile.rows
     return MatmulSchedule(tile, tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64)), how)
 
 
@@ -81,9 +85,9 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed
     if not (packed and isinstance(depth, int) and isinstance(columns, int) and depth):
         return plain
     rows = rows if isinstance(rows, int) else _TYPICAL_ROWS
-    ways = costs.choices(left, right, kernel.rounding, target)
+    ways = costs.choices(left, replace(kernel.params[kernel.b.param], dtype=right), kernel.rounding, target)
     return min(
-        (plain if way[0] is FMA else costs.in_blocks(*way, depth, most, tile.lanes) for way in ways),
+        (costs.in_even_blocks(how, depth, most, tile.lanes) if how.on_integers else plain for how in ways),
         key=lambda how: (
             costs.product_cost(how, rows, depth, columns, tile.lanes)
             + costs.rounding_cost(how, rows, depth, tile.lanes)
@@ -94,7 +98,7 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed
 def _attention_micro(kernel: Attention, target: Target) -> MicroKernel:
     """Keys and values are rounded as it runs, which only many queries make up for."""
     micro, depth, width = fastest(target, least_bytes=2), kernel.depth.extent, kernel.channel.extent
-    fitting = all(isinstance(length, int) and 32 <= length <= 256 for length in (depth, width))
+    fitting = all(isinstance(length, int) and 48 <= length <= 256 for length in (depth, width))
     few = dims.at_most(dims.minimum(kernel.query.extent, kernel.key.extent), 31)
     return micro if kernel.rounding and micro.rate > 1 and fitting and not few and not kernel.limit else FMA
 

@@ -38,9 +38,9 @@ TABLE = (
     FMA,
     MicroKernel("VPDPBUSD", UINT8, INT8, 3.8, _VNNI),
     MicroKernel("SDOT", INT8, INT8, 3.8, ((16, "dotprod"),)),
-    MicroKernel("VPMADDUBSW", UINT8, INT8, 2, _MADD, saturates=True),
+    MicroKernel("VPMADDUBSW", UINT8, INT8, 1.8, _MADD, saturates=True),
     MicroKernel("VPDPWSSD", INT16, INT16, 2, _VNNI),
-    MicroKernel("VPMADDWD", INT16, INT16, 1.6, _MADD),
+    MicroKernel("VPMADDWD", INT16, INT16, 1.5, _MADD),
     # The twins run anywhere, on the same layouts.
     MicroKernel("GENERIC_I16", INT16, INT16, 0.5),
     MicroKernel("GENERIC_I8", INT8, INT8, 0.4),
@@ -54,7 +54,8 @@ def fastest(target: Target, least_bytes: int = 1, most_bytes: int = 2, may_satur
     return max((row for row in fitting if row.runs_on(target) and may_saturate >= row.saturates), key=lambda r: r.rate)
 
 
-_ROW_HEADER = 32  # Bytes. It keeps the codes aligned.
+_HEADER = 32  # Bytes, of which a word or two are used. The rest keeps what follows aligned.
+_PAIRED_GAIN = 1.25  # Two words take five instructions, and not six.
 
 
 @dataclass(frozen=True)
@@ -63,16 +64,33 @@ class Arithmetic:
 
     A block of a panel is its words. Before them come a float32 scale for each column if it is `scaled`, and before
     those an int32 from which each sum starts, if there is a `shift`. A block of a row has its scale just before it.
+
+    Under a micro-kernel that saturates, the few weights that could make it do so are taken out of their words, and
+    put in *spills* after all the panels; see spills.py. Two int32 before a block's words find its spills.
     """
 
     micro: MicroKernel
     weights: DType  # As they are stored.
     block: int  # Values in all but the last.
     scaled: bool = False  # The operands are floats that have been rounded, each block under a scale of its own.
+    run: int = 1  # Words whose products are added in 16 bits, if the micro-kernel saturates.
 
     @property
     def on_integers(self) -> bool:
         return self.micro is not FMA
+
+    @property
+    def step(self) -> int:
+        """The values of the depth that one turn of the loop takes."""
+        return self.micro.word * self.run
+
+    @property
+    def rate(self) -> float:
+        return self.micro.rate * (_PAIRED_GAIN if self.run > 1 else 1)
+
+    def most_rows(self, registers: int, vectors: int) -> int:
+        """Of a tile, beside a run of each operand and, for products in 16 bits, two of those and a vector of ones."""
+        return (registers - self.run * (vectors + 1) - (1 + self.run) * self.micro.saturates) // vectors
 
     @property
     def sums(self) -> DType:
@@ -86,16 +104,18 @@ class Arithmetic:
 
     @property
     def row_header(self) -> int:
-        return self.scaled * _ROW_HEADER // self.micro.left.itemsize
+        return self.scaled * _HEADER // self.micro.left.itemsize
 
     def panel_header(self, columns: int) -> int:
-        return (self.scaled + bool(self.shift)) * 4 * columns // self.weights.itemsize
+        return (
+            _HEADER if self.micro.saturates else (self.scaled + bool(self.shift)) * 4 * columns // self.weights.itemsize
+        )
 
     def row_length(self, depth: Dim) -> Dim:
         return depth + ceil_div(depth, self.block) * self.row_header
 
     def panel_length(self, depth: Dim, columns: int) -> Dim:
-        words = ceil_div(depth, self.micro.word) * self.micro.word * columns
+        words = ceil_div(depth, self.step) * self.step * columns
         return words + ceil_div(depth, self.block) * self.panel_header(columns)
 
     def in_row(self, k0: Dim) -> Dim:

@@ -1,10 +1,13 @@
 """Weights, in the order in which the micro-kernel reads them."""
 
+import itertools
+
 import numpy as np
 
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.rounding import round_columns
 from graphkiln.backends.cpu.schedules import ConvSchedule
+from graphkiln.backends.cpu.spills import take_spills
 from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, INT32, Array
@@ -16,7 +19,7 @@ def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
     packed = np.empty((-(-width // columns), dims.fixed(how.panel_length(depth, columns))), how.weights)
     for panel, start in zip(packed, range(0, width, columns), strict=True):
         panel[:] = _panel(weight[:, start : start + columns], columns, how)
-    return packed
+    return _with_spills(packed, depth, columns, how)
 
 
 def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
@@ -29,7 +32,7 @@ def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
     for group, panel in np.ndindex(len(packed), -(-filters // columns)):
         part = pieces[..., group * filters : (group + 1) * filters][..., panel * columns : (panel + 1) * columns]
         packed[group, panel // panels, :, panel % panels] = _panel(part, columns, how)
-    return packed
+    return _with_spills(packed, pieces.shape[1], columns, how)
 
 
 def pack_depthwise(weight: Array, width: int) -> Array:
@@ -41,8 +44,8 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
     """[..., depth, up to `columns`] becomes [..., the panel's elements]."""
     *outer, depth, width = part.shape
     word = how.micro.word
-    if width < columns or depth % word:
-        part = np.pad(part, [*[(0, 0)] * len(outer), (0, -depth % word), (0, columns - width)])
+    if width < columns or depth % how.step:
+        part = np.pad(part, [*[(0, 0)] * len(outer), (0, -depth % how.step), (0, columns - width)])
     if not how.on_integers:
         return part.reshape(*outer, -1)
     pieces = []
@@ -53,8 +56,22 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
         first = block.sum(-2, INT32, keepdims=True) * -how.shift if how.shift else None
         words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
         present = (np.ascontiguousarray(each) for each in (first, scale, words) if each is not None)
+        pieces += [np.zeros((*outer, how.panel_header(columns)), how.weights)] * how.micro.saturates
         pieces += [each.reshape(*outer, -1).view(how.weights) for each in present]
     return np.concatenate(pieces, -1)
+
+
+def _with_spills(packed: Array, depth: int, columns: int, how: Arithmetic) -> Array:
+    if not how.micro.saturates:
+        return packed
+    flat, end, spills = packed.reshape(-1), packed.size, []
+    for panel, k0 in itertools.product(range(0, packed.size, packed.shape[-1]), range(0, depth, how.block)):
+        start = panel + dims.fixed(how.in_panel(k0, columns))
+        words = flat[start : start + min(how.block, depth - k0 + -depth % how.step) * columns].reshape(-1, columns, 4)
+        spills.append(own := np.concatenate(take_spills(words, how.run)))
+        flat[start - 8 : start].view(INT32)[:] = end - start, len(own)
+        end += own.size
+    return np.concatenate([flat, *(own.reshape(-1) for own in spills)])
 
 
 def _at_points(weight: Array, schedule: ConvSchedule) -> Array:

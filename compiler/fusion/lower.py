@@ -13,13 +13,13 @@ from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim, Shape
-from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT8, INT64
 from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Product, Reduce, const, walk
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
-from graphkiln.ir.quantized import FORMATS
+from graphkiln.ir.quantized import FORMATS, short_sums
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,10 @@ class _Lowering:
         return self._params(), axes, flatten(self.group.site.index, self.group.root.shape), value
 
     def _params(self) -> tuple[Param, ...]:
-        return tuple(Param(node.dtype, packable) for node, packable in self.params)
+        return tuple(
+            Param(node.dtype, packable, short_sums(node.attrs["value"]) if packable and node.dtype == INT8 else 1)
+            for node, packable in self.params
+        )
 
     def _loops(self) -> Loops:
         group, root = self.group, self.group.root

@@ -107,9 +107,9 @@ def dot(
     ahead: Matrix | None = None,
 ) -> None:
     """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
-    micro = arithmetic.micro if arithmetic else FMA
-    depth, b = dims.ceil_div(depth, micro.word), replace(b, row_stride=b.row_stride * micro.word)
-    ahead = ahead and replace(ahead, row_stride=ahead.row_stride * micro.word)
+    micro, step = (arithmetic.micro, arithmetic.step) if arithmetic else (FMA, 1)
+    depth, b = dims.ceil_div(depth, step), replace(b, row_stride=b.row_stride * step)
+    ahead = ahead and replace(ahead, row_stride=ahead.row_stride * step)
     args: dict[str, tuple[DType | None, Dim | str]] = {}
 
     def passed(name: str, value: Dim | str, dtype: DType | None = None, built_in: bool = False) -> Dim | str:
@@ -124,14 +124,15 @@ def dot(
     operands = [matrix("c", c, built_in=False)]
     if isinstance(a, Matrix):
         left = matrix("a", a, built_in=tile.rows > MAX_ADDRESSED_ROWS)
-        operands.append(f"{left}, {passed('a_step', a.column_stride * micro.word, built_in=True)}")
+        operands.append(f"{left}, {passed('a_step', a.column_stride * step, built_in=True)}")
     else:
-        operands.append(f"{passed('a', a.address, a.dtype)}, {passed('starts', a.table, INT64)}, {micro.word}")
+        operands.append(f"{passed('a', a.address, a.dtype)}, {passed('starts', a.table, INT64)}, {step}")
     operands.append(matrix("b", b, built_in=True))
     body = f"dot({', '.join(f'({x})' for x in operands)}, {passed('rows', rows)}, {passed('depth', depth)}"
     body += f", max_rows={tile.rows}, columns={tile.columns}, lanes={tile.lanes}, add={passed('add', add)} != 0"
     if arithmetic and arithmetic.on_integers:
         body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, shifted={arithmetic.shift != 0:d}"
+        body += f", run={arithmetic.run}"
     body += f", ahead=({matrix('ahead', ahead, built_in=False)}))" if ahead else ")"
     function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", body, **args)
 

@@ -1,6 +1,6 @@
 """What each row of backends/cpu/micro_kernels.py does to one register of sums.
 
-`left` and `right` are tiles of words, as int32.
+`left` and `right` are tiles of words, in any dtype.
 """
 
 import functools
@@ -10,9 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from graphkiln.backends.cpu.micro_kernels import MicroKernel
-from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, opaque
-from graphkiln.ir.dtypes import INT16, INT32, DType
+from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel
+from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, fma, opaque
+from graphkiln.ir.dtypes import INT16, INT32, DType, kind
 
 _MADDUBS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _MADD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
@@ -51,6 +51,8 @@ _INSTRUCTIONS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
 
 def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Sequence[Vec]) -> Vec:
     """Adds to each lane the products of its words. If the row saturates, they must add up within 16 bits."""
+    if micro is FMA:
+        return fma(left[0], right[0], total) if kind(total.dtype) == "f" else left[0] * right[0] + total
     pairs: list[Any] = [(split(x, micro.left), split(y, micro.right)) for x, y in zip(left, right, strict=True)]
     if micro.saturates:
         halves = split(total, INT16)

@@ -20,7 +20,7 @@ from graphkiln.backends.cpu.tile.vec import (
     repeat,
     select,
 )
-from graphkiln.ir.dtypes import FLOAT32, INT32, DType, kind
+from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, DType
 from graphkiln.ir.plan.target import CACHE_LINE
 
 Rows = tuple[Pointer, Vec]
@@ -40,17 +40,20 @@ def dot(
     micro: int = 0,
     scaled: int = 0,
     shifted: int = 0,
+    run: int = 1,
     ahead: Rows | None = None,
 ) -> None:
     """`c[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns]`, on top of what `c` holds if `add` is true.
 
-    `micro` is a row of the table. The depth counts its words, and `a` and `b` are one block; see `Arithmetic`.
+    `micro` is a row of the table. The depth counts runs of its words, and `a` and `b` are one block; see `Arithmetic`.
     Meanwhile `depth` rows of `ahead` are prefetched. Each row count has its own loop, so a short tile wastes nothing.
     """
     for count in for_each_height(rows, max_rows):
         tile = _Tile(TABLE[micro], a, b, count, range(0, columns, lanes))
         tile.start(c[0], bool(scaled), bool(shifted))
-        tile.multiply(depth, ahead, unroll=count >= max_rows - 1 > 2)
+        tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
+        if tile.micro.saturates:
+            tile.add_spills()
         tile.finish(c, add, bool(scaled))
 
 
@@ -84,15 +87,15 @@ class _Tile:
             first = self._header(INT32, 1 + scaled, column) if shifted else zero
             self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
 
-    def multiply(self, depth: Vec, ahead: Rows | None, unroll: bool) -> None:
+    def multiply(self, depth: Vec, run: int, ahead: Rows | None, unroll: bool) -> None:
         itemsize = self.b[0].dtype.itemsize
-        lines = -(-self.columns.stop * self.micro.word * itemsize // CACHE_LINE)
+        lines = -(-self.columns.stop * self.micro.word * run * itemsize // CACHE_LINE)
 
         def step(k: Vec, prefetches: int) -> None:
             if ahead is not None:
                 for line in range(prefetches):
                     prefetch(ahead[0] + ahead[1] * line / lines + k * ahead[1])
-            self._step(k * self.a[2], self.b[0] + k * self.b[1])
+            self._step(k * self.a[2], self.b[0] + k * self.b[1], run)
 
         # The usual case takes fewer instructions. That counts when a core's other thread has half of the issue slots.
         pairs = integer(depth.b, 0)
@@ -104,19 +107,28 @@ class _Tile:
         with repeat(depth - pairs * 2) as k:
             step(pairs * 2 + k, prefetches=lines)
 
-    def _step(self, along: Vec, panel: Pointer) -> None:
+    def add_spills(self) -> None:
+        start, count = (load(self.b[0].retyped(INT32) + back, 1).convert(INT64) for back in (-2, -1))
+        with repeat(count) as number:
+            spill = self.b[0] + (start + number * (4 + 4 * self.columns.stop))
+            self._step(load(spill.retyped(INT32), 1).convert(INT64) * 4, spill + 4, run=1)
+
+    def _step(self, along: Vec, panel: Pointer, run: int) -> None:
         micro, lanes, word = self.micro, self.lanes, self.micro.word
-        dtype = self.a[0].dtype if micro is FMA else micro.right
-        stored = {column: load(panel + column * word, lanes * word) for column in self.columns}
-        right = {column: cast(tile, dtype, along.b.module.native_half) for column, tile in stored.items()}
+        dtype, half = self.a[0].dtype if micro is FMA else micro.right, along.b.module.native_half
+        right = {
+            column: [
+                cast(load(panel + (n * self.columns.stop + column) * word, lanes * word), dtype, half)
+                for n in range(run)
+            ]
+            for column in self.columns
+        }
         for row, start in enumerate(self.rows):
-            left = load(start + along if micro is FMA else (start + along).retyped(INT32), 1).splat(lanes)
+            words = start + along if micro is FMA else (start + along).retyped(INT32)
+            left = [load(words + n, 1).splat(lanes) for n in range(run)]
             for column in self.columns:
                 total = self.sums[row, column]
-                if micro is FMA:
-                    total.set(_multiply_add(left, right[column], total.get()))
-                else:
-                    total.set(add_products(micro, total.get(), [left], [right[column]]))
+                total.set(add_products(micro, total.get(), left, right[column]))
 
     def finish(self, c: Rows, add: Vec, scaled: bool) -> None:
         """What `c` holds is added last, so that a deep product is a sum of short sums, which drifts far less."""
@@ -131,10 +143,6 @@ class _Tile:
                             store(place, fma(value, scale, load(place, self.lanes)) if adding else value * scale)
                         else:
                             store(place, value + load(place, self.lanes) if adding else value)
-
-
-def _multiply_add(a: Vec, b: Vec, c: Vec) -> Vec:
-    return fma(a, b, c) if kind(a.dtype) == "f" else a * b + c
 
 
 def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int) -> None:
