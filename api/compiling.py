@@ -36,8 +36,9 @@ def compile(
 
     `source` is an `.onnx`, `.gguf`, `.gkir` or `.kiln` path, an `onnx.ModelProto` or a `Graph`. `threads` defaults to
     the usable cores. `outputs` names the values to return, any in the model, in place of its own outputs.
-    On a GPU, `precision` may lower matrix products to "tf32" or "float16", and with `cpu_fallback=False` it is an error
-    if some node can only run on the CPU. `tuning` names a tuning file to use in place of the user's own.
+    `precision` lets matrix products round their operands: "fast" to 16 bits and "int8" to 8, or on a GPU to "tf32" or
+    "float16". With `cpu_fallback=False`, it is an error if some node of a model for a GPU can only run on the CPU.
+    `tuning` names a tuning file to use in place of the user's own.
     With `winograd=False`, the CPU computes every convolution by the direct method. `quantize="q8_0"` stores the large
     constant matrices of products in 8 bits. A `.kiln` has its own values for the options that are left as None.
     """

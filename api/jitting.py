@@ -29,8 +29,17 @@ class _Variant(NamedTuple):
 @overload
 def jit(function: Callable[P, R], /) -> Callable[P, R]: ...
 @overload
-def jit(*, device: str = ..., threads: int | None = ...) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-def jit(function: Callable[..., Any] | None = None, /, *, device: str = "cpu", threads: int | None = None) -> Any:
+def jit(
+    *, device: str = ..., threads: int | None = ..., precision: str | None = ...
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    device: str = "cpu",
+    threads: int | None = None,
+    precision: str | None = None,
+) -> Any:
     """Compiles a function of NumPy arrays.
 
     It is traced once for each combination of the arrays' dtypes, their shapes past the leading axis, and the other
@@ -38,7 +47,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str = "cpu", t
     from outside are constants, copied at that time.
     """
     if function is None:
-        return functools.partial(jit, device=device, threads=threads)
+        return functools.partial(jit, device=device, threads=threads, precision=precision)
     variants: dict[Hashable, list[_Variant]] = {}
     recent: dict[Hashable, _Variant] = {}
 
@@ -47,7 +56,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str = "cpu", t
         for variant in alike:
             if variant.trace.fits(arrays):
                 return variant
-        model = compile((traced := trace(function, args, kwargs)).graph, device, threads)
+        model = compile((traced := trace(function, args, kwargs)).graph, device, threads, precision=precision)
         alike.append(variant := _Variant(traced, model, [spec.name for spec in model.inputs]))
         return variant
 

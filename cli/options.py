@@ -43,7 +43,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 _FLAGS = {  # One for each field of Options.
     "device": Device,
     "precision": Annotated[
-        str | None, Option(help="Of a GPU's matrix products: float32 (the default), tf32 or float16.")
+        str | None,
+        Option(help="Of matrix products: float32 (the default), fast (16 bits), int8, or on a GPU tf32 or float16."),
     ],
     "cpu_fallback": Annotated[bool | None, Option(help="Run on the CPU what the GPU back end cannot. On by default.")],
     "winograd": Annotated[

@@ -25,9 +25,10 @@ from graphkiln.compiler.planning.place import place
 from graphkiln.compiler.planning.schedule import Scheduled, schedule
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan.backend import Backend
-from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.options import DEFAULTS, Options
 from graphkiln.ir.plan.tuning import Tuning
 
+_UNTUNED = Tuning()
 GRAPH_PASSES = (
     fold_constants,
     simplify,
@@ -47,7 +48,7 @@ GRAPH_PASSES = (
 )
 
 
-def optimize(graph: Graph, options: Options, tuning: Tuning) -> Graph:
+def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNED) -> Graph:
     for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * bool(options.quantize)):
         if not (tuning.plain_attention and graph_pass is find_attention):
             with phase(graph_pass.__name__):

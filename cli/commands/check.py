@@ -11,6 +11,8 @@ from graphkiln.cli.feeds import gather_feeds
 from graphkiln.cli.terminal import print_json, printable
 from graphkiln.ir.plan.options import Options
 
+_TOLERANCES = {"float32": 1e-4, "int8": 1e-1}  # Those of 16 bits have 1e-2.
+
 
 @options.with_flags
 def check(
@@ -40,8 +42,9 @@ def check(
         if cause := behind_failure(fully_named(model._session.recipe.graph()), feeds):
             raise GraphkilnError(f"{error}. Before that, {cause}") from None
         raise
-    gpu = model._session.recipe.device.gpu
-    tolerance = (1e-2 if gpu and gpu.precision != "float32" else 1e-4) if tolerance is None else tolerance
+    recipe = model._session.recipe
+    precision = (recipe.options if recipe.device.gpu else recipe.options.on_cpu()).precision
+    tolerance = _TOLERANCES.get(str(precision), 1e-2) if tolerance is None else tolerance
     wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured.graph, captured.leaves)
     if as_json:
         print_json({"diverges": asdict(wrong) if wrong else None, "non_finite": asdict(origin) if origin else None})

@@ -208,7 +208,7 @@ def test_each_family_gets_its_instructions_and_keeps_its_sums_in_registers(shape
         backend, (source,) = sources_of(graph, device, precision="fast")
         ((_, listing),) = backend.disassemble(source.calls[-1:])
         loop = max(listing.decode().split(".LBB"), key=lambda block: block.count(instruction))
-        assert loop.count(instruction) >= 12
+        assert loop.count(instruction) >= 12 and not ("vpdp" in loop and "vpmadd" in loop)
         assert not any(
             ("mm" in line and "(%rsp)" in line) or ("q" in line and "[sp" in line) for line in loop.splitlines()
         )

@@ -9,7 +9,6 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
-from graphkiln.backends.cpu.blocks import ByteDot, byte_dot
 from graphkiln.engine.devices import Device
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
@@ -128,18 +127,17 @@ def test_sums_neither_saturate_nor_lose_a_nan(device):
 
 
 @pytest.mark.parametrize(
-    ("triple", "shape", "features", "method", "instruction"),
+    ("triple", "shape", "features", "instruction"),
     [
-        ("x86_64-linux-gnu", targets.AVX512, "+avx512f,+avx512bw,+avx512vnni", ByteDot.VNNI, "vpdpbusd"),
-        ("x86_64-linux-gnu", targets.AVX2, "+avx2,+fma,+f16c,+avxvnni", ByteDot.VNNI, "vpdpbusd"),
-        ("x86_64-linux-gnu", targets.AVX2, "+avx2,+fma,+f16c", ByteDot.MADDUBS, "vpmaddubsw"),
-        ("aarch64-linux-gnu", targets.NEON, "+neon,+dotprod", ByteDot.SDOT, "sdot"),
+        ("x86_64-linux-gnu", targets.AVX512, "+avx512f,+avx512bw,+avx512vnni", "vpdpbusd"),
+        ("x86_64-linux-gnu", targets.AVX2, "+avx2,+fma,+f16c,+avxvnni", "vpdpbusd"),
+        ("x86_64-linux-gnu", targets.AVX2, "+avx2,+fma,+f16c", "vpmaddubsw"),
+        ("aarch64-linux-gnu", targets.NEON, "+neon,+dotprod", "sdot"),
     ],
 )
-def test_each_family_gets_its_instruction(triple, shape, features, method, instruction):
+def test_each_family_gets_its_instruction(triple, shape, features, instruction):
     device = Device(replace(shape, triple=triple, cpu="generic", features=features))
     backend, sources = sources_of(linear(blocks_of("q4_0", 8, 64), "q4_0"), device)
-    assert byte_dot(device.cpu) is method
     assert instruction in next(backend.disassemble(sources))[1].decode()
 
 

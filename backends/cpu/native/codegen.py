@@ -61,8 +61,10 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)
     # The JIT's code model, since the loader may put code and its constants any distance apart.
-    reloc = "static" if target.triple.startswith("x86_64") else "default"
-    return family.create_target_machine(target.cpu, target.features, 2, reloc, codemodel="jitdefault", jit=True)
+    reloc = "static" if (x86 := target.triple.startswith("x86_64")) else "default"
+    # Otherwise LLVM splits vpdpwssd in two for the sake of its latency, which a tile's many sums already hide.
+    features = ",".join(filter(None, [target.features, "+fast-dpwssd" * x86]))
+    return family.create_target_machine(target.cpu, features, 2, reloc, codemodel="jitdefault", jit=True)
 
 
 Entry = Callable[[Any, str, int], tuple[Any, list[Any]]]

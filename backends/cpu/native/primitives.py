@@ -60,6 +60,9 @@ class Primitive:
         self._literals = {number for number, parameter in enumerate(parameters) if parameter.annotation is int}
         self.numba_type = PrimitiveType(self)
 
+    def __call__(self, *args: Any) -> Any:
+        raise TypeError("a primitive can only be called from a kernel")
+
     def __repr__(self) -> str:
         return f"{getattr(self.function, '__name__', 'primitive')} at {id(self):x}"
 
