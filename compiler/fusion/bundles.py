@@ -56,9 +56,8 @@ def _scales_and_zeros(graph: Graph) -> Iterator[tuple[Node, ...]]:
     for node in graph.nodes:
         match node:
             case Node(Op.QUANTIZE, (Node(Op.NEG, (low,)), scale, Node(Op.CONSTANT))) if not node.shape:
-                if scale is not low and low in post_order(
-                    [scale], lambda each: each.args if each.op in POINTWISE else ()
-                ):
+                behind = post_order([scale], lambda each: each.args if each.op in POINTWISE else ())
+                if low in behind[:-1]:
                     yield scale, node
 
 

@@ -20,6 +20,7 @@ from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
 _LARGEST_TERM = 255 * 255
+_WHOLE_FLOATS = 2**24  # float32 holds every integer up to this.
 
 rules = Rules()
 
@@ -73,26 +74,39 @@ def _factors(product: Node, x: Node, w: Node) -> tuple[_Factor, _Factor] | None:
     return _Factor(*x.args).of_type(UINT8), _Factor(*w.args).of_type(INT8)
 
 
+def _is_packable(product: Node, w: _Factor) -> bool:
+    return w.codes.op is Op.CONSTANT and (product.op is Op.CONV or len(w.codes.shape) == 2)
+
+
+def _sums_fit(product: Node, limit: int) -> bool:
+    w = product.args[1]
+    depth = w.shape[-2] if product.op is Op.MATMUL else dims.product(w.shape[:-1])
+    return dims.at_most(depth * _LARGEST_TERM, limit)
+
+
 @rules.on(Op.MATMUL, Op.CONV)
 def multiply_centred_codes(node: Node) -> Node | None:
-    """This is how a front end writes an integer product."""
+    """This is how a front end writes an integer product. With no weights to pack, float32 is faster, if it is exact."""
     match node.args:
         case (Node(Op.CAST, (x,)), Node(Op.CAST, (w,))) if node.dtype == INT32 and (found := _factors(node, x, w)):
-            return _sums(node, *found) if all(_equals(factor.scale, 1) for factor in found) else None
+            if not all(_equals(factor.scale, 1) for factor in found):
+                return None
+            if _is_packable(node, found[1]):
+                return _sums(node, *found)
+            new = Maker(node)
+            return new.cast(new(node.op, x, w, **node.attrs), INT32) if _sums_fit(node, _WHOLE_FLOATS) else None
     return None
 
 
 @rules.on(Op.MATMUL, Op.CONV)
 def scale_after_multiplying(node: Node) -> Node | None:
-    """Only with constant weights, which can be packed, and where the sums cannot overflow."""
     if node.dtype != FLOAT32 or (found := _factors(node, *node.args)) is None:
         return None
-    (x, w), new = found, Maker(node)
-    packable = w.codes.op is Op.CONSTANT and (node.op is Op.CONV or len(w.codes.shape) == 2)
-    if not packable or not dims.at_most(dims.product(w.codes.shape[:-1]) * _LARGEST_TERM, 2**31 - 1):
+    if not _is_packable(node, found[1]) or not _sums_fit(node, 2**31 - 1):
         return None
+    new = Maker(node)
     scale = new(Op.MUL, *(_by_column(node, factor.scale) for factor in found))
-    return new(Op.MUL, new.cast(_sums(node, x, w), FLOAT32), scale)
+    return new(Op.MUL, new.cast(_sums(node, *found), FLOAT32), scale)
 
 
 def _by_column(product: Node, parameter: Node) -> Node:
@@ -145,7 +159,7 @@ def _patch_sums(conv: Node, x: _Factor) -> Node:
 def _in_float32(conv: Node, x: _Factor, w: _Factor) -> Node | None:
     """A depthwise conv's correction would cost as much as the conv. Its few weights are centred instead, if exact."""
     new, codes, zero = Maker(conv), known(w.codes), known(w.zero)
-    if codes is None or zero is None or codes[..., 0].size * _LARGEST_TERM > 2**24:
+    if codes is None or zero is None or not _sums_fit(conv, _WHOLE_FLOATS):
         return None
     centred = new(Op.DEQUANTIZE_LINEAR, x.codes, new.constant(1, FLOAT32), x.zero)
     return new.cast(new(Op.CONV, centred, new.constant(codes.astype(FLOAT32) - zero), **conv.attrs), INT32)

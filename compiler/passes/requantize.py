@@ -8,6 +8,7 @@ import numpy as np
 from graphkiln.compiler.passes.codes import has_codes
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import Rules, known, rewrite
+from graphkiln.compiler.passes.selections import select_again
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, Array, extremes
 from graphkiln.ir.graph import Graph, Node
@@ -78,6 +79,20 @@ def saturate_instead_of_clipping(node: Node) -> Node | None:
     if bound is None or not (step > 0).all() or (bound != extremes(node.dtype)[x.op is Op.MIN]).any():
         return None
     return new(Op.QUANTIZE, x.args[0], scale, zero)
+
+
+@rules.on(Op.QUANTIZE)
+def quantize_before_rearranging(node: Node) -> Node | None:
+    """The phases of a transposed conv are then interleaved as bytes."""
+    (x, scale, zero), new = node.args, Maker(node)
+    if x.op not in (Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.CONCAT) or scale.shape or zero.shape:
+        return None
+
+    def quantized(source: Node) -> Node | None:
+        sums = _scaled_sums(source.args[0] if source.op is Op.ADD else source)
+        return sums and rules(new(Op.QUANTIZE, source, scale, zero))
+
+    return select_again(x, quantized)
 
 
 @rules.on(Op.QUANTIZE)

@@ -134,9 +134,9 @@ def test_each_conv_is_one_step_that_reads_and_writes_bytes(form, tmp_path):
 
 @pytest.mark.parametrize("form", ["QDQ", "QDQ uint8"])
 def test_a_transposed_conv_is_of_integers_too(form, tmp_path):
-    products = [n for n in optimized(import_model(made(segmenter, form, tmp_path)[0])).nodes if n.op in ANCHORS]
-    assert len(products) > 3
-    assert all("sums" in node.attrs for node in products)
+    groups = [g for g in groups_of(import_model(made(segmenter, form, tmp_path)[0])) if g.conv or g.matmul]
+    assert len(groups) == 6  # It has four phases.
+    assert all("sums" in (group.conv or group.matmul).attrs and group.root.dtype == np.uint8 for group in groups)
 
 
 def test_dynamic_quantization_takes_few_steps(tmp_path):
@@ -220,9 +220,10 @@ def test_a_conv_of_floats_gets_its_weights_ahead():
 
 
 BRANCHES = """<ir_version: 10, opset_import: ["" : 21]> m (float[n, 64] x, bool c) => (float[n, 128] y) {{
-    y = If(c) <then_branch = a () => (float[n, 128] r) {{ {0} }}, else_branch = b () => (float[n, 128] r) {{ {1} }}> }}"""
-DYNAMIC = """t = Transpose(w)  point = Reshape(z, none)  q, s, p = DynamicQuantizeLinear(x)  i = MatMulInteger(q, t, p, point)
-    f = Cast <to = 1> (i)  r = Mul(f, s)"""
+    y = If(c) <then_branch = a () => (float[n, 128] r) {{ {0} }},
+               else_branch = b () => (float[n, 128] r) {{ {1} }}> }}"""
+DYNAMIC = """t = Transpose(w)  point = Reshape(z, none)  q, s, p = DynamicQuantizeLinear(x)
+    i = MatMulInteger(q, t, p, point)  f = Cast <to = 1> (i)  r = Mul(f, s)"""
 CENTRED = "f = Cast <to = 1> (v)  g = Cast <to = 1> (z)  h = Neg(g)  d = Add(f, h)  t = Transpose(d)  r = MatMul(x, t)"
 DECODED = "d = DequantizeLinear <axis = 0> (w, scale)  t = Transpose(d)  r = MatMul(x, t)"
 

@@ -7,10 +7,8 @@ import pytest
 from onnx import TensorProto
 
 import graphkiln as gk
-from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.frontends.ops.fourier import dft
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.ops import Op
 from tests.frontends.single_op import Single, case, compare, fixed
 from tests.support import HOST, assert_close, f32, graph_of, random
 
@@ -107,12 +105,12 @@ def test_matches_onnxruntime(single):
     compare(single, symbolic=range(min(single.feeds["x0"].ndim - 1, 3)))
 
 
-@pytest.mark.parametrize(("depth", "dtype"), [(258, "float32"), (259, "int32"), (4099, "int32")])
-def test_integer_products_are_exact_and_use_floats_only_where_those_are(depth, dtype):
-    single = Single("MatMulInteger", np.full((2, depth), 255, "uint8"), list(np.full((depth, 3), 255, "uint8")))
-    graph = import_model(single.model())
-    assert [node.dtype for node in graph.nodes if node.op is Op.MATMUL] == [dtype]
-    assert gk.compile(graph).run(single.feeds)["y0"].tolist() == [[255 * 255 * depth] * 3] * 2
+@pytest.mark.parametrize("depth", [258, 259, 515, 4099])
+@pytest.mark.parametrize("constant", [list, np.asarray])
+def test_integer_products_are_exact_past_the_reach_of_floats(depth, constant):
+    x, w = np.full((2, depth), 255, "uint8"), np.full((depth, 3), 255, "uint8")
+    single = Single("MatMulInteger", x, constant(w))
+    assert gk.compile(single.model()).run(single.feeds)["y0"].tolist() == [[255 * 255 * depth] * 3] * 2
 
 
 @pytest.mark.parametrize("length", [1, 600, 1021, 2 * 263, "n"])

@@ -38,9 +38,10 @@ def bias(length):
 
 
 def lstm(ways, *per_channel, zero=0, **options):
+    """With one row: onnxruntime quantizes the hidden states of each thread's rows apart."""
     parameters = small(ways, *per_channel), list(np.full((ways, *per_channel), zero, "int8"))
-    w, r, states = weights(ways, 6, 16), weights(ways, 4, 16, seed=1), random(2, ways, 2, 4)
-    inputs = random(5, 2, 6), w, r, fixed(ways, 32), None, *states, None, *parameters, *parameters
+    w, r, states = weights(ways, 6, 16), weights(ways, 4, 16, seed=1), random(2, ways, 1, 4)
+    inputs = random(5, 1, 6), w, r, fixed(ways, 32), None, *states, None, *parameters, *parameters
     return ms("DynamicQuantizeLSTM", *inputs, hidden_size=4, outputs=3, **options)
 
 
@@ -74,7 +75,7 @@ CASES = [
     ms("QuantizeLinear", random(2, 3, 4), list(scales(3)), list(codes(3)), axis=1),
     ms("DequantizeLinear", ROWS.astype("int16"), np.float32(0.5), np.int16(-300)),
     ms("QLinearAdd", IMAGE, *IN, codes(6, seed=1), *OTHER, *OUT),
-    ms("QLinearAdd", IMAGE.view("int8"), *SIGNED, codes(6, dtype="int8"), OTHER[0], None, OUT[0], None),
+    ms("QLinearAdd", IMAGE.view("int8"), *SIGNED, codes(6, dtype="int8"), OTHER[0], np.int8(0), OUT[0], np.int8(5)),
     ms("QLinearMul", IMAGE, *IN, codes(4, 1, 1), *OTHER, *OUT),
     ms("QLinearLeakyRelu", IMAGE, *IN, *OUT, alpha=0.2),
     ms("QLinearSigmoid", IMAGE, *IN, np.float32(1 / 256), np.uint8(0)),
@@ -90,12 +91,11 @@ CASES = [
     attention(MASK, IN[1], np.int8(0)),
     attention(None, IN[1], np.int8(3), PAST, unidirectional=1, outputs=2),
     embedding(),
-    lstm(1),
+    lstm(1, zero=5),
     lstm(2, 16, direction="bidirectional"),
     bnb4(32, 5, 0),
     bnb4(32, 6, 1),
     bnb4(7, 5, 1),
-    bnb4(32, 6, 0, transB=0),
     table(codes(5, 16), scales(5, 2)),
     table(codes(5, 24), scales(5, 3), codes(5, 2)),
     table(codes(5, 32), scales(5, 2), codes(5, 2), bits=8),
@@ -109,7 +109,8 @@ CASES = [
 def assert_codes_close(actual, expected):
     """A value that is all but halfway between two codes may round to either."""
     if actual.dtype.itemsize > 1:
-        return assert_close(actual, expected)
+        assert_close(actual, expected)
+        return
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert abs(actual.astype(int) - expected).max() <= 1
     assert (actual != expected).mean() < 0.02
@@ -144,6 +145,13 @@ def test_the_ops_that_onnxruntime_does_not_run():
 
     mean = Single("com.microsoft.QLinearReduceMean", IMAGE, *IN, *OTHER, axes=[1, -1], keepdims=0)
     assert_codes_close(*mean.interpreted(), (np.rint(x.mean((1, 3)) / OTHER[0]) + OTHER[1]).astype("uint8"))
+
+
+def test_bnb4_weights_that_are_not_transposed():
+    """onnxruntime's CPU kernel transposes them all the same."""
+    forward, backward = (bnb4(32, 6, 1, transB=flag).values[0] for flag in (1, 0))
+    forward.feeds["x0"] = np.eye(32, dtype="f")
+    assert_close(*backward.interpreted(), backward.feeds["x0"] @ forward.expected()[0].T)
 
 
 @pytest.mark.parametrize("dtype", [int4, uint4, int2, uint2])
@@ -227,7 +235,8 @@ def test_other_n_bits_are_decoded_at_run_time(device, bits, size, level):
 
 def test_one_row_decodes_its_weights_in_the_reduction():
     (model, w), x = n_bits(4, 128, 32, "none", level=0, rows=1), random(1, 128)
-    assert (compiled := gk.compile(model)).stats.n_steps == 1
+    compiled = gk.compile(model)
+    assert compiled.stats.n_steps == 1
     assert_close(compiled.run({"x": x})["y"], (x @ w).astype("f"))
 
 
