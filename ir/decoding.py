@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT32, INT64, DType, as_dtype
 from graphkiln.ir.expr import Apply, Expr, Index, Reinterpreted, const
 from graphkiln.ir.ops import Op
 from graphkiln.ir.quantized import BlockFormat
@@ -53,6 +53,8 @@ def decoded(form: BlockFormat, position: Dim, byte_of_row: Callable[[Dim], Expr]
             word += bits(byte + higher, 0, 8).apply(Op.SHL, 8 * higher)
         return _Number(Reinterpreted(dtype, word.to(as_dtype(f"int{8 * dtype.itemsize}")).expr)).to(FLOAT32)
 
+    if form.dtype == "int8":
+        return _Number(byte_of_row(start)).to(INT8).to(FLOAT32).expr
     if form.fields is None:
         return floating(0, as_dtype(form.dtype)).expr
     (code, scale, minimum), d = form.fields(bits, position % form.values), floating(form.d, form.factor)

@@ -29,7 +29,7 @@ class BlockFormat:
     values: int
     nbytes: int
     bits: int  # Of a code.
-    fields: Callable[[Bits, Any], Fields] | None = None  # None: the block is one plain float,
+    fields: Callable[[Bits, Any], Fields] | None = None  # None: the block is one plain number,
     dtype: str = ""  # of this type.
     zero: int = 0
     group: int = 32  # Values that share a scale and a minimum.
@@ -100,6 +100,7 @@ GGUF_FORMATS = {
 }
 FORMATS = {
     **GGUF_FORMATS,
+    "i8": BlockFormat(1, 1, 8, dtype="int8"),
     "n4": _plain(4, zero_points=False),
     "n4_z": _plain(4, zero_points=True),
     "n8": _plain(8, zero_points=False),

@@ -63,14 +63,17 @@ class _Factor:
         return self if same else _Factor(_sign_flipped(self.codes), self.scale, _sign_flipped(self.zero))
 
 
+def _is_bytes(x: Node, summed: slice) -> bool:
+    """Whether it is dequantized bytes, with one scale and one zero point along the axes that are summed over."""
+    if not is_dequantized(x) or x.args[0].dtype not in (INT8, UINT8):
+        return False
+    return all(length == 1 for parameter in x.args[1:] for length in aligned(parameter, x)[summed])
+
+
 def _factors(product: Node, x: Node, w: Node) -> tuple[_Factor, _Factor] | None:
-    """If both are dequantized bytes, with one scale and one zero point for all the terms of each sum."""
-    if not all(is_dequantized(each) and each.args[0].dtype in (INT8, UINT8) for each in (x, w)):
-        return None
     summed = (slice(-1, None), slice(-2, -1)) if product.op is Op.MATMUL else (slice(None), slice(-1))
-    for each, axes in zip((x, w), summed, strict=True):
-        if any(length != 1 for parameter in each.args[1:] for length in aligned(parameter, each)[axes]):
-            return None
+    if not all(map(_is_bytes, (x, w), summed)):
+        return None
     return _Factor(*x.args).of_type(UINT8), _Factor(*w.args).of_type(INT8)
 
 
@@ -107,6 +110,21 @@ def scale_after_multiplying(node: Node) -> Node | None:
     new = Maker(node)
     scale = new(Op.MUL, *(_by_column(node, factor.scale) for factor in found))
     return new(Op.MUL, new.cast(_sums(node, *found), FLOAT32), scale)
+
+
+@rules.on(Op.MATMUL)
+def multiply_floats_by_codes(node: Node) -> Node | None:
+    """If the weights alone are bytes, with a scale for each column, the kernel widens them as it reads them."""
+    (x, w), new = node.args, Maker(node)
+    if not _is_bytes(w, slice(-2, -1)) or not _is_packable(node, _Factor(*w.args)) or w.size == 0:
+        return None
+    weights = _Factor(*w.args).of_type(INT8)
+    rows = new(Op.DEQUANTIZE, new.constant(weights.codes.attrs["value"].T.view(UINT8)), format="i8")
+    sums = new(Op.MATMUL, x, new.permute(rows, 1, 0), **node.attrs)
+    if not _equals(weights.zero, 0):
+        totals = new(Op.REDUCE, x, combine=Op.ADD, axes=(len(x.shape) - 1,))
+        sums = new(Op.SUB, sums, new(Op.MUL, totals, new.cast(weights.zero, FLOAT32)))
+    return new(Op.MUL, sums, weights.scale)
 
 
 def _by_column(product: Node, parameter: Node) -> Node:

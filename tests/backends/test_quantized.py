@@ -48,7 +48,7 @@ def blocks_of(name, rows, depth):
     """Every code and sub-scale is random, and the floats are moderate."""
     form = FORMATS[name]
     if form.fields is None:
-        return (random(rows, depth) / 8).astype(as_dtype(form.dtype)).view(np.uint8)
+        return (random(rows, depth) / (1 if form.dtype == "int8" else 8)).astype(as_dtype(form.dtype)).view(np.uint8)
     blocks = np.random.default_rng(0).integers(0, 256, (rows, depth // form.values, form.nbytes), np.uint8)
     for seed, byte in enumerate(byte for byte in (form.d, form.dmin) if byte is not None):
         size = 2.0 ** -(form.bits + 2 + 5 * (form.values > 32))

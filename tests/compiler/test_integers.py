@@ -7,6 +7,7 @@ from onnx import numpy_helper
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.frontends.onnx.quantize import dequantize, dynamic_quantize, quantize
 from graphkiln.ir.ops import ANCHORS, Op
@@ -210,6 +211,18 @@ def test_a_bias_between_two_steps_is_not_rounded():
     check(graph_of(function, x=(x := codes(3, 8))), {"x": x}, rtol=0, atol=0)
 
 
+@every_backend
+@pytest.mark.parametrize("zero", [None, codes(70)], ids=["symmetric", "asymmetric"])
+def test_floats_times_bytes(device, zero):
+    def function(x):
+        w = x._builder.constant(codes(300, 70, dtype="int8" if zero is None else "uint8"))
+        return x @ dequantize(w, scales(70) / 256, None if zero is None else x._builder.constant(zero))
+
+    graph = graph_of(function, x=["n", 300])
+    assert len(groups_of(graph)) == 1 + (zero is not None)
+    check(graph, {"x": random(1, 300)}, {"x": random(19, 300)}, device=device)
+
+
 def test_a_conv_of_floats_gets_its_weights_ahead():
     def function(x):
         return ops.conv(x, dequantize(x._builder.constant(codes(8, 4, 3, 3, dtype="int8")), scales(8, 1, 1, 1), None))
@@ -225,7 +238,8 @@ BRANCHES = """<ir_version: 10, opset_import: ["" : 21]> m (float[n, 64] x, bool 
 DYNAMIC = """t = Transpose(w)  point = Reshape(z, none)  q, s, p = DynamicQuantizeLinear(x)
     i = MatMulInteger(q, t, p, point)  f = Cast <to = 1> (i)  r = Mul(f, s)"""
 CENTRED = "f = Cast <to = 1> (v)  g = Cast <to = 1> (z)  h = Neg(g)  d = Add(f, h)  t = Transpose(d)  r = MatMul(x, t)"
-DECODED = "d = DequantizeLinear <axis = 0> (w, scale)  t = Transpose(d)  r = MatMul(x, t)"
+WEIGHT_ONLY = "t = Transpose(w)  d = DequantizeLinear <axis = 1> (t, scale)  r = MatMul(x, d)"
+DECODED = "d = DequantizeLinear <block_size = 32> (w, blocks)  t = Transpose(d)  r = MatMul(x, t)"
 
 
 def branching(first, second):
@@ -236,7 +250,7 @@ def branching(first, second):
         "z": np.int8([0]),
         "scale": scales(128),
     }
-    constants["none"] = np.zeros(0, int)
+    constants |= {"none": np.zeros(0, int), "blocks": scales(128, 2)}
     model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in constants.items())
     return import_model(model)
 
@@ -247,9 +261,15 @@ def test_work_on_constants_in_a_branch_is_done_once():
     check(graph, *({"x": random(3, 64), "c": np.array(c)} for c in (True, False)), atol=2e-3)
 
 
+def test_weights_in_a_branch_are_read_as_bytes():
+    graph = branching(WEIGHT_ONLY, WEIGHT_ONLY.replace("(w)", "(v)"))
+    assert [bool(block_weights(n)) for n in optimized(graph).nodes if n.op is Op.MATMUL] == [True] * 2
+    check(graph, *({"x": random(3, 64), "c": np.array(c)} for c in (True, False)), atol=1e-4)
+
+
 def test_weights_are_decoded_only_in_the_branch_that_is_taken():
     graph = branching(DECODED, DYNAMIC)
     after = optimized(graph)
     (decode,) = (node for node in after.nodes if node.op is Op.DEQUANTIZE_LINEAR)
-    assert (decode.shape, len(after.conditions[decode])) == ((64, 128), 1)
+    assert (decode.shape, len(after.conditions[decode])) == ((2, 32, 128), 1)
     check(graph, *({"x": random(3, 64), "c": np.array(c)} for c in (True, False)), atol=2e-3)
