@@ -159,7 +159,8 @@ class _Lowering:
     def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:
         node = self.group.matmul
         assert node
-        k, batch, weight = Axis("k", node.args[0].shape[-1]), self.group.placed[node][:-2], node.args[1]
+        batch, weight = self.group.placed[node][:-2], node.args[1]
+        k = Axis("k", weight.shape[-2] if "sums" in node.attrs else node.args[0].shape[-1])  # Bytes need it fixed.
         packable = may_pack and weight.op is Op.CONSTANT and len(weight.shape) == 2
         return k, self._operand(node, 0, batch, (m, k)), self._operand(node, 1, batch, (k, n), packable)
 
