@@ -20,6 +20,7 @@ from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 
 _LARGEST_TERM = 255 * 255
+_WHOLE_FLOATS = 2**24  # float32 holds every integer up to this.
 
 rules = Rules()
 
@@ -62,37 +63,68 @@ class _Factor:
         return self if same else _Factor(_sign_flipped(self.codes), self.scale, _sign_flipped(self.zero))
 
 
+def _is_bytes(x: Node, summed: slice) -> bool:
+    """Whether it is dequantized bytes, with one scale and one zero point along the axes that are summed over."""
+    if not is_dequantized(x) or x.args[0].dtype not in (INT8, UINT8):
+        return False
+    return all(length == 1 for parameter in x.args[1:] for length in aligned(parameter, x)[summed])
+
+
 def _factors(product: Node, x: Node, w: Node) -> tuple[_Factor, _Factor] | None:
-    """If both are dequantized bytes, with one scale and one zero point for all the terms of each sum."""
-    if not all(is_dequantized(each) and each.args[0].dtype in (INT8, UINT8) for each in (x, w)):
-        return None
     summed = (slice(-1, None), slice(-2, -1)) if product.op is Op.MATMUL else (slice(None), slice(-1))
-    for each, axes in zip((x, w), summed, strict=True):
-        if any(length != 1 for parameter in each.args[1:] for length in aligned(parameter, each)[axes]):
-            return None
+    if not all(map(_is_bytes, (x, w), summed)):
+        return None
     return _Factor(*x.args).of_type(UINT8), _Factor(*w.args).of_type(INT8)
+
+
+def _is_packable(product: Node, w: _Factor) -> bool:
+    return w.codes.op is Op.CONSTANT and (product.op is Op.CONV or len(w.codes.shape) == 2)
+
+
+def _sums_fit(product: Node, limit: int) -> bool:
+    w = product.args[1]
+    depth = w.shape[-2] if product.op is Op.MATMUL else dims.product(w.shape[:-1])
+    return dims.at_most(depth * _LARGEST_TERM, limit)
 
 
 @rules.on(Op.MATMUL, Op.CONV)
 def multiply_centred_codes(node: Node) -> Node | None:
-    """This is how a front end writes an integer product."""
+    """This is how a front end writes an integer product. With no weights to pack, float32 is faster, if it is exact."""
     match node.args:
         case (Node(Op.CAST, (x,)), Node(Op.CAST, (w,))) if node.dtype == INT32 and (found := _factors(node, x, w)):
-            return _sums(node, *found) if all(_equals(factor.scale, 1) for factor in found) else None
+            if not all(_equals(factor.scale, 1) for factor in found):
+                return None
+            if _is_packable(node, found[1]):
+                return _sums(node, *found)
+            new = Maker(node)
+            return new.cast(new(node.op, x, w, **node.attrs), INT32) if _sums_fit(node, _WHOLE_FLOATS) else None
     return None
 
 
 @rules.on(Op.MATMUL, Op.CONV)
 def scale_after_multiplying(node: Node) -> Node | None:
-    """Only with constant weights, which can be packed, and where the sums cannot overflow."""
     if node.dtype != FLOAT32 or (found := _factors(node, *node.args)) is None:
         return None
-    (x, w), new = found, Maker(node)
-    packable = w.codes.op is Op.CONSTANT and (node.op is Op.CONV or len(w.codes.shape) == 2)
-    if not packable or not dims.at_most(dims.product(w.codes.shape[:-1]) * _LARGEST_TERM, 2**31 - 1):
+    if not _is_packable(node, found[1]) or not _sums_fit(node, 2**31 - 1):
         return None
+    new = Maker(node)
     scale = new(Op.MUL, *(_by_column(node, factor.scale) for factor in found))
-    return new(Op.MUL, new.cast(_sums(node, x, w), FLOAT32), scale)
+    return new(Op.MUL, new.cast(_sums(node, *found), FLOAT32), scale)
+
+
+@rules.on(Op.MATMUL)
+def multiply_floats_by_codes(node: Node) -> Node | None:
+    """If the weights alone are bytes, with a scale for each column, the kernel widens them as it reads them."""
+    (x, w), new = node.args, Maker(node)
+    if not _is_bytes(w, slice(-2, -1)) or not _is_packable(node, _Factor(*w.args)) or w.size == 0:
+        return None
+    weights = _Factor(*w.args).of_type(INT8)
+    rows = new(Op.DEQUANTIZE, new.constant(weights.codes.attrs["value"].T.view(UINT8)), format="i8")
+    sums = new(Op.MATMUL, x, new.permute(rows, 1, 0), **node.attrs)
+    if not _equals(weights.zero, 0):
+        totals = new(Op.REDUCE, x, combine=Op.ADD, axes=(len(x.shape) - 1,))
+        sums = new(Op.SUB, sums, new(Op.MUL, totals, new.cast(weights.zero, FLOAT32)))
+    return new(Op.MUL, sums, weights.scale)
 
 
 def _by_column(product: Node, parameter: Node) -> Node:
@@ -145,7 +177,7 @@ def _patch_sums(conv: Node, x: _Factor) -> Node:
 def _in_float32(conv: Node, x: _Factor, w: _Factor) -> Node | None:
     """A depthwise conv's correction would cost as much as the conv. Its few weights are centred instead, if exact."""
     new, codes, zero = Maker(conv), known(w.codes), known(w.zero)
-    if codes is None or zero is None or codes[..., 0].size * _LARGEST_TERM > 2**24:
+    if codes is None or zero is None or not _sums_fit(conv, _WHOLE_FLOATS):
         return None
     centred = new(Op.DEQUANTIZE_LINEAR, x.codes, new.constant(1, FLOAT32), x.zero)
     return new.cast(new(Op.CONV, centred, new.constant(codes.astype(FLOAT32) - zero), **conv.attrs), INT32)
