@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.ops.basic import rounds_once
 from graphkiln.frontends.ops.elementary import expm1
 from graphkiln.frontends.tensor import Operand, Tensor
@@ -20,7 +20,7 @@ class Activation:
         values = {name: parameter(name, default) for name, default in self.defaults.items()}
         return rounds_once(functools.partial(self.function, **values))
 
-    def convert(self, call: Call) -> Tensor:
+    def convert(self, call: OnnxNode) -> Tensor:
         return self.given(call.attr)(call[0])
 
 

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.microsoft import join_heads, rotated, split_heads
 from graphkiln.frontends.onnx.options import expect_entries, of_rank, supporting
 from graphkiln.frontends.ops.arrays import from_start, narrow
@@ -32,12 +32,12 @@ class _Heads:
         if dims.at_most(self.k.shape[1], 0) or dims.at_most(1, self.q.shape[1] % self.k.shape[1]):
             raise GraphkilnError(f"{self.q.shape[1]} heads of queries cannot share {self.k.shape[1]} of keys")
 
-    def attend(self, call: Call, masks: Sequence[Tensor | None], lengths: Tensor | None) -> Tensor:
+    def attend(self, call: OnnxNode, masks: Sequence[Tensor | None], lengths: Tensor | None) -> Tensor:
         """`lengths` is how many of the leading keys each query sees, and broadcasts to [batch, heads, time, 1]."""
         scores, lengths = self.scores(call, masks)[-1], None if lengths is None else self.grouped(lengths)[..., 0]
         return self.ungrouped(attend(scores, like(scores, self.grouped(self.v)), lengths))
 
-    def scores(self, call: Call, masks: Sequence[Tensor | None]) -> list[Tensor]:
+    def scores(self, call: OnnxNode, masks: Sequence[Tensor | None]) -> list[Tensor]:
         """Scaled, then capped, then masked. A bool mask keeps, and any other is added."""
         q = self.grouped(self.q).astype(compute_type(self.q.dtype))
         scale = call.attr("scale", None)
@@ -62,7 +62,7 @@ class _Heads:
         return like(self.q, x).reshape(*self.q.shape[:3], x.shape[-1])
 
 
-def _standard_attention(call: Call) -> list[Tensor]:
+def _standard_attention(call: OnnxNode) -> list[Tensor]:
     """ONNX's function body zeroes the masked rows between the softmax and the product, which keeps those apart."""
     q, k, v = (_as_heads(call, n, count) for n, count in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads")))
     at, limits = positions(q, 2), []
@@ -94,7 +94,7 @@ def _parts(x: Tensor, widths: Sequence[Dim]) -> list[Tensor]:
     return [narrow(x, -1, start, width) for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
 
 
-def _padding(call: Call, mask: Tensor | None, batch: Dim, keys: Dim) -> Tensor | None:
+def _padding(call: OnnxNode, mask: Tensor | None, batch: Dim, keys: Dim) -> Tensor | None:
     """What to add to the scores. A vector has each row's end, and may go on with each row's start."""
     if mask is None:
         return None
@@ -110,7 +110,7 @@ def _padding(call: Call, mask: Tensor | None, batch: Dim, keys: Dim) -> Tensor |
 
 
 def _self_or_cross(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, past: Dim
+    call: OnnxNode, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, past: Dim
 ) -> Tensor:
     """`k` and `v` begin with `past` earlier positions."""
     (batch, _, time, _), keys, lengths = q.shape, k.shape[2], None
@@ -126,7 +126,7 @@ _MASKING = ("mask_filter_value", "num_heads", "scale", "unidirectional")
 @supporting(
     *_MASKING, "qkv_hidden_sizes", inputs=6, outputs=2, do_rotary=0, past_present_share_buffer=0, rotary_embedding_dim=0
 )
-def _projected_attention(call: Call) -> list[Tensor]:
+def _projected_attention(call: OnnxNode) -> list[Tensor]:
     x, w, past = of_rank(call, 0, 3), of_rank(call, 1, 2), call.optional(4)
     expect_entries("qkv_hidden_sizes", widths := call.attr("qkv_hidden_sizes", [w.shape[1] // 3] * 3), 3)
     projected = x @ w if call.optional(2) is None else x @ w + call[2]
@@ -138,7 +138,7 @@ def _projected_attention(call: Call) -> list[Tensor]:
 
 
 @supporting(*_MASKING, inputs=8, outputs=3)
-def _multi_head_attention(call: Call) -> list[Tensor]:
+def _multi_head_attention(call: OnnxNode) -> list[Tensor]:
     if call[0].ndim == 5:
         q, k, v = (call[0][:, :, :, part].swapaxes(1, 2) for part in range(3))
     elif call[1].ndim == 5:
@@ -159,7 +159,7 @@ def _multi_head_attention(call: Call) -> list[Tensor]:
     return [_self_or_cross(call, q, k, v, call.optional(4), call.optional(5), k.shape[2] - fresh), k, v]
 
 
-def _as_heads(call: Call, position: int, count: str) -> Tensor:
+def _as_heads(call: OnnxNode, position: int, count: str) -> Tensor:
     x = of_rank(call, position, 3, 4)
     return x if x.ndim == 4 else split_heads(x, call.attr(count))
 
@@ -176,7 +176,7 @@ def _as_heads(call: Call, position: int, count: str) -> Tensor:
     v_quant_type="NONE",
     kv_cache_bit_width=0,
 )
-def _group_query_attention(call: Call) -> list[Tensor]:
+def _group_query_attention(call: OnnxNode) -> list[Tensor]:
     """Each row of the batch has its own number of earlier positions, at the front of a cache that may be longer."""
     heads, shared, (batch, time, _) = call.attr("num_heads"), call.attr("kv_num_heads"), of_rank(call, 0, 3).shape
     if call.optional(1) is None:

@@ -33,7 +33,7 @@ Value: TypeAlias = Tensor | TensorList | None  # None is an input that is left o
 
 
 @dataclass(frozen=True)
-class Call:
+class OnnxNode:
     proto: onnx.NodeProto
     inputs: list[Value]
     opset: int  # Of the node's own domain.
@@ -125,4 +125,4 @@ def _short_inputs_behind(root: Node) -> list[OfInput]:
     return [OfInput("values", x.attrs["name"]) for x in inputs] if short and all(map(is_small, nodes)) else []
 
 
-Converter = Callable[[Call], Value | Sequence[Value]]
+Converter = Callable[[OnnxNode], Value | Sequence[Value]]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import UnsteadyLoopError
-from graphkiln.frontends.onnx.call import Call, Converter, Value
+from graphkiln.frontends.onnx.call import Converter, OnnxNode, Value
 from graphkiln.frontends.ops.arrays import flip, full_like
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
@@ -20,7 +20,7 @@ _ENDLESS = 1 << 62  # Iterations.
 _PASSES = 4  # How often the body of a native loop may be imported.
 
 
-def _if(call: Call) -> list[Value]:
+def _if(call: OnnxNode) -> list[Value]:
     """Only the branch that is taken runs, unless the choice differs between the iterations of a loop."""
     builder, test = call.builder, call[0].astype(BOOL).reshape(())
 
@@ -45,7 +45,7 @@ def _if(call: Call) -> list[Value]:
     return branch(decided)
 
 
-def _condition(call: Call, test: Tensor) -> Dim:
+def _condition(call: OnnxNode, test: Tensor) -> Dim:
     """1 or 0."""
     return dims.minimum(call.builder._length(test), 1) if (known := call.known.truth(test)) is None else known
 
@@ -63,7 +63,7 @@ class _Iteration:
     """
 
     def __init__(
-        self, call: Call, body: Callable[[Tensor, Sequence[Value], int], list[Value]], initial: Sequence[Value]
+        self, call: OnnxNode, body: Callable[[Tensor, Sequence[Value], int], list[Value]], initial: Sequence[Value]
     ):
         self.builder, self.body, self.initial = call.builder, body, initial
 
@@ -123,7 +123,7 @@ def _shaped_like(new: Tensor, old: Tensor, strict: bool) -> Tensor:
     return new.reshape(old.shape)
 
 
-def _loop(call: Call) -> Sequence[Value]:
+def _loop(call: OnnxNode) -> Sequence[Value]:
     builder, graph, limit, test = call.builder, call.attr("body"), call.optional(0), call.optional(1)
     true, states = builder.constant(True), call.inputs[2:]
     limit = builder.constant(_ENDLESS) if limit is None else ops.maximum(limit.reshape(()), 0)
@@ -167,7 +167,7 @@ class _MayStopEarlyError(Exception):
     """The body of a Loop computes its condition."""
 
 
-def _scan(call: Call) -> Sequence[Value]:
+def _scan(call: OnnxNode) -> Sequence[Value]:
     if call.opset > 8:
         return _scan_one(call, call.operands, call.attr("scan_input_directions", ()))
     if call.optional(0) is not None:
@@ -180,7 +180,7 @@ def _scan(call: Call) -> Sequence[Value]:
     return _Iteration(call, row, []).run(batched[0].shape[0])
 
 
-def _scan_one(call: Call, operands: list[Tensor], backwards: Sequence[int]) -> Sequence[Value]:
+def _scan_one(call: OnnxNode, operands: list[Tensor], backwards: Sequence[int]) -> Sequence[Value]:
     if not 0 < (scanned := call.attr("num_scan_inputs")) <= len(operands):
         raise GraphkilnError(f"it cannot scan {scanned} of its {len(operands)} inputs")
     states, sequences = operands[:-scanned], []

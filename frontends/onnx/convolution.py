@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import choice
 from graphkiln.frontends.ops.convolution import per_axis, steps
 from graphkiln.frontends.tensor import Tensor
@@ -12,11 +12,11 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 
 
-def strides_and_dilations(call: Call) -> list[tuple[int, ...]]:
+def strides_and_dilations(call: OnnxNode) -> list[tuple[int, ...]]:
     return [steps(name, call.attr(name, 1), call[0].ndim - 2) for name in ("strides", "dilations")]
 
 
-def window_padding(call: Call, taps: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+def window_padding(call: OnnxNode, taps: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
     """Before and after each spatial axis, from `pads` or `auto_pad`."""
     if not _auto_pad(call).startswith("SAME"):
         return _given_pads(call)
@@ -25,29 +25,29 @@ def window_padding(call: Call, taps: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
     return [_halves(call, dims.maximum(total, 0)) for total in totals]
 
 
-def _auto_pad(call: Call) -> str:
+def _auto_pad(call: OnnxNode) -> str:
     return choice(call, "auto_pad", ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "NOTSET")
 
 
-def _given_pads(call: Call) -> list[tuple[Dim, Dim]]:
+def _given_pads(call: OnnxNode) -> list[tuple[Dim, Dim]]:
     rank = call[0].ndim - 2
     if len(pads := call.attr("pads", [0] * 2 * rank)) != 2 * rank:
         raise GraphkilnError(f"pads needs {2 * rank} entries, not {pads}")
     return [(0, 0)] * rank if _auto_pad(call) == "VALID" else list(zip(pads[:rank], pads[rank:], strict=True))
 
 
-def _halves(call: Call, total: Dim) -> tuple[Dim, Dim]:
+def _halves(call: OnnxNode, total: Dim) -> tuple[Dim, Dim]:
     less, more = total // 2, total - total // 2
     return (less, more) if _auto_pad(call) == "SAME_UPPER" else (more, less)
 
 
-def convolve(call: Call, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(call: OnnxNode, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """With the node's attributes. `x` has the shape of its first input."""
     (stride, dilation), padding = strides_and_dilations(call), window_padding(call, w.shape[2:])
     return ops.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=call.attr("group", 1))
 
 
-def _conv_transpose(call: Call) -> Tensor:
+def _conv_transpose(call: OnnxNode) -> Tensor:
     x, w, rank = call[0], call[1], call[0].ndim - 2
     (strides, dilations), padding = strides_and_dilations(call), _given_pads(call)
     extra: Sequence[int] = per_axis("output_padding", call.attr("output_padding", 0), rank)

@@ -12,7 +12,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.onnx.call import Call, Value
+from graphkiln.frontends.onnx.call import OnnxNode, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.files import read_tensor
 from graphkiln.frontends.onnx.functions import (
@@ -149,7 +149,9 @@ class _Scope:
         local = shared.functions.local(node) is not None
         require_modern(node, opset)
         if not local and (convert := CONVERTERS.get(op_name(node))):
-            call = Call(node, inputs, opset, shared.builder, self.known, shared.folder, shared.answers, self._subgraph)
+            call = OnnxNode(
+                node, inputs, opset, shared.builder, self.known, shared.folder, shared.answers, self._subgraph
+            )
             return results if isinstance(results := convert(call), Sequence) else [results]
         body = shared.functions.body(node, self.opsets, inputs)
         inner = self._nested(

@@ -2,7 +2,7 @@
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import choice, dtype_attr, of_rank
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
@@ -12,17 +12,17 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import INT64
 
 
-def _trilu(call: Call) -> Tensor:
+def _trilu(call: OnnxNode) -> Tensor:
     diagonal = 0 if call.optional(1) is None else call[1].reshape(())
     return arrays.triangle(call[0], diagonal, upper=bool(call.attr("upper", 1)))
 
 
-def _eye_like(call: Call) -> Tensor:
+def _eye_like(call: OnnxNode) -> Tensor:
     x, diagonal = of_rank(call, 0, 2), int(call.attr("k", 0))
     return (positions(x, 1) - positions(x, 0) == diagonal).astype(dtype_attr(call, "dtype", x.dtype))
 
 
-def _one_hot(call: Call) -> Tensor:
+def _one_hot(call: OnnxNode) -> Tensor:
     axis, depth = resolve_axis(call.attr("axis", -1), call[0].ndim + 1), call[1].astype(INT64).reshape(())
     index, count, values = arrays.along(call[0].astype(INT64), axis, None), call.known.length(depth), call[2].reshape(2)
     index = index if call.opset < 11 else ops.where(index < 0, index + count, index)
@@ -30,12 +30,12 @@ def _one_hot(call: Call) -> Tensor:
     return ops.where(index == classes, values[1], values[0])
 
 
-def _top_k(call: Call) -> tuple[Tensor, Tensor]:
+def _top_k(call: OnnxNode) -> tuple[Tensor, Tensor]:
     (k,) = [call.attr("k")] if call.opset < 10 else call.dims(1)
     return arrays.top_k(call[0], k, call.attr("axis", -1), bool(call.attr("largest", 1)))
 
 
-def _reverse_sequence(call: Call) -> Tensor:
+def _reverse_sequence(call: OnnxNode) -> Tensor:
     x, axes = call[0], (call.attr("time_axis", 0), call.attr("batch_axis", 1))
     if sorted(axes) != [0, 1]:
         raise GraphkilnError(f"time_axis and batch_axis must be 0 and 1 in some order, not {axes}")
@@ -47,7 +47,7 @@ def _reverse_sequence(call: Call) -> Tensor:
     )
 
 
-def _tensor_scatter(call: Call) -> Tensor:
+def _tensor_scatter(call: OnnxNode) -> Tensor:
     cache, update = call[0], of_rank(call, 1, call[0].ndim)
     if (axis := resolve_axis(call.attr("axis", -2), cache.ndim)) == 0:
         raise GraphkilnError("axis 0 is the batch, and cannot be the sequence")

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import of_rank
 from graphkiln.frontends.ops.arrays import argsort, groups, nonzero
 from graphkiln.frontends.slicing import resolve_axis
@@ -17,7 +17,7 @@ from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, kind
 from graphkiln.ir.ops import Op
 
 
-def _range(call: Call) -> Tensor:
+def _range(call: OnnxNode) -> Tensor:
     start, limit, delta = (call[position].reshape(()) for position in range(3))
     match [_number(call, x) for x in call.operands]:
         case _, _, 0:
@@ -31,7 +31,7 @@ def _range(call: Call) -> Tensor:
     return call.builder.arange(dims.maximum(count, 0)).astype(start.dtype) * delta + start
 
 
-def _number(call: Call, x: Tensor) -> Dim | float | None:
+def _number(call: OnnxNode, x: Tensor) -> Dim | float | None:
     """The value, if it is known, as a Dim if it is whole. Exporters cast lengths to floats to make ranges of floats."""
     if x._node.op is Op.CAST and kind(x.dtype) == "f" and kind(x._node.args[0].dtype) == "i":
         x = Tensor(call.builder, x._node.args[0])
@@ -50,7 +50,7 @@ def _steps_between(start: Tensor, limit: Tensor, delta: Tensor | None) -> Tensor
     return count if delta is None else ops.where(delta == 0, -1, count)
 
 
-def _true_positions(call: Call, x: Tensor) -> Tensor:
+def _true_positions(call: OnnxNode, x: Tensor) -> Tensor:
     """[rank, count]"""
     mask = x.astype(BOOL)
     if (known := call.known.of(mask)) is not None:
@@ -58,17 +58,17 @@ def _true_positions(call: Call, x: Tensor) -> Tensor:
     return ops.concat([row[None] for row in nonzero(mask)])[: mask.ndim]
 
 
-def _axis_or_flat(call: Call) -> tuple[Tensor, int]:
+def _axis_or_flat(call: OnnxNode) -> tuple[Tensor, int]:
     x, axis = call[0], call.attr("axis", None)
     return (x.reshape(dims.product(x.shape)), 0) if axis is None else (x, resolve_axis(axis, x.ndim))
 
 
-def _compress(call: Call) -> Tensor:
+def _compress(call: OnnxNode) -> Tensor:
     x, axis = _axis_or_flat(call)
     return ops.take(x, _true_positions(call, of_rank(call, 1, 1))[0], axis=axis)
 
 
-def _unique(call: Call) -> list[Tensor]:
+def _unique(call: OnnxNode) -> list[Tensor]:
     x, axis = _axis_or_flat(call)
     others = [each for each in range(x.ndim) if each != axis]
     columns = x.transpose(*others, axis).reshape(dims.product(x.shape[each] for each in others), x.shape[axis])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.onnx.options import choice, of_rank
 from graphkiln.frontends.ops import elementary
@@ -39,7 +39,7 @@ def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
 
 
 def _reduction(function: Reducer) -> Converter:
-    def convert(call: Call) -> Tensor:
+    def convert(call: OnnxNode) -> Tensor:
         x, axes = call[0], call.ints(1, "axes", ())
         if not axes and not call.attr("noop_with_empty_axes", 0):
             axes = list(range(x.ndim))
@@ -49,7 +49,7 @@ def _reduction(function: Reducer) -> Converter:
 
 
 def _arg_reduction(function: Callable[[Tensor, int, bool], Tensor]) -> Converter:
-    def convert(call: Call) -> Tensor:
+    def convert(call: OnnxNode) -> Tensor:
         x, axis, keepdims = call[0], int(call.attr("axis", 0)), bool(call.attr("keepdims", 1))
         if call.attr("select_last_index", 0):
             return -function(flip(x, axis), axis, keepdims) + (x.shape[axis] - 1)
@@ -59,7 +59,7 @@ def _arg_reduction(function: Callable[[Tensor, int, bool], Tensor]) -> Converter
 
 
 def _softmax(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Converter:
-    def convert(call: Call) -> Tensor:
+    def convert(call: OnnxNode) -> Tensor:
         x = call[0]
         if call.opset >= 13:
             return function(x, [call.attr("axis", -1)])
@@ -86,7 +86,7 @@ def _sum_of_squares(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
     return like(x, (wide * wide).sum(axes, keepdims))
 
 
-def _mean(call: Call) -> Tensor:
+def _mean(call: OnnxNode) -> Tensor:
     parts = [x.astype(compute_type(x.dtype)) for x in call.operands]
     return like(call[0], functools.reduce(operator.add, parts) / len(parts))
 
@@ -125,15 +125,15 @@ def _hardmax(x: Tensor, axes: Sequence[int]) -> Tensor:
     return like(x, ops.argmax(rows, first, keepdims=True) == positions(rows, first)).reshape(x.shape)
 
 
-def _einsum(call: Call) -> Tensor:
+def _einsum(call: OnnxNode) -> Tensor:
     return like(call[0], einsum(call.attr("equation"), *(x.astype(compute_type(x.dtype)) for x in call.operands)))
 
 
-def _shift(call: Call) -> Tensor:
+def _shift(call: OnnxNode) -> Tensor:
     return call[0] << call[1] if choice(call, "direction", ("LEFT", "RIGHT")) == "LEFT" else call[0] >> call[1]
 
 
-def _bit_cast(call: Call) -> Tensor:
+def _bit_cast(call: OnnxNode) -> Tensor:
     x, dtype = call[0], element_type(call.attr("to"))
     if dtype.itemsize != x.dtype.itemsize:
         raise GraphkilnError(f"{x.dtype} and {dtype} differ in width")
@@ -142,7 +142,7 @@ def _bit_cast(call: Call) -> Tensor:
     return x.astype(dtype)
 
 
-def _pow(call: Call) -> Tensor:
+def _pow(call: OnnxNode) -> Tensor:
     base, exponent = call[0], call[1]
     if kind(base.dtype) in "fs":
         return base ** exponent.astype(base.dtype)
@@ -152,12 +152,12 @@ def _pow(call: Call) -> Tensor:
     return (base.astype(FLOAT64) ** exponent.astype(FLOAT64)).astype(base.dtype)
 
 
-def _mod(call: Call) -> Tensor:
+def _mod(call: OnnxNode) -> Tensor:
     a, b = call[0], call[1]
     return call.builder._compute(Op.REM, a, b) if call.attr("fmod", 0) else a % b
 
 
-def _clip(call: Call) -> Tensor:
+def _clip(call: OnnxNode) -> Tensor:
     x = call[0]
     for position, name, limit in ((1, "min", ops.maximum), (2, "max", ops.minimum)):
         if (bound := call.attr(name, call.optional(position))) is not None:
@@ -165,13 +165,13 @@ def _clip(call: Call) -> Tensor:
     return x
 
 
-def _is_inf(call: Call) -> Tensor:
+def _is_inf(call: OnnxNode) -> Tensor:
     x = call[0]
     above, below = bool(call.attr("detect_positive", 1)), bool(call.attr("detect_negative", 1))
     return ((x == math.inf) & above) | ((x == -math.inf) & below)
 
 
-def _gemm(call: Call) -> Tensor:
+def _gemm(call: OnnxNode) -> Tensor:
     a, b = call[0] if call.opset >= 29 else of_rank(call, 0, 2), of_rank(call, 1, 2)
     a = a.swapaxes(-1, -2) if call.attr("transA", 0) and a.ndim > 1 else a
     b = b.transpose() if call.attr("transB", 0) else b
@@ -180,7 +180,7 @@ def _gemm(call: Call) -> Tensor:
     return y if c is None or beta == 0 else y + (c if beta == 1 else c * beta)
 
 
-def _layer_norm(call: Call) -> list[Tensor]:
+def _layer_norm(call: OnnxNode) -> list[Tensor]:
     x, eps = call[0], call.attr("epsilon", 1e-5)
     axes = range(resolve_axis(call.attr("axis", -1), x.ndim), x.ndim)
     y = ops.layer_norm(x, call[1], call.optional(2), axes, eps)
@@ -192,7 +192,7 @@ def _layer_norm(call: Call) -> list[Tensor]:
 
 
 def _cumulative(combine: Op) -> Converter:
-    def convert(call: Call) -> Tensor:
+    def convert(call: OnnxNode) -> Tensor:
         (axis,) = (resolve_axis(axis, call[0].ndim) for axis in call.ints(1))
         turned = [axis] if call.attr("reverse", 0) else []
         x = flip(call[0], turned)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import of_rank, supporting
 from graphkiln.frontends.ops.arrays import flip, from_start, full_like, narrow
 from graphkiln.frontends.ops.basic import like, positions
@@ -34,13 +34,13 @@ def _gelu(inputs: int, approximate: bool) -> Converter:
 
 
 @supporting("alpha", inputs=1)
-def _quick_gelu(call: Call) -> Tensor:
+def _quick_gelu(call: OnnxNode) -> Tensor:
     x = _total(call[0])
     return like(call[0], x * ops.sigmoid(x * call.attr("alpha", 1.702)))
 
 
 @supporting("axis", "epsilon", inputs=2, outputs=2, stash_type=1)
-def _simplified_norm(call: Call) -> list[Tensor]:
+def _simplified_norm(call: OnnxNode) -> list[Tensor]:
     x = _total(call[0])
     factor = _inverse_rms(x, range(resolve_axis(call.attr("axis", -1), x.ndim), x.ndim), call.attr("epsilon", 1e-5))
     return [like(call[1], x * factor * like(x, call[1])), factor]
@@ -50,7 +50,7 @@ def _skip_norm(centres: bool) -> Converter:
     """Only the norm that centres has a beta, so the other's bias comes one input earlier."""
 
     @supporting("epsilon", inputs=4 + centres, outputs=4)
-    def convert(call: Call) -> list[Tensor]:
+    def convert(call: OnnxNode) -> list[Tensor]:
         total = _total(call[0], call[1], call.optional(3 + centres))
         mean = total.mean(-1, keepdims=True) if centres else full_like(total, 0, [*total.shape[:-1], 1])
         x = total - mean if centres else total
@@ -62,7 +62,7 @@ def _skip_norm(centres: bool) -> Converter:
 
 
 @supporting("epsilon", "mask_index_type", inputs=9, outputs=3)
-def _embed_norm(call: Call) -> list[Tensor]:
+def _embed_norm(call: OnnxNode) -> list[Tensor]:
     (batch, length), mask = of_rank(call, 0, 2).shape, call.optional(7)
 
     def rows(table: int, ids: int) -> Tensor:
@@ -76,7 +76,7 @@ def _embed_norm(call: Call) -> list[Tensor]:
 
 
 @supporting("alpha", "transA", "transB", "transBatchA", "transBatchB", inputs=2)
-def _fused_matmul(call: Call) -> Tensor:
+def _fused_matmul(call: OnnxNode) -> Tensor:
     def operand(x: Tensor, name: str) -> Tensor:
         x = x.transpose(*range(1, x.ndim - 1), 0, -1) if call.attr(f"transBatch{name}", 0) else x
         return _total(x.swapaxes(-1, -2) if call.attr(f"trans{name}", 0) and x.ndim > 1 else x)
@@ -97,7 +97,7 @@ def rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bo
 
 
 @supporting("interleaved", "num_heads", "rotary_embedding_dim", inputs=4, is_packed_batching=0, scale=1.0)
-def _rotary_embedding(call: Call) -> Tensor:
+def _rotary_embedding(call: OnnxNode) -> Tensor:
     x, places, turned = of_rank(call, 0, 3, 4), call[1].astype(INT64), call.attr("rotary_embedding_dim", 0)
     tables = [narrow(of_rank(call, n, 2), 1, 0, turned // 2) if turned else of_rank(call, n, 2) for n in (2, 3)]
     if x.ndim == 3:

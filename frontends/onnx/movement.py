@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.slicing import resolve_axis, with_axis
@@ -22,7 +22,7 @@ from graphkiln.ir.infer import broadcast_shapes
 _INT32_MAX = 2**31 - 1
 
 
-def _constant(call: Call) -> Tensor:
+def _constant(call: OnnxNode) -> Tensor:
     for name, dtype in (
         ("value_float", FLOAT32),
         ("value_floats", FLOAT32),
@@ -34,15 +34,15 @@ def _constant(call: Call) -> Tensor:
     return call.builder._adopt(call.attr("value"))
 
 
-def _constant_of_shape(call: Call) -> Tensor:
+def _constant_of_shape(call: OnnxNode) -> Tensor:
     return call.builder.constant(call.attr("value", np.float32(0)).reshape(())).broadcast_to(call.dims(0))
 
 
-def _shape(call: Call) -> Tensor:
+def _shape(call: OnnxNode) -> Tensor:
     return call.known.tensor(np.array(call[0].shape[call.attr("start", 0) : call.attr("end", None)], object))
 
 
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: OnnxNode) -> Tensor:
     x, copied = call[0], () if call.attr("allowzero", 0) else call[0].shape
     shape = call.items(1)
     for axis, (item, old) in enumerate(zip(shape, copied, strict=False)):
@@ -53,13 +53,13 @@ def _reshape(call: Call) -> Tensor:
     return x.reshape([call.known.length(item) for item in shape])
 
 
-def _flatten(call: Call) -> Tensor:
+def _flatten(call: OnnxNode) -> Tensor:
     x, axis = call[0], call.attr("axis", 1)
     axis = axis if axis == x.ndim else resolve_axis(axis, x.ndim)
     return x.reshape(dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
 
 
-def _squeeze(call: Call) -> Tensor:
+def _squeeze(call: OnnxNode) -> Tensor:
     x = call[0]
     if not (axes := [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ())]):
         axes = [axis for axis, dim in enumerate(x.shape) if dim == 1]
@@ -68,7 +68,7 @@ def _squeeze(call: Call) -> Tensor:
     return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
 
 
-def _unsqueeze(call: Call) -> Tensor:
+def _unsqueeze(call: OnnxNode) -> Tensor:
     shape, axes = list(call[0].shape), call.ints(1, "axes")
     if len(added := {resolve_axis(axis, len(shape) + len(axes)) for axis in axes}) < len(axes):
         raise GraphkilnError(f"the axes {axes} repeat")
@@ -77,11 +77,11 @@ def _unsqueeze(call: Call) -> Tensor:
     return call[0].reshape(shape)
 
 
-def _expand(call: Call) -> Tensor:
+def _expand(call: OnnxNode) -> Tensor:
     return call[0].broadcast_to(broadcast_shapes([call[0].shape, tuple(call.dims(1))])[0])
 
 
-def _tile(call: Call) -> Tensor:
+def _tile(call: OnnxNode) -> Tensor:
     x, repeats = call[0], call.dims(1)
     if len(repeats) != x.ndim:
         raise GraphkilnError(f"repeats needs {x.ndim} entries, not {repeats}")
@@ -90,7 +90,7 @@ def _tile(call: Call) -> Tensor:
     return x
 
 
-def _bound(call: Call, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
+def _bound(call: OnnxNode, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
     """One from data has either sign. Counted from the end at which the slice sets out, it is a single length."""
     if not isinstance(bound, Tensor):
         return bound
@@ -99,7 +99,7 @@ def _bound(call: Call, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
     return distance if step > 0 else -1 - distance
 
 
-def _slice(call: Call) -> Tensor:
+def _slice(call: OnnxNode) -> Tensor:
     x, starts, ends = call[0], call.items(1, "starts"), call.items(2, "ends")
     axes, steps = call.ints(3, "axes", range(len(starts))), call.items(4, default=[1] * len(starts))
     key = [slice(None)] * x.ndim
@@ -116,7 +116,7 @@ def _slice(call: Call) -> Tensor:
     return x[tuple(key)]
 
 
-def _slice_positions(call: Call, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
+def _slice_positions(call: OnnxNode, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
     """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
     start, end, step = call.builder._lift([call.builder.constant(0), first, last, by])[1:]
     if isinstance(by, int) and by > 0 and (span := call.known.formula(end - start)) is not None:
@@ -131,7 +131,7 @@ def _slice_positions(call: Call, length: Dim, first: Dim | Tensor, last: Dim | T
     return call.builder.arange(call.known.length(count)) * step + start
 
 
-def _split(call: Call) -> list[Tensor]:
+def _split(call: OnnxNode) -> list[Tensor]:
     x, count = call[0], len(call.proto.output)
     axis = resolve_axis(call.attr("axis", 0), x.ndim)
     part = dims.ceil_div(x.shape[axis], count)
@@ -140,7 +140,7 @@ def _split(call: Call) -> list[Tensor]:
     return [arrays.narrow(whole, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)]
 
 
-def _nd_indices(call: Call) -> list[Tensor]:
+def _nd_indices(call: OnnxNode) -> list[Tensor]:
     """Of GatherND and ScatterND, one for each leading axis."""
     if not isinstance(depth := call[1].shape[-1], int) or depth + max(call.attr("batch_dims", 0), 0) > call[0].ndim:
         raise GraphkilnError(f"the last axis of the indices must have a fixed length that suits {call[0]}, not {depth}")
@@ -148,7 +148,7 @@ def _nd_indices(call: Call) -> list[Tensor]:
     return [*(positions(picks[0], axis) for axis in range(call.attr("batch_dims", 0))), *picks]
 
 
-def _scatter(call: Call, put: Callable[[Tensor, Tensor, str | None], Tensor]) -> Tensor:
+def _scatter(call: OnnxNode, put: Callable[[Tensor, Tensor, str | None], Tensor]) -> Tensor:
     """`put` takes the data, the updates, and how to combine them."""
     if (reduction := call.attr("reduction", "none")) != "mean":
         return put(call[0], call[2], None if reduction == "none" else reduction)
@@ -158,7 +158,7 @@ def _scatter(call: Call, put: Callable[[Tensor, Tensor, str | None], Tensor]) ->
     return like(call[0], total / count if floats else total // count)
 
 
-def _scatter_elements(call: Call) -> Tensor:
+def _scatter_elements(call: OnnxNode) -> Tensor:
     return _scatter(call, lambda x, new, how: arrays.put_along(x, call[1], new, call.attr("axis", 0), how))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import dtype_attr, of_rank
 from graphkiln.frontends.ops.arrays import full_like
 from graphkiln.frontends.ops.basic import like
@@ -12,7 +12,7 @@ from graphkiln.ir.dtypes import BOOL, FLOAT32, INT32, INT64, compute_type
 
 
 def _random(draw: Callable[..., Tensor], first: str, second: str, copies: bool) -> Converter:
-    def convert(call: Call) -> Tensor:
+    def convert(call: OnnxNode) -> Tensor:
         dtype, shape = (call[0].dtype, call[0].shape) if copies else (FLOAT32, call.attr("shape"))
         blank = call.builder.constant(0, dtype_attr(call, "dtype", dtype)).broadcast_to(shape)
         return draw(blank, call.attr(first, 0), call.attr(second, 1), seed=call.attr("seed", None))
@@ -20,14 +20,14 @@ def _random(draw: Callable[..., Tensor], first: str, second: str, copies: bool) 
     return convert
 
 
-def _bernoulli(call: Call) -> Tensor:
+def _bernoulli(call: OnnxNode) -> Tensor:
     chance = call[0].astype(compute_type(call[0].dtype))
     return (ops.random_uniform(chance, seed=call.attr("seed", None)) < chance).astype(
         dtype_attr(call, "dtype", call[0].dtype)
     )
 
 
-def _dropout(call: Call) -> list[Tensor]:
+def _dropout(call: OnnxNode) -> list[Tensor]:
     x, training = call[0], call.optional(2)
     if training is None or ((known := call.known.of(training)) is not None and not known.any()):
         return [x, call.builder.constant(1, x.dtype if call.opset < 10 else BOOL).broadcast_to(x.shape)]
@@ -37,7 +37,7 @@ def _dropout(call: Call) -> list[Tensor]:
     return [like(x, wide * like(wide, kept) / (1 - ratio)), kept]
 
 
-def _multinomial(call: Call) -> Tensor:
+def _multinomial(call: OnnxNode) -> Tensor:
     logits = of_rank(call, 0, 2).astype(compute_type(call[0].dtype))
     totals = ops.softmax(logits).cumsum(1)[:, None]
     blank = full_like(logits, 0, [logits.shape[0], call.attr("sample_size", 1), 1])

@@ -4,24 +4,24 @@ import functools
 from collections.abc import Callable, Collection, Sequence, Sized
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.frontends.onnx.call import Call, Converter, Value
+from graphkiln.frontends.onnx.call import Converter, OnnxNode, Value
 from graphkiln.frontends.onnx.files import element_type
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import DType
 
 
-def choice(call: Call, name: str, choices: Collection[str], default: str = "") -> str:
+def choice(call: OnnxNode, name: str, choices: Collection[str], default: str = "") -> str:
     if (value := str(call.attr(name, "") or default)) not in choices:
         raise GraphkilnError(f"{name} {value!r:.40} is not supported; use one of {', '.join(choices)}")
     return value
 
 
-def dtype_attr(call: Call, name: str, default: DType) -> DType:
+def dtype_attr(call: OnnxNode, name: str, default: DType) -> DType:
     return element_type(code) if (code := call.attr(name, 0)) else default
 
 
-def of_rank(call: Call, position: int, *ranks: int) -> Tensor:
+def of_rank(call: OnnxNode, position: int, *ranks: int) -> Tensor:
     if (x := call[position]).ndim not in ranks:
         wanted = " or ".join(map(str, ranks))
         raise GraphkilnError(f"input {call.proto.input[position]!r} must have rank {wanted}, not be {x}")
@@ -49,7 +49,7 @@ def supporting(
     It reads `attributes`, and the first `inputs` but for those `without`. Other attributes must have their `defaults`.
     """
 
-    def checked(convert: Converter, call: Call) -> Value | Sequence[Value]:
+    def checked(convert: Converter, call: OnnxNode) -> Value | Sequence[Value]:
         node = call.proto
         for name in (each.name for each in node.attribute if each.name not in attributes):
             allowed = defaults.get(name, ())

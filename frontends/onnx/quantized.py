@@ -7,7 +7,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.convolution import convolve
 from graphkiln.frontends.onnx.options import choice, dtype_attr, supporting
 from graphkiln.frontends.ops.arrays import along, narrow
@@ -45,11 +45,11 @@ def _on_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     return parameter.reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 
-def _input_on_axis(call: Call, position: int, x: Tensor, axis: int) -> Tensor | None:
+def _input_on_axis(call: OnnxNode, position: int, x: Tensor, axis: int) -> Tensor | None:
     return None if call.optional(position) is None else _on_axis(call[position], x, axis)
 
 
-def _with_scales(call: Call, function: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Tensor:
+def _with_scales(call: OnnxNode, function: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Tensor:
     """Applies a function of values, scales and zero points, which are for the tensor, for an axis or for blocks."""
     x, axis, size = call[0], call.attr("axis", 1), call.attr("block_size", 0)
     if not size or dims.product(call[1].shape) == 1:
@@ -66,7 +66,7 @@ def _with_scales(call: Call, function: Callable[[Tensor, Tensor, Tensor | None],
     return narrow(blocks.reshape(padded.shape), axis, 0, length)
 
 
-def _quantize_linear(call: Call) -> Tensor:
+def _quantize_linear(call: OnnxNode) -> Tensor:
     dtype = dtype_attr(call, "output_dtype", UINT8 if call.optional(2) is None else call[2].dtype)
     precision = dtype_attr(call, "precision", call[1].dtype if kind(call[1].dtype) in "fs" else FLOAT32)
     return _with_scales(
@@ -74,7 +74,7 @@ def _quantize_linear(call: Call) -> Tensor:
     )
 
 
-def _dequantize_linear(call: Call) -> Tensor:
+def _dequantize_linear(call: OnnxNode) -> Tensor:
     dtype = dtype_attr(call, "output_dtype", call[1].dtype)
     y = _with_scales(call, lambda x, scale, zero: _centred(x, zero, FLOAT32) * scale.astype(FLOAT32))
     return y.astype(dtype)
@@ -112,27 +112,27 @@ def _scaled_product(a: _Quantized, b: _Quantized) -> tuple[Tensor, Tensor]:
     return sums, like(sums, _on_axis(a[1], a[0], -2)) * like(sums, _on_axis(b[1], b[0], -1))
 
 
-def _requantized(call: Call, sums: Tensor, scale: Tensor) -> Tensor:
+def _requantized(call: OnnxNode, sums: Tensor, scale: Tensor) -> Tensor:
     factor = scale / like(scale, call[6].reshape(()))
     return _rounded(sums * factor, call[7].reshape(()), call[7].dtype)
 
 
-def _qlinear_matmul(call: Call) -> Tensor:
+def _qlinear_matmul(call: OnnxNode) -> Tensor:
     return _requantized(call, *_scaled_product((call[0], call[1], call[2]), (call[3], call[4], call[5])))
 
 
-def _integer_conv(call: Call, x_zero: int, w: int, w_zero: int, bias: Tensor | None = None) -> Tensor:
+def _integer_conv(call: OnnxNode, x_zero: int, w: int, w_zero: int, bias: Tensor | None = None) -> Tensor:
     """The other arguments are positions of inputs. Padding stands for the zero point, so it comes after centring."""
     x = _centred(call[0], None if call.optional(x_zero) is None else call[x_zero].reshape(()))
     return convolve(call, x, _centred(call[w], _input_on_axis(call, w_zero, call[w], 0)), bias)
 
 
-def _qlinear_conv(call: Call) -> Tensor:
+def _qlinear_conv(call: OnnxNode) -> Tensor:
     sums = _integer_conv(call, 2, 3, 5, call.optional(8)).astype(FLOAT32)
     return _requantized(call, sums, call[1].reshape(()) * _on_axis(call[4], sums, 1))
 
 
-def _dequantize_packed(call: Call) -> Tensor:
+def _dequantize_packed(call: OnnxNode) -> Tensor:
     formats = [f"gguf:{name}" for name, form in FORMATS.items() if form.fields]
     values = ops.dequantize(call[0], choice(call, "format", formats).removeprefix("gguf:"))
     return values.reshape(call.attr("shape")).astype(dtype_attr(call, "output_dtype", FLOAT32))
@@ -146,13 +146,13 @@ def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @supporting(inputs=5)
-def _dynamic_quantize_matmul(call: Call) -> Tensor:
+def _dynamic_quantize_matmul(call: OnnxNode) -> Tensor:
     sums, scale = _scaled_product(_dynamic_quantize(call[0]), (call[1], call[2], call.optional(3)))
     return _plus(sums * scale, call.optional(4))
 
 
 @supporting(inputs=7)
-def _matmul_integer_to_float(call: Call) -> Tensor:
+def _matmul_integer_to_float(call: OnnxNode) -> Tensor:
     sums, scale = _scaled_product((call[0], call[2], call.optional(4)), (call[1], call[3], call.optional(5)))
     return like(call[2], _plus(sums * scale, call.optional(6)))
 
@@ -164,7 +164,7 @@ def _unpacked(rows: Tensor, bits: int) -> Tensor:
 
 
 @supporting("K", "N", "accuracy_level", "bits", "block_size", inputs=6, without=[4], weight_prepacked=0)
-def _matmul_n_bits(call: Call) -> Tensor:
+def _matmul_n_bits(call: OnnxNode) -> Tensor:
     """`accuracy_level` is the least precision that will do, and this works in float32."""
     depth, columns, bits, size = call.attr("K"), call.attr("N"), call.attr("bits", 4), call.attr("block_size")
     if bits not in (2, 4, 8) or size < 8:

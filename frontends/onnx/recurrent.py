@@ -9,7 +9,7 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.activations import ACTIVATIONS
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
@@ -24,7 +24,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 class _Direction:
     """The parameters of one direction. Their last axis holds the gates side by side."""
 
-    call: Call
+    call: OnnxNode
     weights: Tensor  # The recurrent ones.
     biases: Tensor  # For the input and for the recurrence.
     peepholes: Tensor | None
@@ -78,7 +78,7 @@ class _Recurrence:
     states: int
     activations: list[str]
 
-    def convert(self, call: Call) -> list[Tensor]:
+    def convert(self, call: OnnxNode) -> list[Tensor]:
         if (backwards := _BACKWARDS.get(call.attr("direction", "forward"))) is None:
             raise GraphkilnError(f"direction {call.attr('direction')!r:.40} is unknown")
         if call[0].ndim != 3:
@@ -115,7 +115,7 @@ class _Recurrence:
         outputs = [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in last)] if swapped else [y, *last]
         return [like(call[0], output) for output in outputs]
 
-    def _functions(self, call: Call, ways: int) -> list[list[_Function]]:
+    def _functions(self, call: OnnxNode, ways: int) -> list[list[_Function]]:
         """For each direction. Each function that has an alpha or a beta takes the next from a list."""
         count = len(self.activations)
         names = [name.decode(errors="replace") for name in call.attr("activations", ())] or self.activations * ways
@@ -127,7 +127,7 @@ class _Recurrence:
         return [functions[way * count : (way + 1) * count] for way in range(ways)]
 
 
-def _scan(call: Call, step: _Step, driven: Tensor, initial: list[Tensor], backward: bool) -> list[Tensor]:
+def _scan(call: OnnxNode, step: _Step, driven: Tensor, initial: list[Tensor], backward: bool) -> list[Tensor]:
     """The first state at every time, and each one's last value. Past its length, a row gives zeros and stands still."""
     (time, batch, _), ends = driven.shape, call.optional(4)
     if ends is not None:  # The gather fails the run for a length that is out of range.

@@ -2,7 +2,7 @@
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
 from graphkiln.frontends.tensor import Tensor
@@ -14,7 +14,7 @@ from graphkiln.ir.ops import Op
 _ROI_UNIT = 1 << 24  # A region's ends are counted in these parts of an axis.
 
 
-def _numbers(call: Call, x: Tensor) -> list[float | Tensor]:
+def _numbers(call: OnnxNode, x: Tensor) -> list[float | Tensor]:
     """A scalar for each element that comes from data. Exporters join those to the constant scales of other axes."""
     if (known := call.known.of(x)) is not None:
         return list(known.ravel().tolist())
@@ -25,7 +25,7 @@ def _numbers(call: Call, x: Tensor) -> list[float | Tensor]:
     return [x[position] for position in range(count)]
 
 
-def _upsample(call: Call) -> Tensor:
+def _upsample(call: OnnxNode) -> Tensor:
     """Also Resize before opset 11."""
     x, scales = call[0], call.attr("scales", None) or _numbers(call, call[1])
     expect_entries("scales", scales, x.ndim)
@@ -39,7 +39,7 @@ def _upsample(call: Call) -> Tensor:
     return x
 
 
-def _resize(call: Call) -> Tensor:
+def _resize(call: OnnxNode) -> Tensor:
     if call.opset < 11:
         return _upsample(call)
     x, axes, mode = call[0], distinct_axes(call[0], call.attr("axes", ())), call.attr("mode", "nearest")
@@ -54,7 +54,7 @@ def _resize(call: Call) -> Tensor:
     return x
 
 
-def _stretches(call: Call, axes: list[int]) -> list[Stretch]:
+def _stretches(call: OnnxNode, axes: list[int]) -> list[Stretch]:
     x, (has_scales, has_sizes) = call[0], (call.optional(i) is not None and call[i].shape != (0,) for i in (2, 3))
     if has_scales == has_sizes:
         raise GraphkilnError("it takes either scales or sizes")
@@ -78,7 +78,7 @@ def _in_units(end: float | Tensor) -> int | Tensor:
     )
 
 
-def _crop_and_resize(call: Call, sampler: Sampler, stretches: dict[int, Stretch]) -> Tensor:
+def _crop_and_resize(call: OnnxNode, sampler: Sampler, stretches: dict[int, Stretch]) -> Tensor:
     x, roi = call[0], list(map(_in_units, _numbers(call, call[1])))
     expect_entries("roi", roi, 2 * len(stretches))
     outside = call.builder.constant(False)

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter, TensorList, Value
+from graphkiln.frontends.onnx.call import Converter, OnnxNode, TensorList, Value
 from graphkiln.frontends.ops.arrays import along, narrow
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -12,32 +12,32 @@ from graphkiln.ir import dims
 _MAX_PARTS = 4096
 
 
-def _tensors(call: Call) -> list[Tensor]:
+def _tensors(call: OnnxNode) -> list[Tensor]:
     if not isinstance(sequence := call.inputs[0], TensorList):
         raise GraphkilnError(f"input {call.proto.input[0]!r} must be a sequence")
     return list(sequence.tensors)
 
 
-def _position(call: Call, number: int, default: int, last: int) -> int:
+def _position(call: OnnxNode, number: int, default: int, last: int) -> int:
     (position,), count = call.ints(number, default=[default]), len(_tensors(call))
     if not -count <= position <= last:
         raise GraphkilnError(f"position {position} is out of range for a sequence of {count} tensors")
     return position
 
 
-def _insert(call: Call) -> TensorList:
+def _insert(call: OnnxNode) -> TensorList:
     tensors = _tensors(call)
     tensors.insert(_position(call, 2, len(tensors), len(tensors)), call[1])
     return TensorList(tuple(tensors))
 
 
-def _erase(call: Call) -> TensorList:
+def _erase(call: OnnxNode) -> TensorList:
     tensors = _tensors(call)
     del tensors[_position(call, 1, -1, len(tensors) - 1)]
     return TensorList(tuple(tensors))
 
 
-def _split(call: Call) -> TensorList:
+def _split(call: OnnxNode) -> TensorList:
     x, axis, split = call[0], call.attr("axis", 0), call.optional(1)
     length, sizes = x.shape[axis], call.dims(1, default=[1])
     if split is None or not split.ndim:
@@ -52,16 +52,16 @@ def _split(call: Call) -> TensorList:
     )
 
 
-def _concat(call: Call) -> Tensor:
+def _concat(call: OnnxNode) -> Tensor:
     axis = call.attr("axis")
     return ops.concat([along(x, axis, None) if call.attr("new_axis", 0) else x for x in _tensors(call)], axis)
 
 
-def _content(call: Call) -> Value:
+def _content(call: OnnxNode) -> Value:
     return call.inputs[0] if call.inputs else None
 
 
-def _element(call: Call) -> Value:
+def _element(call: OnnxNode) -> Value:
     if _content(call) is None:
         raise GraphkilnError("the optional is empty")
     return _content(call)

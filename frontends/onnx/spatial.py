@@ -4,7 +4,7 @@ import math
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
 from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries, of_rank
 from graphkiln.frontends.ops.arrays import from_start, full_like
@@ -17,7 +17,7 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import compute_type
 
 
-def _pad(call: Call) -> Tensor:
+def _pad(call: OnnxNode) -> Tensor:
     x, given = call[0], call.items(1, "pads")
     axes = distinct_axes(x, call.ints(3, default=()))
     expect_entries("pads", given, 2 * len(axes))
@@ -26,7 +26,7 @@ def _pad(call: Call) -> Tensor:
     return ops.pad(x, [pairs.get(a, 0) for a in range(x.ndim)], mode=call.attr("mode", "constant"), value=value)
 
 
-def _amounts(call: Call, length: Dim, before: Dim | Tensor, after: Dim | Tensor) -> tuple[Dim, Dim]:
+def _amounts(call: OnnxNode, length: Dim, before: Dim | Tensor, after: Dim | Tensor) -> tuple[Dim, Dim]:
     """One from data may be negative, so what is measured is the length that it leaves."""
     added = call.known.length(before + after + length) - length
     if not isinstance(after, Tensor):
@@ -36,7 +36,7 @@ def _amounts(call: Call, length: Dim, before: Dim | Tensor, after: Dim | Tensor)
     return before, added - before
 
 
-def _pool(call: Call) -> Pool:
+def _pool(call: OnnxNode) -> Pool:
     expect_entries("kernel_shape", taps := call.attr("kernel_shape"), call[0].ndim - 2)
     ceil_mode = bool(call.attr("ceil_mode", 0))
     return Pool.over(
@@ -44,7 +44,7 @@ def _pool(call: Call) -> Pool:
     )
 
 
-def _max_pool(call: Call) -> list[Tensor]:
+def _max_pool(call: OnnxNode) -> list[Tensor]:
     x, pool = call[0], _pool(call)
     y, size = pool.max(x), dims.product(x.shape)
     if len(call.proto.output) == 1:
@@ -59,28 +59,28 @@ def _max_pool(call: Call) -> list[Tensor]:
     return [y, ops.take(by_columns.reshape(size), first)]
 
 
-def _average_pool(call: Call) -> Tensor:
+def _average_pool(call: OnnxNode) -> Tensor:
     x = call[0].astype(compute_type(call[0].dtype))
     return like(call[0], _pool(call).mean(x, bool(call.attr("count_include_pad", 0))))
 
 
-def _order(call: Call) -> int:
+def _order(call: OnnxNode) -> int:
     if (p := int(call.attr("p", 2))) < 1:
         raise GraphkilnError(f"p must be positive, not {p}")
     return p
 
 
-def _lp_pool(call: Call) -> Tensor:
+def _lp_pool(call: OnnxNode) -> Tensor:
     x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
     return like(call[0], _pool(call).sum(abs(x) ** p) ** (1 / p))
 
 
-def _global_lp_pool(call: Call) -> Tensor:
+def _global_lp_pool(call: OnnxNode) -> Tensor:
     x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
     return like(call[0], (abs(x) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p))
 
 
-def _max_unpool(call: Call) -> Tensor:
+def _max_unpool(call: OnnxNode) -> Tensor:
     x, size = call[0], dims.product(call[0].shape)
     expect_entries("kernel_shape", taps := call.attr("kernel_shape"), x.ndim - 2)
     axes = zip(x.shape[2:], taps, strides_and_dilations(call)[0], window_padding(call, taps), strict=True)
@@ -89,7 +89,7 @@ def _max_unpool(call: Call) -> Tensor:
     return ops.scatter(blank, x.reshape(size), from_start(call[1].reshape(size))).reshape(shape)
 
 
-def _col2im(call: Call) -> Tensor:
+def _col2im(call: OnnxNode) -> Tensor:
     x, lengths, taps = of_rank(call, 0, 3), call.dims(1), call.dims(2)
     rank, pads = len(lengths), call.attr("pads", [0] * 2 * len(lengths))
     expect_entries("block_shape", taps, rank)
@@ -103,7 +103,7 @@ def _col2im(call: Call) -> Tensor:
     return ops.pad(image, [(-pads[a], -pads[rank + a]) for a in range(rank)])
 
 
-def _batch_norm(call: Call) -> list[Tensor]:
+def _batch_norm(call: OnnxNode) -> list[Tensor]:
     x, (scale, bias, *statistics), running = call[0], (call[position] for position in range(1, 5)), []
     if not (training := call.attr("training_mode", 0)) and any(call.proto.output[1:]):
         raise GraphkilnError("the statistics are outputs only with training_mode, which needs opset 14")
@@ -118,11 +118,11 @@ def _batch_norm(call: Call) -> list[Tensor]:
     return [y.reshape(call[0].shape), *running]
 
 
-def _instance_norm(call: Call) -> Tensor:
+def _instance_norm(call: OnnxNode) -> Tensor:
     return ops.group_norm(call[0], call[0].shape[1], call[1], call[2], call.attr("epsilon", 1e-5))
 
 
-def _group_norm(call: Call) -> Tensor:
+def _group_norm(call: OnnxNode) -> Tensor:
     x, groups, scale, bias = call[0], call.attr("num_groups"), call[1], call[2]
     if call.opset < 21 and groups > 0:  # The parameters were for each group.
         owners = call.builder.arange(x.shape[1]) // (x.shape[1] // groups)
@@ -130,7 +130,7 @@ def _group_norm(call: Call) -> Tensor:
     return ops.group_norm(x, groups, scale, bias, call.attr("epsilon", 1e-5))
 
 
-def _lrn(call: Call) -> Tensor:
+def _lrn(call: OnnxNode) -> Tensor:
     x, size = call[0].astype(compute_type(call[0].dtype)), call.attr("size")
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], dims.product(x.shape[2:]))
     pool = Pool.over(squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1, ceil_mode=False)
@@ -138,7 +138,7 @@ def _lrn(call: Call) -> Tensor:
     return like(call[0], x / energy ** call.attr("beta", 0.75))
 
 
-def _lp_normalization(call: Call) -> Tensor:
+def _lp_normalization(call: OnnxNode) -> Tensor:
     """Scaled by the peak first, so that the powers neither overflow nor vanish."""
     x, axis, p = call[0].astype(compute_type(call[0].dtype)), call.attr("axis", -1), _order(call)
     peak = abs(x).max(axis, keepdims=True)
@@ -146,7 +146,7 @@ def _lp_normalization(call: Call) -> Tensor:
     return like(call[0], ops.where(peak == 0, 0, scaled / (abs(scaled) ** p).sum(axis, keepdims=True) ** (1 / p)))
 
 
-def _depth_to_space(call: Call) -> Tensor:
+def _depth_to_space(call: OnnxNode) -> Tensor:
     x, (batch, channels, height, width), n = call[0], call[0].shape, _block_size(call)
     mode = choice(call, "mode", ("DCR", "CRD"), "DCR")
     depth = channels // (n * n)
@@ -154,7 +154,7 @@ def _depth_to_space(call: Call) -> Tensor:
     return x.reshape(batch, *split, height, width).transpose(0, *order).reshape(batch, depth, height * n, width * n)
 
 
-def _space_to_depth(call: Call) -> Tensor:
+def _space_to_depth(call: OnnxNode) -> Tensor:
     x, (batch, channels, height, width), n = call[0], call[0].shape, _block_size(call)
     mode = choice(call, "mode", ("DCR", "CRD"), "DCR")
     blocks = x.reshape(batch, channels, height // n, n, width // n, n)
@@ -162,7 +162,7 @@ def _space_to_depth(call: Call) -> Tensor:
     return blocks.reshape(batch, channels * n * n, height // n, width // n)
 
 
-def _block_size(call: Call) -> int:
+def _block_size(call: OnnxNode) -> int:
     if (size := int(call.attr("blocksize"))) < 1:
         raise GraphkilnError(f"blocksize must be positive, not {size}")
     return size

@@ -2,7 +2,7 @@
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import dtype_attr
 from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.ops.elementary import expm1, log1p
@@ -15,7 +15,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, compute_type
 _MEL_BREAK = 700  # In hertz. The mel scale is the logarithm of 1 + frequency / this.
 
 
-def _stft(call: Call) -> Tensor:
+def _stft(call: OnnxNode) -> Tensor:
     x, (hop,), window, onesided = call[0], call.dims(1), call.optional(2), bool(call.attr("onesided", 1))
     x = x[..., None] if x.ndim == 2 else x
     if x.ndim != 3 or x.shape[2] not in (1, 2) or (x.shape[2] == 2 and onesided):
@@ -25,7 +25,7 @@ def _stft(call: Call) -> Tensor:
     return y if x.shape[2] == 1 else y + times_i(ops.stft(x[..., 1], size, hop, window, onesided=False))
 
 
-def _dft(call: Call) -> Tensor:
+def _dft(call: OnnxNode) -> Tensor:
     x, inverse, onesided = call[0], call.attr("inverse", 0), call.attr("onesided", 0)
     (axis,) = call.ints(2, default=[call.attr("axis", 1 if call.opset < 20 else -2)])
     if (axis := resolve_axis(axis, x.ndim)) == x.ndim - 1 or x.shape[-1] not in (1, 2):
@@ -45,7 +45,7 @@ def _dft(call: Call) -> Tensor:
     return like(x, y.swapaxes(axis, -2))
 
 
-def _mel_weight_matrix(call: Call) -> Tensor:
+def _mel_weight_matrix(call: OnnxNode) -> Tensor:
     """Triangles whose corners are whole bins, as the standard has them."""
     (bands,), (size,) = call.dims(0), call.dims(1)
     rate, *limits = (call[position].reshape(()).astype(FLOAT64) for position in (2, 3, 4))

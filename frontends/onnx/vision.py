@@ -5,7 +5,7 @@ import math
 import operator
 
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Call, Converter
+from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.convolution import strides_and_dilations, window_padding
 from graphkiln.frontends.onnx.options import choice, of_rank
 from graphkiln.frontends.ops.arrays import along, from_start, full_like, nonzero, top_k
@@ -19,13 +19,13 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT64, compute_type
 
 
-def _grid_sample(call: Call) -> Tensor:
+def _grid_sample(call: OnnxNode) -> Tensor:
     mode = choice(call, "mode", ("nearest", "linear", "cubic", "bilinear", "bicubic"), "linear").removeprefix("bi")
     padding = choice(call, "padding_mode", ("zeros", "border", "reflection"), "zeros")
     return grid_sample(call[0], call[1], mode, padding, bool(call.attr("align_corners", 0)))
 
 
-def _deform_conv(call: Call) -> Tensor:
+def _deform_conv(call: OnnxNode) -> Tensor:
     """Samples what each tap reads, and multiplies that by the weights."""
     x, w = call[0].astype(compute_type(call[0].dtype)), of_rank(call, 1, call[0].ndim)
     (batch, channels, *lengths), (filters, depth, *taps), rank = x.shape, w.shape, x.ndim - 2
@@ -50,7 +50,7 @@ def _deform_conv(call: Call) -> Tensor:
     return like(call[0], y.reshape(batch, filters, *counts))
 
 
-def _roi_align(call: Call) -> Tensor:
+def _roi_align(call: OnnxNode) -> Tensor:
     """Works on [regions, channels, rows, samples of each, columns, samples of each]."""
     x, regions = of_rank(call, 0, 4).astype(compute_type(call[0].dtype)), of_rank(call, 1, 2).shape[0]
     default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
@@ -84,7 +84,7 @@ def _roi_align(call: Call) -> Tensor:
     return like(call[0], ops.where(count > 0, y, 0)[:, :, :, 0, :, 0])
 
 
-def _non_max_suppression(call: Call) -> Tensor:
+def _non_max_suppression(call: OnnxNode) -> Tensor:
     """Each step of one loop keeps the best box that is left, for all images and classes at once."""
     scores, builder = of_rank(call, 1, 3), call.builder
     limit, overlap, least = (
