@@ -10,7 +10,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiling import compile
 from graphkiln.frontends.numpy.recorder import ACTIVE
 from graphkiln.frontends.numpy.standins import with_standins
-from graphkiln.frontends.numpy.trace import Trace, is_array, trace
+from graphkiln.frontends.numpy.trace import TracedFunction, is_array, trace
 from graphkiln.model import Model
 
 P = ParamSpec("P")
@@ -21,7 +21,7 @@ _EXACT = {int, bool, str, type(None)}  # Equal values of one of these types are 
 
 
 class _Variant(NamedTuple):
-    trace: Trace
+    trace: TracedFunction
     model: Model
     inputs: list[str]
 

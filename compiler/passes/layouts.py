@@ -20,8 +20,8 @@ Parts = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class _Laid:
-    """A value as it is computed. Each of its own axes is one or more axes of `stored`, outermost first."""
+class _Layout:
+    """How a value is stored. Each of its own axes is one or more axes of `stored`, outermost first."""
 
     stored: Node
     parts: Parts
@@ -37,7 +37,7 @@ class _Laid:
         """Puts in stored order what is given in the value's own."""
         return tuple(value for _, value in sorted(zip(self.order, values, strict=True), key=lambda pair: pair[0]))
 
-    def spread(self, shape: Shape) -> Shape | None:
+    def split_alike(self, shape: Shape) -> Shape | None:
         """A shape that meets this value, with its axes split as this value's are."""
         split: list[Dim] = []
         for axis, length in enumerate((*[1] * (len(self.parts) - len(shape)), *shape)):
@@ -51,42 +51,42 @@ class _Laid:
 def choose_layouts(graph: Graph) -> Graph:
     if not any(node.op is Op.CONV for node in graph.nodes):
         return graph
-    laid: dict[Node, _Laid] = {}
+    layouts: dict[Node, _Layout] = {}
 
     def rule(node: Node) -> Node | None:
-        if (found := _Sinking(node, laid).result()) is None:
+        if (found := _Sinking(node, layouts).result()) is None:
             return None
         view = make_part(
             node, Op.RESHAPE, make_part(node, Op.PERMUTE, found.stored, axes=tuple(found.order)), shape=node.shape
         )
-        laid[view] = found
+        layouts[view] = found
         return view
 
     return rewrite(graph, rule)
 
 
-def _as_it_is(node: Node) -> _Laid:
-    return _Laid(node, tuple((axis,) for axis in range(len(node.shape))))
+def _as_it_is(node: Node) -> _Layout:
+    return _Layout(node, tuple((axis,) for axis in range(len(node.shape))))
 
 
 class _Sinking:
     """Computes one node in the order in which its operands are stored, if that can be done."""
 
-    def __init__(self, node: Node, laid: dict[Node, _Laid]) -> None:
-        self.node, self.attrs, self.laid = node, node.attrs, laid
+    def __init__(self, node: Node, layouts: dict[Node, _Layout]) -> None:
+        self.node, self.attrs, self.layouts = node, node.attrs, layouts
 
-    def result(self) -> _Laid | None:
+    def result(self) -> _Layout | None:
         node = self.node
         if node.op is Op.CONV:
             return _as_it_is(node)
         if node.op in POINTWISE or node.op is Op.CONCAT:
             return self._combine()
-        x = self.laid.get(node.args[0]) if node.args else None
+        x = self.layouts.get(node.args[0]) if node.args else None
         if node.op is Op.PERMUTE:
             to_channels_first = self.attrs["axes"] == (0, len(node.shape) - 1, *range(1, len(node.shape) - 1))
             x = x or (_as_it_is(node.args[0]) if to_channels_first else None)
-            return x and _Laid(x.stored, tuple(x.parts[axis] for axis in self.attrs["axes"]))
-        sinks: dict[Op, Callable[[_Laid], _Laid | None]] = {
+            return x and _Layout(x.stored, tuple(x.parts[axis] for axis in self.attrs["axes"]))
+        sinks: dict[Op, Callable[[_Layout], _Layout | None]] = {
             Op.RESHAPE: self._reshape,
             Op.BROADCAST: self._broadcast,
             Op.SLICE: self._slice,
@@ -95,31 +95,31 @@ class _Sinking:
         }
         return sinks[node.op](x) if x and node.op in sinks else None
 
-    def _again(self, x: _Laid, *args: Node, **attrs: Any) -> _Laid:
-        return _Laid(make_part(self.node, self.node.op, *args, **{**self.attrs, **attrs}), x.parts)
+    def _again(self, x: _Layout, *args: Node, **attrs: Any) -> _Layout:
+        return _Layout(make_part(self.node, self.node.op, *args, **{**self.attrs, **attrs}), x.parts)
 
-    def _combine(self) -> _Laid | None:
+    def _combine(self) -> _Layout | None:
         """The order is that of an operand that is long wherever the result is. The others are read across it."""
         node, long = self.node, [length != 1 for length in self.node.shape]
-        x = next((self.laid[a] for a in node.args if a in self.laid and [n != 1 for n in a.shape] == long), None)
+        x = next((self.layouts[a] for a in node.args if a in self.layouts and [n != 1 for n in a.shape] == long), None)
         if x is None or (node.op is Op.CONCAT and len(x.parts[self.attrs["axis"]]) > 1):
             return None
         operands = []
         for arg in node.args:
-            if (split := x.spread(arg.shape)) is None:
+            if (split := x.split_alike(arg.shape)) is None:
                 return None
             turned = make_part(node, Op.RESHAPE, arg, shape=split), x.arrange(range(len(split)))
             operands.append(make_part(node, Op.PERMUTE, turned[0], axes=turned[1]) if arg.shape else arg)
         return self._again(x, *operands, **({"axis": x.parts[self.attrs["axis"]][0]} if node.op is Op.CONCAT else {}))
 
-    def _broadcast(self, x: _Laid) -> _Laid | None:
-        split = x.spread(self.node.shape) if len(self.node.shape) == len(x.parts) else None
+    def _broadcast(self, x: _Layout) -> _Layout | None:
+        split = x.split_alike(self.node.shape) if len(self.node.shape) == len(x.parts) else None
         return None if split is None else self._again(x, x.stored, shape=x.arrange(split))
 
-    def _reduce(self, x: _Laid) -> _Laid:
+    def _reduce(self, x: _Layout) -> _Layout:
         return self._again(x, x.stored, axes=tuple(sorted(p for axis in self.attrs["axes"] for p in x.parts[axis])))
 
-    def _slice(self, x: _Laid) -> _Laid | None:
+    def _slice(self, x: _Layout) -> _Layout | None:
         cuts: list[tuple[Dim, int, Dim]] = []
         for axis, cut in enumerate(zip(self.attrs["starts"], self.attrs["steps"], self.node.shape, strict=True)):
             if len(own := x.lengths(axis)) > 1 and cut != (0, 1, dims.product(own)):
@@ -128,7 +128,7 @@ class _Sinking:
         starts, steps, shape = (x.arrange([cut[field] for cut in cuts]) for field in range(3))
         return self._again(x, x.stored, starts=starts, steps=steps, shape=shape)
 
-    def _along_one_axis(self, x: _Laid) -> _Laid | None:
+    def _along_one_axis(self, x: _Layout) -> _Layout | None:
         node, own = self.node, self.attrs["axis"]
         if len(x.parts[own]) > 1 or len(node.args) > 2 or len(node.shape) < len(x.parts):
             return None
@@ -139,9 +139,9 @@ class _Sinking:
         )
         parts = [tuple(part + added * (part > axis) for part in each) for each in x.parts]
         parts[own : own + 1] = [(axis + new,) for new in range(1 + added)]
-        return _Laid(result.stored, tuple(parts))
+        return _Layout(result.stored, tuple(parts))
 
-    def _reshape(self, x: _Laid) -> _Laid | None:
+    def _reshape(self, x: _Layout) -> _Layout | None:
         """Splits stored axes until each lies within one new axis, and joins those that are then neighbours in both."""
         pending = [(axis, x.stored.shape[axis]) for axis in reversed(x.order) if x.stored.shape[axis] != 1]
         pieces: list[tuple[int, int, Dim]] = []  # The stored axis and the new axis that each lies in, and its length.
@@ -169,4 +169,4 @@ class _Sinking:
         for piece, (_, new, length) in enumerate(pieces):
             shape[axis_of[piece]] *= length
             parts[new][axis_of[piece]] = None
-        return _Laid(make_part(self.node, Op.RESHAPE, x.stored, shape=tuple(shape)), tuple(map(tuple, parts)))
+        return _Layout(make_part(self.node, Op.RESHAPE, x.stored, shape=tuple(shape)), tuple(map(tuple, parts)))

@@ -50,7 +50,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Trace:
+class TracedFunction:
     graph: Graph  # Its inputs are the arrays among the arguments.
     result: Any  # With an `Output` for each traced value.
     conditions: tuple[Guard, ...]
@@ -73,7 +73,7 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray | np.generic)
 
 
-def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Trace:
+def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> TracedFunction:
     """Code that cannot work with stand-ins for lengths and arrays, as C code may not, gets a second run without."""
     try:
         return record(function, args, kwargs)
@@ -85,7 +85,7 @@ def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[s
 
 def record(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], plain: bool = False
-) -> Trace:
+) -> TracedFunction:
     arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
     recorder = Recorder(getattr(function, "__name__", "function"), leading_lengths(arrays), fixed=plain)
     outputs: dict[str, Tensor] = {}
@@ -119,7 +119,7 @@ def record(
         ACTIVE.reset(token)
     outputs = outputs or {"nothing": recorder.constant(0)}  # A graph needs an output.
     layouts = list(map(Layout.of, arrays)) if recorder.relies_on_layout else None
-    return Trace(recorder.finish(outputs), result, tuple(recorder.conditions), layouts)
+    return TracedFunction(recorder.finish(outputs), result, tuple(recorder.conditions), layouts)
 
 
 def _located(error: GraphkilnError, recorder: Recorder) -> GraphkilnError:

@@ -18,7 +18,7 @@ Number: TypeAlias = Tensor | Scalar  # What a schema calls a Tensor may be a num
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenNode:
     node: torch.fx.Node
     builder: Builder
     scalars: Scalars
@@ -60,7 +60,7 @@ class Call:
         return self.cast(value).broadcast_to(self.shape)
 
 
-# A converter takes the Call, and then the op's arguments in the order of its schema, with the defaults filled in, but
+# A converter takes the AtenNode, and then the op's arguments in the order of its schema, with the defaults filled in, but
 # for those in `IMPLIED`. Lengths and axes are Dims. Its results are then cast and reshaped to PyTorch's types, so a
 # reduction need not mind `keepdim`, nor arithmetic round to float16.
 Converter: TypeAlias = Callable[..., Any]

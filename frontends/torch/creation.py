@@ -7,7 +7,7 @@ from functools import reduce
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Converter, Number, table
+from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table
 from graphkiln.frontends.torch.scalars import require
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -18,37 +18,37 @@ def _filled(value: int) -> Converter:
     return lambda call, *_: call.full(value)
 
 
-def _arange(call: Call, start: Number, stop: Number, step: Number = 1) -> Tensor:
+def _arange(call: AtenNode, start: Number, stop: Number, step: Number = 1) -> Tensor:
     """PyTorch computes in the widest type of the result's kind."""
     wide = FLOAT64 if kind(call.dtype) in "fs" else INT64
     return call.builder.arange(call.shape[0]).astype(wide) * call.cast(step, wide) + call.cast(start, wide)
 
 
-def _blank(call: Call, dtype: DType | None = None) -> Tensor:
+def _blank(call: AtenNode, dtype: DType | None = None) -> Tensor:
     return call.cast(0, compute_type(call.dtype) if dtype is None else dtype).broadcast_to(call.shape)
 
 
-def _uniform(call: Call, low: float = 0, high: float = 1) -> Tensor:
+def _uniform(call: AtenNode, low: float = 0, high: float = 1) -> Tensor:
     """Rounding to a storage type must not reach `high`."""
     drawn = call.cast(ops.random_uniform(_blank(call), low, high))
     return ops.where(drawn == high, low, drawn) if kind(call.dtype) == "s" else drawn
 
 
-def _normal(call: Call, mean: Number = 0, deviation: Number = 1) -> Tensor:
+def _normal(call: AtenNode, mean: Number = 0, deviation: Number = 1) -> Tensor:
     return ops.random_normal(_blank(call), call.operand(mean), call.operand(deviation))
 
 
-def _integers(call: Call, low: Dim, high: Dim) -> Tensor:
+def _integers(call: AtenNode, low: Dim, high: Dim) -> Tensor:
     return (ops.random_uniform(_blank(call, FLOAT64)) * (high - low)).astype(INT64) + low
 
 
-def _dropout(call: Call, x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
+def _dropout(call: AtenNode, x: Tensor, rate: float, train: bool | None) -> tuple[Tensor, Tensor]:
     rate = 0 if train is False else rate
     kept = ops.random_uniform(_blank(call)) >= rate if rate else call.full(1) == 1
     return call.operand(x) * call.operand(kept) * (1 / (1 - rate) if rate < 1 else 0), kept
 
 
-def _multinomial(call: Call, chances: Tensor, count: Dim, replacement: bool) -> Tensor:
+def _multinomial(call: AtenNode, chances: Tensor, count: Dim, replacement: bool) -> Tensor:
     """A race: each entry arrives after an exponential wait, at a rate that is its chance."""
     rates = chances.astype(FLOAT64)
     require(((rates >= 0) & (rates < math.inf)).all() & (rates.sum(-1) > 0).all())
@@ -58,24 +58,24 @@ def _multinomial(call: Call, chances: Tensor, count: Dim, replacement: bool) -> 
     return ops.argmax(speeds, -1) if replacement else arrays.top_k(speeds, count)[1]
 
 
-def _cosine_window(call: Call, size: Dim, periodic: bool, *weights: float) -> Tensor:
+def _cosine_window(call: AtenNode, size: Dim, periodic: bool, *weights: float) -> Tensor:
     """A window of one sample is 1."""
     turns = call.builder.arange(size).astype(FLOAT64) * (2 * math.pi) / dims.maximum(size - (not periodic), 1)
     window = reduce(operator.add, (ops.cos(turns * k) * (weight * (-1) ** k) for k, weight in enumerate(weights)))
     return ops.where(call.builder._literal(size, INT64) == 1, 1, window)
 
 
-def _hamming(call: Call, size: Dim, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
+def _hamming(call: AtenNode, size: Dim, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46) -> Tensor:
     return _cosine_window(call, size, periodic, alpha, beta)
 
 
-def _assert_scalar(call: Call, condition: Number, message: str) -> None:
+def _assert_scalar(call: AtenNode, condition: Number, message: str) -> None:
     if isinstance(condition, Tensor):
         with call.builder.scope(message):
             call.scalars.require(call.node.args[0].meta["val"].node._expr)
 
 
-def _assert_tensor(call: Call, condition: Tensor, message: str = "") -> None:
+def _assert_tensor(call: AtenNode, condition: Tensor, message: str = "") -> None:
     with call.builder.scope(f"assert {message or call.node.name}"):
         require(condition)
 

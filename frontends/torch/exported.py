@@ -12,7 +12,7 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.scalars import Formula
 from graphkiln.frontends.torch.tensors import as_array, check_tensor
-from graphkiln.frontends.torch.tracing import Trace, trace
+from graphkiln.frontends.torch.tracing import AtenProgram, trace
 from graphkiln.ir.graph import Graph
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -69,7 +69,7 @@ def _restore_guards(program: torch.export.ExportedProgram, examples: list[Any]) 
         check(*(example for example, spec in specs if spec.kind is InputKind.USER_INPUT))
 
 
-def _results(traced: Trace, signature: Any) -> tuple[dict[str, Any], dict[Node, Node]]:
+def _results(traced: AtenProgram, signature: Any) -> tuple[dict[str, Any], dict[Node, Node]]:
     """A program that is already functional returns what it would write."""
     inputs = {s.target or s.arg.name: node for node, s in zip(traced.inputs, signature.input_specs, strict=True)}
     outputs, mutated = {}, dict(traced.mutated)
@@ -89,7 +89,7 @@ def _symbol_names(shape_env: Any) -> dict[Formula, str]:
     return {s: names[each.name] for s in sources for each in sources[s] if names.get(each.name, "").isidentifier()}
 
 
-def _keep_constraints(importer: Importer, program: torch.export.ExportedProgram, traced: Trace) -> None:
+def _keep_constraints(importer: Importer, program: torch.export.ExportedProgram, traced: AtenProgram) -> None:
     """The program is right only for the lengths that take the branches that tracing took."""
     scalars = importer.scalars
     with importer.builder.scope("torch.export"):

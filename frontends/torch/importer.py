@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_leaves
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import IMPLIED, Call, Converter
+from graphkiln.frontends.torch.call import IMPLIED, AtenNode, Converter
 from graphkiln.frontends.torch.converters import COMPLEX_CONVERTERS, CONVERTERS, op_name
 from graphkiln.frontends.torch.scalars import SYMBOLIC, Formula, Scalars
 from graphkiln.frontends.torch.spectra import Complex
 from graphkiln.frontends.torch.tensors import as_array, check_tensor, dtype_of, inverse
-from graphkiln.frontends.torch.tracing import Trace
+from graphkiln.frontends.torch.tracing import AtenProgram
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64
@@ -89,7 +89,7 @@ class Importer:
     Where a complex tensor enters or leaves the graph, it has a last axis of 2.
     """
 
-    def __init__(self, trace: Trace, name: str) -> None:
+    def __init__(self, trace: AtenProgram, name: str) -> None:
         self.builder = Builder(name)
         self.scalars = Scalars(self.builder, trace.shape_env)
         self._values: dict[Node, Any] = {}
@@ -158,7 +158,7 @@ class Importer:
                 raise GraphkilnError(f"result {position} of {op_name(node.args[0].target)} is only for training")
             self._values[node] = self._conform(results[position], node.meta["val"])
         elif _is_op(node) and (converter := _converter(node)):
-            result = converter(Call(node, self.builder, self.scalars, self._values), *self._arguments(node))
+            result = converter(AtenNode(node, self.builder, self.scalars, self._values), *self._arguments(node))
             many = result is None or isinstance(result, list | tuple)
             self._values[node] = result if many else self._conform(result, node.meta["val"])
 

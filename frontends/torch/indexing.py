@@ -8,7 +8,7 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Number, table, with_an_axis
+from graphkiln.frontends.torch.call import AtenNode, Number, table, with_an_axis
 from graphkiln.frontends.torch.scalars import require
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -31,7 +31,7 @@ def _positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
     return positions
 
 
-def _index_put(call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
+def _index_put(call: AtenNode, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool) -> Tensor:
     *skipped, mask = indices
     if _is_mask(mask) and not values.ndim and all(index is None for index in skipped):
         chosen = mask.astype(BOOL).reshape(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim))
@@ -46,7 +46,7 @@ def _combiner(x: Tensor, combine: Op) -> str:
 
 
 def _scatter(
-    call: Call, x: Tensor, axis: int, index: Tensor, source: Number, reduce: str = "", include_self: bool = True
+    call: AtenNode, x: Tensor, axis: int, index: Tensor, source: Number, reduce: str = "", include_self: bool = True
 ) -> Tensor:
     if 0 in index.shape:
         return x
@@ -65,14 +65,14 @@ def _scatter(
     return total / counts if total.dtype.kind == "f" else total // counts
 
 
-def _masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+def _masked_scatter(call: AtenNode, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """Where the mask is false, it reads a spare element before the source."""
     chosen = mask.broadcast_to(call.shape).reshape(dims.product(call.shape))
     pool = ops.pad(source.reshape(dims.product(source.shape)), [(1, 0)])
     return ops.where(mask, ops.take(pool, chosen.astype(INT64).cumsum(0)).reshape(call.shape), x)
 
 
-def _masked_select(call: Call, x: Tensor, mask: Tensor) -> Tensor:
+def _masked_select(call: AtenNode, x: Tensor, mask: Tensor) -> Tensor:
     both = with_an_axis(ops.where(mask, x, x))
     return ops.take(both, *arrays.nonzero(mask.broadcast_to(both.shape)))
 
@@ -83,13 +83,13 @@ def _runs(starts: Tensor, size: Dim) -> Tensor:
     return marks[:size].cumsum(0) - 1
 
 
-def _repeat_interleave(call: Call, counts: Tensor, size: Dim | None) -> Tensor:
+def _repeat_interleave(call: AtenNode, counts: Tensor, size: Dim | None) -> Tensor:
     counts = counts.astype(INT64)
     require((counts >= 0).all() & (True if size is None else counts.sum() == size))
     return _runs(counts.cumsum(0) - counts, call.builder._length(counts.sum()) if size is None else size)
 
 
-def _search(call: Call, x: Number, edges: Tensor, right: bool) -> Tensor:
+def _search(call: AtenNode, x: Number, edges: Tensor, right: bool) -> Tensor:
     """Counts the edges that come before each value. A NaN comes after them all."""
     common = call.common_type()
     x, edges = call.cast(x, common)[..., None], call.cast(edges, common)
@@ -98,13 +98,13 @@ def _search(call: Call, x: Number, edges: Tensor, right: bool) -> Tensor:
 
 
 def _search_sorted(
-    call: Call, edges: Tensor, x: Number, int32: bool, right: bool, side: str | None, sorter: Tensor | None
+    call: AtenNode, edges: Tensor, x: Number, int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
     return _search(call, x, edges, right or side == "right")  # A count does not depend on their order.
 
 
 def _embedding_bag(
-    call: Call,
+    call: AtenNode,
     weight: Tensor,
     indices: Tensor,
     offsets: Tensor,

@@ -10,29 +10,29 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Number, table
+from graphkiln.frontends.torch.call import AtenNode, Number, table
 from graphkiln.frontends.torch.movement import fixed
 from graphkiln.frontends.torch.pointwise import times
 from graphkiln.frontends.torch.reductions import variance_and_mean
 from graphkiln.ir.dims import Dim
 
 
-def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
+def _product(call: AtenNode, a: Tensor, b: Tensor) -> Tensor:
     return call.operand(a) @ call.operand(b)
 
 
-def linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(call: AtenNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = _product(call, x, weight.transpose())
     return product if bias is None else product + call.operand(bias)
 
 
-def _bilinear(call: Call, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _bilinear(call: AtenNode, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     product = einsum("...i,oij,...j->...o", *map(call.operand, (a, weight, b)))
     return product if bias is None else product + call.operand(bias)
 
 
 def _grouped_product(
-    call: Call, x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, out: object = None
+    call: AtenNode, x: Tensor, weights: Tensor, ends: Tensor | None, bias: Tensor | None = None, out: object = None
 ) -> Tensor:
     """A mixture of experts: each matrix takes its own run of rows, whose length is measured. Rows left over are 0."""
     if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3):
@@ -45,7 +45,7 @@ def _grouped_product(
     return ops.pad(ops.concat(products), [(0, x.shape[0] - bounds[-1]), (0, 0)])
 
 
-def _add_product(call: Call, x: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+def _add_product(call: AtenNode, x: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
     """With a `beta` of 0, not even a NaN in `x` counts."""
     product = times(call, _product(call, a, b), alpha)
     return product if not isinstance(beta, Tensor) and beta == 0 else product + times(call, x, beta)
@@ -57,28 +57,36 @@ def _with_statistics(y: Tensor, x: Tensor, axes: Sequence[int], eps: float) -> t
 
 
 def _layer_norm(
-    call: Call, x: Tensor, shape: Sequence[Dim], scale: Tensor | None, bias: Tensor | None, eps: float
+    call: AtenNode, x: Tensor, shape: Sequence[Dim], scale: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
     axes = range(x.ndim - len(shape), x.ndim)
     return _with_statistics(ops.layer_norm(x, scale, bias, axes, eps), x, axes, eps)
 
 
 def _group_norm(
-    call: Call, x: Tensor, scale: Tensor | None, bias: Tensor | None, n: Dim, c: Dim, size: Dim, groups: int, eps: float
+    call: AtenNode,
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    n: Dim,
+    c: Dim,
+    size: Dim,
+    groups: int,
+    eps: float,
 ) -> tuple[Tensor, ...]:
     grouped = x.reshape(n, groups, c // groups * size)
     return _with_statistics(ops.group_norm(x, groups, scale, bias, eps), grouped, [2], eps)
 
 
 def _batch_norm(
-    call: Call, x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: float
+    call: AtenNode, x: Tensor, scale: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, *rest: float
 ) -> list[Tensor]:
     _momentum, eps = rest
     return [ops.batch_norm(x, mean, variance, scale, bias, eps)]
 
 
 def _attention(
-    call: Call,
+    call: AtenNode,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -105,7 +113,7 @@ def _attention(
     return ops.attention(q, k, v, mask, scale, lengths=lengths)
 
 
-def _encoder_layer(call: Call, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+def _encoder_layer(call: AtenNode, x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """What `nn.TransformerEncoderLayer` calls for inference. A mask of type 1 is [batch, keys]; nonzero hides a key."""
     qkv, out, (gelu, norm_first, eps) = rest[:2], rest[2:4], rest[4:7]
     norms, up, down, (mask, mask_type) = rest[7:11], rest[11:13], rest[13:15], rest[15:]

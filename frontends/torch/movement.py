@@ -12,7 +12,7 @@ from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.windows import unfold
 from graphkiln.frontends.slicing import from_end, resolve_axis, resolve_slice, with_axis
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_an_axis
+from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table, with_an_axis
 from graphkiln.frontends.torch.tensors import inverse, is_dense, memory_order
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -26,7 +26,7 @@ def viewed(node: torch.fx.Node) -> torch.fx.Node | None:
     return node.args[0] if getattr(maker.target, "is_view", False) else None
 
 
-def _slice(call: Call, x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim) -> Tensor:
+def _slice(call: AtenNode, x: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim) -> Tensor:
     """The length is PyTorch's, which has no clamp that its guards rule out."""
     axis, step = resolve_axis(axis, x.ndim), fixed("the step", step)
     starts = with_axis((0,) * x.ndim, axis, resolve_slice(x.shape[axis], start, None, step)[0])
@@ -40,24 +40,24 @@ def fixed(name: str, value: Dim) -> int:
     return value
 
 
-def _split(call: Call, x: Tensor, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
+def _split(call: AtenNode, x: Tensor, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
     starts = itertools.accumulate(sizes, initial=0)
     return [arrays.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-def _concat(call: Call, parts: Sequence[Tensor], axis: int) -> Tensor:
+def _concat(call: AtenNode, parts: Sequence[Tensor], axis: int) -> Tensor:
     filled = [call.cast(part) for part in parts if 0 not in part.shape]  # An empty vector joins any rank.
     return ops.concat(filled, axis) if filled else call.full(0)
 
 
-def _repeat(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+def _repeat(call: AtenNode, x: Tensor, counts: Sequence[Dim]) -> Tensor:
     x = x.reshape(*[1] * (len(counts) - x.ndim), *x.shape)
     for axis, count in enumerate(counts):
         x = arrays.tile(x, count, axis)
     return x
 
 
-def _unfold(call: Call, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
+def _unfold(call: AtenNode, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
     if not x.ndim:
         return x.broadcast_to(call.shape)
     axis = resolve_axis(axis, x.ndim)
@@ -65,7 +65,7 @@ def _unfold(call: Call, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
 
 
 def _pad(mode: str) -> Converter:
-    def convert(call: Call, x: Tensor, amounts: Sequence[Dim], value: Number = 0) -> Tensor:
+    def convert(call: AtenNode, x: Tensor, amounts: Sequence[Dim], value: Number = 0) -> Tensor:
         """PyTorch lists the last axis first. Unlike `ops.pad`, it reflects before it crops."""
         pairs = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
         if mode != "constant" and any(dims.at_most(amount, -1) for amount in amounts):
@@ -76,24 +76,24 @@ def _pad(mode: str) -> Converter:
     return convert
 
 
-def _select_scatter(call: Call, x: Tensor, source: Tensor, axis: int, index: Dim) -> Tensor:
+def _select_scatter(call: AtenNode, x: Tensor, source: Tensor, axis: int, index: Dim) -> Tensor:
     start = from_end(index, x.shape[axis])
     return arrays.put_slice(x, axis, slice(start, start + 1), arrays.along(call.cast(source), axis, None))
 
 
 def _slice_scatter(
-    call: Call, x: Tensor, source: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim
+    call: AtenNode, x: Tensor, source: Tensor, axis: int, start: Dim | None, stop: Dim | None, step: Dim
 ) -> Tensor:
     return arrays.put_slice(x, axis, slice(start, stop, fixed("the step", step)), call.cast(source))
 
 
-def _diagonal_scatter(call: Call, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
+def _diagonal_scatter(call: AtenNode, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
     places = call.builder.arange(size := dims.product(x.shape)).reshape(x.shape)
     return ops.scatter(x.reshape(size), call.cast(source), arrays.diagonal(places, first, second, offset))
 
 
 def _strided_places(
-    call: Call, base: torch.fx.Node, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
+    call: AtenNode, base: torch.fx.Node, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
 ) -> tuple[Tensor, Tensor]:
     """`base` as it lies in PyTorch's memory, and where in that each element of the view is."""
     example, x = base.meta["val"], call.values[base]
@@ -107,7 +107,7 @@ def _strided_places(
     return x.transpose(memory_order(example)).reshape(dims.product(x.shape)), places
 
 
-def _as_strided(call: Call, x: Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None) -> Tensor:
+def _as_strided(call: AtenNode, x: Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None) -> Tensor:
     base = call.node.args[0]
     while (source := viewed(base)) is not None:
         base = source
@@ -115,7 +115,7 @@ def _as_strided(call: Call, x: Tensor, sizes: Sequence[Dim], strides: Sequence[D
 
 
 def _as_strided_scatter(
-    call: Call, x: Tensor, source: Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
+    call: AtenNode, x: Tensor, source: Tensor, sizes: Sequence[Dim], strides: Sequence[Dim], offset: Dim | None
 ) -> Tensor:
     memory, places = _strided_places(call, call.node.args[0], sizes, strides, offset)
     order = memory_order(call.node.args[0].meta["val"])
@@ -123,7 +123,7 @@ def _as_strided_scatter(
     return changed.transpose(inverse(order))
 
 
-def _resize(call: Call, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+def _resize(call: AtenNode, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
     flat = x.transpose(memory_order(call.node.args[0].meta["val"])).reshape(size := dims.product(x.shape))
     return ops.pad(flat, [(0, dims.product(sizes) - size)])
 

@@ -5,7 +5,7 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Converter, Number, table, with_an_axis
+from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table, with_an_axis
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT64
@@ -15,12 +15,12 @@ def _flat(x: Tensor) -> Tensor:
     return x.reshape(dims.product(x.shape))
 
 
-def _sort(call: Call, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
+def _sort(call: AtenNode, x: Tensor, axis: int, descending: bool) -> tuple[Tensor, Tensor]:
     order = arrays.argsort(with_an_axis(x), axis, descending)
     return arrays.take_along(with_an_axis(x), order, axis), order
 
 
-def _kth_value(call: Call, x: Tensor, k: Dim, axis: int) -> list[Tensor]:
+def _kth_value(call: AtenNode, x: Tensor, k: Dim, axis: int) -> list[Tensor]:
     return [arrays.narrow(each, axis, k - 1, 1) for each in _sort(call, x, axis, False)]
 
 
@@ -36,7 +36,7 @@ def _median(skip_nan: bool) -> Converter:
     return lambda call, x, axis=None: along(_flat(x), 0)[0] if axis is None else along(with_an_axis(x), axis)
 
 
-def _tally(call: Call, bins: Tensor, count: Dim, weights: Number = 1) -> Tensor:
+def _tally(call: AtenNode, bins: Tensor, count: Dim, weights: Number = 1) -> Tensor:
     return ops.scatter(call.operand(0).broadcast_to([count]), call.operand(weights), bins, combine="add")
 
 
@@ -45,18 +45,18 @@ def _distinct(x: Tensor, order: Tensor) -> list[Tensor]:
     return [ops.take(x, firsts), members, counts]
 
 
-def _unique_consecutive(call: Call, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor]:
+def _unique_consecutive(call: AtenNode, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor]:
     if axis is not None and x.ndim > 1:
         raise GraphkilnError("it takes a dim only for a vector")
     return _distinct(flat := _flat(x), call.builder.arange(flat.shape[0]))
 
 
-def _bincount(call: Call, x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
+def _bincount(call: AtenNode, x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
     count = call.builder._length(ops.pad(x.astype(INT64) + 1, [(1, 0)]).max())
     return _tally(call, from_start(x), dims.maximum(count, least), 1 if weights is None else weights)
 
 
-def _histogram(call: Call, x: Tensor, count: int, low: Number, high: Number) -> Tensor:
+def _histogram(call: AtenNode, x: Tensor, count: int, low: Number, high: Number) -> Tensor:
     """Equal limits stand for those of the data. The values outside them go to a spare bin."""
     x, low, high = _flat(call.operand(x)), call.operand(low), call.operand(high)
     low, high = ops.where(low == high, x.min(), low), ops.where(low == high, x.max(), high)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Converter, Number, table
+from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table
 from graphkiln.ir.dtypes import BOOL, FLOAT32, kind
 from graphkiln.ir.ops import Op
 
@@ -31,17 +31,17 @@ def _rounding(function: _Function) -> Converter:
 
 
 def _scaled(function: _Function) -> Converter:
-    def convert(call: Call, a: Number, b: Number, alpha: Number) -> Tensor:
+    def convert(call: AtenNode, a: Number, b: Number, alpha: Number) -> Tensor:
         return function(call.operand(a), times(call, b, alpha))
 
     return convert
 
 
-def times(call: Call, x: Number, factor: Number) -> Tensor:
+def times(call: AtenNode, x: Number, factor: Number) -> Tensor:
     return call.operand(x) if not isinstance(factor, Tensor) and factor == 1 else call.operand(x) * call.operand(factor)
 
 
-def _divide(call: Call, dividend: Number, divisor: Number, rounding: str | None = None) -> Tensor:
+def _divide(call: AtenNode, dividend: Number, divisor: Number, rounding: str | None = None) -> Tensor:
     a, b = call.operand(dividend), call.operand(divisor)
     if rounding == "trunc":
         return ops.trunc(a / b) if kind(a.dtype) == "f" else call.builder._compute(Op.TRUNC_DIV, a, b)
@@ -62,12 +62,12 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     return ops.where(exponent < 0, inverse, power)
 
 
-def _clamp(call: Call, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
+def _clamp(call: AtenNode, x: Tensor, low: Number | None, high: Number | None) -> Tensor:
     x = call.cast(x) if low is None else ops.maximum(call.cast(x), call.cast(low))
     return x if high is None else ops.minimum(x, call.cast(high))
 
 
-def _round_decimals(call: Call, x: Tensor, decimals: int) -> Tensor:
+def _round_decimals(call: AtenNode, x: Tensor, decimals: int) -> Tensor:
     x, scale = call.operand(x), 10.0 ** abs(decimals)
     return ops.rint(x * scale) / scale if decimals >= 0 else ops.rint(x / scale) * scale
 

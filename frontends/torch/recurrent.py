@@ -8,7 +8,7 @@ import torch
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Converter
+from graphkiln.frontends.torch.call import AtenNode, Converter
 from graphkiln.frontends.torch.layers import linear
 
 # From the gates' sums over the input and over the last output, and the states, to the next states.
@@ -33,7 +33,13 @@ def _gru(driven: Tensor, recalled: Tensor, h: Tensor) -> list[Tensor]:
 
 
 def _direction(
-    call: Call, cell: _Cell, x: Tensor, states: list[Tensor], weights: Sequence[Tensor], biased: bool, backward: bool
+    call: AtenNode,
+    cell: _Cell,
+    x: Tensor,
+    states: list[Tensor],
+    weights: Sequence[Tensor],
+    biased: bool,
+    backward: bool,
 ) -> list[Tensor]:
     """The output at every time, and the last states. After the weights come any biases, and then any projection."""
     input_bias, state_bias = weights[2:4] if biased else (None, None)
@@ -50,7 +56,7 @@ def _direction(
 
 def _recurrence(cell: _Cell) -> Converter:
     def convert(
-        call: Call,
+        call: AtenNode,
         x: Tensor,
         initial: Tensor | list[Tensor],
         weights: Sequence[Tensor],

@@ -8,7 +8,7 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays, elementary
 from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.frontends.torch.call import Call, Converter, table, with_an_axis
+from graphkiln.frontends.torch.call import AtenNode, Converter, table, with_an_axis
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, INT64, compute_type
 from graphkiln.ir.ops import Op
@@ -20,7 +20,7 @@ def _all_if_empty(axes: _Axes) -> _Axes:
     return None if axes == [] else axes
 
 
-def _summand(call: Call, x: Tensor) -> Tensor:
+def _summand(call: AtenNode, x: Tensor) -> Tensor:
     """A `dtype` argument casts first. Bools must not wrap, as bytes would."""
     return call.cast(x).astype(INT64) if call.dtype == BOOL else call.operand(call.cast(x))
 
@@ -39,7 +39,7 @@ def _scan(combine: Op) -> Converter:
 
 
 def _running_extreme(combine: Op) -> Converter:
-    def convert(call: Call, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    def convert(call: AtenNode, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """Of equal values, and of NaNs, the last counts."""
         best = arrays.cumulative(x := with_an_axis(call.operand(x)), combine, axis)
         return best, arrays.cumulative(ops.where((x == best) | ops.isnan(x), positions(x, axis), 0), Op.MAX, axis)
@@ -70,15 +70,15 @@ def _norm(x: Tensor, order: float, axes: _Axes) -> Tensor:
     return (abs(x) ** order).sum(axes) ** (1 / order) if order else (x != 0).astype(x.dtype).sum(axes)
 
 
-def _vector_norm(call: Call, x: Tensor, order: float, axes: _Axes) -> Tensor:
+def _vector_norm(call: AtenNode, x: Tensor, order: float, axes: _Axes) -> Tensor:
     return _norm(with_an_axis(call.operand(x)), order, _all_if_empty(axes))
 
 
-def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None = None) -> Tensor:
+def _cdist(call: AtenNode, a: Tensor, b: Tensor, order: float, mode: int | None = None) -> Tensor:
     return _norm(call.operand(a)[..., None, :] - call.operand(b)[..., None, :, :], order, -1)
 
 
-def _pdist(call: Call, x: Tensor, order: float) -> Tensor:
+def _pdist(call: AtenNode, x: Tensor, order: float) -> Tensor:
     """The distances above the diagonal, row by row. All the others go to a spare slot."""
     (count,), rows, columns = call.shape, call.builder.arange(x.shape[0])[:, None], call.builder.arange(x.shape[0])
     slots = ops.where(rows < columns, rows * x.shape[0] - rows * (rows + 1) // 2 + columns - rows - 1, count)

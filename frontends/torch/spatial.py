@@ -13,7 +13,7 @@ from graphkiln.frontends.ops.sampling import grid_sample
 from graphkiln.frontends.ops.windows import Pool
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Operand, Tensor
-from graphkiln.frontends.torch.call import Call, Converter, table
+from graphkiln.frontends.torch.call import AtenNode, Converter, table
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT64, extremes
@@ -27,7 +27,7 @@ def _each(values: _Sizes, rank: int) -> list[int]:
 
 
 def _convolution(
-    call: Call,
+    call: AtenNode,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -67,7 +67,7 @@ def _peaks(x: Tensor, rank: int, windows: Callable[[Tensor, Operand], Tensor]) -
 
 def _max_pool(rank: int) -> Converter:
     def convert(
-        call: Call, x: Tensor, size: _Sizes, stride: _Sizes, padding: _Sizes, dilation: _Sizes, ceil: bool
+        call: AtenNode, x: Tensor, size: _Sizes, stride: _Sizes, padding: _Sizes, dilation: _Sizes, ceil: bool
     ) -> tuple[Tensor, Tensor]:
         x, pool = _pool(x, rank, size, stride, padding, dilation, ceil=ceil)
         return _peaks(x, rank, pool.windows)
@@ -77,7 +77,14 @@ def _max_pool(rank: int) -> Converter:
 
 def _average_pool(rank: int) -> Converter:
     def convert(
-        call: Call, x: Tensor, size: _Sizes, stride: _Sizes, padding: _Sizes, ceil: bool, pads: bool, count: int | None
+        call: AtenNode,
+        x: Tensor,
+        size: _Sizes,
+        stride: _Sizes,
+        padding: _Sizes,
+        ceil: bool,
+        pads: bool,
+        count: int | None,
     ) -> Tensor:
         x, pool = _pool(call.operand(x), rank, size, stride, padding, [1], ceil=ceil)
         return pool.mean(x, pads) if count is None else pool.sum(x) / count
@@ -102,7 +109,7 @@ def _adaptive_bounds(window: Tensor, length: Dim, count: Dim) -> tuple[Tensor, T
     return window * length // count, ((window + 1) * length + (count - 1)) // count
 
 
-def _adaptive_average_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tensor:
+def _adaptive_average_pool(call: AtenNode, x: Tensor, counts: Sequence[Dim]) -> Tensor:
     area = call.builder.constant(1)
     for length, count in zip(x.shape[-len(counts) :], counts, strict=True):
         start, stop = _adaptive_bounds(call.builder.arange(count), length, count)
@@ -110,11 +117,11 @@ def _adaptive_average_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> Tens
     return _adaptive_windows(call.operand(x), counts, False).sum(_tap_axes(len(counts))) / call.operand(area)
 
 
-def _adaptive_max_pool(call: Call, x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]:
+def _adaptive_max_pool(call: AtenNode, x: Tensor, counts: Sequence[Dim]) -> tuple[Tensor, Tensor]:
     return _peaks(x, len(counts), lambda each, fill: _adaptive_windows(each, counts, True))
 
 
-def _stretches(call: Call, x: Tensor, scales: Sequence[Any]) -> list[Stretch]:
+def _stretches(call: AtenNode, x: Tensor, scales: Sequence[Any]) -> list[Stretch]:
     """The `vec` overloads take a list of scales, and the others one for each axis."""
     given = scales[0] if isinstance(scales[0], list) else [*scales, None, None]
     return [
@@ -126,7 +133,7 @@ def _stretches(call: Call, x: Tensor, scales: Sequence[Any]) -> list[Stretch]:
 
 
 def _nearest(shift: float) -> Converter:
-    def convert(call: Call, x: Tensor, size: object, *scales: float | None) -> Tensor:
+    def convert(call: AtenNode, x: Tensor, size: object, *scales: float | None) -> Tensor:
         """PyTorch finds positions in float32, and that decides the ties."""
         for axis, stretch in enumerate(_stretches(call, x, scales), 2):
             if stretch.down == 1 and isinstance(stretch.up, int):
@@ -151,7 +158,7 @@ def _interpolate(mode: str, antialias: bool = False) -> Converter:
     """The antialiased filters are Pillow's."""
     sampler = Sampler(mode, "floor", -0.5, True, True) if antialias else Sampler(mode, "floor")
 
-    def convert(call: Call, x: Tensor, size: object, corners: bool, *scales: float | None) -> Tensor:
+    def convert(call: AtenNode, x: Tensor, size: object, corners: bool, *scales: float | None) -> Tensor:
         if antialias and corners:
             raise GraphkilnError("antialias is not supported together with align_corners")
         x = call.operand(x)
@@ -163,7 +170,7 @@ def _interpolate(mode: str, antialias: bool = False) -> Converter:
     return convert
 
 
-def _grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
+def _grid_sample(call: AtenNode, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
     modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
     return grid_sample(call.operand(x), call.operand(grid), modes[mode], paddings[padding], corners)
 

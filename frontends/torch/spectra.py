@@ -16,7 +16,7 @@ from graphkiln.frontends.ops.elementary import hypot
 from graphkiln.frontends.ops.fourier import conjugate, dft
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch import creation, indexing, movement, pointwise, reductions
-from graphkiln.frontends.torch.call import Call, Converter, Number, table
+from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 
@@ -42,7 +42,7 @@ class Complex:
         return Complex(self.real * other.real - self.imag * other.imag, self.real * other.imag + self.imag * other.real)
 
 
-def _complex(call: Call, x: Complex | Number | complex) -> Complex:
+def _complex(call: AtenNode, x: Complex | Number | complex) -> Complex:
     if isinstance(x, Tensor):
         return Complex(call.operand(x), call.operand(0).broadcast_to(x.shape))
     return Complex(call.operand(x.real), call.operand(x.imag))
@@ -51,12 +51,12 @@ def _complex(call: Call, x: Complex | Number | complex) -> Complex:
 def _by_parts(convert: Converter, *values: int) -> Converter:
     """For an op that is linear in its arguments at the positions `values`, which by default are all its tensors."""
 
-    def part(call: Call, name: str, x: Any) -> Any:
+    def part(call: AtenNode, name: str, x: Any) -> Any:
         if isinstance(x, list):
             return [part(call, name, item) for item in x]
         return getattr(_complex(call, x), name) if values or isinstance(x, Complex | Tensor) else x
 
-    def both(call: Call, *args: Any) -> Any:
+    def both(call: AtenNode, *args: Any) -> Any:
         chosen = {position % len(args) for position in values} or range(len(args))
         real, imag = (
             convert(call, *(part(call, name, x) if at in chosen else x for at, x in enumerate(args)))
@@ -74,20 +74,20 @@ def _filled(value: int) -> Converter:
 
 
 def _add(sign: int) -> Converter:
-    def convert(call: Call, x: Any, y: Any, alpha: Any) -> Complex:
+    def convert(call: AtenNode, x: Any, y: Any, alpha: Any) -> Complex:
         a, b = _complex(call, x), _multiply(call, y, alpha * sign)
         return Complex(*(part.broadcast_to(call.shape) for part in (a.real + b.real, a.imag + b.imag)))
 
     return convert
 
 
-def _multiply(call: Call, a: Any, b: Any) -> Complex:
+def _multiply(call: AtenNode, a: Any, b: Any) -> Complex:
     if isinstance(b, Complex | complex):
         return _complex(call, a).times(_complex(call, b))
     return _complex(call, a).map(lambda part: part * call.operand(b))
 
 
-def _divide(call: Call, a: Any, b: Any) -> Complex:
+def _divide(call: AtenNode, a: Any, b: Any) -> Complex:
     """Dividing by the size twice keeps its square from overflowing."""
     if not isinstance(b, Complex | complex):
         return _complex(call, a).map(lambda part: part / call.operand(b))
@@ -105,11 +105,11 @@ def _product(multiply: Callable[..., Tensor], factors: Sequence[Complex], *chose
     return Complex(a.real - b.imag, a.imag + b.real)
 
 
-def _einsum(call: Call, equation: str, operands: Sequence[Any], path: object) -> Complex:
+def _einsum(call: AtenNode, equation: str, operands: Sequence[Any], path: object) -> Complex:
     return _product(partial(einsum, equation), [_complex(call, x) for x in operands])
 
 
-def _exp(call: Call, x: Complex) -> Complex:
+def _exp(call: AtenNode, x: Complex) -> Complex:
     return Complex(ops.cos(x.imag), ops.sin(x.imag)).map(lambda part: part * ops.exp(x.real))
 
 
@@ -125,20 +125,20 @@ def _normalised(x: Tensor, sizes: Sequence[Dim], mode: int) -> Tensor:
     return x / (count if mode == 2 else ops.sqrt(count)) if mode else x
 
 
-def _complex_fft(call: Call, x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
+def _complex_fft(call: AtenNode, x: Complex, axes: Sequence[int], mode: int, forward: bool) -> Complex:
     for axis in axes:
         x = _transform(x, axis, forward)
     return x.map(lambda part: _normalised(part, [part.shape[axis] for axis in axes], mode))
 
 
-def _real_fft(call: Call, x: Tensor, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
+def _real_fft(call: AtenNode, x: Tensor, axes: Sequence[int], mode: int, onesided: bool) -> Complex:
     *others, last = axes
     spectrum = _transform(_normalised(x, [x.shape[last]], mode), last)
     kept = spectrum.map(lambda part: arrays.narrow(part, last, 0, call.shape[last]))
     return _complex_fft(call, kept, others, mode, True)
 
 
-def _inverse_real_fft(call: Call, x: Complex, axes: Sequence[int], mode: int, size: Dim) -> Tensor:
+def _inverse_real_fft(call: AtenNode, x: Complex, axes: Sequence[int], mode: int, size: Dim) -> Tensor:
     """The upper half of the spectrum is the conjugate of the lower, mirrored."""
     (*others, last), bins = axes, call.builder.arange(size)
     x = _complex_fft(call, x, others, mode, False)

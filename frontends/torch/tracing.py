@@ -29,7 +29,7 @@ from graphkiln.frontends.torch.converters import COMPLEX_CONVERTERS, CONVERTERS,
 
 
 @dataclass(frozen=True)
-class Trace:
+class AtenProgram:
     """Each node's `meta` has its example `val`, its `origin` in the source, and the `names` of the source for it."""
 
     module: torch.fx.GraphModule
@@ -39,7 +39,7 @@ class Trace:
     shape_env: Any
 
 
-def trace(source: torch.fx.GraphModule, examples: Sequence[Any]) -> Trace:
+def trace(source: torch.fx.GraphModule, examples: Sequence[Any]) -> AtenProgram:
     """`source` takes and returns flat lists. The examples are fake tensors and symbolic numbers."""
     modes = (x.fake_mode for x in examples if isinstance(x, FakeTensor))
     fake_mode = next(modes, None) or torch._guards.detect_fake_mode() or FakeTensorMode(shape_env=ShapeEnv())
@@ -63,7 +63,7 @@ def trace(source: torch.fx.GraphModule, examples: Sequence[Any]) -> Trace:
     results = list(module.graph.output_node().args[0])
     count = len(results) - len(written)
     mutated = {inputs[position]: value for position, value in zip(written, results[count:], strict=True)}
-    return Trace(module, inputs, results[:count], mutated, fake_mode.shape_env)
+    return AtenProgram(module, inputs, results[:count], mutated, fake_mode.shape_env)
 
 
 class _Replay(torch.fx.Interpreter):  # type: ignore[misc]
