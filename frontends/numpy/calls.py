@@ -12,22 +12,20 @@ from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.numpy.memory import Layout, Memory
 from graphkiln.frontends.numpy.recorder import ACTIVE, MismatchError, UnknownValueError
 from graphkiln.frontends.numpy.rules import VIEWS, require_equal, tensor, writable, write_out
-from graphkiln.frontends.numpy.traced import Traced, leaves, map_leaves, traced_in
+from graphkiln.frontends.numpy.traced import call_on_values, leaves, map_leaves, owner_of, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dtypes import KINDS
 
 
-def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    kwargs.pop("like", None)
-    traced = traced_in((args, kwargs))
-    owner = next((owner for value in traced if (owner := value.recorder)), None)
+def dispatch(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    owner = owner_of((args, kwargs))
     if function not in FUNCTIONS:
         try:
             return _on_values(function, args, kwargs)
         except UnknownValueError:
             raise GraphkilnError(f"{name_of(function)} is not supported") from None
-    if owner is None and not (function in VIEWS and traced and ACTIVE.get()):
+    if owner is None and not (function in VIEWS and traced_in((args, kwargs)) and ACTIVE.get()):
         return _on_values(function, args, kwargs)
     token = ACTIVE.set(ACTIVE.get() or owner)  # The function may have started a thread.
     try:
@@ -89,11 +87,6 @@ def _on_values(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
     """NumPy computes what does not depend on the arguments. The results are tracers, so that they can be written."""
     given: list[Any] = [x for x in leaves((args, kwargs)) if isinstance(x, np.ndarray)]
 
-    def value(leaf: Any) -> Any:
-        if type(leaf) is slice:
-            return slice(value(leaf.start), value(leaf.stop), value(leaf.step))
-        return leaf.value() if isinstance(leaf, Traced) else leaf
-
     def wrapped(result: Any) -> Any:
         if type(result) is not np.ndarray or result.dtype.name not in KINDS or not ACTIVE.get():
             return result
@@ -105,4 +98,4 @@ def _on_values(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
                 return Tracer(each.memory.perhaps_shared(result), Layout.of(result)) if shared else result
         return Tracer.of(result)
 
-    return map_leaves(wrapped, function(*map_leaves(value, args), **map_leaves(value, kwargs)))
+    return map_leaves(wrapped, call_on_values(function, args, kwargs))

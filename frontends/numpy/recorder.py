@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import PurePath
@@ -24,6 +24,9 @@ from graphkiln.ir.interpreter import each_value
 from graphkiln.ir.ops import Op
 
 ACTIVE: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+# Carries out a call of a NumPy function, given its arguments and its keywords.
+Dispatch = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class MismatchError(GraphkilnError, ValueError, IndexError):
@@ -61,8 +64,9 @@ class Recorder(Builder):
     Where two lengths have to be equal, one symbol is solved for, so a weight's leading axis ends up as a number.
     """
 
-    def __init__(self, name: str, lengths: dict[str, int], *, fixed: bool) -> None:
+    def __init__(self, name: str, lengths: dict[str, int], dispatch: Dispatch, *, fixed: bool) -> None:
         super().__init__(name)
+        self.dispatch = dispatch  # The rules are written with traced values, so those can reach them only through here.
         self.sizes = Sizes(lengths)
         self.conditions: dict[Guard, None] = {}
         self.relies_on_layout = False  # A write went through a reshape, which is a view only of an array in C order.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.frontends.numpy.calls import dispatch
 from graphkiln.frontends.numpy.lengths import Number
 from graphkiln.frontends.numpy.memory import Layout, Memory
 from graphkiln.frontends.numpy.recorder import (
@@ -87,7 +88,7 @@ def record(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], plain: bool = False
 ) -> TracedFunction:
     arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
-    recorder = Recorder(getattr(function, "__name__", "function"), leading_lengths(arrays), fixed=plain)
+    recorder = Recorder(getattr(function, "__name__", "function"), leading_lengths(arrays), dispatch, fixed=plain)
     outputs: dict[str, Tensor] = {}
 
     def to_input(value: Any) -> Any:

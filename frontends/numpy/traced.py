@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.frontends.numpy.recorder import Recorder, UnknownValueError
+from graphkiln.frontends.numpy.recorder import ACTIVE, Recorder, UnknownValueError
 from graphkiln.frontends.tensor import Tensor
 
 _FOR_A_BRANCH = "for a branch, use np.where, and for Python's max, min, any, all and sorted, NumPy's own"
@@ -19,9 +19,20 @@ _FOR_A_COUNT = "it can be an array's index or size, but not a list's, nor an axi
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from graphkiln.frontends.numpy import calls  # Its rules are written with the subclasses of Traced.
+    """Hands a call to the trace that it is part of. Outside any trace, all its values are at hand."""
+    kwargs.pop("like", None)
+    if trace := ACTIVE.get() or owner_of((args, kwargs)):
+        return trace.dispatch(function, args, kwargs)
+    return call_on_values(function, args, kwargs)
 
-    return calls.call(function, args, kwargs)
+
+def call_on_values(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def value(leaf: Any) -> Any:
+        if type(leaf) is slice:
+            return slice(value(leaf.start), value(leaf.stop), value(leaf.step))
+        return leaf.value() if isinstance(leaf, Traced) else leaf
+
+    return function(*map_leaves(value, args), **map_leaves(value, kwargs))
 
 
 def on_value(function: Any, advice: str = "") -> Callable[..., Any]:
@@ -81,6 +92,11 @@ def leaves(tree: Any) -> Iterator[Any]:
 
 def traced_in(tree: Any) -> list[Traced]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Traced)]
+
+
+def owner_of(tree: Any) -> Recorder | None:
+    """The trace that any of these values belongs to."""
+    return next((owner for value in traced_in(tree) if (owner := value.recorder)), None)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
