@@ -11,6 +11,8 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.gguf.config import read_config
 from graphkiln.frontends.gguf.file import GgufFile, Matrix
+from graphkiln.frontends.ops.norms import rms_norm
+from graphkiln.frontends.ops.rotary import rope
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array
@@ -81,17 +83,15 @@ class _Decoder:
     def norm(self, name: str, x: Tensor) -> Tensor:
         with self.builder.scope(name):
             scale = self.constant(f"{name}.weight", self.file.vector(f"{name}.weight", _width(x)))
-            return self.builder.name(name, x * (1 / ops.sqrt((x * x).mean(-1, True) + self.config.eps)) * scale)
+            return self.builder.name(name, rms_norm(x, scale, eps=self.config.eps))
 
     def rotate(self, name: str, x: Tensor) -> Tensor:
-        """RoPE. A value's partner is at its place in the other half of the head."""
-        cos, sin = self.rope
+        cos, sin = self.rope_tables
         with self.builder.scope(name):
-            partner = x.reshape(*x.shape[:2], 2, self.config.head_size // 2)[:, :, ::-1].reshape(x.shape)
-            return self.builder.name(name, x * cos[:, None] + partner * sin[:, None])
+            return self.builder.name(name, rope(x, cos[:, None], sin[:, None]))
 
     @cached_property
-    def rope(self) -> tuple[Tensor, Tensor]:
+    def rope_tables(self) -> tuple[Tensor, Tensor]:
         """Cosines and sines, [n, head size]. The angles of the first half are negated, which signs the sines."""
         half = self.config.head_size // 2
         rates = self.config.rope_base ** (-np.arange(half) / half) / self.config.rope_factor

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.creation import full
-from graphkiln.frontends.numpy.lengths import dim_of, length
+from graphkiln.frontends.numpy.lengths import dim_of
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import (
     array,
@@ -23,11 +23,16 @@ from graphkiln.frontends.numpy.rules import (
     tensor,
 )
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.searching import searchsorted
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT64, INT64, compute_type, kind
 
-_HALVINGS = 40  # Enough for any length that fits in memory.
+# For each side, whether an entry of a sorted table comes before a value. NaN is the greatest value.
+_PRECEDES = {
+    "left": lambda entry, x: (entry < x) | (ops.isnan(x) & ~ops.isnan(entry)),
+    "right": lambda entry, x: (entry <= x) | ops.isnan(x),
+}
 
 
 def _sorting(function: Any) -> Any:
@@ -70,19 +75,7 @@ def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Ten
     if side not in ("left", "right") or array(a).ndim != 1:
         raise MismatchError("np.searchsorted needs a vector, and a side of 'left' or 'right'")
     table, x = promoted(array(a) if sorter is None else array(a)[sorter], array(v))
-    (size,) = table.shape
-    table = ops.pad(table, [(0, 1)])  # A search that has ended reads on, perhaps past the last element.
-
-    def halve(_: Tensor, ends: list[Tensor]) -> list[Tensor]:
-        low, high = ends
-        middle = ops.take(table, at := (low + high) >> 1)
-        below = (middle < x) | (ops.isnan(x) & ~ops.isnan(middle)) if side == "left" else (middle <= x) | ops.isnan(x)
-        below &= low < high
-        return [ops.where(below, at + 1, low), ops.where(below, high, at)]
-
-    ends = [tensor(end, INT64).broadcast_to(x.shape) for end in (0, length(size))]
-    halvings = size.bit_length() if isinstance(size, int) else dims.minimum(size, _HALVINGS)
-    return recorder()._loop(halvings, ends, halve)[0]
+    return searchsorted(table, x, _PRECEDES[side])
 
 
 @rule(np.digitize)

@@ -12,14 +12,17 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.memory import Layout, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
-from graphkiln.frontends.numpy.rules import array, inexact, promoted, require_equal, rule, rules, tensor
+from graphkiln.frontends.numpy.rules import Rule, array, inexact, promoted, require_equal, rule, rules, tensor
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.ops.linalg import determinant
+from graphkiln.frontends.ops.norms import vector_norm
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, INT64
+from graphkiln.ir.ops import Op
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase  # In the order in which NumPy sorts labels.
+_NORM_FOLDS: dict[Op, Rule] = {Op.ADD: np.sum, Op.MAX: functools.partial(np.max, initial=0), Op.MIN: np.min}
 
 
 @rule(np.tensordot, np.linalg.tensordot)
@@ -115,17 +118,11 @@ def _matrix_power(a: Any, n: int) -> Any:
     return result
 
 
-def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    x = inexact(x)
-    if ord == 2:
-        return np.sqrt(np.sum(x * x, axis, keepdims=keepdims))
-    if ord == 0:
-        return np.sum((x != 0).astype(x.dtype), axis, keepdims=keepdims)
-    if ord in (np.inf, -np.inf):
-        return (
-            np.max(abs(x), axis, keepdims=keepdims, initial=0) if ord > 0 else np.min(abs(x), axis, keepdims=keepdims)
-        )
-    return np.sum(abs(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    def fold(terms: Tensor, combine: Op) -> Tensor:
+        return tensor(_NORM_FOLDS[combine](array(terms), axis, keepdims=keepdims))
+
+    return vector_norm(tensor(inexact(x)), float(ord), fold)
 
 
 @rule(np.linalg.norm)

@@ -24,6 +24,7 @@ from graphkiln.frontends.numpy.rules import (
 )
 from graphkiln.frontends.numpy.views import along
 from graphkiln.frontends.ops import arrays, elementary
+from graphkiln.frontends.ops.norms import variance
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -38,12 +39,11 @@ _FOLDS: dict[np.ufunc, Op] = {
     np.logical_and: Op.MIN,
     np.logical_or: Op.MAX,
 }
-_ON_BOOLS = {Op.ADD: Op.MAX, Op.MUL: Op.MIN}
 _LONG, _ROW, _PARTS = 1 << 16, 1024, 64
 
 
 def _combiner(ufunc: np.ufunc, x: Tensor) -> Op:
-    return _ON_BOOLS.get(_FOLDS[ufunc], _FOLDS[ufunc]) if x.dtype == BOOL else _FOLDS[ufunc]
+    return arrays.combiner(x, _FOLDS[ufunc])
 
 
 def _axes(axis: Any, rank: int) -> tuple[int, ...]:
@@ -174,9 +174,12 @@ def _var(
 ) -> Tensor:
     a, dtype = _widened(a, dtype)
     centred = a - (array(_mean(a, axis, keepdims=True, where=where)) if mean is None else mean)
-    total = _fold(np.add, centred * centred, axis, keepdims=keepdims, where=where)
-    freedom = tensor(_count(a, axis, keepdims, where) - (ddof if correction is None else correction), total.dtype)
-    return (total / ops.maximum(freedom, 0)).astype(dtype)
+    freedom = tensor(_count(a, axis, keepdims, where) - (ddof if correction is None else correction))
+
+    def total(squares: Tensor, _: Op) -> Tensor:
+        return _fold(np.add, squares, axis, keepdims=keepdims, where=where)
+
+    return variance(tensor(centred), freedom, total).astype(dtype)
 
 
 @rule(np.average)
@@ -262,8 +265,8 @@ def _nan_position(function: Callable[..., Any], fill: float) -> Callable[..., An
 
 
 def _nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Tensor:
-    variance = _var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=(numbers := ~np.isnan(a)))
-    return ops.where(tensor(_count(a, axis, keepdims, numbers) > ddof), variance, np.nan)
+    result = _var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=(numbers := ~np.isnan(a)))
+    return ops.where(tensor(_count(a, axis, keepdims, numbers) > ddof), result, np.nan)
 
 
 def _logsumexp(array: Any, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Tensor:

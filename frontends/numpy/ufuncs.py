@@ -34,13 +34,7 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
         return base**exponent
     if kind(exponent.dtype) == "i":
         base._builder._length(exponent.min())  # A negative one fails the run, as it fails in NumPy.
-
-    def square_and_multiply(_: Tensor, values: list[Tensor]) -> list[Tensor]:
-        result, square, rest = values
-        return [ops.where(rest & 1 == 1, result * square, result), square * square, rest >> 1]
-
-    ones = full_like(base + exponent, 1)
-    return base._builder._loop(8 * base.dtype.itemsize, [ones, base, exponent], square_and_multiply)[0]
+    return elementary.integer_power(base, exponent)
 
 
 def _gcd(a: Tensor, b: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from graphkiln.frontends.ops.arrays import along, cumulative, flip
 from graphkiln.frontends.ops.basic import like, positions, rounds_once
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.ops.linalg import determinant
+from graphkiln.frontends.ops.norms import inverse_rms, over, vector_norm
 from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -79,6 +80,10 @@ def _in_floats(function: Reducer) -> Converter:
         return like(x, function(x.astype(compute_type(x.dtype) if kind(x.dtype) in "fs" else FLOAT64), axes, keepdims))
 
     return _reduction(reduce)
+
+
+def _norm(order: int) -> Reducer:
+    return lambda x, axes, keepdims: vector_norm(x, order, over(axes, keepdims))
 
 
 def _sum_of_squares(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
@@ -188,7 +193,7 @@ def _layer_norm(call: OnnxNode) -> list[Tensor]:
         return [y]
     stashed = x.astype(element_type(call.attr("stash_type", 1)))
     mean = stashed.mean(axes, keepdims=True)
-    return [y, mean, 1 / ops.sqrt(((stashed - mean) ** 2).mean(axes, keepdims=True) + eps)]
+    return [y, mean, inverse_rms(stashed - mean, axes, eps)]
 
 
 def _cumulative(combine: Op) -> Converter:
@@ -254,9 +259,9 @@ CONVERTERS: dict[str, Converter] = {
     "Or": _binary(operator.or_),
     "Pow": _pow,
     "Reciprocal": _unary(lambda x: 1 / x),
-    "ReduceL1": _reduction(lambda x, *over: abs(x).sum(*over)),
-    "ReduceL2": _in_floats(lambda x, *over: ops.sqrt(_sum_of_squares(x, *over))),
-    "ReduceLogSum": _in_floats(lambda x, *over: ops.log(x.sum(*over))),
+    "ReduceL1": _reduction(_norm(1)),
+    "ReduceL2": _in_floats(_norm(2)),
+    "ReduceLogSum": _in_floats(lambda x, axes, keepdims: ops.log(x.sum(axes, keepdims))),
     "ReduceLogSumExp": _in_floats(elementary.logsumexp),
     "ReduceMax": _reduction(Tensor.max),
     "ReduceMean": _in_floats(Tensor.mean),

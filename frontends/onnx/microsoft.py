@@ -1,13 +1,13 @@
 """Converters for the fused ops that onnxruntime's optimiser writes, other than attention and the quantized ones."""
 
-from collections.abc import Sequence
-
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import of_rank, supporting
-from graphkiln.frontends.ops.arrays import flip, from_start, full_like, narrow
-from graphkiln.frontends.ops.basic import like, positions
+from graphkiln.frontends.ops.arrays import from_start, full_like, narrow
+from graphkiln.frontends.ops.basic import like
+from graphkiln.frontends.ops.norms import inverse_rms, rms_norm
+from graphkiln.frontends.ops.rotary import rope, rope_tables
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -21,10 +21,6 @@ def _total(first: Tensor, *rest: Tensor | None) -> Tensor:
     """Of those that are given, in the type that arithmetic uses."""
     total = first.astype(compute_type(first.dtype))
     return sum((like(total, x) for x in rest if x is not None), total)
-
-
-def _inverse_rms(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
-    return 1 / ops.sqrt((x * x).mean(axes, keepdims=True) + eps)
 
 
 def _gelu(inputs: int, approximate: bool) -> Converter:
@@ -41,9 +37,9 @@ def _quick_gelu(call: OnnxNode) -> Tensor:
 
 @supporting("axis", "epsilon", inputs=2, outputs=2, stash_type=1)
 def _simplified_norm(call: OnnxNode) -> list[Tensor]:
-    x = _total(call[0])
-    factor = _inverse_rms(x, range(resolve_axis(call.attr("axis", -1), x.ndim), x.ndim), call.attr("epsilon", 1e-5))
-    return [like(call[1], x * factor * like(x, call[1])), factor]
+    x, eps = _total(call[0]), call.attr("epsilon", 1e-5)
+    axes = range(resolve_axis(call.attr("axis", -1), x.ndim), x.ndim)
+    return [like(call[1], rms_norm(x, call[1], axes, eps)), inverse_rms(x, axes, eps)]
 
 
 def _skip_norm(centres: bool) -> Converter:
@@ -53,10 +49,9 @@ def _skip_norm(centres: bool) -> Converter:
     def convert(call: OnnxNode) -> list[Tensor]:
         total = _total(call[0], call[1], call.optional(3 + centres))
         mean = total.mean(-1, keepdims=True) if centres else full_like(total, 0, [*total.shape[:-1], 1])
-        x = total - mean if centres else total
-        factor = _inverse_rms(x, [-1], call.attr("epsilon", _BERT_EPSILON))
-        y = _total(x * factor * like(x, call[2]), call.optional(3) if centres else None)
-        return [like(call[0], y), mean, factor, like(call[0], total)]
+        x, eps = total - mean if centres else total, call.attr("epsilon", _BERT_EPSILON)
+        y = _total(rms_norm(x, call[2], eps=eps), call.optional(3) if centres else None)
+        return [like(call[0], y), mean, inverse_rms(x, -1, eps), like(call[0], total)]
 
     return convert
 
@@ -86,14 +81,8 @@ def _fused_matmul(call: OnnxNode) -> Tensor:
 
 def rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """RoPE on as much of each head of [batch, heads, time, size] as the tables span. `places` is [batch, time]."""
-    wide, half = _total(x), cos.shape[1]
-    pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    spread = (*places.shape[:1], 1, places.shape[1], *((half, 1) if interleaved else (1, half)))
-    cos, sin = (like(wide, ops.take(table, from_start(places))).reshape(spread) for table in (cos, sin))
-    turning = narrow(wide, -1, 0, 2 * half).reshape(*x.shape[:-1], *pairs)
-    y = turning * cos + flip(turning, axis) * ops.where(positions(turning, axis) == 0, -sin, sin)
-    y = like(x, y).reshape(*x.shape[:-1], 2 * half)
-    return y if y.shape == x.shape else ops.concat([y, x[..., 2 * half :]], -1)
+    cos, sin = (_total(ops.take(table, from_start(places)))[:, None] for table in (cos, sin))
+    return rope(x, *rope_tables(cos, sin, interleaved), interleaved)
 
 
 @supporting("interleaved", "num_heads", "rotary_embedding_dim", inputs=4, is_packed_batching=0, scale=1.0)

@@ -1,80 +1,24 @@
 """Converters for ONNX's recurrent ops. Each direction is one native loop, after one product with all the inputs."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
-
-import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.activations import ACTIVATIONS
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.ops.basic import like
+from graphkiln.frontends.ops.recurrent import Activation, Cell, GruCell, LstmCell, RnnCell, recur
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import compute_type
 
-_Function: TypeAlias = Callable[[Tensor], Tensor]
-_Step: TypeAlias = Callable[..., list[Tensor]]  # From the projected input and the states to the next states.
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 @dataclass(frozen=True)
-class _Direction:
-    """The parameters of one direction. Their last axis holds the gates side by side."""
-
-    call: OnnxNode
-    weights: Tensor  # The recurrent ones.
-    biases: Tensor  # For the input and for the recurrence.
-    peepholes: Tensor | None
-    functions: Sequence[_Function]
-
-    def gates(self, x: Tensor, count: int) -> list[Tensor]:
-        size = self.weights.shape[0]
-        return [x[..., gate * size : (gate + 1) * size] for gate in range(count)]
-
-    def activate(self, number: int, x: Tensor) -> Tensor:
-        limit = self.call.attr("clip", None)
-        return self.functions[number](x if limit is None else ops.minimum(ops.maximum(x, -limit), limit))
-
-
-def _rnn(d: _Direction) -> tuple[Tensor, _Step]:
-    return d.biases.sum(0), lambda x, h: [d.activate(0, h @ d.weights + x)]
-
-
-def _gru(d: _Direction) -> tuple[Tensor, _Step]:
-    size, linear = d.weights.shape[0], d.call.attr("linear_before_reset", 0)
-
-    def step(x: Tensor, h: Tensor) -> list[Tensor]:
-        both = h @ d.weights + d.biases[1] if linear else h @ d.weights[:, : 2 * size]
-        update, reset = (d.activate(0, a + b) for a, b in zip(d.gates(x, 2), d.gates(both, 2), strict=True))
-        recalled = reset * both[:, 2 * size :] if linear else (reset * h) @ d.weights[:, 2 * size :]
-        return [(1 - update) * d.activate(1, recalled + x[:, 2 * size :]) + update * h]
-
-    return d.biases[0] if linear else d.biases.sum(0), step
-
-
-def _lstm(d: _Direction) -> tuple[Tensor, _Step]:
-    def step(x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-        sums = d.gates(h @ d.weights + x, 4)  # Input, output, forget and cell.
-
-        def gate(number: int, cell: Tensor) -> Tensor:
-            total = sums[number]
-            return d.activate(0, total if d.peepholes is None else total + d.gates(d.peepholes, 3)[number] * cell)
-
-        admitted = gate(0, c)
-        kept = 1 - admitted if d.call.attr("input_forget", 0) else gate(2, c)
-        c = kept * c + admitted * d.activate(1, sums[3])
-        return [gate(1, c) * d.functions[2](c), c]
-
-    return d.biases.sum(0), step
-
-
-@dataclass(frozen=True)
 class _Recurrence:
-    cell: Callable[[_Direction], tuple[Tensor, _Step]]  # Gives the bias to add before the loop, and the step.
-    gates: int
+    kind: type[Cell]
+    gates: tuple[str, ...]
     states: int
     activations: list[str]
 
@@ -96,7 +40,7 @@ class _Recurrence:
                 raise GraphkilnError(f"input {call.proto.input[position]!r} must be {list(shape)}, not {tensor}")
             return like(x, tensor).reshape(shape)
 
-        width, functions = self.gates * size, self._functions(call, ways)
+        width, functions = len(self.gates) * size, self._functions(call, ways)
         w, r, b = given(1, ways, width, depth), given(2, ways, width, size), given(3, ways, 2 * width)
         initial = [
             given(5 + n, batch, ways, size).swapaxes(0, 1) if swapped else given(5 + n, ways, batch, size)
@@ -105,17 +49,31 @@ class _Recurrence:
         results = []
         for way, backward in enumerate(backwards):
             peepholes = None if call.optional(7) is None else given(7, ways, 3 * size)[way]
-            bias, step = self.cell(
-                _Direction(call, r[way].transpose(), b[way].reshape(2, width), peepholes, functions[way])
-            )
+            cell, bias = self._cell(call, functions[way], r[way].transpose(), b[way].reshape(2, width), peepholes)
             driven = x @ w[way].transpose()
             driven = driven if call.optional(3) is None else driven + bias
-            results.append(_scan(call, step, driven, [state[way] for state in initial], backward))
+            states, collects = [state[way] for state in initial], bool(call.proto.output[0])
+            results.append(recur(cell, driven, states, backward=backward, lengths=call.optional(4), collects=collects))
         y, *last = (ops.concat([x[..., None, :, :] for x in each], -3) for each in zip(*results, strict=True))
         outputs = [y.transpose(2, 0, 1, 3), *(state.swapaxes(0, 1) for state in last)] if swapped else [y, *last]
         return [like(call[0], output) for output in outputs]
 
-    def _functions(self, call: OnnxNode, ways: int) -> list[list[_Function]]:
+    def _cell(
+        self, call: OnnxNode, functions: list[Activation], weights: Tensor, biases: Tensor, peepholes: Tensor | None
+    ) -> tuple[Cell, Tensor]:
+        """With the bias to add before the loop. That is the sum of both, unless a reset gate scales the second."""
+        if (limit := call.attr("clip", None)) is not None:  # An LSTM's cell state is not clipped.
+            functions = [*(_clipped(function, limit) for function in functions[:2]), *functions[2:]]
+        shared = self.gates, functions, weights
+        if self.kind is LstmCell:
+            return LstmCell(*shared, peepholes=peepholes, coupled=bool(call.attr("input_forget", 0))), biases.sum(0)
+        if self.kind is RnnCell:
+            return RnnCell(*shared), biases.sum(0)
+        if call.attr("linear_before_reset", 0):
+            return GruCell(*shared, bias=biases[1]), biases[0]
+        return GruCell(*shared, resets_first=True), biases.sum(0)
+
+    def _functions(self, call: OnnxNode, ways: int) -> list[list[Activation]]:
         """For each direction. Each function that has an alpha or a beta takes the next from a list."""
         count = len(self.activations)
         names = [name.decode(errors="replace") for name in call.attr("activations", ())] or self.activations * ways
@@ -127,26 +85,12 @@ class _Recurrence:
         return [functions[way * count : (way + 1) * count] for way in range(ways)]
 
 
-def _scan(call: OnnxNode, step: _Step, driven: Tensor, initial: list[Tensor], backward: bool) -> list[Tensor]:
-    """The first state at every time, and each one's last value. Past its length, a row gives zeros and stands still."""
-    (time, batch, _), ends = driven.shape, call.optional(4)
-    if ends is not None:  # The gather fails the run for a length that is out of range.
-        ends = ops.take(call.builder.arange(time + 1), ends.astype(np.uint64)).reshape(batch, 1)
-    blank, collects = like(driven, 0).broadcast_to([time, *initial[0].shape]), bool(call.proto.output[0])
-
-    def body(count: Tensor, values: list[Tensor]) -> list[Tensor]:
-        now, old = -count + (time - 1) if backward else count, values[: len(initial)]
-        new = step(ops.take(driven, now), *old)
-        row = new[0] if ends is None else ops.where(now < ends, new[0], 0)
-        new = new if ends is None else [ops.where(now < ends, a, b) for a, b in zip(new, old, strict=True)]
-        return [*new, ops.scatter(values[-1], row, now)] if collects else new
-
-    final = call.builder._loop(time, [*initial, *[blank] * collects], body)
-    return [final.pop() if collects else blank, *final]
+def _clipped(function: Activation, limit: float) -> Activation:
+    return lambda x: function(ops.minimum(ops.maximum(x, -limit), limit))
 
 
 CONVERTERS: dict[str, Converter] = {
-    "GRU": _Recurrence(_gru, gates=3, states=1, activations=["Sigmoid", "Tanh"]).convert,
-    "LSTM": _Recurrence(_lstm, gates=4, states=2, activations=["Sigmoid", "Tanh", "Tanh"]).convert,
-    "RNN": _Recurrence(_rnn, gates=1, states=1, activations=["Tanh"]).convert,
+    "GRU": _Recurrence(GruCell, ("update", "reset", "candidate"), 1, ["Sigmoid", "Tanh"]).convert,
+    "LSTM": _Recurrence(LstmCell, ("input", "output", "forget", "candidate"), 2, ["Sigmoid", "Tanh", "Tanh"]).convert,
+    "RNN": _Recurrence(RnnCell, ("candidate",), 1, ["Tanh"]).convert,
 }

@@ -10,6 +10,7 @@ from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entri
 from graphkiln.frontends.ops.arrays import from_start, full_like
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.ops.convolution import steps, window_count
+from graphkiln.frontends.ops.norms import over, variance_and_mean, vector_norm
 from graphkiln.frontends.ops.windows import Pool
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -72,12 +73,12 @@ def _order(call: OnnxNode) -> int:
 
 def _lp_pool(call: OnnxNode) -> Tensor:
     x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
-    return like(call[0], _pool(call).sum(abs(x) ** p) ** (1 / p))
+    return like(call[0], vector_norm(x, p, lambda powers, _: _pool(call).sum(powers)))
 
 
 def _global_lp_pool(call: OnnxNode) -> Tensor:
     x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
-    return like(call[0], (abs(x) ** p).sum(range(2, x.ndim), keepdims=True) ** (1 / p))
+    return like(call[0], vector_norm(x, p, over(range(2, x.ndim), keepdims=True)))
 
 
 def _max_unpool(call: OnnxNode) -> Tensor:
@@ -111,7 +112,8 @@ def _batch_norm(call: OnnxNode) -> list[Tensor]:
         x = x.reshape(x.shape[0], dims.product(x.shape[1:]))
     if training:
         wide, axes, kept = x.astype(compute_type(x.dtype)), [0, *range(2, x.ndim)], call.attr("momentum", 0.9)
-        measured = [wide.mean(axes), ((wide - wide.mean(axes, keepdims=True)) ** 2).mean(axes)]
+        variance, mean = variance_and_mean(wide, axes)
+        measured = [mean.reshape(x.shape[1]), variance.reshape(x.shape[1])]
         pairs = zip(statistics, measured, strict=True)
         statistics, running = measured, [like(old, like(new, old) * kept + new * (1 - kept)) for old, new in pairs]
     y = ops.batch_norm(x, statistics[0], statistics[1], scale, bias, call.attr("epsilon", 1e-5))
@@ -143,7 +145,7 @@ def _lp_normalization(call: OnnxNode) -> Tensor:
     x, axis, p = call[0].astype(compute_type(call[0].dtype)), call.attr("axis", -1), _order(call)
     peak = abs(x).max(axis, keepdims=True)
     scaled = x / ops.where(peak < math.inf, peak, 1)
-    return like(call[0], ops.where(peak == 0, 0, scaled / (abs(scaled) ** p).sum(axis, keepdims=True) ** (1 / p)))
+    return like(call[0], ops.where(peak == 0, 0, scaled / vector_norm(scaled, p, over(axis, keepdims=True))))
 
 
 def _depth_to_space(call: OnnxNode) -> Tensor:

@@ -14,7 +14,6 @@ from graphkiln.frontends.ops.basic import (
     gelu,
     isinf,
     isnan,
-    layer_norm,
     log,
     log_softmax,
     maximum,
@@ -36,6 +35,7 @@ from graphkiln.frontends.ops.convolution import conv, conv_transpose
 from graphkiln.frontends.ops.elementary import atan
 from graphkiln.frontends.ops.layers import batch_norm, group_norm, snake, softplus
 from graphkiln.frontends.ops.noise import random_normal, random_uniform
+from graphkiln.frontends.ops.norms import layer_norm
 from graphkiln.frontends.ops.resampling import resize
 from graphkiln.frontends.ops.windows import avg_pool, max_pool, pad, stft
 

@@ -76,6 +76,11 @@ def diagonal(x: Tensor, first: int, second: int, offset: int = 0) -> Tensor:
     return take(x, steps + row, steps + column, axis=-2)
 
 
+def combiner(x: Tensor, combine: Op) -> Op:
+    """What combines elements of `x`. For bools, a sum is their greatest and a product their least."""
+    return {Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(combine, combine) if x.dtype == BOOL else combine
+
+
 def cumulative(x: Tensor, combine: Op, axis: int) -> Tensor:
     return x._builder._compute(Op.SCAN, x, combine=combine, axis=resolve_axis(axis, x.ndim))
 

@@ -159,16 +159,6 @@ def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
 
 
 @rounds_once
-def layer_norm(
-    x: Tensor, scale: Operand | None = None, bias: Operand | None = None, axis: Axes = -1, eps: float = 1e-5
-) -> Tensor:
-    centred = x - x.mean(axis, keepdims=True)
-    y = centred * (1 / sqrt((centred * centred).mean(axis, keepdims=True) + eps))
-    y = y if scale is None else y * like(y, scale)
-    return y if bias is None else y + like(y, bias)
-
-
-@rounds_once
 def attention(
     q: Tensor,
     k: Tensor,

@@ -56,6 +56,17 @@ def hypot(a: Tensor, b: Operand) -> Tensor:
     return where(isinf(a) | isinf(b), math.inf, large * sqrt(ratio * ratio + 1))
 
 
+def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """Of integers, with an exponent that is data and is not negative. It takes one step for each bit."""
+
+    def square_and_multiply(_: Tensor, values: list[Tensor]) -> list[Tensor]:
+        result, square, rest = values
+        return [where(rest & 1 == 1, result * square, result), square * square, rest >> 1]
+
+    ones = like(base, 1).broadcast_to((base + exponent).shape)
+    return base._builder._loop(8 * base.dtype.itemsize, [ones, base, exponent], square_and_multiply)[0]
+
+
 @rounds_once
 def logarithm(x: Tensor, base: int) -> Tensor:
     """A quotient within rounding of an integer is that integer, so that exact powers have exact logarithms."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.frontends.ops.basic import exp, layer_norm, like, maximum, rounds_once, sin, sqrt
+from graphkiln.frontends.ops.basic import exp, like, maximum, rounds_once, sin, sqrt
 from graphkiln.frontends.ops.elementary import log1p
+from graphkiln.frontends.ops.norms import layer_norm
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim

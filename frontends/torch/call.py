@@ -60,8 +60,8 @@ class AtenNode:
         return self.cast(value).broadcast_to(self.shape)
 
 
-# A converter takes the AtenNode, and then the op's arguments in the order of its schema, with the defaults filled in, but
-# for those in `IMPLIED`. Lengths and axes are Dims. Its results are then cast and reshaped to PyTorch's types, so a
+# A converter takes the AtenNode, and then the op's arguments in the order of its schema, with the defaults filled in,
+# but for those in `IMPLIED`. Lengths and axes are Dims. Its results are then cast and reshaped to PyTorch's types, so a
 # reduction need not mind `keepdim`, nor arithmetic round to float16.
 Converter: TypeAlias = Callable[..., Any]
 IMPLIED = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "keepdim", "generator"}

@@ -7,6 +7,7 @@ from typing import TypeGuard
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
+from graphkiln.frontends.ops.searching import searchsorted
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Number, table, with_an_axis
 from graphkiln.frontends.torch.scalars import require
@@ -38,11 +39,7 @@ def _index_put(call: AtenNode, x: Tensor, indices: Sequence[Tensor | None], valu
         return ops.where(chosen, call.cast(call.operand(x) + call.operand(values) if accumulate else values), x)
     places = _positions(indices)
     values = values.reshape(values.shape[max(values.ndim - arrays.pick(x, places).ndim, 0) :])
-    return arrays.put(x, places, call.cast(values), _combiner(x, Op.ADD) if accumulate else None)
-
-
-def _combiner(x: Tensor, combine: Op) -> str:
-    return ({Op.ADD: Op.MAX, Op.MUL: Op.MIN}.get(combine, combine) if x.dtype == BOOL else combine).value
+    return arrays.put(x, places, call.cast(values), arrays.combiner(x, Op.ADD).value if accumulate else None)
 
 
 def _scatter(
@@ -57,7 +54,7 @@ def _scatter(
         return arrays.put_along(x, index, updates, axis)
     if not include_self:
         x = arrays.put_along(x, index, identity(_COMBINERS[reduce], x.dtype), axis)
-    combined = arrays.put_along(x, index, updates, axis, _combiner(x, _COMBINERS[reduce]))
+    combined = arrays.put_along(x, index, updates, axis, arrays.combiner(x, _COMBINERS[reduce]).value)
     if reduce != "mean":
         return combined
     counts = arrays.put_along(call.operand(int(include_self)).broadcast_to(x.shape), index, 1, axis, "add")
@@ -90,17 +87,16 @@ def _repeat_interleave(call: AtenNode, counts: Tensor, size: Dim | None) -> Tens
 
 
 def _search(call: AtenNode, x: Number, edges: Tensor, right: bool) -> Tensor:
-    """Counts the edges that come before each value. A NaN comes after them all."""
-    common = call.common_type()
-    x, edges = call.cast(x, common)[..., None], call.cast(edges, common)
-    edges = edges if edges.ndim == 1 else edges[..., None, :]
-    return (~(edges > x if right else edges >= x)).astype(INT64).sum(-1)
+    """As in PyTorch, a comparison with a NaN on either side sends the search to the right."""
+    edges, x = (call.cast(each, call.common_type()) for each in (edges, x))
+    return searchsorted(edges, x, lambda edge, value: ~(edge > value if right else edge >= value))
 
 
 def _search_sorted(
     call: AtenNode, edges: Tensor, x: Number, int32: bool, right: bool, side: str | None, sorter: Tensor | None
 ) -> Tensor:
-    return _search(call, x, edges, right or side == "right")  # A count does not depend on their order.
+    edges = edges if sorter is None else arrays.take_along(edges, from_start(sorter), -1)
+    return _search(call, x, edges, right or side == "right")
 
 
 def _embedding_bag(

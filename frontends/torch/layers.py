@@ -9,12 +9,13 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.einsum import einsum
+from graphkiln.frontends.ops.norms import inverse_rms
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Number, table
 from graphkiln.frontends.torch.movement import fixed
 from graphkiln.frontends.torch.pointwise import times
-from graphkiln.frontends.torch.reductions import variance_and_mean
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import compute_type
 
 
 def _product(call: AtenNode, a: Tensor, b: Tensor) -> Tensor:
@@ -52,8 +53,9 @@ def _add_product(call: AtenNode, x: Tensor, a: Tensor, b: Tensor, beta: Number, 
 
 
 def _with_statistics(y: Tensor, x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    variance, mean = variance_and_mean(x, axes, 0)
-    return y, mean, 1 / ops.sqrt(variance + eps)
+    x = x.astype(compute_type(x.dtype))
+    mean = x.mean(axes, keepdims=True)
+    return y, mean, inverse_rms(x - mean, axes, eps)
 
 
 def _layer_norm(

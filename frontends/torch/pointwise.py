@@ -54,12 +54,8 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
         return 1 / ops.sqrt(base) if known == -0.5 else ops.sqrt(base) if known == 0.5 else base**exponent
     if known is not None and known >= 0:
         return base**exponent
-    # Only 1 and -1 have a whole inverse. For the rest, square and multiply over all the exponent's bits.
-    inverse = ops.where(abs(base) == 1, ops.where(exponent & 1 == 1, base, 1), 0)
-    power = base._builder.constant(1, base.dtype)
-    for bit in range(8 * base.dtype.itemsize):
-        power, base = ops.where((exponent >> bit) & 1 == 1, power * base, power), base * base
-    return ops.where(exponent < 0, inverse, power)
+    inverse = ops.where(abs(base) == 1, ops.where(exponent & 1 == 1, base, 1), 0)  # Only 1 and -1 have a whole one.
+    return ops.where(exponent < 0, inverse, elementary.integer_power(base, exponent))
 
 
 def _clamp(call: AtenNode, x: Tensor, low: Number | None, high: Number | None) -> Tensor:

@@ -1,40 +1,24 @@
 """Converters for ATen's recurrent ops. Each direction of a layer is one native loop, after one product."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
+from graphkiln.frontends.ops.recurrent import Activation, Cell, GruCell, LstmCell, RnnCell, recur
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter
 from graphkiln.frontends.torch.layers import linear
 
-# From the gates' sums over the input and over the last output, and the states, to the next states.
-_Cell: TypeAlias = Callable[..., list[Tensor]]
-
-
-def _gates(x: Tensor, count: int) -> list[Tensor]:
-    size = x.shape[-1] // count
-    return [x[:, gate * size : (gate + 1) * size] for gate in range(count)]
-
-
-def _lstm(driven: Tensor, recalled: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-    admit, keep, candidate, emit = _gates(recalled + driven, 4)
-    c = ops.sigmoid(keep) * c + ops.sigmoid(admit) * ops.tanh(candidate)
-    return [ops.sigmoid(emit) * ops.tanh(c), c]
-
-
-def _gru(driven: Tensor, recalled: Tensor, h: Tensor) -> list[Tensor]:
-    x, r = _gates(driven, 3), _gates(recalled, 3)
-    candidate = ops.tanh(x[2] + ops.sigmoid(x[0] + r[0]) * r[2])
-    return [(h - candidate) * ops.sigmoid(x[1] + r[1]) + candidate]
+_MakeCell: TypeAlias = Callable[..., Cell]  # From the recurrent weights and their bias.
 
 
 def _direction(
     call: AtenNode,
-    cell: _Cell,
+    make_cell: _MakeCell,
     x: Tensor,
     states: list[Tensor],
     weights: Sequence[Tensor],
@@ -42,19 +26,16 @@ def _direction(
     backward: bool,
 ) -> list[Tensor]:
     """The output at every time, and the last states. After the weights come any biases, and then any projection."""
+    weights = list(map(call.operand, weights))
     input_bias, state_bias = weights[2:4] if biased else (None, None)
-    driven, time = linear(call, x, weights[0], input_bias), x.shape[0]
-
-    def body(count: Tensor, values: list[Tensor]) -> list[Tensor]:
-        (outputs, *old), now = values, -count + (time - 1) if backward else count
-        h, *rest = cell(ops.take(driven, now), linear(call, old[0], weights[1], state_bias), *old)
-        h = linear(call, h, weights[-1]) if len(weights) % 2 else h
-        return [ops.scatter(outputs, h, now), h, *rest]
-
-    return call.builder._loop(time, [call.operand(0).broadcast_to([time, *states[0].shape]), *states], body)
+    options = {"projection": weights[-1].transpose()} if len(weights) % 2 else {}
+    cell = make_cell(weights[1].transpose(), state_bias, **options)
+    return recur(cell, linear(call, x, weights[0], input_bias), states, backward=backward)
 
 
-def _recurrence(cell: _Cell) -> Converter:
+def _recurrence(kind: type[Cell], gates: Sequence[str], *activations: Activation) -> Converter:
+    make_cell = partial(kind, gates, activations)
+
     def convert(
         call: AtenNode,
         x: Tensor,
@@ -76,7 +57,7 @@ def _recurrence(cell: _Cell) -> Converter:
             for number in range(layer * ways, (layer + 1) * ways):
                 states = [call.operand(state[number]) for state in _listed(initial)]
                 own = weights[number * share : (number + 1) * share]
-                y, *states = _direction(call, cell, x, states, own, biased, backward=number % ways == 1)
+                y, *states = _direction(call, make_cell, x, states, own, biased, backward=number % ways == 1)
                 outputs.append(y)
                 last.append([state[None] for state in states])
             x = ops.concat(outputs, -1)
@@ -98,8 +79,8 @@ def result_examples(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch
 
 
 CONVERTERS = {
-    "lstm.input": _recurrence(_lstm),
-    "gru.input": _recurrence(_gru),
-    "rnn_tanh.input": _recurrence(lambda driven, recalled, h: [ops.tanh(recalled + driven)]),
-    "rnn_relu.input": _recurrence(lambda driven, recalled, h: [ops.relu(recalled + driven)]),
+    "lstm.input": _recurrence(LstmCell, ("input", "forget", "candidate", "output"), ops.sigmoid, ops.tanh, ops.tanh),
+    "gru.input": _recurrence(GruCell, ("reset", "update", "candidate"), ops.sigmoid, ops.tanh),
+    "rnn_tanh.input": _recurrence(RnnCell, ("candidate",), ops.tanh),
+    "rnn_relu.input": _recurrence(RnnCell, ("candidate",), ops.relu),
 }

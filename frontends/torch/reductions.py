@@ -1,16 +1,15 @@
 """Converters for ATen's reductions and scans."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays, elementary
 from graphkiln.frontends.ops.basic import positions
+from graphkiln.frontends.ops.norms import over, variance_and_mean, vector_norm
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter, table, with_an_axis
-from graphkiln.ir import dims
-from graphkiln.ir.dtypes import BOOL, INT64, compute_type
+from graphkiln.ir.dtypes import BOOL, INT64
 from graphkiln.ir.ops import Op
 
 _Axes: TypeAlias = Sequence[int] | int | None
@@ -55,27 +54,18 @@ def _extreme(value: Callable[[Tensor, int], Tensor], find: Callable[[Tensor, int
     return lambda call, x, axis: (value(with_an_axis(x), axis), find(with_an_axis(x), axis))
 
 
-def variance_and_mean(x: Tensor, axes: _Axes, correction: float | None) -> tuple[Tensor, Tensor]:
-    x, axes = with_an_axis(x).astype(compute_type(x.dtype)), _all_if_empty(axes)
-    mean, count = x.mean(axes, keepdims=True), dims.product(x.shape[axis] for axis in x._axes(axes))
-    freedom = ops.maximum(x._builder._literal(count, x.dtype) - (1 if correction is None else correction), 0)
-    return ((x - mean) * (x - mean)).sum(axes, keepdims=True) / freedom, mean
-
-
-def _norm(x: Tensor, order: float, axes: _Axes) -> Tensor:
-    if math.isinf(order):
-        return abs(x).max(axes) if order > 0 else abs(x).min(axes)
-    if order == 2:
-        return ops.sqrt((x * x).sum(axes))
-    return (abs(x) ** order).sum(axes) ** (1 / order) if order else (x != 0).astype(x.dtype).sum(axes)
+def _variance_and_mean(call: AtenNode, x: Tensor, axes: _Axes, correction: float | None) -> tuple[Tensor, Tensor]:
+    return variance_and_mean(
+        with_an_axis(call.operand(x)), _all_if_empty(axes), 1 if correction is None else correction
+    )
 
 
 def _vector_norm(call: AtenNode, x: Tensor, order: float, axes: _Axes) -> Tensor:
-    return _norm(with_an_axis(call.operand(x)), order, _all_if_empty(axes))
+    return vector_norm(with_an_axis(call.operand(x)), order, over(_all_if_empty(axes)))
 
 
 def _cdist(call: AtenNode, a: Tensor, b: Tensor, order: float, mode: int | None = None) -> Tensor:
-    return _norm(call.operand(a)[..., None, :] - call.operand(b)[..., None, :, :], order, -1)
+    return vector_norm(call.operand(a)[..., None, :] - call.operand(b)[..., None, :, :], order, over(-1))
 
 
 def _pdist(call: AtenNode, x: Tensor, order: float) -> Tensor:
@@ -107,8 +97,8 @@ CONVERTERS = table(
         "argmin": _position(ops.argmin),
         "max.dim": _extreme(Tensor.max, ops.argmax),
         "min.dim": _extreme(Tensor.min, ops.argmin),
-        "var.correction": lambda call, *args: variance_and_mean(*args)[0],
-        "var_mean.correction": lambda call, *args: variance_and_mean(*args),
+        "var.correction": lambda *args: _variance_and_mean(*args)[0],
+        "var_mean.correction": _variance_and_mean,
         "linalg_vector_norm": _vector_norm,
         "_cdist_forward": _cdist,
         "_pdist_forward": _pdist,

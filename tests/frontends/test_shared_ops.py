@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from graphkiln.frontends.ops import arrays, elementary
+from graphkiln.frontends.ops import arrays, elementary, norms, rotary
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.ir.interpreter import interpret
 from tests.support import assert_close, check, every_backend, f32, graph_of, random, run
@@ -40,6 +40,31 @@ def test_sorting_is_stable_and_puts_nan_last(device, dtype):
         np.testing.assert_array_equal(rising, np.argsort(x, 0, stable=True))
         ranks = np.unique(x, return_inverse=True)[1].reshape(shape)
         np.testing.assert_array_equal(falling, np.argsort(-ranks, stable=True))
+
+
+def interpreted(function, **feeds):
+    return list(interpret(graph_of(function, **feeds), feeds).values())
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 3, 0.5, -1, np.inf, -np.inf])
+def test_vector_norms(order):
+    x = random(3, 5)
+    (actual,) = interpreted(lambda x: norms.vector_norm(x, order, norms.over(1)), x=x)
+    assert_close(actual, np.linalg.vector_norm(x, axis=1, ord=order))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("pairs", [4, 3])
+def test_rope_multiplies_each_pair_by_a_complex_phase(interleaved, pairs):
+    x, angles = random(2, 5, 8), random(5, pairs, seed=1)
+    real, imaginary = np.arange(2 * pairs).reshape(pairs, 2).T if interleaved else np.arange(2 * pairs).reshape(2, -1)
+    expected, turned = x.copy(), (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+
+    def function(x, cos, sin):
+        return rotary.rope(x, *rotary.rope_tables(cos, sin, interleaved), interleaved)
+
+    assert_close(*interpreted(function, x=x, cos=np.cos(angles), sin=np.sin(angles)), expected)
 
 
 def test_top_k():

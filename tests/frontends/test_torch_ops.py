@@ -8,7 +8,9 @@ import torch.nn.functional as F
 
 import graphkiln as gk
 from graphkiln.frontends.torch.converters import COMPLEX_CONVERTERS, CONVERTERS, op_name, overload
+from graphkiln.frontends.torch.exported import import_program
 from graphkiln.frontends.torch.tracing import _decompositions
+from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Repeat
 from tests.frontends.torch_support import Function, assert_matches, export, inference, interpreted  # noqa: F401
 
@@ -143,6 +145,36 @@ def test_indexing():
         ]
 
     check(function, randn(4, 5), torch.tensor([[1, 3, 1], [0, 2, 3]]), randn(4, 5) > 0)
+
+
+def test_searching():
+    def function(table, x):
+        edges, order = table.sort()
+        broken = torch.where(edges > 0, math.nan, edges)  # PyTorch's answer then depends on the path of its search.
+        return [
+            *(torch.searchsorted(each, x, right=right) for each in (edges, broken) for right in (False, True)),
+            *(torch.searchsorted(table, x, sorter=order), torch.searchsorted(table[0, 0], x, sorter=order[0, 0])),
+            *(torch.searchsorted(edges, x, side="right", out_int32=True), torch.searchsorted(edges[..., :0], x)),
+            *(
+                torch.searchsorted(edges[0, 0], 0.5),
+                torch.bucketize(x, edges[0, 0].long()),
+                torch.bucketize(1, x[0, 0, :1]),
+            ),
+        ]
+
+    x = (randn(2, 3, 6) * 2).round()
+    x[..., 3:] = torch.tensor([math.nan, math.inf, -math.inf])
+    check(function, (randn(2, 3, 9) * 2).round(), x)
+
+
+def test_a_search_halves_its_table():
+    """No value holds a comparison for each pair, at any length."""
+    program = export(torch.searchsorted, randn(2, 1000).sort()[0], randn(2, 300))
+    assert max(node.size for node in import_program(program).nodes if node.op is not Op.LOOP) <= 2 * 1001
+    dynamic = [{1: torch.export.Dim.DYNAMIC}] * 2
+    model = gk.compile(export(torch.searchsorted, randn(2, 5).sort()[0], randn(2, 3), dynamic=dynamic))
+    for size in (2, 7, 64, 100_000):
+        assert_matches(model, torch.searchsorted, randn(2, size).sort()[0], randn(2, 50))
 
 
 def test_lengths_from_data():
