@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from graphkiln.frontends.ops.arrays import from_start, full_like
+from graphkiln.frontends.ops.arrays import full_like
 from graphkiln.frontends.ops.basic import scatter, take, where
 from graphkiln.frontends.tensor import Tensor
 
@@ -100,7 +100,7 @@ def recur(
     """
     builder, (time, batch, _) = driven._builder, driven.shape
     # The gather fails the run for a length that is out of range.
-    ends = None if lengths is None else take(builder.arange(time + 1), from_start(lengths)).reshape(batch, 1)
+    ends = None if lengths is None else take(builder.arange(time + 1), lengths.astype("uint64")).reshape(batch, 1)
     blank = full_like(driven, 0, [time, *initial[0].shape])
 
     def body(count: Tensor, values: list[Tensor]) -> list[Tensor]:

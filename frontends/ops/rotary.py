@@ -18,7 +18,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
     turning = narrow(x, -1, 0, width)
     pairs = turning.reshape(*x.shape[:-1], *((width // 2, 2) if interleaved else (2, width // 2)))
     partners = flip(pairs, _pair_axis(interleaved)).reshape(turning.shape)
-    y = turning * like(x, cos) + partners * like(x, sin)
+    y = (turning * like(x, cos) + partners * like(x, sin)).reshape(turning.shape)  # The tables may not stretch `x`.
     return y if width == x.shape[-1] else concat([y, x[..., width:]], -1)
 
 

@@ -10,6 +10,8 @@ from graphkiln import ops
 from graphkiln.compiler.pipeline import optimize
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import LEAVES, Op
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.tuning import Tuning
 from tests.support import assert_close, check, every_backend, f32, graph_of, plan_of, random, run
 
 X, (A, B, C) = random(2, 4, 10), random(3, 4, 1)
@@ -90,7 +92,8 @@ def test_values(function, expected):
 
 
 def test_batch_norm_folds_to_a_product_and_a_sum():
-    graph = optimize(graph_of(lambda x: ops.batch_norm(x, A, abs(B), C, A), x=["batch", 4, "n"]))
+    graph = graph_of(lambda x: ops.batch_norm(x, A, abs(B), C, A), x=["batch", 4, "n"])
+    graph = optimize(graph, Options(), Tuning())
     assert [node.op for node in graph.nodes if node.op not in LEAVES] == [Op.MUL, Op.ADD]
 
 
