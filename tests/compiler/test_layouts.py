@@ -13,6 +13,8 @@ from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.pipeline import optimize
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
+from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.ir.verify import verify
 from tests.support import assert_close, check, compile_for, every_backend, graph_of, random, sources_of
 
@@ -94,7 +96,7 @@ def test_batch_norm_is_folded_unless_the_conv_is_read_too():
 
     def arithmetic(graph):
         check(graph, {"x": random(1, 8, 5, 5)})
-        return [node.op for node in optimize(graph).nodes if node.op in (Op.CONV, Op.ADD, Op.MUL)]
+        return [node.op for node in optimize(graph, Options(), Tuning()).nodes if node.op in (Op.CONV, Op.ADD, Op.MUL)]
 
     assert arithmetic(graph_of(lambda x: normed(conv(x)), x=[1, 8, 5, 5])) == [Op.CONV, Op.ADD]
     assert arithmetic(graph_of(lambda x: (y := conv(x), normed(y)), x=[1, 8, 5, 5])) == [
