@@ -3,12 +3,14 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import deploy, endurance, functions, instruments, language, pytorch, suites
-from benchmarks.workloads import WORKLOADS
+from benchmarks import compiling, deploy, endurance, functions, instruments, integers, language, pytorch, suites
+from benchmarks.workloads import QUANTIZED, SMALL_NETWORKS, WORKLOADS
+from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
-SUITES |= functions.SUITES
+SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES
+EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 
 def main():
@@ -16,7 +18,7 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11, help="turns for each engine")
-    names = list(map(str, WORKLOADS))
+    names = list(map(str, EVERY_WORKLOAD))
     parser.add_argument(
         "--only",
         type=lambda text: text.split(","),
@@ -29,11 +31,14 @@ def main():
         parser.error(f"no such suite: {', '.join(unknown)}")
     if unknown := set(args.only) - set(names):
         parser.error(f"no such workload: {', '.join(unknown)}; there are {', '.join(names)}")
-    workloads = [workload for workload in WORKLOADS if str(workload) in args.only]
+    workloads = [workload for workload in EVERY_WORKLOAD if str(workload) in args.only]
 
     packages = [*suites.PEERS, *["llama-cpp-python"] * ("llm" in (args.suites or SUITES))]
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)
-    print(f"{target.cpu} ({target.name}), {args.threads} threads, {peers}\n")
+    instructions = (
+        ", ".join(row.name.lower() for row in TABLE if row.needs and row.runs_on(target)) or "no integer rows"
+    )
+    print(f"{target.cpu} ({target.name}; {instructions}), {args.threads} threads, {peers}\n")
     print("| measure | graphkiln | against | ratio |\n|---|---|---|---|")
     for name in args.suites or SUITES:
         for row in SUITES[name](args.threads, args.rounds, workloads):

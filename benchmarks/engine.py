@@ -8,6 +8,7 @@ import pickle
 import resource
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import function_engines, llm_engines, torch_engines
@@ -46,16 +47,19 @@ def onnxruntime(path, threads):
     return lambda feeds: session.run(None, feeds), lambda outputs: outputs[0]
 
 
-def openvino(path, threads):
+def openvino(path, threads, precision="f32"):
     import openvino as ov
 
     # Left alone, it drops to bfloat16 on CPUs that have it.
-    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    options = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    options |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
     request = ov.Core().compile_model(path, "CPU", options).create_infer_request()
     return request.infer, lambda outputs: outputs[0]
 
 
 ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, q8_0, onnxruntime, openvino)}
+ENGINES |= {precision: partial(graphkiln, precision=precision) for precision in ("float32", "fast", "int8")}
+ENGINES["openvino_default"] = partial(openvino, precision=None)
 ENGINES |= function_engines.ENGINES | llm_engines.ENGINES | torch_engines.ENGINES
 
 

@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.revisions import RELEASE, installed
 from benchmarks.workloads import relative_error
 
-OURS = "graphkiln"
+OURS, RELEASED = "graphkiln", f"graphkiln {RELEASE}"
 PAUSE = 0.25  # Seconds between turns, for the last engine's threads to stop spinning.
 TURN = 0.4  # Seconds of runs in one turn.
 
@@ -28,6 +29,8 @@ class Reply(NamedTuple):
 class Engine(ExitStack):
     def __init__(self, name: str, model: Path, threads: int, **environment: str) -> None:
         super().__init__()
+        if name == RELEASED:
+            name, environment = OURS, {**environment, "PYTHONPATH": str(installed(RELEASE))}
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.engine", name, str(model), str(threads)],
             stdin=subprocess.PIPE,
@@ -50,20 +53,35 @@ def alternating(names: list[str], rounds: int):
             yield name
 
 
+def _errors(replies: dict[str, Reply], reference: str, tolerance: float, model: Path) -> dict[str, float]:
+    if len(set((shapes := {name: reply.output.shape for name, reply in replies.items()}).values())) > 1:
+        raise SystemExit(f"the engines disagree on the shape of {model.name}'s output: {shapes}")
+    errors = {name: relative_error(reply.output, replies[reference].output) for name, reply in replies.items()}
+    if not all(error <= tolerance for error in errors.values()):
+        raise SystemExit(f"the engines disagree on {model.name}: {errors}")
+    return errors
+
+
 def race(
-    model: Path, feeds: dict[str, np.ndarray], peers: list[str], threads: int, rounds: int, tolerance=1e-4, ours=OURS
+    model: Path,
+    feeds: dict[str, np.ndarray],
+    peers: list[str],
+    threads: int,
+    rounds: int,
+    tolerance=1e-4,
+    ours=OURS,
+    files=None,
 ) -> dict:
-    """Each engine's median seconds, our error, and the median over the rounds of our speed-up on the fastest peer."""
+    """Each engine's median seconds, our error, and the median over the rounds of our speed-up on the fastest peer.
+
+    With a `tolerance` of None, outputs are not compared, and may differ in length. `files` gives an engine its own.
+    """
     with ExitStack() as stack:
         engines, first = {}, {}
         for name in (ours, *peers):
-            engines[name] = stack.enter_context(Engine(name, model, threads))
+            engines[name] = stack.enter_context(Engine(name, (files or {}).get(name, model), threads))
             first[name] = engines[name].run(feeds, 5)
-        if len(set((shapes := {name: reply.output.shape for name, reply in first.items()}).values())) > 1:
-            raise SystemExit(f"the engines disagree on the shape of {model.name}'s output: {shapes}")
-        errors = {name: relative_error(reply.output, first[peers[0]].output) for name, reply in first.items()}
-        if not all(error <= tolerance for error in errors.values()):
-            raise SystemExit(f"the engines disagree on {model.name}: {errors}")
+        error = None if tolerance is None else _errors(first, peers[0], tolerance, model)[ours]
         runs = min(max(int(TURN / min(first[ours].times)), 3), 20_000)
         turns = {name: [] for name in engines}
         for name in alternating(list(engines), rounds):
@@ -71,7 +89,7 @@ def race(
     seconds = {name: median(times) for name, times in turns.items()}
     fastest = min(peers, key=seconds.get)
     speedup = median(theirs / own for theirs, own in zip(turns[fastest], turns[ours], strict=True))
-    return {"seconds": seconds, "speedup": speedup, "error": errors[ours]}
+    return {"seconds": seconds, "speedup": speedup, "error": error}
 
 
 def race_row(title: str, result: dict, ours=OURS) -> tuple[str, ...]:

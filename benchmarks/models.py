@@ -32,20 +32,20 @@ def model_path(name: str) -> Path:
     return cached(f"{name}.onnx", _RECIPES.get(name) or partial(_export, name))
 
 
-def kokoro_halves() -> tuple[Path, Path]:
+def kokoro_halves(name: str) -> tuple[Path, Path]:
     """The first ends with the STFT. The second takes that `SPECTRUM` as one more input, and makes the waveform."""
 
     def cut(after: bool, path: Path) -> None:
         import onnx.utils
 
-        model = onnx.load(model_path("kokoro"))
+        model = onnx.load(model_path(name))
         (spectrum,) = (value for value in model.graph.value_info if value.name == SPECTRUM)
         spectrum.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [1, "spectra", 11, 2]))
         inputs = [value.name for value in model.graph.input]
         ends = ([*inputs, SPECTRUM], [model.graph.output[0].name]) if after else (inputs, [SPECTRUM])
         onnx.save(onnx.utils.Extractor(model).extract_model(*ends), path)
 
-    return cached("kokoro-to-stft.onnx", partial(cut, False)), cached("kokoro-from-stft.onnx", partial(cut, True))
+    return cached(f"{name}-to-stft.onnx", partial(cut, False)), cached(f"{name}-from-stft.onnx", partial(cut, True))
 
 
 def cached(name: str, write: Callable[[Path], None]) -> Path:

@@ -17,7 +17,7 @@ import graphkiln as gk
 from benchmarks.harness import OURS, Engine, alternating, race, race_row
 from benchmarks.instruments import ratios
 from benchmarks.models import SPECTRUM, kokoro_halves, model_path
-from benchmarks.workloads import DAC, KOKORO, MINILM, PIPER, WORKLOADS, Workload, among, relative_error
+from benchmarks.workloads import DAC, KOKORO, MINILM, PIPER, SMALL_NETWORKS, WORKLOADS, Workload, among, relative_error
 from graphkiln.engine.devices import open_device
 from graphkiln.instruments.roofline import roofline_of
 from graphkiln.ir.dims.sizes import Sizes
@@ -28,7 +28,7 @@ PEERS = ["onnxruntime", "openvino"]
 
 def speed(threads, rounds, workloads):
     speedups = {}
-    for workload in workloads:
+    for workload in among(workloads, *WORKLOADS, *SMALL_NETWORKS):
         result = race(model_path(workload.model), workload.feeds(), PEERS, threads, rounds, workload.tolerance)
         speedups[workload] = result["speedup"]
         yield race_row(f"{workload}, error {result['error']:.1e}", result)
@@ -41,7 +41,7 @@ def speed(threads, rounds, workloads):
 def floors(threads, rounds, workloads):
     """How far each workload is from doing its direct multiplies at the machine's peak, and where its time goes."""
     peak = roofline_of(open_device("cpu"), threads, again=True).gflops
-    for workload in workloads:
+    for workload in among(workloads, *WORKLOADS):
         profile = gk.compile(model_path(workload.model), threads=threads).profile(workload.feeds(), iterations=rounds)
         floor = sum(step.gflops * step.ms for step in profile.steps) / peak
         shares = ", ".join(f"{row.name} {row.percent:.0f}%" for row in profile.by_op if row.percent >= 5)
@@ -53,14 +53,19 @@ def floors(threads, rounds, workloads):
         )
 
 
-def kokoro(threads, rounds, workloads):
+def kokoro_errors(workload, threads):
     """The phase of its STFT jumps by a whole turn when a sign rounds the other way, so it is checked in halves."""
-    feeds = KOKORO.feeds()
-    for name, half in zip(("up to its STFT", "after its STFT"), kokoro_halves(), strict=True):
+    feeds = workload.feeds()
+    for name, half in zip(("up to its STFT", "after its STFT"), kokoro_halves(workload.model), strict=True):
         with Engine(OURS, half, threads) as ours, Engine(PEERS[0], half, threads) as peer:
             actual, expected = ours.run(feeds).output, peer.run(feeds).output
-        yield f"{KOKORO} {name}, relative L2 error", f"{relative_error(actual, expected):.1e}", PEERS[0], ""
+        error = f"{relative_error(actual, expected):.1e}" if actual.shape == expected.shape else "another length"
+        yield f"{workload} {name}, relative L2 error", error, PEERS[0], ""
         feeds |= {SPECTRUM: expected}
+
+
+def kokoro(threads, rounds, workloads):
+    yield from kokoro_errors(KOKORO, threads)
     yield race_row(str(KOKORO), race(model_path("kokoro"), KOKORO.feeds(), PEERS[:1], threads, rounds, math.inf))
 
 

@@ -73,7 +73,8 @@ def _page(width: int) -> np.ndarray:
 
 MINILM = (Workload("minilm", 1, 16), Workload("minilm", 1, 128), Workload("minilm", 16, 64))
 DAC, PIPER = Workload("dac", 1, _DAC_FRAMES_A_SECOND), Workload("piper", 1, 100)
-WORKLOADS = (*MINILM, Workload("gpt2", 1, 64), Workload("whisper", 1, 3000), Workload("resnet50", 1, 224), DAC, PIPER)
+RESNET = Workload("resnet50", 1, 224)
+WORKLOADS = (*MINILM, Workload("gpt2", 1, 64), Workload("whisper", 1, 3000), RESNET, DAC, PIPER)
 KOKORO = Workload("kokoro", 1, 100)  # Apart from the rest, since no two engines agree on its waveform.
 KOKORO_INT8 = replace(KOKORO, model="kokoro_int8")
 SMALL_NETWORKS = (

@@ -117,7 +117,8 @@ def test_rounded_products_at_the_extremes(device, precision):
     x[3], x[4] = x[3] * 1e30, x[4] * 1e-25  # Squares that overflow, and that vanish.
     graph = graph_of(lambda x: x @ w, x=["m", 333])
     run = rounded(graph, device, precision)
-    assert error_of(y := run(x), graph, x)[[*range(3), *range(5, 103)]].max() < BOUNDS[precision]
+    y = run(x)
+    assert error_of(y, graph, x)[[*range(3), *range(5, 103)]].max() < BOUNDS[precision]
     assert error_of(y, graph, x)[3:5].max() < 4 * BOUNDS[precision]
     x[7], x[8, 300], x[9, 0] = 0, np.nan, np.inf
     z = run(x)
@@ -146,7 +147,8 @@ def test_rounded_convs(device, precision, taps, options):
     w, x = random(72, 200, *taps), random(2, 200, *[90 // len(taps) ** 2] * len(taps))
     graph = graph_of(lambda x: ops.conv(x, w, **options).reshape(2, -1), x=x)
     run = rounded(graph, device, precision)
-    assert error_of(y := run(x), graph, x).max() < max(BOUNDS[precision], 1e-3)
+    y = run(x)
+    assert error_of(y, graph, x).max() < max(BOUNDS[precision], 1e-3)
     x[0, 3, ..., 4] = np.nan
     z = run(x)
     assert np.isnan(z[0]).any()

@@ -36,7 +36,7 @@ def _optimised(source: Source, target: Target) -> Any:
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     module.native_half = target.native_half  # For the micro-kernels.
     if source.name == abi.WALKER:
-        names = {**OPERATORS, **vars(walker)}
+        names: dict[Any, Any] = OPERATORS | vars(walker)
         _export(module, syntax_tree(walker.walk), names, [_WORDS], _in_registers)
         _export(module, syntax_tree(walker.serve), names, [_WORDS, types.int64], _in_registers)
     else:

@@ -138,7 +138,7 @@ class _Translator:
                 return self.temporary(ir.Expr.build_tuple(list(map(self.value, items)), _NOWHERE))
             case ast.IfExp(test, usual, otherwise):
                 result = self.variable()
-                self.choose(test, *(lambda x=x: self.assign(result, self.value(x)) for x in (usual, otherwise)))  # type: ignore[misc]
+                self.choose(test, *(lambda x=x: self.assign(result, self.value(x)) for x in (usual, otherwise)))
                 return self.temporary(result)
             case ast.Call(ast.Name(name), positional, keywords):
                 callee, args = self.globals[name], list(map(self.value, positional))
