@@ -9,6 +9,7 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
+from graphkiln.backends.cpu.micro_kernels import fastest
 from graphkiln.engine.devices import Device
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
@@ -90,7 +91,7 @@ def test_any_bytes_dequantize_as_gguf_does(device, name):
         *((name, device) for name in FORMATS for device in (HOST, NO_DOT[1], OLDEST)),
         *((name, device) for name in ("q8_0", "q6_k") for device in (*CPUS[1:], NO_DOT[0], NO_DOT[2])),
     ],
-    ids=lambda value: value if isinstance(value, str) else f"{value.cpu.name}-{byte_dot(value.cpu).name}",
+    ids=lambda value: value if isinstance(value, str) else f"{value.cpu.name}-{fastest(value.cpu, 1, 1, True).name}",
 )
 def test_products_on_the_cpu(name, device):
     blocks = blocks_of(name, 75, 512)
