@@ -44,6 +44,12 @@ class _Kiln:
             )
             # Not a digest that the file merely claims: it is the key of whatever is compiled from the graph.
             self._digest = graph_digest(self._graph)
+            self._program = manifest["program"] if manifest["program"]["code"] == own_fingerprint() else None
+
+    def source(self) -> ModelSource:
+        """It refers to this object, which must not refer back: a closed model's file would stay mapped."""
+        manifest = self._archive.manifest
+        with self._reading("manifest"):
             options = Options(**{f.name: _typed(manifest["options"].get(f.name), f.type) for f in fields(Options)})
             if complaint := tuning_file.complaint_about(machines := manifest["tuning"]):
                 raise damaged(complaint)
@@ -54,12 +60,11 @@ class _Kiln:
             if (language := manifest.get("language")) is not None:
                 tokenizer = partial(self._tokenizer, _typed(language["tokenizer"], str))
                 language = Language(_typed(language["context"], int), tokenizer)
-            self._program = manifest["program"] if manifest["program"]["code"] == own_fingerprint() else None
             cpu = None
             if self._program and self._program["machine"] and self._program["machine"] == machine():
                 cpu = Target(**{f.name: _typed(self._program["cpu"][f.name], f.type) for f in fields(Target)})
-        saved = Saved(name, options, tunings, cpu, self._program_with)
-        self.source = ModelSource(self._digest, self._load, language=language, saved=saved)
+        saved = Saved(self._name, options, tunings, cpu, self._program_with)
+        return ModelSource(self._digest, self._load, language=language, saved=saved)
 
     def _program_with(self, identity: str) -> Program | None:
         """Over weights that stay in the file."""
@@ -98,13 +103,13 @@ class _Kiln:
 def open_kiln(path: Path, name: object) -> ModelSource:
     with reading(name):
         archive = Archive.open(path)
-    return _Kiln(archive, str(name)).source
+    return _Kiln(archive, str(name)).source()
 
 
 def kiln_in_memory(data: Array, name: str) -> ModelSource:
     with reading(name):
         archive = Archive.in_memory(data)
-    return _Kiln(archive, name).source
+    return _Kiln(archive, name).source()
 
 
 def graph_digest(graph_part: str) -> str:

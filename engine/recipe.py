@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from graphkiln.base.digest import digest
 from graphkiln.base.errors import GraphkilnError
@@ -123,7 +123,7 @@ def make_recipe(
 
 def _open(asked: Options, arch: str | None, cpu: Target | None = None) -> Device:
     options = asked.settled()
-    return open_device(str(options.device), str(options.precision), arch, cpu)
+    return open_device(cast(str, options.device), str(options.precision), arch, cpu)
 
 
 def _open_for_saved(saved: Saved, asked: Options, arch: str | None) -> Device:

@@ -16,7 +16,6 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.engine import building, devices, kiln, tuning_file
-from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.tuning import Tuning
 from tests.support import (
     CPUS,
@@ -98,7 +97,7 @@ def test_weights_are_stored_once_and_stay_in_the_file_until_they_are_used(tmp_pa
 @every_backend
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 def test_a_file_keeps_its_device_and_options(device, quantize, tmp_path, uncompiled):
-    name = Options.of(device).device
+    name = device.kind
     model = gk.compile(dense_model(W), name, precision="tf32", quantize=quantize, winograd=False)
     model.save(path := tmp_path / "m.kiln")
     for loaded in (uncompiled(gk.load, path), uncompiled(gk.compile, str(path), name)):

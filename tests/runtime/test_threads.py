@@ -34,7 +34,7 @@ def test_callers_share_weights_and_not_arenas():
         frames.append(runner._executor._frame)
         together.wait(60)
 
-    model._observers = (meet,)
+    model._session.observers = (meet,)
     inputs = [random(50, 128, seed=seed) for seed in range(8)]
     with ThreadPoolExecutor(8) as callers:
         for x, y in zip(inputs, callers.map(model, inputs), strict=True):
