@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.loading import open_sessions
 from graphkiln.engine.opening import open_saved
 from graphkiln.engine.recipe import Recipe, make_recipe
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
 
+@needs_memory("compile the model")
 def compile(
     source: "str | os.PathLike[str] | onnx.ModelProto | torch.export.ExportedProgram | Graph",
     device: str = "cpu",
@@ -45,6 +46,7 @@ def compile(
     return model_of(make_recipe(source, options, threads, outputs, tuning))
 
 
+@needs_memory("load the model")
 def load(path: PathLike, device: str | None = None, threads: int | None = None) -> Model:
     """Opens a `.kiln` file, by default on the kind of device that it was saved for. Trust it as you would a program.
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.compiling import compile
 from graphkiln.frontends.numpy.recorder import ACTIVE
 from graphkiln.frontends.numpy.standins import with_standins
@@ -42,6 +42,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, device: str = "cpu", t
     variants: dict[Hashable, list[_Variant]] = {}
     recent: dict[Hashable, _Variant] = {}
 
+    @needs_memory("compile the function")
     def variant_for(key: Hashable, arrays: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
         alike = variants.setdefault((key, *((array.ndim, array.shape[1:]) for array in arrays)), [])
         for variant in alike:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.loading import open_session
 from graphkiln.engine.recipe import make_recipe
 from graphkiln.engine.session import Handle, Stats
@@ -60,14 +60,17 @@ class Model(Handle):
             raise GraphkilnError(f"a seed must be a whole number, not {seed!r:.60}")
         return self._session.runner(int(seed))
 
+    @needs_memory("benchmark the model")
     def benchmark(self, feeds: Mapping[str, Any], warmup: int = 3, iterations: int = 20) -> timing.Timing:
         """Times whole runs, on a GPU with its events. The model's state is not touched."""
         return timing.benchmark(self._sessions.serving(feeds), feeds, warmup, iterations)
 
+    @needs_memory("profile the model")
     def profile(self, feeds: Mapping[str, Any], warmup: int = 2, iterations: int = 5) -> Profile:
         """Times each step, and returns the run with the median total. The model's state is not touched."""
         return timing.profile(self._sessions.serving(feeds), feeds, warmup, iterations)
 
+    @needs_memory("open a scope")
     def scope(self, filter: str | None = None, *, mode: str = "values") -> "Scope":
         """Opens the model's one scope: a frame of statistics after each run, of the values whose names match `filter`.
 
@@ -78,6 +81,7 @@ class Model(Handle):
 
         return open_scope(self._session, filter, mode)
 
+    @needs_memory("save the model")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.kiln` file for `gk.load`, with the initial state. The model's source must still be as it was."""
         from graphkiln.engine.saving import save
@@ -90,6 +94,7 @@ class Model(Handle):
         """Frees the weights, the code and every runner's memory, once the runs in progress have ended."""
         self._sessions.close()
 
+    @needs_memory("pickle the model")
     def __reduce__(self) -> tuple[Any, ...]:
         """As the bytes of a `.kiln`, and the state. Pickle's protocol 5 can pass an array without copying it."""
         from graphkiln.engine.saving import pack
@@ -97,6 +102,7 @@ class Model(Handle):
         recipe = self._session.recipe
         return restore, (np.frombuffer(b"".join(pack(recipe)), np.uint8), recipe.asked_threads, self._session.state())
 
+    @needs_memory("copy the model")
     def __deepcopy__(self, memo: object = None) -> "Model":
         return Model(self._session.copy())
 
@@ -106,6 +112,7 @@ class Model(Handle):
         return f"<Model {self._sessions}>"
 
 
+@needs_memory("unpickle the model")
 def restore(data: Array, threads: int | None, state: Mapping[str, Array]) -> Model:
     from graphkiln.engine.kiln import kiln_in_memory
 

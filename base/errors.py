@@ -1,5 +1,9 @@
 """The exceptions that graphkiln raises."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class GraphkilnError(Exception):
     """Something is wrong with a model, an input or a file. The message names it and says what was found."""
@@ -7,3 +11,20 @@ class GraphkilnError(Exception):
 
 class ScopeTakenError(GraphkilnError):
     """A model has one scope at a time."""
+
+
+def out_of_memory(task: str, error: Exception) -> GraphkilnError:
+    return GraphkilnError(f"there is not enough memory to {task}" + f" ({error!s:.200})" * bool(str(error)))
+
+
+@contextmanager
+def needs_memory(task: str) -> Iterator[None]:
+    """Every entry point is within this, or decorated with it. `task` completes "not enough memory to"."""
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_memory(task, error) from error
+    except (OSError, RuntimeError) as error:  # A mapping or a new process; or a new thread's stack.
+        if getattr(error, "errno", None) == errno.ENOMEM or str(error) == "can't start new thread":
+            raise out_of_memory(task, error) from error
+        raise

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, out_of_memory
 
 
 @contextmanager
@@ -14,8 +14,10 @@ def reading(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise GraphkilnError(f"cannot read {error.filename or path}: {error.strerror}") from None
-    except (MemoryError, RecursionError) as error:
-        raise GraphkilnError(f"{path} is too large or too deeply nested for this process ({error!r:.80})") from None
+    except MemoryError as error:
+        raise out_of_memory(f"read {path}", error) from error
+    except RecursionError as error:
+        raise GraphkilnError(f"reading {path} went past Python's limit on recursion") from error
     except GraphkilnError as error:
         error.args = (f"{path}: {error}",)
         raise

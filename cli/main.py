@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.cli.commands import (
     bench,
     cache,
@@ -47,7 +47,8 @@ for command in (
 
 def main() -> None:
     try:
-        app(prog_name="graphkiln")
+        with needs_memory("finish the command"):
+            app(prog_name="graphkiln")
     except GraphkilnError as error:
         sys.exit(f"graphkiln: {printable(str(error))}")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

@@ -48,8 +48,10 @@ def read_arrays(path: Path) -> Any:
     except OSError as error:
         raise GraphkilnError(f"cannot read {path}: {error.strerror}") from None
     except MemoryError:
-        raise GraphkilnError(f"{path} is damaged, or what it holds does not fit in memory") from None
-    except (*_DAMAGE, GraphkilnError) as error:
+        raise GraphkilnError(f"what {path} says that it holds does not fit in memory") from None
+    except GraphkilnError as error:  # A sound file may have a type that we lack.
+        raise GraphkilnError(f"cannot read {path}: {error!s:.200}") from None
+    except _DAMAGE as error:
         raise GraphkilnError(f"{path} is truncated, or is not a valid {path.suffix} file: {error!s:.200}") from None
 
 

@@ -7,6 +7,7 @@ from graphkiln.backends.cpu import backend as cpu
 from graphkiln.backends.gpu import backend as gpu
 from graphkiln.base.digest import digest
 from graphkiln.base.log import log, phase
+from graphkiln.base.versions import require_version
 from graphkiln.compiler.pipeline import make_plan
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.engine.devices import Device
@@ -63,6 +64,8 @@ def build_kernels(
     with phase("compile"):
         report(0, total)
         for backend, own in missing.items():
+            if own and isinstance(backend.target, Target):
+                require_version("numba")
             for source, binary in backend.build(own):
                 cache.put("kernels", _key(source, backend.target), binary)
                 binaries[source.name] = binary

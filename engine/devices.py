@@ -10,6 +10,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.target import SHARED_KB, GpuTarget, Target
+from graphkiln.runtime.memory import require_executable_memory
 from graphkiln.runtime.runner import Executable
 
 if TYPE_CHECKING:
@@ -45,8 +46,12 @@ def open_device(name: str, precision: str = "float32", arch: str | None = None, 
     if not (match := re.fullmatch(r"cpu|cuda-sim|cuda(?::([0-9]{1,4}))?", str(name))):
         raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
     if name == "cpu":
+        require_executable_memory()  # Now, or Numba would be the first to fail.
         return Device(cpu or host())
+    from graphkiln.base.versions import require_version  # Slow to import, for a warm start on the CPU.
+
     _require(name, "triton")
+    require_version("triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
     target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), precision, simulated=name == "cuda-sim")
     if target.arch < OLDEST_ARCH:

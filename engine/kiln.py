@@ -3,19 +3,16 @@
 The graph, the options and the tuning are for every release to read. The program is only for the code that wrote it.
 """
 
-import json
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphkiln.base.digest import digest
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
-from graphkiln.base.reading import reading
+from graphkiln.base.reading import decode_text, reading
 from graphkiln.base.release import VERSION
 from graphkiln.engine import tuning_file
 from graphkiln.engine.host import cpu_identity
@@ -25,50 +22,59 @@ from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Tuning
-from graphkiln.runtime.storage.archive import Archive, damaged, well_formed
+from graphkiln.runtime.storage.archive import Archive, damaged, parse_json, well_formed
 from graphkiln.runtime.storage.fingerprint import own_fingerprint
 from graphkiln.runtime.storage.programs import read_program
 
-if TYPE_CHECKING:
-    pass
+_MANIFEST = {
+    **dict.fromkeys(("release", "graph", "source_ops"), str),
+    "options": {field.name: field.type for field in fields(Options)},
+    "program": {"code": str},
+}
+_LANGUAGE = {"context": int, "tokenizer": str}
+_PROGRAM = {"part": str, "for": str, "machine": str | None, "cpu": {field.name: field.type for field in fields(Target)}}
 
 
 class _Kiln:
     """An open `.kiln`. `name` is what errors call it."""
 
     def __init__(self, archive: Archive, name: str) -> None:
-        self._archive, self._name, manifest = archive, name, archive.manifest
-        with self._reading("manifest"):
+        self._archive, self._name = archive, name
+        with reading(name):
+            manifest = well_formed(archive.manifest, _MANIFEST, "manifest")
             self._release, self._graph, self._source_ops = (
-                _typed(manifest[key], str) for key in ("release", "graph", "source_ops")
+                manifest["release"],
+                manifest["graph"],
+                manifest["source_ops"],
             )
             # Not a digest that the file merely claims: it is the key of whatever is compiled from the graph.
             self._digest = graph_digest(self._graph)
-            self._program = manifest["program"] if manifest["program"]["code"] == own_fingerprint() else None
+            self._program = None
+            if manifest["program"]["code"] == own_fingerprint():
+                self._program = well_formed(manifest["program"], _PROGRAM, "manifest")
 
     def source(self) -> ModelSource:
         """It refers to this object, which must not refer back: a closed model's file would stay mapped."""
         manifest = self._archive.manifest
-        with self._reading("manifest"):
-            options = Options(**{f.name: _typed(manifest["options"].get(f.name), f.type) for f in fields(Options)})
-            if complaint := tuning_file.complaint_about(machines := manifest["tuning"]):
+        with reading(self._name):
+            if complaint := tuning_file.complaint_about(machines := manifest.get("tuning")):
                 raise damaged(complaint)
             tunings = {  # A file has one model, so how its writer made the digest of that does not matter.
                 key: Tuning(section.get("kernels", {}), bool(section.get("plain_attention")))
                 for key, section in machines.items()
             }
             if (language := manifest.get("language")) is not None:
-                tokenizer = partial(self._tokenizer, _typed(language["tokenizer"], str))
-                language = Language(_typed(language["context"], int), tokenizer)
-            cpu = None
-            if self._program and self._program["machine"] and self._program["machine"] == machine():
-                cpu = Target(**{f.name: _typed(self._program["cpu"][f.name], f.type) for f in fields(Target)})
-        saved = Saved(self._name, options, tunings, cpu, self._program_with)
+                well_formed(language, _LANGUAGE, "manifest")
+                language = Language(language["context"], partial(self._tokenizer, language["tokenizer"]))
+        cpu = None
+        if self._program and (written_on := self._program.get("machine")) and written_on == machine():
+            cpu = _as_dataclass(Target, self._program["cpu"])
+        saved = Saved(self._name, _as_dataclass(Options, manifest["options"]), tunings, cpu, self._program_with)
         return ModelSource(self._digest, self._load, language=language, saved=saved)
 
     def _program_with(self, identity: str) -> Program | None:
         """Over weights that stay in the file."""
-        with self._reading("program"):
+        with reading(self._name):
             if self._program and self._program["for"] == identity:
                 return read_program(self._archive, self._program["part"], self._archive.view)
         why = "another CPU, device or set of options" if self._program else "another release"
@@ -78,26 +84,21 @@ class _Kiln:
     def _load(self, outputs: Outputs) -> Imported:
         from graphkiln.ir.text.parser import from_text
 
-        with self._reading("graph"):
+        with reading(self._name):
             view = cache(self._archive.view)
             try:
-                graph = from_text(self._archive.read(self._graph).decode(), lambda part: view(part).data)
+                graph = from_text(decode_text(self._archive.read(self._graph)), lambda part: view(part).data)
             except GraphkilnError as error:
                 writer = f" (graphkiln {self._release:.20} saved it, and this is {VERSION})"
                 raise GraphkilnError(f"its graph: {error}{writer * (self._release != VERSION)}") from None
-            source_ops = json.loads(self._archive.read(self._source_ops))
-            graph = replace(graph, source_ops={origin: _typed(op, str) for origin, op in source_ops.items()})
-            return Imported(select(graph, outputs), self._digest)
+            source_ops = parse_json(self._archive.read(self._source_ops), dict, "graph")
+            well_formed(source_ops, dict.fromkeys(source_ops, str), "graph")
+            return Imported(select(replace(graph, source_ops=source_ops), outputs), self._digest)
 
     def _tokenizer(self, part: str) -> bytes:
-        with self._reading("tokenizer"):
-            _typed(json.loads(data := self._archive.read(part)), dict)
+        with reading(self._name):
+            parse_json(data := self._archive.read(part), dict, "tokenizer")
             return data
-
-    @contextmanager
-    def _reading(self, what: str) -> Iterator[None]:
-        with reading(self._name), well_formed(what):
-            yield
 
 
 def open_kiln(path: Path, name: object) -> ModelSource:
@@ -121,7 +122,6 @@ def machine() -> str | None:
     return digest(platform.machine(), *identity) if (identity := cpu_identity()) else None
 
 
-def _typed(value: Any, expected: Any) -> Any:
-    if not isinstance(value, expected):
-        raise TypeError
-    return value
+def _as_dataclass(kind: Any, values: dict[str, Any]) -> Any:
+    """A later release may have added keys."""
+    return kind(**{field.name: values.get(field.name) for field in fields(kind)})

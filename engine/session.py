@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
-from graphkiln.base.errors import GraphkilnError, ScopeTakenError
+from graphkiln.base.errors import GraphkilnError, ScopeTakenError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.engine.recipe import Recipe
 from graphkiln.ir.dtypes import Array
@@ -125,6 +125,7 @@ class Session:
         finally:
             self._idle.append(runner)
 
+    @needs_memory("start a runner")
     def runner(self, seed: int = 0) -> Runner:
         with self._lock:
             executable, observers = self._plan_under(self._watched)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.engine.session import Feeds, Session
 from graphkiln.ir.dims import Poly
@@ -62,6 +62,7 @@ class Specialiser:
     def run(self, feeds: Feeds) -> dict[str, Any]:
         return self.serving(feeds).run(feeds)
 
+    @needs_memory("compile the model for these inputs")
     def serving(self, feeds: Feeds) -> Session:
         found: _Fork | Session = self._root
         while isinstance(found, _Fork):

@@ -1,6 +1,7 @@
 """Embeds each line of a corpus with MiniLM, on Ray Data, into Parquet files. It needs the `ray` extra."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ MAX_TOKENS = 256
 class Embedder(gk.Predictor):
     """Adds to each `text` its `embedding`: the mean of its tokens' states, at unit length."""
 
-    def __init__(self, model, tokenizer: Tokenizer):
+    def __init__(self, model, tokenizer):
         super().__init__(model)
         self.tokenizer = tokenizer
 
@@ -30,11 +31,14 @@ class Embedder(gk.Predictor):
         return {**batch, "embedding": total / np.linalg.norm(total, axis=1, keepdims=True)}
 
 
-def read_tokenizer(path: str) -> Tokenizer:
-    tokenizer = Tokenizer.from_buffer(Path(path).read_bytes())
-    tokenizer.enable_truncation(MAX_TOKENS)
-    tokenizer.enable_padding()  # To the longest in a batch. A new length compiles nothing.
-    return tokenizer
+def read_tokenizer(path: str):
+    """The settings go into the JSON, which is the same before and after tokenizers 1.0."""
+    described = json.loads(Path(path).read_bytes())
+    described["truncation"] = {"max_length": MAX_TOKENS, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    padding = {"direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    described["padding"] = {"strategy": "BatchLongest", **padding}  # A new length compiles nothing.
+    tokenizer = Tokenizer.from_str(json.dumps(described))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def main(argv=None):

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.session import Handle, Session
 from graphkiln.instruments.seeding import seeded_input
 from graphkiln.ir import dims
@@ -37,6 +37,7 @@ class _Stop(Exception):
     """With an error's name, and the detail."""
 
 
+@needs_memory("probe the models")
 def probe(
     reference: Handle | Callable[..., Any],
     candidate: Handle | Callable[..., Any],

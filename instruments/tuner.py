@@ -12,7 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.base.log import log
 from graphkiln.compiler.planning.place import Placed
 from graphkiln.engine import tuning_file
@@ -58,6 +58,7 @@ class TuningResult:
     interrupted: bool = False
 
 
+@needs_memory("tune the model")
 def tune(
     model: Handle, feeds: Mapping[str, Any], budget_s: float = 60, *, path: tuning_file.PathLike | None = None
 ) -> TuningResult:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.compiling import model_of
 from graphkiln.engine.opening import open_source
@@ -43,6 +43,7 @@ class Usage:
 class LanguageModel:
     """A `llama`, `qwen2` or `qwen3` model from a GGUF file, with a KV cache for one sequence of `context` tokens."""
 
+    @needs_memory("open the language model")
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -80,6 +81,7 @@ class LanguageModel:
         """How many tokens the KV cache holds."""
         return self._position
 
+    @needs_memory("evaluate the tokens")
     def eval(self, token_ids: Iterable[int]) -> Array:
         """Appends tokens to the sequence, and returns the logits for the next. If it fails, it appends none."""
         tokens = np.array(self._checked(token_ids), np.int64)
@@ -97,6 +99,7 @@ class LanguageModel:
         with self._lock:
             self._position, self._changes = 0, self._changes + 1
 
+    @needs_memory("read the prompt")
     def generate(
         self,
         prompt: str | Sequence[Mapping[str, Any]],
@@ -125,10 +128,12 @@ class LanguageModel:
         self._check_room(0, len(ids))
         return tokenizer.decode(self._continuation(ids, int(max_tokens), sampler), first=chat)
 
+    @needs_memory("tokenize the text")
     def tokenize(self, text: str) -> list[int]:
         """Special tokens in `text` are recognised. The ids start with BOS if the model expects that."""
         return self._tokenizer.encode(text)
 
+    @needs_memory("decode the tokens")
     def detokenize(self, token_ids: Iterable[int], special: bool = False) -> str:
         """Control tokens, such as BOS, are written only with `special`."""
         return "".join(self._tokenizer.decode(self._checked(token_ids), special))

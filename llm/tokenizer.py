@@ -1,13 +1,12 @@
 """The tokenizer that a GGUF file's metadata describes."""
 
 import codecs
+import json
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
-from tokenizers.models import BPE
 
 from graphkiln.base.errors import GraphkilnError
 
@@ -26,6 +25,8 @@ class PreTokenizer(NamedTuple):
     whole_words: bool = False  # A piece that is in the vocabulary is one token, whatever the merges say.
     bos: bool = False  # Unless the file says.
 
+
+_Stages = dict[str, Any]  # Of a tokenizer, as `tokenizer.json` has them.
 
 _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
 _GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -53,32 +54,33 @@ _BYTES = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
 class Tokenizer:
     def __init__(self, metadata: dict[str, Any]) -> None:
         """`metadata` has the file's keys that start with `tokenizer.`, without that."""
-        model, tokens = metadata.get("ggml.model"), metadata.get("ggml.tokens")
-        if model not in ("gpt2", "llama"):
+        if (model := metadata.get("ggml.model")) not in ("gpt2", "llama"):
             raise GraphkilnError(f"tokenizer {model!r:.60} is not supported; graphkiln has gpt2 and llama")
         self._byte_level = model == "gpt2"
-        self._prefixed = not self._byte_level and metadata.get("ggml.add_space_prefix", True)
-        try:
-            self._kinds = bytes(iter(metadata.get("ggml.token_type") or [Kind.NORMAL] * len(metadata["ggml.tokens"])))
-            self._core, bos = _byte_level(metadata) if self._byte_level else (_pieces(metadata, self._prefixed), True)
-            whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
-            kinds = zip(tokens or (), self._kinds, strict=True)
-            self._core.add_tokens([AddedToken(token, normalized=False) for token, kind in kinds if kind in whole])
-        except GraphkilnError:
-            raise
-        except KeyError as error:
-            raise GraphkilnError(f"metadata key 'tokenizer.{error.args[0]}' is missing") from None
-        except Exception as error:  # The library raises nothing narrower.
-            raise GraphkilnError(f"the file's tokenizer is damaged: {error}") from None
+        self._prefixed = not self._byte_level and bool(metadata.get("ggml.add_space_prefix", True))
+        self._tokens: list[str] = _list(metadata, "tokens", str)
+        self._kinds: list[int] = [Kind.NORMAL] * len(self._tokens)
+        if metadata.get("ggml.token_type"):
+            self._kinds = _list(metadata, "token_type", int, len(self._tokens))
+        vocabulary = {token: id for id, token in enumerate(self._tokens)}
+        if self._byte_level:
+            stages, bos = _byte_level(metadata, vocabulary)
+        else:
+            stages, bos = _pieces(metadata, vocabulary, self._prefixed), True
+        whole = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+        added = {
+            token: vocabulary[token] for token, kind in zip(self._tokens, self._kinds, strict=True) if kind in whole
+        }
+        self._core = _build(stages, added)
         defaults = {} if self._byte_level else {"bos": 1, "eos": 2}
         given = {
             role: metadata.get(f"ggml.{role}_token_id", defaults.get(role)) for role in ("bos", "eos", "eot", "eom")
         }
         ids = {role: id for role, id in given.items() if isinstance(id, int) and 0 <= id < len(self._kinds)}
         self._bos: int | None = ids.get("bos") if metadata.get("ggml.add_bos_token", bos) else None
-        named = {id for id in map(self._core.token_to_id, _ENDS) if id is not None and self._kinds[id] != Kind.NORMAL}
+        named = {id for id in map(vocabulary.get, _ENDS) if id is not None and self._kinds[id] != Kind.NORMAL}
         self.ends = named | {id for role, id in ids.items() if role != "bos"}
-        self.special = {f"{role}_token": self._core.id_to_token(id) or "" for role, id in ids.items()}
+        self.special = {f"{role}_token": self._tokens[id] for role, id in ids.items()}
         self.template: str | None = metadata.get("chat_template")
 
     def encode(self, text: str) -> list[int]:
@@ -86,7 +88,7 @@ class Tokenizer:
             text.encode()
         except (AttributeError, UnicodeError):
             raise GraphkilnError(f"cannot tokenize {text!r:.60}: it is not Unicode text") from None
-        ids: list[int] = self._core.encode(text).ids
+        ids = [id for id in self._core.encode(text).ids if id < len(self._tokens)]  # See `_pieces`.
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
     def decode(self, ids: Iterable[int], special: bool = False, first: bool = True) -> Iterator[str]:
@@ -101,7 +103,7 @@ class Tokenizer:
 
     def _spelling(self, id: int, special: bool) -> bytes:
         """A model may have more rows of logits than there are tokens."""
-        token: str = self._core.id_to_token(id) or ""
+        token = self._tokens[id] if id < len(self._tokens) else ""
         match self._kinds[id] if token else Kind.UNUSED:
             case Kind.NORMAL if self._byte_level:
                 return b"".join(_BYTES.get(char) or char.encode() for char in token)
@@ -116,36 +118,63 @@ class Tokenizer:
         return b""
 
 
-def _byte_level(metadata: dict[str, Any]) -> tuple[tokenizers.Tokenizer, bool]:
+def _list(metadata: dict[str, Any], name: str, kind: Any, length: int | None = None) -> list[Any]:
+    """All that the library is given is checked here first, so what that raises is never blamed on the file."""
+    key = f"'tokenizer.ggml.{name}'"
+    if (items := metadata.get(f"ggml.{name}")) is None:
+        raise GraphkilnError(f"metadata key {key} is missing")
+    if not isinstance(items, list) or not all(isinstance(item, kind) for item in items):
+        raise _damaged(f"{key} is not a list of {'strings' if kind is str else 'numbers'}")
+    if length not in (None, len(items)):
+        raise _damaged(f"{key} has {len(items)} items, for {length} tokens")
+    return items
+
+
+def _damaged(why: str) -> GraphkilnError:
+    return GraphkilnError(f"the file's tokenizer is damaged: {why}")
+
+
+def _byte_level(metadata: dict[str, Any], vocabulary: dict[str, int]) -> tuple[_Stages, bool]:
     """Also says whether texts start with BOS by default."""
     if (pre := PRE_TOKENIZERS.get(name := str(metadata.get("ggml.pre")))) is None:
         raise GraphkilnError(f"pre-tokenizer {name!r:.60} is not supported; graphkiln has {', '.join(PRE_TOKENIZERS)}")
-    vocabulary = {token: id for id, token in enumerate(metadata["ggml.tokens"])}
-    merges = [tuple(merge.split(" ")) for merge in metadata["ggml.merges"]]
+    merges = [merge.split(" ") for merge in _list(metadata, "merges", str)]
     for merge in merges:
-        if "".join(merge) not in vocabulary:  # The library would panic.
-            raise ValueError(f"the merge {' '.join(merge)!r:.60} makes no token")
-    core = tokenizers.Tokenizer(BPE(vocabulary, merges, ignore_merges=pre.whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
-    core.pre_tokenizer = pre_tokenizers.Sequence(
-        [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    return core, pre.bos
+        if len(merge) != 2 or not (merge[0] in vocabulary and merge[1] in vocabulary and "".join(merge) in vocabulary):
+            raise _damaged(f"the merge {' '.join(merge)!r:.60} does not make a token of two others")
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in pre.patterns]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": pre.whole_words},
+    }, pre.bos
 
 
-def _pieces(metadata: dict[str, Any], prefixed: bool) -> tokenizers.Tokenizer:
+def _pieces(metadata: dict[str, Any], vocabulary: dict[str, int], prefixed: bool) -> _Stages:
     """SentencePiece joins the neighbours that make the piece with the best score, so each cut of a piece is a merge."""
-    vocabulary = {token: id for id, token in enumerate(metadata["ggml.tokens"])}
-    if (longest := max(map(len, vocabulary))) > _MAX_PIECE:
+    if (longest := max(map(len, vocabulary), default=0)) > _MAX_PIECE:
         raise GraphkilnError(f"the file's tokenizer has a token of {longest} characters, and the limit is {_MAX_PIECE}")
+    tokens = metadata["ggml.tokens"]
     cuts = (
         (-score, -cut, cut - len(token), (token[:cut], token[cut:]))
-        for token, score in zip(metadata["ggml.tokens"], metadata["ggml.scores"], strict=True)
+        for token, score in zip(tokens, _list(metadata, "scores", int | float, len(tokens)), strict=True)
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     )
-    core = tokenizers.Tokenizer(BPE(vocabulary, [cut[-1] for cut in sorted(cuts)], byte_fallback=True))
-    core.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]
-    )
-    return core
+    merges = [cut[-1] for cut in sorted(cuts)]
+    # The library wants a token for every byte. Those that the file lacks get ids past its own, which `encode` drops.
+    padded = {token: id for id, token in enumerate(_BYTE_TOKENS, len(tokens))} | vocabulary
+    prefix = {"type": "Prepend", "prepend": _SPACE}
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": [*[prefix] * prefixed, spaces]},
+        "model": {"type": "BPE", "vocab": padded, "merges": merges, "byte_fallback": True},
+    }
+
+
+def _build(stages: _Stages, added: dict[str, int]) -> Any:
+    """Through the format of `tokenizer.json`, which is the same before and after the library's 1.0. Its API is not."""
+    exactly = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    entries = [{"id": id, "content": token, **exactly} for token, id in added.items() if token]
+    core = tokenizers.Tokenizer.from_str(json.dumps({"version": "1.0", "added_tokens": entries, **stages}))
+    return core.compile() if hasattr(core, "compile") else core  # From 1.0, only a compiled one encodes.

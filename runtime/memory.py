@@ -1,7 +1,8 @@
-"""Aligned memory, and the addresses of arrays."""
+"""Aligned, mapped and executable memory, and the addresses of arrays."""
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import weakref
@@ -22,6 +23,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def address(array: Array) -> int:
@@ -31,12 +33,12 @@ def address(array: Array) -> int:
 
 def allocate(nbytes: int) -> Array:
     """Zeroed bytes. A large block has its own mapping, in huge pages, which the system gets back when it is dropped."""
-    if nbytes < _HUGE_PAGE // 2:
-        return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
     try:
+        if nbytes < _HUGE_PAGE // 2:
+            return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
         block = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise GraphkilnError(f"cannot allocate {nbytes / 2**30:.1f} GiB for a run; use smaller inputs") from None
+    except (MemoryError, OSError, OverflowError):
+        raise GraphkilnError(f"cannot allocate {nbytes / 2**20:,.1f} MiB; free memory, or use smaller inputs") from None
     whole = np.frombuffer(block, np.uint8)
     with contextlib.suppress(AttributeError, OSError):  # Not for the last part of one, which would take it all.
         block.madvise(mmap.MADV_HUGEPAGE, -address(whole) % _HUGE_PAGE, nbytes - nbytes % _HUGE_PAGE)
@@ -68,6 +70,23 @@ def map_file(file: RawIOBase, nbytes: int) -> Array:
     owner = _Mapping(start, nbytes)
     weakref.finalize(owner, _libc.munmap, start, nbytes).atexit = False
     return np.asarray(owner)
+
+
+def make_executable(block: mmap.mmap) -> None:
+    """It is read-only from then on."""
+    if _libc.mprotect(address(np.frombuffer(block, np.uint8)), len(block), mmap.PROT_READ | mmap.PROT_EXEC):
+        if (code := ctypes.get_errno()) == errno.ENOMEM:
+            raise MemoryError
+        raise GraphkilnError(
+            f"the system forbids this process to make memory executable (mprotect: {os.strerror(code)}), which CPU"
+            " kernels need; look for systemd's MemoryDenyWriteExecute, SELinux's execmem or a seccomp filter"
+        )
+
+
+def require_executable_memory() -> None:
+    """For before LLVM links anything. It ignores a refusal, and the first call of a kernel then kills the process."""
+    with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
+        make_executable(page)
 
 
 class _Mapping:

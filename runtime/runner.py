@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory, out_of_memory
 from graphkiln.base.forks import after_fork, fork_safe
 from graphkiln.ir.dims.guards import check_length
 from graphkiln.ir.dims.sizes import Sizes
@@ -132,12 +132,16 @@ class Runner:
                 if not self._observers:
                     return executor.run(feeds)
                 outputs, self._trace = executor.trace(feeds)
+            except MemoryError as error:  # `needs_memory` would double the time of a small run.
+                raise out_of_memory("run the model", error) from error
             finally:
                 self._running = False
-            for observer in self._observers:
-                observer(self, self._trace)
+            with needs_memory("observe a run"):
+                for observer in self._observers:
+                    observer(self, self._trace)
             return outputs
 
+    @needs_memory("reset the model's state")
     def reset(self) -> None:
         """Puts the state back to its initial value, and starts the random numbers again."""
         with self._lock:

@@ -92,7 +92,7 @@ def judge(name, device="CPU"):
         actual = onnx_backend.run_model(case.model, feeds, device) if device else _interpreted(case.model, feeds)
     except Exception as error:
         # The importer wraps what a converter raises on a malformed node, and no case has one.
-        clear = isinstance(error, gk.GraphkilnError) and " is malformed: " not in str(error)
+        clear = isinstance(error, gk.GraphkilnError) and " could not be converted " not in str(error)
         return Outcome("refused", str(error)) if clear else Outcome("CRASHED", traceback.format_exc())
     verdict, expected = Outcome("passed"), list(map(_array, outputs))
     if _RANDOM.match(name):  # Only types and shapes can be compared.

@@ -200,7 +200,7 @@ FILES = {
     "offset.gguf": (gguf(tensor("a", 4, offset=2**64 - 8), tensors=1, keys=0, zeros=999), "cannot be parsed"),
     "aliases.gguf": (gguf(*(tensor(str(n), 999) for n in range(9)), tensors=9, keys=0, zeros=5000), "overlap"),
     "piece.tokens": (pieces(tokens=["a" * 2_000_000]), "a token of 2000000 characters"),
-    "kinds.tokens": (pieces(tokens=["a"], token_type=2**32), "tokenizer is damaged: .* not iterable"),
+    "kinds.tokens": (pieces(tokens=["a"], token_type=2**32), "tokenizer is damaged: .* not a list of numbers"),
     "loops.jinja": ("{% for _ in range(99999) %}" * 3 + "{% endfor %}" * 3, "more than 1048576 steps"),
     "recursion.jinja": ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
     "repeat.jinja": ("{{ 'a' * 10 ** 12 }}", "items in a value"),

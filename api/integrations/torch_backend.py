@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.compiling import compile
 from graphkiln.frontends.torch.captured import Captured
 from graphkiln.frontends.torch.tensors import as_array, extent
@@ -25,6 +25,7 @@ _OPTIONS = (
 )
 
 
+@needs_memory("trace the module")
 def backend(
     module: torch.fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -58,6 +59,7 @@ def backend(
 class _Compiled:
     """It keeps a runner, not the Model, whose graph would hold one more copy of the weights."""
 
+    @needs_memory("compile the module")
     def __init__(self, captured: Captured, constants: Mapping[int, torch.Tensor], settings: Mapping[str, Any]) -> None:
         graph, self._feeds = captured.graph(constants)
         self._runner = compile(graph, **settings).runner()

@@ -1,1 +1,5 @@
 """GGUF files of Llama-family language models."""
+
+from graphkiln.base.versions import require_version
+
+require_version("gguf")  # file.py overrides private methods of its reader.

@@ -72,8 +72,9 @@ class GgufFile:
             with np.errstate(over="raise"):  # An offset could wrap around.
                 reader = _Reader(os.fspath(path))
         except (ValueError, LookupError, ArithmeticError) as error:
-            problem = "has an unknown tensor type" if "GGMLQuantizationType" in str(error) else "cannot be parsed"
-            raise GraphkilnError(f"the file {problem}: {error}") from None
+            unknown = "GGMLQuantizationType" in str(error)
+            problem = "has an unknown tensor type" if unknown else "cannot be parsed by the gguf package"
+            raise GraphkilnError(f"the file {problem}: {error}") from error
         if sum(tensor.n_bytes for tensor in reader.tensors) > len(reader.data):
             raise GraphkilnError("the file is damaged: its tensors overlap")
         self._fields = reader.fields
@@ -83,7 +84,7 @@ class GgufFile:
         try:
             return self._fields[key].contents() if key in self._fields else default
         except (ValueError, LookupError) as error:
-            raise GraphkilnError(f"metadata key {key!r} cannot be read: {error}") from None
+            raise GraphkilnError(f"metadata key {key!r} cannot be read: {error}") from error
 
     def section(self, prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): self.get(key) for key in self._fields if key.startswith(prefix)}

@@ -8,10 +8,12 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, helper
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.log import log
 from graphkiln.frontends.onnx.call import TensorList, Value
 
 Opsets = Mapping[str, int]  # By domain; the standard one is "".
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
+_NEWEST_OPSET = 29  # That the converters were checked against.
 
 
 def domain_of(proto: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
@@ -81,6 +83,18 @@ def require_modern(node: NodeProto, opset: int) -> None:
         if onnx.defs.get_schema(node.op_type, _OLDEST_OPSET).since_version <= opset:
             return
     raise GraphkilnError(f"opset {opset} is too old; convert the model to opset {_OLDEST_OPSET} or later")
+
+
+def warn_if_newer(opsets: Opsets) -> None:
+    """Most ops keep their meaning from one opset to the next. The installed onnx has the standard functions."""
+    if (opset := opsets.get("", 0)) > (known := min(_NEWEST_OPSET, onnx.defs.onnx_opset_version())):
+        log.warning(
+            "the model has ONNX opset %d, and its ops are read as in %d, the newest that is known here; check its"
+            " results, or upgrade %s",
+            opset,
+            known,
+            "graphkiln" if opset > _NEWEST_OPSET else "onnx",
+        )
 
 
 def with_attributes(node: NodeProto, given: Mapping[str, AttributeProto]) -> NodeProto:

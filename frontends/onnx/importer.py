@@ -22,6 +22,7 @@ from graphkiln.frontends.onnx.functions import (
     op_name,
     opsets_of,
     require_modern,
+    warn_if_newer,
     with_attributes,
 )
 from graphkiln.frontends.onnx.inputs import Inputs
@@ -55,6 +56,8 @@ def import_model(
         if name not in names or not name:
             raise GraphkilnError(f"the model has no value named {name!r}{suggest(name, names)}")
     nodes, functions = needed_nodes(graph.node, wanted), Functions(model.functions)
+    if not answers:  # Once for a model, not for each of its cases.
+        warn_if_newer(opsets)
     refuse_unsupported(nodes, opsets, functions)
 
     shared = _Import(Builder(graph.name), folder, functions, answers or {})
@@ -142,7 +145,10 @@ class _Scope:
                 error.args = (f"node {own!r} ({node.op_type}): {error}",)
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise GraphkilnError(f"node {own!r} ({node.op_type}) is malformed: {error}") from error
+            raise GraphkilnError(
+                f"node {own!r} ({node.op_type}) could not be converted ({type(error).__name__}: {error}); either it"
+                " breaks its op's definition, or this is a fault in graphkiln"
+            ) from error
 
     def _results(self, node: NodeProto, inputs: list[Value], label: str) -> Sequence[Value]:
         shared, opset = self.shared, self.opsets.get(domain_of(node), 0)

@@ -6,6 +6,8 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from graphkiln.runtime.memory import make_executable
+
 _X86_64_OBJECT = b"\x7fELF\x02\x01", b"\x01\x00\x3e\x00"
 _PROGRAM_BITS, _SYMBOLS, _RELOCATIONS = 1, 2, 4
 _WRITABLE, _LOADED = 1, 2
@@ -89,6 +91,5 @@ def link(binaries: Sequence[bytes]) -> tuple[mmap.mmap, dict[str, int]]:
     for each in objects:
         for place, address in each.relocations(base, functions):
             struct.pack_into("<Q", memory, place, address)
-    if _process.mprotect(ctypes.c_void_p(base), ctypes.c_size_t(len(image)), mmap.PROT_READ | mmap.PROT_EXEC):
-        raise NotSimpleError
+    make_executable(memory)
     return memory, functions

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from graphkiln.runtime.cpu import elf
+from graphkiln.runtime.memory import require_executable_memory
 
 
 class Library:
@@ -26,6 +27,7 @@ class Library:
 def _link_with_llvm(binaries: Sequence[bytes]) -> Callable[[str], int]:
     import llvmlite.binding as llvm
 
+    require_executable_memory()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()

@@ -6,6 +6,7 @@ import threading
 from functools import cache
 from queue import SimpleQueue
 
+from graphkiln.base.errors import needs_memory
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import abi
 from graphkiln.runtime.cpu.loader import Library
@@ -61,6 +62,7 @@ class Pool:
 
 
 @cache
+@needs_memory("start the model's threads")
 def pool_of(walker: Walker, threads: int) -> Pool:
     return Pool(walker, threads)
 

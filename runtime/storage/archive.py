@@ -75,14 +75,13 @@ class Archive:
             raise damaged("its index fails its checksum")
         self._spans: dict[str, tuple[int, int]] = {}
         end = _HEADER.size + length
-        with well_formed("index"):
-            content = json.loads(index)
-            self.manifest: Any = content["manifest"]
-            for name, nbytes in content["parts"].items():  # They have no offsets, so they cannot overlap.
-                if type(nbytes) is not int or nbytes < 0:
-                    raise ValueError
-                start = end + -end % _PART_ALIGNMENT
-                self._spans[name] = start, (end := start + nbytes)
+        content = parse_json(index, {"parts": dict}, "index")
+        self.manifest: Any = content.get("manifest")
+        for name, nbytes in content["parts"].items():  # They have no offsets, so they cannot overlap.
+            if type(nbytes) is not int or not 0 <= nbytes < 1 << 63:
+                raise damaged("its index is malformed")
+            start = end + -end % _PART_ALIGNMENT
+            self._spans[name] = start, (end := start + nbytes)
         if end != len(data):
             raise damaged(f"it has {len(data)} bytes, not {end}")
 
@@ -136,13 +135,25 @@ def damaged(why: str) -> GraphkilnError:
     return GraphkilnError(f"the file is damaged ({why}); copy it or save it again")
 
 
-@contextlib.contextmanager
-def well_formed(what: str) -> Iterator[None]:
-    """For taking JSON apart. A checksum shows only that it is as its writer meant it."""
+def well_formed(value: Any, form: Any, what: str) -> Any:
+    """Returns JSON that has the form: a type, or a dict with the form of each key. A missing key counts as None.
+
+    A checksum shows only that a part is as its writer meant it. Whatever passes this can be used without a `try`, so
+    a fault of ours is never taken for the file's.
+    """
+    if not isinstance(value, dict if isinstance(form, dict) else form):
+        raise damaged(f"its {what} is malformed")
+    for key, inner in form.items() if isinstance(form, dict) else ():
+        well_formed(value.get(key), inner, what)
+    return value
+
+
+def parse_json(data: bytes, form: Any, what: str) -> Any:
     try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError):
+        value = json.loads(data)
+    except (ValueError, RecursionError):
         raise damaged(f"its {what} is malformed") from None
+    return well_formed(value, form, what)
 
 
 def is_archive(path: Path) -> bool:

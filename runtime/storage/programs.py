@@ -1,6 +1,5 @@
 """A program as parts of an archive. A `.kiln` has them all; the cache keeps each large weight in a file of its own."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -10,7 +9,7 @@ import numpy as np
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.serialize import plan_from_json, to_json
-from graphkiln.runtime.storage.archive import Archive, Packer
+from graphkiln.runtime.storage.archive import Archive, Packer, parse_json
 from graphkiln.runtime.storage.cache import Cache
 
 _MAX_INLINE = 1 << 16  # Bytes. A smaller weight is not worth a file and a mapping.
@@ -28,7 +27,8 @@ def add_program(packer: Packer, program: Program, elsewhere: Mapping[int, str] =
 
 def read_program(archive: Archive, part: str, weight: Callable[[str], Array]) -> Program:
     """`weight` finds the bytes that have a digest."""
-    content, weight = json.loads(archive.read(part)), cache(weight)
+    content = parse_json(archive.read(part), {"plan": dict, "binaries": dict, "data": dict}, "program")
+    weight = cache(weight)
     data = {int(number): weight(name) for number, name in content["data"].items()}
     binaries = {kernel: archive.read(name) for kernel, name in content["binaries"].items()}
     return Program(plan_from_json(content["plan"]), data, binaries)

@@ -133,7 +133,7 @@ def test_a_damaged_file(path):
     for damaged, message in [
         (b"", "not a GGUF file: it starts with b''"),
         (b"<html>", "not a GGUF file: it starts with b'<htm'"),
-        (replaced(4, b"\x09"), "cannot be parsed: .*version 9"),
+        (replaced(4, b"\x09"), "cannot be parsed by the gguf package: .*version 9"),
         (replaced(4, b"\0\0\0\3"), "big-endian"),
         (replaced(after(b"output_norm.weight") + 12, b"\xee"), "unknown tensor type: .*238"),
         (replaced(after(b"tokenizer.ggml.token_type") + 8, b"\xff" * 8), "truncated or damaged"),

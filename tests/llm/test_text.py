@@ -76,12 +76,21 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes():
         ({"pre": "falcon"}, "pre-tokenizer 'falcon' is not supported; graphkiln has gpt-2, smollm"),
         ({"model": "llama"}, "'tokenizer.ggml.scores' is missing"),
         ({"merges": ["no such"]}, "tokenizer is damaged"),
-        ({"token_type": [1]}, "tokenizer is damaged"),
+        ({"merges": ["a"]}, "tokenizer is damaged"),
+        ({"tokens": [1, 2]}, "tokenizer is damaged: .* not a list of strings"),
+        ({"token_type": [1]}, "tokenizer is damaged: .* has 1 items, for 320 tokens"),
     ],
 )
 def test_a_tokenizer_that_cannot_be_built(changes, message):
     with pytest.raises(GraphkilnError, match=message):
         Tokenizer(tiny.vocabulary(**changes))
+
+
+def test_a_fault_of_the_library_is_not_blamed_on_the_file(monkeypatch):
+    metadata = tiny.vocabulary()
+    monkeypatch.setattr(tokenizers, "Tokenizer", object)
+    with pytest.raises(AttributeError):
+        Tokenizer(metadata)
 
 
 def test_a_template_has_what_transformers_gives_it():
