@@ -5,7 +5,7 @@ BIN := .venv/bin
 SOURCE := api backends base cli compiler engine frontends instruments ir llm runtime
 OLD_TRITON := .venv/triton-3.6
 
-.PHONY: demo test test-old-triton conformance lint bench format clean
+.PHONY: demo test test-lowest test-old-triton conformance lint bench format clean
 
 demo: .venv/has-core .venv/linked
 	$(BIN)/graphkiln demo
@@ -13,6 +13,10 @@ demo: .venv/has-core .venv/linked
 test: lint $(OLD_TRITON)
 	$(BIN)/pytest -n auto --dist worksteal
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto tests/gpu/test_ptx.py tests/gpu/test_executor.py -m 'not models'
+
+# The wheel alone, with each dependency at its lower end. `test` does the same with the newest.
+test-lowest: .venv/has-test .venv/linked
+	LOWEST_VERSIONS=1 $(BIN)/pytest tests/test_install.py
 
 # Every test of the GPU path on the oldest Triton that we support. `test` has time only for a part.
 test-old-triton: .venv/has-test .venv/linked $(OLD_TRITON)

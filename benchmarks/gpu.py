@@ -140,7 +140,11 @@ def main(argv=None):
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--precision", choices=list(TOLERANCES), default="float32")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--list", action="store_true", help="name the workloads, and stop")
     args = parser.parse_args(argv)
+    if args.list:
+        print(*(f"workload: {name}" for name in WORKLOADS), sep="\n")
+        return
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}; there are {', '.join(WORKLOADS)}")
     if args.device == "cuda-sim":
@@ -167,7 +171,8 @@ def main(argv=None):
             f"| {name} | {error:.1e} | {' | '.join(f'{s * 1e6:.0f} us' for s in seconds)} | {speedup:.2f}x |",
             flush=True,
         )
-    print(f"| geometric mean | | | | | {geometric_mean(speedups):.2f}x |")
+    if len(speedups) > 1:
+        print(f"| geometric mean | | | | | {geometric_mean(speedups):.2f}x |")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import platformdirs
-
 from benchmarks.workloads import Workload
 
 PUBLISHED = {
@@ -49,6 +47,8 @@ def kokoro_halves() -> tuple[Path, Path]:
 
 
 def cached(name: str, write: Callable[[Path], None]) -> Path:
+    import platformdirs
+
     path = platformdirs.user_cache_path("graphkiln-benchmarks", ensure_exists=True) / name
     if not path.exists():
         write(unfinished := path.with_stem(f"{path.stem}.{os.getpid()}"))

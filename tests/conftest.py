@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.gpu_check import ROOT, gpu_test_files
+from graphkiln.base.versions import OldLibraryError
+
 pytest.register_assert_rewrite("tests.support")
 
 # Seeded, so that a run repeats. `--hypothesis-profile=explore` tries new cases instead.
@@ -12,6 +15,25 @@ settings.load_profile("seeded")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("GRAPHKILN_THREADS", None)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files that have such tests. The others need packages that a GPU machine may lack."""
+    if config.option.markexpr.split(" and ")[0] == "gpu" and collection_path.match("test_*.py"):
+        return str(collection_path.relative_to(ROOT)) not in gpu_test_files() or None
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A GPU machine's Numba may be too old for the few tests that also need CPU kernels."""
+    try:
+        return (yield)
+    except (OldLibraryError, AssertionError) as error:  # The second is of a `pytest.raises` that met the first.
+        old = next((each for each in (error, error.__context__) if isinstance(each, OldLibraryError)), None)
+        if old and "GPU_CHECK" in os.environ:
+            pytest.skip(str(old))
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

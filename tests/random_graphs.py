@@ -3,6 +3,8 @@
 Floats never reach an op with a jump in it, and products are squashed, so rounding cannot grow into a false alarm.
 """
 
+import itertools
+import math
 import operator
 from collections import defaultdict
 
@@ -18,16 +20,16 @@ from graphkiln.ir.ops import Op
 LENGTHS = [1, 2, 3, 4, 5, 6, 8, 17, 32, 35, dims.symbol("a"), dims.symbol("a"), dims.symbol("b"), dims.symbol("b")]
 SIZES = [0, 1, 1, 2, 3, 4, 7, 9, 16, 33]
 MOVES = [  # By the least rank that they need. One that is listed twice is taken twice as often.
-    ["unary", "binary", "binary", "integers", "widen", "stretch", "branch"],
+    ["unary", "binary", "binary", "integers", "widen", "stretch", "branch", "loop", "remember"],
     ["positions", "reshape", "reshape", "slice", "slice", "concat", "take", "reduce", "reduce", "normalise", "scan"],
-    ["transpose", "transpose", "scatter", "matmul", "matmul", "attend", "sort"],
+    ["transpose", "transpose", "scatter", "matmul", "matmul", "attend", "sort", "conv", "conv", "upsample"],
 ]
 _LARGEST = [Sizes(defaultdict(lambda n=n: n % 2, a=n, b=33)) for n in (32, 33)]  # Either way in a branch.
 
 
 class RandomGraph:
     def __init__(self, rng, steps):
-        self.rng, self.builder = rng, gk.Builder()
+        self.rng, self.builder, self.states = rng, gk.Builder(), itertools.count()
         self.numbers = np.random.default_rng(rng.randrange(1 << 16))
         self.builder.input("lengths", "bool", ["a", "b"])
         self.values = [self.leaf([self.length() for _ in range(rng.randint(1, 3))], variable=True)]
@@ -114,6 +116,54 @@ class RandomGraph:
                         y = y if on_data and moved.shape != x.shape else moved  # No input can have that length.
                 sides.append(y)
         return self.builder._add(Op.EITHER, *sides, condition=condition)
+
+    def loop(self, x):
+        """Its body keeps the shape. It may also collect a value from each iteration, as a Scan does."""
+        count, collects = self.rng.choice([0, 1, 3, dims.symbol("b") % 4]), self.rng.random() < 0.5
+
+        def body(number, values):
+            y = values[0] + number.astype("float32") * 0.1
+            for _ in range(self.rng.randint(1, 2)):
+                y = self.rng.choice([self.unary, self.binary, *[self.normalise, self.scan] * bool(x.ndim)])(y)
+            return [ops.tanh(y), *(ops.scatter(history, y, number) for history in values[1:])]
+
+        empty = self.builder.constant(np.float32(0)).broadcast_to([3, *x.shape])
+        return self.builder._loop(count, [x, *[empty] * collects], body)[-1]
+
+    def remember(self, x):
+        """Adds a state, which then takes in the mean of `x` over the axes that are not fixed."""
+        if self.builder._branch:  # An update holds on every run.
+            return None
+        varying = [axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)]
+        mean = x.sum(varying, True) / (dims.product(x.shape[axis] for axis in varying) + 1) if varying else x
+        state = self.builder.state(f"s{next(self.states)}", self.data("float32", mean.shape))
+        self.builder.update(state, following := ops.tanh(state + mean))
+        return x + self.rng.choice([state, following])
+
+    def conv(self, x, transposed=False):
+        x = x[None] if x.ndim == 2 else x
+        channels, rank = x.shape[1], x.ndim - 2
+        if not isinstance(channels, int) or not channels or rank > 2:
+            return None
+        groups = self.rng.choice([1, 1, channels, 2 - channels % 2])
+        filters, taps = groups * self.rng.choice([1, 2, 3, 16]), [self.rng.choice([1, 2, 3, 3]) for _ in range(rank)]
+        stride, dilation = self.rng.choice([1, 1, 2, 3]), self.rng.choice([1, 1, 2])
+        if transposed:
+            if not all(dims.at_most(1, length) for length in x.shape[2:]):
+                return None
+            y = ops.conv_transpose(x, self.leaf([channels, filters // groups, *taps]), stride=stride, groups=groups)
+        else:  # With enough padding for one window, even of an empty axis.
+            reaches = [(n - 1) * dilation + 1 for n in taps]
+            padding = [(before := self.rng.randint(0, reach), reach - before) for reach in reaches]
+            weight, bias = (
+                self.leaf([filters, channels // groups, *taps]),
+                self.rng.choice([None, self.leaf([filters])]),
+            )
+            y = ops.conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+        return y / (channels // groups * math.prod(taps))
+
+    def upsample(self, x):
+        return self.conv(x, transposed=True)
 
     def sort(self, x):
         return arrays.sort(x, self.axis(x), descending=self.rng.random() < 0.5)

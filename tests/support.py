@@ -32,6 +32,8 @@ CPUS = [Device(targets.on_host(shape)) for shape in (targets.AVX512, targets.AVX
 try:
     GPU = open_device("cuda")
 except gk.GraphkilnError:
+    if os.environ.get("GPU_CHECK") == "cuda":  # There, a skip would look like success.
+        raise
     GPU = None
 
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="there is no GPU")]

@@ -28,6 +28,24 @@ def test_matches_onnxruntime_at_any_size(name):
     )
 
 
+@pytest.mark.parametrize(
+    "workloads",
+    [
+        [Workload("dac", 1, 9), Workload("dac", 2, 1)],
+        [Workload("piper", 1, 20), Workload("piper", 1, 3)],
+        [Workload("whisper", 1, 3000)],
+        [Workload("resnet50", 2, 224)],
+    ],
+    ids=lambda workloads: workloads[0].model,
+)
+def test_a_conv_net_matches_onnxruntime(workloads):
+    model, peer = gk.compile(path := model_path(workloads[0].model)), onnxruntime.InferenceSession(path)
+    for workload in workloads:
+        feeds = workload.feeds()
+        for actual, expected in zip(model.run(feeds).values(), peer.run(None, feeds), strict=True):
+            assert relative_error(actual, expected) <= workload.tolerance
+
+
 @every_cpu
 def test_minilm_on_every_tile_shape_and_guard_pages(device):
     model, feeds = compile_for(device, model_path("minilm")), Workload("minilm", 3, 19).feeds(padded=True)

@@ -3,6 +3,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from graphkiln.ir.ops import Op
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
 from tests.random_graphs import RandomGraph
@@ -29,3 +30,9 @@ def test_gpu_kernels_match_the_interpreter(device, case):
 def test_text_parses_back(case):
     text = to_text(case.graph)
     assert to_text(from_text(text)) == text
+
+
+def test_convs_loops_and_state_are_common():
+    sample = [RandomGraph(random.Random(seed), steps=8).graph for seed in range(50)]
+    for op in (Op.CONV, Op.LOOP, Op.STATE):
+        assert sum(any(node.op is op for node in graph.nodes) for graph in sample) >= 5, op

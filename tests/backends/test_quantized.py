@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 
@@ -57,6 +56,7 @@ def blocks_of(name, rows, depth):
 
 
 def by_gguf(blocks, name):
+    gguf = pytest.importorskip("gguf")  # A machine that only checks its GPU may lack it.
     with np.errstate(all="ignore"):
         return gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
 
