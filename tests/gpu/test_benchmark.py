@@ -19,8 +19,11 @@ def test_the_gpu_benchmark_checks_its_workloads_on_the_simulator(capsys):
 def bare(tmp_path):
     """Runs Python as on a GPU machine, where some packages are missing and Numba is another."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import sys; sys.modules.update(dict.fromkeys(['gguf', 'platformdirs', 'playwright', 'ray', 'numba']))"
+        "import sys; sys.modules.update(dict.fromkeys(['gguf', 'platformdirs', 'playwright', 'ray']))"
     )
+    (numba := tmp_path / "numba").mkdir()
+    (numba / "__init__.py").write_text("raise ImportError")
+    (numba / "_version.py").touch()
     (info := tmp_path / "numba-0.61.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: numba\nVersion: 0.61.0\n")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
