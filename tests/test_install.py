@@ -131,7 +131,9 @@ def reads_narrow_weights(installed):
     types = {"BFLOAT16": b"\x80\x3f\x00\x40", "FLOAT16": b"\x00\x3c\x00\x40", "INT4": b"\x21", "UINT4": b"\x21"}
     model = onnx_model([helper.make_node("Cast", [n], [f"y{n}"], to=1) for n in types], {}, [f"y{n}" for n in types])
     for name, data in types.items():
-        model.graph.initializer.append(TensorProto(name=name, data_type=name, dims=[2], raw_data=data))
+        model.graph.initializer.append(
+            TensorProto(name=name, data_type=TensorProto.DataType.Value(name), dims=[2], raw_data=data)
+        )
     model.opset_import[0].version = 21
     onnx.save(model, "narrow.onnx")
     installed("graphkiln", "run", "narrow.onnx", "-o", "narrow.json")
