@@ -81,6 +81,7 @@ class Check:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
             "PYTHONUNBUFFERED": "1",
             "GRAPHKILN_CACHE_DIR": str(folder / "cache"),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # The machine's are not ours, and some import a whole framework.
             "HF_HUB_OFFLINE": "1",
             "GPU_CHECK": device,  # For tests/support.py and tests/conftest.py.
         }

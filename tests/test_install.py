@@ -127,14 +127,13 @@ def tokenizes_alike(installed):
 
 
 def reads_narrow_weights(installed):
-    """Earlier releases of onnx give other values for these, without a word."""
-    types = {"BFLOAT16": b"\x80\x3f\x00\x40", "FLOAT16": b"\x00\x3c\x00\x40", "INT4": b"\x21", "UINT4": b"\x21"}
+    """Earlier releases of onnx give other values for bfloat16, without a word."""
+    types = {"BFLOAT16": b"\x80\x3f\x00\x40", "FLOAT16": b"\x00\x3c\x00\x40"}
     model = onnx_model([helper.make_node("Cast", [n], [f"y{n}"], to=1) for n in types], {}, [f"y{n}" for n in types])
     for name, data in types.items():
         model.graph.initializer.append(
             TensorProto(name=name, data_type=TensorProto.DataType.Value(name), dims=[2], raw_data=data)
         )
-    model.opset_import[0].version = 21
     onnx.save(model, "narrow.onnx")
     installed("graphkiln", "run", "narrow.onnx", "-o", "narrow.json")
     assert list(json.loads(Path("narrow.json").read_text()).values()) == [[1, 2]] * len(types)

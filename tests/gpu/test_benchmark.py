@@ -52,7 +52,9 @@ def test_the_gpu_check_fails_without_a_device(bare, tmp_path):
 
 
 def test_the_gpu_tests_are_collected_without_the_other_packages(bare):
-    done = bare("pytest", "-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider")
+    done = bare(
+        "pytest", "-m", "gpu", "--collect-only", "-q", "-p", "no:cacheprovider", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"
+    )
     assert done.returncode == 0, done.stdout
     assert all(f"{file}::" in done.stdout for file in gpu_check.FIRST)
 
