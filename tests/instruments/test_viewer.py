@@ -30,12 +30,14 @@ def browser():
 
 
 @pytest.fixture
-def view(browser):
+def view(browser, monkeypatch):
     """Opens the viewer on a model. The test fails if a script does, or if the page breaks its security policy."""
     errors = []
     with ExitStack() as stack:
 
         def open_page(model):
+            if isinstance(model, Recording):
+                monkeypatch.setattr("graphkiln.instruments.server.open_scope", lambda session, filter, mode: session)
             server = stack.enter_context(serve_scope(model))
             page = stack.enter_context(browser.new_page(viewport={"width": 1400, "height": 800}))
             page.on("pageerror", lambda error: errors.append(error.stack))
@@ -59,7 +61,7 @@ def feeds():
 
 
 class Recording:
-    """Stands in for a model and its scope, and plays whatever frames a test gives it."""
+    """Stands in for a model, its session and its scope, and plays whatever frames a test gives it."""
 
     def __init__(self):
         self.frames = queue.Queue()
@@ -67,7 +69,8 @@ class Recording:
     def play(self, seq, nodes):
         self.frames.put({"seq": seq, "n_nodes": len(nodes), "n_leafs": 0, "t_capture_ms": 1.0, "nodes": nodes})
 
-    def scope(self, filter, mode):
+    @property
+    def _session(self):
         return self
 
     def next_frame(self, timeout):
