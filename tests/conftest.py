@@ -26,7 +26,7 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """A GPU machine's Numba may be too old for the few tests that also need CPU kernels."""
+    """A GPU machine's Numba or PyTorch may be too old for the few tests that also need CPU kernels, or tracing."""
     try:
         return (yield)
     except (OldLibraryError, AssertionError) as error:  # The second is of a `pytest.raises` that met the first.
@@ -34,6 +34,9 @@ def pytest_runtest_call():
         if old and "GPU_CHECK" in os.environ:
             pytest.skip(str(old))
         raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,15 +17,16 @@ def test_the_gpu_benchmark_checks_its_workloads_on_the_simulator(capsys):
 
 @pytest.fixture
 def bare(tmp_path):
-    """Runs Python as on a GPU machine, where some packages are missing and Numba is another."""
+    """Runs Python as on a GPU machine, where some packages are missing and others are older."""
     (tmp_path / "sitecustomize.py").write_text(
         "import sys; sys.modules.update(dict.fromkeys(['gguf', 'platformdirs', 'playwright', 'ray']))"
     )
     (numba := tmp_path / "numba").mkdir()
     (numba / "__init__.py").write_text("raise ImportError")
     (numba / "_version.py").touch()
-    (info := tmp_path / "numba-0.61.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: numba\nVersion: 0.61.0\n")
+    for package, version in {"numba": "0.61.0", "torch": "2.11.0"}.items():
+        (info := tmp_path / f"{package}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {package}\nVersion: {version}\n")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
     options = {"cwd": gpu_check.ROOT, "capture_output": True, "text": True, "timeout": 280}
     return lambda *args, **more: subprocess.run([sys.executable, "-m", *map(str, args)], env=env | more, **options)
