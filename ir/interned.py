@@ -3,6 +3,7 @@
 import os
 import threading
 from dataclasses import fields
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -10,14 +11,18 @@ _table: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
+# How many results each memo of the algebra keeps. That covers the work on a few layers, which later ones repeat,
+# and stays small in a server that compiles model after model.
+MEMO_SIZE = 4096
+
 
 class _Interning(type):
+    @lru_cache(maxsize=MEMO_SIZE)  # noqa: B019  It keeps recent values alive, and with them their cached properties.
     def __call__(cls, *values: object) -> Any:
-        key = (cls, *values)
-        if (found := _table.get(key)) is not None:
-            return found
         with _lock:
-            return _table.setdefault(key, super().__call__(*values))
+            if (found := _table.get(key := (cls, *values))) is None:
+                found = _table[key] = super().__call__(*values)
+            return found
 
 
 class Interned(metaclass=_Interning):

@@ -40,6 +40,8 @@ from graphkiln.ir.dims.poly import (
     terms_of,
     variables,
 )
+from graphkiln.ir.dims.samples import ever_negative
+from graphkiln.ir.interned import MEMO_SIZE
 
 __all__ = [
     "FUNCTIONS", "Atom", "Axis", "Call", "Dim", "Poly", "Shape", "Symbol", "Variable", "as_atom", "at_most", "atoms",
@@ -56,11 +58,11 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 
 def minimum(*args: Dim) -> Dim:
-    return _extremum("min", args, at_most)
+    return _extremum("min", args) if Poly in map(type, args) else min(args)
 
 
 def maximum(*args: Dim) -> Dim:
-    return _extremum("max", args, lambda a, b: at_most(b, a))
+    return _extremum("max", args) if Poly in map(type, args) else max(args)
 
 
 def broadcast(*args: Dim) -> Dim:
@@ -96,8 +98,13 @@ FUNCTIONS: dict[str, Callable[..., Dim]] = {
 
 def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     """Replaces variables, all at once, and simplifies."""
-    if not any(variable in values for variable in variables(dim)):
-        return dim
+    pairs = tuple([(variable, values[variable]) for variable in variables(dim) if variable in values])
+    return _substitute(dim, pairs) if pairs else dim
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def _substitute(dim: Dim, pairs: tuple[tuple[Variable, Dim], ...]) -> Dim:
+    values = dict(pairs)
 
     def replaced(atom: Atom) -> Dim:
         if isinstance(atom, Call):
@@ -107,6 +114,7 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     return map_atoms(dim, replaced)
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def recombine(dim: Dim) -> Dim:
     """Undoes splits such as `i // n * n + i % n`, which arise when an index is unflattened and flattened again."""
     for atom in atoms(dim):
@@ -138,7 +146,11 @@ def _arguments(function: str, dim: Dim) -> tuple[Dim, ...]:
     return atom.args if isinstance(atom, Call) and atom.function == function else (dim,)
 
 
-def _extremum(function: str, args: Iterable[Dim], beats: Callable[[Dim, Dim], bool]) -> Dim:
+@lru_cache(maxsize=MEMO_SIZE)
+def _extremum(function: str, args: Shape) -> Dim:
+    def beats(a: Dim, b: Dim) -> bool:
+        return at_most(a, b) if function == "min" else at_most(b, a)
+
     kept: list[Dim] = []
     for arg in args:
         shift = constant_term(arg)
@@ -173,6 +185,11 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
         return 0, 0
     if isinstance(a, int) and isinstance(b, int):
         return divmod(a, b)
+    return _divide(a, b)
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if isinstance(b, int) and b < 0:
         quotient, rest = divide(-a, -b)
         return quotient, -rest
@@ -197,6 +214,7 @@ _PROOF_DEPTH = 8
 _PROOF_CASES = 2**_PROOF_DEPTH  # They are shared out among the branches of a proof.
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], tuple[Dim, ...]]:
     """Symbolic limits on one side of an atom, and whether a proof needs `any` of them or `all`."""
     match atom:
@@ -218,11 +236,11 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
     return any, ((int(end),) if math.isfinite(end) else ())
 
 
-@lru_cache(maxsize=1024)  # A larger one spares few proofs, and grows with every model that a server compiles.
+@lru_cache(maxsize=MEMO_SIZE)
 def _never_negative(dim: Dim, depth: int, cases: int) -> bool:
     """Replaces one atom at a time by its limit on the side that makes `dim` smaller."""
     low, high = bounds(dim)
-    if low >= 0 or high < 0 or depth == 0 or cases == 0:
+    if low >= 0 or high < 0 or depth == 0 or cases == 0 or ever_negative(dim):
         return low >= 0
     free_axes = [atom for atom in atoms(dim) if isinstance(atom, Axis) and linear(dim, atom)]
     for atom in (*free_axes, *sorted(atoms(dim), key=lambda atom: (not isinstance(atom, Call), -len(str(atom))))):

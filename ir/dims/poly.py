@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.ir.interned import Interned
+from graphkiln.ir.interned import MEMO_SIZE, Interned
 
 # A short formula can expand exponentially. These are far above what real models need.
 _MAX_TERMS = 4096
@@ -67,16 +66,13 @@ Term: TypeAlias = tuple[Monomial, int]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Poly(Interned):
-    terms: tuple[Term, ...]
+    terms: tuple[Term, ...]  # In a fixed order, with any constant last.
 
     def __add__(self, other: Dim) -> Dim:
-        return collect((*self.terms, *terms_of(other))) if isinstance(other, int | Poly) else NotImplemented
+        return _add(self, other) if isinstance(other, (int, Poly)) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
-            return NotImplemented
-        limit_size(len(self.terms) * len(terms_of(other)), _MAX_TERMS, "terms")
-        return collect((tuple(sorted(m + n, key=_order)), c * d) for m, c in self.terms for n, d in terms_of(other))
+        return _multiply(self, other) if isinstance(other, (int, Poly)) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -113,11 +109,8 @@ class Poly(Interned):
     def bounds(self) -> tuple[float, float]:
         low = high = 0.0
         for monomial, coefficient in self.terms:
-            ends: list[float] = [coefficient]
-            for atom in monomial:
-                products = [a * b if a and b else 0 for a in ends for b in atom_bounds(atom)]
-                ends = [min(products), max(products)]
-            low, high = low + ends[0], high + ends[-1]
+            ends = _monomial_bounds(monomial)
+            low, high = low + coefficient * ends[coefficient < 0], high + coefficient * ends[coefficient > 0]
         return low, high
 
     @cached_property
@@ -143,6 +136,7 @@ Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def of(atom: Atom) -> Poly:
     return Poly((((atom,), 1),))
 
@@ -182,13 +176,18 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def map_atoms(dim: Dim, replaced: Callable[[Atom], Dim]) -> Dim:
-    return sum((product(map(replaced, monomial)) * coefficient for monomial, coefficient in terms_of(dim)), 0)
+    parts = ((product(map(replaced, monomial)), coefficient) for monomial, coefficient in terms_of(dim))
+    return collect((monomial, c * coefficient) for part, coefficient in parts for monomial, c in terms_of(part))
 
 
 def constant_term(dim: Dim) -> int:
-    return dict(terms_of(dim)).get((), 0)
+    if isinstance(dim, int):
+        return dim
+    monomial, coefficient = dim.terms[-1]
+    return 0 if monomial else coefficient
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def linear(dim: Dim, variable: Variable) -> tuple[Dim, Dim] | None:
     """`(slope, rest)` such that `dim == slope * variable + rest`, if neither then depends on the variable."""
     slope, rest = factor_out(dim, variable)
@@ -200,6 +199,7 @@ def stride(dim: Dim, variable: Variable) -> Dim | None:
     return split[0] if split else None
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def count_calls(dim: Dim, over: type = object) -> int:
     """How many calls it takes to evaluate `dim` as it is printed, of those that depend on a variable of type `over`."""
     calls = (atom for atom in set(atoms(dim)) if isinstance(atom, Call))
@@ -227,14 +227,41 @@ def _order(atom: Atom) -> tuple[bool, str]:
     return isinstance(atom, Symbol), str(atom)
 
 
+@lru_cache(maxsize=MEMO_SIZE)
+def _monomial_order(monomial: Monomial) -> tuple[bool, list[tuple[bool, str]]]:
+    return not monomial, [_order(atom) for atom in monomial]
+
+
 def collect(terms: Iterable[Term]) -> Dim:
-    sums: dict[Monomial, int] = defaultdict(int)
+    sums: dict[Monomial, int] = {}
     for monomial, coefficient in terms:
-        sums[monomial] += coefficient
-    kept = [term for term in sums.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return sums[()]
-    return Poly(tuple(sorted(kept, key=lambda term: (not term[0], [_order(atom) for atom in term[0]]))))
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    return _from_ordered(
+        [(monomial, sums[monomial]) for monomial in sorted(sums, key=_monomial_order) if sums[monomial]]
+    )
+
+
+def _from_ordered(terms: Sequence[Term]) -> Dim:
+    """`collect`, for terms that are already distinct, in order and not zero."""
+    if not terms:
+        return 0
+    return Poly(tuple(terms)) if terms[0][0] else terms[0][1]
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def _add(a: Poly, b: Dim) -> Dim:
+    if isinstance(b, Poly):
+        return collect(a.terms + b.terms)
+    constant = constant_term(a)
+    return Poly((a.terms[:-1] if constant else a.terms) + terms_of(constant + b))
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def _multiply(a: Poly, b: Dim) -> Dim:
+    limit_size(len(a.terms) * len(terms_of(b)), _MAX_TERMS, "terms")
+    if isinstance(b, int):
+        return Poly(tuple([(monomial, c * b) for monomial, c in a.terms])) if b else 0
+    return collect([(tuple(sorted(m + n, key=_order)), c * d) for m, c in a.terms for n, d in b.terms])
 
 
 def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
@@ -257,10 +284,20 @@ def monomial_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 
 def factor_out(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
-    slope = collect((rest, c) for m, c in terms_of(dim) if (rest := monomial_quotient(m, (atom,))) is not None)
-    return slope, collect((m, c) for m, c in terms_of(dim) if atom not in m)
+    slope = collect([(m[: (at := m.index(atom))] + m[at + 1 :], c) for m, c in terms_of(dim) if atom in m])
+    return slope, _from_ordered([term for term in terms_of(dim) if atom not in term[0]])
 
 
+@lru_cache(maxsize=MEMO_SIZE)
+def _monomial_bounds(monomial: Monomial) -> tuple[float, float]:
+    ends: tuple[float, float] = 1, 1
+    for atom in monomial:
+        products = [a * b if a and b else 0 for b in atom_bounds(atom) for a in ends]
+        ends = min(products), max(products)
+    return ends
+
+
+@lru_cache(maxsize=MEMO_SIZE)
 def atom_bounds(atom: Atom) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return 0, math.inf
