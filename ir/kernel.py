@@ -5,9 +5,9 @@ Equal kernels compare and hash equal, so repeated layers are compiled once.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.base.digest import digest
@@ -154,6 +154,7 @@ class Attention(_Kernel):
 Loops: TypeAlias = MapReduce | Scan | Sort | Scatter  # The kernels that are no anchor.
 Kernel: TypeAlias = Loops | Matmul | Conv | Attention
 K = TypeVar("K", bound=_Kernel)
+T = TypeVar("T", bound=_Kernel | Expr)
 
 
 def strided_accesses(kernel: Loops, axis: Axis) -> int:
@@ -176,17 +177,34 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
     return []
 
 
-def _children(item: Any) -> tuple[Any, ...]:
-    if isinstance(item, _Kernel | Expr | Axis):
-        values = (getattr(item, field.name) for field in fields(item))
-        parts = (part for value in values for part in (value if isinstance(value, tuple) else (value,)))
-        return tuple(part for part in parts if isinstance(part, Expr | Axis | Poly))
-    return ()
+_COMPOSITE = (_Kernel, Expr, Axis)
+_CONTENT = (Expr, Axis, Poly)
 
 
-def contents(kernel: Kernel) -> list[Expr | Axis | Poly]:
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+def map_fields(item: T, change: Callable[[Any], Any], **special: Callable[[Any], Any]) -> T:
+    """A kernel or an expression with each field changed. `special` has other functions for some, by name."""
+    kind: Any = type(item)
+    changed: T = kind(*[special.get(name, change)(getattr(item, name)) for name in _field_names(kind)])
+    return changed
+
+
+def _children(item: Any) -> list[Any]:
+    if not isinstance(item, _COMPOSITE):
+        return []
+    kind: Any = type(item)
+    values = [getattr(item, name) for name in _field_names(kind)]
+    return [part for v in values for part in (v if isinstance(v, tuple) else (v,)) if isinstance(part, _CONTENT)]
+
+
+@lru_cache(maxsize=256)
+def contents(kernel: Kernel) -> tuple[Expr | Axis | Poly, ...]:
     """Every expression, axis and symbolic dim of a kernel, each after its own parts."""
-    return post_order(_children(kernel), _children)
+    return tuple(post_order(_children(kernel), _children))
 
 
 @lru_cache(maxsize=256)
@@ -200,10 +218,12 @@ def key(kernel: Kernel) -> str:
     def spell(item: Any) -> str:
         if isinstance(item, tuple):
             return f"({', '.join(map(spell, item))})"
-        if isinstance(item, _Kernel | Expr | Axis) and item not in texts:
+        if not isinstance(item, _COMPOSITE):
+            return repr(item)
+        if item not in texts:
             parts = (value for field in fields(item) if (value := getattr(item, field.name)) != field.default)
             texts[item] = digest(type(item).__name__, *map(spell, parts))
-        return texts[item] if isinstance(item, _Kernel | Expr | Axis) else repr(item)
+        return texts[item]
 
     return f"{type(kernel).__name__.lower()}-{spell(kernel)[:16]}"
 
@@ -229,9 +249,9 @@ def substitute(kernel: K, values: Mapping[Variable, Dim], loops: Mapping[Axis, t
             return loops.get(item, (item,))[0]
         if isinstance(item, Poly):
             return dims.recombine(dims.substitute(item, values))
-        if isinstance(item, _Kernel | Expr):
+        if isinstance(item, (_Kernel, Expr)):
             if item not in done:
-                done[item] = type(item)(*(visit(getattr(item, field.name)) for field in fields(item)))
+                done[item] = map_fields(item, visit)
             return done[item]
         return item
 

@@ -1,5 +1,6 @@
 """Puts a kernel's loops in a normal form: as few as its strides allow, free of division and of the model's names."""
 
+from functools import lru_cache
 from itertools import pairwise
 
 from graphkiln.ir import dims
@@ -19,6 +20,7 @@ from graphkiln.ir.kernel import (
 )
 
 
+@lru_cache(maxsize=256)  # Layers repeat.
 def normalise(kernel: Kernel) -> tuple[Kernel, Shape]:
     """Also returns the model's lengths for which the new kernel's symbols stand."""
     kernel = substitute(kernel, {}, {axis: () for run in _runs(kernel) for axis in run if axis.extent == 1})

@@ -12,6 +12,7 @@ from graphkiln.ir.ops import POINTWISE, Op
 
 Index = tuple[Dim, ...]
 _MAX_CALLS = 32
+_MAX_FACTORS = 8  # A chain of broadcasts gathers strides up to here. Tuning files know kernels by such formulas.
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,14 @@ def _unstretch(position: Dim, length: Dim, own: Dim) -> Dim:
         return 0
     if dims.ones_together(own, length):
         return position
-    return position * dims.minimum(dims.maximum(own - 1, 0), 1)  # A stride of 0 or 1, settled at run time.
+    if len(set(dims.atoms(position))) > _MAX_FACTORS:  # Where `length` is stretched, so is `own`: one stride will do.
+        position = dims.without_factor(position, _stride(length))
+    return position * _stride(own)
+
+
+def _stride(length: Dim) -> Dim:
+    """0 along an axis that is stretched, or else 1. That is settled at run time."""
+    return dims.minimum(dims.maximum(length - 1, 0), 1)
 
 
 def through_view(view: Node, index: Index) -> Index:

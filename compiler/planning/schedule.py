@@ -1,6 +1,7 @@
-"""Has the back ends schedule and lower each distinct kernel and pack its weights, and lays out the plan's steps."""
+"""Lays out the plan's steps, and has the back ends pack their weights."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from graphkiln.compiler.fusion.groups import Fused
@@ -10,18 +11,19 @@ from graphkiln.compiler.planning.buffers import Buffers
 from graphkiln.compiler.planning.count import count
 from graphkiln.compiler.planning.describe import describe
 from graphkiln.compiler.planning.place import Placed
+from graphkiln.compiler.planning.sharing import implement
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.dims import Dim, Symbol, Variable
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.graph import Graph, Node, loop_number
-from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
+from graphkiln.ir.kernel import Kernel, anchor_operands, symbols
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
-from graphkiln.ir.plan.backend import Backend, Emitted, Schedule
+from graphkiln.ir.plan.backend import Backend, Emitted
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import GpuTarget
-from graphkiln.ir.plan.tuning import Knobs, Tuning
+from graphkiln.ir.plan.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, 
     for node in scheduler.order:
         scheduler.add(node)
     sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
-    for (backend, _), (_, launches) in scheduler.kernels.items():
-        sources[backend] |= dict.fromkeys(emitted.source for emitted in launches)
+    for placed in scheduler.computed.values():
+        launches = scheduler.code[placed.backend][placed.call.kernel].launches
+        sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
@@ -50,13 +53,16 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, 
 class _Scheduler:
     def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning) -> None:
         graph = fused.graph
-        self.tuning, self.home_is_gpu, self.conditions = tuning, home_is_gpu, graph.conditions
+        self.home_is_gpu, self.conditions = home_is_gpu, graph.conditions
         self.calls = {placed.call.group.root: placed for placed in calls}
         self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
         self.steps: list[Step] = []
         self.lengths: list[Length] = []
         self.buffers = Buffers(fused, home_is_gpu, self.steps)
-        self.kernels: dict[tuple[Backend, Kernel], tuple[Schedule, list[Emitted]]] = {}
+        kernels: dict[Backend, dict[Kernel, None]] = defaultdict(dict)
+        for placed in calls:
+            kernels[placed.backend][placed.call.kernel] = None
+        self.code = {backend: implement(list(own), backend, tuning) for backend, own in kernels.items()}
         self.computed: dict[int, Placed] = {}
         self.symbols = dict(zip(fused.results[::-1], [*graph.lengths][::-1], strict=False))
         self.last_reader = {
@@ -93,22 +99,20 @@ class _Scheduler:
 
     def _launch(self, placed: Placed) -> None:
         call, backend, on_gpu, root = placed.call, placed.backend, placed.on_gpu, placed.call.group.root
-        if (backend, call.kernel) not in self.kernels:
-            chosen = backend.schedule(call.kernel, Knobs(self.tuning.kernels.get(key(call.kernel))))
-            self.kernels[backend, call.kernel] = chosen, backend.emit(call.kernel, chosen)
-        (chosen, launches), buffers = self.kernels[backend, call.kernel], self.buffers
+        code, buffers = self.code[backend][call.kernel], self.buffers
         args = [
-            buffers.weight(arg, backend.pack(call.kernel, chosen, arg.attrs["value"]), on_gpu)
+            buffers.weight(arg, backend.pack(call.kernel, code.schedule, arg.attrs["value"]), on_gpu)
             if param.packable
             else buffers.to_read(arg, on_gpu)
             for arg, param in zip(call.args, call.kernel.params, strict=True)
         ]
+        args += [buffers.weight(root, scalars, on_gpu) for scalars in code.scalars]
         spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if self._dies_in(a, root)]
         out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
         runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
-        for emitted in launches:
+        for emitted in code.launches:
             self.computed[len(self.steps)] = placed
-            launch = launch_of(placed, emitted, (*args, out))
+            launch = launch_of(placed, emitted, (*args, out), code.lengths)
             self.steps.append(replace(launch, tasks=launch.tasks * runs))
 
     def _taken(self, node: Node) -> Dim:
@@ -119,13 +123,17 @@ class _Scheduler:
         return self.last_reader[node] is reader and self.born_in.get(node) == set(self.open)
 
 
-def launch_of(placed: Placed, emitted: Emitted, buffers: tuple[int, ...]) -> Launch:
+def launch_of(
+    placed: Placed, emitted: Emitted, buffers: tuple[int, ...], passed: Mapping[Symbol, Dim] | None = None
+) -> Launch:
+    """If the code is that of a more general kernel, `passed` has its lengths, over the symbols of the call's own."""
     call = placed.call
-    lengths: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
+    own: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
+    lengths = own if passed is None else {symbol: dims.substitute(dim, own) for symbol, dim in passed.items()}
     tasks, work, scratch = (dims.substitute(d, lengths) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes))
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
-    about = describe(call, lengths)
-    return Launch(emitted.source.name, placed.on_gpu, buffers, call.lengths, tasks, work, scratch, call.checks, about)
+    name, about = emitted.source.name, describe(call, own)
+    return Launch(name, placed.on_gpu, buffers, tuple(lengths.values()), tasks, work, scratch, call.checks, about)
 
 
 def _overwritable(call: KernelCall) -> list[Node]:

@@ -24,8 +24,10 @@ from graphkiln.ir.dims.poly import (
     atom_bounds,
     atoms,
     bounds,
+    by_axes,
     collect,
     constant_term,
+    content,
     count_calls,
     factor_out,
     fixed,
@@ -39,18 +41,19 @@ from graphkiln.ir.dims.poly import (
     symbol,
     terms_of,
     variables,
+    without_factor,
 )
 from graphkiln.ir.dims.samples import ever_negative
 from graphkiln.ir.interned import MEMO_SIZE
 
 __all__ = [
     "FUNCTIONS", "Atom", "Axis", "Call", "Dim", "Poly", "Shape", "Symbol", "Variable", "as_atom", "at_most", "atoms",
-    "bounds", "broadcast", "ceil_div", "constant_term", "count_calls", "divide", "fixed", "linear", "map_atoms",
-    "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute", "symbol",
-    "variables",
+    "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide", "fixed",
+    "linear", "map_atoms", "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute",
+    "symbol", "variables", "without_factor",
 ]  # fmt: skip
 
-_MAX_ARGUMENTS = 64  # Far above what real models need: each new one is compared with all the others.
+_MAX_ARGUMENTS = 64  # Of a min or a max. Far above what real models need: each new one is compared with all the others.
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -68,23 +71,23 @@ def maximum(*args: Dim) -> Dim:
 def broadcast(*args: Dim) -> Dim:
     """The length to which all of `args` stretch, given that those other than 1 are equal."""
     lengths = {part for arg in args for part in _arguments("broadcast", arg)} - {1}
-    kept: list[Dim] = []
-    for length in sorted(lengths, key=lambda length: (isinstance(length, Poly), len(str(length)), str(length))):
+    kept: dict[frozenset[Dim], Dim] = {}
+    for length in sorted(lengths, key=lambda length: (isinstance(length, Poly), len(text := str(length)), text)):
         if length == 0 or at_most(2, length):
             return length
-        if not any(ones_together(length, other) for other in kept):
-            kept.append(length)
-            limit_size(len(kept), _MAX_ARGUMENTS, "arguments of one broadcast")
-    return _call("broadcast", kept) if kept else 1
+        kept.setdefault(_may_be_one(length), length)
+    return _call("broadcast", kept.values()) if kept else 1
 
 
 def ones_together(a: Dim, b: Dim) -> bool:
     """Whether either is 1 only when the other is, as with `n` and `min(n, 512)`. Then neither ever stretches."""
+    return a == b or _may_be_one(a) == _may_be_one(b)
 
-    def deciding(dim: Dim) -> set[Dim]:
-        return {part for part in _arguments("min", dim) if not at_most(2, part)}
 
-    return a == b or deciding(a) == deciding(b)
+@lru_cache(maxsize=MEMO_SIZE)
+def _may_be_one(dim: Dim) -> frozenset[Dim]:
+    """The parts of a minimum that can make it less than 2. Any other dim is its own only part."""
+    return frozenset(part for part in _arguments("min", dim) if not at_most(2, part))
 
 
 FUNCTIONS: dict[str, Callable[..., Dim]] = {
@@ -197,8 +200,7 @@ def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if _is_remainder(rest, b):
         return quotient, rest
     if at_most(0, b):
-        content = math.gcd(*(c for _, c in terms_of(b)))
-        for factor in sorted({math.gcd(content, c) for m, c in terms_of(rest) if m} - {1}, reverse=True):
+        for factor in sorted({math.gcd(content(b), c) for m, c in terms_of(rest) if m} - {1}, reverse=True):
             high, low = _long_division(rest, factor)
             if _is_remainder(low, factor):  # (4i + j) // 8 is i // 2 when j < 4.
                 q, r = divide(high, b // factor)

@@ -187,6 +187,22 @@ def constant_term(dim: Dim) -> int:
     return 0 if monomial else coefficient
 
 
+def content(dim: Dim) -> int:
+    """The greatest number that divides every term."""
+    return math.gcd(*(coefficient for _, coefficient in terms_of(dim)))
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def by_axes(dim: Dim) -> tuple[Dim, tuple[tuple[Monomial, Dim], ...]]:
+    """The part of `dim` that no axis changes, and the factor of each product of atoms that one does change."""
+    groups: dict[Monomial, list[Term]] = {}
+    for monomial, coefficient in terms_of(dim):
+        varying = tuple(atom for atom in monomial if Axis in map(type, of(atom).variables))
+        groups.setdefault(varying, []).append((tuple(atom for atom in monomial if atom not in varying), coefficient))
+    start = collect(groups.pop((), []))
+    return start, tuple((varying, collect(groups[varying])) for varying in sorted(groups, key=_monomial_order))
+
+
 @lru_cache(maxsize=MEMO_SIZE)
 def linear(dim: Dim, variable: Variable) -> tuple[Dim, Dim] | None:
     """`(slope, rest)` such that `dim == slope * variable + rest`, if neither then depends on the variable."""
@@ -286,6 +302,12 @@ def monomial_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 def factor_out(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
     slope = collect([(m[: (at := m.index(atom))] + m[at + 1 :], c) for m, c in terms_of(dim) if atom in m])
     return slope, _from_ordered([term for term in terms_of(dim) if atom not in term[0]])
+
+
+def without_factor(dim: Dim, factor: Dim) -> Dim:
+    """`dim / factor`, if that is a single atom which every term has, or else `dim`."""
+    slope, rest = factor_out(dim, atom) if (atom := as_atom(factor)) else (0, dim)
+    return slope if rest == 0 else dim
 
 
 @lru_cache(maxsize=MEMO_SIZE)
