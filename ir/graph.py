@@ -21,7 +21,7 @@ from graphkiln.ir.text.syntax import format_type
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
+@dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
 class Node:
     """One value. Build it with `make`, which works out its type."""
 
@@ -32,6 +32,10 @@ class Node:
     shape: Shape
     guards: tuple[Guard, ...]
     origin: str  # The node of the source model that this is, or is a part of.
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        """The same op on other operands of the same types."""
+        return Node(self.op, args, self.attrs, self.dtype, self.shape, self.guards, self.origin)
 
     @property
     def size(self) -> Dim:

@@ -1,19 +1,41 @@
 """Tells when two nodes are the same computation."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Generic, TypeVar
 
 from graphkiln.base.digest import digest_array
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node, post_order
 from graphkiln.ir.ops import LEAVES, Op
 
 T = TypeVar("T")
+_SAMPLES = 61
+
+
+class _Content:
+    """An array's bytes as a key. A few elements tell most weights apart, so few are ever read whole."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.sample = array, array.flat[:: array.size // _SAMPLES + 1].tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self.sample)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Content) or self.sample != other.sample:
+            return False
+        return self.array.size < _SAMPLES or self.digest == other.digest
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_array(self.array)
 
 
 def identity(node: Node, operands: Hashable) -> Hashable:
     """A key that equal nodes share, given such a key for their operands."""
     if node.op is Op.CONSTANT:
-        return node.dtype, node.shape, digest_array(node.attrs["value"])
+        return node.dtype, node.shape, _Content(node.attrs["value"])
     return node if node.op in LEAVES else (node.op, operands, frozenset(node.attrs.items()))
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from graphkiln.compiler.passes.rewrite import rewrite
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
@@ -23,4 +24,9 @@ def fold(node: Node) -> Node | None:
     if node.symbolic or not dims.at_most(node.size, sum((arg.size for arg in node.args), 0) or 1):
         return None
     value = evaluate(node, [arg.attrs["value"] for arg in node.args], Sizes({}))
-    return make(Op.CONSTANT, value=np.require(value, requirements="C"), origin=node.origin)
+    return make(Op.CONSTANT, value=_stored(node, value), origin=node.origin)
+
+
+def _stored(node: Node, value: Array) -> Array:
+    """Transposed weights stay a view, since packing is about to copy them anyway."""
+    return value if node.op is Op.PERMUTE and kind(node.dtype) == "f" else np.require(value, requirements="C")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -22,17 +22,27 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
 def rewrite_knowing(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> Graph:
     """The rule also gets the node as it is in `graph`, by which it can look up what was found there."""
     new: dict[Node, Node] = {}
+    # A replacement is let go after its last reader, so that a chain of folded weights is never all in memory.
+    last_reader: dict[Node, Node | None] = {arg: node for node in graph.nodes for arg in node.args}
+    last_reader |= dict.fromkeys(graph.results)
+    surviving: WeakValueDictionary[Node, Node] = WeakValueDictionary()
+    named = set(graph.names.values())
     for node in graph.nodes:
-        args = tuple(new[arg] for arg in node.args)
-        current = node if args == node.args else replace(node, args=args)
+        args = tuple([new[arg] for arg in node.args])
+        current = node if args == node.args else node.with_args(args)
         new[node] = result = rule(current, node) or current
         assert (result.dtype, result.shape) == (node.dtype, node.shape), f"a rule turned {node} into {result}"
+        if node in named:
+            surviving[node] = result
+        for arg in node.args:
+            if last_reader[arg] is node:
+                new.pop(arg, None)
     return Graph(
         graph.name,
         graph.inputs,
         {name: new[node] for name, node in graph.outputs.items()},
         {state: new[value] for state, value in graph.updates.items()},
-        {name: new[node] for name, node in graph.names.items() if node in new},
+        {name: found for name, node in graph.names.items() if (found := surviving.get(node))},
         graph.guards,
         graph.source_ops,
         {name: new[node] for name, node in graph.lengths.items()},
