@@ -14,6 +14,7 @@ from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.quantized import quantize_weights
 from graphkiln.compiler.passes.reshape_work import reshape_work
 from graphkiln.compiler.passes.simplify import simplify
+from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.memory import plan_memory
 from graphkiln.compiler.planning.place import place
 from graphkiln.compiler.planning.schedule import Scheduled, schedule
@@ -44,7 +45,9 @@ def optimize(graph: Graph, options: Options, tuning: Tuning) -> Graph:
     return graph
 
 
-def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning) -> Scheduled:
+def make_plan(
+    graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning, keep: Keep | None = None
+) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
     optimized = optimize(graph, options, tuning)
     with phase("fuse"):
@@ -52,6 +55,6 @@ def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, options:
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):
-        scheduled = schedule(graph, fused, calls, backend, tuning)
+        scheduled = schedule(graph, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):
         return replace(scheduled, plan=plan_memory(scheduled.plan))

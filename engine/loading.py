@@ -14,7 +14,7 @@ from graphkiln.ir.plan import Program
 from graphkiln.ir.undecided import UndecidedError
 from graphkiln.runtime.runner import Observer
 from graphkiln.runtime.storage.cache import Cache
-from graphkiln.runtime.storage.programs import save_program
+from graphkiln.runtime.storage.programs import SharedWeights
 
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
@@ -50,5 +50,5 @@ def _compile(recipe: Recipe) -> tuple[Program, dict[str, str], int]:
             imported = recipe.source.load(recipe.outputs)
         program, compiled = build_program(recipe.plan(imported.graph), cache, progress)
         with phase("save"):
-            program = save_program(cache, recipe.key(imported.digest), program, imported.dependencies)
+            program = SharedWeights(cache).save(recipe.key(imported.digest), program, imported.dependencies)
         return program, imported.dependencies, compiled

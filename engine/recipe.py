@@ -21,7 +21,7 @@ from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.runtime.runner import Executable
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import fingerprint
-from graphkiln.runtime.storage.programs import load_program, share_weights
+from graphkiln.runtime.storage.programs import SharedWeights, load_program
 from graphkiln.runtime.threads import resolve_threads
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _build(scheduled: "Scheduled") -> Program:
     from graphkiln.engine.building import build_program
 
     cache = Cache()
-    return share_weights(cache, build_program(scheduled, cache)[0])[0]
+    return SharedWeights(cache).share(build_program(scheduled, cache)[0])
 
 
 def make_recipe(

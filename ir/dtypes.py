@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, TypeAlias
 
@@ -37,7 +37,7 @@ FLOAT64: DType = np.dtype("float64")
 def as_dtype(like: DTypeLike) -> DType:
     """The supported, native-endian dtype that `like` names."""
     try:
-        name = like if isinstance(like, str) and like in KINDS else np.dtype(like).name
+        name = like if isinstance(like, str) and like in KINDS else _name(np.dtype(like))
     except TypeError:
         name = str(like)
     if name not in KINDS:
@@ -45,6 +45,12 @@ def as_dtype(like: DTypeLike) -> DType:
     if name == "bfloat16":
         import_module("ml_dtypes")  # It registers the name with NumPy.
     return np.dtype(str(name))
+
+
+@lru_cache(maxsize=64)
+def _name(dtype: DType) -> str:
+    """NumPy spells it out anew each time, which takes longer than making a node."""
+    return dtype.name
 
 
 @cache

@@ -9,6 +9,8 @@ from graphkiln.ir.dtypes import DType, Scalar, extremes
 class Op(Enum):
     """Each value is the op's name in `.gkir` files, so it never changes. docs/ir.md defines them."""
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every pass looks up every node's op.
+
     INPUT = "input"
     CONSTANT = "constant"
     STATE = "state"

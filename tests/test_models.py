@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload, relative_error
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan import arena_layout, peak_live_bytes
 from tests.guard_pages import guarded_runner
-from tests.support import compile_for, every_cpu, every_gpu
+from tests.support import CPUS, compile_for, every_cpu, every_gpu
 
 pytestmark = pytest.mark.models
 
@@ -52,6 +52,18 @@ def test_minilm_has_a_tight_plan():
     for batch, length in [(1, 1), (1, 16), (1, 128), (16, 64), (7, 511)]:
         plan, sizes = model._session.executable.plan, Sizes({"batch_size": batch, "sequence_length": length})
         assert arena_layout(plan, sizes)[1] <= 1.15 * peak_live_bytes(plan, sizes)
+
+
+@pytest.mark.parametrize(
+    ("workload", "steps", "kernels"),
+    [(Workload("ocr_det", 1, 480), 91, 56), (Workload("ocr_cls", 2, 192), 86, 61)],
+    ids=str,
+)
+def test_layers_of_any_image_size_share_kernels(workload, steps, kernels):
+    model, feeds = compile_for(CPUS[1], path := model_path(workload.model)), workload.feeds()
+    assert (model.stats.n_steps, model.stats.n_kernels) == (steps, kernels)
+    (actual,), (expected,) = model.run(feeds).values(), onnxruntime.InferenceSession(path).run(None, feeds)
+    assert relative_error(actual, expected) <= 1e-4
 
 
 def test_values_that_fusion_removes_can_be_outputs():

@@ -1,5 +1,7 @@
 """Which buffer holds each node on each device, and the transfers that keep that true."""
 
+from collections.abc import Callable
+
 from graphkiln.compiler.fusion.groups import Fused
 from graphkiln.compiler.fusion.loops import cells
 from graphkiln.ir.dtypes import Array
@@ -7,15 +9,18 @@ from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Buffer, Place, Step, Transfer
 
+# Is given each weight as soon as it is packed, and returns what the plan should hold: a copy on disk, for instance.
+Keep = Callable[[Array], Array]
+
 
 class Buffers:
     """Inputs, outputs and state live on the model's own device, which is the GPU if `home_is_gpu`."""
 
-    def __init__(self, fused: Fused, home_is_gpu: bool, steps: list[Step]) -> None:
+    def __init__(self, fused: Fused, home_is_gpu: bool, steps: list[Step], keep: Keep | None) -> None:
         graph = fused.graph
         self.all: list[Buffer] = []
         self.data: dict[int, Array] = {}
-        self._home, self._steps = home_is_gpu, steps
+        self._home, self._steps, self._keep = home_is_gpu, steps, keep
         self._holding: dict[tuple[Node, bool], int] = {}
         self._reserved: dict[tuple[Node, bool], int] = {}  # Where each result has to end up.
         self._names = {node: name for name, node in graph.names.items()}
@@ -48,7 +53,7 @@ class Buffers:
         return self._holding[node, on_gpu]
 
     def weight(self, node: Node, array: Array, on_gpu: bool) -> int:
-        self.data[len(self.all)] = array
+        self.data[len(self.all)] = self._keep(array) if self._keep else array
         return self._add(self._name(node), array, Place.WEIGHT, on_gpu)
 
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:

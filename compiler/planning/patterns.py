@@ -9,7 +9,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.expr import Apply, Const, Expr, Index, Load
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, Matmul, map_fields
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, map_fields, strided_accesses
 from graphkiln.ir.ops import Op
 
 _SHORT = 32  # A loop up to this long may be unrolled or take narrower vectors, and such a stride may be shuffled.
@@ -40,7 +40,7 @@ def _is_stencil(kernel: Kernel) -> bool:
 
 
 def _outer_axes(kernel: Kernel) -> tuple[Axis, ...]:
-    """Those that never lie across the lanes of a vector."""
+    """Those that do not lie across the lanes of a vector."""
     match kernel:
         case Matmul():
             return (*kernel.axes, kernel.m)
@@ -48,6 +48,9 @@ def _outer_axes(kernel: Kernel) -> tuple[Axis, ...]:
             return (*kernel.axes, *kernel.positions, *kernel.inputs)
         case Attention():
             return (*kernel.axes, kernel.query)
+    if kernel.axes and kernel.row and isinstance(kernel, MapReduce):
+        along_row = strided_accesses(kernel, kernel.row[-1]) <= strided_accesses(kernel, kernel.axes[-1])
+        return kernel.axes if along_row else kernel.axes[:-1]
     return kernel.axes[:-1]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from graphkiln.compiler.fusion.groups import Fused
 from graphkiln.compiler.fusion.loops import in_step_order
 from graphkiln.compiler.fusion.lower import KernelCall
-from graphkiln.compiler.planning.buffers import Buffers
+from graphkiln.compiler.planning.buffers import Buffers, Keep
 from graphkiln.compiler.planning.count import count
 from graphkiln.compiler.planning.describe import describe
 from graphkiln.compiler.planning.place import Placed
@@ -37,8 +37,10 @@ class Scheduled:
     steps: dict[int, Placed]  # What each launch computes.
 
 
-def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning) -> Scheduled:
-    scheduler = _Scheduler(fused, calls, isinstance(home.target, GpuTarget), tuning)
+def schedule(
+    original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning, keep: Keep | None
+) -> Scheduled:
+    scheduler = _Scheduler(fused, calls, isinstance(home.target, GpuTarget), tuning, keep)
     for node in scheduler.order:
         scheduler.add(node)
     sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
@@ -51,14 +53,14 @@ def schedule(original: Graph, fused: Fused, calls: list[Placed], home: Backend, 
 
 
 class _Scheduler:
-    def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning) -> None:
+    def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning, keep: Keep | None) -> None:
         graph = fused.graph
         self.home_is_gpu, self.conditions = home_is_gpu, graph.conditions
         self.calls = {placed.call.group.root: placed for placed in calls}
         self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
         self.steps: list[Step] = []
         self.lengths: list[Length] = []
-        self.buffers = Buffers(fused, home_is_gpu, self.steps)
+        self.buffers = Buffers(fused, home_is_gpu, self.steps, keep)
         kernels: dict[Backend, dict[Kernel, None]] = defaultdict(dict)
         for placed in calls:
             kernels[placed.backend][placed.call.kernel] = None
@@ -129,7 +131,9 @@ def launch_of(
     """If the code is that of a more general kernel, `passed` has its lengths, over the symbols of the call's own."""
     call = placed.call
     own: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
-    lengths = own if passed is None else {symbol: dims.substitute(dim, own) for symbol, dim in passed.items()}
+    lengths: dict[Variable, Dim] = (
+        own if passed is None else {s: dims.substitute(dim, own) for s, dim in passed.items()}
+    )
     tasks, work, scratch = (dims.substitute(d, lengths) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes))
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
     name, about = emitted.source.name, describe(call, own)

@@ -6,7 +6,7 @@ other element says where it was computed.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +91,7 @@ class KnownValues:
         self._builder = builder
         self._values: dict[Node, Array | None] = {}
         self._measured: dict[_Unknown, Dim] = {}
+        self._tensors: dict[Hashable, Tensor] = {}
 
     def copy(self) -> "KnownValues":
         """For a branch: what it measures has no value outside."""
@@ -127,8 +128,12 @@ class KnownValues:
     def tensor(self, value: Array, dtype: DType = INT64) -> Tensor:
         if not _holds(value, Poly):
             return self._builder.constant(value, dtype)
-        items = [self._builder._literal(item, dtype).reshape(1) for item in value.flat]
-        return ops.concat(items).reshape(value.shape)
+        builder = self._builder
+        key = builder._simplified(tuple(value.flat)), value.shape, dtype, builder._branch
+        if key not in self._tensors:  # An exported model asks for the same few shapes over and over.
+            items = [builder._literal(item, dtype).reshape(1) for item in value.flat]
+            self._tensors[key] = ops.concat(items).reshape(value.shape)
+        return self._tensors[key]
 
     def truth(self, tensor: Tensor) -> Dim | None:
         """1 or 0, as a formula, for a condition that follows from lengths alone."""

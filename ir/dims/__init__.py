@@ -54,6 +54,7 @@ __all__ = [
 ]  # fmt: skip
 
 _MAX_ARGUMENTS = 64  # Of a min or a max. Far above what real models need: each new one is compared with all the others.
+_MAX_STRETCHED = 1024  # Lengths in one broadcast. A sum of that many inputs has a formula for each partial sum.
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -76,6 +77,7 @@ def broadcast(*args: Dim) -> Dim:
         if length == 0 or at_most(2, length):
             return length
         kept.setdefault(_may_be_one(length), length)
+        limit_size(len(kept), _MAX_STRETCHED, "arguments of one broadcast")
     return _call("broadcast", kept.values()) if kept else 1
 
 

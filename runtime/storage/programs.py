@@ -34,22 +34,34 @@ def read_program(archive: Archive, part: str, weight: Callable[[str], Array]) ->
     return Program(plan_from_json(content["plan"]), data, binaries)
 
 
-def share_weights(cache: Cache, program: Program) -> tuple[Program, dict[int, str]]:
-    """The program over the cache's copy of its large weights, and their keys. No array still views a model's file."""
-    stored = {number: cache.put_weight(array) for number, array in program.data.items() if array.nbytes > _MAX_INLINE}
-    data = {number: array for number, (_, array) in stored.items() if array is not None}
-    data |= {
-        number: np.require(array, requirements="O") for number, array in program.data.items() if number not in data
-    }
-    return replace(program, data=data), {number: key for number, (key, _) in stored.items()}
+class SharedWeights:
+    """Trades large weights for the cache's mapped copies, which take no memory until a run reads them."""
 
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self._stored: dict[int, tuple[Array, str]] = {}  # What `keep` has returned, by id, and its key in the cache.
 
-def save_program(cache: Cache, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:
-    """Returns the program over the cache's copy of its weights. `dependencies` has the digests of further files."""
-    (program, keys), packer = share_weights(cache, program), Packer()
-    manifest = {"program": add_program(packer, program, keys), "dependencies": dependencies}
-    cache.put("models", key, b"".join(packer.chunks(manifest)))
-    return program
+    def keep(self, array: Array) -> Array:
+        """The same values, in memory that does not view a model's file."""
+        if id(array) in self._stored:
+            return array
+        if array.nbytes <= _MAX_INLINE:
+            return np.require(array, requirements=["C", "O"])
+        key, mapped = self.cache.put_weight(array := np.ascontiguousarray(array))
+        kept = np.require(array, requirements="O") if mapped is None else mapped.view(array.dtype).reshape(array.shape)
+        self._stored[id(kept)] = kept, key
+        return kept
+
+    def share(self, program: Program) -> Program:
+        return replace(program, data={number: self.keep(array) for number, array in program.data.items()})
+
+    def save(self, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:
+        """Stores a program, and returns it shared. `dependencies` has the digests of further files."""
+        program, packer = self.share(program), Packer()
+        keys = {n: self._stored[id(array)][1] for n, array in program.data.items() if id(array) in self._stored}
+        manifest = {"program": add_program(packer, program, keys), "dependencies": dependencies}
+        self.cache.put("models", key, b"".join(packer.chunks(manifest)))
+        return program
 
 
 class _EvictedError(Exception):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from graphkiln import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, symbol
+from graphkiln.ir.dims.samples import ever_negative
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.text.syntax import parse_dim
 
@@ -88,3 +89,29 @@ def test_equal_dims_are_one_object():
 def test_other_text_is_not_a_dim(text):
     with pytest.raises(GraphkilnError, match="is not a dimension"):
         parse_dim(text)
+
+
+@settings(max_examples=500)
+@given(trees)
+def test_a_formula_is_its_start_and_its_strides(tree):
+    start, strides = dims.by_axes(dim := build(tree))
+    assert not any(isinstance(v, Axis) for part in (start, *dict(strides).values()) for v in dims.variables(part))
+    assert start + sum(stride * dims.product(map(dims.of, atoms)) for atoms, stride in strides) == dim
+
+
+@pytest.mark.parametrize("dim", [n - 1, m - n, 100 - n, i - 1, 3 - k, n // 2 - n % 2 - 1, dims.minimum(n, 7) - 7])
+def test_a_false_claim_has_a_counterexample(dim):
+    assert ever_negative(dim)
+
+
+@pytest.mark.parametrize("dim", [m - 1 - i, n - 1 - m % n, n - n // 2, dims.broadcast(m, n)])
+def test_an_empty_loop_or_a_division_by_zero_is_no_counterexample(dim):
+    assert not ever_negative(dim)
+
+
+def test_a_broadcast_takes_a_few_proofs_for_each_length(monkeypatch):
+    claims, at_most = [], dims.at_most
+    monkeypatch.setattr(dims, "at_most", lambda a, b: claims.append(b) or at_most(a, b))
+    lengths = [symbol(f"batch{number}") for number in range(300)]
+    assert len(dims.variables(dims.broadcast(*lengths))) == 300
+    assert len(claims) <= 2 * 300
