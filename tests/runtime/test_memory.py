@@ -14,7 +14,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln.backends import workers
-from graphkiln.ir import dims, interned, kernel
+from graphkiln.ir import interned, kernel
 from graphkiln.runtime.cpu.pool import load_walker
 from graphkiln.runtime.storage.cache import Cache
 from tests.support import assert_close, dense_model, graph_of, plan_of, random
@@ -104,9 +104,10 @@ def test_200_rounds_of_compile_and_close():
 
 
 def forget_bounded_caches():
-    for function in (dims._never_negative, kernel.key):
-        assert function.cache_info().maxsize
-        function.cache_clear()
+    """The compiler's memos. One without a limit is left as it is, so that its growth shows."""
+    for memo in [item for item in gc.get_objects() if type(item) is type(kernel.key)]:
+        if memo.__module__.startswith(("graphkiln.ir", "graphkiln.compiler")) and memo.cache_info().maxsize:
+            memo.cache_clear()
     while gc.collect():  # An interned value holds its parts until it has gone.
         pass
 
