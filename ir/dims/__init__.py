@@ -62,11 +62,13 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 
 def minimum(*args: Dim) -> Dim:
-    return _extremum("min", args) if Poly in map(type, args) else min(args)
+    numbers = [arg for arg in args if not isinstance(arg, Poly)]
+    return min(numbers) if len(numbers) == len(args) else _extremum("min", args)
 
 
 def maximum(*args: Dim) -> Dim:
-    return _extremum("max", args) if Poly in map(type, args) else max(args)
+    numbers = [arg for arg in args if not isinstance(arg, Poly)]
+    return max(numbers) if len(numbers) == len(args) else _extremum("max", args)
 
 
 def broadcast(*args: Dim) -> Dim:
