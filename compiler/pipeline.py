@@ -20,6 +20,7 @@ from graphkiln.compiler.passes.requantize import requantize
 from graphkiln.compiler.passes.reshape_work import reshape_work
 from graphkiln.compiler.passes.rounding import allow_rounding
 from graphkiln.compiler.passes.simplify import simplify
+from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.memory import plan_memory
 from graphkiln.compiler.planning.place import place
 from graphkiln.compiler.planning.schedule import Scheduled, schedule
@@ -56,7 +57,9 @@ def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNE
     return allow_rounding(graph, options.rounding) if options.rounding else graph
 
 
-def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning) -> Scheduled:
+def make_plan(
+    graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning, keep: Keep | None = None
+) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
     optimized = optimize(graph, options, tuning)
     with phase("fuse"):
@@ -64,6 +67,6 @@ def make_plan(graph: Graph, backend: Backend, fallback: Backend | None, options:
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):
-        scheduled = schedule(graph, fused, calls, backend, tuning)
+        scheduled = schedule(graph, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):
         return replace(scheduled, plan=plan_memory(scheduled.plan))

@@ -6,6 +6,7 @@ from graphkiln.compiler.passes.rewrite import known, rewrite
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
@@ -32,7 +33,7 @@ def fold(node: Node) -> Node | None:
     if conditions and node.op in (Op.GATHER, Op.SCATTER):
         return None  # A bad index is a fault only if the branch is taken.
     value = evaluate(node, [value for arg in node.args if (value := known(arg)) is not None], Sizes({}))
-    result = make(Op.CONSTANT, value=np.require(value, requirements="C"), origin=node.origin)
+    result = make(Op.CONSTANT, value=_stored(node, value), origin=node.origin)
     for condition in conditions if node.size == 1 else ():
         result = make(Op.WHEN, result, condition=condition, origin=node.origin)
     return result
@@ -40,3 +41,8 @@ def fold(node: Node) -> Node | None:
 
 def _conditions(node: Node) -> list[Dim]:
     return [*_conditions(node.args[0]), node.attrs["condition"]] if node.op is Op.WHEN else []
+
+
+def _stored(node: Node, value: Array) -> Array:
+    """Transposed weights stay a view, since packing is about to copy them anyway."""
+    return value if node.op is Op.PERMUTE and kind(node.dtype) == "f" else np.require(value, requirements="C")

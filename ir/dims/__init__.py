@@ -24,8 +24,10 @@ from graphkiln.ir.dims.poly import (
     atom_bounds,
     atoms,
     bounds,
+    by_axes,
     collect,
     constant_term,
+    content,
     count_calls,
     factor_out,
     fixed,
@@ -39,16 +41,20 @@ from graphkiln.ir.dims.poly import (
     symbol,
     terms_of,
     variables,
+    without_factor,
 )
+from graphkiln.ir.dims.samples import ever_negative
+from graphkiln.ir.interned import MEMO_SIZE
 
 __all__ = [
     "FUNCTIONS", "Atom", "Axis", "Call", "Dim", "Poly", "Shape", "Symbol", "Variable", "as_atom", "at_most", "atoms",
-    "bounds", "broadcast", "ceil_div", "constant_term", "count_calls", "divide", "fixed", "linear", "map_atoms",
-    "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute", "symbol",
-    "variables",
+    "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide", "fixed",
+    "linear", "map_atoms", "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute",
+    "symbol", "variables", "without_factor",
 ]  # fmt: skip
 
-_MAX_ARGUMENTS = 64  # Far above what real models need: each new one is compared with all the others.
+_MAX_ARGUMENTS = 64  # Of a min or a max. Far above what real models need: each new one is compared with all the others.
+_MAX_STRETCHED = 1024  # Lengths in one broadcast. A sum of that many inputs has a formula for each partial sum.
 
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
@@ -56,33 +62,36 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 
 def minimum(*args: Dim) -> Dim:
-    return _extremum("min", args, at_most)
+    numbers = [arg for arg in args if not isinstance(arg, Poly)]
+    return min(numbers) if len(numbers) == len(args) else _extremum("min", args)
 
 
 def maximum(*args: Dim) -> Dim:
-    return _extremum("max", args, lambda a, b: at_most(b, a))
+    numbers = [arg for arg in args if not isinstance(arg, Poly)]
+    return max(numbers) if len(numbers) == len(args) else _extremum("max", args)
 
 
 def broadcast(*args: Dim) -> Dim:
     """The length to which all of `args` stretch, given that those other than 1 are equal."""
     lengths = {part for arg in args for part in _arguments("broadcast", arg)} - {1}
-    kept: list[Dim] = []
-    for length in sorted(lengths, key=lambda length: (isinstance(length, Poly), len(str(length)), str(length))):
+    kept: dict[frozenset[Dim], Dim] = {}
+    for length in sorted(lengths, key=lambda length: (isinstance(length, Poly), len(text := str(length)), text)):
         if length == 0 or at_most(2, length):
             return length
-        if not any(ones_together(length, other) for other in kept):
-            kept.append(length)
-            limit_size(len(kept), _MAX_ARGUMENTS, "arguments of one broadcast")
-    return _call("broadcast", kept) if kept else 1
+        kept.setdefault(_may_be_one(length), length)
+        limit_size(len(kept), _MAX_STRETCHED, "arguments of one broadcast")
+    return _call("broadcast", kept.values()) if kept else 1
 
 
 def ones_together(a: Dim, b: Dim) -> bool:
     """Whether either is 1 only when the other is, as with `n` and `min(n, 512)`. Then neither ever stretches."""
+    return a == b or _may_be_one(a) == _may_be_one(b)
 
-    def deciding(dim: Dim) -> set[Dim]:
-        return {part for part in _arguments("min", dim) if not at_most(2, part)}
 
-    return a == b or deciding(a) == deciding(b)
+@lru_cache(maxsize=MEMO_SIZE)
+def _may_be_one(dim: Dim) -> frozenset[Dim]:
+    """The parts of a minimum that can make it less than 2. Any other dim is its own only part."""
+    return frozenset(part for part in _arguments("min", dim) if not at_most(2, part))
 
 
 FUNCTIONS: dict[str, Callable[..., Dim]] = {
@@ -96,8 +105,13 @@ FUNCTIONS: dict[str, Callable[..., Dim]] = {
 
 def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     """Replaces variables, all at once, and simplifies."""
-    if not any(variable in values for variable in variables(dim)):
-        return dim
+    pairs = tuple([(variable, values[variable]) for variable in variables(dim) if variable in values])
+    return _substitute(dim, pairs) if pairs else dim
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def _substitute(dim: Dim, pairs: tuple[tuple[Variable, Dim], ...]) -> Dim:
+    values = dict(pairs)
 
     def replaced(atom: Atom) -> Dim:
         if isinstance(atom, Call):
@@ -107,6 +121,7 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     return map_atoms(dim, replaced)
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def recombine(dim: Dim) -> Dim:
     """Undoes splits such as `i // n * n + i % n`, which arise when an index is unflattened and flattened again."""
     for atom in atoms(dim):
@@ -138,7 +153,11 @@ def _arguments(function: str, dim: Dim) -> tuple[Dim, ...]:
     return atom.args if isinstance(atom, Call) and atom.function == function else (dim,)
 
 
-def _extremum(function: str, args: Iterable[Dim], beats: Callable[[Dim, Dim], bool]) -> Dim:
+@lru_cache(maxsize=MEMO_SIZE)
+def _extremum(function: str, args: Shape) -> Dim:
+    def beats(a: Dim, b: Dim) -> bool:
+        return at_most(a, b) if function == "min" else at_most(b, a)
+
     kept: list[Dim] = []
     for arg in args:
         shift = constant_term(arg)
@@ -173,6 +192,11 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
         return 0, 0
     if isinstance(a, int) and isinstance(b, int):
         return divmod(a, b)
+    return _divide(a, b)
+
+
+@lru_cache(maxsize=MEMO_SIZE)
+def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if isinstance(b, int) and b < 0:
         quotient, rest = divide(-a, -b)
         return quotient, -rest
@@ -180,8 +204,7 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if _is_remainder(rest, b):
         return quotient, rest
     if at_most(0, b):
-        content = math.gcd(*(c for _, c in terms_of(b)))
-        for factor in sorted({math.gcd(content, c) for m, c in terms_of(rest) if m} - {1}, reverse=True):
+        for factor in sorted({math.gcd(content(b), c) for m, c in terms_of(rest) if m} - {1}, reverse=True):
             high, low = _long_division(rest, factor)
             if _is_remainder(low, factor):  # (4i + j) // 8 is i // 2 when j < 4.
                 q, r = divide(high, b // factor)
@@ -197,6 +220,7 @@ _PROOF_DEPTH = 8
 _PROOF_CASES = 2**_PROOF_DEPTH  # They are shared out among the branches of a proof.
 
 
+@lru_cache(maxsize=MEMO_SIZE)
 def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], tuple[Dim, ...]]:
     """Symbolic limits on one side of an atom, and whether a proof needs `any` of them or `all`."""
     match atom:
@@ -218,11 +242,11 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
     return any, ((int(end),) if math.isfinite(end) else ())
 
 
-@lru_cache(maxsize=1024)  # A larger one spares few proofs, and grows with every model that a server compiles.
+@lru_cache(maxsize=MEMO_SIZE)
 def _never_negative(dim: Dim, depth: int, cases: int) -> bool:
     """Replaces one atom at a time by its limit on the side that makes `dim` smaller."""
     low, high = bounds(dim)
-    if low >= 0 or high < 0 or depth == 0 or cases == 0:
+    if low >= 0 or high < 0 or depth == 0 or cases == 0 or ever_negative(dim):
         return low >= 0
     free_axes = [atom for atom in atoms(dim) if isinstance(atom, Axis) and linear(dim, atom)]
     for atom in (*free_axes, *sorted(atoms(dim), key=lambda atom: (not isinstance(atom, Call), -len(str(atom))))):
