@@ -12,7 +12,7 @@ import numpy as np
 
 import graphkiln as gk
 from benchmarks.models import model_path
-from benchmarks.workloads import MINILM, among
+from benchmarks.workloads import MINILM, WORKLOADS, among
 from graphkiln.engine import tuning_file
 from graphkiln.ir.plan.tuning import Tuning
 
@@ -95,7 +95,7 @@ def probe(threads, rounds, workloads):
 def tuner(threads, rounds, workloads):
     """`graphkiln tune` with its default budget. The result is then compiled afresh, and timed against the default."""
     bad = [(workload, "a bad schedule") for workload in among(workloads, MINILM[1])]
-    for workload, start in [*bad, *((workload, "the default") for workload in workloads)]:
+    for workload, start in [*bad, *((workload, "the default") for workload in among(workloads, *WORKLOADS))]:
         path, feeds = model_path(workload.model), workload.feeds()
         default = gk.compile(path, threads=threads)
         with tempfile.TemporaryDirectory() as folder:

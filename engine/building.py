@@ -9,6 +9,7 @@ from graphkiln.base.digest import digest
 from graphkiln.base.log import log, phase
 from graphkiln.base.versions import require_version
 from graphkiln.compiler.pipeline import make_plan
+from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.engine.devices import Device
 from graphkiln.engine.progress import Progress
@@ -27,10 +28,13 @@ _MAX_PROCESSES = 8
 _WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
 
 
-def plan_for(graph: Graph, device: Device, options: Options = DEFAULTS, tuning: Tuning | None = None) -> Scheduled:
+def plan_for(
+    graph: Graph, device: Device, options: Options = DEFAULTS, tuning: Tuning | None = None, keep: Keep | None = None
+) -> Scheduled:
     host = cpu.CpuBackend(device.cpu, _processes(), options)
     home = gpu.GpuBackend(device.gpu, _processes()) if device.gpu else host
-    return make_plan(graph, home, host if device.gpu and options.cpu_fallback else None, options, tuning or Tuning())
+    fallback = host if device.gpu and options.cpu_fallback else None
+    return make_plan(graph, home, fallback, options, tuning or Tuning(), keep)
 
 
 def warm_up(device: Device, cache: Cache) -> None:

@@ -48,7 +48,8 @@ def _compile(recipe: Recipe) -> tuple[Program, dict[str, str], int]:
         warm_up(recipe.device, cache := Cache())
         with phase("import"):
             imported = recipe.source.load(recipe.outputs)
-        program, compiled = build_program(recipe.plan(imported.graph), cache, progress)
+        weights = SharedWeights(cache)
+        program, compiled = build_program(recipe.plan(imported.graph, weights.keep), cache, progress)
         with phase("save"):
-            program = SharedWeights(cache).save(recipe.key(imported.digest), program, imported.dependencies)
+            program = weights.save(recipe.key(imported.digest), program, imported.dependencies)
         return program, imported.dependencies, compiled

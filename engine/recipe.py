@@ -25,6 +25,7 @@ from graphkiln.runtime.storage.programs import SharedWeights, load_program
 from graphkiln.runtime.threads import resolve_threads
 
 if TYPE_CHECKING:
+    from graphkiln.compiler.planning.buffers import Keep
     from graphkiln.compiler.planning.schedule import Scheduled
     from graphkiln.ir.graph import Graph
 
@@ -68,10 +69,10 @@ class Recipe:
             raise GraphkilnError("the model's source has changed since it was compiled; compile it again")
         return imported.graph
 
-    def plan(self, graph: "Graph") -> "Scheduled":
+    def plan(self, graph: "Graph", keep: "Keep | None" = None) -> "Scheduled":
         from graphkiln.engine.building import plan_for
 
-        return plan_for(graph, self.device, self.options, self.tuning)
+        return plan_for(graph, self.device, self.options, self.tuning, keep)
 
     def program(self) -> Program:
         """The model's own, once more. A model does not keep it, since a device may have copied the weights."""

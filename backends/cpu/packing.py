@@ -12,6 +12,8 @@ from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, INT32, Array
 
+_TRANSFORMED_AT_ONCE = 1 << 14  # Weights of each tap, so that their float64 copies stay small.
+
 
 def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
     """[k, n] becomes a row for each panel."""
@@ -82,6 +84,10 @@ def _at_points(weight: Array, schedule: ConvSchedule) -> Array:
         each = np.kron(np.eye(segments := tiled.segments), block).reshape(segments, schedule.points, -1)
         each = each if weight.dtype == FLOAT32 else 2 * each
         matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : tiled.taps])
+    taps = weight.reshape(matrix.shape[1], -1)
+    points = np.empty((len(matrix), taps.shape[1]), FLOAT32)
     with np.errstate(all="ignore"):
-        points = (matrix @ weight.reshape(matrix.shape[1], -1)).astype(FLOAT32)
+        for start in range(0, taps.shape[1], _TRANSFORMED_AT_ONCE):
+            part = np.s_[:, start : start + _TRANSFORMED_AT_ONCE]
+            points[part] = matrix @ taps[part]
     return points.reshape(len(matrix) // segments, segments * weight.shape[-2], weight.shape[-1])
