@@ -100,8 +100,11 @@ class Scope(ABC):
     def hoist(self, roots: Iterable[Expr], inner: Collection[Axis]) -> None:
         """Computes now what will not change in the loops over `inner`. LLVM cannot: a store might alias any load."""
         for expr in walk(*roots, into=lambda expr: expr not in self._names and not expr.axes.isdisjoint(inner)):
-            if expr.axes.isdisjoint(inner) and not isinstance(expr, Const):
+            if expr.axes.isdisjoint(inner) and not self._is_free(expr):
                 self.named(expr)
+
+    def _is_free(self, expr: Expr) -> bool:
+        return isinstance(expr, Const)
 
     def text(self, expr: Expr) -> str:
         if expr in self._names:

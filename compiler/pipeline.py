@@ -13,9 +13,11 @@ from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.fold import fold_constants
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
+from graphkiln.compiler.passes.long_reductions import split_long_reductions
 from graphkiln.compiler.passes.packed_codes import pack_codes
 from graphkiln.compiler.passes.quantized import quantize_weights
 from graphkiln.compiler.passes.ranges import find_ranges_by_rows
+from graphkiln.compiler.passes.ranks import sort_only_what_is_read
 from graphkiln.compiler.passes.requantize import requantize
 from graphkiln.compiler.passes.reshape_work import reshape_work
 from graphkiln.compiler.passes.rounding import allow_rounding
@@ -43,6 +45,8 @@ GRAPH_PASSES = (
     rewrite_convs,
     find_ranges_by_rows,
     reshape_work,
+    split_long_reductions,
+    sort_only_what_is_read,
     simplify,
     merge_duplicates,
     pack_codes,

@@ -200,6 +200,14 @@ class Builder:
         loop = self._make(Op.LOOP, *(x for pair in pairs for x in pair), size=count, **ending)
         return [self._make(Op.FINAL, loop, value) for value in values]
 
+    def _either(self, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+        """The results of the first of two sides if a condition is 1, or else of the second. Only that one runs."""
+        results = []
+        for side, holds in zip(sides, (condition, 1 - condition), strict=True):
+            with self._within((*self._branch, holds)):
+                results.append(side())
+        return [self._add(Op.EITHER, a, b, condition=condition) for a, b in zip(*results, strict=True)]
+
     def _varies(self, x: Tensor) -> bool:
         """Whether a value differs between the iterations of a loop that is being built."""
         return bool(self._counters and enclosing_loops(post_order([x._node], lambda node: node.args))[x._node])

@@ -10,7 +10,7 @@ import numpy as np
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import Array, DType, Scalar, compute_type
+from graphkiln.ir.dtypes import BOOL, INT64, Array, DType, Scalar, compute_type
 from graphkiln.ir.graph import post_order
 from graphkiln.ir.interned import Interned
 from graphkiln.ir.ops import POINTWISE, Op
@@ -124,3 +124,27 @@ def walk(*roots: Expr, into: Callable[[Expr], bool] = lambda _: True) -> list[Ex
 
 def is_costly(expr: Expr) -> bool:
     return isinstance(expr, Apply) and POINTWISE[expr.op].costly
+
+
+def not_negative(dim: Dim) -> Expr:
+    """A *bounds test*: the form in which pads and concats say where a part is."""
+    return Apply(BOOL, Op.LE, (const(0, INT64), Index(INT64, dim)))
+
+
+def tested(expr: Expr) -> Dim | None:
+    """The formula of a bounds test."""
+    match expr:
+        case Apply(op=Op.LE, args=(Const(value=0), Index(dim=dim))):
+            return dim
+    return None
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    is_and = isinstance(condition, Apply) and condition.op is Op.AND and condition.dtype == BOOL
+    return [part for operand in condition.operands for part in conjuncts(operand)] if is_and else [condition]
+
+
+def bounds_tests(condition: Expr) -> list[Expr]:
+    """The parts of a condition, if it consists of bounds tests alone."""
+    parts = conjuncts(condition)
+    return parts if all(tested(part) is not None for part in parts) else []

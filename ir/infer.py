@@ -16,6 +16,7 @@ from graphkiln.ir.ops import COMBINERS, POINTWISE, ROUNDINGS, ZERO_ROWS, Op
 from graphkiln.ir.quantized import block_format
 
 MAX_RANK = 64  # NumPy's.
+MAX_SORTED = 2**31 - 1  # A sort keeps each position in 32 bits.
 
 
 class Typed(Protocol):
@@ -199,10 +200,13 @@ def _scan(x: Typed, *, combine: Op, axis: int) -> Inferred:
     return Inferred(_reduce(x, combine=combine, axes=(axis,)).dtype, x.shape)
 
 
-def _argsort(x: Typed, *, axis: int) -> Inferred:
+def _argsort(x: Typed, *, axis: int, descending: bool = False, start: Dim = 0, size: Dim | None = None) -> Inferred:
     _expect_axes([axis], x)
     _common_dtype([x], "biuf")
-    return Inferred(INT64, x.shape)
+    length = x.shape[axis]
+    size = length - start if size is None else size
+    guards = [*_valid((start, size)), Guard(start + size, "<=", length), Guard(length, "<=", MAX_SORTED)]
+    return Inferred(INT64, (*x.shape[:axis], size, *x.shape[axis + 1 :]), guards)
 
 
 def _sum_type(a: Typed, b: Typed, sums: str | None, rounding: str | None) -> DType:

@@ -197,7 +197,8 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
             fold = _POINTWISE[attrs["combine"]]
             return fold.accumulate(args[0], attrs["axis"], node.dtype)
         case Op.ARGSORT:
-            return np.argsort(args[0], attrs["axis"], stable=True)
+            order, axis = _argsort(args[0], attrs["axis"], attrs.get("descending", False)), attrs["axis"]
+            return order.take(sizes(attrs.get("start", 0)) + np.arange(sizes(node.shape[axis])), axis)
         case Op.SCATTER:
             result, picks = args[0].copy(), _picks(node, args[0], args[2:])
             if "combine" in attrs:
@@ -215,6 +216,12 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.DEQUANTIZE:
             return dequantize(args[0], FORMATS[attrs["format"]])
     raise AssertionError(f"{node.op} has no value of its own")
+
+
+def _argsort(x: Array, axis: int, descending: bool) -> Any:
+    if not descending:
+        return np.argsort(x, axis, stable=True)
+    return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
 
 
 def _attend(zero_rows: str, scores: Array, values: Array, lengths: Array | None = None) -> Array:

@@ -76,13 +76,16 @@ class Scan(_Kernel):
 
 @dataclass(frozen=True)
 class Sort(_Kernel):
-    """Stores the positions along one more axis that put `key` in rising order, stably and with NaN last.
+    """Stores the positions along one more axis that put `key` in order, stably and with NaN as the greatest.
 
-    `value` is the position at which each key starts out.
+    Of those it stores `count`, from the one at `start`. `value` is the position at which each key starts out.
     """
 
     along: Axis
     key: Expr
+    start: Dim
+    count: Dim
+    descending: bool
 
     @property
     def row(self) -> tuple[Axis, ...]:

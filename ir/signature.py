@@ -1,6 +1,6 @@
 """What a model takes, and the check of a caller's arrays against it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Shape, Symbol
+from graphkiln.ir.dims.formulas import Formulas
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType, from_python
 from graphkiln.ir.text.syntax import format_shape, format_type
@@ -91,6 +92,23 @@ def bind_symbols(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]])
                 )
                 raise GraphkilnError(f"{_mismatch(spec, shape)}: axis {axis} must be {sizes(dim)}{why}")
     return sizes
+
+
+def symbol_binder(specs: Sequence[TensorSpec]) -> Callable[[Sequence[tuple[int, ...]]], Sizes]:
+    """`bind_symbols` for one model, made quick for shapes that fit."""
+    atoms = (
+        (dims.as_atom(dim), place, axis) for place, spec in enumerate(specs) for axis, dim in enumerate(spec.shape)
+    )
+    given = {atom.name: (place, axis) for atom, place, axis in atoms if isinstance(atom, Symbol)}
+    formulas = Formulas()
+    expected = formulas.compile(formulas.listed(formulas.listed(map(formulas, spec.shape)) for spec in specs))
+
+    def bind(shapes: Sequence[tuple[int, ...]]) -> Sizes:
+        lengths = {name: shapes[place][axis] for name, (place, axis) in given.items() if axis < len(shapes[place])}
+        fits = len(lengths) == len(given) and expected(lengths) == tuple(shapes)
+        return Sizes(lengths) if fits else bind_symbols(specs, shapes)
+
+    return bind
 
 
 def _mismatch(spec: TensorSpec, shape: Shape) -> str:

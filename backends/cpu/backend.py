@@ -14,14 +14,18 @@ from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
 from graphkiln.backends.cpu.emit.integers import emit_integer_matmul
 from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import emit_matmul
+from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_turned
+from graphkiln.backends.cpu.emit.sorting import emit_sort
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
     ConvSchedule,
     DepthwiseSchedule,
     IntegerSchedule,
+    InterleavedSchedule,
     LoopSchedule,
     MatmulSchedule,
+    TurnedSchedule,
 )
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array, as_dtype
@@ -51,8 +55,14 @@ class CpuBackend:
 
     def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
         match kernel, schedule:
-            case MapReduce() | Scan() | Sort() | Scatter(), LoopSchedule():
+            case MapReduce() | Scan() | Scatter(), LoopSchedule():
                 return [emit_loops(kernel, schedule)]
+            case MapReduce(), TurnedSchedule():
+                return [emit_turned(kernel, schedule)]
+            case MapReduce(), InterleavedSchedule():
+                return [emit_interleaved(kernel, schedule)]
+            case Sort(), LoopSchedule():
+                return [emit_sort(kernel, schedule)]
             case Matmul(), MatmulSchedule():
                 return [emit_matmul(kernel, schedule)]
             case Matmul(), IntegerSchedule():

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
+from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
-from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, LoopSchedule, MatmulSchedule, Tile
+from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
-from graphkiln.ir.dims import stride
 from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype
-from graphkiln.ir.expr import is_costly, walk
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Sort, strided_accesses
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
@@ -19,7 +18,6 @@ from graphkiln.ir.quantized import FORMATS
 
 _TYPICAL_ROWS = 128  # Stands in for a run-time number of rows.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
-_GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
 
 
 def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Schedule:
@@ -47,7 +45,7 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
             return AttentionSchedule(
                 tile, queries, -(-keys // tile.columns) * tile.columns, _attention_micro(kernel, target)
             )
-    return _loops(kernel, knobs, target)
+    return choose_loops(kernel, knobs, target)
 
 
 def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:
@@ -101,27 +99,3 @@ def _attention_micro(kernel: Attention, target: Target) -> MicroKernel:
     fitting = all(isinstance(length, int) and 48 <= length <= 256 for length in (depth, width))
     few = dims.at_most(dims.minimum(kernel.query.extent, kernel.key.extent), 31)
     return micro if kernel.rounding and micro.rate > 1 and fitting and not few and not kernel.limit else FMA
-
-
-def _loops(kernel: Loops, knobs: Knobs, target: Target) -> LoopSchedule:
-    grain = knobs.pick("grain", _GRAIN, (1 << 8, 1 << 10, 1 << 14, 1 << 16, 1 << 20))
-    exprs = walk(kernel.value)
-    if isinstance(kernel, MapReduce):
-        candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
-    elif isinstance(kernel, Sort):
-        candidates = []
-    else:  # The row is taken in order.
-        candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
-    if not candidates:
-        return LoopSchedule(None, 1, grain)
-
-    best = min(candidates, key=lambda axis: strided_accesses(kernel, axis))
-    vector = candidates[knobs.pick("axis", candidates.index(best), range(len(candidates)))]
-    varying = [expr for expr in exprs if vector in expr.axes]
-    lanes = min(target.lanes(dtype) for dtype in (FLOAT32, *(expr.dtype for expr in varying)))
-    # Independent vectors hide latency, as long as they fit in the registers.
-    light_fold = isinstance(kernel, MapReduce) and kernel.row and not any(map(is_costly, varying))
-    lanes *= knobs.pick("unroll", 1 if strided_accesses(kernel, vector) else 4 if light_fold else 2, (1, 2, 4, 8))
-    while lanes > 1 and dims.at_most(vector.extent, lanes // 2):
-        lanes //= 2
-    return LoopSchedule(vector, lanes, grain)

@@ -11,11 +11,30 @@ MAX_ADDRESSED_ROWS = 8  # Of a tile whose rows each need a register for their ad
 
 @dataclass(frozen=True)
 class LoopSchedule:
-    """How a map-reduce or a scan runs."""
+    """How a map-reduce, a scan, a scatter or a sort runs."""
 
     vector: Axis | None  # The axis that is laid across the lanes of a tile.
     lanes: int
     grain: int  # Elements in a task, roughly.
+
+
+@dataclass(frozen=True)
+class TurnedSchedule:
+    """A map that reads along another axis than it writes. It goes by blocks of `rows` of that, and `columns`."""
+
+    across: Axis
+    rows: int
+    columns: int
+    lanes: int
+    grain: int
+
+
+@dataclass(frozen=True)
+class InterleavedSchedule:
+    """A map whose last axis is too short for the lanes."""
+
+    lanes: int
+    grain: int
 
 
 @dataclass(frozen=True)

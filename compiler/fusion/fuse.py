@@ -9,6 +9,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from graphkiln.compiler.fusion.bundles import bundle_results
+from graphkiln.compiler.fusion.costs import reason_to_store
 from graphkiln.compiler.fusion.epilogues import Epilogues
 from graphkiln.compiler.fusion.groups import MAX_NODES, Fused, Group, Operand
 from graphkiln.compiler.fusion.indexing import (
@@ -161,7 +162,8 @@ class _Fuser:
             return None
         if node in self.bundles:
             return self._start_bundle(node)
-        group = Group(node, new_axes("i", node.args[1].shape if node.op is Op.SCATTER else node.shape))
+        walked = node.args[1] if node.op is Op.SCATTER else node.args[0] if node.op is Op.ARGSORT else node
+        group = Group(node, new_axes("i", walked.shape))
         if node.op is Op.REDUCE:
             group.row = new_axes("r", folded_lengths(node))
         self._join(group, node, group.site)
@@ -207,7 +209,9 @@ class _Fuser:
             return "the kernel that reads it is full"
         if node.op in VIEWS:
             tangled = any(too_intricate(through_view(node, site.index)) for _, site in uses)
-            return "its index arithmetic has grown too long" if tangled else None
+            if tangled:
+                return "its index arithmetic has grown too long"
+            return self._too_dear(node, *uses[0]) if node.op is Op.PERMUTE and len(uses) == 1 else None
         if node.op is Op.DEQUANTIZE_LINEAR:
             return None  # Its codes take a quarter of the memory.
         if node.op is Op.CAST and node.size == 1 and node not in self.from_reduction:
@@ -224,15 +228,19 @@ class _Fuser:
             return _fit_row(group, node, site, folded_lengths(node))
         if node.size == 1 and node not in self.from_reduction:
             return None  # It is computed before the loops.
-        if dims.at_most(_evaluations(group, site), node.size):
-            return None
-        if node in self.from_reduction:
+        if node in self.from_reduction and not dims.at_most(_evaluations(group, site), node.size):
             return _fit_row(group, node, site, self.from_reduction[node])
-        return (
-            "it is costly, and would be computed repeatedly"
-            if node.op in POINTWISE and POINTWISE[node.op].costly
-            else None
-        )
+        return self._too_dear(node, group, site) if node.op in POINTWISE else None
+
+    def _too_dear(self, node: Node, group: Group, site: Site) -> str | None:
+        def would_join(arg: Node) -> bool:
+            computed = arg.op in POINTWISE or arg.op in VIEWS or arg.op is Op.CONCAT
+            stored = arg in self.reasons or arg in self.epilogues.owner
+            return computed and not stored and (arg.op in VIEWS or len(self.graph.users[arg]) == 1)
+
+        loops = [axis for axis in _loops(group, site) if axis.extent != 1]
+        lanes = [*loops[-1:], *[axis for axis in loops if axis not in group.row][-1:]]
+        return reason_to_store(node, site, _evaluations(group, site), lanes, would_join)
 
 
 def _loops(group: Group, site: Site) -> list[Axis]:

@@ -14,7 +14,20 @@ from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT8, INT64
-from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Product, Reduce, const, walk
+from graphkiln.ir.expr import (
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Product,
+    Reduce,
+    bounds_tests,
+    const,
+    not_negative,
+    walk,
+)
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
 from graphkiln.ir.ops import POINTWISE, Op
@@ -76,7 +89,8 @@ class _Lowering:
             axes = tuple(axis for axis in group.axes if axis is not along)
             if root.op is Op.SCAN:
                 return Scan(*self._common(axes, term), along, root.attrs["combine"])
-            return Sort(*self._common(axes, Index(INT64, dims.of(along))), along, term)
+            ranks = root.attrs.get("start", 0), root.shape[root.attrs["axis"]], root.attrs.get("descending", False)
+            return Sort(*self._common(axes, Index(INT64, dims.of(along))), along, term, *ranks)
         value = self.value(root, group.site)
         row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
         return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)
@@ -219,11 +233,8 @@ class _Lowering:
             case Op.DEQUANTIZE:
                 return self._dequantize(node, site)
             case Op.CONCAT | Op.EITHER:
-                result = args[-1] if args else const(0, node.dtype)
-                for (_, part), value in reversed(list(zip(operands[:-1], args, strict=False))):
-                    inside = _holds(part.conditions[len(site.conditions) :])
-                    result = Apply(node.dtype, Op.WHERE, (inside, value, result)) if inside else value
-                return result
+                tests = [_holds(part.conditions[len(site.conditions) :]) for _, part in operands]
+                return _one_of(list(zip(tests, args, strict=True))) if args else const(0, node.dtype)
         return args[0]
 
     def _dequantize(self, node: Node, site: Site) -> Expr:
@@ -253,6 +264,20 @@ class _Lowering:
         return offset, _fold(Op.ADD, steps), _fold(Op.AND, [*valid, mask] if mask else valid)
 
 
+def _one_of(parts: list[tuple[Expr | None, Expr]]) -> Expr:
+    """The value whose condition holds. Padding needs no test of its own, and that of several axes is one choice."""
+    result = default = next((value for _, value in parts if isinstance(value, Const)), parts[-1][1])
+    for inside, value in reversed(parts):
+        if inside is None:
+            return value
+        match value:
+            case Apply(op=Op.WHERE, args=(within, signal, padding)) if padding is result and bounds_tests(within):
+                inside, value = _fold(Op.AND, [inside, within]), signal
+        if value is not default:
+            result = Apply(value.dtype, Op.WHERE, (inside, value, result))
+    return result
+
+
 def _affine(node: Node, x: Expr, scale: Expr, zero: Expr) -> Expr:
     """Quantizing or dequantizing, in plain ops."""
 
@@ -271,5 +296,4 @@ def _fold(op: Op, terms: list[Expr]) -> Expr:
 
 
 def _holds(conditions: tuple[Dim, ...]) -> Expr | None:
-    tests: list[Expr] = [Apply(BOOL, Op.LE, (const(0, INT64), Index(INT64, dim))) for dim in conditions]
-    return _fold(Op.AND, tests) if tests else None
+    return _fold(Op.AND, list(map(not_negative, conditions))) if conditions else None

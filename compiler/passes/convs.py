@@ -1,18 +1,17 @@
 """Gives a conv network's work the kernels that do it best. The convs that remain have constant weights, to pack."""
 
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.passes.rewrite import Rules, known, reshaped, rewrite, zero
+from graphkiln.compiler.passes.rewrite import Rules, known, rewrite, scalar, zero
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.dtypes import FLOAT32, Scalar
+from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
 _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
-_LONG_COLUMN, _BANDS = 2048, 32
 
 rules = Rules()
 
@@ -23,10 +22,14 @@ def rewrite_convs(graph: Graph) -> Graph:
 
 def is_depthwise(conv: Node) -> bool:
     """Whether it has the kernel in which each filter reads a channel of its own."""
-    w, groups = conv.args[1], conv.attrs["groups"]
-    short = dims.at_most(dims.product(w.shape[:-2]), _MAX_DEPTHWISE_TAPS)
-    supported = conv.dtype == FLOAT32 or "sums" in conv.attrs
-    return w.op is Op.CONSTANT and w.shape[-2:] == (1, groups) and groups > 1 and short and supported
+    groups = conv.attrs["groups"]
+    return conv.args[1].shape[-2:] == (1, groups) and groups > 1 and _has_few_taps(conv)
+
+
+def _has_few_taps(conv: Node) -> bool:
+    """And weights of a kind that the depthwise kernel takes."""
+    w, supported = conv.args[1], conv.dtype == FLOAT32 or "sums" in conv.attrs
+    return w.op is Op.CONSTANT and supported and dims.at_most(dims.product(w.shape[:-1]), _MAX_DEPTHWISE_TAPS)
 
 
 @rules.on(Op.CONV)
@@ -38,6 +41,60 @@ def decode_weights_ahead(node: Node) -> Node | None:
         return None
     new = Maker(node)
     return new(Op.CONV, x, new.constant(evaluate(w, arrays, Sizes({}))), **node.attrs)
+
+
+@rules.on(Op.CONV)
+def fold_explicit_padding(node: Node) -> Node | None:
+    """Models from TensorFlow pad unevenly, and so with an op of their own."""
+    (x, *rest), new = node.args, Maker(node)
+    (joined,), order = (x.args, x.attrs["axes"]) if x.op is Op.PERMUTE else ((x,), tuple(range(len(x.shape))))
+    if joined.op is not Op.CONCAT or not 0 < (axis := order.index(joined.attrs["axis"])) < len(order) - 1:
+        return None
+    fill = scalar(rest[1]) if rest[1:] else 0
+    signals = [place for place, part in enumerate(joined.args) if fill is None or _uniform(part) != fill]
+    if len(signals) != 1:
+        return None
+    pads = list(node.attrs["pads"])
+    pads[axis - 1] += sum(part.shape[joined.attrs["axis"]] for part in joined.args[: signals[0]])
+    return new(Op.CONV, new.permute(joined.args[signals[0]], *order), *rest, **{**node.attrs, "pads": tuple(pads)})
+
+
+def _uniform(node: Node) -> Scalar | None:
+    """The value of a scalar that is only stretched."""
+    while node.op in (Op.BROADCAST, Op.RESHAPE, Op.PERMUTE):
+        (node,) = node.args
+    return scalar(node)
+
+
+@rules.on(Op.CONV)
+def several_filters_on_a_channel_are_depthwise(node: Node) -> Node | None:
+    """On as many copies of the input, side by side. A depthwise transposed conv has one for each phase."""
+    (x, w, *fill), groups, new = node.args, node.attrs["groups"], Maker(node)
+    *taps, depth, filters = w.shape
+    each, outer, rank = filters // groups, x.shape[:-1], len(taps)
+    if depth != 1 or not (dims.at_most(2, each) and dims.at_most(each, groups) and _has_few_taps(node)):
+        return None
+    copies = new(Op.BROADCAST, new.reshape(x, *outer, 1, groups), shape=(*outer, each, groups))
+    weights = new.reshape(new.permute(new.reshape(w, *taps, groups, each), *range(rank), rank + 1, rank), *w.shape)
+    y = new(Op.CONV, new.reshape(copies, *outer, filters), weights, *fill, **{**node.attrs, "groups": filters})
+    y = new.permute(new.reshape(y, *node.shape[:-1], each, groups), *range(rank + 1), rank + 2, rank + 1)
+    return new.reshape(y, *node.shape)
+
+
+@rules.on(Op.CONV)
+def small_groups_are_depthwise(node: Node) -> Node | None:
+    """A few filters would leave most lanes idle. So each gets its group's channels along a new axis, as more taps."""
+    (x, w, *fill), groups, new = node.args, node.attrs["groups"], Maker(node)
+    *taps, depth, filters = w.shape
+    each, (batch, *lengths, _), rank = filters // groups, x.shape, len(taps)
+    if groups == 1 or depth not in (2, 3, 4) or each not in (1, 2, 4) or not _has_few_taps(node):
+        return None
+    split = new.permute(new.reshape(x, batch, *lengths, groups, depth, 1), 0, rank + 2, *range(1, rank + 2), rank + 3)
+    copies = new.reshape(new(Op.BROADCAST, split, shape=(*split.shape[:-1], each)), batch, depth, *lengths, filters)
+    weights = new.reshape(new.permute(w, rank, *range(rank), rank + 1), depth, *taps, 1, filters)
+    attrs = {name: (first, *node.attrs[name]) for name, first in (("strides", 1), ("dilations", 1), ("pads", 0))}
+    wider = {**node.attrs, **attrs, "groups": filters, "shape": (batch, 1, *node.shape[1:])}
+    return new.reshape(new(Op.CONV, copies, weights, *fill, **wider), *node.shape)
 
 
 @rules.on(Op.CONV)
@@ -95,25 +152,6 @@ def narrow_conv_multiplies_first(node: Node) -> Node | None:
         y = _windows(node, y, a, 2 * a + 1, taps[a], dilations[a] * taps[a] + 1)
     total = new(Op.REDUCE, _taps_after_positions(node, y), combine=Op.ADD, axes=tuple(range(rank + 1, 2 * rank + 1)))
     return new.reshape(total, *node.shape)
-
-
-@rules.on(Op.REDUCE)
-def sum_columns_in_bands(node: Node) -> Node | None:
-    """A norm over the positions of a channels-last tensor has few results. Bands of rows make more tasks."""
-    (x,), axes, origin = node.args, node.attrs["axes"], node.origin
-    first = next((axis for axis in axes if x.shape[axis] != 1), 0)
-    end = next((axis for axis in range(first, len(x.shape)) if axis not in axes and x.shape[axis] != 1), first)
-    outer, rows, columns = x.shape[:first], dims.product(x.shape[first:end]), dims.product(x.shape[end:])
-    few = isinstance(columns, int) and 16 <= columns <= _LONG_COLUMN
-    if node.attrs["combine"] is not Op.ADD or not few or dims.at_most(rows, _LONG_COLUMN):
-        return None
-    height = dims.ceil_div(rows, _BANDS)
-    filler = make(Op.BROADCAST, zero(x.dtype), shape=(*outer, height * _BANDS - rows, columns), origin=origin)
-    whole = make(Op.CONCAT, reshaped(x, (*outer, rows, columns), origin), filler, axis=first, origin=origin)
-    bands = reshaped(whole, (*outer, _BANDS, height, columns), origin)
-    sums = make(Op.REDUCE, bands, combine=Op.ADD, axes=(first + 1,), origin=origin)
-    sums = reshaped(sums, (*outer, _BANDS, *[1] * (end - first - 1), *x.shape[end:]), origin)
-    return make(Op.REDUCE, sums, combine=Op.ADD, axes=axes, origin=origin)
 
 
 def window_sums(conv: Node) -> Node:

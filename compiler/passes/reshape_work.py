@@ -1,4 +1,4 @@
-"""Gives matrix products and reductions the shapes that their kernels are good at."""
+"""Gives matrix products the shapes that their kernels are good at."""
 
 from graphkiln.compiler.passes.quantized import has_integer_weights
 from graphkiln.compiler.passes.rewrite import Rules, reshaped, rewrite
@@ -6,9 +6,6 @@ from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
-
-_LONG_REDUCTION = 1 << 16
-_PARTS = 64
 
 rules = Rules()
 
@@ -51,17 +48,3 @@ def merge_batch_into_rows(node: Node) -> Node | None:
         return None
     rows = reshaped(a, (dims.product(a.shape[:-1]), a.shape[-1]), origin)
     return reshaped(make(Op.MATMUL, rows, b, **node.attrs, origin=origin), node.shape, origin)
-
-
-@rules.on(Op.REDUCE)
-def split_long_reduction(node: Node) -> Node | None:
-    """One result is one task, so a long reduction goes through partial results that threads can share."""
-    (x,), origin = node.args, node.origin
-    if node.size != 1 or not isinstance(x.size, int) or x.size < _LONG_REDUCTION:
-        return None
-    parts = next((count for count in range(_PARTS, 1, -1) if x.size % count == 0), None)
-    if parts is None:
-        return None
-    combine = node.attrs["combine"]
-    partial = make(Op.REDUCE, reshaped(x, (parts, x.size // parts), origin), combine=combine, axes=(1,), origin=origin)
-    return reshaped(make(Op.REDUCE, partial, combine=combine, axes=(0,), origin=origin), node.shape, origin)

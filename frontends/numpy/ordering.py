@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.creation import full
@@ -23,6 +23,7 @@ from graphkiln.frontends.numpy.rules import (
     tensor,
 )
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.ops.searching import searchsorted
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -46,15 +47,20 @@ def _sorting(function: Any) -> Any:
 
 
 def _partitioning(function: Any) -> Any:
-    """A sorted axis is partitioned about every element."""
+    """About several elements, it sorts."""
 
     def partition(a: Any, kth: Any, axis: int | None = -1, kind: Any = None) -> Any:
-        size = dim_of(a.size if axis is None else a.shape[axis])
-        for place in map(dim_of, listed(kth)):
+        x, axis = (tensor(a).reshape(-1), 0) if axis is None else (tensor(a), normalize_axis_index(axis, a.ndim))
+        size, places = x.shape[axis], list(map(dim_of, listed(kth)))
+        for place in places:
             recorder().require(
                 dims.maximum(place + 1, -place) * dims.minimum(size, 1), "<=", size, "kth is out of bounds"
             )
-        return _sorting(function)(a, axis)
+        if len(places) != 1 or (recorder().is_known(size) and not array(x).shape[axis]):
+            return function(x, axis)
+        slots = arrays.partition_slots(x, places[0] % size, axis)
+        moved = x if function is arrays.sort else positions(x, axis).broadcast_to(x.shape)
+        return arrays.put_along(arrays.full_like(moved, 0), slots, moved, axis)
 
     return partition
 
@@ -129,23 +135,24 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
     return ops.scatter(zeros, updates, tensor(x), combine="add")
 
 
-def _sorted_last(a: Any, axis: Any) -> tuple[Any, list[Any]]:
+def _merged_last(a: Any, axis: Any) -> tuple[Any, list[Any]]:
     """With the axes merged into the last one, and the shape that `keepdims` gives."""
     axes = range(a.ndim) if axis is None else normalize_axis_tuple(axis, a.ndim)
     kept = [each for each in range(a.ndim) if each not in axes]
     merged = a.transpose([*kept, *axes]).reshape([*(a.shape[k] for k in kept), math.prod(a.shape[k] for k in axes)])
-    return np.sort(merged), [1 if each in axes else size for each, size in enumerate(a.shape)]
+    return merged, [1 if each in axes else size for each, size in enumerate(a.shape)]
 
 
 @rule(np.median)
 def _median(a: Any, axis: Any = None, *, overwrite_input: bool = False, keepdims: bool = False) -> Tensor:
-    ordered, shape = _sorted_last(inexact(a), axis)
-    count, wide = ordered.shape[-1], compute_type(ordered.dtype)
-    if recorder().is_known(dim_of(count)) and count == 0:
-        return tensor(full(shape if keepdims else ordered.shape[:-1], np.nan, ordered.dtype))
-    low, high, last = (ordered[..., place].astype(wide) for place in ((count - 1) // 2, count // 2, -1))
-    middle = np.where(np.isnan(last), last, np.where(low == high, low, (low + high) / 2))
-    return tensor(middle.reshape(shape) if keepdims else middle, ordered.dtype)
+    x, shape = _merged_last(inexact(a), axis)
+    count, wide = dim_of(x.shape[-1]), compute_type(x.dtype)
+    if recorder().is_known(count) and x.shape[-1] == 0:
+        return tensor(full(shape if keepdims else x.shape[:-1], np.nan, x.dtype))
+    both = arrays.sort(tensor(x), ranks=((count - 1) // 2, 2 - count % 2))
+    low, high = (array(both[..., place]).astype(wide) for place in (0, 1 - count % 2))
+    middle = np.where(np.isnan(x).any(-1), np.nan, np.where(low == high, low, (low + high) / 2))
+    return tensor(middle.reshape(shape) if keepdims else middle, x.dtype)
 
 
 @rule(np.quantile)
@@ -153,16 +160,22 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepd
     if method != "linear":
         raise TypeError("the method must be 'linear'")
     dtype = np.quantile(sample(array(a)), sample(q)).dtype
-    ordered, shape = _sorted_last(array(a), axis)
-    q, last = array(q).astype(FLOAT64), ordered.shape[-1] - 1
+    x, shape = _merged_last(array(a), axis)
+    q, last = array(q).astype(FLOAT64), x.shape[-1] - 1
     require_none(~((q >= 0) & (q <= 1)), "quantiles must be between 0 and 1")
-    ordered = np.moveaxis(ordered.astype(dtype if kind(dtype) == "f" else FLOAT64), -1, 0)
     place = array(q * last)
     below = array(np.floor(place)).astype(INT64)
-    low, high = ordered[below], ordered[np.minimum(below + 1, last)]
+    first: dims.Dim = 0
+    above, ranks = np.minimum(below + 1, last), None
+    if not q.ndim and not recorder()._varies(tensor(below)):  # Two ranks take no sort.
+        first = recorder()._length(tensor(np.clip(below, 0, last)))
+        ranks = first, dims.minimum(2, dim_of(x.shape[-1]) - first)
+    ordered = array(arrays.sort(tensor(x), ranks=ranks)).astype(dtype if kind(dtype) == "f" else FLOAT64)
+    ordered = np.moveaxis(ordered, -1, 0)
+    low, high = (ordered[array(tensor(each) - first)] for each in (below, above))
     share = array(place - below).astype(ordered.dtype)[(..., *[None] * (ordered.ndim - 1))]
     value = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
-    value = np.where(np.isnan(ordered[-1]), ordered[-1], value)
+    value = np.where(np.isnan(x).any(-1), np.nan, value)
     return tensor(value.reshape([*q.shape, *shape]) if keepdims else value, dtype)
 
 

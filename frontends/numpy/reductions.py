@@ -27,7 +27,6 @@ from graphkiln.frontends.ops import arrays, elementary
 from graphkiln.frontends.ops.norms import variance
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir import dims
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, compute_type, kind
 from graphkiln.ir.ops import Op, identity
 
@@ -39,7 +38,6 @@ _FOLDS: dict[np.ufunc, Op] = {
     np.logical_and: Op.MIN,
     np.logical_or: Op.MAX,
 }
-_LONG, _ROW, _PARTS = 1 << 16, 1024, 64
 
 
 def _combiner(ufunc: np.ufunc, x: Tensor) -> Op:
@@ -56,22 +54,6 @@ def _not_empty(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     for axis in axes:
         recorder().require(x.shape[axis], "!=", 0, "an empty axis has no minimum or maximum")
     return x
-
-
-def _in_parts(x: Tensor, combine: Op) -> Tensor:
-    """Partial results for threads to share, where the length is symbolic and long in this call.
-
-    The compiler splits only fixed lengths: it cannot tell a long symbolic one from a row, which must stay one kernel.
-    """
-    size = dims.product(x.shape)
-    if isinstance(size, int) or not recorder().is_known(size) or recorder().sizes(size) < _LONG:
-        return x
-    rows, *rest = x.shape
-    if recorder().sizes(dims.product(rest)) >= _ROW:
-        return x._reduce(combine, range(1, x.ndim), keepdims=True)
-    head = arrays.narrow(x, 0, 0, rows // _PARTS * _PARTS).reshape(_PARTS, rows // _PARTS, *rest)
-    tail = arrays.narrow(x, 0, rows // _PARTS * _PARTS, rows % _PARTS)[None]
-    return ops.concat([part._reduce(combine, range(1, part.ndim), keepdims=True)[:, 0] for part in (head, tail)])
 
 
 def _fold(
@@ -93,7 +75,7 @@ def _fold(
         _not_empty(x, axes)
     if where is not True:
         x = ops.where(tensor(where).broadcast_to(x.shape), x, tensor(identity(combine, x.dtype), x.dtype))
-    result = (_in_parts(x, combine) if len(axes) == x.ndim else x)._reduce(combine, axes, keepdims)
+    result = x._reduce(combine, axes, keepdims)
     return (result if initial is None else x._builder._compute(combine, result, tensor(initial, x.dtype))).astype(dtype)
 
 

@@ -16,7 +16,9 @@ from graphkiln.frontends.ops.windows import clamped
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import INT64, compute_type
+from graphkiln.ir.dtypes import INT32, INT64, compute_type
+
+_KEPT, _GONE = 2**31 - 2, 2**31 - 1
 
 
 def _grid_sample(call: OnnxNode) -> Tensor:
@@ -85,7 +87,7 @@ def _roi_align(call: OnnxNode) -> Tensor:
 
 
 def _non_max_suppression(call: OnnxNode) -> Tensor:
-    """Each step of one loop keeps the best box that is left, for all images and classes at once."""
+    """Each step of one loop keeps the best box that is left, for all images and classes at once, until none is."""
     scores, builder = of_rank(call, 1, 3), call.builder
     limit, overlap, least = (
         None if x is None or 0 in x.shape else x.reshape(()) for x in map(call.optional, (2, 3, 4))
@@ -97,31 +99,34 @@ def _non_max_suppression(call: OnnxNode) -> Tensor:
     scores, order = top_k(scores, count)
     boxes = call[0].reshape(scores.shape[0], call[1].shape[2], 4)
     boxes = ops.take(boxes, positions(order, 0), order)
-    first, second = boxes[..., :2], boxes[..., 2:]
-    if call.attr("center_point_box", 0):
-        low, high = first - second * 0.5, first + second * 0.5
-    else:
-        low, high = ops.minimum(first, second), ops.maximum(first, second)
+    ends = [_ends(boxes[..., axis], boxes[..., axis + 2], call.attr("center_point_box", 0)) for axis in (0, 1)]
+    area = (ends[0][1] - ends[0][0]) * (ends[1][1] - ends[1][0])
+    at, last = positions(scores, 2).astype(INT32), count - 1
 
-    def keep_best(_: Tensor, masks: list[Tensor]) -> list[Tensor]:
-        left, kept = masks
-        best = ops.argmax(left, 2, keepdims=True)
-        its_low, its_high = (ops.take(x, positions(best, 0), positions(best, 1), best) for x in (low, high))
-        shared = _area(ops.maximum(low, its_low), ops.minimum(high, its_high))
-        ratio = shared / (_area(low, high) + _area(its_low, its_high) - shared)
-        chosen = positions(left, 2) == best
-        return [left & ~chosen & ~(ratio > (0 if overlap is None else overlap)), kept | (left & chosen)]
+    def keep_best(_: Tensor, values: list[Tensor]) -> list[Tensor]:
+        """A box's state is its position while it is left, and then that it is kept or gone."""
+        state = values[0]
+        first = state.min(2, keepdims=True)
+        best = positions(first, 0), positions(first, 1), ops.minimum(first, last)
+        spans = (
+            ops.minimum(high, ops.take(high, *best)) - ops.maximum(low, ops.take(low, *best)) for low, high in ends
+        )
+        shared = ops.relu(next(spans)) * ops.relu(next(spans))
+        suppressed = shared / (area + ops.take(area, *best) - shared) > (0 if overlap is None else overlap)
+        state = ops.where(state > at, state, ops.where(at == first, _KEPT, ops.where(suppressed, _GONE, at)))
+        return [state, (first.min() < _KEPT).astype(INT64)]
 
-    none = builder.constant(False).broadcast_to(scores.shape)
+    start = at.broadcast_to(scores.shape) if least is None else ops.where(scores > least, at, _GONE)
     rounds = 0 if limit is None else call.known.length(ops.minimum(ops.relu(limit), count))
-    image, label, place = nonzero(
-        builder._loop(rounds, [~none if least is None else scores > least, none], keep_best)[1]
-    )
+    image, label, place = nonzero(builder._loop(rounds, [start, builder.constant(1)], keep_best, flag=1)[0] == _KEPT)
     return ops.concat([x[:, None] for x in (image, label, ops.take(order, image, label, place))], 1)
 
 
-def _area(low: Tensor, high: Tensor) -> Tensor:
-    return ops.relu(high[..., 0] - low[..., 0]) * ops.relu(high[..., 1] - low[..., 1])
+def _ends(first: Tensor, second: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
+    """Of boxes along one axis, from two corners or from a centre and a size."""
+    if centred:
+        return first - second * 0.5, first + second * 0.5
+    return ops.minimum(first, second), ops.maximum(first, second)
 
 
 CONVERTERS: dict[str, Converter] = {

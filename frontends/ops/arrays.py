@@ -166,21 +166,33 @@ def count_true(mask: Tensor) -> Dim:
 # Order
 
 
-def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
-    """Stable either way: equal values keep their order. NaN is the greatest value."""
-    if descending:
-        return (x.shape[axis] - 1) - flip(argsort(flip(x, axis), axis), axis)
-    return x._builder._make(Op.ARGSORT, x.astype(compute_type(x.dtype)), axis=resolve_axis(axis, x.ndim))
+def argsort(x: Tensor, axis: int = -1, descending: bool = False, ranks: tuple[Dim, Dim] | None = None) -> Tensor:
+    """Stable either way: equal values keep their order. NaN is the greatest value.
+
+    `ranks` are the start and the length of the only part that is wanted, which takes no full sort.
+    """
+    attrs = ({"descending": True} if descending else {}) | ({"start": ranks[0], "size": ranks[1]} if ranks else {})
+    return x._builder._make(Op.ARGSORT, x.astype(compute_type(x.dtype)), axis=resolve_axis(axis, x.ndim), **attrs)
 
 
-def sort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
-    return take_along(x, argsort(x, axis, descending), axis)
+def sort(x: Tensor, axis: int = -1, descending: bool = False, ranks: tuple[Dim, Dim] | None = None) -> Tensor:
+    return take_along(x, argsort(x, axis, descending, ranks), axis)
 
 
 def top_k(x: Tensor, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The values in order, and their positions."""
-    order = narrow(argsort(x, axis, descending=largest), axis, 0, k)
+    order = argsort(x, axis, largest, ranks=(0, k))
     return take_along(x, order, axis), order
+
+
+def partition_slots(x: Tensor, rank: Dim, axis: int) -> Tensor:
+    """Where each element goes so that the one of this rank is in its sorted place. The others keep their order."""
+    pivot, at = argsort(x, axis, ranks=(rank, 1)), positions(x, axis)
+    value = take_along(x, pivot, axis)
+    tied = (x == value) | (isnan(x) & isnan(value))
+    before = where(tied, at < pivot, (x < value) | isnan(value))
+    count = before.astype(INT64).cumsum(axis)
+    return where(before, count - 1, where(at == pivot, rank, at - count + rank + (at < pivot).astype(INT64)))
 
 
 class Groups(NamedTuple):

@@ -24,6 +24,7 @@ from graphkiln.frontends.ops.basic import (
     where,
 )
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
+from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64
 
 # (atan(t) - t) / t³ as a polynomial in t², highest power first, interpolated at Chebyshev's nodes for t < tan(π/8).
@@ -35,6 +36,7 @@ _ATAN = {
         -0.3333333333333333,
     ),
 }  # fmt: skip
+_BITS_AT_ONCE = 6  # Of an integer exponent. With more, most powers overflow.
 _HUGE = 1e9  # Beyond it, x² + 1 rounds to x² in any float, and soon overflows.
 
 
@@ -58,13 +60,24 @@ def hypot(a: Tensor, b: Operand) -> Tensor:
 
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     """Of integers, with an exponent that is data and is not negative. It takes one step for each bit."""
+    builder = base._builder
 
-    def square_and_multiply(_: Tensor, values: list[Tensor]) -> list[Tensor]:
+    def steps(values: list[Tensor]) -> list[Tensor]:
         result, square, rest = values
-        return [where(rest & 1 == 1, result * square, result), square * square, rest >> 1]
+        for _ in range(_BITS_AT_ONCE):
+            result, square, rest = where(rest & 1 == 1, result * square, result), square * square, rest >> 1
+        return [result, square, rest]
 
-    ones = like(base, 1).broadcast_to((base + exponent).shape)
-    return base._builder._loop(8 * base.dtype.itemsize, [ones, base, exponent], square_and_multiply)[0]
+    def start() -> list[Tensor]:
+        return [builder._inside(x.broadcast_to((base + exponent).shape)) for x in (like(base, 1), base, exponent)]
+
+    def all_bits() -> Tensor:
+        return builder._loop(-(-8 * base.dtype.itemsize // _BITS_AT_ONCE), start(), lambda _, x: steps(x))[0]
+
+    if builder._varies(exponent):
+        return all_bits()
+    small = dims.minimum(builder._length(exponent.max() < 2**_BITS_AT_ONCE), 1)
+    return builder._either(small, lambda: [steps(start())[0]], lambda: [all_bits()])[0]
 
 
 @rounds_once

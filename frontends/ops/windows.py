@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.arrays import narrow
@@ -16,6 +18,9 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.dtypes import extremes, kind
 from graphkiln.ir.ops import Op
+
+_MANY_TAPS = 16
+_PASS_COST = 4  # Of storing a pool's result for another to read, in taps.
 
 
 def _wrapped(at: Tensor, period: Dim) -> Tensor:
@@ -78,7 +83,7 @@ class Pool:
     taps: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    pads: list[tuple[Dim, Dim]]
+    pads: Sequence[tuple[Dim, Dim]]
     ceil_mode: bool  # A last window may hang over the end of the padding, if it starts before that padding.
 
     @staticmethod
@@ -96,18 +101,49 @@ class Pool:
         return range(3, 2 + 2 * len(self.taps), 2)
 
     def windows(self, x: Tensor, fill: Operand) -> Tensor:
-        """[batch, channels, count, taps, count, taps, ...]"""
-        lengths = x.shape[2:]
-        x = pad(x, [(before, after + self._overhang(a)) for a, (before, after) in enumerate(self.pads)], value=fill)
-        for a, length in enumerate(lengths):
-            x = _windows(x, 2 + 2 * a, self._count(a, length), self.taps[a], self.strides[a], self.dilations[a])
+        """[batch, channels, count, taps, count, taps, ...], without any last taps that are never inside the input."""
+        shapes, padding = [], []
+        for a, (length, (before, after)) in enumerate(zip(x.shape[2:], self.pads, strict=True)):
+            taps: Dim = self.taps[a]
+            if self.taps[a] > _MANY_TAPS:
+                taps = dims.minimum(taps, dims.maximum(dims.ceil_div(before + length, self.dilations[a]), 1))
+            shapes.append((self._count(a, length), taps))
+            after += self._overhang(a) - (self.taps[a] - taps) * self.dilations[a]
+            padding.append((before, dims.maximum(after, 0) if taps != self.taps[a] else after))
+        x = pad(x, padding, value=fill)
+        for a, shape in enumerate(shapes):
+            x = _windows(x, 2 + 2 * a, *shape, self.strides[a], self.dilations[a])
         return x
 
     def max(self, x: Tensor) -> Tensor:
-        return self.windows(x, extremes(x.dtype)[0]).max(self.tap_axes)
+        for pool in self._passes():
+            x = pool.windows(x, extremes(x.dtype)[0]).max(self.tap_axes)
+        return x
 
     def sum(self, x: Tensor) -> Tensor:
-        return self.windows(x, 0).sum(self.tap_axes)
+        for pool in self._passes():
+            x = pool.windows(x, 0).sum(self.tap_axes)
+        return x
+
+    def _passes(self) -> list[Pool]:
+        """Large windows that overlap are folded along one axis at a time, the last first."""
+        axes = range(len(self.taps))
+        if math.prod(self.taps) <= sum((self.taps[a] + _PASS_COST) * math.prod(self.strides[:a]) for a in axes):
+            return [self]
+
+        def only(a: int, values: Sequence[Any], otherwise: Any) -> tuple[Any, ...]:
+            return tuple(values[a] if each == a else otherwise for each in axes)
+
+        return [
+            Pool(
+                only(a, self.taps, 1),
+                only(a, self.strides, 1),
+                only(a, self.dilations, 1),
+                only(a, self.pads, (0, 0)),
+                self.ceil_mode,
+            )
+            for a in reversed(axes)
+        ]
 
     def mean(self, x: Tensor, count_include_pad: bool) -> Tensor:
         divisor = like(x, 1)

@@ -23,7 +23,6 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64
 from graphkiln.ir.graph import Graph, post_order
-from graphkiln.ir.ops import Op
 from graphkiln.ir.text.syntax import symbol_name
 
 _NUMBER_TYPES = {torch.SymInt: INT64, torch.SymFloat: FLOAT64, torch.SymBool: BOOL}
@@ -164,16 +163,16 @@ class Importer:
 
     def _choose(self, test: Node, then: Node, otherwise: Node, operands: list[Any]) -> list[Any]:
         """`torch.cond`. Only the branch that is taken runs."""
-        builder, sides = self.builder, []
-        chosen = dims.minimum(builder._length(builder._lift([self.result(test)])[0].astype(BOOL)), 1)
-        for function, holds in ((then, chosen), (otherwise, 1 - chosen)):
+
+        def side(function: Node) -> list[Any]:
             inputs, nodes, results = _branch(function)
             self._values.update((formal, self._values.get(x)) for formal, x in zip(inputs, operands, strict=True))
-            with builder._within((*builder._branch, holds)):
-                for node in nodes:
-                    self._convert(node)
-                sides.append(list(map(self.result, results)))
-        return [builder._add(Op.EITHER, a, b, condition=chosen) for a, b in zip(*sides, strict=True)]
+            for node in nodes:
+                self._convert(node)
+            return list(map(self.result, results))
+
+        chosen = dims.minimum(self.builder._length(self.builder._lift([self.result(test)])[0].astype(BOOL)), 1)
+        return self.builder._either(chosen, lambda: side(then), lambda: side(otherwise))
 
     def _arguments(self, node: Node) -> list[Any]:
         formals = node.target._schema.arguments

@@ -4,6 +4,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
+from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table, with_an_axis
 from graphkiln.ir import dims
@@ -21,16 +22,20 @@ def _sort(call: AtenNode, x: Tensor, axis: int, descending: bool) -> tuple[Tenso
 
 
 def _kth_value(call: AtenNode, x: Tensor, k: Dim, axis: int) -> list[Tensor]:
-    return [arrays.narrow(each, axis, k - 1, 1) for each in _sort(call, x, axis, False)]
+    place = arrays.argsort(with_an_axis(x), axis, ranks=(k - 1, 1))
+    return [arrays.take_along(with_an_axis(x), place, axis), place]
 
 
 def _median(skip_nan: bool) -> Converter:
     def along(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        """The lower of two middle values. NaNs sort last, so the first of them comes after all the numbers."""
-        numbers = (x == x).astype(INT64).sum(axis, keepdims=True)
-        middle = ops.maximum(numbers - 1, 0) // 2
-        rank = middle if skip_nan else ops.where(numbers < x.shape[axis], numbers, middle)
-        place = arrays.take_along(arrays.argsort(x, axis), rank, axis)
+        """The lower of two middle values, or else the first NaN."""
+        if skip_nan:
+            rank = ops.maximum((x == x).astype(INT64).sum(axis, keepdims=True) - 1, 0) // 2
+            place = arrays.take_along(arrays.argsort(x, axis), rank, axis)
+        else:
+            first_nan = ops.where(x != x, positions(x, axis), length := x.shape[axis]).min(axis, keepdims=True)
+            middle = arrays.argsort(x, axis, ranks=((length - 1) // 2, 1))
+            place = ops.where(first_nan < length, first_nan, middle)
         return arrays.take_along(x, place, axis), place
 
     return lambda call, x, axis=None: along(_flat(x), 0)[0] if axis is None else along(with_an_axis(x), axis)

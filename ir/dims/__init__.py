@@ -48,7 +48,8 @@ from graphkiln.ir.interned import MEMO_SIZE
 
 __all__ = [
     "FUNCTIONS", "Atom", "Axis", "Call", "Dim", "Poly", "Shape", "Symbol", "Variable", "as_atom", "at_most", "atoms",
-    "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide", "fixed",
+    "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide",
+    "factor_out", "fixed",
     "linear", "map_atoms", "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute",
     "symbol", "variables", "without_factor",
 ]  # fmt: skip

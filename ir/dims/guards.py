@@ -12,6 +12,7 @@ from graphkiln.ir.dims.sizes import Sizes
 @dataclass(frozen=True)
 class Relation:
     phrase: str
+    test: str  # In Python, of two integers.
     proved: Callable[[Dim, Dim], bool]  # Exact on integers.
     refuted: Callable[[Dim, Dim], bool]
 
@@ -21,10 +22,12 @@ def _differ(a: Dim, b: Dim) -> bool:
 
 
 RELATIONS = {
-    "==": Relation("to equal", lambda a, b: a == b, _differ),
-    "!=": Relation("to differ from", _differ, lambda a, b: a == b),
-    "<=": Relation("to be at most", dims.at_most, lambda a, b: dims.at_most(b + 1, a)),
-    "->": Relation("to be 1 or to equal", lambda a, b: a in (1, b), lambda a, b: _differ(a, b) and _differ(a, 1)),
+    "==": Relation("to equal", "{0} == {1}", lambda a, b: a == b, _differ),
+    "!=": Relation("to differ from", "{0} != {1}", _differ, lambda a, b: a == b),
+    "<=": Relation("to be at most", "{0} <= {1}", dims.at_most, lambda a, b: dims.at_most(b + 1, a)),
+    "->": Relation(
+        "to be 1 or to equal", "{0} in (1, {1})", lambda a, b: a in (1, b), lambda a, b: _differ(a, b) and _differ(a, 1)
+    ),
 }
 
 

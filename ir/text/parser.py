@@ -219,11 +219,11 @@ _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "name": _string,
     "origin": _string,
     "names": _list_of(_string),
-    **dict.fromkeys(("size", "condition"), _dim),
+    **dict.fromkeys(("start", "size", "condition"), _dim),
     **dict.fromkeys(("starts", "pads"), _list_of(_dim)),
     **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
     **dict.fromkeys(("zero_rows", "format", "sums", "rounding"), _string),
-    "in_place": _literal(bool),
+    **dict.fromkeys(("in_place", "descending"), _literal(bool)),
 }

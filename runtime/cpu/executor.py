@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.base.log import phase
-from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.plan import Length, Place, Program, abi
-from graphkiln.ir.signature import check_feeds
+from graphkiln.ir.signature import check_feeds, symbol_binder
 from graphkiln.runtime.cpu.frame import Code, Frame
 from graphkiln.runtime.memory import address, aligned_copy, allocate, new_output
 from graphkiln.runtime.runner import Executable, Executor, Trace
@@ -20,23 +19,28 @@ from graphkiln.runtime.runner import Executable, Executor, Trace
 _READY = 0x101  # NumPy's flags for C order and alignment.
 
 
+Port = tuple[str, int, DType]  # An input's or output's name, frame slot and dtype.
+
+
 class CpuExecutable(Executable):
     def __init__(self, program: Program, threads: int) -> None:
         super().__init__(program.plan)
-        self.code = Code(program, threads)
+        self.code, self.sizes_of = Code(program, threads), symbol_binder(self.inputs)
+        self.input_ports = self._ports(self.plan.placed(Place.INPUT))
+        self.output_ports = [self._ports(segment.outputs) for segment in self.plan.segments]
+
+    def _ports(self, numbers: Iterable[int]) -> list[Port]:
+        return [(self.plan.buffers[n].name, abi.VALUES + n, self.plan.buffers[n].dtype) for n in numbers]
 
     def executor(self) -> "CpuExecutor":
         return CpuExecutor(self, Frame(self.code))
-
-
-Port = tuple[str, int, tuple[int, ...], DType]  # An input's or output's name, frame slot, shape and dtype.
 
 
 class _Binding(NamedTuple):
     """What a segment is set up for."""
 
     sizes: Sizes
-    outputs: list[Port]
+    outputs: list[tuple[Port, tuple[int, ...]]]
     start: int
     stop: int
     ends_with: Length | None
@@ -53,7 +57,7 @@ class CpuExecutor(Executor):
 
     def _start_on(self, frame: Frame) -> None:
         self._frame, self._words = frame, frame.words
-        self._ports: list[Port] = []
+        self._shapes: list[tuple[int, ...]] | None = None  # Of the inputs for which the first segment is bound.
         self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
         self._inputs: list[Array] = []  # Kept while native code may read them.
         self._state_moved = True  # Since the frame was last given its addresses.
@@ -62,11 +66,14 @@ class CpuExecutor(Executor):
         if self._state_moved:
             self._locate_state()
         try:
-            if not self._bindings or not self._take_ready(feeds):
-                self._take_any(feeds)
+            shapes = self._take_ready(feeds) or self._take_any(feeds)
+            if shapes != self._shapes or not self._bindings:
+                self._shapes = None
+                self._bind(0, self._executable.sizes_of(shapes))
+                self._shapes = shapes
             outputs = self._no_outputs.copy()
             for number, (sizes, ports, start, stop, length) in enumerate(self._bindings):  # It grows as lengths arrive.
-                for name, slot, shape, dtype in ports:
+                for (name, slot, dtype), shape in ports:
                     outputs[name] = output = new_output(name, shape, dtype)
                     self._words[slot] = address(output)
                 self._frame.run(start, stop)
@@ -118,36 +125,33 @@ class CpuExecutor(Executor):
             self._words[abi.VALUES + number] = address(array)
         self._state_moved = False
 
-    def _take_ready(self, feeds: Mapping[str, Any]) -> bool:
-        """The fast path: the same shapes as last time, in arrays that kernels can read as they are."""
-        if type(feeds) is not dict or len(feeds) != len(self._ports):
-            return False
-        for name, slot, shape, dtype in self._ports:
+    def _take_ready(self, feeds: Mapping[str, Any]) -> list[tuple[int, ...]] | None:
+        """The fast path, for arrays that kernels can read as they are. Returns their shapes."""
+        ports, shapes = self._executable.input_ports, []
+        if type(feeds) is not dict or len(feeds) != len(ports):
+            return None
+        for name, slot, dtype in ports:
             x = feeds.get(name)
-            if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype or x.flags.num & _READY != _READY:
-                return False
+            if type(x) is not np.ndarray or x.dtype != dtype or x.flags.num & _READY != _READY:
+                return None
             self._words[slot] = address(x)
             self._inputs.append(x)
-        return True
+            shapes.append(x.shape)
+        return shapes
 
-    def _take_any(self, feeds: Mapping[str, Any]) -> None:
-        self._inputs, sizes = check_feeds(self._executable.inputs, feeds)
-        self._ports = self._ports_of(self.plan.placed(Place.INPUT), sizes)
-        self._bind(0, sizes)
-        for (_, slot, _, _), array in zip(self._ports, self._inputs, strict=True):
+    def _take_any(self, feeds: Mapping[str, Any]) -> list[tuple[int, ...]]:
+        self._inputs = check_feeds(self._executable.inputs, feeds)[0]
+        for (_, slot, _), array in zip(self._executable.input_ports, self._inputs, strict=True):
             self._words[slot] = address(array)
+        return [array.shape for array in self._inputs]
 
     def _bind(self, number: int, sizes: Sizes) -> None:
         if number < len(self._bindings) and self._bindings[number].sizes.symbols == sizes.symbols:
             return
         del self._bindings[number:]  # First, since binding may stop half way.
-        segment = self.plan.segments[number]
         with phase("bind"):
-            check_guards(segment.guards, sizes)
-            self._frame.bind(number, sizes)
-        outputs, steps = self._ports_of(segment.outputs, sizes), segment.steps
-        self._bindings.append(_Binding(sizes, outputs, steps.start, steps.stop, segment.ends_with))
-
-    def _ports_of(self, numbers: Iterable[int], sizes: Sizes) -> list[Port]:
-        buffers = ((number, self.plan.buffers[number]) for number in numbers)
-        return [(b.name, abi.VALUES + number, sizes.shape(b.shape), b.dtype) for number, b in buffers]
+            shapes = self._frame.bind(number, sizes)
+        segment, outputs = self.plan.segments[number], zip(self._executable.output_ports[number], shapes, strict=True)
+        self._bindings.append(
+            _Binding(sizes, list(outputs), segment.steps.start, segment.steps.stop, segment.ends_with)
+        )

@@ -8,15 +8,16 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
+from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align, arena_layout
+from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
 from graphkiln.runtime.cpu.pool import Pool, load_walker, new_queue, pool_of
+from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
-_SHARED_WORK = 150_000  # Multiply-adds. Below about this, passing work and its data to another core costs more.
 _HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
 
 
@@ -51,6 +52,12 @@ class Code:
         self.step_table[rows, abi.SLOTS] = [*accumulate((8 * len(s) for s in slots), initial=address(self._slots))][:-1]
         for row, repeat in self.repeats.items():
             self.step_table[row, [abi.FIRST, abi.FLAG]] = repeat.first, sum(abi.VALUES + n for n in repeat.buffers)
+        self._sizings: dict[int, Sizing] = {}
+
+    def sizing(self, segment: int) -> Sizing:
+        if segment not in self._sizings:
+            self._sizings[segment] = Sizing(self.plan, self.plan.segments[segment], self.length_slots, self.threads)
+        return self._sizings[segment]
 
 
 class Frame:
@@ -61,43 +68,33 @@ class Frame:
         self._arenas, self._scratch = [allocate(0)] * len(code.plan.segments), allocate(0)
         self._shares_work = False
         self._steps, self._queue = code.step_table.copy(), new_queue(1)
-        words = allocate_words(code.frame_words)
-        self.words, self._address = words.data.cast("B").cast("q"), address(words)
+        self._words = allocate_words(code.frame_words)
+        self.words, self._address = self._words.data.cast("B").cast("q"), address(self._words)
         self.words[abi.STEPS], self.words[abi.OWN_QUEUE] = address(self._steps), address(self._queue)
         for number, array in code.data.items():
             if code.plan.buffers[number].place is Place.WEIGHT:
                 self.words[abi.VALUES + number] = address(array)
 
-    def bind(self, number: int, sizes: Sizes) -> None:
-        """Sets up a segment. Those before it must be bound already."""
-        code, words, segment = self.code, self.words, self.code.plan.segments[number]
-        steps = {row: code.launches[row] for row in segment.steps if row in code.launches}
-        tasks = [sizes(step.tasks) for step in steps.values()]
-        if max(tasks, default=0) > abi.MAX_TASKS:
+    def bind(self, number: int, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
+        """Sets up a segment, and returns the shapes of its outputs. Those before it must be bound already."""
+        words, sizing = self.words, self.code.sizing(number)
+        sized = sizing(sizes.symbols)
+        if not sized.guards_hold:
+            check_guards(self.code.plan.segments[number].guards, sizes)
+        if sized.most_tasks > abi.MAX_TASKS:
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
-        shared = [
-            code.threads > 1 and n > 1 and sizes(step.work) >= _SHARED_WORK
-            for n, step in zip(tasks, steps.values(), strict=True)
-        ]
-        self._steps[list(steps), abi.TASKS] = tasks
-        self._steps[list(steps), abi.SHARED] = shared
-        for row in code.repeats.keys() & segment.steps:
-            self._steps[row, abi.COUNT] = sizes(code.repeats[row].count)
-        for length in {length for step in steps.values() for length in step.lengths}:
-            words[code.length_slots[length]] = sizes(length)
-        self.sizes, self._shares_work = sizes, any(shared) or (number > 0 and self._shares_work)
-
-        offsets, needed = arena_layout(code.plan, sizes, segment=segment)
-        if needed > len(self._arenas[number]):
-            self._arenas[number] = allocate(needed + min(needed, _HEADROOM))
-        log.debug("at %s, the arena takes %d bytes", dict(sizes.symbols), needed)
-        base = address(self._arenas[number])
-        for buffer, offset in offsets.items():
-            words[abi.VALUES + buffer] = base + offset
-        scratch_bytes = align(max([1, *(sizes(step.scratch_bytes) for step in steps.values())]))
-        if scratch_bytes > words[abi.SCRATCH_STRIDE]:
-            self._scratch = allocate(scratch_bytes * code.threads)
+        self.sizes, self._shares_work = sizes, sized.shares_work or (number > 0 and self._shares_work)
+        if sized.arena_bytes > len(self._arenas[number]):
+            self._arenas[number] = allocate(sized.arena_bytes + min(sized.arena_bytes, _HEADROOM))
+        log.debug("at %s, the arena takes %d bytes", sizes.symbols, sized.arena_bytes)
+        if (scratch_bytes := align(sized.scratch_bytes or 1)) > words[abi.SCRATCH_STRIDE]:
+            self._scratch = allocate(scratch_bytes * self.code.threads)
             words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = address(self._scratch), scratch_bytes
+        numbers = np.array(sized.numbers, np.int64)
+        self._steps.put(sizing.steps.places, numbers[sizing.steps.numbers])
+        self._words[sizing.lengths.places] = numbers[sizing.lengths.numbers]
+        self._words[sizing.offsets.places] = numbers[sizing.offsets.numbers] + address(self._arenas[number])
+        return sized.output_shapes
 
     def trace(self, times: Array | None) -> None:
         """Has later runs note their times in a zeroed array that the caller keeps, laid out as `Trace.times`."""

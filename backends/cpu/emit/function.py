@@ -1,7 +1,7 @@
 """A kernel's function while it is being written: its lines, its variables and its scratch memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
@@ -45,6 +45,29 @@ class Function(Writer):
         for position, axis in enumerate(axes):
             digit = number // dims.product(inner.extent for inner in axes[position + 1 :])
             self.line(f"{axis} = {digit % axis.extent if position else digit}")
+
+    @contextmanager
+    def each_point(self, axes: Sequence[Axis], per_task: Dim) -> Iterator[Dim]:
+        """A loop over this task's run of the points of `axes`. It yields the number of tasks.
+
+        Only the first point takes divisions. From there the axes are counted on, like the wheels of an odometer.
+        """
+        points, task = dims.product(axis.extent for axis in axes), variable("task")
+        if not axes or per_task == 1:
+            self.split(task, axes)
+            yield points
+            return
+        count = self.let("per_task", per_task)
+        self.split(task * count, axes if len(axes) > 1 else ())
+        name = axes[0].name if len(axes) == 1 else "point"
+        with self.loop(name, task * count, dims.minimum(task * count + count, points)), ExitStack() as carries:
+            yield dims.ceil_div(points, per_task)
+            for axis in axes[:0:-1]:
+                self.line(f"{axis} += 1")
+                carries.enter_context(self.block(f"if {axis} == {axis.extent}"))
+                self.line(f"{axis} = 0")
+            if len(axes) > 1:
+                self.line(f"{axes[0]} += 1")
 
     def scratch(self, name: str, dtype: DType, elements: Dim) -> str:
         """Sets aside memory of this thread's own."""

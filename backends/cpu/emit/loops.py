@@ -1,4 +1,4 @@
-"""Prints map-reduce, scan, sort and scatter kernels."""
+"""Prints map-reduce, scan and scatter kernels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,17 +12,21 @@ from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import DType
-from graphkiln.ir.expr import Expr, Load, Reduce, is_costly, walk
-from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter, Sort
+from graphkiln.ir.expr import Apply, Const, Expr, Load, Reduce, bounds_tests, is_costly, tested, walk
+from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
 from graphkiln.ir.ops import Op, identity
 from graphkiln.ir.plan.backend import Emitted
 
-_SORT_COST = 1000  # Of an element, in multiply-adds.
 _SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.
 
 
 def emit_loops(kernel: Loops, schedule: LoopSchedule) -> Emitted:
     return _Loops(kernel, schedule).emit()
+
+
+def loop_work(kernel: Loops) -> Dim:
+    cost = sum(16 if is_costly(expr) else 4 for expr in walk(kernel.value))
+    return dims.product(axis.extent for axis in (*kernel.axes, *kernel.row)) * cost
 
 
 class _Loops:
@@ -43,14 +47,9 @@ class _Loops:
                     self._map_reduce(kernel)
                 case Scan():
                     self._scan(kernel)
-                case Sort():
-                    self._sort(kernel)
                 case Scatter():
                     self._scatter(kernel)
-        cost = sum(16 if is_costly(expr) else 4 for expr in walk(kernel.value))
-        cost = _SORT_COST if isinstance(kernel, Sort) else cost
-        work = dims.product(axis.extent for axis in kernel.axes) * self.row_size * cost
-        return self.function.finish(tasks, work)
+        return self.function.finish(tasks, loop_work(kernel))
 
     @contextmanager
     def _task(self) -> Iterator[Dim]:
@@ -65,27 +64,33 @@ class _Loops:
             span = schedule.lanes if self.row else schedule.grain
             unit_size *= dims.minimum(vector.extent, span)
             axes[-1:] = [] if dims.at_most(vector.extent, span) else [Axis("chunk", dims.ceil_div(vector.extent, span))]
-        units = dims.product(axis.extent for axis in axes)
         per_task = dims.maximum(schedule.grain // dims.maximum(unit_size, 1), 1)
-
-        with ExitStack() as loops:
-            unit = variable("task")
-            if axes and per_task != 1:
-                count = function.let("per_task", per_task)
-                name = axes[0].name if len(axes) == 1 else "unit"
-                unit = loops.enter_context(function.loop(name, unit * count, dims.minimum(unit * count + count, units)))
-            if len(axes) > 1 or per_task == 1:
-                function.split(unit, axes)
+        with function.each_point(axes, per_task) as tasks, ExitStack() as loops:
             if vector:
                 start = 0 if dims.at_most(vector.extent, span) else variable("chunk") * span
-                if not self.row:
-                    self.values.hoist([self.kernel.value], [vector])
+                roots = [] if self.row else [self.kernel.value]
+                self.values.hoist(roots, [vector])
                 stop = dims.minimum(start + span, vector.extent)
-                loops.enter_context(self.values.loop(vector, start, stop, schedule.lanes))
-            yield dims.ceil_div(units, per_task)
+                loops.enter_context(self.values.loop(vector, start, stop, schedule.lanes, over=roots))
+            yield tasks
+
+    def _row_loops(self, loops: ExitStack, roots: Sequence[Expr], tests: Sequence[Expr]) -> None:
+        """Each runs only where the `tests` hold. A loop that changes a mask of the lanes goes outside the others."""
+        values, vector = self.values, self.schedule.vector
+        masks = [test.axes for root in roots for test in walk(root) if vector in test.axes and tested(test) is not None]
+        free = isinstance(self.kernel, MapReduce) and not self.along_row
+        order = sorted(self.row, key=lambda axis: free and not any(axis in axes for axes in masks))
+        for place, axis in enumerate(order):
+            if axis is vector:
+                loops.enter_context(values.loop(axis, width=self.schedule.lanes, over=roots))
+                continue
+            own = [test for test in tests if test.axes.isdisjoint([vector, *order[place + 1 :]])]
+            start, stop, settled = _narrowed(axis, own)
+            loops.enter_context(values.loop(axis, start, stop))
+            loops.enter_context(values.assuming(settled))
 
     @contextmanager
-    def _pass(self, roots: Sequence[Expr], later: Sequence[Expr] = ()) -> Iterator[None]:
+    def _pass(self, roots: Sequence[Expr], later: Sequence[Expr] = (), tests: Sequence[Expr] = ()) -> Iterator[None]:
         """Opens the loops over the row. Costly values that `later` passes need again are saved for them."""
         values = self.values
         values.hoist(roots, self.row)
@@ -97,8 +102,7 @@ class _Loops:
             expr: self.function.scratch(values.fresh("saved"), expr.dtype, self.row_size + lanes) for expr in to_save
         }
         with ExitStack() as loops:
-            for axis in self.row:
-                loops.enter_context(values.loop(axis, width=lanes if axis is self.schedule.vector else None))
+            self._row_loops(loops, roots, tests)
             for expr in needed:
                 if expr in self.saved:
                     values.define(expr, f"load({self.saved[expr]}, {lanes})")
@@ -133,7 +137,8 @@ class _Loops:
         for reduction, total in totals.items():
             across = self.along_row or values.varies(reduction)
             self._start(total, reduction.combine, self._accumulator(reduction), across)
-        with self._pass([reduction.body for reduction in reductions], later):
+        tests = [test for test in _counted_if(reductions[0]) if all(test in _counted_if(each) for each in reductions)]
+        with self._pass([reduction.body for reduction in reductions], later, tests):
             self._prefetch(number)
             for reduction, total in totals.items():
                 if self.along_row and values.lanes and values.lanes.left is not None:
@@ -178,30 +183,6 @@ class _Loops:
             )
             self.values.store("total")
 
-    def _sort(self, kernel: Sort) -> None:
-        """A merge sort from the bottom up, between two halves of scratch. No branch depends on a key."""
-        function, values, length, at = self.function, self.values, kernel.along.extent, dims.of(kernel.along)
-        for name, expr in (("keys", kernel.key), ("places", kernel.value)):
-            function.scratch(name, expr.dtype, 2 * length + 1)
-        with self._pass([kernel.key]):
-            function.line(f"store(keys + {at}, {values.operand(kernel.key)})")
-            function.line(f"places[{at}] = {at}")
-        function.line("width, source = 1, 0")
-        with function.block(f"while width < {length}"):
-            function.line(f"target, stop = {length} - source, source + {length}")
-            with function.block("for start in range(source, stop, 2 * width)"):
-                function.line("middle, end = min(start + width, stop), min(start + 2 * width, stop)")
-                function.line("i, j = start, middle")
-                with function.block("for k in range(start - source + target, end - source + target)"):
-                    function.line("a, b = load(keys + i, 1), load(keys + j, 1)")
-                    function.line("right = (j < end) & ((i >= middle) | holds(~(a <= b) & (b == b)))")
-                    function.line("taken = i + (j - i) * right")
-                    function.line("store(keys + k, load(keys + taken, 1))")
-                    function.line("places[k], i, j = places[taken], i + 1 - right, j + right")
-            function.line("width, source = 2 * width, target")
-        with values.loop(kernel.along):
-            values.store(f"load(places + source + {at}, 1)")
-
     def _scatter(self, kernel: Scatter) -> None:
         values = self.values
         with self._pass([kernel.value, kernel.indirect, kernel.mask]):
@@ -211,3 +192,24 @@ class _Loops:
                 update = applied(kernel.combine, f"load({place}, {width}{count})", f"({update})")
             with self.function.block(f"if holds({values.operand(kernel.mask)})"):
                 self.function.line(f"store({place}, {update}{count})")
+
+
+def _counted_if(reduction: Reduce) -> list[Expr]:
+    """The bounds tests outside which a term changes nothing, as in the padding of a pool."""
+    match reduction.body:
+        case Apply(op=Op.WHERE, args=(condition, _, Const(value=padding))):
+            return bounds_tests(condition) if padding == identity(reduction.combine, reduction.dtype) else []
+    return []
+
+
+def _narrowed(axis: Axis, tests: Sequence[Expr]) -> tuple[Dim, Dim, list[Expr]]:
+    """The range of an axis outside which some test fails, and the tests that are sure to hold inside it."""
+    starts: list[Dim] = [0]
+    stops, settled = [axis.extent], []
+    for test in tests:
+        slope, rest = dims.linear(tested(test) or 0, axis) or (0, 0)
+        if isinstance(slope, int) and slope:
+            starts += [-(rest // slope)] * (slope > 0)
+            stops += [rest // -slope + 1] * (slope < 0)
+            settled.append(test)
+    return dims.maximum(*starts), dims.minimum(*stops), settled

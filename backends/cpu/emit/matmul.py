@@ -57,7 +57,7 @@ def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row
     lanes = epilogue_lanes(kernel.n.extent, tile, kernel.value.dtype)
     with values.loop(kernel.m, row0, row0 + rows):
         values.hoist([kernel.value], [kernel.n])
-        with values.loop(kernel.n, task.col0, task.right, lanes):
+        with values.loop(kernel.n, task.col0, task.right, lanes, over=[kernel.value]):
             place = product.at(dims.of(kernel.m) - row0, dims.of(kernel.n) - task.col0)
             values.define_product(kernel.value, f"load({place.address}, {lanes})")
             values.store()

@@ -62,14 +62,26 @@ class IndirectionBuffer:
 def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: Dim, lanes: int) -> None:
     """Copies `depth` by `width` of `source`. `panel` needs room for both, rounded up to a multiple of `lanes`."""
     if source.row_stride == 1 and source.column_stride != 1:
-        with function.loop("j", 0, width, lanes) as j, function.loop("d", 0, depth, lanes) as d:
-            columns = f"({source.at(d, j).address}, {source.column_stride})"
-            function.line(f"transpose({panel.at(d, j).rows}, {columns}, {width - j}, {depth - d}, {lanes})")
+        transpose(function, panel, replace(source, row_stride=source.column_stride), width, depth, lanes)
         return
     with function.loop("d", 0, depth) as d, function.loop("j", 0, width, lanes) as j:
         start, stride = source.at(d, j).address, source.column_stride
         read = f"load({start}" if stride == 1 else f"load_strided({start}, {stride}"
         function.line(f"store({panel.at(d, j).address}, {read}, {lanes}, {width - j}))")
+
+
+def transpose(function: Function, target: Matrix, source: Matrix, rows: Dim, columns: Dim, lanes: int) -> None:
+    """Of `rows` by `columns` of `source`. `target` needs room for both, rounded up to a multiple of `lanes`."""
+    function.call(
+        "transpose",
+        f"transpose((target, target_stride), (source, source_stride), rows, columns, {lanes})",
+        target=(target.dtype, target.address),
+        target_stride=(None, target.row_stride),
+        source=(source.dtype, source.address),
+        source_stride=(None, source.row_stride),
+        rows=(None, rows),
+        columns=(None, columns),
+    )
 
 
 class RowTiles:

@@ -5,11 +5,14 @@ channels-last, whatever it was. The sums go on to the epilogue without leaving t
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from graphkiln.backends.cpu.access import crossing_loads
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.panels import Matrix, lanes_along, staged_as
+from graphkiln.backends.cpu.emit.turning import Span, Turned
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import TiledAxis, line_of
 from graphkiln.backends.writer import variable
@@ -26,6 +29,10 @@ def weighted(positions: Sequence[Dim], strides: Sequence[int]) -> Dim:
 
 def strides_of(lengths: Sequence[int], unit: int) -> list[int]:
     return [unit * math.prod(lengths[place + 1 :]) for place in range(len(lengths))]
+
+
+def _if_inside(axes: Sequence[Axis]) -> str:
+    return "if " + " and ".join(f"0 <= {axis} < {axis.extent}" for axis in axes)
 
 
 class Block:
@@ -93,18 +100,33 @@ class Block:
         lanes = lanes if kernel.depthwise else lanes_along(channels, lanes, row.dtype)
         target = row.at(0, dims.of(kernel.k) - start).address
         spans = [tiled.span(count) for tiled, count in zip(self.tiling, self.counts, strict=True)]
-        with self.loops("s", spans) as index:
-            starts = (first * tiled.stride for first, tiled in zip(self.firsts, self.tiling, strict=True))
-            self._locate(kernel.inputs, [start + at for start, at in zip(starts, index, strict=True)], kernel.pads)
-            function.line(f"place = {offset('staged', weighted(index, self.strides))}")
-            inside = "if " + " and ".join(f"0 <= {axis} < {axis.extent}" for axis in kernel.inputs[1:])
-            for header, source in (inside, kernel.source), ("else", kernel.fill or const(0, kernel.source.dtype)):
-                with function.block(header), values.nested():
-                    values.hoist([source], [kernel.k])
-                    with values.loop(kernel.k, start, stop, lanes):
-                        function.line(f"store({target}, {staged_as(values.tile(source), source.dtype, row.dtype)})")
-            if through:
-                through[1](place)
+        starts = [first * tiled.stride for first, tiled in zip(self.firsts, self.tiling, strict=True)]
+        turned = self._turned(Span(kernel.k, start, stop, self.width if kernel.depthwise else channels), starts, spans)
+        with self.loops("s", spans[:-1]) as outer:
+            if turned.blocks:
+                self._locate(kernel.inputs[:-1], [*map(operator.add, starts, outer), 0], kernel.pads[:-1])
+                with function.block(_if_inside(kernel.inputs[:-1])):
+                    turned.fill()
+            with self.loops("u", spans[-1:]) as inner:
+                self._locate(kernel.inputs, list(map(operator.add, starts, outer + inner)), kernel.pads)
+                function.line(f"place = {offset('staged', weighted(outer + inner, self.strides))}")
+                for inside, source in (True, kernel.source), (False, kernel.fill or const(0, kernel.source.dtype)):
+                    with function.block(_if_inside(kernel.inputs[1:]) if inside else "else"), values.nested():
+                        values.hoist([source], [kernel.k])
+                        with values.loop(kernel.k, start, stop, lanes, over=[] if turned.blocks else [source]):
+                            if inside:
+                                turned.read()
+                            function.line(f"store({target}, {staged_as(values.tile(source), source.dtype, row.dtype)})")
+                if through:
+                    through[1](place)
+
+    def _turned(self, channels: Span, starts: Sequence[Dim], spans: Sequence[Dim]) -> Turned:
+        """What the source reads channels-first is transposed, a line at a time."""
+        kernel, last, tiled = self.kernel, self.kernel.inputs[-1], self.tiling[-1]
+        first, most = starts[-1] - kernel.pads[-1], dims.fixed(tiled.span(tiled.tiles))
+        line = Span(last, dims.maximum(first, 0), dims.minimum(first + spans[-1], last.extent), most)
+        loads = crossing_loads(kernel.source, kernel.k, last) if self.line == len(self.tiling) - 1 else []
+        return Turned(self.values, loads, channels, line, self.lanes)
 
     def finish(self, along: Sequence[Dim], sums: Matrix, product: str = "{}") -> None:
         """The epilogue of one position. `product` is what the sums stand for."""
@@ -116,7 +138,7 @@ class Block:
             if ragged:
                 inside.enter_context(function.block("if " + " and ".join(f"{axis} < {axis.extent}" for axis in ragged)))
             values.hoist([kernel.value], [kernel.n])
-            with values.loop(kernel.n, self.col0, self.col0 + self.columns, lanes):
+            with values.loop(kernel.n, self.col0, self.col0 + self.columns, lanes, over=[kernel.value]):
                 place = sums.at(0, dims.of(kernel.n) - self.col0).address
                 values.define_product(kernel.value, product.format(f"load({place}, {lanes})"))
                 values.store()

@@ -1,40 +1,32 @@
 """Prints scalar expressions as operations on tiles."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from graphkiln.backends.common import literal
+from graphkiln.backends.cpu.access import MAX_STEP
 from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
 from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, applied, typed
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
-from graphkiln.backends.writer import Scope
+from graphkiln.backends.writer import Scope, enclosed, variable
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.expr import Apply, Checked, Const, Expr, Index, Load, Reinterpreted
+from graphkiln.ir.dims import Axis, Dim, Poly
+from graphkiln.ir.expr import (
+    Apply,
+    Checked,
+    Const,
+    Expr,
+    Index,
+    Load,
+    Reinterpreted,
+    bounds_tests,
+    conjuncts,
+    const,
+    tested,
+)
 from graphkiln.ir.ops import Op
-
-
-@dataclass(frozen=True)
-class Lanes:
-    """An axis that is laid across tiles. Its variable is the position of lane 0."""
-
-    axis: Axis
-    width: int
-    left: Dim | None  # How many positions are left from lane 0 on, if that can be fewer than `width`.
-
-    def stride(self, dim: Dim) -> Dim | None:
-        """From one lane to the next. A tile starts at a multiple of its width, so in `i % 64` that may still be 1."""
-        if (stride := dims.stride(dim, self.axis)) is not None:
-            return stride
-        lane = Axis("lane", self.width)
-        stride = dims.stride(dims.substitute(dim, {self.axis: dims.symbol("tile") * self.width + dims.of(lane)}), lane)
-        return stride if isinstance(stride, int) else None
-
-    @property
-    def count(self) -> str:
-        """The optional last argument of a load or a store."""
-        return "" if self.left is None else f", {self.left}"
 
 
 class Values(Scope):
@@ -43,23 +35,57 @@ class Values(Scope):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.lanes: Lanes | None = None
+        self._assumed: frozenset[Expr] = frozenset()  # Bounds tests that hold at this point of the function.
 
     @contextmanager
-    def loop(self, axis: Axis, start: Dim = 0, stop: Dim | None = None, width: int | None = None) -> Iterator[None]:
-        """A loop over an axis. With a `width` it goes by tiles, and only the axis's own end may cut one short."""
-        outer, stop = self.lanes, axis.extent if stop is None else stop
-        with self.nested(), self.function.loop(axis.name, start, stop, width or 1):
+    def loop(
+        self,
+        axis: Axis,
+        start: Dim = 0,
+        stop: Dim | None = None,
+        width: int | None = None,
+        over: Sequence[Expr] = (),
+        inner: Collection[Axis] = (),
+        aligned: bool = True,
+    ) -> Iterator[None]:
+        """A loop over an axis. With a `width` it goes by tiles, in the segments that suit the expressions `over`.
+
+        If it is `aligned`, then `start` is a multiple of the width, and so is `stop` unless it is the axis's end.
+        """
+        outer, stop, function = self.lanes, axis.extent if stop is None else stop, self.function
+        lanes = Lanes(axis, width or 1, None, aligned)
+        with self.nested(), ExitStack() as blocks:
+            if lanes.width > 1 and over and (cut := Segments(lanes, over, inner, axis.name)).worthwhile:
+                start, stop = blocks.enter_context(self._segments(cut, start, stop))
+                lanes = replace(lanes, aligned=False, steady=cut.steady, level=cut.level)
+            position = blocks.enter_context(function.loop(axis.name, start, stop, lanes.width))
             if width:
-                left = None if axis.extent % width == 0 else self.function.let("left", axis.extent - dims.of(axis))
-                self.lanes = Lanes(axis, width, left)
+                whole, end = lanes.aligned and axis.extent % width == 0, axis.extent if lanes.aligned else stop
+                self.lanes = replace(lanes, left=None if whole else function.let("left", end - position))
             yield
         self.lanes = outer
 
+    @contextmanager
+    def _segments(self, cut: Segments, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim]]:
+        function, end = self.function, variable(f"{cut.name}_stop")
+        function.line(f"{cut.start} = {start}")
+        with function.block(f"while {cut.start} < {stop}"):
+            for formula, name in cut.quotients.items():
+                function.line(f"{name} = {formula}")
+            function.line(f"{end} = {cut.start} + min({', '.join([str(stop - cut.start), *cut.lengths])})")
+            yield cut.start, end
+            function.line(f"{cut.start} = {end}")
+
+    @contextmanager
+    def assuming(self, tests: Iterable[Expr]) -> Iterator[None]:
+        outer, self._assumed = self._assumed, self._assumed.union(tests)
+        with self.nested():
+            yield
+        self._assumed = outer
+
     def tile(self, expr: Expr, past_end: str | None = None) -> str:
         """Like `operand`, but as wide as the loop's tiles, and with `past_end` in any lanes beyond the axis."""
-        text, lanes = self.operand(expr), self.lanes
-        if lanes and not self.varies(expr):
-            text = f"fill({text}, {lanes.width})"
+        text, lanes = self._widened(expr, self.lanes is not None), self.lanes
         return f"keep({text}, {lanes.left}, {past_end})" if lanes and lanes.left is not None and past_end else text
 
     def store(self, value: str | None = None, at: Dim | None = None) -> None:
@@ -74,8 +100,22 @@ class Values(Scope):
     def varies(self, expr: Expr | None) -> bool:
         return expr is not None and self.lanes is not None and self.lanes.axis in expr.axes
 
+    def _widened(self, expr: Expr, wide: bool) -> str:
+        text = self.operand(expr)
+        return f"fill({text}, {self.lanes.width})" if wide and self.lanes and not self.varies(expr) else text
+
+    def _is_free(self, expr: Expr) -> bool:
+        return super()._is_free(expr) or bool(bounds_tests(expr))
+
     def _print(self, expr: Expr) -> str:
         match expr:
+            case Apply(op=Op.WHERE) if bounds_tests(expr.args[0]):
+                return self._choose(expr, *expr.args)
+            case Apply(op=Op.LE) if (dim := tested(expr)) is not None and self.lanes and self.varies(expr):
+                step = self.lanes.stride(dim)
+                if isinstance(step, int) and abs(step) < 1 << 20:
+                    return f"not_negative({self.lanes.formula(dim)}, {step}, {self.lanes.width})"
+                return self._apply(expr)
             case Const():
                 return typed(expr.value, expr.dtype)
             case Index():
@@ -83,7 +123,7 @@ class Values(Scope):
             case Load():
                 return self._load(expr)
             case Checked():
-                index = self.operand(expr.index)
+                index = self._widened(expr.index, self.varies(expr))
                 return (
                     f"checked({index}, {expr.length}, status, {expr.check}{self._mask(expr.mask, self.varies(expr))})"
                 )
@@ -94,6 +134,37 @@ class Values(Scope):
             case Apply():
                 return self._apply(expr)
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
+
+    def _tests(self, condition: Expr) -> tuple[list[str], list[Expr]]:
+        """The parts of a condition that are not known to hold: the bounds tests that are scalars, and the others."""
+        scalars, others, lanes = [], [], self.lanes
+        for part in (part for part in conjuncts(condition) if part not in self._assumed):
+            if (dim := tested(part)) is not None and (not self.varies(part) or (lanes and part in lanes.level)):
+                scalars.append(f"0 <= {lanes.formula(dim) if lanes else dim}")
+            else:
+                others.append(part)
+        return scalars, others
+
+    def _choose(self, expr: Expr, condition: Expr, inside: Expr, outside: Expr) -> str:
+        """Between the parts of a concat. If all lanes are in the same part, no other is computed."""
+        (scalars, others), wide = self._tests(condition), self.varies(expr)
+
+        def if_inside() -> str:
+            if not others:
+                return self._widened(inside, wide)
+            mask = " & ".join(self.operand(test, bare=len(others) == 1) for test in others)
+            return f"where({mask}, {self.operand(inside)}, {self.operand(outside)})"
+
+        if not scalars:
+            return if_inside()
+        name, function, lazy = self.fresh("v"), self.function, not isinstance(outside, Const)
+        function.line(f"{name} = {self._widened(const(0, expr.dtype) if lazy else outside, wide)}")
+        with function.block(f"if {' and '.join(scalars)}"), self.assuming(set(conjuncts(condition)) - set(others)):
+            function.line(f"{name} = {if_inside()}")
+        if lazy:
+            with function.block("else"), self.nested():
+                function.line(f"{name} = {self._widened(outside, wide)}")
+        return name
 
     def _apply(self, expr: Apply) -> str:
         bare = expr.op not in INFIX and expr.op not in PREFIX
@@ -109,38 +180,43 @@ class Values(Scope):
         """A formula's value in each lane."""
         assert self.lanes
         axis, width = self.lanes.axis, self.lanes.width
-        stride = self.lanes.stride(dim)
-        if stride == 1:
-            return f"arange({dim}, {width})"
-        if stride == 0:
-            return f"fill(i64({dim}), {width})"
+        if (stride := self.lanes.stride(dim)) is not None:
+            start = self.lanes.formula(dim)
+            if stride in (0, 1):
+                return f"arange({start}, {width})" if stride else f"fill(i64({start}), {width})"
+            return f"(arange(0, {width}) * ({stride}) + ({start}))"
         tile = Axis(self.fresh("at"), axis.extent)
         self.function.line(f"{tile} = arange({axis}, {width})")
         return f"({dims.substitute(dim, {axis: dims.of(tile)})})"
 
     def _mask(self, mask: Expr | None, across_lanes: bool) -> str:
-        if not (across_lanes and self.lanes):
-            return f", {self.operand(mask)}" if mask else ""
-        if mask is None:
-            return self.lanes.count
-        tail = "" if self.lanes.left is None else f" & first({self.lanes.left}, {self.lanes.width})"
-        return f", {self.operand(mask, bare=not tail)}{tail}"
+        """The optional last argument of a load."""
+        scalars, others = self._tests(mask) if mask else ([], [])
+        left = self.lanes.left if self.lanes and across_lanes else None
+        tests = [f"({test})" for test in scalars]
+        if not others and left is not None:
+            return f", {' * '.join([enclosed(str(left)), *tests])}"
+        tests = [*(f"b8{test}" for test in tests), *(self.operand(other, bare=False) for other in others)]
+        tests += [f"first({left}, {self.lanes.width})"] if self.lanes and left is not None else []
+        return f", {' & '.join(tests)}" if tests else ""
 
     def _load(self, load: Load) -> str:
-        base, scattered = f"x{load.param}", self.varies(load.indirect)
+        base, scattered, lanes = f"x{load.param}", self.varies(load.indirect), self.lanes
         indirect = self.operand(load.indirect, bare=False) if load.indirect else None
         if indirect and not scattered:
             base += f" + {indirect}"
         mask = self._mask(load.mask, self.varies(load))
-        if not (self.lanes and self.varies(load)):
+        if not (lanes and self.varies(load)):
             return f"load({offset(base, load.offset)}, 1{mask})"
-        stride = self.lanes.stride(load.offset)
-        if scattered and stride == 0:
-            return f"gather({offset(base, load.offset)}, {indirect}{mask})"
-        if scattered or stride is None:
-            return f"gather({base}, {self._positions(load.offset)}{f' + {indirect}' if scattered else ''}{mask})"
-        if stride == 1:
-            return f"load({offset(base, load.offset)}, {self.lanes.width}{mask})"
-        if stride == 0 and load.mask is None:
-            return f"fill(load({offset(base, load.offset)}, 1), {self.lanes.width})"
-        return f"load_strided({offset(base, load.offset)}, {stride}, {self.lanes.width}{mask})"
+        (step, times), start = lanes.spacing(load.offset) or (None, 1), offset(base, lanes.formula(load.offset))
+        if scattered and step == 0:
+            return f"gather({start}, {indirect}{mask})"
+        if (step, times) == (1, 1) and not scattered:
+            return f"load({start}, {lanes.width}{mask})"
+        if step == 0 and not mask:
+            return f"fill(load({start}, 1), {lanes.width})"
+        if isinstance(step, int) and abs(step) <= MAX_STEP * times and not scattered:
+            return f"load_spaced({start}, {step}, {times}, {lanes.width}{mask})"
+        if isinstance(step, Poly) and not scattered:
+            return f"load_strided({start}, {step}, {lanes.width}{mask})"
+        return f"gather({base}, {self._positions(load.offset)}{f' + {indirect}' if scattered else ''}{mask})"

@@ -143,7 +143,7 @@ class _Translator:
             case ast.Call(ast.Name(name), positional, keywords):
                 callee, args = self.globals[name], list(map(self.value, positional))
                 if not isinstance(callee, Primitive):
-                    return self.function(syntax_tree(callee), args)
+                    return self.inline(callee, args)
                 named = {str(keyword.arg): self.value(keyword.value) for keyword in keywords}
                 return self.call(callee, callee.arrange(args, named, self.constant))
         raise SyntaxError(f"a kernel cannot compute `{ast.unparse(node)}`")
@@ -166,6 +166,11 @@ class _Translator:
                 self.end(ir.Branch(self.value(node), true, false, _NOWHERE))
 
     # Statements
+
+    def inline(self, callee: Any, args: Sequence[Any]) -> None:
+        outer, self.globals = self.globals, {**self.globals, **callee.__globals__}
+        self.function(syntax_tree(callee), args)
+        self.globals = outer
 
     def function(self, tree: ast.FunctionDef, args: Sequence[Any]) -> None:
         stores = Counter(n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from graphkiln.backends.cpu.micro_kernels import TABLE
+from graphkiln.backends.cpu.native import pairs
 from graphkiln.backends.cpu.native.primitives import Primitive
 from graphkiln.backends.cpu.native.scalars import ON_SCALARS
 from graphkiln.backends.cpu.tile import (
@@ -18,6 +19,7 @@ from graphkiln.backends.cpu.tile import (
     matrix,
     memory,
     rounding,
+    sorting,
     system,
     winograd,
 )
@@ -60,7 +62,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: x.intrinsic("ceil"),
     "round": lambda x: x.intrinsic("rint"),
     "sqrt": lambda x: x.intrinsic("sqrt"),
-    "pow": lambda x, y: functions.library("pow", x, y),
+    "pow": functions.power,
     **{name: getattr(functions, name) for name in functions.ULP_BOUNDS},
     "exp_below": functions.exp_below,
     "anywhere": Vec.any,
@@ -80,6 +82,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
+            memory.load_spaced, memory.store_interleaved, memory.not_negative, memory.count_lanes,
+            arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
             memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
@@ -90,6 +94,9 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS
 _CONSTANTS |= {row.name: number for number, row in enumerate(TABLE)}
 _COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
+# A kernel's subscripts are typed, and unlike the walker's not atomic.
+_COMMON |= {operator.getitem: Primitive(memory.element), operator.setitem: Primitive(memory.set_element)}
+_COMMON |= {function.__name__: function for function in pairs.FUNCTIONS}
 
 
 def _converter(name: str, native_half: bool) -> Primitive:

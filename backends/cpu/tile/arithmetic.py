@@ -133,3 +133,17 @@ def _narrow_half(x: Vec, native: bool) -> Vec:
     subnormal = (size + 0.5).bits_as(UINT32) - 0x3F000000  # Beside 0.5, float32's last place is float16's least value.
     result = select(x != x, 0x7E00, select(size >= 65520, 0x7C00, select(size < 2.0**-14, subnormal, normal)))
     return (result | ((x.bits_as(UINT32) >> 16) & 0x8000)).convert(UINT16)
+
+
+# For how many steps `value + step * n` stays as it is now, counting the present one. See `emit.lanes.Segments`.
+
+
+def same_sign(value: Vec, step: int) -> Vec:
+    if step < 0:
+        return same_sign(~value, -step)
+    return select(value < 0, ~value / step + 1, 1 << 62)
+
+
+def same_quotient(remainder: Vec, divisor: Vec, step: int) -> Vec:
+    room = remainder if step < 0 else divisor - 1 - remainder
+    return select((divisor > 0) & (room > 0), room, 0) / abs(step) + 1

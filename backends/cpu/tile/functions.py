@@ -1,12 +1,14 @@
-"""exp, log, tanh, erf, sin and cos on float32 tiles. LLVM would call the scalar C library once for each lane.
+"""exp, log, tanh, erf, sin, cos and pow on tiles. LLVM would call the scalar C library once for each lane.
 
-The coefficients minimise the greatest relative error on the stated interval (Lawson's reweighted least squares).
-`ULP_BOUNDS` covers rounding too, with or without FMA. float64 tiles do use the C library.
+The float32 coefficients minimise the greatest relative error on the stated interval (Lawson's reweighted least
+squares). `ULP_BOUNDS` covers rounding too, with or without FMA. In float64, exp, log and tanh use Taylor's series, and
+the others do call the C library.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -16,6 +18,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 
 ULP_BOUNDS = {"exp": 2, "log": 2, "sin": 2, "cos": 2, "tanh": 7, "erf": 3}
 
+UINT64 = np.dtype("uint64")
 _LN2_HIGH = 0.693359375  # Nine bits, so that a multiple of it by an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -32,7 +35,7 @@ def library(name: str, *operands: Vec) -> Vec:
 
 
 def _float32_only(function: Callable[[Vec], Vec]) -> Callable[[Vec], Vec]:
-    return lambda x: function(x) if x.dtype == FLOAT32 else library(function.__name__, x)
+    return lambda x: (function if x.dtype == FLOAT32 else _IN_FLOAT64[function.__name__])(x)
 
 
 def _polynomial(x: Vec, coefficients: Sequence[float]) -> Vec:
@@ -153,3 +156,59 @@ def sin(x: Vec) -> Vec:
 @_float32_only
 def cos(x: Vec) -> Vec:
     return _sine(x, "cos")
+
+
+def power(x: Vec, y: Vec) -> Vec:
+    """In float32 it goes through float64's exp and log, whose error then all but never shows."""
+    x, y = unify(x, y)
+    if x.dtype != FLOAT32:
+        return library("pow", x, y)
+    size = select(abs(x) == 1, 1, _wide_exp(y.convert(FLOAT64) * _wide_log(abs(x).convert(FLOAT64))).convert(FLOAT32))
+    whole = y.intrinsic("floor") == y
+    odd = whole & ((y * 0.5).intrinsic("floor") * 2 != y)
+    result = select(odd, size.intrinsic("copysign", x), select((x < 0) & (x > -math.inf) & ~whole, math.nan, size))
+    return select(y == 0, 1, result)
+
+
+# float64
+
+_WIDE_LN2 = 0.6931471803691238, 1.9082149292705877e-10  # The first has 32 bits.
+
+
+def _wide_power_of_two(n: Vec) -> Vec:
+    """Of a whole number in a float."""
+    return ((n + (2.0**52 + 1023)).bits_as(INT64) << 52).bits_as(FLOAT64)
+
+
+def _wide_expm1_parts(x: Vec) -> tuple[Vec, Vec]:
+    """`n` and `m` such that `exp(x) == 2**n * (1 + m)`."""
+    n = fma(x, 1 / math.log(2), 1.5 * 2**52) - 1.5 * 2**52
+    r = fma(n, -_WIDE_LN2[1], fma(n, -_WIDE_LN2[0], x))
+    even, odd = (_polynomial(r * r, [1 / math.factorial(k) for k in range(first, 14, 2)]) for first in (2, 3))
+    return n, fma(r * r, fma(odd, r, even), r)
+
+
+def _wide_exp(x: Vec) -> Vec:
+    n, m = _wide_expm1_parts(_clamp(x, -746, 710))
+    half = (n * 0.5).intrinsic("floor")
+    return (m + 1) * _wide_power_of_two(half) * _wide_power_of_two(n - half)
+
+
+def _wide_log(x: Vec) -> Vec:
+    biased = (x.bits_as(UINT64) + ((1023 << 52) - 0x3FE6A09E667F3BCD)) >> 52  # As in `log`.
+    f = (x.bits_as(UINT64) - ((biased - 1023) << 52)).bits_as(FLOAT64) - 1
+    n = (biased | 0x433 << 52).bits_as(FLOAT64) - (2.0**52 + 1023)
+    s, half_square = f / (f + 2), f * f * 0.5
+    series = s * s * _polynomial(s * s, [2 / k for k in range(3, 23, 2)])
+    result = fma(n, _WIDE_LN2[0], f - (half_square - fma(s, half_square + series, n * _WIDE_LN2[1])))
+    return select(x > 0, select(x < math.inf, result, x), select(x == 0, x.full(-math.inf), math.nan))
+
+
+def _wide_tanh(x: Vec) -> Vec:
+    n, m = _wide_expm1_parts(_clamp(abs(x) * 2, 0, 40))
+    expm1 = fma(scale := _wide_power_of_two(n), m, scale - 1)
+    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+
+
+_IN_FLOAT64: dict[str, Callable[[Vec], Vec]] = {name: partial(library, name) for name in ("erf", "sin", "cos")}
+_IN_FLOAT64 |= {"exp": _wide_exp, "log": _wide_log, "tanh": _wide_tanh}

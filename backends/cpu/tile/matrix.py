@@ -146,12 +146,27 @@ class _Tile:
 
 
 def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int) -> None:
-    """Transposes a square of `lanes`. Only `rows` by `columns` of it is read; the rest of `target` gets junk."""
-    mask = first(columns, lanes)
-    tiles = [load(source[0] + source[1] * select(rows > row, row, rows - 1), lanes, mask) for row in range(lanes)]
-    half = lanes // 2
-    zips = [[start + lane + side * lanes for lane in range(half) for side in (0, 1)] for start in (0, half)]
-    for _ in range(lanes.bit_length() - 1):  # Each perfect shuffle moves one bit of the row number into the column's.
-        tiles = [tiles[row].shuffle(order, tiles[row + half]) for row in range(half) for order in zips]
-    for row, tile in enumerate(tiles):
-        store(target[0] + target[1] * row, tile)
+    """By squares of `lanes`. It reads only `rows` by `columns`, but fills whole squares of `target`."""
+    with repeat((rows + (lanes - 1)) / lanes) as down, repeat((columns + (lanes - 1)) / lanes) as across:
+        row0, column0 = down * lanes, across * lanes
+        starts = [source[0] + source[1] * select(row0 + row < rows, row0 + row, row0) for row in range(lanes)]
+        mask = first(columns - column0, lanes)
+        for row, tile in enumerate(_transposed([load(start + column0, lanes, mask) for start in starts])):
+            store(target[0] + (target[1] * (column0 + row) + row0), tile)
+
+
+def _transposed(tiles: list[Vec]) -> list[Vec]:
+    """Zips turn the small squares within each 128 bits, and then those trade places. A shuffle is one instruction."""
+    lanes = len(tiles)
+    side = min(lanes, 16 // tiles[0].dtype.itemsize)
+    half = side // 2
+    zips = [[n // side * side + n % side // 2 + part + n % 2 * lanes for n in range(lanes)] for part in (0, half)]
+    upper = [row for row in range(lanes) if row % side < half]
+    for _ in range(side.bit_length() - 1):
+        tiles = [tiles[row].shuffle(order, tiles[row + half]) for row in upper for order in zips]
+    while side < lanes:
+        low = [n - side + lanes if n & side else n for n in range(lanes)]
+        high = [n + lanes if n & side else n + side for n in range(lanes)]
+        tiles = [tiles[row & ~side].shuffle(high if row & side else low, tiles[row | side]) for row in range(lanes)]
+        side *= 2
+    return tiles

@@ -3,9 +3,18 @@
 A mask is a tile of bools, or a plain integer that counts the leading lanes that are on.
 """
 
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
 from llvmlite import ir
 
 from graphkiln.backends.cpu.tile.vec import (
+    I1,
     I8,
     I32,
     I64,
@@ -34,6 +43,13 @@ def first(count: Vec, lanes: int) -> Vec:
     """The mask of the leading `count` lanes."""
     positions = Vec(count.b, ir.VectorType(I32, lanes)(list(range(lanes))), INT32)
     return positions < select(count < lanes, count, lanes)
+
+
+def not_negative(start: Vec, step: int, lanes: int) -> Vec:
+    """The mask of `0 <= start + step * lane`, compared in 32 bits."""
+    steps = Vec(start.b, ir.VectorType(I32, lanes)([-step * lane for lane in range(lanes)]), INT32)
+    reach = abs(step) * lanes
+    return steps <= select(start < -reach, -reach, select(start > reach, reach, start))
 
 
 def keep(x: Vec, count: Vec, otherwise: Vec) -> Vec:
@@ -91,19 +107,106 @@ def _prefetch(pointer: Pointer, count: int, write: bool) -> None:
 
 
 def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:
-    b, result = pointer.b, Variable(zeros(pointer, offsets.lanes))
+    b, lanes = pointer.b, offsets.lanes
+
+    def with_lane(tile: Vec, lane: Any) -> Vec:
+        element = load(pointer + Vec.of(b, b.extract_element(offsets.value, lane), INT64), 1)
+        return tile.like(b.insert_element(tile.value, element.scalar, lane))
+
+    def all_lanes() -> Vec:
+        return functools.reduce(with_lane, map(I32, range(lanes)), zeros(pointer, lanes))
+
+    def some_lanes() -> Vec:
+        result = Variable(zeros(pointer, lanes))
+        with each_lane(on) as lane:
+            result.set(with_lane(result.get(), lane.scalar))
+        return result.get()
+
     on = _as_tile(mask, offsets)
-    for lane in range(offsets.lanes):
-        with b.if_then(on.shuffle([lane]).scalar):
-            element = load(pointer + offsets.shuffle([lane]), 1)
-            result.set(element.like(b.insert_element(result.get().value, element.scalar, I32(lane))))
-    return result.get()
+    return all_lanes() if mask is None else branch(~(~on).any(), all_lanes, some_lanes)
+
+
+@contextmanager
+def each_lane(mask: Vec) -> Iterator[Vec]:
+    """A loop over the lanes that are on, in rising order."""
+    b, word = mask.b, ir.IntType(mask.lanes)
+    rest = Variable(Vec.of(b, b.bitcast(mask.value, word), INT64))
+    with repeat(count_lanes(mask)):
+        bits = rest.get().scalar
+        yield _as_index(b, call(b, f"llvm.cttz.i{mask.lanes}", word, bits, I1(1)))
+        rest.set(Vec.of(b, b.and_(bits, b.sub(bits, word(1))), INT64))
+
+
+def count_lanes(mask: Vec) -> Vec:
+    b, word = mask.b, ir.IntType(mask.lanes)
+    return _as_index(b, call(b, f"llvm.ctpop.i{mask.lanes}", word, b.bitcast(mask.value, word)))
+
+
+def _as_index(b: Any, number: Any) -> Vec:
+    return Vec.of(b, (b.zext if number.type.width < 64 else b.trunc)(number, I64), INT64, weak=True)
 
 
 def load_strided(pointer: Pointer, stride: Vec, lanes: int, mask: Vec | None = None) -> Vec:
-    """The stride may be known only at run time, where it is usually 1."""
+    """The stride is known only at run time. It is often that of a broadcast: 1, or else 0."""
     offsets = arange(integer(pointer.b, 0), lanes) * stride
-    return branch(stride == 1, lambda: load(pointer, lanes, mask), lambda: gather(pointer, offsets, mask))
+
+    def otherwise() -> Vec:
+        return branch(
+            stride == 0, lambda: load_spaced(pointer, 0, 1, lanes, mask), lambda: gather(pointer, offsets, mask)
+        )
+
+    return branch(stride == 1, lambda: load(pointer, lanes, mask), otherwise)
+
+
+def load_spaced(pointer: Pointer, step: int, times: int, lanes: int, mask: Vec | None = None) -> Vec:
+    """Every `step`th element, each in `times` lanes. It loads the run that they lie in, and shuffles that.
+
+    A lane that is masked off may get the element of one that is on.
+    """
+    if step == 0:
+        needed = None if mask is None else (mask > 0 if mask.weak else mask).any()
+        return load(pointer, 1, needed).splat(lanes)
+    if mask is not None and mask.weak:
+        whole = functools.partial(load_spaced, pointer, step, times, lanes)
+        return branch(mask >= lanes, whole, lambda: whole(first(mask, lanes)))
+    places = [lane // times * step for lane in range(lanes)]
+    low, high = min(places), max(places)
+    size = min(lanes, 1 << (high - low + 1).bit_length() - 1)
+    result = zeros(pointer, lanes)
+    for start in (min(start, high + 1 - size) for start in range(low, high + 1, size)):
+        within = [place - start if 0 <= place - start < size else None for place in places]
+        wanted = mask if mask is None or mask.lanes == 1 else _any_of(mask, within, size)
+        piece = load(pointer + start, size, wanted).shuffle([at or 0 for at in within])
+        result = result.shuffle([lane + lanes * (at is not None) for lane, at in enumerate(within)], piece)
+    return result
+
+
+def _any_of(mask: Vec, places: Sequence[int | None], size: int) -> Vec:
+    """For each of `size` places, whether some lane that has it is on."""
+    readers = [[lane for lane, at in enumerate(places) if at == place] for place in range(size)]
+    layers = itertools.zip_longest(*readers, fillvalue=mask.lanes)
+    return functools.reduce(operator.or_, (mask.shuffle(layer, mask.full(False)) for layer in layers))
+
+
+def store_interleaved(pointer: Pointer, parts: Pointer, count: int, lanes: int, left: Vec | None = None) -> None:
+    """Stores lane 0 of each of `count` tiles in a row at `parts`, then lane 1, and so on, for the leading `left`."""
+    tiles = [load(parts + number * lanes, lanes) for number in range(count)]
+    for start in range(0, count * lanes, lanes):
+        sources = [divmod(start + lane, count) for lane in range(lanes)]
+        tile = tiles[0].shuffle([lane for lane, _ in sources])
+        for number, other in enumerate(tiles[1:], 1):
+            order = [lanes + lane if part == number else place for place, (lane, part) in enumerate(sources)]
+            tile = tile.shuffle(order, other)
+        store(pointer + start, tile, None if left is None else left * count - start)
+
+
+def element(pointer: Pointer, at: Vec) -> Vec:
+    """`pointer[at]`, of integers."""
+    return replace(load(pointer + at, 1).convert(INT64), weak=True)
+
+
+def set_element(pointer: Pointer, at: Vec, value: Vec) -> None:
+    store(pointer + at, value.convert(pointer.dtype))
 
 
 def scatter(pointer: Pointer, offsets: Vec, x: Vec, count: Vec | None = None) -> None:

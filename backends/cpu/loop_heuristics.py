@@ -1,0 +1,72 @@
+"""The heuristics for kernels that are no anchor: which axis takes the lanes, and how many."""
+
+from graphkiln.backends.cpu.access import crossing_loads, is_near
+from graphkiln.backends.cpu.schedules import InterleavedSchedule, LoopSchedule, TurnedSchedule
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis, stride
+from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.expr import Index, Load, is_costly, walk
+from graphkiln.ir.kernel import Loops, MapReduce, Sort, strided_accesses
+from graphkiln.ir.plan.backend import Schedule
+from graphkiln.ir.plan.target import Target
+from graphkiln.ir.plan.tuning import Knobs
+
+_GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
+_SHORT, _LONGEST_INTERLEAVED = 4, 8
+_BLOCK, _SIDE = 4096, 64  # Elements of a transposed block, which stays in the first-level cache.
+
+
+def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
+    grain = knobs.pick("grain", _GRAIN, (1 << 8, 1 << 10, 1 << 14, 1 << 16, 1 << 20))
+    if isinstance(kernel, Sort):
+        return LoopSchedule(kernel.along, _fitted(kernel.along, 32), grain)
+    if isinstance(kernel, MapReduce):
+        if not kernel.row and not kernel.also and (schedule := _on_two_axes(kernel, target, grain)):
+            return schedule
+        candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
+    else:  # The row is taken in order.
+        candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
+    if not candidates:
+        return LoopSchedule(None, 1, grain)
+
+    best = min(candidates, key=lambda axis: (_is_short(axis), strided_accesses(kernel, axis)))
+    vector = candidates[knobs.pick("axis", candidates.index(best), range(len(candidates)))]
+    # Independent vectors hide latency, as long as they fit in the registers.
+    costly = any(is_costly(expr) for expr in walk(kernel.value) if vector in expr.axes)
+    light_fold = isinstance(kernel, MapReduce) and kernel.row and not costly
+    unroll = knobs.pick("unroll", 1 if strided_accesses(kernel, vector) else 4 if light_fold else 2, (1, 2, 4, 8))
+    return LoopSchedule(vector, _fitted(vector, _register_lanes(kernel, vector, target) * unroll), grain)
+
+
+def _on_two_axes(kernel: MapReduce, target: Target, grain: int) -> Schedule | None:
+    if len(kernel.axes) < 2:
+        return None
+    *outer, last = kernel.axes
+    loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
+    short = _is_short(last) or (dims.at_most(last.extent, _LONGEST_INTERLEAVED) and strided_accesses(kernel, last))
+    if short and isinstance(last.extent, int) and last.extent and not _is_short(vector := outer[-1]):
+        gathered = [sum(not is_near(load.offset, axis) for load in loads) for axis in (vector, last)]
+        if stride(kernel.offset, vector) == last.extent and (gathered[0] <= gathered[1] or last.extent < _SHORT):
+            return InterleavedSchedule(_fitted(vector, _register_lanes(kernel, vector, target)), grain)
+    across = max(reversed(outer), key=lambda axis: len(crossing_loads(kernel.value, last, axis)))
+    if short or _is_short(across) or not crossing_loads(kernel.value, last, across):
+        return None
+    lanes = target.lanes(FLOAT32)
+    rows = max(_fitted(across, _SIDE), lanes)
+    return TurnedSchedule(across, rows, _BLOCK // rows, lanes, grain)
+
+
+def _is_short(axis: Axis) -> bool:
+    return dims.at_most(axis.extent, _SHORT)
+
+
+def _register_lanes(kernel: Loops, vector: Axis, target: Target) -> int:
+    """Positions do not count: most are in bounds tests, which take no tile of int64."""
+    dtypes = (expr.dtype for expr in walk(kernel.value) if vector in expr.axes and not isinstance(expr, Index))
+    return min(target.lanes(dtype) for dtype in (FLOAT32, *dtypes))
+
+
+def _fitted(axis: Axis, lanes: int) -> int:
+    while lanes > 1 and dims.at_most(axis.extent, lanes // 2):
+        lanes //= 2
+    return lanes

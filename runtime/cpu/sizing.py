@@ -1,0 +1,78 @@
+"""The numbers that follow from a segment's lengths. A decoder's change at every token, so this is compiled."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.formulas import Formulas
+from graphkiln.ir.dims.guards import RELATIONS
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan import ALIGNMENT, Launch, Plan, Repeat, Segment, abi
+
+_SHARED_WORK = 150_000  # Multiply-adds. Below about this, passing work and its data to another core costs more.
+
+
+class Sized(NamedTuple):
+    guards_hold: bool
+    most_tasks: int
+    shares_work: bool
+    arena_bytes: int
+    scratch_bytes: int
+    output_shapes: tuple[tuple[int, ...], ...]
+    numbers: tuple[int, ...]
+
+
+class Spread(NamedTuple):
+    """Which of the numbers goes to each of some places."""
+
+    places: Array
+    numbers: Array
+
+
+class Sizing:
+    def __init__(self, plan: Plan, segment: Segment, length_slots: Mapping[Dim, int], threads: int) -> None:
+        self._formulas = formulas = Formulas()
+        self._numbers: dict[str, int] = {}
+        steps = {row * abi.STEP_WORDS: plan.steps[row] for row in segment.steps}
+        launches = {at: step for at, step in steps.items() if isinstance(step, Launch) and not step.on_gpu}
+        tasks = {at + abi.TASKS: formulas(step.tasks) for at, step in launches.items()}
+        counts = {at + abi.COUNT: formulas(step.count) for at, step in steps.items() if isinstance(step, Repeat)}
+        shared = {at + abi.SHARED: self._is_shared(step) if threads > 1 else "0" for at, step in launches.items()}
+        starts, ends = self._lay_out(plan, segment)
+        self.steps = self._spread(tasks | counts | shared)  # In the step table,
+        self.lengths = self._spread({length_slots[n]: formulas(n) for step in launches.values() for n in step.lengths})
+        self.offsets = self._spread({abi.VALUES + buffer: start for buffer, start in starts.items()})  # and the frame.
+        tests = {RELATIONS[g.relation].test.format(formulas(g.left), formulas(g.right)): None for g in segment.guards}
+        scratch = (formulas(step.scratch_bytes) for step in launches.values())
+        results = (
+            f"all({formulas.listed(tests)})",
+            *(formulas.greatest(["0", *each]) for each in (tasks.values(), shared.values(), ends, scratch)),
+            formulas.listed(formulas.listed(map(formulas, plan.buffers[n].shape)) for n in segment.outputs),
+            formulas.listed(self._numbers),
+        )
+        self._evaluate: Callable[[Mapping[str, int]], tuple[object, ...]] = formulas.compile(formulas.listed(results))
+
+    def __call__(self, symbols: Mapping[str, int]) -> Sized:
+        return Sized._make(self._evaluate(symbols))
+
+    def _is_shared(self, step: Launch) -> str:
+        formulas = self._formulas
+        return formulas.let(f"1 if {formulas(step.tasks)} > 1 and {formulas(step.work)} >= {_SHARED_WORK} else 0")
+
+    def _lay_out(self, plan: Plan, segment: Segment) -> tuple[dict[int, str], list[str]]:
+        """As `arena_layout` does."""
+        formulas = self._formulas
+        starts: dict[int, str] = {}
+        ends: dict[int, str] = {}
+        for slot in (slot for slot in segment.slots if not plan.buffers[slot.buffer].on_gpu):
+            nbytes = formulas.greatest(["0", formulas(plan.buffers[slot.buffer].nbytes)])
+            room = formulas.let(f"{nbytes} + {ALIGNMENT - 1} & -{ALIGNMENT}")
+            starts[slot.buffer] = formulas.greatest([ends[below] for below in slot.below] or ["0"])
+            ends[slot.buffer] = formulas.let(f"{starts[slot.buffer]} + {room}")
+        return starts, list(ends.values())
+
+    def _spread(self, values: Mapping[int, str]) -> Spread:
+        numbers = [self._numbers.setdefault(value, len(self._numbers)) for value in values.values()]
+        return Spread(np.array(list(values), np.intp), np.array(numbers, np.intp))
