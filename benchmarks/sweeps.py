@@ -13,7 +13,7 @@ import numpy as np
 import graphkiln as gk
 from benchmarks.workloads import relative_error
 
-_TURN, _PAUSE = 0.03, 0.06  # Seconds. In the pause, idle threads stop spinning.
+_TURN, _PAUSE = 0.03, 0.1  # Seconds. In the pause, idle threads stop spinning.
 
 
 def _turn(call):

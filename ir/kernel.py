@@ -6,7 +6,7 @@ Equal kernels compare and hash equal, so repeated layers are compiled once.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cache, lru_cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -25,7 +25,8 @@ class Param:
 
     dtype: DType
     packable: bool = False  # A constant read by this kernel's product alone, so its layout is the schedule's.
-    short_sums: int = 1  # Of packable int8; see `quantized.short_sums`. It only guides the schedule.
+    # Of packable int8; see `quantized.short_sums`. It only guides the schedule, so it is no part of a kernel's key.
+    short_sums: int = field(default=1, repr=False)
 
 
 @dataclass(frozen=True)
@@ -173,8 +174,9 @@ T = TypeVar("T", bound=_Kernel | Expr)
 
 def strided_accesses(kernel: Loops, axis: Axis) -> int:
     """How many loads and stores would not be contiguous if neighbouring lanes or threads went along `axis`."""
-    offsets = [kernel.offset, *(expr.offset for expr in walk(kernel.value) if isinstance(expr, Load))]
-    return sum(dims.stride(offset, axis) not in (0, 1) for offset in offsets)
+    loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
+    strided = sum(dims.stride(offset, axis) not in (0, 1) for offset in (kernel.offset, *(x.offset for x in loads)))
+    return strided + sum(axis in load.indirect.axes for load in loads if load.indirect)
 
 
 def anchor_operands(kernel: Kernel) -> list[Expr]:
@@ -197,7 +199,7 @@ _CONTENT = (Expr, Axis, Poly)
 
 @cache
 def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind))
+    return tuple(each.name for each in fields(kind))
 
 
 def map_fields(item: T, change: Callable[[Any], Any], **special: Callable[[Any], Any]) -> T:
@@ -235,7 +237,7 @@ def key(kernel: Kernel) -> str:
         if not isinstance(item, _COMPOSITE):
             return repr(item)
         if item not in texts:
-            parts = (value for field in fields(item) if (value := getattr(item, field.name)) != field.default)
+            parts = (value for each in fields(item) if (value := getattr(item, each.name)) != each.default)
             texts[item] = digest(type(item).__name__, *map(spell, parts))
         return texts[item]
 

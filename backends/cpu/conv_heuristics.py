@@ -20,6 +20,7 @@ from graphkiln.backends.cpu.winograd import PAIRS
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
@@ -34,8 +35,9 @@ _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
 _BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second-level cache,
 _RESIDENT_BYTES = 512 << 10  # and so do all of a conv's weights, from one block to the next.
 _MAX_ROUNDED_POINTS = 8  # With more, a transform would magnify the error of int16 past that of float16.
-_DEPTHWISE_BYTES = 48 << 10  # Of a staged block.
-_DEPTHWISE_VECTORS, _DEPTHWISE_RUN = 8, 7
+# Of a depthwise block that is staged, and of one that is read in place.
+_DEPTHWISE_BYTES, _DEPTHWISE_CHANNELS = (48 << 10, 64 << 10), (64, 192)
+_DEPTHWISE_RUN = 7
 
 
 class _Method(NamedTuple):
@@ -76,14 +78,19 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
 def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSchedule:
     lanes, tiling = target.lanes(FLOAT32), _tiling(kernel)
     needed, line = -(-dims.fixed(kernel.n.extent) // lanes), line_of(tiling)
-    widths = range(min(_DEPTHWISE_VECTORS * 8 // lanes, needed), 0, -1)
+    source = kernel.source
+    in_place = isinstance(source, Load) and source.dtype == FLOAT32 and not (source.mask or source.indirect)
+    in_place = in_place and dims.stride(source.offset, kernel.k) == 1 and kernel.n.extent % lanes == 0
+    widths = [
+        n for n in range(min(_DEPTHWISE_CHANNELS[in_place] // lanes, needed), 0, -1) if not (in_place and needed % n)
+    ]
     width = lanes * knobs.pick("vectors", min(widths, key=lambda n: -needed % n / needed + 0.5 / n), widths)
-    positions = _DEPTHWISE_BYTES // (width * FLOAT32.itemsize * math.prod(kernel.strides))
+    positions = _DEPTHWISE_BYTES[in_place] // (width * FLOAT32.itemsize * math.prod(kernel.strides))
     tiling = _blocked(tiling, knobs.pick("block", max(positions, 48), (32, 64, 128, 256, 512, 1024)), 1)
     length = line_of(tiling).tiles
     run = max(n for n in range(1, _DEPTHWISE_RUN + 1) if line.taps % n == 0) if line.dilation == 1 else 1
     outputs = min(range(8, 3, -1), key=lambda n: -(-length // n) * (n + 2))
-    return DepthwiseSchedule(tuple(tiling), width, lanes, outputs, run)
+    return DepthwiseSchedule(tuple(tiling), width, lanes, outputs, run, in_place)
 
 
 def _typical(kernel: Conv) -> Sizes:
@@ -113,10 +120,10 @@ def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:
     """Strides in scratch are constants, so a tile can have as many rows as there are registers for."""
     lanes = target.lanes(kernel.source.dtype)
     needed = -(-dims.fixed(kernel.n.extent) // lanes)
-    widths = (4, 3, 2) if target.registers >= 32 else (2,)
+    widths = (4, 3, 2) if target.registers >= 32 else (2, 3)
     # The least padding first. Then not three panels, which two threads or four cannot share evenly.
     best = min(widths, key=lambda n: (round(-needed % n / needed, 1), -(-needed // n) == 3)) if needed > 1 else 1
-    vectors = knobs.pick("vectors", best, range(1, widths[0] + 1))
+    vectors = knobs.pick("vectors", best, range(1, max(widths) + 1))
     most = min((target.registers - vectors - 1) // vectors, 12)
     return Tile(knobs.pick("rows", most, (n for n in (4, 6, 8) if n < most)), vectors * lanes, lanes)
 

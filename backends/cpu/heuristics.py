@@ -57,7 +57,7 @@ def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:
 
 def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
     dtype, width = kernel.a.dtype, kernel.n.extent
-    widths = (4, 3, 2, 1) if target.registers >= 32 else (2, 1)
+    widths = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
     vectors = widths[0]
     if isinstance(width, int):  # The widest tile that pads the columns by little more than the best does.
         padded = [-(-width // (n * target.lanes(dtype))) * n for n in widths]

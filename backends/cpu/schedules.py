@@ -113,6 +113,7 @@ class DepthwiseSchedule:
     lanes: int
     outputs: int  # Neighbours along the line, whose sums are in registers at once.
     run: int  # Neighbouring taps, whose weights are.
+    in_place: bool  # The input is read where it lies, and not staged.
 
 
 @dataclass(frozen=True)

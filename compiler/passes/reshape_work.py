@@ -29,8 +29,9 @@ def widen_bytes_that_cannot_be_packed(node: Node) -> Node | None:
 def reduce_instead_of_matvec(node: Node) -> Node | None:
     """A product with one column, or with one row and no packed weights, reads each element once: tiles gain nothing."""
     (a, b), origin = node.args, node.origin
-    if a.shape[-1] != b.shape[-2] or has_integer_weights(node):
+    if has_integer_weights(node):
         return None
+    a = reshaped(a, (*a.shape[:-1], b.shape[-2]), origin)  # The two depths may have different names.
     if b.shape[-1] == 1:
         terms, axis = make(Op.MUL, a, reshaped(b, (*b.shape[:-2], 1, b.shape[-2]), origin), origin=origin), -1
     elif a.shape[-2] == 1 and b.op is not Op.CONSTANT:

@@ -49,9 +49,7 @@ def _resize(call: OnnxNode) -> Tensor:
     stretches = dict(zip(axes, _stretches(call, axes), strict=True))
     if (coordinates := call.attr("coordinate_transformation_mode", "half_pixel")) == "tf_crop_and_resize":
         return _crop_and_resize(call, sampler, stretches)
-    for axis, stretch in stretches.items():
-        x = sampler.stretch(x, axis, stretch, coordinates)
-    return x
+    return sampler.stretch_all(x, stretches, coordinates)
 
 
 def _stretches(call: OnnxNode, axes: list[int]) -> list[Stretch]:

@@ -53,13 +53,13 @@ def _deform_conv(call: OnnxNode) -> Tensor:
 
 
 def _roi_align(call: OnnxNode) -> Tensor:
-    """Works on [regions, channels, rows, samples of each, columns, samples of each]."""
+    """Works on [regions, rows, samples of each, columns, samples of each, channels]."""
     x, regions = of_rank(call, 0, 4).astype(compute_type(call[0].dtype)), of_rank(call, 1, 2).shape[0]
     default = "half_pixel" if call.opset >= 16 else "output_half_pixel"
     centred = (
         choice(call, "coordinate_transformation_mode", ("half_pixel", "output_half_pixel"), default) == "half_pixel"
     )
-    corners = like(x, call[1]).reshape(regions, 1, 1, 1, 1, 1, 4) * call.attr("spatial_scale", 1.0) - 0.5 * centred
+    corners = like(x, call[1]).reshape(regions, 1, 1, 1, 1, 4) * call.attr("spatial_scale", 1.0) - 0.5 * centred
 
     def samples(axis: int, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Along one axis: their places, how many a bin has, which are among those, and which are on the image."""
@@ -77,13 +77,16 @@ def _roi_align(call: OnnxNode) -> Tensor:
         return clamped(at, length), count, sample < count, (at >= -1) & (at <= length)
 
     places, counts, taken, inside = zip(samples(2, "output_height"), samples(3, "output_width"), strict=True)
-    leading = [from_start(call[2]).reshape(regions, 1, 1, 1, 1, 1), positions(x, 1)[..., None, None]]
-    terms = weighted_pixels(x, leading, places, "linear", clamped)
+    images = from_start(call[2]).reshape(regions, 1, 1, 1, 1)
+    terms = weighted_pixels(x.transpose(0, 2, 3, 1), [images], places, "linear", clamped)
+    on_image, counted, count = (
+        x[..., None] for x in (inside[0] & inside[1], taken[0] & taken[1], counts[0] * counts[1])
+    )
     averages = choice(call, "mode", ("avg", "max"), "avg") == "avg"
-    values = ops.where(inside[0] & inside[1], functools.reduce(operator.add if averages else ops.maximum, terms), 0)
-    values, count = ops.where(taken[0] & taken[1], values, 0 if averages else -math.inf), counts[0] * counts[1]
-    y = values.sum((3, 5), keepdims=True) / count if averages else values.max((3, 5), keepdims=True)
-    return like(call[0], ops.where(count > 0, y, 0)[:, :, :, 0, :, 0])
+    values = ops.where(on_image, functools.reduce(operator.add if averages else ops.maximum, terms), 0)
+    values = ops.where(counted, values, 0 if averages else -math.inf)
+    y = values.sum((2, 4), keepdims=True) / count if averages else values.max((2, 4), keepdims=True)
+    return like(call[0], ops.where(count > 0, y, 0)[:, :, 0, :, 0].transpose(0, 3, 1, 2))
 
 
 def _non_max_suppression(call: OnnxNode) -> Tensor:

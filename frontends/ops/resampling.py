@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
@@ -106,6 +106,15 @@ class Sampler:
         _expect_one_of("mode", self.mode, ("nearest", "linear", "cubic"))
         _expect_one_of("rounding", self.rounding, _ROUNDINGS)
 
+    def stretch_all(self, x: Tensor, stretches: Mapping[int, Stretch], coordinates: str) -> Tensor:
+        """The axes that only a run can tell to stay as they are, and the last axis, which takes gathers, go while the
+        tensor is smallest."""
+        shrinks = self.antialias or any(dims.at_most(s.up + 1, s.down) for s in stretches.values())
+        order = sorted(stretches, key=lambda axis: (axis >= 2, -axis), reverse=shrinks)
+        for axis in stretches if self.mode == "nearest" else order:
+            x = self.stretch(x, axis, stretches[axis], coordinates)
+        return x
+
     def stretch(self, x: Tensor, axis: int, stretch: Stretch, coordinates: str) -> Tensor:
         _expect_one_of("coordinates", coordinates, _COORDINATES)
         if stretch.up == stretch.down and stretch.old == stretch.new:
@@ -185,8 +194,6 @@ def resize(
     """`x` is [batch, channels, *lengths]. The options have the names and meanings of ONNX's."""
     if (size is None) == (scale is None) or x.ndim < 3:
         raise GraphkilnError("resize takes [batch, channels, *lengths], and either a size or a scale")
-    sampler = Sampler(mode, rounding)
-    for axis, target in enumerate(per_axis("the size or scale", scale if size is None else size, x.ndim - 2), 2):
-        stretch = Stretch.by(x, axis, target) if size is None else Stretch.to(x.shape[axis], as_dim(target))
-        x = sampler.stretch(x, axis, stretch, coordinates)
-    return x
+    targets = enumerate(per_axis("the size or scale", scale if size is None else size, x.ndim - 2), 2)
+    stretches = {a: Stretch.by(x, a, to) if size is None else Stretch.to(x.shape[a], as_dim(to)) for a, to in targets}
+    return Sampler(mode, rounding).stretch_all(x, stretches, coordinates)

@@ -23,16 +23,20 @@ _FAR = 2.0**40  # Outside any image, and still safe to add to as an integer.
 def weighted_pixels(
     x: Tensor, leading: Sequence[Tensor], places: Sequence[Tensor], mode: str, border: Border
 ) -> list[Tensor]:
-    """The terms that add up to `x[*leading, *places]`, where `leading` are integers and `places` need not be."""
+    """The terms that add up to `x[*leading, *places]`, where `leading` are integers and `places` need not be.
+
+    Any further axes of `x` come last. With its channels there, each corner is one run of memory.
+    """
     lengths, terms = x.shape[len(leading) :], []
+    widened = (..., *[None] * (len(lengths) - len(places)))
     for corner in itertools.product(*(_taps(at, mode) for at in places)):
         wanted = [at for at, _ in corner]
         read = list(map(border or clamped, wanted, lengths))
         term = take(x, *leading, *read)
-        term = term if mode == "nearest" else term * functools.reduce(operator.mul, (weight for _, weight in corner))
-        terms.append(
-            term if border else where(functools.reduce(operator.and_, map(operator.eq, wanted, read)), term, like(x, 0))
-        )
+        if mode != "nearest":
+            term *= functools.reduce(operator.mul, (weight for _, weight in corner))[widened]
+        inside = functools.reduce(operator.and_, map(operator.eq, wanted, read))
+        terms.append(term if border else where(inside[widened], term, like(x, 0)))
     return terms
 
 
@@ -55,10 +59,11 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners:
     if mode != "nearest" and kind(x.dtype) != "f":
         raise GraphkilnError(f"{mode} interpolation needs floats, not {x.dtype}; cast first")
     grid = grid.astype(compute_type(grid.dtype)) if mode == "nearest" else like(x, grid)
-    shifted = grid.reshape(x.shape[0], 1, *grid.shape[1:]) + 1
+    shifted = grid.reshape(x.shape[0], *grid.shape[1:]) + 1
     places = [
         shifted[..., -1 - a] * 0.5 * (n - 1) if align_corners else (shifted[..., -1 - a] * n - 1) * 0.5
         for a, n in enumerate(x.shape[2:])
     ]
     border = {"zeros": None, "border": clamped, "reflection": reflected if align_corners else mirrored}[padding]
-    return interpolate(x, [positions(x, 0), positions(x, 1)], places, mode, border)
+    y = interpolate(x.transpose(0, *range(2, x.ndim), 1), [positions(places[0], 0)], places, mode, border)
+    return y.transpose(0, -1, *range(1, x.ndim - 1))

@@ -156,7 +156,7 @@ def conv_kernel(graph, device=HOST):
 def error_under(case, device=HOST, **choices):
     graph = case.graph()
     tuning = Tuning({key(conv_kernel(graph, device).call.kernel): choices})
-    executor = device.load(build_program(plan_for(graph, device, tuning), Cache())[0], 2).executor()
+    executor = device.load(build_program(plan_for(graph, device, tuning=tuning), Cache())[0], 2).executor()
     actual, expected = executor.run({"x": case.x})["y0"], interpret(graph, {"x": case.x})["y0"]
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 

@@ -34,7 +34,9 @@ def awkward(dtype):
 @every_target
 @pytest.mark.parametrize("dtype", [name for name in KINDS if KINDS[name] != "s"])
 def test_every_op(device, dtype):
-    usable = [op for op, facts in POINTWISE.items() if KINDS[dtype] in facts.kinds and op not in (Op.CAST, Op.WHERE)]
+    usable = [
+        op for op, facts in POINTWISE.items() if KINDS[dtype] in facts.kinds and facts.arity < 3 and op is not Op.CAST
+    ]
     x = awkward(dtype)
 
     def function(a, b):

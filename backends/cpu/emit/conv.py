@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from graphkiln.backends.cpu.costs import SLICE_BYTES
 from graphkiln.backends.cpu.emit.function import offset
 from graphkiln.backends.cpu.emit.panels import (
     IndirectionBuffer,
@@ -79,15 +80,17 @@ class _Conv(Block, ABC):
         self.function.line(f"share = {dims.ceil_div(self.tile.columns, rows.count)}")
         return rows
 
+    def _chunk(self) -> Dim:
+        return sum((variable(axis.name) for axis in self.kernel.axes), 0) * self.chunks + variable("chunk")
+
     def _multiply(self, c: Matrix, a: Matrix | IndirectionBuffer, rows: RowTiles, piece: Dim, before: Dim = 0) -> None:
         """By one piece of the weights, a block of a panel at a time. It adds to `c` if `before` is positive."""
         function, how, depth, columns = self.function, self.how, self.depth, self.tile.columns
-        chunk = sum((variable(axis.name) for axis in self.kernel.axes), 0) * self.chunks + variable("chunk")
         with ExitStack() as loops:
             j = 0 if self.width == columns else loops.enter_context(function.loop("j", 0, self.columns, columns))
             k0 = 0 if how.block >= depth else loops.enter_context(function.loop("k0", 0, depth, how.block))
             part = how.block if depth % how.block == 0 else function.let("depth", dims.minimum(depth - k0, how.block))
-            panel = (chunk * self.pieces + piece) * self.schedule.panels + j // columns
+            panel = (self._chunk() * self.pieces + piece) * self.schedule.panels + j // columns
             start = panel * how.panel_length(depth, columns) + how.in_panel(k0, columns)
             function.line(f"weights = {offset(f'x{self.kernel.weights}', start)}")
             row0, height = loops.enter_context(rows.each())
@@ -108,11 +111,26 @@ class _Direct(_Conv):
         super().__init__(kernel, schedule)
         self.runs = [t.taps // schedule.run if c == self.line else t.taps for c, t in enumerate(self.tiling)]
         self.pieces, self.depth = math.prod(self.runs), schedule.run * self.channels
+        # The sums of a thin conv stay in registers for all its pieces.
+        self.thin = (
+            schedule.panels == 1
+            and not self.how.on_integers
+            and self.pieces * self.depth * self.width * self.left.itemsize <= SLICE_BYTES
+        )
+
+    @contextmanager
+    def _taps(self) -> Iterator[tuple[Dim, Dim]]:
+        """Yields each piece's number, and how far its rows are from the first piece's."""
+        with self.loops("tap", self.runs) as taps:
+            reach = [tap * tiled.dilation for tap, tiled in zip(taps, self.tiling, strict=True)]
+            yield self.function.let("piece", weighted(taps, strides_of(self.runs, 1))), weighted(reach, self.strides)
 
     def _lay_out(self) -> None:
         self.lay_out(self.left, self._rounded_pitch() if self.how.scaled else self.channels)
         self.function.scratch("starts", INT64, self.capacity)
         self.function.scratch("sums", self.sums, self.capacity * self.width)
+        if self.thin:
+            self.function.scratch("shifts", INT64, self.pieces)
 
     def _prepare(self) -> None:
         if self.how.scaled:
@@ -125,13 +143,31 @@ class _Direct(_Conv):
         with self._tiles() as (tile, index):
             read = [position * tiled.stride for position, tiled in zip(index, self.tiling, strict=True)]
             self.function.line(f"starts[{tile}] = {weighted(read, self.strides)}")
+        if self.thin:
+            with self._taps() as (piece, shift):
+                self.function.line(f"shifts[{piece}] = {shift}")
 
     def _compute(self) -> None:
         rows, sums = self._row_tiles(), Matrix("sums", self.sums, 0, self.width)
-        with self.loops("tap", self.runs) as taps:
-            piece = self.function.let("piece", weighted(taps, strides_of(self.runs, 1)))
-            shift = weighted([tap * tiled.dilation for tap, tiled in zip(taps, self.tiling, strict=True)], self.strides)
-            self._multiply(sums, IndirectionBuffer("staged", self.left, shift, "starts"), rows, piece, before=piece)
+        if self.thin:
+            weights = Matrix(f"x{self.kernel.weights}", self.how.weights, 0, self.width).at(
+                self._chunk() * self.pieces * self.depth, 0
+            )
+            with rows.each() as (row0, height):
+                a = IndirectionBuffer("staged", self.left, 0, "starts").at(row0, 0)
+                dot(
+                    self.function,
+                    sums.at(row0, 0),
+                    a,
+                    weights,
+                    height,
+                    self.depth,
+                    self.tile,
+                    shifts=("shifts", self.pieces),
+                )
+        else:
+            with self._taps() as (piece, shift):
+                self._multiply(sums, IndirectionBuffer("staged", self.left, shift, "starts"), rows, piece, before=piece)
         with self._tiles() as (tile, index):
             self.finish([first + t for first, t in zip(self.firsts, index, strict=True)], sums.at(tile, 0))
 

@@ -1,4 +1,8 @@
-"""Prints depthwise convs. A task stages only its own channels, as float32, in which sums of bytes are exact too."""
+"""Prints depthwise convs.
+
+The micro-kernel finds each position through a table. An input that is float32 and channels-last in memory is read where
+it lies, and its padding is a row of zeros. Any other is staged as float32, in which sums of bytes are exact too.
+"""
 
 import math
 
@@ -7,7 +11,9 @@ from graphkiln.backends.cpu.emit.panels import Matrix
 from graphkiln.backends.cpu.emit.staging import Block, strides_of, weighted
 from graphkiln.backends.cpu.schedules import DepthwiseSchedule
 from graphkiln.backends.writer import variable
+from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, INT32, INT64
+from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.plan.backend import Emitted
 
@@ -15,36 +21,71 @@ _COST = 4  # Of a tap, in a dense product's multiply-adds.
 
 
 def emit_depthwise(kernel: Conv, schedule: DepthwiseSchedule) -> Emitted:
-    block = Block(kernel, schedule.tiling, schedule.width, schedule.lanes)
-    function, tiling, width, line = block.function, schedule.tiling, schedule.width, schedule.tiling[block.line]
-    function.dtypes[kernel.weights] = FLOAT32
-    dtype, taps = FLOAT32 if kernel.source.dtype == FLOAT32 else INT32, math.prod(kernel.taps)
-    runs = [tiled.taps // schedule.run if tiled is line else tiled.taps for tiled in tiling]
-    block.lay_out(FLOAT32, width, spare=schedule.outputs * line.stride)
-    function.scratch("starts", INT64, math.prod(runs))
-    sums = Matrix(function.scratch("sums", dtype, (line.tiles + schedule.outputs) * width), dtype, 0, width)
+    return _Depthwise(kernel, schedule).emit()
 
-    block.stage(block.col0, block.col0 + block.columns)
-    with block.loops("tap", runs) as index:
-        reach = [
-            at * tiled.dilation * (schedule.run if tiled is line else 1)
-            for at, tiled in zip(index, tiling, strict=True)
-        ]
-        function.line(f"starts[{weighted(index, strides_of(runs, 1))}] = {weighted(reach, block.strides)}")
-    with block.loops("t", [1 if tiled is line else n for tiled, n in zip(tiling, block.counts, strict=True)]) as index:
-        read = [at * tiled.stride for at, tiled in zip(index, tiling, strict=True)]
-        shape = f"outputs={schedule.outputs}, run={schedule.run}, stride={line.stride}, lanes={schedule.lanes}"
-        function.call(
-            f"slide_{schedule.run}",
-            f"slide(sums, line, weights, starts, runs, length, {width}, {shape})",
-            sums=(dtype, "sums"),
-            line=(FLOAT32, offset("staged", weighted(read, block.strides))),
-            weights=(FLOAT32, offset(f"x{kernel.weights}", variable("chunk") * taps * width)),
-            starts=(INT64, "starts"),
-            runs=(None, math.prod(runs)),
-            length=(None, block.counts[block.line]),
-        )
-        with block.loops("p", [block.counts[block.line]]) as (position,):
-            index[block.line] = position
-            block.finish([first + at for first, at in zip(block.firsts, index, strict=True)], sums.at(position, 0))
-    return function.finish(block.tasks, block.work(taps * _COST))
+
+class _Depthwise(Block):
+    def __init__(self, kernel: Conv, schedule: DepthwiseSchedule) -> None:
+        super().__init__(kernel, schedule.tiling, schedule.width, schedule.lanes)
+        self.schedule, self.on_line = schedule, [c == self.line for c in range(len(self.tiling))]
+        self.function.dtypes[kernel.weights] = FLOAT32
+        self.runs = [t.taps // schedule.run if on else t.taps for t, on in zip(self.tiling, self.on_line, strict=True)]
+        spans = [dims.fixed(tiled.span(tiled.tiles)) for tiled in self.tiling]
+        self.spare = schedule.outputs * self.tiling[self.line].stride  # The last tile of a line may reach that far on.
+        length = spans.pop(self.line) + self.spare
+        self.table_strides = strides_of(spans, length)
+        self.table_strides.insert(self.line, 1)
+        self.function.scratch("places", INT64, length * math.prod(spans))
+
+    def emit(self) -> Emitted:
+        function, tiling, schedule, width = self.function, self.tiling, self.schedule, self.width
+        source, line, taps = self._find_inputs(), tiling[self.line], math.prod(self.kernel.taps)
+        dtype = FLOAT32 if self.kernel.source.dtype == FLOAT32 else INT32
+        sums = Matrix(function.scratch("sums", dtype, (line.tiles + schedule.outputs) * width), dtype, 0, width)
+        function.scratch("starts", INT64, math.prod(self.runs))
+        with self.loops("tap", self.runs) as index:
+            steps = (t.dilation * (schedule.run if on else 1) for t, on in zip(tiling, self.on_line, strict=True))
+            reach = [at * step for at, step in zip(index, steps, strict=True)]
+            function.line(
+                f"starts[{weighted(index, strides_of(self.runs, 1))}] = {weighted(reach, self.table_strides)}"
+            )
+        with self.loops("t", [1 if on else n for on, n in zip(self.on_line, self.counts, strict=True)]) as index:
+            read = [at * tiled.stride for at, tiled in zip(index, tiling, strict=True)]
+            shape = f"outputs={schedule.outputs}, run={schedule.run}, stride={line.stride}, lanes={self.lanes}"
+            function.call(
+                f"slide_{schedule.run}",
+                f"slide(sums, source, places, weights, starts, runs, length, {width}, {shape})",
+                sums=(dtype, "sums"),
+                source=(FLOAT32, source),
+                places=(INT64, offset("places", weighted(read, self.table_strides))),
+                weights=(FLOAT32, offset(f"x{self.kernel.weights}", variable("chunk") * taps * width)),
+                starts=(INT64, "starts"),
+                runs=(None, math.prod(self.runs)),
+                length=(None, self.counts[self.line]),
+            )
+            with self.loops("p", [self.counts[self.line]]) as (position,):
+                index[self.line] = position
+                self.finish([first + at for first, at in zip(self.firsts, index, strict=True)], sums.at(position, 0))
+        return function.finish(self.tasks, self.work(taps * _COST))
+
+    def _find_inputs(self) -> str:
+        """Fills the table, and returns the pointer from which it counts."""
+        function, kernel, load = self.function, self.kernel, self.kernel.source
+        spans = [span + self.spare * on for span, on in zip(self.spans, self.on_line, strict=True)]
+        if not self.schedule.in_place:
+            self.lay_out(FLOAT32, self.width, spare=self.spare)
+            self.stage(self.col0, self.col0 + self.columns)
+            with self.loops("s", spans) as index:
+                function.line(f"places[{weighted(index, self.table_strides)}] = {weighted(index, self.strides)}")
+            return "staged"
+        assert isinstance(load, Load)
+        function.scratch("zeros", FLOAT32, self.width)
+        with function.loop("k", 0, self.width, self.lanes):
+            function.line(f"store(zeros + k, fill(f32(0.0), {self.lanes}))")
+        function.line(f"padding = distance(x{load.param}, zeros)")
+        with self.loops("s", spans) as index:
+            place = dims.substitute(load.offset, {kernel.k: self.col0})
+            function.line(
+                f"places[{weighted(index, self.table_strides)}] = {place} if {self.locate_input(index)} else padding"
+            )
+        return f"x{load.param}"

@@ -1,6 +1,6 @@
 """Prints map-reduce, scan and scatter kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.common import accumulator_type, literal
@@ -40,52 +40,58 @@ class _Loops:
         self.saved: dict[Expr, str] = {}  # Values that one pass over the row leaves in scratch for the next.
 
     def emit(self) -> Emitted:
-        kernel = self.kernel
-        with self._task() as tasks:
-            match kernel:
-                case MapReduce():
-                    self._map_reduce(kernel)
-                case Scan():
-                    self._scan(kernel)
-                case Scatter():
-                    self._scatter(kernel)
-        return self.function.finish(tasks, loop_work(kernel))
-
-    @contextmanager
-    def _task(self) -> Iterator[Dim]:
-        """Opens the loops over one task's points, and yields the number of tasks.
-
-        If the lanes lie along a parallel axis, that is cut into chunks. A task is a run of points, or of chunks.
-        """
-        function, schedule, axes = self.function, self.schedule, list(self.kernel.axes)
-        vector = None if self.along_row else schedule.vector
-        unit_size, span = self.row_size, 0
+        """If the lanes lie along a parallel axis, that is cut into chunks. A task is a run of points, or of chunks."""
+        schedule, axes = self.schedule, list(self.kernel.axes)
+        vector, unit_size = None if self.along_row else schedule.vector, self.row_size
         if vector:
-            span = schedule.lanes if self.row else schedule.grain
+            tiles = schedule.grain // schedule.lanes // unit_size if isinstance(unit_size, int) and unit_size else 1
+            span = max(tiles, 1) * schedule.lanes if self.row else schedule.grain
             unit_size *= dims.minimum(vector.extent, span)
             axes[-1:] = [] if dims.at_most(vector.extent, span) else [Axis("chunk", dims.ceil_div(vector.extent, span))]
-        per_task = dims.maximum(schedule.grain // dims.maximum(unit_size, 1), 1)
-        with function.each_point(axes, per_task) as tasks, ExitStack() as loops:
+        with self.function.each_point(axes, dims.maximum(schedule.grain // dims.maximum(unit_size, 1), 1)) as tasks:
             if vector:
                 start = 0 if dims.at_most(vector.extent, span) else variable("chunk") * span
-                roots = [] if self.row else [self.kernel.value]
-                self.values.hoist(roots, [vector])
-                stop = dims.minimum(start + span, vector.extent)
-                loops.enter_context(self.values.loop(vector, start, stop, schedule.lanes, over=roots))
-            yield tasks
+                self._chunk(vector, start, dims.minimum(start + span, vector.extent))
+            else:
+                self._body()
+        return self.function.finish(tasks, loop_work(self.kernel))
+
+    def _chunk(self, vector: Axis, start: Dim, stop: Dim) -> None:
+        """Where windows hang over the ends of the axis, those positions are taken one at a time, after the others."""
+        function, values, lanes = self.function, self.values, self.schedule.lanes
+        roots = [] if self.row else [self.kernel.value]
+        values.hoist(roots, [vector])
+        low, high, inside = _narrowed(vector, _at_every_tap(self.kernel, vector))
+        if not inside or lanes == 1:
+            with values.loop(vector, start, stop, lanes, over=roots):
+                self._body()
+            return
+        function.line(f"low = min(max({low}, {start}), {stop})")
+        function.line(f"high = max(min({high}, {stop}), low)")
+        with values.loop(vector, variable("low"), variable("high"), lanes, aligned=False), values.assuming(inside):
+            self._body()
+        with function.loop("edge", start, stop + variable("low") - variable("high")), values.nested():
+            function.line(f"{vector} = edge + (edge >= low) * (high - low)")
+            self._body()
+
+    def _body(self) -> None:
+        match self.kernel:
+            case MapReduce():
+                self._map_reduce(self.kernel)
+            case Scan():
+                self._scan(self.kernel)
+            case Scatter():
+                self._scatter(self.kernel)
 
     def _row_loops(self, loops: ExitStack, roots: Sequence[Expr], tests: Sequence[Expr]) -> None:
-        """Each runs only where the `tests` hold. A loop that changes a mask of the lanes goes outside the others."""
-        values, vector = self.values, self.schedule.vector
-        masks = [test.axes for root in roots for test in walk(root) if vector in test.axes and tested(test) is not None]
-        free = isinstance(self.kernel, MapReduce) and not self.along_row
-        order = sorted(self.row, key=lambda axis: free and not any(axis in axes for axes in masks))
-        for place, axis in enumerate(order):
-            if axis is vector:
+        """Each runs only where the `tests` hold."""
+        values = self.values
+        for place, axis in enumerate(self.row):
+            if axis is self.schedule.vector:
                 loops.enter_context(values.loop(axis, width=self.schedule.lanes, over=roots))
                 continue
-            own = [test for test in tests if test.axes.isdisjoint([vector, *order[place + 1 :]])]
-            start, stop, settled = _narrowed(axis, own)
+            known = (test for test in tests if not values.varies(test) and test.axes.isdisjoint(self.row[place + 1 :]))
+            start, stop, settled = _narrowed(axis, {test: tested(test) or 0 for test in known})
             loops.enter_context(values.loop(axis, start, stop))
             loops.enter_context(values.assuming(settled))
 
@@ -202,12 +208,23 @@ def _counted_if(reduction: Reduce) -> list[Expr]:
     return []
 
 
-def _narrowed(axis: Axis, tests: Sequence[Expr]) -> tuple[Dim, Dim, list[Expr]]:
-    """The range of an axis outside which some test fails, and the tests that are sure to hold inside it."""
+def _at_every_tap(kernel: Loops, axis: Axis) -> dict[Expr, Dim]:
+    """The bounds tests that vary along an axis and along the row, each with its formula at its least."""
+    least: dict[Expr, Dim] = {}
+    for test in (test for test in walk(kernel.value) if axis in test.axes and not test.axes.isdisjoint(kernel.row)):
+        dim = tested(test) or 0
+        if dim != 0 and all(isinstance(dims.stride(dim, tap), int) for tap in kernel.row):
+            ends = ((tap, dims.fixed(dims.stride(dim, tap) or 0) < 0) for tap in kernel.row)
+            least[test] = dims.substitute(dim, {tap: (tap.extent - 1) * falls for tap, falls in ends})
+    return least
+
+
+def _narrowed(axis: Axis, tests: Mapping[Expr, Dim]) -> tuple[Dim, Dim, list[Expr]]:
+    """The range of an axis outside which some test's formula is negative, and the tests that this settles."""
     starts: list[Dim] = [0]
     stops, settled = [axis.extent], []
-    for test in tests:
-        slope, rest = dims.linear(tested(test) or 0, axis) or (0, 0)
+    for test, dim in tests.items():
+        slope, rest = dims.linear(dim, axis) or (0, 0)
         if isinstance(slope, int) and slope:
             starts += [-(rest // slope)] * (slope > 0)
             stops += [rest // -slope + 1] * (slope < 0)

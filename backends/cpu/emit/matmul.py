@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphkiln.backends.common import padded
+from graphkiln.backends.cpu.costs import SLICE_BYTES
 from graphkiln.backends.cpu.emit.function import Function
 from graphkiln.backends.cpu.emit.panels import (
     Matrix,
@@ -54,7 +55,7 @@ def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) 
 
 
 def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, tile: Tile) -> None:
-    lanes = epilogue_lanes(kernel.n.extent, tile, kernel.value.dtype)
+    lanes = epilogue_lanes(kernel.value, kernel.n.extent, tile.columns, tile.lanes)
     with values.loop(kernel.m, row0, row0 + rows):
         values.hoist([kernel.value], [kernel.n])
         with values.loop(kernel.n, task.col0, task.right, lanes, over=[kernel.value]):
@@ -114,9 +115,10 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
         if kernel.params[kernel.b.param].packable:
             start = variable("panel") * how.panel_length(k, tile.columns) + how.in_panel(k0, tile.columns)
             weights = Matrix(f"x{kernel.b.param}", how.weights, start, tile.columns)
-            # Each tile of rows prefetches its share of the weights that come next.
-            share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
-            ahead = replace(weights.at(depth, 0), row_stride=share).at(variable("t") * depth, 0)
+            if not dims.at_most(k * kernel.n.extent * how.weights.itemsize, SLICE_BYTES):
+                # Each tile of rows prefetches its share of the weights that come next.
+                share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
+                ahead = replace(weights.at(depth, 0), row_stride=share).at(variable("t") * depth, 0)
         else:
             room = padded(dims.minimum(k, how.block), tile.lanes) * tile.columns
             weights = Matrix(function.scratch("weights", dtype, room), dtype, 0, tile.columns)

@@ -13,8 +13,10 @@ from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT64, DType
-from graphkiln.ir.expr import Load
+from graphkiln.ir.expr import Expr, Load, walk
 from graphkiln.ir.plan.target import CACHE_LINE
+
+_LIGHT = 16  # Expressions.
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ def dot(
     arithmetic: Arithmetic | None = None,
     add: str = "False",
     ahead: Matrix | None = None,
+    shifts: tuple[str, int] | None = None,
 ) -> None:
     """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
     micro, step = (arithmetic.micro, arithmetic.step) if arithmetic else (FMA, 1)
@@ -145,6 +148,8 @@ def dot(
     if arithmetic and arithmetic.on_integers:
         body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, shifted={arithmetic.shift != 0:d}"
         body += f", run={arithmetic.run}"
+    if shifts:
+        body += f", shifts=({passed('shifts', shifts[0], INT64)}, {passed('pieces', shifts[1])})"
     body += f", ahead=({matrix('ahead', ahead, built_in=False)}))" if ahead else ")"
     function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", body, **args)
 
@@ -190,8 +195,12 @@ def lanes_along(length: Dim, lanes: int, dtype: DType) -> int:
     return 2 * lanes if dtype.itemsize < 4 and length % (2 * lanes) == 0 else lanes
 
 
-def epilogue_lanes(width: Dim, tile: Tile, dtype: DType) -> int:
-    return lanes_along(width, tile.lanes, dtype) if tile.columns % (2 * tile.lanes) == 0 else tile.lanes
+def epilogue_lanes(value: Expr, length: Dim, columns: int, lanes: int) -> int:
+    """For a loop over `columns` of an axis. A light one takes a few vectors at a time, and so is often no loop."""
+    exprs = walk(value)
+    if len(exprs) <= _LIGHT and all(expr.dtype == FLOAT32 for expr in exprs):
+        return next((n * lanes for n in (4, 3, 2) if length % (n * lanes) == columns % (n * lanes) == 0), lanes)
+    return lanes_along(length, lanes, value.dtype) if columns % (2 * lanes) == 0 else lanes
 
 
 def odd_lines(length: Dim, dtype: DType) -> int:

@@ -92,9 +92,13 @@ class _Sort:
                 assert values.lanes
                 within = "" if values.lanes.left is None else f" & first({values.lanes.left}, {lanes})"
                 function.line(f"keys = {self._key()}")
-                function.line(f"wanted = (low <= keys) & (keys <= high){within}")
-                function.line(f"collect(pairs + found * 2, keys, {self.kernel.along}, wanted)")
-                function.line(f"below, found = below + count_lanes((keys < low){within}), found + count_lanes(wanted)")
+                with function.block("if holds(anywhere(keys <= high))"):
+                    function.line(f"wanted = (low <= keys) & (keys <= high){within}")
+                    function.line(f"collect(pairs + found * 2, keys, {self.kernel.along}, wanted)")
+                    function.line(f"below += count_lanes((keys < low){within})")
+                    function.line("found += count_lanes(wanted)")
+                    with function.block(f"if below + found >= {self.stop} and ends[1] > {least}"):
+                        function.line(f"high = {typed}(ends[1] - 1)  # Its later ties rank too late.")
             with function.block(f"if part == 0 and below > {self.first}"):
                 function.line(f"ends[0] = {least}")
             with function.block(f"elif part == {self.part.extent - 1} and below + found < {self.stop}"):

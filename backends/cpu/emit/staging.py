@@ -5,13 +5,12 @@ channels-last, whatever it was. The sums go on to the epilogue without leaving t
 """
 
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from graphkiln.backends.cpu.access import crossing_loads
 from graphkiln.backends.cpu.emit.function import Function, offset
-from graphkiln.backends.cpu.emit.panels import Matrix, lanes_along, staged_as
+from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, staged_as
 from graphkiln.backends.cpu.emit.turning import Span, Turned
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import TiledAxis, line_of
@@ -22,6 +21,8 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import const
 from graphkiln.ir.kernel import Conv
 
+_FEW_CHANNELS = 4
+
 
 def weighted(positions: Sequence[Dim], strides: Sequence[int]) -> Dim:
     return sum((position * stride for position, stride in zip(positions, strides, strict=True)), 0)
@@ -29,10 +30,6 @@ def weighted(positions: Sequence[Dim], strides: Sequence[int]) -> Dim:
 
 def strides_of(lengths: Sequence[int], unit: int) -> list[int]:
     return [unit * math.prod(lengths[place + 1 :]) for place in range(len(lengths))]
-
-
-def _if_inside(axes: Sequence[Axis]) -> str:
-    return "if " + " and ".join(f"0 <= {axis} < {axis.extent}" for axis in axes)
 
 
 class Block:
@@ -46,8 +43,11 @@ class Block:
         self.line = tiling.index(line_of(tiling))
         self.firsts: list[Dim] = []  # For each tiled axis, the block's first position,
         self.counts: list[Dim] = []  # and how many tiles it has.
+        self.plain_line = self.line == len(tiling) - 1  # It is not cut into phases.
+        self.few = dims.at_most(kernel.k.extent, _FEW_CHANNELS) and self.plain_line and not kernel.depthwise
         self.function.tag_scratch()
         self.tasks = self._place()
+        self.spans = [tiled.span(count) for tiled, count in zip(tiling, self.counts, strict=True)]  # Of the input.
 
     def _place(self) -> Dim:
         """Finds the task's block and columns, and returns the number of tasks. An axis's blocks are of even size."""
@@ -70,7 +70,7 @@ class Block:
     def lay_out(self, dtype: DType, pitch: int, spare: int = 0, least: int = 0) -> None:
         """A line is dense, so that neighbouring taps are one run. Two whole tiles, and `spare` positions, may be stored
         or read past its end."""
-        spans = [dims.fixed(tiled.span(tiled.tiles)) for tiled in self.tiling]
+        spans, spare = [dims.fixed(tiled.span(tiled.tiles)) for tiled in self.tiling], max(spare, self.lanes * self.few)
         line = ((spans.pop(self.line) + spare) * pitch // self.lanes + 3) * self.lanes
         self.strides, self.dtype = strides_of(spans, line), dtype
         self.strides.insert(self.line, pitch)
@@ -94,24 +94,26 @@ class Block:
     def stage(self, start: Dim, stop: Dim, through: tuple[Matrix, Callable[[Matrix], None]] | None = None) -> None:
         """The channels from `start` up to `stop`. They may go `through` a row, and a function that puts it in place."""
         kernel, function, values = self.kernel, self.function, self.values
+        if self.few and not through:
+            self._stage_along_lines()
+            return
         channels, place = dims.fixed(kernel.k.extent), Matrix("place", self.dtype, 0, 0)
         row = through[0] if through else place
         lanes = min(self.lanes, 1 << (channels - 1).bit_length())
         lanes = lanes if kernel.depthwise else lanes_along(channels, lanes, row.dtype)
         target = row.at(0, dims.of(kernel.k) - start).address
-        spans = [tiled.span(count) for tiled, count in zip(self.tiling, self.counts, strict=True)]
-        starts = [first * tiled.stride for first, tiled in zip(self.firsts, self.tiling, strict=True)]
-        turned = self._turned(Span(kernel.k, start, stop, self.width if kernel.depthwise else channels), starts, spans)
-        with self.loops("s", spans[:-1]) as outer:
+        crossing = crossing_loads(kernel.source, kernel.k, kernel.inputs[-1]) if self.plain_line else []
+        own = Span(kernel.k, start, stop, self.width if kernel.depthwise else channels)
+        turned = Turned(values, crossing, own, self._inside_line()[1], self.lanes)  # What is channels-first.
+        with self.loops("s", self.spans[:-1]) as outer:
             if turned.blocks:
-                self._locate(kernel.inputs[:-1], [*map(operator.add, starts, outer), 0], kernel.pads[:-1])
-                with function.block(_if_inside(kernel.inputs[:-1])):
+                with function.block(f"if {self.locate_input(outer)}"):
                     turned.fill()
-            with self.loops("u", spans[-1:]) as inner:
-                self._locate(kernel.inputs, list(map(operator.add, starts, outer + inner)), kernel.pads)
+            with self.loops("u", self.spans[-1:]) as inner:
+                header = f"if {self.locate_input(outer + inner)}"
                 function.line(f"place = {offset('staged', weighted(outer + inner, self.strides))}")
                 for inside, source in (True, kernel.source), (False, kernel.fill or const(0, kernel.source.dtype)):
-                    with function.block(_if_inside(kernel.inputs[1:]) if inside else "else"), values.nested():
+                    with function.block(header if inside else "else"), values.nested():
                         values.hoist([source], [kernel.k])
                         with values.loop(kernel.k, start, stop, lanes, over=[] if turned.blocks else [source]):
                             if inside:
@@ -120,20 +122,53 @@ class Block:
                 if through:
                     through[1](place)
 
-    def _turned(self, channels: Span, starts: Sequence[Dim], spans: Sequence[Dim]) -> Turned:
-        """What the source reads channels-first is transposed, a line at a time."""
-        kernel, last, tiled = self.kernel, self.kernel.inputs[-1], self.tiling[-1]
-        first, most = starts[-1] - kernel.pads[-1], dims.fixed(tiled.span(tiled.tiles))
-        line = Span(last, dims.maximum(first, 0), dims.minimum(first + spans[-1], last.extent), most)
-        loads = crossing_loads(kernel.source, kernel.k, last) if self.line == len(self.tiling) - 1 else []
-        return Turned(self.values, loads, channels, line, self.lanes)
+    def locate_input(self, index: Sequence[Dim]) -> str:
+        """Defines a position of the input, or without its last axis a line. Returns the test that it is inside."""
+        axes = self.kernel.inputs[: None if len(index) == len(self.tiling) else -1]
+        along = [
+            first * tiled.stride + at for first, tiled, at in zip(self.firsts, self.tiling, [*index, 0], strict=False)
+        ]
+        self._locate(axes, along, self.kernel.pads[: len(axes)])
+        return " and ".join(f"0 <= {axis} < {axis.extent}" for axis in axes[1:]) or "True"
+
+    def _inside_line(self) -> tuple[Dim, Span]:
+        """Where a line of the block starts in the input, and the part of it that is no padding."""
+        axis, tiled = self.kernel.inputs[-1], self.tiling[-1]
+        first, most = self.firsts[-1] * tiled.stride - self.kernel.pads[-1], dims.fixed(tiled.span(tiled.tiles))
+        return first, Span(axis, dims.maximum(first, 0), dims.minimum(first + self.spans[-1], axis.extent), most)
+
+    def _stage_along_lines(self) -> None:
+        """For a stem. Its few channels would not fill the lanes, so those go along the line, and are interleaved."""
+        kernel, function, values, lanes = self.kernel, self.function, self.values, self.lanes
+        (first, line), source, channels = self._inside_line(), kernel.source, dims.fixed(kernel.k.extent)
+        fill = kernel.fill or const(0, source.dtype)
+        function.scratch("parts", self.dtype, channels * lanes)
+        function.line(f"padding = {staged_as(f'fill({values.operand(fill)}, {lanes})', source.dtype, self.dtype)}")
+
+        def pad(start: Dim, stop: Dim) -> None:
+            with function.loop("at", start * channels, stop * channels, lanes):
+                function.line("store(place + at, padding)")
+
+        with self.loops("s", self.spans[:-1]) as outer:
+            header = f"if {self.locate_input(outer)} and {line.start} < {line.stop}"
+            function.line(f"place, done = {offset('staged', weighted([*outer, 0], self.strides))}, 0")
+            with function.block(header):
+                pad(0, line.start - first)
+                with values.loop(line.axis, line.start, line.stop, lanes, [source], [kernel.k], aligned=False):
+                    with values.loop(kernel.k):
+                        part = staged_as(values.tile(source), source.dtype, self.dtype)
+                        function.line(f"store(parts + {dims.of(kernel.k) * lanes}, {part})")
+                    place = offset("place", (dims.of(line.axis) - first) * channels)
+                    function.line(f"store_interleaved({place}, parts, {channels}, {lanes})")
+                function.line(f"done = {line.stop - first}")
+            pad(variable("done"), self.spans[-1])
 
     def finish(self, along: Sequence[Dim], sums: Matrix, product: str = "{}") -> None:
         """The epilogue of one position. `product` is what the sums stand for."""
         kernel, function, values = self.kernel, self.function, self.values
         self._locate(kernel.positions, along, [0] * len(kernel.positions))
         ragged = {kernel.positions[tiled.axis]: None for tiled in self.tiling if tiled.step * tiled.outputs > 1}
-        lanes = lanes_along(math.gcd(dims.fixed(kernel.n.extent), self.width), self.lanes, kernel.value.dtype)
+        lanes = epilogue_lanes(kernel.value, kernel.n.extent, self.width, self.lanes)
         with ExitStack() as inside:
             if ragged:
                 inside.enter_context(function.block("if " + " and ".join(f"{axis} < {axis.extent}" for axis in ragged)))

@@ -84,7 +84,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
             memory.load_spaced, memory.store_interleaved, memory.not_negative, memory.count_lanes,
             arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
-            memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
+            memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.dot, matrix.transpose, winograd.to_points, winograd.from_points,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
             integers.quantize, integers.unpack_panel, integers.integer_matvec, integers.integer_dot,

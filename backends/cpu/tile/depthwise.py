@@ -1,12 +1,13 @@
 """The micro-kernel of depthwise convs: a window that slides over a line, with a channel in each lane."""
 
-from graphkiln.backends.cpu.tile.memory import load, store, zeros
+from graphkiln.backends.cpu.tile.memory import element, load, store, zeros
 from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, fma, repeat
 
 
 def slide(
     sums: Pointer,
-    line: Pointer,
+    source: Pointer,
+    places: Pointer,
     weights: Pointer,
     starts: Pointer,
     runs: Vec,
@@ -19,16 +20,16 @@ def slide(
 ) -> None:
     """`length` outputs of `width` channels, and junk for the rest of the last tile of `outputs`.
 
-    The taps come in `runs` of `run` neighbours, each at its offset in `starts`. An input is loaded once for a run, and
-    serves every output of the tile that has a tap on it.
+    `places` has the offset in `source` of each position. The taps come in `runs` of `run` neighbours, each at its start
+    in `places`. An input is loaded once for a run, and serves every output of the tile that has a tap on it.
     """
     with repeat((length + (outputs - 1)) / outputs) as tile, repeat(width / lanes) as vector:
-        totals = [Variable(zeros(line, lanes)) for _ in range(outputs)]
+        totals = [Variable(zeros(source, lanes)) for _ in range(outputs)]
         with repeat(runs) as number:
             taps = [load(weights + (width * (number * run + tap) + vector * lanes), lanes) for tap in range(run)]
-            first = line + load(starts + number, 1) + (width * tile * (outputs * stride) + vector * lanes)
+            first = places + element(starts, number) + tile * (outputs * stride)
             for position in range((outputs - 1) * stride + run):
-                x = load(first + width * position, lanes)
+                x = load(source + vector * lanes + load(first + position, 1), lanes)
                 for output, total in enumerate(totals):
                     if 0 <= (tap := position - output * stride) < run:
                         total.set(fma(x, taps[tap], total.get()))

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from graphkiln.backends.cpu.micro_kernels import FMA, TABLE, MicroKernel
 from graphkiln.backends.cpu.tile.arithmetic import cast
 from graphkiln.backends.cpu.tile.instructions import add_products
-from graphkiln.backends.cpu.tile.memory import first, load, prefetch, store, zeros
+from graphkiln.backends.cpu.tile.memory import element, first, load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import (
     I64,
+    Operand,
     Pointer,
     Variable,
     Vec,
@@ -42,16 +43,22 @@ def dot(
     shifted: int = 0,
     run: int = 1,
     ahead: Rows | None = None,
+    shifts: tuple[Pointer, Vec] | None = None,
 ) -> None:
     """`c[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns]`, on top of what `c` holds if `add` is true.
 
     `micro` is a row of the table. The depth counts runs of its words, and `a` and `b` are one block; see `Arithmetic`.
     Meanwhile `depth` rows of `ahead` are prefetched. Each row count has its own loop, so a short tile wastes nothing.
+    With a table of `shifts` and its length, it sums that many products: of `a` moved by each, and the next rows of `b`.
     """
     for count in for_each_height(rows, max_rows):
         tile = _Tile(TABLE[micro], a, b, count, range(0, columns, lanes))
         tile.start(c[0], bool(scaled), bool(shifted))
-        tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
+        if shifts is None:
+            tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
+        else:
+            with repeat(shifts[1]) as piece:
+                tile.multiply(depth, run, None, count == max_rows, element(shifts[0], piece), piece * depth)
         if tile.micro.saturates:
             tile.add_spills()
         tile.finish(c, add, bool(scaled))
@@ -87,7 +94,9 @@ class _Tile:
             first = self._header(INT32, 1 + scaled, column) if shifted else zero
             self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
 
-    def multiply(self, depth: Vec, run: int, ahead: Rows | None, unroll: bool) -> None:
+    def multiply(
+        self, depth: Vec, run: int, ahead: Rows | None, unroll: bool, shift: Operand = 0, top: Operand = 0
+    ) -> None:
         itemsize = self.b[0].dtype.itemsize
         lines = -(-self.columns.stop * self.micro.word * run * itemsize // CACHE_LINE)
 
@@ -95,7 +104,7 @@ class _Tile:
             if ahead is not None:
                 for line in range(prefetches):
                     prefetch(ahead[0] + ahead[1] * line / lines + k * ahead[1])
-            self._step(k * self.a[2], self.b[0] + k * self.b[1], run)
+            self._step(k * self.a[2] + shift, self.b[0] + (k + top) * self.b[1], run)
 
         # The usual case takes fewer instructions. That counts when a core's other thread has half of the issue slots.
         pairs = integer(depth.b, 0)

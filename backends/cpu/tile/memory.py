@@ -107,6 +107,7 @@ def _prefetch(pointer: Pointer, count: int, write: bool) -> None:
 
 
 def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:
+    """Offsets are often a run after all, as inside a reflected pad."""
     b, lanes = pointer.b, offsets.lanes
 
     def with_lane(tile: Vec, lane: Any) -> Vec:
@@ -114,7 +115,11 @@ def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:
         return tile.like(b.insert_element(tile.value, element.scalar, lane))
 
     def all_lanes() -> Vec:
-        return functools.reduce(with_lane, map(I32, range(lanes)), zeros(pointer, lanes))
+        return branch(
+            (offsets != arange(start := offsets.shuffle([0]), lanes)).any(),
+            lambda: functools.reduce(with_lane, map(I32, range(lanes)), zeros(pointer, lanes)),
+            lambda: load(pointer + start, lanes),
+        )
 
     def some_lanes() -> Vec:
         result = Variable(zeros(pointer, lanes))
@@ -198,6 +203,12 @@ def store_interleaved(pointer: Pointer, parts: Pointer, count: int, lanes: int, 
             order = [lanes + lane if part == number else place for place, (lane, part) in enumerate(sources)]
             tile = tile.shuffle(order, other)
         store(pointer + start, tile, None if left is None else left * count - start)
+
+
+def distance(start: Pointer, end: Pointer) -> Vec:
+    """In elements."""
+    first, last = (Vec.of(start.b, start.b.ptrtoint(each.value, I64), INT64, weak=True) for each in (start, end))
+    return (last - first) / start.dtype.itemsize
 
 
 def element(pointer: Pointer, at: Vec) -> Vec:
