@@ -3,13 +3,25 @@
 import argparse
 from importlib.metadata import version
 
-from benchmarks import compiling, deploy, endurance, functions, instruments, integers, language, pytorch, suites, sweeps
+from benchmarks import (
+    architectures,
+    compiling,
+    deploy,
+    endurance,
+    functions,
+    instruments,
+    integers,
+    language,
+    pytorch,
+    suites,
+    sweeps,
+)
 from benchmarks.workloads import QUANTIZED, SMALL_NETWORKS, WORKLOADS
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
-SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES
+SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

@@ -56,7 +56,7 @@ def cached(name: str, write: Callable[[Path], None]) -> Path:
     return path
 
 
-def _wrapped(network, apply):
+def wrapped(network, apply):
     """A module for the exporter, that owns `network` and calls `apply` on its one input."""
     import torch
 
@@ -78,7 +78,7 @@ def _export(name: str, path: Path) -> None:
     recipe, output, dynamic_axes = _EXPORTS[name]
     example = Workload(name, 2, 12).feeds()
     torch.onnx.export(
-        _wrapped(*recipe(transformers)),
+        wrapped(*recipe(transformers)),
         tuple(map(torch.from_numpy, example.values())),
         path,
         input_names=list(example),
@@ -155,7 +155,7 @@ def _seeded_classifier(family: str, path: Path, **config) -> None:
             layer.momentum = layer.weight[:] = 1
             layer.bias.normal_(0, 0.1)
     network.train()(images := torch.randn(2, 3, 224, 224))
-    logits = _wrapped(network, lambda pixels: network(pixels).logits)
+    logits = wrapped(network, lambda pixels: network(pixels).logits)
     torch.onnx.export(logits, (images[:1],), path, input_names=["pixel_values"], dynamo=False, opset_version=17)
 
 

@@ -36,7 +36,7 @@ CASES |= {f"{ufunc.__name__}, float64": _on(ufunc, doubles) for ufunc in (np.exp
 CASES |= {
     function.__name__: _on(function, reals)
     for function in (
-        np.sum, np.max, np.argmax, np.mean, np.var, np.cumsum, np.diff, np.flip, np.sort, np.argsort, np.median,
+        np.sum, np.max, np.argmax, np.mean, np.var, np.cumsum, np.diff, np.sort, np.median,
         np.nansum, np.nanmax, np.count_nonzero, np.round, np.nan_to_num, np.gradient, np.linalg.norm,
     )
 }  # fmt: skip
@@ -52,6 +52,8 @@ CASES |= {
     "any": _on(lambda x: np.any(x > 1), reals),
     "where": _on(lambda x, y: np.where(x > y, x, 0), reals, reals),
     "clip": _on(lambda x: np.clip(x, 0.2, 0.8), reals),
+    "flip": _on(lambda x: np.flip(x).copy(), reals),
+    "argsort": _on(np.argsort, lambda: _rng.permutation(N).astype(np.float32)),
     "partition": _on(lambda x: np.partition(x, 1000)[1000], reals),
     "the 50 greatest": _on(lambda x: np.sort(x)[-50:], reals),
     "percentile": _on(lambda x: np.percentile(x, 90), reals),

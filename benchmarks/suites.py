@@ -29,10 +29,15 @@ PEERS = ["onnxruntime", "openvino"]
 def speed(threads, rounds, workloads):
     speedups = {}
     for workload in among(workloads, *WORKLOADS, *SMALL_NETWORKS):
-        result = race(model_path(workload.model), workload.feeds(), PEERS, threads, rounds, workload.tolerance)
+        peers = PEERS[:1] if workload.model == "effnet" else PEERS  # OpenVINO refuses its last pool.
+        result = race(model_path(workload.model), workload.feeds(), peers, threads, rounds, workload.tolerance)
         speedups[workload] = result["speedup"]
         yield race_row(f"{workload}, error {result['error']:.1e}", result)
-    for name, group in (("minilm", MINILM), (f"all {len(WORKLOADS)} workloads", WORKLOADS)):
+    for name, group in (
+        ("minilm", MINILM),
+        ("the eight dense workloads", WORKLOADS),
+        ("the small networks", SMALL_NETWORKS),
+    ):
         if speedups.keys() >= set(group):
             mean = geometric_mean(speedups[workload] for workload in group)
             yield f"{name}, geometric mean", "", "the faster peer", f"{mean:.2f}x faster"

@@ -13,7 +13,7 @@ import numpy as np
 import graphkiln as gk
 from benchmarks.workloads import relative_error
 
-_TURN, _PAUSE = 0.03, 0.1  # Seconds. In the pause, idle threads stop spinning.
+_TURN, _PAUSE = 0.03, 0.06  # Seconds. In the pause, idle threads stop spinning.
 
 
 def _turn(call):
@@ -38,6 +38,7 @@ def _sweep(calls, peer, limit, rounds):
         actual, expected = (np.nan_to_num(np.array(call(), np.float64)) for call in (ours, theirs))
         if not (np.array_equal(actual, expected) or relative_error(actual, expected) <= 1e-4):
             raise SystemExit(f"the engines disagree on {name}")
+        time.sleep(3 * _PAUSE)  # BLAS's threads, which that woke, spin longer.
         own, other = np.array([(_turn(ours), _turn(theirs)) for _ in range(min(rounds, 5))]).T
         ratios[name] = median(own / other)
         yield (

@@ -75,7 +75,7 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Reinterpreted(Expr):
-    """The float that has the bits of an integer of its width."""
+    """The number that has the bits of another of its width."""
 
     bits: Expr
 

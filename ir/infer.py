@@ -80,7 +80,9 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> tuple[Shape, list[Guard]]:
 def _pointwise(op: Op, args: Sequence[Typed], dtype: DType | None = None) -> Inferred:
     facts = POINTWISE[op]
     _expect(len(args) == facts.arity, f"takes {facts.arity} operands")
-    _expect((dtype is not None) == (op is Op.CAST), "takes a dtype only if it is a cast")
+    _expect((dtype is not None) == (op in (Op.CAST, Op.BITCAST)), "takes a dtype only if it is a cast")
+    if op is Op.BITCAST and dtype is not None:
+        _expect(dtype.itemsize == args[0].dtype.itemsize and dtype != BOOL, f"cannot keep its bits as {dtype}")
     _expect(op is not Op.WHERE or args[0].dtype == BOOL, "needs a bool condition")
     operands = _common_dtype(args[1:] if op is Op.WHERE else args, facts.kinds)
     result = dtype if dtype is not None else BOOL if facts.compares else operands

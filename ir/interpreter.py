@@ -138,6 +138,7 @@ _POINTWISE: dict[Op, Callable[..., Any]] = {
     Op.LE: np.less_equal,
     Op.WHERE: np.where,
     Op.CAST: _cast,
+    Op.BITCAST: lambda x, dtype: x.view(dtype),
     Op.QUANTIZE: lambda x, scale, zero: _cast(np.asarray(np.rint(x / scale) + zero.astype(FLOAT32)), zero.dtype),
     Op.DEQUANTIZE_LINEAR: lambda codes, scale, zero: (codes.astype(FLOAT32) - zero.astype(FLOAT32)) * scale,
 }

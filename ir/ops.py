@@ -49,6 +49,7 @@ class Op(Enum):
     LE = "le"
     WHERE = "where"
     CAST = "cast"
+    BITCAST = "bitcast"
     QUANTIZE = "quantize"
     DEQUANTIZE_LINEAR = "dequantize_linear"
 
@@ -105,6 +106,7 @@ POINTWISE = {
     **dict.fromkeys((Op.EQ, Op.NE, Op.LT, Op.LE), Pointwise(2, "biuf", compares=True)),
     Op.WHERE: Pointwise(3, "biufs"),
     Op.CAST: Pointwise(1, "biufs"),
+    Op.BITCAST: Pointwise(1, "iufs"),
     Op.QUANTIZE: Pointwise(3, "iu", costly=True),  # The kinds of these two are those of the codes.
     Op.DEQUANTIZE_LINEAR: Pointwise(3, "iu"),
 }

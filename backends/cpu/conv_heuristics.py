@@ -66,6 +66,10 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     depth_bytes = _products(tiling, points) * channels * how.weights.itemsize
     resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
     rows = (48 if resident else 64) if points else 256 if resident else 128
+    if thin := min(costs.SLICE_BYTES // (depth_bytes * tile.columns), panels) * (not points and not how.on_integers):
+        wide = knobs.pick("panels", max(n for n in (1, 2, 4, 8) if n <= thin), (n for n in (1, 2, 4, 8) if n <= thin))
+        rows = knobs.pick("block", max(min(rows // wide, _tiles(tiling, typical) // _TASKS), 64), (32, 64, 128, 256))
+        return ConvSchedule(tile, tuple(_blocked(tiling, rows, tile.rows)), wide, how, 0, run, thin=True)
     if weight_bytes <= _REREAD_BYTES and panels < _TASKS // 2:
         rows = min(rows, max(_tiles(tiling, typical) * panels // _TASKS, 24 if points else 64))
     tiling = _blocked(tiling, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)

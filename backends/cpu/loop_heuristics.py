@@ -34,7 +34,9 @@ def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
     # Independent vectors hide latency, as long as they fit in the registers.
     costly = any(is_costly(expr) for expr in walk(kernel.value) if vector in expr.axes)
     light_fold = isinstance(kernel, MapReduce) and kernel.row and not costly
-    unroll = knobs.pick("unroll", 1 if strided_accesses(kernel, vector) else 4 if light_fold else 2, (1, 2, 4, 8))
+    gathers = any(stride(x.offset, vector) not in (0, 1) for x in walk(kernel.value) if isinstance(x, Load))
+    scatters = stride(kernel.offset, vector) not in (0, 1)
+    unroll = knobs.pick("unroll", 1 if gathers or scatters else 4 if light_fold or _chases(kernel) else 2, (1, 2, 4, 8))
     return LoopSchedule(vector, _fitted(vector, _register_lanes(kernel, vector, target) * unroll), grain)
 
 
@@ -54,6 +56,12 @@ def _on_two_axes(kernel: MapReduce, target: Target, grain: int) -> Schedule | No
     lanes = target.lanes(FLOAT32)
     rows = max(_fitted(across, _SIDE), lanes)
     return TurnedSchedule(across, rows, _BLOCK // rows, lanes, grain)
+
+
+def _chases(kernel: Loops) -> bool:
+    """Whether one gather waits for another, as in a binary search."""
+    indirect = {expr for expr in walk(kernel.value) if isinstance(expr, Load) and expr.indirect}
+    return any(not indirect.isdisjoint(walk(*load.operands)) for load in indirect)
 
 
 def _is_short(axis: Axis) -> bool:

@@ -102,6 +102,7 @@ class ConvSchedule:
     arithmetic: Arithmetic
     points: int  # Of Winograd's transform along each axis that has taps, or 0 for the direct method,
     run: int  # which takes this many neighbouring taps in one product.
+    thin: bool = False  # A task's weights fit the first-level cache, so the sums stay in registers for all taps.
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ Costs are in cheap vector operations for one vector of elements. They count reco
 no longer runs of memory, and the divisions in their addresses.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from graphkiln.compiler.fusion.indexing import Site, flatten, index_of, new_axes, reads, too_intricate
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import POINTWISE
 
@@ -19,15 +18,13 @@ _FAR_LOAD, _NEAR = 6, 4  # A load whose lanes are more than a few elements apart
 _TRIP = 8  # To memory and back.
 _HIDDEN = 3  # A reader does this much more in the time that it waits for memory anyway.
 _MAX_NODES = 16  # That are looked at behind a node.
-_TYPICAL_LENGTH = 64
 
 
 def reason_to_store(
     node: Node, site: Site, evaluations: Dim, lanes: Sequence[Axis], would_join: Callable[[Node], bool]
 ) -> str | None:
     """The reader takes whichever of `lanes` suits it. `would_join` says which operands are computed with the node."""
-    sizes = Sizes(defaultdict(lambda: _TYPICAL_LENGTH))
-    repeats = sizes(evaluations) / max(sizes(node.size), 1)
+    repeats = typical(evaluations) / max(typical(node.size), 1)
     read = min((_load(node, site, axis) for axis in lanes), default=0)
     if repeats <= 1 and read <= 1:
         return None

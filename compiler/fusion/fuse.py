@@ -28,6 +28,7 @@ from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.compiler.passes.rewrite import copied
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Shape
+from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
 
@@ -93,7 +94,8 @@ class _Fuser:
             for position in in_memory.get(node.op, ()):
                 self._read_in_place(node, position, strided=slice(-2, None))
         elif node.op is Op.GATHER:
-            self._read_in_place(node, 0, strided=slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1))
+            picked = slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1)
+            self._read_in_place(node, 0, picked, in_runs=picked.stop < len(node.args[0].shape) and self._rereads(node))
         elif node.op is Op.DEQUANTIZE:
             self._read_in_place(node, 0, strided=slice(0))
         elif node.op is Op.SCATTER:
@@ -129,8 +131,16 @@ class _Fuser:
                 if cost <= _MAX_REMATERIALIZED:
                     self.rematerializable[node] = bases.pop(), cost
 
-    def _read_in_place(self, reader: Node, position: int, strided: slice) -> None:
-        """Finds an operand in memory, behind as many views as leave a fixed stride along the `strided` axes."""
+    def _rereads(self, gather: Node) -> bool:
+        """Whether it and its like read their data more than once over."""
+        data = gather.args[0]
+        return sum(typical(user.size) for user in self.graph.users[data] if user.op is Op.GATHER) > typical(data.size)
+
+    def _read_in_place(self, reader: Node, position: int, strided: slice, in_runs: bool = False) -> None:
+        """Finds an operand in memory, behind as many views as leave a fixed stride along the `strided` axes.
+
+        With `in_runs`, they must also leave its last axis dense.
+        """
         node = reader.args[position]
         axes = new_axes("o", node.shape)
         index = index_of(axes)
@@ -138,7 +148,8 @@ class _Fuser:
         while node.op in VIEWS and node not in self.reasons and not too_intricate(index):
             index, node = through_view(node, index), node.args[0]
             offset = flatten(index, node.shape)
-            if all(dims.linear(offset, axis) for axis in axes[strided]):
+            dense = not in_runs or dims.stride(offset, axes[-1]) in (0, 1)
+            if dense and all(dims.linear(offset, axis) for axis in axes[strided]):
                 best = Operand(node, axes, offset)
         self.operands[reader, position] = best
         if best.base.op not in LEAVES:

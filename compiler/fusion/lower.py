@@ -23,6 +23,7 @@ from graphkiln.ir.expr import (
     Load,
     Product,
     Reduce,
+    Reinterpreted,
     bounds_tests,
     const,
     not_negative,
@@ -218,6 +219,8 @@ class _Lowering:
         args = [self.value(*operand) for operand in operands]
         if node.op in (Op.QUANTIZE, Op.DEQUANTIZE_LINEAR):
             return _affine(node, *args)
+        if node.op is Op.BITCAST:
+            return Reinterpreted(node.dtype, *args)
         if node.op in POINTWISE:
             return Apply(node.dtype, node.op, tuple(args))
         match node.op:

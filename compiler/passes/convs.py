@@ -1,23 +1,40 @@
 """Gives a conv network's work the kernels that do it best. The convs that remain have constant weights, to pack."""
 
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.passes.rewrite import Rules, known, rewrite, scalar, zero
+from graphkiln.compiler.passes.rewrite import Rules, known, rewrite_knowing, scalar, zero
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32, Scalar
-from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
+_LIGHT_TAPS = 9
 _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
 
 rules = Rules()
 
 
 def rewrite_convs(graph: Graph) -> Graph:
-    return rewrite(graph, rules) if any(node.op is Op.CONV for node in graph.nodes) else graph
+    convs = [node for node in graph.nodes if node.op is Op.CONV]
+    followed = set(post_order((conv.args[0] for conv in convs), lambda node: node.args))
+    return (
+        rewrite_knowing(graph, lambda node, old: rules(node if old in followed else _as_stencil(node)))
+        if convs
+        else graph
+    )
+
+
+def _as_stencil(node: Node) -> Node:
+    """A light depthwise conv that would be transposed there and back, such as an image filter, goes along its lines."""
+    if node.op is not Op.CONV or not is_depthwise(node) or node.dtype != FLOAT32:
+        return node
+    x, (*taps, _, channels) = node.args[0], node.args[1].shape
+    channels_first = x.op is Op.PERMUTE and x.attrs["axes"][-1] == 1
+    light = dims.at_most(dims.product(taps), _LIGHT_TAPS) or dims.at_most(channels, _NARROW)
+    return _as_reduction(node) if channels_first and light else node
 
 
 def is_depthwise(conv: Node) -> bool:
@@ -100,10 +117,13 @@ def small_groups_are_depthwise(node: Node) -> Node | None:
 @rules.on(Op.CONV)
 def single_channel_groups_are_a_reduction(node: Node) -> Node | None:
     """With one channel in a group there is no product to tile. The lanes go across the groups instead."""
+    groups, (depth, filters) = node.attrs["groups"], node.args[1].shape[-2:]
+    return None if depth != 1 or groups <= max(filters // groups, 1) or is_depthwise(node) else _as_reduction(node)
+
+
+def _as_reduction(node: Node) -> Node:
     w, groups = node.args[1], node.attrs["groups"]
-    *taps, depth, filters = w.shape
-    if depth != 1 or groups <= max(filters // groups, 1) or is_depthwise(node):
-        return None
+    *taps, _, filters = w.shape
     new, rank, each = Maker(node), len(taps), filters // groups
     weights = new.permute(
         new.reshape(new(Op.CAST, w, dtype=node.dtype), *taps, groups, each), *range(rank), rank + 1, rank

@@ -12,7 +12,7 @@ from graphkiln.ir.ops import Op, identity
 _LONG, _PARTS = 1 << 16, 64
 _NARROW, _TALL = 1024, 2048
 _BANDS, _LOWEST_BAND = 32, 128
-_STREAMS = 16
+_STREAMS = 8
 
 
 def split_long_reductions(graph: Graph) -> Graph:

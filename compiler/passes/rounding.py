@@ -1,12 +1,22 @@
 """Lets products round their operands, under `precision="fast"` and `"int8"`. The back end decides where that pays."""
 
 from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
 
 from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.compiler.passes.rewrite import rewrite_knowing
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import FLOAT32, kind
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.ops import ANCHORS, Op
+
+_NEGLIGIBLE = 0.02
+_LENGTHS = 1, 64, 4096
+_READ = 32  # Multiply-adds in the time that a weight takes to arrive.
 
 
 def allow_rounding(graph: Graph, rounding: str) -> Graph:
@@ -14,12 +24,29 @@ def allow_rounding(graph: Graph, rounding: str) -> Graph:
     successors = {carried: (then,) for args in loops for carried, then in zip(args[::2], args[1::2], strict=True)}
     exact = set(post_order(_decisions(graph), lambda node: node.args + successors.get(node, ())))
 
+    anchors = [node for node in graph.nodes if node.op in ANCHORS and node.dtype == FLOAT32 and not block_weights(node)]
+    rounded = set(anchors) - exact - _negligible(graph, anchors)
+
     def rule(node: Node, original: Node) -> Node | None:
-        if node.op not in ANCHORS or node.dtype != FLOAT32 or original in exact or block_weights(node):
-            return None
-        return replace(node, attrs={**node.attrs, "rounding": rounding})
+        return replace(node, attrs={**node.attrs, "rounding": rounding}) if original in rounded else None
 
     return rewrite_knowing(graph, rule)
+
+
+def _negligible(graph: Graph, anchors: list[Node]) -> set[Node]:
+    """The smallest, while together they are a sliver of the work at any length. Each would add as much error as any."""
+    work = {node: np.array([typical(_work(node), length) for length in _LENGTHS], float) for node in anchors}
+    total = sum(work.values(), np.ones(len(_LENGTHS)))
+    order = sorted((node for node in anchors if not graph.loops[node]), key=lambda node: max(work[node] / total))
+    shares = accumulate(work[node] / total for node in order)
+    return {node for node, share in zip(order, shares, strict=True) if max(share) < _NEGLIGIBLE}
+
+
+def _work(anchor: Node) -> Dim:
+    """In multiply-adds."""
+    right = anchor.args[1]
+    depth = dims.product(right.shape[:-1]) if anchor.op is Op.CONV else right.shape[-2]
+    return anchor.size * depth + right.size * _READ
 
 
 def _decisions(graph: Graph) -> list[Node]:

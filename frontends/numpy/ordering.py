@@ -29,6 +29,8 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT64, INT64, compute_type, kind
 
+_LONGEST_FLAGS = 1 << 20
+
 # For each side, whether an entry of a sorted table comes before a value. NaN is the greatest value.
 _PRECEDES = {
     "left": lambda entry, x: (entry < x) | (ops.isnan(x) & ~ops.isnan(entry)),
@@ -105,9 +107,26 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Te
 
 @rule(np.isin)
 def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    x, table = promoted(array(element), np.sort(array(test_elements), None))
-    place = _searchsorted(table, x)
-    found = (place < table.shape[0]) & (ops.take(ops.pad(table, [(0, 1)]), place) == x)
+    x, table = promoted(array(element), np.ravel(array(test_elements)))
+    builder = x._builder
+
+    def search() -> list[Tensor]:
+        ordered = arrays.sort(table)
+        place = _searchsorted(ordered, builder._inside(x))
+        return [(place < table.shape[0]) & (ops.take(ops.pad(ordered, [(0, 1)]), place) == x)]
+
+    if kind(x.dtype) not in "iu" or x.dtype == "uint64" or dims.at_most(dims.product(x.shape), _LONGEST_FLAGS // 256):
+        (found,) = search()
+    else:  # Integers that lie close together get a flag each.
+        low, high = table.astype(INT64).min(), table.astype(INT64).max()
+        close = (low <= high) & ((high - low).astype("uint64") < _LONGEST_FLAGS)
+        length = builder._length(ops.where(close, high - low + 1, 0))
+
+        def look_up() -> list[Tensor]:
+            flags = ops.scatter(arrays.full_like(close, False, [length + 1]), True, table.astype(INT64) - low)
+            return [ops.take(flags, ops.minimum((x.astype(INT64) - low).astype("uint64"), length))]
+
+        (found,) = builder._either(dims.minimum(length, 1), look_up, search)
     return ~found if invert else found
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.ops.arrays import full_like
-from graphkiln.frontends.ops.basic import rounds_once
+from graphkiln.frontends.ops.basic import bitcast, rounds_once
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, compute_type, kind
 from graphkiln.ir.ops import Op
 
 Rule = Callable[..., Tensor]
@@ -38,12 +38,15 @@ def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _gcd(a: Tensor, b: Tensor) -> Tensor:
-    def euclid(_: Tensor, pair: list[Tensor]) -> list[Tensor]:
-        x, y = pair
-        return [ops.where(y == 0, x, y), ops.where(y == 0, y, x._builder._compute(Op.REM, x, y))]
+    def euclid(_: Tensor, values: list[Tensor]) -> list[Tensor]:
+        x, y = values[:2]
+        for _step in range(4):
+            x, y = ops.where(y == 0, x, y), x._builder._compute(Op.REM, x, y)  # The remainder by 0 is 0.
+        return [x, y, (y != 0).max().astype(INT64)]
 
-    steps = 12 * a.dtype.itemsize + 1  # The worst case, Fibonacci's numbers, takes 1.44 for each bit.
-    return abs(a._builder._loop(steps, [x.broadcast_to((a + b).shape) for x in (a, b)], euclid)[0])
+    rounds = 3 * a.dtype.itemsize + 1  # The worst case, Fibonacci's numbers, takes 1.44 steps for each bit.
+    start = [*(x.broadcast_to((a + b).shape) for x in (a, b)), a._builder.constant(1)]
+    return abs(a._builder._loop(rounds, start, euclid, flag=2)[0])
 
 
 def _bit_count(x: Tensor) -> Tensor:
@@ -73,32 +76,32 @@ def _logaddexp2(a: Tensor, b: Tensor) -> Tensor:
 def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     """In three factors, since the whole power may be beyond a float's range though the result is not."""
     wide, rest = x.astype(FLOAT64), ops.minimum(ops.maximum(exponent.astype(INT64), -3000), 3000)
-    third = rest // 3
-    factor, last = (2 ** part.astype(FLOAT64) for part in (third, rest - 2 * third))
+    third = rest * 21845 >> 16
+    factor, last = (bitcast(part + 1023 << 52, FLOAT64) for part in (third, rest - 2 * third))
     return (wide * factor * factor * last).astype(x.dtype)
 
 
 def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    wide = x.astype(FLOAT64)
-    guess = ops.where(_is_ordinary(wide), ops.rint(ops.log(abs(wide)) / math.log(2)), 0).astype(INT64)
-    exponent = guess + (_is_ordinary(wide) & (abs(_ldexp(wide, -guess)) >= 1)).astype(INT64)
-    return _ldexp(x, -exponent), exponent
+    """A denormal is first made normal."""
+    wide = x.astype(compute_type(x.dtype))
+    facts, tiny = np.finfo(wide.dtype), abs(wide) < float(np.finfo(wide.dtype).tiny)
+    bits = _bits(ops.where(tiny, wide * 2.0**64, wide))
+    exponent = (bits >> facts.nmant & 2 * facts.maxexp - 1) + facts.minexp
+    fraction = bitcast(bits - (exponent << facts.nmant), wide.dtype).astype(x.dtype)
+    ordinary = _is_ordinary(x)
+    return ops.where(ordinary, fraction, x), ops.where(ordinary, ops.where(tiny, exponent - 64, exponent), 0)
 
 
-def _gap(x: Tensor, inward: Tensor | None = None) -> Tensor:
-    """To the next float that is further from 0, or where `inward` nearer. Below a power of 2 it is half as wide."""
-    (fraction, exponent), facts = _frexp(x), np.finfo(x.dtype)
-    exponent = exponent if inward is None else exponent - (inward & (abs(fraction) == 0.5)).astype(INT64)
-    exponent = ops.where(x == 0, facts.minexp + 1, ops.maximum(exponent, facts.minexp + 1))
-    return _ldexp(x._builder.constant(1.0), exponent - (facts.nmant + 1))
+def _bits(x: Tensor) -> Tensor:
+    return bitcast(x, f"i{x.dtype.itemsize}")
 
 
 def _nextafter(x: Tensor, towards: Tensor) -> Tensor:
-    rising, limit = towards > x, float(np.finfo(x.dtype).max)
-    gap = _gap(x, inward=rising ^ (x > 0))
-    moved = (x.astype(FLOAT64) + ops.where(rising, gap, -gap)).astype(x.dtype)
-    moved = ops.where(ops.isinf(x), ops.sign(x) * limit, moved)
-    return ops.where((x == towards) | ops.isnan(towards), towards, moved)
+    """Floats of one sign are in the order of their bits."""
+    bits, least = _bits(x), 1 - 2 ** (8 * x.dtype.itemsize - 1)
+    from_zero = ops.where(towards < 0, least, full_like(bits, 1))
+    moved = ops.where(x == 0, from_zero, ops.where((towards > x) == (x > 0), bits + 1, bits - 1))
+    return ops.where((x == towards) | ops.isnan(towards), towards, ops.where(ops.isnan(x), x, bitcast(moved, x.dtype)))
 
 
 def _spacing(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.narrow_types import ElementType
 from graphkiln.frontends.onnx.options import choice, of_rank
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.ops.arrays import along, cumulative, flip
-from graphkiln.frontends.ops.basic import like, positions, rounds_once
+from graphkiln.frontends.ops.basic import bitcast, like, positions, rounds_once
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.ops.linalg import determinant
 from graphkiln.frontends.ops.norms import inverse_rms, over, vector_norm
@@ -143,9 +143,7 @@ def _bit_cast(call: OnnxNode) -> Tensor:
     x, dtype = call[0], element_type(call.attr("to"))
     if dtype.itemsize != x.dtype.itemsize:
         raise GraphkilnError(f"{x.dtype} and {dtype} differ in width")
-    if dtype != x.dtype and (dtype == BOOL or not {kind(x.dtype), kind(dtype)} <= set("biu")):
-        raise GraphkilnError("only the bits of an integer or a bool can be reinterpreted, and only as an integer")
-    return x.astype(dtype)
+    return x.astype(dtype) if BOOL in (x.dtype, dtype) else bitcast(x, dtype)
 
 
 def _pow(call: OnnxNode) -> Tensor:

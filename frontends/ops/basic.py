@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec
 
+from numpy.typing import DTypeLike
+
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
-from graphkiln.ir.dtypes import INT64, compute_type, kind
+from graphkiln.ir.dtypes import INT64, as_dtype, compute_type, kind
 from graphkiln.ir.ops import COMBINERS, Op
 
 _P = ParamSpec("_P")
@@ -52,6 +54,11 @@ minimum, maximum = map(_binary, (Op.MIN, Op.MAX))
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     builder = builder_of([condition, a, b])
     return builder._make(Op.WHERE, *builder._lift([condition]), *builder._lift([a, b]))
+
+
+def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """The numbers of another type of the same width that have the same bits."""
+    return x._builder._make(Op.BITCAST, x, dtype=as_dtype(dtype))
 
 
 def isnan(x: Tensor) -> Tensor:

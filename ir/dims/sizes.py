@@ -1,6 +1,7 @@
 """The values of dims in one run."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 from graphkiln.ir.dims import FUNCTIONS, Atom, Call, Dim, Poly, Shape
@@ -27,3 +28,8 @@ class Sizes:
         if isinstance(atom, Call):
             return self(FUNCTIONS[atom.function](*map(self, atom.args)))
         return self.symbols[atom.name]
+
+
+def typical(dim: Dim, length: int = 64) -> int:
+    """For heuristics: the value when every symbol is `length`."""
+    return Sizes(defaultdict(lambda: length))(dim)

@@ -28,7 +28,7 @@ _MAX_LINE = 1 << 21  # Characters, apart from base64. A syntax tree takes hundre
 _BASE64 = re.compile(r"""\bvalue *= *(['"])([A-Za-z0-9+/=]*)\1""")
 _FROM_TYPE = {
     Op.INPUT: ("dtype", "shape"),
-    Op.CAST: ("dtype",),
+    **dict.fromkeys((Op.CAST, Op.BITCAST), ("dtype",)),
     **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.CONV), ("shape",)),
 }
 Decode = Callable[[str], bytes | memoryview]

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from graphkiln.backends.cpu.costs import SLICE_BYTES
 from graphkiln.backends.cpu.emit.function import offset
 from graphkiln.backends.cpu.emit.panels import (
     IndirectionBuffer,
@@ -111,12 +110,6 @@ class _Direct(_Conv):
         super().__init__(kernel, schedule)
         self.runs = [t.taps // schedule.run if c == self.line else t.taps for c, t in enumerate(self.tiling)]
         self.pieces, self.depth = math.prod(self.runs), schedule.run * self.channels
-        # The sums of a thin conv stay in registers for all its pieces.
-        self.thin = (
-            schedule.panels == 1
-            and not self.how.on_integers
-            and self.pieces * self.depth * self.width * self.left.itemsize <= SLICE_BYTES
-        )
 
     @contextmanager
     def _taps(self) -> Iterator[tuple[Dim, Dim]]:
@@ -129,7 +122,7 @@ class _Direct(_Conv):
         self.lay_out(self.left, self._rounded_pitch() if self.how.scaled else self.channels)
         self.function.scratch("starts", INT64, self.capacity)
         self.function.scratch("sums", self.sums, self.capacity * self.width)
-        if self.thin:
+        if self.schedule.thin:
             self.function.scratch("shifts", INT64, self.pieces)
 
     def _prepare(self) -> None:
@@ -143,28 +136,20 @@ class _Direct(_Conv):
         with self._tiles() as (tile, index):
             read = [position * tiled.stride for position, tiled in zip(index, self.tiling, strict=True)]
             self.function.line(f"starts[{tile}] = {weighted(read, self.strides)}")
-        if self.thin:
+        if self.schedule.thin:
             with self._taps() as (piece, shift):
                 self.function.line(f"shifts[{piece}] = {shift}")
 
     def _compute(self) -> None:
         rows, sums = self._row_tiles(), Matrix("sums", self.sums, 0, self.width)
-        if self.thin:
-            weights = Matrix(f"x{self.kernel.weights}", self.how.weights, 0, self.width).at(
-                self._chunk() * self.pieces * self.depth, 0
-            )
-            with rows.each() as (row0, height):
+        if self.schedule.thin:
+            columns, step = self.tile.columns, self.schedule.panels * self.depth
+            weights = Matrix(f"x{self.kernel.weights}", self.how.weights, 0, columns)
+            with rows.each() as (row0, height), self.function.loop("j", 0, self.columns, columns) as j:
                 a = IndirectionBuffer("staged", self.left, 0, "starts").at(row0, 0)
-                dot(
-                    self.function,
-                    sums.at(row0, 0),
-                    a,
-                    weights,
-                    height,
-                    self.depth,
-                    self.tile,
-                    shifts=("shifts", self.pieces),
-                )
+                b = weights.at(self._chunk() * self.pieces * step + j // columns * self.depth, 0)
+                shifts = "shifts", self.pieces, step
+                dot(self.function, sums.at(row0, j), a, b, height, self.depth, self.tile, shifts=shifts)
         else:
             with self._taps() as (piece, shift):
                 self._multiply(sums, IndirectionBuffer("staged", self.left, shift, "starts"), rows, piece, before=piece)

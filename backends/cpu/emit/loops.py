@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
-from graphkiln.backends.common import accumulator_type, literal
+from graphkiln.backends.common import accumulator_type, literal, volume
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import applied, typed
 from graphkiln.backends.cpu.emit.values import Values
@@ -11,12 +12,14 @@ from graphkiln.backends.cpu.schedules import LoopSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import DType
-from graphkiln.ir.expr import Apply, Const, Expr, Load, Reduce, bounds_tests, is_costly, tested, walk
+from graphkiln.ir.dtypes import BOOL, INT64, DType
+from graphkiln.ir.expr import Apply, Const, Expr, Load, Reduce, bounds_tests, const, is_costly, tested, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
 from graphkiln.ir.ops import Op, identity
 from graphkiln.ir.plan.backend import Emitted
 
+_UNROLLED, _SMALL_BODY = 5, 32  # Taps, and expressions.
+_LARGE = 1 << 18  # Elements, from which tasks grow, up to four times.
 _SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.
 
 
@@ -48,7 +51,8 @@ class _Loops:
             span = max(tiles, 1) * schedule.lanes if self.row else schedule.grain
             unit_size *= dims.minimum(vector.extent, span)
             axes[-1:] = [] if dims.at_most(vector.extent, span) else [Axis("chunk", dims.ceil_div(vector.extent, span))]
-        with self.function.each_point(axes, dims.maximum(schedule.grain // dims.maximum(unit_size, 1), 1)) as tasks:
+        grain = schedule.grain * dims.minimum(volume(self.kernel.axes) * self.row_size // _LARGE + 1, 4)
+        with self.function.each_point(axes, dims.maximum(grain // dims.maximum(unit_size, 1), 1)) as tasks:
             if vector:
                 start = 0 if dims.at_most(vector.extent, span) else variable("chunk") * span
                 self._chunk(vector, start, dims.minimum(start + span, vector.extent))
@@ -92,7 +96,11 @@ class _Loops:
                 continue
             known = (test for test in tests if not values.varies(test) and test.axes.isdisjoint(self.row[place + 1 :]))
             start, stop, settled = _narrowed(axis, {test: tested(test) or 0 for test in known})
-            loops.enter_context(values.loop(axis, start, stop))
+            small = values.lanes and len(walk(*roots)) <= _SMALL_BODY and axis is self.row[-1]
+            if small and start == 0 and isinstance(stop, int) and 1 < stop <= _UNROLLED:
+                loops.enter_context(self.function.block(f"for {axis} in {tuple(range(stop))}"))
+            else:
+                loops.enter_context(values.loop(axis, start, stop))
             loops.enter_context(values.assuming(settled))
 
     @contextmanager
@@ -140,13 +148,20 @@ class _Loops:
     def _stage(self, reductions: Sequence[Reduce], number: int, later: Sequence[Expr]) -> None:
         values = self.values
         totals = {reduction: values.fresh("total") for reduction in reductions}
+        counts = {reduction: flag for reduction in reductions if self.along_row and (flag := _counted(reduction))}
         for reduction, total in totals.items():
+            if reduction in counts:
+                self.function.line(f"{total} = 0")
+                continue
             across = self.along_row or values.varies(reduction)
             self._start(total, reduction.combine, self._accumulator(reduction), across)
-        tests = [test for test in _counted_if(reductions[0]) if all(test in _counted_if(each) for each in reductions)]
+        tests = [test for test in _matters_if(reductions[0]) if all(test in _matters_if(each) for each in reductions)]
         with self._pass([reduction.body for reduction in reductions], later, tests):
             self._prefetch(number)
             for reduction, total in totals.items():
+                if reduction in counts:
+                    self.function.line(f"{total} += count_lanes({values.tile(counts[reduction], '0')})")
+                    continue
                 if self.along_row and values.lanes and values.lanes.left is not None:
                     term = values.tile(
                         reduction.body, literal(identity(reduction.combine, reduction.dtype), reduction.dtype)
@@ -156,7 +171,8 @@ class _Loops:
                 term = term if self._accumulator(reduction) == reduction.dtype else f"f64({term})"
                 self.function.line(f"{total} = {applied(reduction.combine, total, term)}")
         for reduction, total in totals.items():
-            result = f"reduce_{reduction.combine.value}({total})" if self.along_row else total
+            fold = "i64" if reduction in counts else f"reduce_{reduction.combine.value}"
+            result = f"{fold}({total})" if self.along_row else total
             values.define(reduction, result if self._accumulator(reduction) == reduction.dtype else f"f32({result})")
 
     def _prefetch(self, number: int) -> None:
@@ -200,7 +216,21 @@ class _Loops:
                 self.function.line(f"store({place}, {update}{count})")
 
 
-def _counted_if(reduction: Reduce) -> list[Expr]:
+def _counted(reduction: Reduce) -> Expr | None:
+    """The bools that a sum counts. That takes no tile of int64."""
+    match reduction:
+        case Reduce(combine=Op.ADD, body=Apply(op=Op.CAST, args=(flag,))) if (flag.dtype, reduction.dtype) == (
+            BOOL,
+            INT64,
+        ):
+            return flag
+        case Reduce(body=Apply(op=Op.WHERE, args=(inside, term, Const(value=0)))):
+            if flag_inside := _counted(replace(reduction, body=term)):
+                return Apply(BOOL, Op.WHERE, (inside, flag_inside, const(False, BOOL)))
+    return None
+
+
+def _matters_if(reduction: Reduce) -> list[Expr]:
     """The bounds tests outside which a term changes nothing, as in the padding of a pool."""
     match reduction.body:
         case Apply(op=Op.WHERE, args=(condition, _, Const(value=padding))):

@@ -119,7 +119,7 @@ def dot(
     arithmetic: Arithmetic | None = None,
     add: str = "False",
     ahead: Matrix | None = None,
-    shifts: tuple[str, int] | None = None,
+    shifts: tuple[str, int, int] | None = None,
 ) -> None:
     """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
     micro, step = (arithmetic.micro, arithmetic.step) if arithmetic else (FMA, 1)
@@ -149,7 +149,8 @@ def dot(
         body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, shifted={arithmetic.shift != 0:d}"
         body += f", run={arithmetic.run}"
     if shifts:
-        body += f", shifts=({passed('shifts', shifts[0], INT64)}, {passed('pieces', shifts[1])})"
+        table, pieces, down = passed("shifts", shifts[0], INT64), passed("pieces", shifts[1]), passed("step", shifts[2])
+        body += f", shifts=({table}, {pieces}, {down})"
     body += f", ahead=({matrix('ahead', ahead, built_in=False)}))" if ahead else ")"
     function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", body, **args)
 

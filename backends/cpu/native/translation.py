@@ -205,6 +205,11 @@ class _Translator:
                 self.loop(lambda true, false: self.test(test, true, false), lambda: self.statements(body), lambda: None)
             case ast.For(ast.Name(name), ast.Call(ast.Name("range"), bounds), body, []):
                 self.count(name, list(map(self.value, bounds)), body)
+            case ast.For(ast.Name(name), ast.Tuple(items), body, []):  # Unrolled.
+                for item in items:
+                    with self.nested():
+                        self.locals[name] = self.value(item)
+                        self.statements(body)
             case ast.Continue() | ast.Break():
                 self.jump(self.loops[-1][isinstance(node, ast.Break)])
             case ast.Return(ast.expr() as value):

@@ -70,7 +70,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     "rem": arithmetic.rem,
     "larger": arithmetic.larger,
     "where": select,
-    **{f"as_{TYPE_NAMES[name]}": _reinterpreter(name) for name in TYPE_NAMES if KINDS[name] in "fs"},
+    **{f"as_{TYPE_NAMES[name]}": _reinterpreter(name) for name in TYPE_NAMES if KINDS[name] != "b"},
     "holds": lambda mask: replace(mask, weak=True),
     "fill": _fill,
     "reduce_add": lambda x: arithmetic.fold(x, operator.add),

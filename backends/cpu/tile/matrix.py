@@ -43,13 +43,14 @@ def dot(
     shifted: int = 0,
     run: int = 1,
     ahead: Rows | None = None,
-    shifts: tuple[Pointer, Vec] | None = None,
+    shifts: tuple[Pointer, Vec, Vec] | None = None,
 ) -> None:
     """`c[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns]`, on top of what `c` holds if `add` is true.
 
     `micro` is a row of the table. The depth counts runs of its words, and `a` and `b` are one block; see `Arithmetic`.
     Meanwhile `depth` rows of `ahead` are prefetched. Each row count has its own loop, so a short tile wastes nothing.
-    With a table of `shifts` and its length, it sums that many products: of `a` moved by each, and the next rows of `b`.
+    `shifts` are a table, its length and a step. It then sums a product for each entry: of `a` moved by the entry, and
+    of `b` moved down by another step.
     """
     for count in for_each_height(rows, max_rows):
         tile = _Tile(TABLE[micro], a, b, count, range(0, columns, lanes))
@@ -58,7 +59,7 @@ def dot(
             tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
         else:
             with repeat(shifts[1]) as piece:
-                tile.multiply(depth, run, None, count == max_rows, element(shifts[0], piece), piece * depth)
+                tile.multiply(depth, run, None, count == max_rows, element(shifts[0], piece), piece * shifts[2])
         if tile.micro.saturates:
             tile.add_spills()
         tile.finish(c, add, bool(scaled))
