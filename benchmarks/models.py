@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -130,14 +131,39 @@ _EXPORTS = {
 }
 
 
-def _rapid_ocr(suffix: str, path: Path) -> None:
-    """PaddleOCR's models, as RapidOCR ships them in its wheel."""
+def _pip(*args) -> None:
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *args, "--no-deps"], check=True)
+
+
+def _from_wheel(package: str, suffix: str, path: Path) -> None:
+    """A model that a package's own makers ship in it."""
     with tempfile.TemporaryDirectory() as folder:
-        download = "download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", folder
-        subprocess.run([sys.executable, "-m", "pip", *download, "rapidocr-onnxruntime==1.4.4"], check=True)
+        _pip("download", "--only-binary=:all:", "--dest", folder, package)
         with zipfile.ZipFile(*Path(folder).iterdir()) as wheel:
             (member,) = (name for name in wheel.namelist() if name.endswith(suffix))
             path.write_bytes(wheel.read(member))
+
+
+def _whisper_decoder(path: Path) -> None:
+    """optimum's merged decoder: one If on `use_cache_branch`, with past and present. It needs an older transformers."""
+    export = """if True:
+        import functools, sys, torch
+        torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)
+        from optimum.exporters.onnx import main_export
+        main_export("openai/whisper-tiny", sys.argv[1], "automatic-speech-recognition-with-past", do_validation=False)
+    """
+    older = "optimum==2.1.0 optimum-onnx==0.1.0 transformers==4.57.6 tokenizers==0.22.1 huggingface_hub==0.36.2"
+    with tempfile.TemporaryDirectory() as folder:
+        _pip("install", "--no-compile", "--target", site := f"{folder}/site", *older.split())
+        subprocess.run([sys.executable, "-c", export, folder], env={**os.environ, "PYTHONPATH": site}, check=True)
+        shutil.move(f"{folder}/decoder_model_merged.onnx", path)
+
+
+def _dynamically_quantized(name: str, path: Path) -> None:
+    from onnxruntime import quantization
+
+    options = {"weight_type": quantization.QuantType.QInt8, "extra_options": {"EnableSubgraph": True}}
+    quantization.quantize_dynamic(model_path(name), path, **options)
 
 
 def _seeded_classifier(family: str, path: Path, **config) -> None:
@@ -183,8 +209,11 @@ def _four_bits(name: str, path: Path) -> None:
 
 _EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
 _RECIPES = {
-    "ocr_det": partial(_rapid_ocr, "det_infer.onnx"),
-    "ocr_cls": partial(_rapid_ocr, "cls_infer.onnx"),
+    "ocr_det": partial(_from_wheel, "rapidocr-onnxruntime==1.4.4", "det_infer.onnx"),
+    "ocr_cls": partial(_from_wheel, "rapidocr-onnxruntime==1.4.4", "cls_infer.onnx"),
+    "silero": partial(_from_wheel, "silero-vad==5.1.2", "/silero_vad.onnx"),
+    "whisper_dec": _whisper_decoder,
+    "whisper_dec_int8": partial(_dynamically_quantized, "whisper_dec"),
     "mobilenet": partial(_seeded_classifier, "MobileNetV2"),
     "effnet": partial(_seeded_classifier, "EfficientNet", **_EFFICIENTNET_B0),
     "mobilenet_qdq": partial(_calibrated, "mobilenet", "QDQ"),

@@ -24,7 +24,7 @@ def reason_to_store(
     node: Node, site: Site, evaluations: Dim, lanes: Sequence[Axis], would_join: Callable[[Node], bool]
 ) -> str | None:
     """The reader takes whichever of `lanes` suits it. `would_join` says which operands are computed with the node."""
-    repeats = typical(evaluations) / max(typical(node.size), 1)
+    repeats = typical(evaluations) * _share_inside(site) / max(typical(node.size), 1)
     read = min((_load(node, site, axis) for axis in lanes), default=0)
     if repeats <= 1 and read <= 1:
         return None
@@ -34,6 +34,18 @@ def reason_to_store(
     if fused <= read + _HIDDEN or repeats * (fused - read) <= alone + _TRIP:
         return None
     return "it is costly, and would be computed repeatedly" if repeats > 1 else "its loads would be scattered"
+
+
+def _share_inside(site: Site) -> float:
+    """Of the reader's points. A part of a concat is computed only along its own stretch of an axis."""
+    share = 1.0
+    for axis in site.axes:
+        low, high = 0, (extent := max(typical(axis.extent), 1))
+        for slope, rest in filter(None, (dims.linear(condition, axis) for condition in site.conditions)):
+            if slope in (1, -1) and Axis not in map(type, dims.variables(rest)):
+                low, high = (max(low, -typical(rest)), high) if slope == 1 else (low, min(high, typical(rest) + 1))
+        share *= max(high - low, 0) / extent
+    return share
 
 
 def _compute(root: Node, site: Site, lanes: Axis | None, would_join: Callable[[Node], bool]) -> int:

@@ -245,7 +245,7 @@ class _Fuser:
 
     def _too_dear(self, node: Node, group: Group, site: Site) -> str | None:
         def would_join(arg: Node) -> bool:
-            computed = arg.op in POINTWISE or arg.op in VIEWS or arg.op is Op.CONCAT
+            computed = arg.op in VIEWS or (node.op in POINTWISE and (arg.op in POINTWISE or arg.op is Op.CONCAT))
             stored = arg in self.reasons or arg in self.epilogues.owner
             return computed and not stored and (arg.op in VIEWS or len(self.graph.users[arg]) == 1)
 

@@ -116,6 +116,8 @@ class _Arguments:
 
     def _integer(self, column: Shape) -> Dim:
         """A symbol is never negative, so a column of both signs takes two."""
+        if all(isinstance(dim, Poly) and dim.bounds == (0, 1) for dim in column):  # The stride of a broadcast.
+            return self._natural(column, most=1)
         constants = set(map(dims.constant_term, column))
         shift = constants.pop() if len(constants) == 1 else 0
         above, below = (tuple(dims.maximum(sign * (dim - shift), 0) for dim in column) for sign in (1, -1))

@@ -52,7 +52,7 @@ class _Attention:
         )
         self.width = padded(kernel.channel.extent, self.tile.columns)
         self.scores, self.weights = (
-            Matrix(function.scratch(name, self.dtype, self.tile.rows * keys), self.dtype, 0, keys)
+            Matrix(function.scratch(name, self.dtype, self.tile.rows * keys + self.span), self.dtype, 0, keys)
             for name in ("scores", "weights")
         )
         if kernel.limit:
@@ -203,7 +203,7 @@ class _Attention:
         """A loop over one query's products, which defines `score`. It yields the place in the block."""
         kernel, function, values = self.kernel, self.function, self.values
         query, key = dims.of(kernel.query), dims.of(kernel.key) - key0
-        with values.loop(kernel.key, key0, key0 + keys, self.span):
+        with values.loop(kernel.key, key0, key0 + keys, self.span, over=[kernel.score]):
             values.define_product(kernel.score, f"load({self.scores.at(query - row0, key).address}, {self.span})")
             function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
             if kernel.limit:

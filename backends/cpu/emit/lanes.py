@@ -72,16 +72,17 @@ class Segments:
         mended = (dims.stride(_replaced(dim, self.steady), self.axis) for dim in formulas if not lanes.spacing(dim))
         self.worthwhile = len(self.lengths) <= _MAX_CUTS and bool(self.level or any(s is not None for s in mended))
 
-    def _line(self, dim: Dim) -> tuple[int, Dim] | None:
+    def _line(self, dim: Dim) -> tuple[Dim, Dim] | None:
         """The slope of a formula, and its value at a segment's start."""
         slope, rest = dims.linear(_replaced(dim, self.steady), self.axis) or (None, 0)
         known = not any(axis in dims.variables(dim) for axis in self.inner)
-        return (slope, slope * self.start + rest) if isinstance(slope, int) and known else None
+        return (slope, slope * self.start + rest) if slope is not None and known else None
 
     def _cut_at_carry(self, call: Call) -> None:
         dividend, divisor = call.args
         slope, first = self._line(dividend) or (0, 0)
-        if slope and self._line(divisor) == (0, divisor) and not dims.at_most(divisor + 1, _SHORTEST * abs(slope)):
+        shortest = _SHORTEST * (abs(slope) if isinstance(slope, int) else 1)
+        if slope != 0 and self._line(divisor) == (0, divisor) and not dims.at_most(divisor + 1, shortest):
             name = f"{self.name}_quotient{len(self.quotients)}"
             quotient = variable(self.quotients.setdefault(dims.of(Call("//", (first, divisor))), name))
             remainder = _replaced(dividend, self.steady) - quotient * divisor
@@ -91,7 +92,7 @@ class Segments:
     def _cut_at_flip(self, test: Expr) -> None:
         if (dim := tested(test)) is not None and (line := self._line(dim)):
             self.level.append(test)
-            if line[0]:
+            if line[0] != 0:
                 self.lengths[f"same_sign({line[1]}, {line[0]})"] = None
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 
 from graphkiln.backends.common import accumulator_type, literal, volume
 from graphkiln.backends.cpu.emit.function import Function, offset
@@ -148,7 +147,8 @@ class _Loops:
     def _stage(self, reductions: Sequence[Reduce], number: int, later: Sequence[Expr]) -> None:
         values = self.values
         totals = {reduction: values.fresh("total") for reduction in reductions}
-        counts = {reduction: flag for reduction in reductions if self.along_row and (flag := _counted(reduction))}
+        sums = (each for each in reductions if self.along_row and each.combine is Op.ADD)
+        counts = {each: flags for each in sums if (flags := _counted(each.body))}
         for reduction, total in totals.items():
             if reduction in counts:
                 self.function.line(f"{total} = 0")
@@ -216,17 +216,13 @@ class _Loops:
                 self.function.line(f"store({place}, {update}{count})")
 
 
-def _counted(reduction: Reduce) -> Expr | None:
-    """The bools that a sum counts. That takes no tile of int64."""
-    match reduction:
-        case Reduce(combine=Op.ADD, body=Apply(op=Op.CAST, args=(flag,))) if (flag.dtype, reduction.dtype) == (
-            BOOL,
-            INT64,
-        ):
+def _counted(term: Expr) -> Expr | None:
+    """The bools that a term of int64 stands for. To add those up takes no wide tile."""
+    match term:
+        case Apply(op=Op.CAST, args=(flag,)) if (flag.dtype, term.dtype) == (BOOL, INT64):
             return flag
-        case Reduce(body=Apply(op=Op.WHERE, args=(inside, term, Const(value=0)))):
-            if flag_inside := _counted(replace(reduction, body=term)):
-                return Apply(BOOL, Op.WHERE, (inside, flag_inside, const(False, BOOL)))
+        case Apply(op=Op.WHERE, args=(inside, part, Const(value=0))) if flags := _counted(part):
+            return Apply(BOOL, Op.WHERE, (inside, flags, const(False, BOOL)))
     return None
 
 

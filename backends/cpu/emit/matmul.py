@@ -55,7 +55,7 @@ def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) 
 
 
 def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, tile: Tile) -> None:
-    lanes = epilogue_lanes(kernel.value, kernel.n.extent, tile.columns, tile.lanes)
+    lanes = epilogue_lanes(kernel.value, kernel.n, tile.columns, tile.lanes)
     with values.loop(kernel.m, row0, row0 + rows):
         values.hoist([kernel.value], [kernel.n])
         with values.loop(kernel.n, task.col0, task.right, lanes, over=[kernel.value]):

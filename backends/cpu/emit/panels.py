@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.lanes import Lanes
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, Tile
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
@@ -196,12 +197,16 @@ def lanes_along(length: Dim, lanes: int, dtype: DType) -> int:
     return 2 * lanes if dtype.itemsize < 4 and length % (2 * lanes) == 0 else lanes
 
 
-def epilogue_lanes(value: Expr, length: Dim, columns: int, lanes: int) -> int:
-    """For a loop over `columns` of an axis. A light one takes a few vectors at a time, and so is often no loop."""
+def epilogue_lanes(value: Expr, axis: Axis, columns: int, lanes: int) -> int:
+    """For a loop over `columns` of an axis. It takes a few vectors at a time, unless a load would then be no run."""
     exprs = walk(value)
-    if len(exprs) <= _LIGHT and all(expr.dtype == FLOAT32 for expr in exprs):
-        return next((n * lanes for n in (4, 3, 2) if length % (n * lanes) == columns % (n * lanes) == 0), lanes)
-    return lanes_along(length, lanes, value.dtype) if columns % (2 * lanes) == 0 else lanes
+    light = len(exprs) <= _LIGHT and all(expr.dtype == FLOAT32 for expr in exprs)
+    wider = (
+        n * lanes for n in ((4, 3, 2) if light else (2,)) if axis.extent % (n * lanes) == columns % (n * lanes) == 0
+    )
+    offsets = [expr.offset for expr in exprs if isinstance(expr, Load)]
+    widths = (*wider, lanes, max(lanes // 2, min(lanes, 8)))
+    return next((width for width in widths if all(map(Lanes(axis, width, None).spacing, offsets))), lanes)
 
 
 def odd_lines(length: Dim, dtype: DType) -> int:

@@ -168,7 +168,7 @@ class Block:
         kernel, function, values = self.kernel, self.function, self.values
         self._locate(kernel.positions, along, [0] * len(kernel.positions))
         ragged = {kernel.positions[tiled.axis]: None for tiled in self.tiling if tiled.step * tiled.outputs > 1}
-        lanes = epilogue_lanes(kernel.value, kernel.n.extent, self.width, self.lanes)
+        lanes = epilogue_lanes(kernel.value, kernel.n, self.width, self.lanes)
         with ExitStack() as inside:
             if ragged:
                 inside.enter_context(function.block("if " + " and ".join(f"{axis} < {axis.extent}" for axis in ragged)))

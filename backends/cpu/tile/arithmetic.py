@@ -138,12 +138,14 @@ def _narrow_half(x: Vec, native: bool) -> Vec:
 # For how many steps `value + step * n` stays as it is now, counting the present one. See `emit.lanes.Segments`.
 
 
-def same_sign(value: Vec, step: int) -> Vec:
-    if step < 0:
-        return same_sign(~value, -step)
-    return select(value < 0, ~value / step + 1, 1 << 62)
+def same_sign(value: Vec, step: Vec) -> Vec:
+    return _steps_within(select(value < 0, ~value, value), select((value < 0) == (step > 0), step, 0))
 
 
-def same_quotient(remainder: Vec, divisor: Vec, step: int) -> Vec:
-    room = remainder if step < 0 else divisor - 1 - remainder
-    return select((divisor > 0) & (room > 0), room, 0) / abs(step) + 1
+def same_quotient(remainder: Vec, divisor: Vec, step: Vec) -> Vec:
+    room = select(step < 0, remainder, divisor - 1 - remainder)
+    return _steps_within(select((divisor > 0) & (room > 0), room, 0), step)
+
+
+def _steps_within(room: Vec, step: Vec) -> Vec:
+    return select(step == 0, 1 << 62, room / select(step == 0, 1, abs(step)) + 1)
