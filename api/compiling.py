@@ -1,8 +1,8 @@
 """`gk.compile` and `gk.load`."""
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.loading import open_sessions
@@ -32,6 +32,8 @@ def compile(
     tuning: PathLike | None = None,
     winograd: bool | None = None,
     quantize: str | None = None,
+    state: str | Mapping[str, str] | None = None,
+    stream: Mapping[str, int] | None = None,
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
@@ -41,10 +43,16 @@ def compile(
     "float16". With `cpu_fallback=False`, it is an error if some node of a model for a GPU can only run on the CPU.
     `tuning` names a tuning file to use in place of the user's own.
     With `winograd=False`, the CPU computes every convolution by the direct method. `quantize="q8_0"` stores the large
-    constant matrices of products in 8 bits. A `.kiln` has its own values for the options that are left as None.
+    constant matrices of products in 8 bits.
+    `state` ties outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time axes:
+    of inputs, which then come in chunks, or of outputs, for `Model.iterate`.
+    A `.kiln` has its own values for the options that are left as None.
     """
-    options = Options(device, precision, cpu_fallback, winograd, quantize)
-    return model_of(make_recipe(source, options, threads, outputs, tuning))
+    options = Options(device, precision, cpu_fallback, winograd, quantize, cast(Any, state), cast(Any, stream))
+    model = model_of(make_recipe(source, options, threads, outputs, tuning))
+    if stream:
+        model._pieces()  # Now, so that what cannot stream is refused here.
+    return model
 
 
 @needs_memory("load the model")

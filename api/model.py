@@ -1,13 +1,14 @@
 """A compiled model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.loading import open_session
+from graphkiln.engine.pieces import Pieces
 from graphkiln.engine.recipe import make_recipe
 from graphkiln.engine.session import Handle, Stats
 from graphkiln.instruments import timing
@@ -26,6 +27,8 @@ class Model(Handle):
 
     If its ranks or axes depend on its inputs, `outputs` and `stats` are those of the last call.
     """
+
+    _in_pieces: Pieces | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -58,7 +61,35 @@ class Model(Handle):
         """A runner with its own state and working memory. `seed` decides what the model's random ops draw."""
         if not isinstance(seed, int | np.integer):
             raise GraphkilnError(f"a seed must be a whole number, not {seed!r:.60}")
-        return self._session.runner(int(seed))
+        return self._sessions.runner(int(seed))
+
+    @property
+    def delay(self) -> int:
+        """With `stream` on an input: by how many of its positions the output may lag behind. Otherwise 0."""
+        return self._session.executable.plan.wiring.delay
+
+    @needs_memory("run the model")
+    def iterate(
+        self, feeds: Mapping[str, Any], size: int = 8192, *, seed: int | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """With `stream` on an output: what `run` would return, in pieces of about `size` positions as they are made.
+
+        With a `seed`, its random ops draw what those of `runner(seed)` would.
+        """
+        if not isinstance(size, int | np.integer) or size < 1 or not isinstance(seed, int | np.integer | None):
+            raise GraphkilnError(
+                f"size must be a positive whole number, and seed a whole one, not {size!r} and {seed!r}"
+            )
+        if (pieces := self._pieces()) is None:
+            raise GraphkilnError("iterate needs a model that was compiled with `stream` on an output")
+        return pieces.iterate(feeds, int(size), seed if seed is None else int(seed))
+
+    def _pieces(self) -> Pieces | None:
+        session = self._session
+        streamed = session.recipe.options.stream and not session.executable.plan.wiring.streamed
+        if streamed and self._in_pieces is None:
+            self._in_pieces = Pieces(session.recipe, session.observers)
+        return self._in_pieces
 
     @needs_memory("benchmark the model")
     def benchmark(self, feeds: Mapping[str, Any], warmup: int = 3, iterations: int = 20) -> timing.Timing:
@@ -93,6 +124,8 @@ class Model(Handle):
     def close(self) -> None:
         """Frees the weights, the code and every runner's memory, once the runs in progress have ended."""
         self._sessions.close()
+        if self._in_pieces:
+            self._in_pieces.close()
 
     @needs_memory("pickle the model")
     def __reduce__(self) -> tuple[Any, ...]:

@@ -104,10 +104,10 @@ def memory(threads, rounds, workloads):
 
 def _resident_sizes(work, count, threads):
     with tempfile.TemporaryDirectory() as os.environ["GRAPHKILN_CACHE_DIR"]:
-        return [_resident_mb() for done, _ in enumerate(work(count, threads), 1) if done % (count // 10) == 0]
+        return [resident_mb() for done, _ in enumerate(work(count, threads), 1) if done % (count // 10) == 0]
 
 
-def _resident_mb():
+def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
 
 

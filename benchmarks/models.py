@@ -77,16 +77,19 @@ def _export(name: str, path: Path) -> None:
     import transformers
 
     recipe, output, dynamic_axes = _EXPORTS[name]
-    example = Workload(name, 2, 12).feeds()
+    example = Workload(name, 2 if 0 in dynamic_axes else 1, 4000 if name == "encodec_enc" else 12).feeds()
+    axes = {"dynamic_shapes": [dynamic_axes]}
+    if name.startswith("encodec"):  # Its padding is beyond torch.export.
+        axes = {"dynamic_axes": dict.fromkeys(example, dynamic_axes), "dynamo": False}
     torch.onnx.export(
         wrapped(*recipe(transformers)),
         tuple(map(torch.from_numpy, example.values())),
         path,
         input_names=list(example),
         output_names=[output],
-        dynamic_shapes=[dynamic_axes],
         external_data=False,
         verbose=False,
+        **axes,
     )
 
 
@@ -122,12 +125,36 @@ def _dac(transformers):
     return dac, lambda codes: dac.decode(audio_codes=codes).audio_values
 
 
+def _mimi(transformers):
+    """The trained decoder: causal convs, and attention over a window of 250 positions."""
+    import torch
+
+    mimi = transformers.MimiModel.from_pretrained("kyutai/mimi").requires_grad_(False)
+    mimi.decode(torch.zeros(1, 8, 2, dtype=torch.int64))  # The codebooks are computed on first use.
+    return mimi, lambda codes: mimi.decode(codes).audio_values
+
+
+def _encodec(half, transformers):
+    """Seeded, at 24 kHz: causal convs with reflected padding, and two LSTM layers."""
+    import torch
+
+    torch.manual_seed(0)
+    network = getattr(transformers.EncodecModel(transformers.EncodecConfig()), half).requires_grad_(False)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv1d | torch.nn.ConvTranspose1d):
+            torch.nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    return network, network
+
+
 # name: what makes the network and the call to export, the output's name, and the input's run-time lengths
 _EXPORTS = {
     "gpt2": (_gpt2, "logits", {0: "batch", 1: "seq"}),
     "resnet50": (_resnet50, "logits", {0: "batch"}),
     "whisper": (_whisper, "hidden", {0: "batch"}),
     "dac": (_dac, "audio", {0: "batch", 2: "frames"}),
+    "mimi_dec": (_mimi, "audio", {2: "frames"}),
+    "encodec_dec": (partial(_encodec, "decoder"), "audio", {2: "frames"}),
+    "encodec_enc": (partial(_encodec, "encoder"), "latents", {2: "samples"}),
 }
 
 

@@ -56,6 +56,9 @@ class Workload:
             "ocr_det": lambda: {"x": np.tile(_page(length), (batch, 3, 1, 1))},
             "ocr_cls": lambda: {"x": rng.uniform(-1, 1, (batch, 3, 48, length)).astype(np.float32)},
             "dac": lambda: {"codes": rng.integers(0, 1024, (batch, 32, length))},
+            "mimi_dec": lambda: {"codes": rng.integers(0, 2048, (batch, 8, length))},
+            "encodec_dec": lambda: {"latents": noise(1, batch, 128, length)},
+            "encodec_enc": lambda: {"audio": noise(0.3, batch, 1, length)},
             # The scales turn off both of the voice's noises, so that engines can be compared.
             "piper": lambda: {"input": phonemes, "input_lengths": np.array([length]), "scales": np.float32([0, 1, 0])},
             "kokoro": lambda: {"input_ids": phonemes, "style": noise(0.1, 1, 256), "speed": np.float32([1])},

@@ -11,8 +11,10 @@ from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
 from graphkiln.ir.plan.target import SHARED_KB, GpuTarget, Target
+from graphkiln.ir.wiring import UNWIRED
 from graphkiln.runtime.memory import require_executable_memory
 from graphkiln.runtime.runner import Executable
+from graphkiln.runtime.tied import TiedExecutable
 
 if TYPE_CHECKING:
     from graphkiln.ir.plan.driver import Driver
@@ -32,6 +34,10 @@ class Device:
         return "cpu" if self.gpu is None else "cuda-sim" if self.gpu.simulated else "cuda"
 
     def load(self, program: Program, threads: int) -> Executable:
+        executable = self._load(program, threads)
+        return executable if program.plan.wiring == UNWIRED else TiedExecutable(executable)
+
+    def _load(self, program: Program, threads: int) -> Executable:
         if self.gpu is None:
             from graphkiln.runtime.cpu.executor import CpuExecutable
 

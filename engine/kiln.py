@@ -28,7 +28,8 @@ from graphkiln.runtime.storage.programs import read_program
 
 _MANIFEST = {
     **dict.fromkeys(("release", "graph", "source_ops"), str),
-    "options": {field.name: field.type for field in fields(Options)},
+    "options": {each.name: each.type for each in fields(Options)}
+    | dict.fromkeys(("state", "stream"), str | list | None),
     "program": {"code": str},
 }
 _LANGUAGE = {"context": int, "tokenizer": str}

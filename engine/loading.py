@@ -49,7 +49,7 @@ def _compile(recipe: Recipe) -> tuple[Program, dict[str, str], int]:
         with phase("import"):
             imported = recipe.source.load(recipe.outputs)
         weights = SharedWeights(cache)
-        program, compiled = build_program(recipe.plan(imported.graph, weights.keep), cache, progress)
+        program, compiled = build_program(recipe.plan(recipe.wired(imported.graph), weights.keep), cache, progress)
         with phase("save"):
             program = weights.save(recipe.key(imported.digest), program, imported.dependencies)
         return program, imported.dependencies, compiled

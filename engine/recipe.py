@@ -39,6 +39,7 @@ class Recipe:
     asked_threads: int | None  # A pickle keeps None, for another machine's default.
     tuning: Tuning
     dependencies: dict[str, str] = field(default_factory=dict)
+    part: int | None = None  # Of a model that streams its outputs: 0 needs the whole input, and 1 gives the pieces.
 
     @cached_property
     def threads(self) -> int:
@@ -54,16 +55,30 @@ class Recipe:
 
     def key(self, content: str) -> str:
         """Of the program in the cache. `content` is the source's digest."""
-        return digest(self.identity, fingerprint(self.device.gpu or self.device.cpu), content, *(self.outputs or ()))
+        return digest(
+            self.identity, fingerprint(self.device.gpu or self.device.cpu), content, repr((self.part, self.outputs))
+        )
 
     def look_up(self) -> tuple[Program, dict[str, str]] | None:
         """The program and its dependencies, from the source if that is a `.kiln` which has it, or from the cache."""
         saved = self.source.saved
-        if saved and self.outputs is None and (program := saved.program(self.identity)):
+        if saved and self.outputs is None and self.part is None and (program := saved.program(self.identity)):
             return program, {}
         return load_program(Cache(), self.key(self.source.digest), self.source.digest_of)
 
     def graph(self) -> "Graph":
+        """The one that is compiled."""
+        return self.wired(self.source_graph())
+
+    def wired(self, graph: "Graph") -> "Graph":
+        """A GPU's state goes through the runner whole."""
+        if not (self.options.state or self.options.stream):
+            return graph
+        from graphkiln.compiler.stateful.wire import wire
+
+        return wire(graph, self.options, in_place=self.device.gpu is None, part=self.part)
+
+    def source_graph(self) -> "Graph":
         imported = self.source.load(self.outputs)
         if (imported.digest, imported.dependencies) != (self.source.digest, self.dependencies):
             raise GraphkilnError("the model's source has changed since it was compiled; compile it again")

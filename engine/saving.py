@@ -39,7 +39,7 @@ def pack(recipe: Recipe) -> Iterator[bytes | memoryview]:
     """The bytes of a `.kiln`."""
     packer, device = Packer(), recipe.device
     try:
-        graph, program = recipe.graph(), recipe.program()
+        graph, program = recipe.source_graph(), recipe.program()
     except GraphkilnError as error:
         raise GraphkilnError(
             f"saving or pickling a model needs the source that it was compiled from: {error}"

@@ -4,8 +4,9 @@ import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 from graphkiln.base.errors import GraphkilnError, ScopeTakenError, needs_memory
 from graphkiln.base.forks import fork_safe
@@ -13,6 +14,7 @@ from graphkiln.engine.recipe import Recipe
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import RANDOM_STATE, Place
 from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.wiring import UNWIRED
 from graphkiln.runtime.runner import Executable, Observer, Runner, Trace
 
 Feeds = Mapping[str, Any]
@@ -37,6 +39,8 @@ class Sessions(Protocol):
     def input_names(self) -> list[str]: ...
 
     def run(self, feeds: Feeds) -> dict[str, Any]: ...
+
+    def runner(self, seed: int = 0) -> Runner: ...
 
     def serving(self, feeds: Feeds) -> "Session": ...
 
@@ -88,6 +92,7 @@ class Session:
         self._idle: list[Runner] = []
         self._seeds = itertools.count()  # Callers of `run` that overlap draw different random numbers.
         stateful = any(spec.name != RANDOM_STATE for spec in executable.plan.specs(Place.STATE))
+        stateful |= executable.plan.wiring != UNWIRED
         self.stateful = self.runner() if stateful else None  # The runner whose state all calls of `run` share.
 
     def __str__(self) -> str:
@@ -129,7 +134,9 @@ class Session:
     def runner(self, seed: int = 0) -> Runner:
         with self._lock:
             executable, observers = self._plan_under(self._watched)
-            self._runners.add(runner := Runner(executable.executor(), observers, seed))
+            self._runners.add(
+                runner := Runner(executable.executor(), observers, seed, partial(_sibling, ref(self), executable, seed))
+            )
             return runner
 
     def private_runner(self) -> Runner:
@@ -207,6 +214,13 @@ class Session:
         executable, observers = self._plan_under(watched)
         for runner in list(self._runners):
             runner._switch(executable, observers)
+
+
+def _sibling(session: "ref[Session]", executable: Executable, seed: int) -> Runner:
+    """A runner may outlive its session, and must not keep that alive, since the session keeps runners."""
+    if alive := session():
+        return alive.runner(seed)
+    return Runner(executable.executor(), (), seed, partial(_sibling, session, executable, seed))
 
 
 def _stats(executable: Executable, kernels_compiled: int) -> Stats:

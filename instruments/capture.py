@@ -49,11 +49,11 @@ def capture(session: Session, feeds: Mapping[str, Any]) -> Capture:
     """On a copy of the model's state."""
     recipe, state = session.recipe, session.private_runner()._state()
     graph = fully_named(recipe.graph())
-    arrays, _ = check_feeds(graph.input_specs, feeds)
     scheduled = recipe.plan(graph)
     instrumented, watched = watch(scheduled, {group.root for group in scheduled.fused.groups})
     executor = recipe.load(instrumented).executor()
     executor.set_state(state)
+    arrays, _ = check_feeds(graph.input_specs, executor.completed(feeds))
     sizes = executor.trace(feeds)[1].sizes
     leaves = dict(zip(graph.inputs, arrays, strict=True))
     for node in (node for node in graph.nodes if node.op is Op.STATE):

@@ -17,6 +17,7 @@ from graphkiln.ir.infer import infer
 from graphkiln.ir.ops import Op
 from graphkiln.ir.signature import TensorSpec, suggest
 from graphkiln.ir.text.syntax import format_type
+from graphkiln.ir.wiring import UNWIRED, Wiring
 
 T = TypeVar("T")
 
@@ -137,6 +138,7 @@ class Graph:
     assumed: tuple[Guard, ...] = ()  # Guards beyond the nodes' own: those of nodes that a pass removed.
     source_ops: Mapping[str, str] = field(default_factory=dict)  # The source model's op for each origin.
     lengths: Mapping[str, Node] = field(default_factory=dict)  # Symbols that are computed from data, in order.
+    wiring: Wiring = UNWIRED  # The options `state` and `stream` make it, so no file holds it.
 
     @property
     def results(self) -> tuple[Node, ...]:

@@ -101,7 +101,7 @@ def _dequantize_linear(codes: Typed, scale: Typed, zero: Typed) -> Inferred:
     return Inferred(FLOAT32, *broadcast_shapes((codes.shape, scale.shape, zero.shape)))
 
 
-def _input(*, name: str, dtype: DType, shape: Shape) -> Inferred:
+def _input(*, name: str, dtype: DType, shape: Shape, in_place: bool = False) -> Inferred:
     return Inferred(dtype, shape, _valid(shape))
 
 

@@ -40,7 +40,7 @@ def verify_interface(graph: Graph) -> None:
         if _type(state) != _type(value):
             raise GraphkilnError(f"state {state.attrs['name']!r} is {_type(state)}, but its update is {_type(value)}")
 
-    for state in (node for node in leaves if node.attrs.get("in_place")):
+    for state in (node for node in leaves if node.op is Op.STATE and node.attrs.get("in_place")):
         update = graph.updates.get(state, state)
         private = graph.users[state] == [update] and state not in (*graph.results, *update.args[1:])
         if update.op is not Op.SCATTER or not private or graph.loops[update]:

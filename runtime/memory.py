@@ -52,6 +52,13 @@ def new_output(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
         raise GraphkilnError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
 
 
+def new_zeros(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    try:
+        return np.zeros(shape, dtype)
+    except (MemoryError, ValueError):
+        raise GraphkilnError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+
+
 def allocate_words(count: int) -> Array:
     return allocate(8 * count).view(np.int64)
 

@@ -41,6 +41,7 @@ class Executor(ABC):
     """The state and the working memory for one run at a time."""
 
     plan: Plan
+    ending = False  # Whether the next run is the last of a stream.
 
     @abstractmethod
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]: ...
@@ -62,6 +63,14 @@ class Executor(ABC):
 
     @abstractmethod
     def write(self, state: int, data: Array) -> None: ...
+
+    def completed(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With the inputs that the next run would feed by itself."""
+        return feeds
+
+    def last_feeds(self) -> Mapping[str, Any]:
+        """For the run that ends a stream."""
+        raise GraphkilnError("only a model that was compiled with `stream` on an input has anything to flush")
 
     def recover(self) -> None:  # noqa: B027 (a GPU's context does not survive a fork at all)
         """Forgets a run that will never end, and keeps the state from before it."""
@@ -113,7 +122,14 @@ Observer = Callable[["Runner", Trace], None]  # Called after each run, while the
 class Runner:
     """Runs a model with state and working memory of its own. Get one from `Model.runner`."""
 
-    def __init__(self, executor: Executor, observers: Sequence[Observer] = (), seed: int = 0) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        observers: Sequence[Observer] = (),
+        seed: int = 0,
+        sibling: "Callable[[], Runner] | None" = None,
+    ) -> None:
+        self._sibling = sibling  # Makes another of the same model and seed.
         self._executor: Executor | None = executor
         self._seeded = {RANDOM_STATE: np.array([seed * _SEED_SPACING % 2**64], np.uint64)} if seed else {}
         executor.set_state(self._seeded)
@@ -141,6 +157,28 @@ class Runner:
                     observer(self, self._trace)
             return outputs
 
+    def flush(self) -> dict[str, Any]:
+        """Ends a stream, and returns the rest of its output. The next chunk starts a new one."""
+        with self._lock:
+            return self._run_last(self._open().last_feeds())
+
+    def _run_last(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        with self._lock:
+            executor = self._open()
+            try:
+                executor.ending = True
+                return self.run(feeds)
+            finally:
+                executor.ending = False
+
+    @needs_memory("fork the runner")
+    def fork(self) -> "Runner":
+        """Another runner, with a copy of this one's state."""
+        state = self._state()
+        assert self._sibling
+        (other := self._sibling())._set_state(state)
+        return other
+
     @needs_memory("reset the model's state")
     def reset(self) -> None:
         """Puts the state back to its initial value, and starts the random numbers again."""
@@ -149,7 +187,7 @@ class Runner:
             self._open().set_state(self._seeded)
 
     def __reduce__(self) -> NoReturn:
-        raise GraphkilnError("a Runner cannot be pickled or copied; do that to its model, and call `runner()` on it")
+        raise GraphkilnError("a Runner cannot be pickled or copied; use `fork()`, or do that to its model")
 
     def _switch(self, executable: Executable | None, observers: Sequence[Observer] = ()) -> None:
         """Carries on with another plan of the same model, once any run in progress has ended. None closes it."""
@@ -158,6 +196,7 @@ class Runner:
             if executor:
                 executor.set_state(self._open().state())
             self._executor, self._observers, self._trace = executor, observers, None
+            self._sibling = self._sibling if executor else None  # It holds the weights.
 
     def _recover(self) -> None:
         """In a forked child, which lacks the thread that may have been using this runner."""
@@ -169,6 +208,10 @@ class Runner:
     def _state(self) -> dict[str, Array]:
         with self._lock:
             return self._open().state()
+
+    def _set_state(self, state: Mapping[str, Array]) -> None:
+        with self._lock:
+            self._open().set_state(state)
 
     def _open(self) -> Executor:
         if self._executor is None:

@@ -53,6 +53,7 @@ def dump(
         options.refuse_overwriting(output, [path])
     recipe = make_recipe(path, asked, outputs=values or None, tuning=tuning, arch=arch)
     graph = recipe.source.load(recipe.outputs).graph
+    graph = graph if stage is Stage.GRAPH else recipe.wired(graph)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):
         graph = graph if stage is Stage.GRAPH else optimize(graph, recipe.options, recipe.tuning)
         report = stages.drawing(graph) if form is Format.DOT else stages.graph_text(graph, with_weights=bool(output))

@@ -3,7 +3,8 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from functools import lru_cache
+from itertools import accumulate, pairwise
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Shape
@@ -90,9 +91,8 @@ def through_view(view: Node, index: Index) -> Index:
     (source,) = view.args
     match view.op:
         case Op.RESHAPE:
-            # Leading axes that stay are left out, which saves a division that may be hard to simplify.
-            kept = sum(1 for _ in takewhile(bool, map(operator.eq, view.shape, source.shape)))
-            return (*index[:kept], *unflatten(flatten(index[kept:], view.shape[kept:]), source.shape[kept:]))
+            runs = _matching_runs(view.shape, source.shape)
+            return tuple(at for a, b in runs for at in unflatten(flatten(index[a], view.shape[a]), source.shape[b]))
         case Op.PERMUTE:
             return tuple(index[view.attrs["axes"].index(axis)] for axis in range(len(index)))
         case Op.BROADCAST | Op.WHEN:
@@ -102,6 +102,21 @@ def through_view(view: Node, index: Index) -> Index:
             return (*index[:axis], index[axis] * stride + index[axis + 1] * dilation, *index[axis + 2 :])
     slices = zip(view.attrs["starts"], view.attrs["steps"], index, strict=True)
     return tuple(start + step * position for start, step, position in slices)
+
+
+@lru_cache(maxsize=1024)
+def _matching_runs(new: Shape, old: Shape) -> list[tuple[slice, slice]]:
+    """Cuts a reshape wherever its two shapes have had the same number of elements, or have as many left.
+
+    That saves divisions that could not be simplified: under a concat's condition, an index has no known bounds.
+    """
+    heads = {size: b for b, size in enumerate(accumulate(old, operator.mul, initial=1))}
+    tails = {dims.product(old[b:]): b for b in range(len(old) + 1)}
+    cuts = [(0, 0)]
+    for a in range(1, len(new)):
+        b = heads.get(dims.product(new[:a]), tails.get(dims.product(new[a:]), -1))
+        cuts += [(a, b)] * (b >= cuts[-1][1] and 0 not in old)
+    return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise([*cuts, (len(new), len(old))])]
 
 
 def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, Site]]:

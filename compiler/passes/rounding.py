@@ -35,14 +35,14 @@ def allow_rounding(graph: Graph, rounding: str) -> Graph:
 
 def _negligible(graph: Graph, anchors: list[Node]) -> set[Node]:
     """The smallest, while together they are a sliver of the work at any length. Each would add as much error as any."""
-    work = {node: np.array([typical(_work(node), length) for length in _LENGTHS], float) for node in anchors}
+    work = {node: np.array([typical(work_of(node), length) for length in _LENGTHS], float) for node in anchors}
     total = sum(work.values(), np.ones(len(_LENGTHS)))
     order = sorted((node for node in anchors if not graph.loops[node]), key=lambda node: max(work[node] / total))
     shares = accumulate(work[node] / total for node in order)
     return {node for node, share in zip(order, shares, strict=True) if max(share) < _NEGLIGIBLE}
 
 
-def _work(anchor: Node) -> Dim:
+def work_of(anchor: Node) -> Dim:
     """In multiply-adds."""
     right = anchor.args[1]
     depth = dims.product(right.shape[:-1]) if anchor.op is Op.CONV else right.shape[-2]

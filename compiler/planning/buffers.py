@@ -59,6 +59,8 @@ class Buffers:
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:
         """A result's own buffer, or else one in the arena: a `spent` one, if there is any."""
         number = self._reserved.get((node, on_gpu))
+        if node.op is Op.SCATTER and node.args[0].op is Op.INPUT:  # A runner's own, with room to grow.
+            number = spent[0]
         if node in self._cells:
             number = self._holding.get((self._cells[node], on_gpu))
         if number is None:

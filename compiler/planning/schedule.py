@@ -48,7 +48,9 @@ def schedule(
         launches = scheduler.code[placed.backend][placed.call.kernel].launches
         sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
-    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths)
+    plan = Plan(
+        original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, original.wiring
+    )
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 
 

@@ -169,11 +169,47 @@ class KnownValues:
                 self._values[node] = self._evaluate(node) if is_small(node) else None
         return self._values[tensor._node]
 
+    def _quotient(self, node: Node, depth: int = 12) -> tuple[Dim, int] | None:
+        """A float that follows from lengths, as a formula over a whole number: exporters round `n / stride` up so.
+
+        Only the steps are followed in which a float's own rounding cannot change the whole part.
+        """
+        if kind(node.dtype) != "f" or node.size != 1 or not depth:
+            return None
+        if (value := self._values.get(node)) is not None:
+            return (int(number), 1) if (number := float(value.item())).is_integer() and abs(number) < 2**24 else None
+        if node.op is Op.CAST and kind(node.args[0].dtype) == "i":
+            value = self._values.get(node.args[0])
+            return None if value is None or _holds(value, _Unknown) else (as_dim(value.item()), 1)
+        match node.op, [self._quotient(arg, depth - 1) for arg in node.args]:
+            case Op.CAST | Op.RESHAPE | Op.WHEN, [same]:
+                return same
+            case Op.FLOOR, [(top, bottom)]:
+                return top // bottom, 1
+            case Op.CEIL, [(top, bottom)]:
+                return dims.ceil_div(top, bottom), 1
+            case Op.ADD | Op.SUB, [(a, m), (b, n)] if 1 in (m, n):
+                return _ON_DIMS[node.op](a * n, b * m), m * n
+            case Op.MUL, [(a, 1), (b, 1)]:
+                return a * b, 1
+            case Op.DIV, [(a, 1), (int(b), 1)] if b > 0:
+                return a, b
+        return None
+
     def _evaluate(self, node: Node) -> Array | None:
         if node.op is Op.DIM:
             return np.array(node.attrs["size"], object)
         if node.op is Op.WHEN:
             return self._values[node.args[0]]
+        if (
+            node.op is Op.CAST
+            and node.dtype in (INT32, INT64)
+            and node.size == 1
+            and (exact := self._quotient(node.args[0]))
+        ):
+            whole = _trunc_div(*exact)
+            if isinstance(whole, Poly):
+                return np.full(Sizes({}).shape(node.shape), whole, object)
         args = [value for arg in node.args if (value := self._values[arg]) is not None]
         opaque = len(args) < len(node.args) or node.op in (Op.INPUT, Op.STATE, *CONTROL) or node.symbolic
         if not opaque and all(arg.dtype != object for arg in args):

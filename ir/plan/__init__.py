@@ -13,6 +13,7 @@ from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.wiring import UNWIRED, Wiring
 
 ALIGNMENT = 64
 RANDOM_STATE = "graphkiln.random"  # The uint64 that random ops draw from. Each run adds 1 to it.
@@ -139,6 +140,7 @@ class Plan:
     steps: tuple[Step, ...]
     slots: tuple[Slot, ...]  # Each comes after those below it.
     lengths: tuple[Length, ...] = ()
+    wiring: Wiring = UNWIRED
 
     def segment_of(self, *sizes: Dim) -> int:
         """The first segment in which these are known."""

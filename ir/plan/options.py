@@ -1,6 +1,8 @@
 """The options of a compile. Passes and back ends read them here, and a `.kiln` holds them by name."""
 
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
 
@@ -18,6 +20,8 @@ class Options:
     cpu_fallback: bool | None = None
     winograd: bool | None = None
     quantize: str | None = None
+    state: str | tuple[tuple[str, str], ...] | None = None  # "auto", or pairs of an input and an output.
+    stream: tuple[tuple[str, int], ...] | None = None  # Pairs of a name and an axis.
 
     @property
     def rounding(self) -> str | None:
@@ -25,7 +29,7 @@ class Options:
         return _ROUNDINGS.get(str(self.precision))
 
     def over(self, others: "Options") -> "Options":
-        return Options(**asdict(others) | {name: value for name, value in vars(self).items() if value is not None})
+        return Options(**vars(others) | {name: value for name, value in vars(self).items() if value is not None})
 
     def settled(self) -> "Options":
         """Checked, and with none left open."""
@@ -34,13 +38,31 @@ class Options:
             raise GraphkilnError(f"precision must be one of {', '.join(PRECISIONS)}, not {full.precision!r}")
         if full.quantize not in (None, "q8_0"):
             raise GraphkilnError(f"quantize must be 'q8_0' or None, not {full.quantize!r:.40}")
-        return replace(full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd))
+        state = (
+            "auto"
+            if full.state == "auto"
+            else _pairs(full.state, str, "state must be 'auto', or map inputs to outputs")
+        )
+        stream = _pairs(full.stream, int, "stream must map inputs, or outputs, to their time axes")
+        return replace(
+            full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd), state=state, stream=stream
+        )
 
     def on_cpu(self) -> "Options":
         """With those that only a GPU heeds at their defaults."""
         return replace(
             self, precision=self.precision if self.rounding else DEFAULTS.precision, cpu_fallback=DEFAULTS.cpu_fallback
         )
+
+
+def _pairs(given: object, kind: type, complaint: str) -> Any:
+    """From a dict, or from the lists that a file has."""
+    if given is None:
+        return None
+    pairs = tuple(given.items() if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else ())
+    if not pairs or not all(isinstance(p, list | tuple) and list(map(type, p)) == [str, kind] for p in pairs):
+        raise GraphkilnError(f"{complaint}, not {given!r:.80}")
+    return tuple(map(tuple, pairs))
 
 
 DEFAULTS = Options("cpu", "float32", cpu_fallback=True, winograd=True)

@@ -9,7 +9,7 @@ from functools import partial
 from graphkiln.backends.common import ZERO_IF, padded
 from graphkiln.backends.cpu.emit.function import Function
 from graphkiln.backends.cpu.emit.names import typed
-from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, odd_lines, pack, round_panel, round_rows
+from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, odd_lines, pack, round_panel, round_rows, thin_dot
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import AttentionSchedule
@@ -24,11 +24,28 @@ from graphkiln.ir.plan.backend import Emitted
 Panels = Callable[[Dim], Matrix]  # The panel that starts at a column.
 
 _HEADROOM = 4  # A weight may reach exp of this.
+_FEW_QUERIES = 4
 _PREFETCHED = 256  # Elements of a row, at most.
 
 
 def emit_attention(kernel: Attention, schedule: AttentionSchedule) -> Emitted:
     return _Attention(kernel, schedule).emit()
+
+
+def _has_dense_operands(kernel: Attention, lanes: int) -> bool:
+    """And may have as few queries as a decoder's step."""
+    if dims.at_most(_FEW_QUERIES + 1, kernel.query.extent) or dims.stride(kernel.v.offset, kernel.channel) != 1:
+        return False
+    if not (kernel.q and kernel.k) or dims.stride(kernel.k.offset, kernel.key) == 1:
+        return True
+    return kernel.depth.extent % lanes == 0 and all(
+        dims.stride(x.offset, kernel.depth) == 1 for x in (kernel.q, kernel.k)
+    )
+
+
+def _widest(length: Dim, lanes: int) -> int:
+    """Eight vectors of sums hide the latency of a multiply-add."""
+    return next(n * lanes for n in (8, 4, 2, 1) if length % (n * lanes) == 0)
 
 
 class _Attention:
@@ -40,6 +57,7 @@ class _Attention:
         queries, keys = schedule.block_queries, schedule.block_keys
         self.span = min(2 * self.tile.lanes, self.tile.columns & -self.tile.columns)  # Scores in one softmax step.
 
+        self.may_read_in_place = _has_dense_operands(kernel, self.tile.lanes)
         self.grid = (*kernel.axes, Axis("block", dims.ceil_div(kernel.query.extent, queries)))
         function.split(variable("task"), self.grid)
         self.top = top = function.let("top", variable("block") * queries)
@@ -77,28 +95,43 @@ class _Attention:
             if kernel.limit:
                 keys = function.let("seen", dims.minimum(self._reach("reach", row0, row0 + rows) - key0, keys))
                 tiles.enter_context(function.block(f"if {keys} > 0"))
-            if q:
-                with function.loop("col0", 0, keys, tile.columns) as col0:
-                    dot(
-                        function,
-                        self.scores.at(0, col0),
-                        q.at(row0, 0),
-                        k(col0),
-                        rows,
-                        kernel.depth.extent,
-                        tile,
-                        self.by_depth,
-                    )
+            for in_place in self._ways() if q else ():
+                if in_place and kernel.q and kernel.k:
+                    left = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0)
+                    right = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, key0)
+                    width = tile.lanes if right.column_stride != 1 else _widest(self.schedule.block_keys, tile.lanes)
+                    thin_dot(function, self.scores, left, right, (rows, kernel.depth.extent, keys), width, add=False)
+                elif q:
+                    with function.loop("col0", 0, keys, tile.columns) as col0:
+                        scores, depth = self.scores.at(0, col0), kernel.depth.extent
+                        dot(function, scores, q.at(row0, 0), k(col0), rows, depth, tile, self.by_depth)
             with function.block("if key0 == 0"):
                 self._start_rows(row0, rows, keys)
             self._softmax_step(row0, rows, key0, keys)
-            weights = self._left("shares", self.weights, tile.rows, rows, keys, self.by_keys)
-            with function.loop("col0", 0, self.width, tile.columns) as col0:
-                dot(function, self.sums.at(row0, col0), weights, v(col0), rows, keys, tile, self.by_keys, add="True")
+            for in_place in self._ways():
+                if in_place:
+                    right, shape = Matrix.of(kernel.v, kernel.key, kernel.channel), (rows, keys, kernel.channel.extent)
+                    width = _widest(self.width, tile.lanes)
+                    thin_dot(function, self.sums.at(row0, 0), self.weights, right.at(key0, 0), shape, width, add=True)
+                    continue
+                weights = self._left("shares", self.weights, tile.rows, rows, keys, self.by_keys)
+                with function.loop("col0", 0, self.width, tile.columns) as col0:
+                    dot(
+                        function, self.sums.at(row0, col0), weights, v(col0), rows, keys, tile, self.by_keys, add="True"
+                    )
         self._finish()
         pairs = dims.product(axis.extent for axis in (*kernel.axes, kernel.query, kernel.key))
         work = pairs * (kernel.depth.extent + kernel.channel.extent + 64)
         return function.finish(dims.product(axis.extent for axis in self.grid), work)
+
+    def _ways(self) -> Iterator[bool]:
+        """Opens a block for each way to take a product: with keys and values read in place, or packed."""
+        if not self.may_read_in_place or dims.at_most(self.kernel.query.extent, _FEW_QUERIES):
+            yield self.may_read_in_place
+            return
+        for header, in_place in (f"if {self.kernel.query.extent} <= {_FEW_QUERIES}", True), ("else", False):
+            with self.function.block(header):
+                yield in_place
 
     def _fill(self, value: str) -> str:
         return f"fill({value}, {self.span})"
@@ -173,7 +206,8 @@ class _Attention:
         rounded_v = self._rounded_panels(
             "value_codes", self.by_keys, room // block * self.width, first // block * self.width
         )
-        with function.block(f"if tag[1] < {key0 + keys}"):
+        many = f"{kernel.query.extent} > {_FEW_QUERIES} and " * self.may_read_in_place
+        with function.block(f"if {many}tag[1] < {key0 + keys}"):
             function.line(f"tag[1] = {key0 + keys}")
             if kernel.k:
                 with function.loop("col0", 0, keys, tile.columns) as col0:

@@ -32,7 +32,7 @@ def emit_turned(kernel: MapReduce, schedule: TurnedSchedule) -> Emitted:
         turned.fill()
         with values.loop(across.axis, across.start, across.stop):
             values.hoist([kernel.value], [vector])
-            with values.loop(vector, along.start, along.stop, schedule.lanes):
+            with values.loop(vector, along.start, along.stop, schedule.lanes, over=[kernel.value]):
                 turned.read()
                 values.store()
     return function.finish(tasks, 2 * loop_work(kernel))

@@ -213,3 +213,23 @@ def odd_lines(length: Dim, dtype: DType) -> int:
     """A stride of an odd number of cache lines, so that the rows of a tile fall in different cache sets."""
     line = CACHE_LINE // dtype.itemsize
     return (-(-dims.fixed(length) // line) | 1) * line
+
+
+def thin_dot(
+    function: Function, c: Matrix, a: Matrix, b: Matrix, shape: tuple[Dim, Dim, Dim], width: int, add: bool
+) -> None:
+    """`shape` is the rows, the depth and the columns. `b` must be dense along one of its axes."""
+    turned = b.column_stride != 1
+    if turned:
+        name, operands, last = "thin_dot_transposed", "(a, a_stride), (b, b_stride)", f"{width}"
+    else:
+        name, operands, last = "thin_dot", "(a, a_stride, a_step), (b, b_stride)", f"{width}, {add:d}"
+    strides = {"c_stride": c.row_stride, "a_stride": a.row_stride, "a_step": a.column_stride}
+    strides |= {"b_stride": b.column_stride if turned else b.row_stride} | dict(
+        zip(("rows", "depth", "columns"), shape, strict=True)
+    )
+    args: dict[str, tuple[DType | None, Dim | str]] = {
+        n: (x.dtype, x.address) for n, x in {"c": c, "a": a, "b": b}.items()
+    }
+    args |= {name: (None, value) for name, value in strides.items()}
+    function.call(name, f"{name}((c, c_stride), {operands}, rows, depth, columns, {last})", **args)

@@ -115,7 +115,7 @@ class Block:
                 for inside, source in (True, kernel.source), (False, kernel.fill or const(0, kernel.source.dtype)):
                     with function.block(header if inside else "else"), values.nested():
                         values.hoist([source], [kernel.k])
-                        with values.loop(kernel.k, start, stop, lanes, over=[] if turned.blocks else [source]):
+                        with values.loop(kernel.k, start, stop, lanes, over=[source]):
                             if inside:
                                 turned.read()
                             function.line(f"store({target}, {staged_as(values.tile(source), source.dtype, row.dtype)})")

@@ -175,8 +175,44 @@ def _transposed(tiles: list[Vec]) -> list[Vec]:
     for _ in range(side.bit_length() - 1):
         tiles = [tiles[row].shuffle(order, tiles[row + half]) for row in upper for order in zips]
     while side < lanes:
-        low = [n - side + lanes if n & side else n for n in range(lanes)]
-        high = [n + lanes if n & side else n + side for n in range(lanes)]
-        tiles = [tiles[row & ~side].shuffle(high if row & side else low, tiles[row | side]) for row in range(lanes)]
+        halves = _traded(lanes, side)
+        tiles = [tiles[row & ~side].shuffle(halves[bool(row & side)], tiles[row | side]) for row in range(lanes)]
         side *= 2
     return tiles
+
+
+def _traded(lanes: int, side: int) -> tuple[list[int], list[int]]:
+    """Of two tiles in runs of `side` lanes: the even runs of both in turn, and the odd ones."""
+    return [n - side + lanes if n & side else n for n in range(lanes)], [
+        n + lanes if n & side else n + side for n in range(lanes)
+    ]
+
+
+# For a row or two, the right operand is read where it lies: to pack it would take longer than to use it.
+
+
+def thin_dot(c: Rows, a: Strided, b: Rows, rows: Vec, depth: Vec, columns: Vec, width: int, add: int) -> None:
+    """`c[:rows, :columns] = a @ b`, or with `add` on top of it, by tiles of `width`. `c` needs room for whole ones."""
+    with repeat((columns + (width - 1)) / width) as tile, repeat(rows) as row:
+        total, start = Variable(zeros(c[0], width)), tile * width
+        with repeat(depth) as k:
+            right = load(b[0] + (b[1] * k + start), width, columns - start)
+            total.set(fma(right, load(a[0] + (a[1] * row + a[2] * k), 1), total.get()))
+        place = c[0] + (c[1] * row + start)
+        store(place, total.get() + load(place, width) if add else total.get())
+
+
+def thin_dot_transposed(c: Rows, a: Rows, b: Rows, rows: Vec, depth: Vec, columns: Vec, lanes: int) -> None:
+    """`c[:rows, :columns] = a @ b.T`, where `lanes` divides the depth. `c` needs room for whole tiles."""
+    with repeat((columns + (lanes - 1)) / lanes) as tile, repeat(rows) as row:
+        start, totals = tile * lanes, [Variable(zeros(c[0], lanes)) for _ in range(lanes)]
+        lines = [b[0] + b[1] * select(start + n < columns, start + n, start) for n in range(lanes)]
+        with repeat(depth / lanes) as k:
+            left = load(a[0] + (a[1] * row + k * lanes), lanes)
+            for line, total in zip(lines, totals, strict=True):
+                total.set(fma(load(line + k * lanes, lanes), left, total.get()))
+        tiles = [total.get() for total in totals]
+        while side := len(tiles) // 2:  # In the end, lane `n` has the sum of tile `n`.
+            even, odd = _traded(lanes, side)
+            tiles = [x.shuffle(even, y) + x.shuffle(odd, y) for x, y in zip(tiles[:side], tiles[side:], strict=True)]
+        store(c[0] + (c[1] * row + start), tiles[0])
