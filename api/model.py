@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -132,6 +133,7 @@ class Model(Handle):
         """As the bytes of a `.kiln`, and the state. Pickle's protocol 5 can pass an array without copying it."""
         from graphkiln.engine.saving import pack
 
+        import_module(restore.__module__)  # cloudpickle names a function only if it finds that module loaded.
         recipe = self._session.recipe
         return restore, (np.frombuffer(b"".join(pack(recipe)), np.uint8), recipe.asked_threads, self._session.state())
 

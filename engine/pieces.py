@@ -10,7 +10,7 @@ from graphkiln.engine.loading import open_session
 from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.session import Feeds
 from graphkiln.ir.wiring import LENGTH, PACE, SIZE, as_length
-from graphkiln.runtime.runner import Observer
+from graphkiln.runtime.runner import Observer, Runner
 
 _GROWTH, _MOST_PIECES = 2, 16  # Each run computes more pieces than the last, to share the reading of the weights.
 
@@ -19,6 +19,7 @@ class Pieces:
     def __init__(self, recipe: Recipe, observers: Sequence[Observer]) -> None:
         self._axes = dict(recipe.options.stream or ())
         self._first, self._rest = (open_session(replace(recipe, part=part), observers) for part in (0, 1))
+        self._idle: list[Runner] = []
 
     def iterate(self, feeds: Feeds, size: int, seed: int | None) -> Iterator[dict[str, Any]]:
         """The first part has run when this returns, so bad feeds are refused at once."""
@@ -30,11 +31,20 @@ class Pieces:
         return (piece for outputs in self._runs(fed, steps, pace) for piece in self._split(outputs, size))
 
     def _runs(self, fed: dict[str, Any], steps: int, pace: int) -> Iterator[dict[str, Any]]:
-        runner, count, ahead = self._rest.runner(), pace, self._rest.executable.plan.wiring.delay
+        """A runner is used again, since its memory takes longer to get from the system than to fill."""
+        runner, count, ahead = self._runner(), pace, self._rest.executable.plan.wiring.delay
         while steps > count + ahead + pace:
             yield runner.run({**fed, PACE: as_length(count + ahead)})
             steps, count, ahead = steps - count - ahead, min(count * _GROWTH, pace * _MOST_PIECES), 0
-        yield runner._run_last({**fed, PACE: as_length(steps)})
+        last = runner._run_last({**fed, PACE: as_length(steps)})
+        self._idle.append(runner)
+        yield last
+
+    def _runner(self) -> Runner:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._rest.runner()
 
     def _split(self, outputs: dict[str, Any], size: int) -> Iterator[dict[str, Any]]:
         """A value with no time axis is in every piece."""

@@ -93,7 +93,7 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str) -> tuple[Scheduled, 
     if mode == "kernels":
         scheduled = recipe.plan(graph)
         names = root_names(scheduled)
-        computed = (node for node in names if node.op not in LEAVES and node not in scheduled.fused.graph.conditions)
+        computed = (node for node in names if node.op not in LEAVES and node not in scheduled.fused.graph.needed_under)
         wanted = [node for node in computed if any(map(matches, names[node]))]
         scheduled, watched = watch(scheduled, set(wanted))
         bases = {node: node for node in wanted}

@@ -53,7 +53,7 @@ def watch(
             if scheduled.steps.get(number + 1) is placed:  # A kernel may have several launches.
                 continue
             computed, value = range(first[root], len(steps)), step.buffers[-1]
-            taken = dims.product(scheduled.fused.graph.conditions.get(root, ()))
+            taken = dims.product(scheduled.fused.graph.needed_under.get(root, ()))
             like = replace(buffers[value], shape=tuple(length * taken for length in root.shape), place=Place.KEPT)
             if value not in hidden:
                 value = append(placed.backend, _copy(root.dtype), value, root.size * taken, like)

@@ -168,6 +168,15 @@ class Graph:
         return found
 
     @cached_property
+    def needed_under(self) -> Mapping[Node, frozenset[Dim]]:
+        """`conditions`, and also for a node outside a branch that only nodes within it read."""
+        found, results = dict(self.conditions), set(self.results)
+        for node in reversed(self.nodes if found else ()):
+            if node not in found and node not in results and (users := self.users[node]):
+                found[node] = frozenset.intersection(*(found.get(user, frozenset()) for user in users))
+        return {node: conditions for node, conditions in found.items() if conditions}
+
+    @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:
         """The distinct nodes that read each node."""
         users: dict[Node, list[Node]] = {node: [] for node in self.nodes}

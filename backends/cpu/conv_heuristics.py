@@ -30,6 +30,7 @@ _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would tak
 _MAX_TAPS = 16
 _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
 _TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
+_TYPICAL_CHUNK = 50_000_000  # Multiplies of one conv in a stream. A codec's layers take about this many for two frames.
 _TASKS = 8  # Blocks shrink, within reason, until there are this many,
 _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
 _BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second-level cache,
@@ -49,7 +50,7 @@ class _Method(NamedTuple):
 
 def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) -> ConvSchedule:
     tile, channels = _tile(kernel, knobs, target), dims.fixed(kernel.k.extent)
-    panels, typical = -(-dims.fixed(kernel.n.extent) // tile.columns), _typical(kernel)
+    panels, typical = -(-dims.fixed(kernel.n.extent) // tile.columns), _typical(kernel, options)
     depth = knobs.pick(
         "depth", costs.SLICE_BYTES // (tile.columns * kernel.source.dtype.itemsize), (64, 128, 256, 512, 4096)
     )
@@ -97,9 +98,11 @@ def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSch
     return DepthwiseSchedule(tuple(tiling), width, lanes, outputs, run, in_place)
 
 
-def _typical(kernel: Conv) -> Sizes:
+def _typical(kernel: Conv, options: Options) -> Sizes:
     batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
-    return Sizes(defaultdict(lambda: _TYPICAL_LENGTH, batch))
+    weights = dims.fixed(kernel.k.extent * kernel.n.extent) * math.prod(kernel.taps)
+    length = min(_TYPICAL_CHUNK // max(weights, 1) + 1, _TYPICAL_LENGTH) if options.stream else _TYPICAL_LENGTH
+    return Sizes(defaultdict(lambda: length, batch))
 
 
 def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: int) -> Iterator[_Method]:

@@ -1,13 +1,10 @@
 """Weights that no integer product took are decoded at run time, from codes that are as small as they can be."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from graphkiln.compiler.passes.codes import has_codes, is_dequantized
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import rewrite_knowing
-from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
@@ -21,9 +18,8 @@ def pack_codes(graph: Graph) -> Graph:
     if not has_codes(graph):
         return graph
     packed: dict[Node, tuple[Node, int, int] | None] = {}
-    needed_under = _branches_that_read(graph)
 
-    def rule(node: Node, original: Node) -> Node | None:
+    def rule(node: Node, _: Node) -> Node | None:
         if not is_dequantized(node):
             return None
         codes = node.args[0]
@@ -36,21 +32,9 @@ def pack_codes(graph: Graph) -> Graph:
             rows, bits, least = found
             rows = Maker(codes)(Op.GATHER, rows, *codes.args[1:], **codes.attrs) if gathers_rows else rows
             codes = _unpacked(rows, bits, least, like=codes)
-        for condition in needed_under[original] - graph.conditions.get(original, frozenset()):
-            codes = make(Op.WHEN, codes, condition=condition, origin=node.origin)
         return make(node.op, codes, *node.args[1:], origin=node.origin)
 
     return rewrite_knowing(graph, rule)
-
-
-def _branches_that_read(graph: Graph) -> dict[Node, frozenset[Dim]]:
-    """For each node, the conditions that all its readers are under."""
-    found: dict[Node, frozenset[Dim]] = defaultdict(frozenset)
-    results = set(graph.results)
-    for node in reversed(graph.nodes if graph.conditions else ()):
-        if node not in results and (users := graph.users[node]):
-            found[node] = frozenset.intersection(*(graph.conditions.get(user) or found[user] for user in users))
-    return found
 
 
 def _packed(table: Node) -> tuple[Node, int, int] | None:

@@ -57,7 +57,7 @@ def schedule(
 class _Scheduler:
     def __init__(self, fused: Fused, calls: list[Placed], home_is_gpu: bool, tuning: Tuning, keep: Keep | None) -> None:
         graph = fused.graph
-        self.home_is_gpu, self.conditions = home_is_gpu, graph.conditions
+        self.home_is_gpu, self.conditions = home_is_gpu, graph.needed_under
         self.calls = {placed.call.group.root: placed for placed in calls}
         self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
         self.steps: list[Step] = []
