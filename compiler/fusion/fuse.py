@@ -52,6 +52,10 @@ def _unreshaped(node: Node) -> Node:
     return node
 
 
+def _viewed(node: Node) -> Node:
+    return _viewed(node.args[0]) if node.op in VIEWS else node
+
+
 def _separate_results(graph: Graph) -> Graph:
     """Each result needs a buffer of its own, so one that is a leaf, or repeats another, gets a copy."""
     stored: set[Node] = set()
@@ -121,6 +125,10 @@ class _Fuser:
         """A few cheap ops on an anchor's result: each reader does them in less time than a store would take."""
         if (group := self.epilogues.owner.get(node)) and node is group.root:
             self.rematerializable[node] = node, 0
+        elif node.op is Op.CONCAT:  # Of whole rows that are in memory anyway, such as a stream's past and its chunk.
+            stored = all(_viewed(arg).op in LEAVES or arg in self.rematerializable for arg in node.args)
+            if stored and len(node.args) == 2 and dims.product(node.shape[node.attrs["axis"] + 1 :]) != 1:
+                self.rematerializable[node] = node, 1
         elif node.op in VIEWS or (node.op in POINTWISE and not POINTWISE[node.op].costly):
             large = [arg for arg in node.args if arg.size == node.size or node.op in VIEWS]
             if (
