@@ -44,8 +44,8 @@ def compile(
     `tuning` names a tuning file to use in place of the user's own.
     With `winograd=False`, the CPU computes every convolution by the direct method. `quantize="q8_0"` stores the large
     constant matrices of products in 8 bits.
-    `state` ties outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time axes:
-    of inputs, which then come in chunks, or of outputs, for `Model.iterate`.
+    `state` ties outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time
+    axes: of inputs, which then come in chunks, or of outputs, for `Model.iterate`.
     A `.kiln` has its own values for the options that are left as None.
     """
     options = Options(device, precision, cpu_fallback, winograd, quantize, cast(Any, state), cast(Any, stream))

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.compiling import compile
+from graphkiln.frontends.numpy.outside import Surroundings
 from graphkiln.frontends.numpy.recorder import ACTIVE
 from graphkiln.frontends.numpy.standins import with_standins
 from graphkiln.frontends.numpy.trace import TracedFunction, is_array, trace
@@ -24,6 +25,7 @@ class _Variant(NamedTuple):
     trace: TracedFunction
     model: Model
     inputs: list[str]
+    surroundings: Surroundings
 
 
 @overload
@@ -44,7 +46,7 @@ def jit(
 
     It is traced once for each combination of the arrays' dtypes, their shapes past the leading axis, and the other
     arguments' values; and again for a new leading length only if the code depends on its value. Arrays that it reads
-    from outside are constants, copied at that time.
+    from outside are constants, copied at that time. A changed attribute, global or closure variable means a new trace.
     """
     if function is None:
         return functools.partial(jit, device=device, threads=threads, precision=precision)
@@ -55,10 +57,12 @@ def jit(
     def variant_for(key: Hashable, arrays: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
         alike = variants.setdefault((key, *((array.ndim, array.shape[1:]) for array in arrays)), [])
         for variant in alike:
-            if variant.trace.fits(arrays):
+            if variant.trace.fits(arrays) and variant.surroundings.unchanged():
                 return variant
         model = compile((traced := trace(function, args, kwargs)).graph, device, threads, precision=precision)
-        alike.append(variant := _Variant(traced, model, [spec.name for spec in model.inputs]))
+        inputs, surroundings = [spec.name for spec in model.inputs], Surroundings(function, (args, kwargs))
+        alike.append(variant := _Variant(traced, model, inputs, surroundings))
+        del alike[:-_RECENT]
         return variant
 
     @functools.wraps(function)
@@ -68,7 +72,7 @@ def jit(
         arrays: list[Any] = []
         key = _signature(args, arrays), _signature(kwargs, arrays) if kwargs else None
         exact = key, *[(array.shape, array.flags.c_contiguous) for array in arrays]
-        if (variant := recent.get(exact)) is None:
+        if (variant := recent.get(exact)) is None or not variant.surroundings.unchanged():
             if len(recent) >= _RECENT:
                 recent.clear()
             variant = recent[exact] = variant_for(key, arrays, args, kwargs)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
-from graphkiln.engine.loading import open_session
+from graphkiln.engine.loading import open_sessions
 from graphkiln.engine.pieces import Pieces
 from graphkiln.engine.recipe import make_recipe
 from graphkiln.engine.session import Handle, Stats
@@ -67,7 +67,7 @@ class Model(Handle):
     @property
     def delay(self) -> int:
         """With `stream` on an input: by how many of its positions the output may lag behind. Otherwise 0."""
-        return self._session.executable.plan.wiring.delay
+        return self._sessions.latest().executable.plan.wiring.delay
 
     @needs_memory("run the model")
     def iterate(
@@ -120,7 +120,7 @@ class Model(Handle):
 
         if not isinstance(path, str | os.PathLike):
             raise GraphkilnError(f"save takes a path, not a {type(path).__name__}")
-        save(self._session.recipe, os.fspath(path))
+        save(self._sessions, os.fspath(path))
 
     def close(self) -> None:
         """Frees the weights, the code and every runner's memory, once the runs in progress have ended."""
@@ -134,8 +134,8 @@ class Model(Handle):
         from graphkiln.engine.saving import pack
 
         import_module(restore.__module__)  # cloudpickle names a function only if it finds that module loaded.
-        recipe = self._session.recipe
-        return restore, (np.frombuffer(b"".join(pack(recipe)), np.uint8), recipe.asked_threads, self._session.state())
+        data = np.frombuffer(b"".join(pack(self._sessions)), np.uint8)
+        return restore, (data, self._sessions.latest().recipe.asked_threads, self._sessions.state())
 
     @needs_memory("copy the model")
     def __deepcopy__(self, memo: object = None) -> "Model":
@@ -152,7 +152,7 @@ def restore(data: Array, threads: int | None, state: Mapping[str, Array]) -> Mod
     from graphkiln.engine.kiln import kiln_in_memory
 
     recipe = make_recipe(kiln_in_memory(data, "the pickled model"), Options(), threads)
-    return Model(open_session(recipe, standing_observers()).with_state(state))
+    return Model(open_sessions(recipe, standing_observers()).with_state(state))
 
 
 restore.__module__ = "graphkiln.pickling"  # The name that pickles of every release give it.

@@ -1,4 +1,4 @@
-"""Decoders that keep their cache, codecs in chunks, and speech in pieces. Each is the unchanged file, with one argument."""
+"""Decoders that keep their cache, codecs in chunks, and speech in pieces. The files are unchanged."""
 
 import time
 from functools import partial
@@ -85,7 +85,9 @@ def growing_past(threads, rounds, workloads):
     lengths = {"batch_size": 1, "decoder_sequence_length": 1, "encoder_sequence_length": 8}
 
     def feeds(past):
-        shapes = {s.name: [d if isinstance(d, int) else lengths.get(str(d), past) for d in s.shape] for s in model.inputs}
+        shapes = {
+            s.name: [d if isinstance(d, int) else lengths.get(str(d), past) for d in s.shape] for s in model.inputs
+        }
         return {spec.name: np.ones(shapes[spec.name], spec.dtype) for spec in model.inputs}
 
     fresh, again = [], []
@@ -96,7 +98,12 @@ def growing_past(threads, rounds, workloads):
             model.run(fed)
             times.append(time.perf_counter() - start)
     extra = median(np.subtract(fresh, again)) * 1e3
-    yield "whisper_dec, a new length", f"{median(fresh) * 1e3:.2f} ms", f"the same length {median(again) * 1e3:.2f} ms", f"{extra:+.2f} ms"
+    yield (
+        "whisper_dec, a new length",
+        f"{median(fresh) * 1e3:.2f} ms",
+        f"the same length {median(again) * 1e3:.2f} ms",
+        f"{extra:+.2f} ms",
+    )
 
 
 def in_chunks(runner, name, chunks):
@@ -163,14 +170,14 @@ def long_stream(threads, rounds, workloads):
 def voice_activity(threads, rounds, workloads):
     """A minute of Silero VAD, with its state chained."""
     session, model = _peer("silero", threads), gk.compile(model_path("silero"), threads=threads, state="auto")
-    for rate, size in (16_000, 576), (8_000, 288):
+    for rate, size in (np.array(16_000), 576), (np.array(8_000), 288):
         chunks = np.random.default_rng(0).standard_normal((60 * 16_000 // 512, 1, size), np.float32) * 0.1
 
-        def ours(chunks=chunks, rate=np.array(rate)):
+        def ours(chunks=chunks, rate=rate):
             runner = model.runner()
             return [runner.run({"input": chunk, "sr": rate})["output"] for chunk in chunks]
 
-        def theirs(chunks=chunks, rate=np.array(rate)):
+        def theirs(chunks=chunks, rate=rate):
             outputs = [(None, np.zeros((2, 1, 128), np.float32))]
             outputs.extend(session.run(None, {"input": x, "sr": rate, "state": outputs[-1][1]}) for x in chunks)
             return [output for output, _ in outputs[1:]]

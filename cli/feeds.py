@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.cli.audio import Sound
 from graphkiln.cli.tensor_files import read_arrays
 from graphkiln.cli.terminal import note
 from graphkiln.instruments.seeding import seeded_input
@@ -19,23 +20,27 @@ from graphkiln.ir.signature import TensorSpec, as_input
 from graphkiln.ir.text.syntax import format_type
 
 
-def gather_feeds(
-    specs: Sequence[TensorSpec], files: Sequence[str], lengths: Sequence[str], seed: int | None
-) -> dict[str, Any]:
+class Feeds(dict[str, Any]):
+    sample_rate: int | None = None  # Of the first sound among them.
+
+
+def gather_feeds(specs: Sequence[TensorSpec], files: Sequence[str], lengths: Sequence[str], seed: int | None) -> Feeds:
     """What the files leave out is seeded, but only on request: a forgotten mask must not become noise."""
-    feeds: dict[str, Any] = {}
+    feeds, by_name = Feeds(), {spec.name: spec for spec in specs}
     for argument in files:
         for name, value in _read(specs, argument).items():
             if name in feeds:
                 raise GraphkilnError(f"input {name!r} is given twice")
-            feeds[name] = value
+            if isinstance(value, Sound):
+                feeds.sample_rate = feeds.sample_rate or value.rate
+            feeds[name] = _fitted(by_name[name], value) if name in by_name else value
     given = {spec: as_input(spec, feeds[spec.name]) for spec in specs if spec.name in feeds}
     sizes = choose_sizes(specs, lengths, given)
     if (missing := [spec for spec in specs if spec not in given]) and (not files or lengths or seed is not None):
         rng = np.random.default_rng(seed or 0)
         seeded = {spec.name: seeded_input(rng, spec, sizes) for spec in missing}
         note("seeded " + ", ".join(f"{name}: {format_type(x.dtype, x.shape)}" for name, x in seeded.items()))
-        feeds |= seeded
+        feeds.update(seeded)
     return feeds
 
 
@@ -78,12 +83,43 @@ def _read(specs: Sequence[TensorSpec], argument: str) -> dict[str, Any]:
         name = name or (names[0] if len(names) == 1 else path.stem if path.stem in names else None)
         if name is None:
             raise GraphkilnError(f"{path} does not say which of {names} it holds; pass --input NAME={path}")
-        if path.suffix.lower() == ".wav" and name in names:  # A sound has no batch axis of its own.
-            spec = specs[names.index(name)]
-            content = np.array(content, spec.dtype if kind(spec.dtype) in "fs" else None, ndmin=len(spec.shape))
         return {name: content}
     if name is None:
         return content
     if name not in content and len(content) != 1:
         raise GraphkilnError(f"{path} holds {list(content)}, and none is named {name!r}")
     return {name: content.get(name, next(iter(content.values())))}
+
+
+def _fitted(spec: TensorSpec, value: Any) -> Any:
+    """An array takes the input's dtype if its values fit, as Python's numbers do."""
+    if isinstance(value, Sound):
+        samples = _laid_out(spec, value.samples)
+        return samples.astype(spec.dtype) if kind(spec.dtype) in "fs" else samples
+    if (
+        not isinstance(value, np.ndarray)
+        or value.dtype.kind not in "iuf"
+        or value.dtype.newbyteorder("=") == spec.dtype
+    ):
+        return value
+    with np.errstate(all="ignore"):
+        fitted = value.astype(spec.dtype)
+    floats = kind(spec.dtype) in "fs"
+    fits = np.isfinite(fitted) == np.isfinite(value) if floats else (fitted == value) & (value.dtype.kind != "f")
+    if not np.all(fits) or kind(spec.dtype) == "b":
+        raise GraphkilnError(
+            f"input {spec.name!r} has dtype {value.dtype}, whose values do not fit the model's {spec.dtype}"
+        )
+    return fitted
+
+
+def _laid_out(spec: TensorSpec, samples: Array) -> Array:
+    """A sound has no batch axis of its own. Its channels come last only if the input has just that many there."""
+    channels, rank = len(samples), len(spec.shape)
+    if rank > 1 and spec.shape[-1] == channels != samples.shape[1] and spec.shape[-2] != channels:
+        return np.array(samples.T, ndmin=rank)
+    if channels > 1 and rank > 1 and spec.shape[-2] == 1:
+        samples = samples[:, None]
+    if channels > 1 and samples.ndim == rank and spec.shape[0] != channels:
+        note(f"the {channels} channels of the sound for {spec.name!r} are read as a batch of {channels}")
+    return np.array(samples[0] if channels == 1 else samples, ndmin=rank)

@@ -52,7 +52,20 @@ _FLAGS = {  # One for each field of Options.
         Option(help="Let the CPU convolve with fewer multiplies, and a little more rounding. On by default."),
     ],
     "quantize": Annotated[str | None, Option(metavar="FORMAT", help="Store large matrices in fewer bits: q8_0.")],
+    "state": Annotated[
+        list[str] | None, Option(metavar="auto|INPUT=OUTPUT", help="Tie an output to an input of the next run.")
+    ],
+    "stream": Annotated[
+        list[str] | None, Option(metavar="NAME=AXIS", help="The time axis of an input or of an output to stream.")
+    ],
 }
+
+
+def _pairs(flag: str, form: str, arguments: list[str] | None, parse: Callable[[str], Any]) -> Any:
+    try:
+        return arguments and tuple((name, parse(value)) for name, value in (each.rsplit("=", 1) for each in arguments))
+    except ValueError:
+        raise GraphkilnError(f"--{flag} takes {form}, not {' '.join(arguments or ())!r}") from None
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -60,6 +73,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathering(**given: Any) -> None:
+        state = given["state"]
+        given["state"] = "auto" if state == ["auto"] else _pairs("state", "auto or INPUT=OUTPUT", state, str) or None
+        given["stream"] = _pairs("stream", "NAME=AXIS, such as audio=-1", given["stream"], int) or None
         asked = Options(**{name: given.pop(name) for name in _FLAGS})
         command(asked=asked, **given)
 

@@ -4,7 +4,6 @@ import io
 import json
 import math
 import struct
-import wave
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
@@ -33,7 +32,6 @@ _DAMAGE = (
     RuntimeError,
     TokenError,
     struct.error,
-    wave.Error,
     zipfile.BadZipFile,
     zlib.error,
     safetensors.SafetensorError,
@@ -41,7 +39,7 @@ _DAMAGE = (
 
 
 def read_arrays(path: Path) -> Any:
-    """A dict of named values, or one unnamed value. JSON's values stay lists, which have no dtype yet."""
+    """A dict of named values, one unnamed value, or a `Sound`. JSON's values stay lists, which have no dtype yet."""
     read = _by_extension(_READERS, path)
     try:
         return read(path.read_bytes())

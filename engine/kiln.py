@@ -3,11 +3,12 @@
 The graph, the options and the tuning are for every release to read. The program is only for the code that wrote it.
 """
 
+import json
 import platform
 from dataclasses import fields, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from graphkiln.base.digest import digest
 from graphkiln.base.errors import GraphkilnError
@@ -17,11 +18,15 @@ from graphkiln.base.release import VERSION
 from graphkiln.engine import tuning_file
 from graphkiln.engine.host import cpu_identity
 from graphkiln.engine.sources import Imported, Language, ModelSource, Outputs, Saved, select
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dims import Poly
+from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Tuning
+from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.text.syntax import parse_dim
+from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
 from graphkiln.runtime.storage.archive import Archive, damaged, parse_json, well_formed
 from graphkiln.runtime.storage.fingerprint import own_fingerprint
 from graphkiln.runtime.storage.programs import read_program
@@ -32,6 +37,9 @@ _MANIFEST = {
     | dict.fromkeys(("state", "stream"), str | list | None),
     "program": {"code": str},
 }
+_FORK = {"question": {"wanted": str, "name": str}, **dict.fromkeys(("inputs", "outputs", "cases"), list)}
+_CASE = {"answer": int | list, "then": dict}
+_MAX_QUESTIONS = 200  # On the way to one case.
 _LANGUAGE = {"context": int, "tokenizer": str}
 _PROGRAM = {"part": str, "for": str, "machine": str | None, "cpu": {field.name: field.type for field in fields(Target)}}
 
@@ -39,10 +47,10 @@ _PROGRAM = {"part": str, "for": str, "machine": str | None, "cpu": {field.name: 
 class _Kiln:
     """An open `.kiln`. `name` is what errors call it."""
 
-    def __init__(self, archive: Archive, name: str) -> None:
-        self._archive, self._name = archive, name
+    def __init__(self, archive: Archive, manifest: Any, name: str) -> None:
+        self._archive, self._manifest, self._name = archive, manifest, name
         with reading(name):
-            manifest = well_formed(archive.manifest, _MANIFEST, "manifest")
+            well_formed(manifest, _MANIFEST, "manifest")
             self._release, self._graph, self._source_ops = (
                 manifest["release"],
                 manifest["graph"],
@@ -56,7 +64,7 @@ class _Kiln:
 
     def source(self) -> ModelSource:
         """It refers to this object, which must not refer back: a closed model's file would stay mapped."""
-        manifest = self._archive.manifest
+        manifest = self._manifest
         with reading(self._name):
             if complaint := tuning_file.complaint_about(machines := manifest.get("tuning")):
                 raise damaged(complaint)
@@ -102,16 +110,56 @@ class _Kiln:
             return data
 
 
+def _source(archive: Archive, manifest: Any, name: str, depth: int = 0) -> ModelSource:
+    """A model that specialises has a question, and a manifest for each answer that it had met."""
+    if not (isinstance(manifest, dict) and "cases" in manifest):
+        return _Kiln(archive, manifest, name).source()
+    with reading(name):
+        listed = [well_formed(case, _CASE, "manifest") for case in well_formed(manifest, _FORK, "manifest")["cases"]]
+        if not listed or depth > _MAX_QUESTIONS:
+            raise damaged("its manifest is malformed")
+        question, inputs = _question(**manifest["question"]), list(map(_spec, manifest["inputs"]))
+    cases = {json.dumps(case["answer"]): _source(archive, case["then"], name, depth + 1) for case in listed}
+
+    def resume(answer: Answer) -> ModelSource:
+        if (key := json.dumps(answer)) not in cases:
+            raise GraphkilnError(f"{name} was saved for the cases {', '.join(cases)} of {question}, and not for {key}")
+        return cases[key]
+
+    def load(outputs: Outputs) -> Imported:
+        if outputs is not None:
+            raise GraphkilnError(f"{name} has a graph for each of several cases, so it can only give its own outputs")
+        error = UndecidedError(question)
+        error.inputs, error.outputs, error.resume = inputs, list(map(str, manifest["outputs"])), resume
+        raise error
+
+    saved = replace(cast(Saved, next(iter(cases.values())).saved), program=lambda _: None)
+    return ModelSource(digest("cases", *(case.digest for case in cases.values())), load, saved=saved)
+
+
+def _question(wanted: str, name: str, **_: object) -> Question:
+    if wanted != "length":
+        return OfInput("rank" if wanted == "rank" else "values", name)
+    if not isinstance(formula := parse_dim(name), Poly):
+        raise damaged("its manifest is malformed")
+    return formula
+
+
+def _spec(entry: Any) -> TensorSpec:
+    well_formed(entry, {"name": str, "dtype": str, "shape": list}, "manifest")
+    return TensorSpec(entry["name"], as_dtype(entry["dtype"]), tuple(parse_dim(str(dim)) for dim in entry["shape"]))
+
+
 def open_kiln(path: Path, name: object) -> ModelSource:
     with reading(name):
         archive = Archive.open(path)
-    return _Kiln(archive, str(name)).source()
+    return _source(archive, archive.manifest, str(name))
 
 
 def kiln_in_memory(data: Array, name: str) -> ModelSource:
     with reading(name):
         archive = Archive.in_memory(data)
-    return _Kiln(archive, name).source()
+    return _source(archive, archive.manifest, name)
 
 
 def graph_digest(graph_part: str) -> str:

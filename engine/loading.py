@@ -1,8 +1,7 @@
 """From a recipe to a session. This is the whole of a warm start; only a miss imports building.py."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from graphkiln.base.log import log, phase
 from graphkiln.engine.opening import open_source
@@ -11,23 +10,31 @@ from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.session import Session, Sessions
 from graphkiln.engine.specialising import Specialiser
 from graphkiln.ir.plan import Program
+from graphkiln.ir.signature import Apart, SharedLengthError
 from graphkiln.ir.undecided import UndecidedError
 from graphkiln.runtime.runner import Observer
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.programs import SharedWeights
 
-if TYPE_CHECKING:
-    from graphkiln.ir.graph import Graph
-
 
 def open_sessions(recipe: Recipe, observers: Sequence[Observer]) -> Sessions:
-    def for_case(graph: "Graph") -> Session:
-        return open_session(replace(recipe, source=open_source(graph), outputs=None), observers)
+    def for_case(source: object) -> Session:
+        return open_session(replace(recipe, source=open_source(source), outputs=None), observers)
 
     try:
         return open_session(recipe, observers)
     except UndecidedError as undecided:
-        return Specialiser(undecided, for_case)
+        return Specialiser(undecided, for_case, recipe.options, _variants(recipe, observers))
+    except SharedLengthError as mismatch:
+        if variants := _variants(recipe, observers):
+            return variants(mismatch.apart)
+        raise
+
+
+def _variants(recipe: Recipe, observers: Sequence[Observer]) -> Callable[[Apart], Sessions] | None:
+    if (with_apart := recipe.source.with_apart) is None:
+        return None
+    return lambda apart: open_sessions(replace(recipe, source=with_apart(apart)), observers)
 
 
 def open_session(recipe: Recipe, observers: Sequence[Observer] = ()) -> Session:
@@ -37,7 +44,8 @@ def open_session(recipe: Recipe, observers: Sequence[Observer] = ()) -> Session:
     program, dependencies, compiled = (*found, 0) if found else _compile(recipe)
     with phase("load"):
         executable = recipe.device.load(program, recipe.threads)
-        return Session(executable, replace(recipe, dependencies=dependencies), compiled, observers)
+        variants = None if program.plan.wiring.streamed else _variants(recipe, observers)
+        return Session(executable, replace(recipe, dependencies=dependencies), compiled, observers, variants)
 
 
 def _compile(recipe: Recipe) -> tuple[Program, dict[str, str], int]:

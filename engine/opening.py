@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import decode_text, reading
 from graphkiln.engine.hub import SCHEME, HubFile
 from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, digest_path, select
+from graphkiln.ir.signature import Apart
+from graphkiln.ir.undecided import Answer, OfInput, Question
 from graphkiln.runtime.storage.archive import MAGIC
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import code_fingerprint
@@ -19,6 +22,7 @@ from graphkiln.runtime.storage.fingerprint import code_fingerprint
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
+_Answers = Mapping[Question, Answer]
 CONTEXT = 2048  # The positions in a language model's KV cache, by default.
 
 
@@ -33,7 +37,7 @@ class ModelFile:
 
     def source(self, context: int = CONTEXT) -> ModelSource:
         if not self.is_gguf:
-            return ModelSource(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
+            return _with_variants(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
 
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.gguf.decoder import import_gguf
@@ -134,19 +138,34 @@ def _of_proto(model: Any) -> ModelSource:
     from graphkiln.frontends.onnx.files import digest_model
     from graphkiln.frontends.onnx.importer import import_model
 
-    def load(outputs: Outputs) -> Imported:  # The caller may have changed the proto since.
-        return Imported(import_model(model, None, outputs), digest_model(model))
+    def load(outputs: Outputs, answers: _Answers) -> Imported:  # The caller may have changed the proto since.
+        return Imported(import_model(model, None, outputs, answers), digest_model(model))
 
-    return ModelSource(digest_model(model), load)
+    return _with_variants(digest_model(model), load)
 
 
-def _load_file(path: Path, given: Path | HubFile, outputs: Outputs) -> Imported:
+def _with_variants(
+    key: str, read: Callable[[Outputs, _Answers], Imported], folder: Path | None = None, apart: Apart = ()
+) -> ModelSource:
+    def own(key: str) -> str:
+        return digest(key, repr(apart)) if apart else key
+
+    def load(outputs: Outputs) -> Imported:
+        imported = read(outputs, {OfInput("axes", name): numbers for name, numbers in apart})
+        return replace(imported, digest=own(imported.digest))
+
+    return ModelSource(own(key), load, folder, with_apart=None if apart else partial(_with_variants, key, read, folder))
+
+
+def _load_file(path: Path, given: Path | HubFile, outputs: Outputs, answers: _Answers) -> Imported:
     with reading(given):
         data = path.read_bytes()
         key = digest_bytes(data)
         if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
             from graphkiln.ir.text.parser import from_text
 
+            if answers:
+                raise GraphkilnError("in a .gkir file, axes with one name have one length")
             return Imported(select(from_text(decode_text(data)), outputs), key)
 
         from graphkiln.frontends.onnx.files import external_files, external_locations, parse_model
@@ -158,4 +177,4 @@ def _load_file(path: Path, given: Path | HubFile, outputs: Outputs) -> Imported:
             for name in external_locations(model):
                 given.sibling(name, path).download()
         dependencies = {name: digest_path(path.parent / name) for name in external_files(model, path.parent)}
-        return Imported(import_model(model, path.parent, outputs), key, dependencies)
+        return Imported(import_model(model, path.parent, outputs, answers), key, dependencies)

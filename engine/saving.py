@@ -13,31 +13,61 @@ from graphkiln.engine import tuning_file
 from graphkiln.engine.host import host
 from graphkiln.engine.kiln import graph_digest, machine
 from graphkiln.engine.recipe import Recipe
+from graphkiln.engine.session import Session, Sessions
 from graphkiln.engine.sources import SUFFIX
+from graphkiln.engine.specialising import Fork, Specialiser
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
+from graphkiln.ir.undecided import OfInput
 from graphkiln.runtime.storage.archive import Packer, is_archive
 from graphkiln.runtime.storage.atomic import replace_file
 from graphkiln.runtime.storage.fingerprint import own_fingerprint
 from graphkiln.runtime.storage.programs import add_program
 
 
-def save(recipe: Recipe, name: str) -> None:
+def save(sessions: Sessions, name: str) -> None:
     if "\0" in name or name.endswith(os.sep):  # pathlib would drop the slash, and write a file with a folder's name.
         raise GraphkilnError(f"cannot write {name!r:.200}, which is not the name of a file")
     path = Path(name)
     try:
         if path.exists() and not (path.is_file() and _replaceable(path)):
             raise GraphkilnError(f"{path} exists, and is not a .kiln file; choose another name")
-        replace_file(path, pack(recipe))
+        replace_file(path, pack(sessions))
     except OSError as error:
         raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
 
 
-def pack(recipe: Recipe) -> Iterator[bytes | memoryview]:
+def pack(sessions: Sessions) -> Iterator[bytes | memoryview]:
     """The bytes of a `.kiln`."""
-    packer, device = Packer(), recipe.device
+    packer = Packer()
+    if not isinstance(sessions, Specialiser):
+        return packer.chunks(_manifest(sessions.sole().recipe, packer))
+    if not sessions.root.sessions():
+        raise GraphkilnError(f"{sessions.root.undecided}; run it on each case that you want saved, and then save it")
+    return packer.chunks(_cases(sessions.root, packer), version=2)
+
+
+def _cases(fork: Fork | Session, packer: Packer) -> dict[str, Any]:
+    if isinstance(fork, Session):
+        return _manifest(fork.recipe, packer)
+    question, served = fork.undecided.question, fork.branches.copy().items()
+    return {
+        "question": asdict(question) if isinstance(question, OfInput) else {"wanted": "length", "name": str(question)},
+        "inputs": [
+            {"name": x.name, "dtype": x.dtype.name, "shape": list(map(str, x.shape))} for x in fork.undecided.inputs
+        ],
+        "outputs": list(fork.undecided.outputs),
+        "cases": [
+            {"answer": a, "then": _cases(then, packer)}
+            for a, then in served
+            if isinstance(then, Session) or then.sessions()
+        ],
+    }
+
+
+def _manifest(recipe: Recipe, packer: Packer) -> dict[str, Any]:
+    device = recipe.device
     try:
         graph, program = recipe.source_graph(), recipe.program()
     except GraphkilnError as error:
@@ -62,7 +92,7 @@ def pack(recipe: Recipe) -> Iterator[bytes | memoryview]:
     }
     if (language := recipe.source.language) and recipe.outputs is None:
         manifest["language"] = {"context": language.context, "tokenizer": packer.add(language.tokenizer())}
-    return packer.chunks(manifest)
+    return manifest
 
 
 def _add_graph(packer: Packer, graph: Graph) -> str:

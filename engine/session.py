@@ -4,16 +4,17 @@ import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from functools import cached_property, partial
+from typing import Any, Protocol, TypeVar, cast
 from weakref import WeakSet, ref
 
 from graphkiln.base.errors import GraphkilnError, ScopeTakenError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.engine.recipe import Recipe
+from graphkiln.engine.variants import Variants
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import RANDOM_STATE, Place
-from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.signature import Apart, SharedLengthError, TensorSpec, check_names, shape_of, symbol_binder
 from graphkiln.ir.wiring import UNWIRED
 from graphkiln.runtime.runner import Executable, Observer, Runner, Trace
 
@@ -49,6 +50,10 @@ class Sessions(Protocol):
     def sole(self) -> "Session":
         """For what needs a model to have one plan."""
 
+    def state(self) -> dict[str, Array]: ...
+
+    def with_state(self, state: Mapping[str, Array]) -> "Sessions": ...
+
     def close(self) -> None: ...
 
 
@@ -79,8 +84,14 @@ _Watched = tuple[Executable, Watcher] | None
 
 class Session:
     def __init__(
-        self, executable: Executable, recipe: Recipe, kernels_compiled: int = 0, observers: Sequence[Observer] = ()
+        self,
+        executable: Executable,
+        recipe: Recipe,
+        kernels_compiled: int = 0,
+        observers: Sequence[Observer] = (),
+        variants: Callable[[Apart], Sessions] | None = None,
     ) -> None:
+        self._compile_variant, self._variants = variants, Variants(variants) if variants else None
         self._loaded: tuple[Executable, Recipe] | None = executable, recipe
         self.inputs, self.outputs = executable.inputs, executable.outputs
         self.input_names = [spec.name for spec in self.inputs]
@@ -111,7 +122,21 @@ class Session:
         return self._loaded is None
 
     def serving(self, feeds: Feeds) -> "Session":
+        try:
+            if self._variants:
+                self.check_shapes(feeds)
+        except SharedLengthError as mismatch:
+            with cast(Variants[Sessions], self._variants).after(mismatch) as variant:
+                return variant.serving(feeds)
         return self
+
+    def check_shapes(self, feeds: Feeds) -> None:
+        check_names(self.inputs, feeds)
+        self._bind([shape_of(spec, feeds[spec.name]) for spec in self.inputs])
+
+    @cached_property
+    def _bind(self) -> Callable[[Sequence[tuple[int, ...]]], object]:
+        return symbol_binder(self.inputs)
 
     def sole(self) -> "Session":
         return self
@@ -134,9 +159,9 @@ class Session:
     def runner(self, seed: int = 0) -> Runner:
         with self._lock:
             executable, observers = self._plan_under(self._watched)
-            self._runners.add(
-                runner := Runner(executable.executor(), observers, seed, partial(_sibling, ref(self), executable, seed))
-            )
+            runner = Runner(executable.executor(), observers, seed, partial(_sibling, ref(self), executable, seed))
+            runner._detour = self._variants.detour if self._variants else None
+            self._runners.add(runner)
             return runner
 
     def private_runner(self) -> Runner:
@@ -160,7 +185,8 @@ class Session:
 
     def copy(self) -> "Session":
         """Code and weights never change, so a copy shares them, and needs no source."""
-        return Session(*self._open(), self.stats.kernels_compiled, self.observers).with_state(self.state())
+        other = Session(*self._open(), self.stats.kernels_compiled, self.observers, self._compile_variant)
+        return other.with_state(self.state())
 
     def adopt(self, executable: Executable, recipe: Recipe) -> None:
         """Carries on with a tuned plan."""
@@ -200,6 +226,9 @@ class Session:
                 runner._switch(None)
             if self._watched:
                 self._watched[1].close()
+            if self._variants:
+                self._variants.close()
+            self._compile_variant = self._variants = None  # They hold the source.
 
     def _open(self) -> tuple[Executable, Recipe]:
         if (loaded := self._loaded) is None:

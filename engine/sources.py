@@ -10,6 +10,7 @@ from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Tuning
+from graphkiln.ir.signature import Apart
 
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
@@ -51,6 +52,7 @@ class ModelSource:
     folder: Path | None = None
     language: Language | None = None
     saved: Saved | None = None
+    with_apart: "Callable[[Apart], ModelSource] | None" = None  # For a format in which a length's name is only a hint.
 
     def digest_of(self, dependency: str) -> str | None:
         try:

@@ -1,4 +1,4 @@
-"""Speaks a sentence through a Piper voice, into a .wav file. Text of your own needs the espeak-ng program."""
+"""Speaks a sentence through a Piper voice, into a .wav file, piece by piece. Your own text needs espeak-ng."""
 
 import argparse
 import json
@@ -71,13 +71,14 @@ def main(argv=None):
 
     config = read_config(args.voice)
     feeds = feeds_for(args.phonemes if args.text is None else phonemize(args.text, config["espeak"]["voice"]), config)
-    audio = gk.compile(args.voice).runner(seed=args.seed).run(feeds)["output"].ravel()
+    pieces = gk.compile(args.voice, stream={"output": -1}).iterate(feeds, seed=args.seed)
 
     rate = config["audio"]["sample_rate"]
     with args.output.open("wb") as file, wave.open(file) as wav:
-        wav.setparams((1, 2, rate, len(audio), "NONE", ""))
-        wav.writeframes(np.rint(audio.clip(-1, 1) * 32767).astype(np.int16))
-    print(f"wrote {len(audio) / rate:.1f} s of speech to {args.output}")
+        wav.setparams((1, 2, rate, 0, "NONE", ""))
+        for piece in pieces:  # A player could start on the first.
+            wav.writeframes(np.rint(piece["output"].ravel().clip(-1, 1) * 32767).astype(np.int16))
+        print(f"wrote {wav.getnframes() / rate:.1f} s of speech to {args.output}")
 
 
 if __name__ == "__main__":

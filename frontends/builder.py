@@ -40,7 +40,9 @@ class UnsteadyLoopError(GraphkilnError):
     """A native loop has the same shapes in every iteration."""
 
     def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause}; only a loop with a fixed number of iterations and no condition may change shapes")
+        super().__init__(
+            f"{cause}; that is not supported in a loop within a loop, nor for a sequence if data ends the loop"
+        )
 
 
 class Builder:

@@ -60,3 +60,8 @@ def capture(session: Session, feeds: Mapping[str, Any]) -> Capture:
         initial = node.attrs["value"]
         leaves[node] = state.get(node.attrs["name"], initial).view(node.dtype).reshape(initial.shape)
     return Capture(graph, scheduled, sizes, leaves, watched, executor)
+
+
+def completed(session: Session, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With the inputs that the model's next run would feed by itself."""
+    return session.private_runner()._open().completed(feeds)

@@ -1,13 +1,14 @@
 """What a model takes, and the check of a caller's arrays against it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Shape, Symbol
+from graphkiln.ir.dims import Dim, Shape, Symbol
 from graphkiln.ir.dims.formulas import Formulas
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType, from_python
@@ -24,6 +25,26 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.name}: {format_type(self.dtype, self.shape)}"
+
+
+Apart = tuple[tuple[str, tuple[int, ...]], ...]  # For inputs, a number for each axis. See `axes_apart`.
+
+
+class SharedLengthError(GraphkilnError):
+    """Axes with one name have different lengths."""
+
+    apart: Apart = ()
+
+
+def axes_apart(specs: Sequence[TensorSpec], lengths: Sequence[Sequence[Hashable]]) -> Apart:
+    """Numbers the different lengths that each symbol has, from 0. Inputs with only zeros are left out."""
+    seen: dict[Dim, dict[Hashable, int]] = {}
+
+    def number(dim: Dim, length: Hashable) -> int:
+        return 0 if isinstance(dim, int) else (known := seen.setdefault(dim, {})).setdefault(length, len(known))
+
+    numbers = ((spec.name, tuple(map(number, spec.shape, own))) for spec, own in zip(specs, lengths, strict=True))
+    return tuple(each for each in numbers if any(each[1]))
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
@@ -67,6 +88,11 @@ def as_input(spec: TensorSpec, value: object) -> Array:
     return np.require(array, spec.dtype, ("C", "A"))
 
 
+def shape_of(spec: TensorSpec, value: Any) -> tuple[int, ...]:
+    """Without copying what is on a device."""
+    return tuple(value.shape if hasattr(value, "shape") else as_input(spec, value).shape)
+
+
 def check_dtype(spec: TensorSpec, dtype: DType) -> None:
     if dtype != spec.dtype:
         raise GraphkilnError(
@@ -90,7 +116,11 @@ def bind_symbols(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]])
                 why = "".join(
                     f", as input {given_by[v.name]!r} has {v} = {lengths[v.name]}" for v in dims.variables(dim)
                 )
-                raise GraphkilnError(f"{_mismatch(spec, shape)}: axis {axis} must be {sizes(dim)}{why}")
+                complaint = f"{_mismatch(spec, shape)}: axis {axis} must be {sizes(dim)}{why}"
+                if not isinstance(dims.as_atom(dim), Symbol):
+                    raise GraphkilnError(complaint)
+                (error := SharedLengthError(complaint)).apart = axes_apart(specs, shapes)
+                raise error
     return sizes
 
 

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dims import Poly
 from graphkiln.ir.signature import TensorSpec
-
-if TYPE_CHECKING:
-    from graphkiln.ir.graph import Graph
 
 MAX_VALUES = 16  # An input with more elements is data, and is never asked for.
 
 
 @dataclass(frozen=True)
 class OfInput:
-    wanted: Literal["rank", "values"]
+    wanted: Literal["rank", "values", "axes"]  # "axes" numbers those of one name: equal numbers are equal lengths.
     name: str
 
     def __str__(self) -> str:
@@ -31,7 +28,8 @@ class UndecidedError(GraphkilnError):
     """There is no one graph. `resume` imports the one for an answer, or asks a further question."""
 
     inputs: Sequence[TensorSpec]  # One of unknown rank has no axes.
-    resume: Callable[[Answer], "Graph"]
+    outputs: Sequence[str]
+    resume: Callable[[Answer], object]  # It gives a graph, or whatever else can be compiled.
 
     def __init__(self, question: Question) -> None:
         super().__init__(f"the model's ranks or axes depend on {question}, so it has no one graph")

@@ -14,6 +14,7 @@ from graphkiln.ir.dims.guards import check_length
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.plan import RANDOM_STATE, Length, Place, Plan
+from graphkiln.ir.signature import SharedLengthError
 
 _SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples lie far apart.
 
@@ -116,6 +117,8 @@ class Executable(ABC):
     def executor(self) -> Executor: ...
 
 
+# Runs feeds that do not fit an executor's plan on another, from that executor's state, and leaves the new state there.
+Detour = Callable[[SharedLengthError, Executor, Mapping[str, Any]], dict[str, Any]]
 Observer = Callable[["Runner", Trace], None]  # Called after each run, while the runner is still locked.
 
 
@@ -130,6 +133,7 @@ class Runner:
         sibling: "Callable[[], Runner] | None" = None,
     ) -> None:
         self._sibling = sibling  # Makes another of the same model and seed.
+        self._detour: Detour | None = None
         self._executor: Executor | None = executor
         self._seeded = {RANDOM_STATE: np.array([seed * _SEED_SPACING % 2**64], np.uint64)} if seed else {}
         executor.set_state(self._seeded)
@@ -150,6 +154,10 @@ class Runner:
                 outputs, self._trace = executor.trace(feeds)
             except MemoryError as error:  # `needs_memory` would double the time of a small run.
                 raise out_of_memory("run the model", error) from error
+            except SharedLengthError as error:
+                if self._detour is None:
+                    raise
+                return self._detour(error, executor, feeds)
             finally:
                 self._running = False
             with needs_memory("observe a run"):
@@ -196,7 +204,8 @@ class Runner:
             if executor:
                 executor.set_state(self._open().state())
             self._executor, self._observers, self._trace = executor, observers, None
-            self._sibling = self._sibling if executor else None  # It holds the weights.
+            if not executor:  # They hold weights.
+                self._sibling = self._detour = None
 
     def _recover(self) -> None:
         """In a forked child, which lacks the thread that may have been using this runner."""

@@ -28,11 +28,12 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quota(root: Path) -> float:
-    top = root / "sys/fs/cgroup"
-    own = next((line[3:] for line in _read(root / "proc/self/cgroup").splitlines() if line.startswith("0::")), "/")
-    group = Path(own.lstrip("/"))
-    limits = [_read(top / folder / "cpu.max").split() for folder in (group, *group.parents)]
-    limits.append([_read(top / "cpu/cpu.cfs_quota_us"), _read(top / "cpu/cpu.cfs_period_us")])
+    """The least of this process's group and all those above it, in either version of cgroups."""
+    top, lines = root / "sys/fs/cgroup", (line.split(":", 2) for line in _read(root / "proc/self/cgroup").splitlines())
+    paths = {controller: Path(line[-1].lstrip("/")) for line in lines if line[2:] for controller in line[1].split(",")}
+    unified, older = ((own := paths.get(controller, Path()), *own.parents) for controller in ("", "cpu"))
+    limits = [_read(top / folder / "cpu.max").split() for folder in unified]
+    limits += [[_read(top / "cpu" / folder / f"cpu.cfs_{of}_us") for of in ("quota", "period")] for folder in older]
     shares = (int(limit[0]) / int(limit[1]) for limit in limits if len(limit) == 2 and all(map(str.isdecimal, limit)))
     return min(shares, default=math.inf)
 

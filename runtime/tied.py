@@ -129,7 +129,8 @@ class TiedExecutor(Executor):
             values = {tie.input: np.array(state[tie.input], order="C") for tie in ties}
             used = {tie.input: values[tie.input].shape[tie.axis] if tie.length else 0 for tie in ties}
             last = {name: state[key] for name in names if (key := f"{_COUNTS}.{name}") in state}
-            self._state = _State(values, used, *state[_COUNTS].tolist(), last or None)
+            runs, seen = state[_COUNTS].tolist()
+            self._state = _State(values, used, runs, seen, last or None)
 
     def reset(self) -> None:
         self._inner.reset()

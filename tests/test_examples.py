@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 import wave
 from pathlib import Path
 
@@ -9,9 +10,7 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from examples import speak, stream_codec
-from graphkiln.ir.interpreter import interpret
-from tests.support import assert_close, random
+from examples import speak, stream_codec, transcribe
 
 CONFIG = {
     "phoneme_id_map": {symbol: [number] for number, symbol in enumerate("_^$ab")},
@@ -22,21 +21,24 @@ CONFIG = {
 
 def test_the_examples_are_those_that_are_run_and_use_only_public_names():
     texts = {path.stem: path.read_text() for path in Path(speak.__file__).parent.glob("*.py")}
-    assert set(texts) == {"embed_corpus", "speak", "stream_codec"}
+    assert set(texts) == {"embed_corpus", "speak", "stream_codec", "transcribe"}
     assert set(re.findall(r"\b(?:gk\.|graphkiln\.|graphkiln import )(\w+)", "".join(texts.values()))) <= {*gk.__all__}
 
 
+@pytest.mark.models
 def test_the_streamed_codec_matches_the_whole_signal(capsys):
     stream_codec.main()
-    assert "The 1500 samples match" in capsys.readouterr().out
+    assert "The 48000 samples match" in capsys.readouterr().out
 
 
-def test_the_codec_streams_only_through_its_state():
-    latents, graph, state = random(1, stream_codec.CHANNELS, 9), stream_codec.decoder(streaming=True), {}
-    whole = interpret(stream_codec.decoder(streaming=False), {"latents": latents})["audio"]
-    chunks = [{"latents": chunk} for chunk in np.split(latents, [1, 1, 6], axis=2)]
-    assert_close(np.concatenate([interpret(graph, chunk, state)["audio"] for chunk in chunks], axis=2), whole)
-    assert abs(interpret(graph, chunks[-1])["audio"] - whole[..., 120:]).max() > 0.1
+@pytest.mark.models
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
+def test_transcribe_hears_what_was_said(tmp_path, capsys):
+    subprocess.run(
+        ["espeak-ng", "-s", "140", "-w", path := tmp_path / "said.wav", "One, two, three. Good morning."], check=True
+    )
+    transcribe.main([str(path)])
+    assert "good morning" in capsys.readouterr().out.lower()
 
 
 @pytest.mark.models

@@ -84,8 +84,10 @@ def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSch
     lanes, tiling = target.lanes(FLOAT32), _tiling(kernel)
     needed, line = -(-dims.fixed(kernel.n.extent) // lanes), line_of(tiling)
     source = kernel.source
-    in_place = isinstance(source, Load) and source.dtype == FLOAT32 and not (source.mask or source.indirect)
-    in_place = in_place and dims.stride(source.offset, kernel.k) == 1 and kernel.n.extent % lanes == 0
+    dense = (
+        isinstance(source, Load) and not (source.mask or source.indirect) and dims.stride(source.offset, kernel.k) == 1
+    )
+    in_place = dense and source.dtype == FLOAT32 and kernel.n.extent % lanes == 0
     widths = [
         n for n in range(min(_DEPTHWISE_CHANNELS[in_place] // lanes, needed), 0, -1) if not (in_place and needed % n)
     ]

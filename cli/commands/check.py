@@ -30,7 +30,7 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Compare each kernel with the interpreter, and find where a NaN or an infinity starts. A finding exits with 1."""
-    from graphkiln.instruments.capture import capture
+    from graphkiln.instruments.capture import capture, completed
     from graphkiln.instruments.checking import behind_failure, divergences, first_non_finite
     from graphkiln.instruments.scoping import fully_named
 
@@ -39,7 +39,7 @@ def check(
     try:
         captured = capture(model._session, feeds)
     except GraphkilnError as error:
-        if cause := behind_failure(fully_named(model._session.recipe.graph()), feeds):
+        if cause := behind_failure(fully_named(model._session.recipe.graph()), completed(model._session, feeds)):
             raise GraphkilnError(f"{error}. Before that, {cause}") from None
         raise
     recipe = model._session.recipe

@@ -10,6 +10,7 @@ from typer import Option
 from graphkiln.cli import options
 from graphkiln.cli.audio import SAMPLE_RATE
 from graphkiln.cli.feeds import gather_feeds, input_path
+from graphkiln.cli.streaming import run_in_pieces
 from graphkiln.cli.tensor_files import check_output, write_arrays
 from graphkiln.cli.terminal import print_json, print_table
 from graphkiln.ir.dtypes import Array
@@ -31,7 +32,11 @@ def run(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write a .npy, .npz, .safetensors, .json or .wav file.")
     ] = None,
-    sample_rate: Annotated[int, Option(min=1, max=768_000, help="Of a .wav output, in Hz.")] = SAMPLE_RATE,
+    sample_rate: Annotated[
+        int | None,
+        Option(min=1, max=768_000, help=f"Of a .wav output, in Hz. Default: a .wav input's, or {SAMPLE_RATE}."),
+    ] = None,
+    chunk: Annotated[int | None, Option(min=1, help="With --stream: the positions in each chunk or piece.")] = None,
     *,
     asked: Options,
     threads: options.Threads = None,
@@ -42,10 +47,16 @@ def run(
     model = options.compile_model(path, asked, threads, values, tuning=tuning)
     if output:
         options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
-        check_output(output, [spec.name for spec in model.outputs])
-    results = model.runner(seed=seed or 0).run(gather_feeds(model.inputs, inputs or (), lengths or (), seed))
+    feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
+    session, rate = model._sessions.serving(feeds), sample_rate or feeds.sample_rate or SAMPLE_RATE
     if output:
-        write_arrays(output, results, sample_rate)
+        check_output(output, [spec.name for spec in session.outputs])
+    if session.recipe.options.stream:
+        results = run_in_pieces(model, feeds, chunk, seed or 0, output, rate)
+    else:
+        results = model.runner(seed=seed or 0).run(feeds)
+        if output:
+            write_arrays(output, results, rate)
 
     summaries = {name: _summarise(array) for name, array in results.items()}
     if as_json:

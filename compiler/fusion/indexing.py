@@ -110,7 +110,7 @@ def _matching_runs(new: Shape, old: Shape) -> list[tuple[slice, slice]]:
 
     That saves divisions that could not be simplified: under a concat's condition, an index has no known bounds.
     """
-    heads = {size: b for b, size in enumerate(accumulate(old, operator.mul, initial=1))}
+    heads: dict[Dim, int] = {size: b for b, size in enumerate(accumulate(old, operator.mul, initial=1))}
     tails = {dims.product(old[b:]): b for b in range(len(old) + 1)}
     cuts = [(0, 0)]
     for a in range(1, len(new)):

@@ -113,7 +113,18 @@ class Cuts:
     # One for each op.
 
     def _pointwise(self, node: Node, axis: int) -> Cut:
-        return _same(node, axis, self._aligned(node, range(len(node.args)), len(node.shape) - axis))
+        """An operand of one position, such as the signal's first, is repeated."""
+        operands = self._aligned(node, range(len(node.args)), len(node.shape) - axis)
+        single = {n for n, own in operands.items() if self.time.limit(node.args[n].shape[own]) == 1}
+        if not single or not self.time.rate(node.shape[axis]):
+            return _same(node, axis, operands)
+
+        def build(args: list[Node], _: list[Dim], window: Window) -> Node:
+            for n in single:
+                args[n] = Maker(node)(Op.BROADCAST, args[n], shape=with_length(args[n].shape, operands[n], window.size))
+            return _again(node, args, axis, window)
+
+        return Cut([Reach(n, own, int(n not in single), clipped=n in single) for n, own in operands.items()], build)
 
     def _along_another_axis(self, node: Node, axis: int) -> Cut:
         if node.attrs.get("axis") == axis:

@@ -1,7 +1,7 @@
 """Which outputs are tied to which inputs, by the names that exporters give them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.graph import Graph
@@ -36,6 +36,13 @@ def find_pairs(graph: Graph, asked: str | Pairs) -> dict[str, str]:
                 f"state: output {output!r} is {graph.outputs[output]}, but input {name!r} is {inputs[name]}"
             )
     return dict(asked)
+
+
+def tied_inputs(inputs: Iterable[str], outputs: Collection[str], asked: str | Pairs) -> set[str]:
+    """By names alone, for a model that has no graph yet."""
+    if isinstance(asked, str):
+        return {name for name in inputs if any(each in outputs for each in _candidates(name))}
+    return set(dict(asked))
 
 
 def _candidates(name: str) -> Iterator[str]:

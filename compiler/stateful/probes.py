@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.stateful.timeline import CannotStreamError, Timeline
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import Array
@@ -22,7 +23,7 @@ _MASKED = -9999  # What is added to a score at or below this leaves it no weight
 
 
 class Band(NamedTuple):
-    """Position `j` reads from `(j * step + low) // per` to `(j * step + high) // per`. The first ones may read `first`."""
+    """Position `j` reads from `(j * step + low) // per` to `(j * step + high) // per`. Early ones may read `first`."""
 
     step: int
     per: int
@@ -67,6 +68,24 @@ class Probes:
         gap, start = math.ceil(1 / (self.time.rate(dim) or 1)), min(self.time.first(dim, positions), 1 << 20)
         return [start + gap * phase for phase in range(_PHASES)], 2 * (start + gap * _PHASES) + 1
 
+    def fixed(self, node: Node) -> Node | None:
+        """As a rule: the one number that a pick or a running sum of positions is, however long the signal.
+
+        transformers, for one, looks for where its positions start again, to mask sequences that are packed together.
+        """
+        (x,) = node.args if node.op in (Op.SLICE, Op.SCAN) else (None,)
+        if x is None or self.is_data(node) or len(self.time.axes(x)) != 1 or (node.op is Op.SLICE and node.size != 1):
+            return None
+        if any(len(self.time.axes(each)) > 1 for each in _behind(x)):
+            return None
+        lengths, _ = self._lengths(x.shape[self.time.axes(x)[0]], _POSITIONS)
+        found = np.unique(np.concatenate([self.value(node, n).ravel() for n in (*lengths, lengths[0] << 10)]))
+        return (
+            Maker(node)(Op.BROADCAST, Maker(node).constant(found[0], node.dtype), shape=node.shape)
+            if len(found) == 1
+            else None
+        )
+
     def unsettled(self, node: Node, axis: int) -> int:
         """How many of a value's last positions may still change as the signal goes on."""
         if not any(each.op is Op.CONCAT or (each.op is Op.DIM and each.symbolic) for each in _behind(node)):
@@ -75,7 +94,7 @@ class Probes:
         most, endless = 0, self.value(node, longer)
         for short in (self.value(node, length) for length in lengths):
             start = endless[tuple(map(slice, short.shape))]
-            changed = _along((short != start) & ((short == short) | (start == start)), axis).any(1)
+            changed = np.ravel(_along((short != start) & ((short == short) | (start == start)), axis).any(1))
             most = max(most, len(changed) - int(changed.argmax())) if changed.any() else most
         if most > _POSITIONS // 4:
             raise CannotStreamError(node, "its values depend on the length of the whole signal")
@@ -100,7 +119,9 @@ class Probes:
         ahead = (last := endless[: len(picked)].max(1)) * per - np.arange(len(picked)) * step
         high = int(ahead[len(ahead) // 2 :].max())
         spread = int(np.ptp(extra[-len(extra) // 3 :]))  # A pad that fills up a frame is longer at other lengths.
-        return Band(step, per, low - 2 * spread, high, int(last[ahead > high].max(initial=-1)))
+        if (first := int(last[ahead > high].max(initial=-1))) >= size:
+            raise CannotStreamError(gather, "its first positions read the end of the signal")
+        return Band(step, per, low - 2 * spread, high, first)
 
     def attended(self, attention: Node) -> Band:
         """Which keys a query may see."""

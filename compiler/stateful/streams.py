@@ -7,15 +7,16 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.passes.attention import find_attention
 from graphkiln.compiler.passes.convs import fold_explicit_padding
 from graphkiln.compiler.passes.cse import merge_duplicates
-from graphkiln.compiler.passes.rewrite import Rules, rewrite
+from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing
 from graphkiln.compiler.passes.rounding import work_of
 from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.compiler.stateful.cuts import Window
 from graphkiln.compiler.stateful.nodes import length_input, length_value, with_length
+from graphkiln.compiler.stateful.probes import Probes
 from graphkiln.compiler.stateful.recurrences import add_loop, add_scan
 from graphkiln.compiler.stateful.streamer import Stream, Streamer
 from graphkiln.compiler.stateful.ties import tie
-from graphkiln.compiler.stateful.timeline import CannotStreamError, Ready
+from graphkiln.compiler.stateful.timeline import CannotStreamError, Ready, Timeline
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol
 from graphkiln.ir.dims.guards import Guard
@@ -30,7 +31,9 @@ _rules = Rules()
 _rules.on(Op.CONV)(fold_explicit_padding)
 
 
-def _prepared(graph: Graph) -> Graph:
+def _prepared(graph: Graph, symbol: Symbol) -> Graph:
+    probes = Probes(graph, Timeline(symbol))
+    graph = rewrite_knowing(graph, lambda _, original: probes.fixed(original))
     return rewrite(find_attention(merge_duplicates(simplify(graph))), _rules)
 
 
@@ -72,7 +75,7 @@ def stream_inputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> Graph:
     """With `caches`, attention's keys and values grow in place."""
     inputs = {node.attrs["name"]: node for node in graph.inputs}
     symbol = _time_symbol("input", {name: inputs[name].shape[axis] for name, axis in axes.items()})
-    streamer = Streamer(graph := _prepared(graph), symbol, caches)
+    streamer = Streamer(graph := _prepared(graph, symbol), symbol, caches)
     time, now = streamer.time, streamer.seen + streamer.chunk
     for name, node in inputs.items():
         if time.axes(node) != ([axes[name]] if name in axes else []):
@@ -115,7 +118,7 @@ def stream_outputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> tuple
     Those include each length that the rest needs, by its own name, and the signal's as `PACE`.
     """
     symbol = _time_symbol("output", {name: graph.outputs[name].shape[axis] for name, axis in axes.items()})
-    graph, total = _prepared(graph), dims.symbol(f"{symbol}_total")
+    graph, total = _prepared(graph, symbol), dims.symbol(f"{symbol}_total")
     whole, refusals = _needed_whole(graph, symbol, caches)
     handed: dict[Node, Node] = {}
 

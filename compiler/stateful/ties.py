@@ -18,6 +18,7 @@ from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import Op
+from graphkiln.ir.signature import SharedLengthError, TensorSpec, axes_apart
 from graphkiln.ir.wiring import FINAL, SEEN, Tie
 
 _STARTED = "use_cache_branch"  # What a merged decoder calls the flag that its past is not empty.
@@ -36,6 +37,7 @@ def tie(graph: Graph, pairs: Mapping[str, str], in_place: bool, most: Mapping[st
     started = flag if flag and flag.dtype == BOOL and flag.size == 1 else None
     own = {*pairs, *graph.wiring.own_inputs} - {SEEN, FINAL}
     given = {v for name, node in inputs.items() if name not in own for dim in node.shape for v in dims.variables(dim)}
+    _require_own_lengths(graph, pairs, given)
     for name, output in pairs.items():
         present = graph.outputs[output]
         sticky = present.op is Op.EITHER and any(side.size == 0 for side in present.args)
@@ -48,6 +50,21 @@ def tie(graph: Graph, pairs: Mapping[str, str], in_place: bool, most: Mapping[st
     if not graph.outputs.keys() - pairs.values():
         raise GraphkilnError("state: every output is tied to an input, so a run would return nothing")
     return replace(graph, wiring=replace(graph.wiring, started=_STARTED)) if started and pairs else graph
+
+
+def _require_own_lengths(graph: Graph, pairs: Mapping[str, str], given: set[Variable]) -> None:
+    """An axis along which a state grows cannot share its length with the caller's inputs."""
+
+    def grows(spec: TensorSpec, axis: int) -> bool:
+        own = spec.shape[axis]
+        following = graph.outputs[pairs[spec.name]].shape[axis] if spec.name in pairs else own
+        return dims.as_atom(own) in given and following == 2 * own
+
+    growing = [[grows(spec, axis) for axis in range(len(spec.shape))] for spec in graph.input_specs]
+    if apart := axes_apart(graph.input_specs, growing):
+        error = SharedLengthError("state: an axis that grows has the same length as an axis of another input")
+        error.apart = apart
+        raise error
 
 
 def _with(graph: Graph, added: Tie) -> Graph:

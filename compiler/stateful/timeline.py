@@ -38,7 +38,7 @@ class CannotStreamError(GraphkilnError):
 
 @dataclass(frozen=True)
 class Ready:
-    """How many of a value's positions are complete: none until the signal has `warm`, and then a formula of its length."""
+    """How many positions are complete: none until the signal has `warm`, and then a formula of its length."""
 
     steady: Dim
     warm: int = 0
@@ -73,7 +73,7 @@ class Timeline:
             terms = dim.terms if isinstance(dim, dims.Poly) else (((), dim),)
             products = (functools.reduce(np.multiply, map(value, atoms), c) for atoms, c in terms)
             with np.errstate(all="ignore"):
-                self._sampled[dim] = sum(products, 0 * self._lengths)
+                self._sampled[dim] = functools.reduce(np.add, products, 0 * self._lengths)
         return self._sampled[dim]
 
     def limit(self, dim: Dim) -> int | None:
@@ -95,7 +95,7 @@ class Timeline:
 
     def earliest(self, *limits: Ready) -> Ready:
         """What is complete by all of them."""
-        warm = max(limit.warm for limit in limits)
+        warm = max(1, *(limit.warm for limit in limits))  # Even padding waits: the first run starts at nothing.
         warm = max(warm, *(self.first(x.steady, 0) for x in limits if self.sizes(warm)(x.steady) < 0), 0)
         kept: list[Dim] = []
         later = self._lengths >= warm

@@ -21,7 +21,7 @@ from graphkiln.frontends.numpy.rules import (
 from graphkiln.frontends.numpy.tracer import Tracer
 from graphkiln.frontends.numpy.ufuncs import UFUNCS
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir.dtypes import BOOL, INT64, DType, extremes, kind
+from graphkiln.ir.dtypes import BOOL, INT64, UINT64, DType, extremes, kind
 
 
 def loop_of(ufunc: np.ufunc, inputs: Any, dtype: Any = None, casting: Any = "same_kind") -> tuple[DType, ...]:
@@ -29,8 +29,9 @@ def loop_of(ufunc: np.ufunc, inputs: Any, dtype: Any = None, casting: Any = "sam
     types = [x.__class__ if is_weak(x) else array(x).dtype for x in inputs]
     signature: Any = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),) * ufunc.nout
     loop = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout), signature=signature, casting=casting)
-    if loop[-1] == BOOL and any(each is int for each in types) and loop[0].kind in "iuO" and loop[0] != "uint64":
-        return (INT64,) * ufunc.nin + (BOOL,)  # `uint8_array < 256` is allowed.
+    if loop[-1] == BOOL and any(each is int for each in types) and loop[0].kind in "iuO":  # As in `uint8_array < 256`.
+        unsigned = (x >= 2**63 if type(x) is int else each == UINT64 for x, each in zip(inputs, types, strict=True))
+        return (*(UINT64 if each else INT64 for each in unsigned), BOOL)
     return loop
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -45,16 +45,16 @@ class _Uses:
         return any(other[: len(path)] == path != other for other in self.called | self.taken)
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
-        yield from _codes(constant) if isinstance(constant, CodeType) else ()
+        yield from codes_in(constant) if isinstance(constant, CodeType) else ()
 
 
 @lru_cache(maxsize=256)
 def _uses(code: CodeType) -> _Uses:
     uses = _Uses()
-    for each in _codes(code):
+    for each in codes_in(code):
         _note_uses(uses, each, with_locals=each is code)
     if "__class__" in code.co_freevars:  # `super()` finds `self` without loading it.
         uses.taken.add(code.co_varnames[:1])
@@ -102,10 +102,19 @@ def with_standins(function: Callable[..., Any], package: str | None = None) -> C
     if not isinstance(function, FunctionType):
         return function
     own, code = function.__globals__.get("__name__", "").partition(".")[0], function.__code__
-    foreign = own in ("graphkiln", "numpy") or (package not in (None, own) and code.co_filename.startswith(_LIBRARIES))
-    if foreign or any({"globals", "eval", "exec"} & set(each.co_names) for each in _codes(code)):
+    if is_of_a_library(function, package or own) or any(
+        {"globals", "eval", "exec"} & set(each.co_names) for each in codes_in(code)
+    ):
         return function
     return partial(_run_copy, function, package or own)
+
+
+def is_of_a_library(found: FunctionType | ModuleType, package: str) -> bool:
+    """An installed one, other than `package`."""
+    names = found.__globals__ if isinstance(found, FunctionType) else vars(found)
+    file = found.__code__.co_filename if isinstance(found, FunctionType) else names.get("__file__") or "<frozen"
+    own = names.get("__name__", "").partition(".")[0]
+    return own in ("graphkiln", "numpy") or (own != package and file.startswith(_LIBRARIES))
 
 
 def _run_copy(function: FunctionType, package: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,8 +9,9 @@ import onnx
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.known_values import KnownValues, is_small
 from graphkiln.frontends.onnx.files import read_tensor
-from graphkiln.frontends.onnx.shapes import KnownValues, is_small
+from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
@@ -29,7 +30,21 @@ class TensorList:
     tensors: tuple[Tensor, ...]
 
 
-Value: TypeAlias = Tensor | TensorList | None  # None is an input that is left out, or an optional that is empty.
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A sequence of tensors of one shape, whose number may be known only in the run."""
+
+    stacked: Tensor
+
+    def joined(self, axis: int, new_axis: bool) -> Tensor:
+        count, *shape = self.stacked.shape
+        axis = resolve_axis(axis, len(shape) + new_axis)
+        moved = self.stacked.transpose(*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
+        return moved if new_axis else moved.reshape(*shape[:axis], count * shape[axis], *shape[axis + 1 :])
+
+
+# None is an input that is left out, or an optional that is empty.
+Value: TypeAlias = Tensor | TensorList | Rows | None
 
 
 @dataclass(frozen=True)
@@ -50,7 +65,7 @@ class OnnxNode:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
-        if isinstance(value := self.inputs[position] if position < len(self.inputs) else None, TensorList):
+        if isinstance(value := self.inputs[position] if position < len(self.inputs) else None, TensorList | Rows):
             raise GraphkilnError(f"input {self.proto.input[position]!r} must be a tensor, not a sequence")
         return value
 

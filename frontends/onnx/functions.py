@@ -9,7 +9,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
-from graphkiln.frontends.onnx.call import TensorList, Value
+from graphkiln.frontends.onnx.call import Rows, TensorList, Value
 
 Opsets = Mapping[str, int]  # By domain; the standard one is "".
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
@@ -114,7 +114,18 @@ def with_attributes(node: NodeProto, given: Mapping[str, AttributeProto]) -> Nod
 def _type(value: Value) -> onnx.TypeProto:
     if isinstance(value, TensorList):
         return helper.make_sequence_type_proto(_type(next(iter(value.tensors), None)))
+    if isinstance(value, Rows):
+        return helper.make_sequence_type_proto(_type(value.stacked.sum(0)))
     if value is None:
         return onnx.TypeProto()
     shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)
+
+
+def reads_of(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and what its graphs take from around them."""
+    yield from node.input
+    for graph in subgraphs(node):
+        own = {*(v.name for v in (*graph.input, *graph.initializer)), *(n for each in graph.node for n in each.output)}
+        used = (*(name for each in graph.node for name in reads_of(each)), *(value.name for value in graph.output))
+        yield from (name for name in used if name not in own)

@@ -11,7 +11,7 @@ from pathlib import Path
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.known_values import KnownValues
 from graphkiln.frontends.onnx.call import OnnxNode, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import (
@@ -26,14 +26,15 @@ from graphkiln.frontends.onnx.functions import (
 )
 from graphkiln.frontends.onnx.inputs import Inputs
 from graphkiln.frontends.onnx.narrow_types import NARROW_TYPES, constant_of, keep_type
-from graphkiln.frontends.onnx.shapes import KnownValues
+from graphkiln.frontends.onnx.precision import UnroundedBuilder
 from graphkiln.frontends.onnx.survey import MAX_DEPTH, needed_nodes, refuse_unsupported, require_text
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.signature import TensorSpec, suggest
-from graphkiln.ir.undecided import Answer, Question, UndecidedError
+from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
 
 _MAX_UNROLLED = 1024  # Copies of one graph, over all the loops around it.
+_CASTS = "Cast", "CastLike"
 _MAX_NAMED = 6  # Of the nodes around a fault, in its message.
 
 
@@ -59,15 +60,17 @@ def import_model(
         if output.name in wanted and (code := output.type.tensor_type.elem_type) in NARROW_TYPES:
             raise GraphkilnError(f"type {TensorProto.DataType.Name(code)} is not supported for an output")
     nodes, functions = needed_nodes(graph.node, wanted), Functions(model.functions)
+    resumed = any(not (isinstance(asked, OfInput) and asked.wanted == "axes") for asked in answers or ())
     if not answers:  # Once for a model, not for each of its cases.
         warn_if_newer(opsets)
     refuse_unsupported(nodes, opsets, functions)
 
-    shared = _Import(Builder(graph.name), folder, functions, answers or {})
+    shared = _Import(UnroundedBuilder(graph.name), folder, functions, answers or {})
     try:
         results = shared.run(graph, nodes, opsets, wanted)
     except UndecidedError as error:
-        kept, question = model if answers else copy.deepcopy(model), error.question  # The caller may change theirs.
+        kept, question = model if resumed else copy.deepcopy(model), error.question  # The caller may change theirs.
+        error.outputs = list(wanted)
         error.inputs = [TensorSpec(x.attrs["name"], x.dtype, x.shape) for x in shared.builder._inputs]
         error.resume = lambda answer, known=shared.answers: import_model(
             kept, folder, outputs, {**known, question: answer}
@@ -80,7 +83,7 @@ def import_model(
 class _Import:
     """What all the scopes of one model share."""
 
-    builder: Builder
+    builder: UnroundedBuilder
     folder: Path | None
     functions: Functions
     answers: Mapping[Question, Answer]
@@ -141,6 +144,7 @@ class _Scope:
             with builder.scope(label):
                 for name, value in zip(node.output, self._results(node, inputs, label), strict=False):
                     if isinstance(value, Tensor):
+                        value = builder.rounded(value) if node.op_type in _CASTS and not self.caller else value
                         value = keep_type(self.known.fold(value), node.op_type, inputs[0] if inputs else None)
                     self.values[name] = value
                     if name and not self.depth and isinstance(value, Tensor):

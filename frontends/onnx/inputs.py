@@ -34,10 +34,11 @@ class Inputs:
 
     def _shape(self, info: ValueInfoProto) -> list[Dim]:
         if info.type.tensor_type.HasField("shape"):
+            apart = found if isinstance(found := self._answers.get(OfInput("axes", info.name)), tuple) else ()
             return [
                 dim.dim_value
                 if dim.HasField("dim_value") and dim.dim_value >= 0
-                else self._symbol(dim.dim_param, f"{info.name}_{axis}")
+                else self._symbol(dim.dim_param, f"{info.name}_{axis}", apart[axis] if apart else 0)
                 for axis, dim in enumerate(info.type.tensor_type.shape.dim)
             ]
         if not isinstance(rank := self._answers.get(question := OfInput("rank", info.name)), int):
@@ -45,11 +46,11 @@ class Inputs:
             return []
         return [self._symbol("", f"{info.name}_{axis}") for axis in range(rank)]
 
-    def _symbol(self, declared: str, position: str) -> Dim:
-        """Axes that are declared with one name share a symbol. Every other axis has its own."""
+    def _symbol(self, declared: str, position: str, variant: int = 0) -> Dim:
+        """Axes that are declared with one name share a symbol, in each `variant`. Every other axis has its own."""
         require_text(declared)
         anonymous = declared in ("", "?", "None", "-1")
-        key = object() if anonymous else declared
+        key = object() if anonymous else (declared, variant)
         if key not in self._symbols:
             name = symbol_name(position if anonymous else declared)
             while name in self._symbols.values():

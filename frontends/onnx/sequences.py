@@ -4,16 +4,21 @@ from itertools import accumulate
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Converter, OnnxNode, TensorList, Value
+from graphkiln.frontends.onnx.call import Converter, OnnxNode, Rows, TensorList, Value
 from graphkiln.frontends.ops.arrays import along, narrow
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
+from graphkiln.ir.dtypes import INT64
 
 _MAX_PARTS = 4096
 
 
 def _tensors(call: OnnxNode) -> list[Tensor]:
-    if not isinstance(sequence := call.inputs[0], TensorList):
+    if isinstance(sequence := call.inputs[0], Rows):
+        if (count := call.decide(sequence.stacked.shape[0])) is None or count > _MAX_PARTS:
+            raise GraphkilnError(f"the sequence's length must not depend on data, nor be more than {_MAX_PARTS}")
+        return [sequence.stacked[number] for number in range(count)]
+    if not isinstance(sequence, TensorList):
         raise GraphkilnError(f"input {call.proto.input[0]!r} must be a sequence")
     return list(sequence.tensors)
 
@@ -53,8 +58,21 @@ def _split(call: OnnxNode) -> TensorList:
 
 
 def _concat(call: OnnxNode) -> Tensor:
-    axis = call.attr("axis")
-    return ops.concat([along(x, axis, None) if call.attr("new_axis", 0) else x for x in _tensors(call)], axis)
+    axis, new_axis = call.attr("axis"), bool(call.attr("new_axis", 0))
+    if isinstance(rows := call.inputs[0], Rows):
+        return rows.joined(axis, new_axis)
+    return ops.concat([along(x, axis, None) if new_axis else x for x in _tensors(call)], axis)
+
+
+def _at(call: OnnxNode) -> Tensor:
+    if isinstance(rows := call.inputs[0], Rows):
+        return ops.take(rows.stacked, call[1].reshape(()))
+    return _tensors(call)[_position(call, 1, 0, len(_tensors(call)) - 1)]
+
+
+def _length(call: OnnxNode) -> Tensor:
+    count = rows.stacked.shape[0] if isinstance(rows := call.inputs[0], Rows) else len(_tensors(call))
+    return call.builder._literal(count, INT64)
 
 
 def _content(call: OnnxNode) -> Value:
@@ -72,11 +90,11 @@ CONVERTERS: dict[str, Converter] = {
     "Optional": _content,
     "OptionalGetElement": _element,
     "OptionalHasElement": lambda call: call.builder.constant(_content(call) is not None),
-    "SequenceAt": lambda call: _tensors(call)[_position(call, 1, 0, len(_tensors(call)) - 1)],
+    "SequenceAt": _at,
     "SequenceConstruct": lambda call: TensorList(tuple(call.operands)),
     "SequenceEmpty": lambda call: TensorList(()),
     "SequenceErase": _erase,
     "SequenceInsert": _insert,
-    "SequenceLength": lambda call: call.builder.constant(len(_tensors(call))),
+    "SequenceLength": _length,
     "SplitToSequence": _split,
 }

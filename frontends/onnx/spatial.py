@@ -1,6 +1,7 @@
 """Converters for the ONNX ops that pad, pool, normalise and refold images and signals."""
 
 import math
+from dataclasses import replace
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
@@ -40,9 +41,8 @@ def _amounts(call: OnnxNode, length: Dim, before: Dim | Tensor, after: Dim | Ten
 def _pool(call: OnnxNode) -> Pool:
     expect_entries("kernel_shape", taps := call.attr("kernel_shape"), call[0].ndim - 2)
     ceil_mode = bool(call.attr("ceil_mode", 0))
-    return Pool.over(
-        call[0], taps, call.attr("strides", 1), window_padding(call, taps), call.attr("dilations", 1), ceil_mode
-    )
+    options = call.attr("strides", 1), window_padding(call, taps), call.attr("dilations", 1)
+    return replace(Pool.over(call[0], taps, *options, ceil_mode), lenient=True)
 
 
 def _max_pool(call: OnnxNode) -> list[Tensor]:

@@ -7,7 +7,15 @@ from onnx import NodeProto
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.onnx.converters import CONVERTERS
-from graphkiln.frontends.onnx.functions import Functions, Opsets, op_name, opsets_of, standard_function, subgraphs
+from graphkiln.frontends.onnx.functions import (
+    Functions,
+    Opsets,
+    op_name,
+    opsets_of,
+    reads_of,
+    standard_function,
+    subgraphs,
+)
 from graphkiln.ir.graph import post_order
 
 MAX_DEPTH = 32  # Of graphs and functions within each other.
@@ -22,16 +30,7 @@ def needed_nodes(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[Nod
     def producing(values: Sequence[str] | Iterator[str]) -> list[int]:
         return [producers[name] for name in values if name in producers]
 
-    return [nodes[number] for number in post_order(producing(outputs), lambda n: producing(_reads(nodes[n])))]
-
-
-def _reads(node: NodeProto) -> Iterator[str]:
-    """Its inputs, and what its graphs take from around them."""
-    yield from node.input
-    for graph in subgraphs(node):
-        own = {*(v.name for v in (*graph.input, *graph.initializer)), *(n for each in graph.node for n in each.output)}
-        used = (*(name for each in graph.node for name in _reads(each)), *(value.name for value in graph.output))
-        yield from (name for name in used if name not in own)
+    return [nodes[number] for number in post_order(producing(outputs), lambda n: producing(reads_of(nodes[n])))]
 
 
 def refuse_unsupported(nodes: Sequence[NodeProto], opsets: Opsets, functions: Functions) -> None:

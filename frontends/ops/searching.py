@@ -39,3 +39,20 @@ def searchsorted(table: Tensor, x: Tensor, precedes: Callable[[Tensor, Tensor], 
         return [advance(counts[0], one << (rounds - number) * _AT_ONCE - 1, _AT_ONCE)]
 
     return builder._loop(rounds, [none], round_of_steps)[0]
+
+
+def bisect(table: Tensor, x: Tensor, precedes: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`searchsorted` by the textbook's path, which is slower. They differ only if the table is not in that order."""
+    builder, size = x._builder, table.shape[-1]
+    table = pad(table, [(0, 1)])  # A search that has ended reads on, perhaps past the last entry.
+
+    def halve(_: Tensor, ends: list[Tensor]) -> list[Tensor]:
+        low, high = ends
+        middle = (low + high) >> 1
+        entry = take(table, middle) if table.ndim == 1 else take_along(table, middle, -1)
+        is_after = precedes(entry, x) & (low < high)
+        return [where(is_after, middle + 1, low), where(is_after, high, middle)]
+
+    ends = [builder._literal(end, INT64).broadcast_to(x.shape) for end in (0, size)]
+    halvings = size.bit_length() if isinstance(size, int) else dims.minimum(size, _MOST_HALVINGS)
+    return builder._loop(halvings, ends, halve)[0]

@@ -85,6 +85,7 @@ class Pool:
     dilations: tuple[int, ...]
     pads: Sequence[tuple[Dim, Dim]]
     ceil_mode: bool  # A last window may hang over the end of the padding, if it starts before that padding.
+    lenient: bool = False  # So may the only one, by less than a stride, as in onnxruntime.
 
     @staticmethod
     def over(
@@ -108,7 +109,7 @@ class Pool:
             if self.taps[a] > _MANY_TAPS:
                 taps = dims.minimum(taps, dims.maximum(dims.ceil_div(before + length, self.dilations[a]), 1))
             shapes.append((self._count(a, length), taps))
-            after += self._overhang(a) - (self.taps[a] - taps) * self.dilations[a]
+            after += self._overhang(a, length) - (self.taps[a] - taps) * self.dilations[a]
             padding.append((before, dims.maximum(after, 0) if taps != self.taps[a] else after))
         x = pad(x, padding, value=fill)
         for a, shape in enumerate(shapes):
@@ -141,6 +142,7 @@ class Pool:
                 only(a, self.dilations, 1),
                 only(a, self.pads, (0, 0)),
                 self.ceil_mode,
+                self.lenient,
             )
             for a in reversed(axes)
         ]
@@ -149,7 +151,7 @@ class Pool:
         divisor = like(x, 1)
         for a, (length, (before, after)) in enumerate(zip(x.shape[2:], self.pads, strict=True)):
             low, high = (0, before + length + after) if count_include_pad else (before, before + length)
-            if (low, high) == (0, before + length + after + self._overhang(a)):
+            if (low, high) == (0, before + length + after + self._overhang(a, length)):
                 divisor = divisor * self.taps[a]
                 continue
             starts = x._builder.arange(self._count(a, length)) * self.strides[a]
@@ -158,12 +160,17 @@ class Pool:
             divisor = divisor * counted.reshape(*counted.shape, *[1] * (x.ndim - 3 - a))
         return self.sum(x) / divisor
 
-    def _overhang(self, a: int) -> int:
-        return self.strides[a] - 1 if self.ceil_mode else 0
+    def _overhang(self, a: int, length: Dim) -> Dim:
+        if self.ceil_mode:
+            return self.strides[a] - 1
+        lacking = (self.taps[a] - 1) * self.dilations[a] + 1 - sum(self.pads[a], length)
+        return dims.minimum(dims.maximum(lacking, 0), self.strides[a] - 1) if self.lenient else 0
 
     def _count(self, a: int, length: Dim) -> Dim:
         (before, after), stride = self.pads[a], self.strides[a]
-        count = window_count(before + length + after + self._overhang(a), self.taps[a], stride, self.dilations[a])
+        count = window_count(
+            before + length + after + self._overhang(a, length), self.taps[a], stride, self.dilations[a]
+        )
         return dims.minimum(count, dims.ceil_div(before + length, stride)) if self.ceil_mode else count
 
 

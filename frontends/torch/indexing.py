@@ -7,7 +7,7 @@ from typing import TypeGuard
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.arrays import from_start
-from graphkiln.frontends.ops.searching import searchsorted
+from graphkiln.frontends.ops.searching import bisect
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Number, table, with_an_axis
 from graphkiln.frontends.torch.scalars import require
@@ -87,9 +87,9 @@ def _repeat_interleave(call: AtenNode, counts: Tensor, size: Dim | None) -> Tens
 
 
 def _search(call: AtenNode, x: Number, edges: Tensor, right: bool) -> Tensor:
-    """As in PyTorch, a comparison with a NaN on either side sends the search to the right."""
+    """As in PyTorch, a comparison with a NaN on either side sends the search to the right, so its path matters."""
     edges, x = (call.cast(each, call.common_type()) for each in (edges, x))
-    return searchsorted(edges, x, lambda edge, value: ~(edge > value if right else edge >= value))
+    return bisect(edges, x, lambda edge, value: ~(edge > value if right else edge >= value))
 
 
 def _search_sorted(

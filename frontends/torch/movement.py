@@ -9,6 +9,7 @@ import torch
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
+from graphkiln.frontends.ops.basic import bitcast
 from graphkiln.frontends.ops.windows import unfold
 from graphkiln.frontends.slicing import from_end, resolve_axis, resolve_slice, with_axis
 from graphkiln.frontends.tensor import Tensor
@@ -16,7 +17,7 @@ from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table, w
 from graphkiln.frontends.torch.tensors import inverse, is_dense, memory_order
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.dtypes import BOOL, INT64, as_dtype
 from graphkiln.ir.ops import Op
 
 
@@ -128,11 +129,26 @@ def _resize(call: AtenNode, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
     return ops.pad(flat, [(0, dims.product(sizes) - size)])
 
 
+def _as_other_type(call: AtenNode, x: Tensor, *_: object) -> Tensor:
+    """Where the widths differ, the last axis changes, and the low bits come first."""
+    source, target = (as_dtype(f"uint{8 * dtype.itemsize}") for dtype in (x.dtype, call.dtype))
+    bits = x.astype(source) if x.dtype == BOOL else bitcast(x, source)
+    if source != target:
+        narrow, wide = sorted((source, target), key=lambda dtype: dtype.itemsize)
+        shifts = call.builder.constant(range(0, 8 * wide.itemsize, 8 * narrow.itemsize), wide)
+        if source == wide:
+            bits = (bits[..., None] >> shifts).astype(target)
+        else:
+            bits = (bits.reshape(*call.shape, *shifts.shape).astype(target) << shifts).sum(-1).astype(target)
+    return bits.astype(BOOL) if call.dtype == BOOL else bitcast(bits, call.dtype)
+
+
 # These do the same to each element, wherever it is, so they serve complex tensors one part at a time.
 CONVERTERS = table(
     {
         "alias detach clone lift_fresh lift_fresh_copy _to_copy": lambda call, x: x,
         "view _unsafe_view _reshape_alias unsqueeze squeeze squeeze.dim squeeze.dims": lambda call, x, *_: x,
+        "view.dtype": _as_other_type,
         "expand": lambda call, x, *_: x.broadcast_to(call.shape),
         "copy": lambda call, x, source: call.full(source),
         "permute": lambda call, x, axes: x.transpose(axes),

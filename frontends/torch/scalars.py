@@ -10,7 +10,8 @@ import torch
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.known_values import KnownValues
+from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dtypes import BOOL, FLOAT64, INT64, kind
@@ -90,7 +91,7 @@ class Scalars:
     """A symbol is bound to a Dim if it is the length of an axis, and to a tensor if it is data."""
 
     def __init__(self, builder: Builder, shape_env: Any) -> None:
-        self._builder, self._env = builder, shape_env
+        self._builder, self._env, self._known = builder, shape_env, KnownValues(builder)
         self.bound: dict[Formula, Dim | Tensor] = {}
 
     def dim(self, number: Any) -> Dim:
@@ -142,6 +143,8 @@ class Scalars:
         if name in _ROUNDED and (ratio := self._ratio(args[0])):
             return _ROUNDED[name](*ratio)
         value, length = self._tensor(formula), self._builder._length
+        if (known := self._known.of(value.astype(INT64))) is not None:  # It is a tensor, but follows from lengths.
+            return as_dim(known.item())
         if self._env.bound_sympy(formula).lower >= 0:
             return length(value)
         return length(ops.maximum(value, 0)) - length(ops.maximum(-value, 0))

@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.torch import recurrent
+from graphkiln.frontends.torch.compositions import compositions
 from graphkiln.frontends.torch.converters import COMPLEX_CONVERTERS, CONVERTERS, op_name, overload
 
 
@@ -104,7 +105,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     converted = CONVERTERS.keys() | COMPLEX_CONVERTERS.keys()
     return {
         op: decompose if op.is_view else _never_a_view(decompose)
-        for op, decompose in decomposition_table.items()
+        for op, decompose in (decomposition_table | compositions()).items()
         if isinstance(op, torch._ops.OpOverload) and op_name(op) not in converted
     } | {torch.ops.aten.convolution.default: _fix_filters}
 

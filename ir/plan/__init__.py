@@ -141,6 +141,7 @@ class Plan:
     slots: tuple[Slot, ...]  # Each comes after those below it.
     lengths: tuple[Length, ...] = ()
     wiring: Wiring = UNWIRED
+    keeps_denormals: bool = False  # Otherwise a CPU counts them as zero, since they are slow on many.
 
     def segment_of(self, *sizes: Dim) -> int:
         """The first segment in which these are known."""

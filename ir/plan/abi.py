@@ -18,6 +18,7 @@ SCRATCH: Final = 2
 SCRATCH_STRIDE: Final = 3
 TRACE: Final = 4  # 0, or the address of [1 + worker, step, 2] start and end times. Row 0 is for whole steps.
 TRACE_STRIDE: Final = 5
+KEEPS_DENORMALS: Final = 6
 STEPS: Final = LINE
 N_STEPS: Final = LINE + 1
 STEP: Final = LINE + 2  # The step in progress.

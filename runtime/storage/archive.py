@@ -22,7 +22,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT
 from graphkiln.runtime.memory import address, aligned_copy, map_file
 
-MAGIC, VERSION = b"\x89KILN\r\n\x1a", 1  # A transfer as text would change the first byte or the line end.
+MAGIC, VERSION = b"\x89KILN\r\n\x1a", 2  # A transfer as text would change the first byte or the line end.
 _HEADER = struct.Struct("<8sQQ16s")  # The magic, the version, and the index's length and checksum.
 _PART_ALIGNMENT = 128
 _MAX_INDEX = 64 << 20  # Bytes. That is room for a million parts.
@@ -44,9 +44,10 @@ class Packer:
     def add_json(self, value: object) -> str:
         return self.add(_json(value))
 
-    def chunks(self, manifest: object) -> Iterator[bytes | memoryview]:
+    def chunks(self, manifest: object, version: int = 1) -> Iterator[bytes | memoryview]:
+        """`version` is the earliest that has all that the manifest uses."""
         index = _json({"manifest": manifest, "parts": {name: array.nbytes for name, array in self.parts.items()}})
-        yield _HEADER.pack(MAGIC, VERSION, len(index), bytes.fromhex(digest_bytes(index))) + index
+        yield _HEADER.pack(MAGIC, version, len(index), bytes.fromhex(digest_bytes(index))) + index
         end = _HEADER.size + len(index)
         for array in self.parts.values():
             yield bytes(padding := -end % _PART_ALIGNMENT)

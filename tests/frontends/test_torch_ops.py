@@ -366,3 +366,33 @@ def test_a_negative_index_is_out_of_range_where_pytorch_says_so():
     model = gk.compile(export(F.embedding, torch.tensor([1]), randn(3, 2)))
     with pytest.raises(gk.GraphkilnError, match=r"'embedding'.*out of range"):
         model([-1], randn(3, 2).numpy())
+
+
+def test_ops_on_lists():
+    def function(a, b):
+        xs, ys = [a, b.abs()], [a + 2, b * b + 1]
+        written = [x.clone() for x in xs]
+        torch._foreach_add_(written, ys, alpha=2)
+        torch._foreach_mul_(written, 3)
+        lists = (
+            *(torch._foreach_add(xs, 1), torch._foreach_sub(xs, ys, alpha=3), torch._foreach_div(xs, [2, 4]), written),
+            *(torch._foreach_exp(xs), torch._foreach_norm(xs), torch._foreach_maximum(xs, ys), torch._foreach_max(xs)),
+            *(torch._foreach_addcmul(xs, ys, ys, 2), torch._foreach_addcdiv(xs, xs, ys, [2, 3])),
+            *(torch._foreach_lerp(xs, ys, 0.25), torch._foreach_pow(2, xs), torch._foreach_clamp_max(xs, 0.5)),
+        )
+        return [x for each in lists for x in each]
+
+    check(function, randn(2, 3), randn(4))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_short_compositions():
+    def function(x, special):
+        whole = x.round().int()
+        return [
+            *(x.logcumsumexp(1), (x * 100).logcumsumexp(0), whole.mode(1).values, whole.mode(0, keepdim=True).values),
+            *(x.lgamma(), x.digamma(), special.lgamma(), special.digamma()),
+            *(x.view(torch.int32), x.view(torch.uint8), whole.view(torch.int64), whole.short().view(torch.int32)),
+        ]
+
+    check(function, randn(5, 12) * 3, torch.tensor([0, 1, 2, -1, -2.5, 1e-6, 1e30, math.inf, math.nan]))

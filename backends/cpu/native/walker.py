@@ -57,6 +57,8 @@ def work(queue: Any, worker: int, deadline: int) -> None:
             if not finished:
                 stamp(frame, worker + 1, 0)
                 words(scratch)[0] = -1
+                if worker:
+                    flush_denormals(1 - frame[abi.KEEPS_DENORMALS])
             if frame[abi.STATUS] == 0:
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
             finished += 1
@@ -69,7 +71,7 @@ def work(queue: Any, worker: int, deadline: int) -> None:
 
 def walk(frame: Any) -> int:
     """Carries a run on from where it is. See `abi.DONE` for the result."""
-    mode = flush_denormals(frame)
+    mode = flush_denormals(1 - frame[abi.KEEPS_DENORMALS])
     deadline = nanoseconds(CLOCK) + SLICE_NS
     result = abi.DONE
     while frame[abi.STEP] < frame[abi.N_STEPS] and (frame[abi.STATUS] == 0 or frame[abi.POSTED]):
@@ -110,7 +112,6 @@ def walk(frame: Any) -> int:
 
 def serve(queue: Any, worker: int) -> int:
     """Helps with whatever is posted. Returns, counted as asleep, when nothing has been for a while."""
-    mode = flush_denormals(queue)
     now = since = nanoseconds(CLOCK)
     while now - since < SPIN_NS:
         span = queue[abi.RANGES + worker * abi.LINE]
@@ -120,5 +121,4 @@ def serve(queue: Any, worker: int) -> int:
         relax(now - since > POLITE_NS)
         now = nanoseconds(CLOCK)
     fetch_add(queue + abi.ASLEEP, 1)
-    restore_mode(mode)
     return 0

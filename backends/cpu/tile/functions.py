@@ -14,11 +14,10 @@ from itertools import pairwise
 import numpy as np
 
 from graphkiln.backends.cpu.tile.vec import Variable, Vec, branch, call, fma, integer, repeat, select, unify
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64, DType
 
 ULP_BOUNDS = {"exp": 2, "log": 2, "sin": 2, "cos": 2, "tanh": 7, "erf": 3}
 
-UINT64 = np.dtype("uint64")
 _LN2_HIGH = 0.693359375  # Nine bits, so that a multiple of it by an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -84,9 +83,11 @@ def exp_below(x: Vec) -> Vec:
 
 @_float32_only
 def log(x: Vec) -> Vec:
-    bits = x.bits_as(INT32)
+    denormal = x < 2.0**-126
+    bits = select(denormal, x * 2.0**23, x).bits_as(INT32)
     exponent = (bits - 0x3F3504F3) >> 23  # Chosen to leave a mantissa between sqrt(1/2) and sqrt(2).
     f, n = (bits - (exponent << 23)).bits_as(FLOAT32) - 1, exponent.convert(FLOAT32)
+    n = select(denormal, n - 23, n)
     series = _polynomial(
         f, (-0.5, 0.3333333, -0.2500082, 0.20001227, -0.16623357, 0.14201757, -0.13160184, 0.12761582, -0.076345)
     )
@@ -195,9 +196,12 @@ def _wide_exp(x: Vec) -> Vec:
 
 
 def _wide_log(x: Vec) -> Vec:
-    biased = (x.bits_as(UINT64) + ((1023 << 52) - 0x3FE6A09E667F3BCD)) >> 52  # As in `log`.
-    f = (x.bits_as(UINT64) - ((biased - 1023) << 52)).bits_as(FLOAT64) - 1
+    denormal = x < 2.0**-1022
+    bits = select(denormal, x * 2.0**52, x).bits_as(UINT64)
+    biased = (bits + ((1023 << 52) - 0x3FE6A09E667F3BCD)) >> 52  # As in `log`.
+    f = (bits - ((biased - 1023) << 52)).bits_as(FLOAT64) - 1
     n = (biased | 0x433 << 52).bits_as(FLOAT64) - (2.0**52 + 1023)
+    n = select(denormal, n - 52, n)
     s, half_square = f / (f + 2), f * f * 0.5
     series = s * s * _polynomial(s * s, [2 / k for k in range(3, 23, 2)])
     result = fma(n, _WIDE_LN2[0], f - (half_square - fma(s, half_square + series, n * _WIDE_LN2[1])))

@@ -191,7 +191,9 @@ def _traded(lanes: int, side: int) -> tuple[list[int], list[int]]:
 # For a row or two, the right operand is read where it lies: to pack it would take longer than to use it.
 
 
-def thin_dot(c: Rows, a: Strided, b: Rows, rows: Vec, depth: Vec, columns: Vec, width: int, add: int) -> None:
+def thin_dot(
+    c: Rows, a: tuple[Pointer, Vec, Vec], b: Rows, rows: Vec, depth: Vec, columns: Vec, width: int, add: int
+) -> None:
     """`c[:rows, :columns] = a @ b`, or with `add` on top of it, by tiles of `width`. `c` needs room for whole ones."""
     with repeat((columns + (width - 1)) / width) as tile, repeat(rows) as row:
         total, start = Variable(zeros(c[0], width)), tile * width

@@ -180,6 +180,8 @@ def load_spaced(pointer: Pointer, step: int, times: int, lanes: int, mask: Vec |
     result = zeros(pointer, lanes)
     for start in (min(start, high + 1 - size) for start in range(low, high + 1, size)):
         within = [place - start if 0 <= place - start < size else None for place in places]
+        if within.count(None) == lanes:
+            continue
         wanted = mask if mask is None or mask.lanes == 1 else _any_of(mask, within, size)
         piece = load(pointer + start, size, wanted).shuffle([at or 0 for at in within])
         result = result.shuffle([lane + lanes * (at is not None) for lane, at in enumerate(within)], piece)

@@ -76,16 +76,17 @@ def relax(yielding: Vec) -> None:
         call(b, "sched_yield", I32)
 
 
-def flush_denormals(anchor: Pointer) -> Vec:
-    """Makes this thread treat denormals as zero. Returns the mode to restore."""
-    b = anchor.b
+def flush_denormals(flush: Vec) -> Vec:
+    """Makes this thread treat denormals as zero if `flush` is 1, or keep them if it is 0. Returns the mode before."""
+    b = flush.b
     if _on_x86(b):
         register = _temporary(b, I32)
         call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
         mode = _word(b, b.zext(b.load(register), I64))
     else:
         mode = _word(b, call(b, "llvm.aarch64.get.fpcr", I64))
-    restore_mode(mode | (0x8040 if _on_x86(b) else 1 << 24))
+    bits = 0x8040 if _on_x86(b) else 1 << 24
+    restore_mode(mode & ~bits | flush * bits)
     return mode
 
 
