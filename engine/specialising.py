@@ -1,7 +1,7 @@
 """A model whose ranks or axes depend on its inputs. It compiles a graph for each case as that arrives."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -24,8 +24,10 @@ from graphkiln.ir.signature import (
     shape_of,
     symbol_binder,
 )
-from graphkiln.ir.undecided import Answer, UndecidedError
+from graphkiln.ir.undecided import Answer, OfInput, UndecidedError
 from graphkiln.runtime.runner import Runner
+
+_RECENT = 256  # Calls whose case is remembered. To answer the questions takes as long as a small model's run.
 
 
 @dataclass
@@ -76,6 +78,8 @@ class Specialiser:
         self._stateful = self.runner() if options.state else None
         self._lock = fork_safe(threading.RLock())
         self._last: Session | None = None
+        self._by_value: frozenset[str] = frozenset()  # The inputs whose values decide a case, as all their shapes do.
+        self._recent: dict[Hashable, Session] = {}
         self._closed = False
 
     def __str__(self) -> str:
@@ -102,9 +106,26 @@ class Specialiser:
         return self
 
     def serving(self, feeds: Feeds) -> Session:
+        try:
+            asked = self._by_value
+            key = tuple([(n, x if type(x) is int else (x.shape, n in asked and x.tobytes())) for n, x in feeds.items()])
+        except AttributeError:  # Not all are arrays.
+            return self._find(feeds)
+        if (found := self._recent.get(key)) is None:
+            if len(self._recent) >= _RECENT:
+                self._recent.clear()
+            found = self._find(feeds)
+            if self._by_value == asked:
+                self._recent[key] = found
+        self._last = found
+        return found
+
+    def _find(self, feeds: Feeds) -> Session:
         found: Fork | Session = self.root
         try:
             while isinstance(found, Fork):
+                if isinstance(asked := found.undecided.question, OfInput) and asked.wanted == "values":
+                    self._by_value |= {asked.name}
                 if (answer := found.answer(feeds)) not in found.branches:
                     self._grow(found, answer)
                 found = found.branches[answer]

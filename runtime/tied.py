@@ -24,10 +24,13 @@ class TiedExecutable(Executable):
         self.specs, own = {spec.name: spec for spec in inner.inputs}, self.wiring.own_inputs
         self.inputs = tuple(spec for spec in inner.inputs if spec.name not in own)
         self.outputs = tuple(spec for spec in inner.outputs if all(spec.name != tie.output for tie in self.wiring.ties))
+        self.names = {spec.name for spec in self.inputs}
         self.lengths = [name for name in (SEEN, FINAL) if name in self.specs]
         self.sizes_of = symbol_binder([*self.inputs, *map(self.specs.__getitem__, self.lengths)])
-        formulas = Formulas()
-        self.rooms = formulas.compile(formulas.listed(formulas(tie.room) for tie in self.wiring.ties))
+        formulas, self.growing = Formulas(), [tie for tie in self.wiring.ties if tie.length]
+        self.rooms = formulas.compile(formulas.listed(formulas(tie.room) for tie in self.growing))
+        # After the first run, such state needs only to be handed on.
+        self.plain = not (self.growing or self.wiring.streamed or self.wiring.started)
 
     def executor(self) -> "TiedExecutor":
         return TiedExecutor(self, self.inner.executor())
@@ -71,18 +74,20 @@ class TiedExecutor(Executor):
     def _feed(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], _State]:
         """All the plan's inputs, and the state with room for this run."""
         executable, wiring, state = self._executable, self._wiring, self._state
+        if executable.plain and state.runs and type(feeds) is dict and feeds.keys() == executable.names:
+            return feeds | state.values, _State(state.values.copy(), state.used, state.runs + 1)
         check_names(executable.inputs, feeds)
         fed = {s.name: x if hasattr(x := feeds[s.name], "shape") else as_input(s, x) for s in executable.inputs}
         fed |= zip(executable.lengths, map(as_length, (state.seen, self.ending)), strict=False)
         sizes = executable.sizes_of([tuple(x.shape) for x in fed.values()])
         values, used = dict(state.values), dict(state.used)
-        for tie, room in zip(wiring.ties, executable.rooms(sizes.symbols), strict=True):
+        for tie in wiring.ties:
             if tie.input not in values:
                 values[tie.input] = new_zeros(tie.input, sizes.shape(tie.initial), executable.specs[tie.input].dtype)
                 used[tie.input] = 0
-            if tie.length:
-                values[tie.input], used[tie.input] = _with_room(tie, values[tie.input], used[tie.input], room)
-                fed[tie.length] = as_length(used[tie.input])
+        for tie, room in zip(executable.growing, executable.rooms(sizes.symbols), strict=True):
+            values[tie.input], used[tie.input] = _with_room(tie, values[tie.input], used[tie.input], room)
+            fed[tie.length] = as_length(used[tie.input])
         if wiring.started:
             fed[wiring.started] = np.full(sizes.shape(executable.specs[wiring.started].shape), state.runs > 0)
         state = state._replace(values=values, used=used, runs=state.runs + 1)

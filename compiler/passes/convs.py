@@ -12,6 +12,7 @@ from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
 _LIGHT_TAPS = 9
+_MAX_DEPTHWISE_STRIDE = 512  # Its kernel stages the input of several outputs at once.
 _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
 
 rules = Rules()
@@ -46,6 +47,7 @@ def is_depthwise(conv: Node) -> bool:
 def _has_few_taps(conv: Node) -> bool:
     """And weights of a kind that the depthwise kernel takes."""
     w, supported = conv.args[1], conv.dtype == FLOAT32 or "sums" in conv.attrs
+    supported &= max(conv.attrs["strides"]) <= _MAX_DEPTHWISE_STRIDE
     return w.op is Op.CONSTANT and supported and dims.at_most(dims.product(w.shape[:-1]), _MAX_DEPTHWISE_TAPS)
 
 

@@ -74,6 +74,18 @@ def test_the_integer_ops_keep_their_meaning():
             assert_close(actual[name], value)
 
 
+def test_bitcast_and_a_range_of_ranks_keep_their_meaning():
+    feeds, graph = {"x": f32(1, -2, 0, 0.5)}, graph_in("v1.bits.gkir")
+    for actual in (interpret(graph, feeds), gk.compile(graph).run(feeds)):
+        assert actual["bitcast"].tolist() == [0x3F800000, 0xC0000000, 0, 0x3F000000]
+        assert actual["argsort"].tolist() == [3, 2]
+
+
+def test_format_2_holds_the_cases_of_a_model():
+    model, x = gk.load(FIXTURES / "v2.cases.kiln"), f32([1, 2, 3], [4, 5, 6])
+    assert (model(x, [0]).tolist(), model(x, [1]).tolist()) == ([5, 7, 9], [6, 15])
+
+
 def test_the_ops_of_format_1_keep_their_meaning():
     x, i = f32(2.5, -1.25, 0.75), np.array([-7, 2, 5])
     expected = {name: getattr(np, name)(x) for name in ("abs", "floor", "ceil", "round", "sin", "cos", "argsort")}
@@ -170,7 +182,7 @@ def test_broken_files_are_refused_by_name(whole, written):
         (flipped(whole, 100), "index fails its checksum"),
         (flipped(whole, whole.index(b"\x7fELF" if b"\x7fELF" in whole else b'{"plan"')), "part at byte .* fails"),
         (whole[:16] + b"\xff" * 8 + whole[24:], "header is impossible"),
-        (sealed(index, parts, version=2), "format 2, not 1; upgrade graphkiln"),
+        (sealed(index, parts, version=3), "format 3, not 2; upgrade graphkiln"),
         (sealed(b"[" * 100_000), "index is malformed"),
         (sealed({**index, "parts": {"a": 1 << 80, "b": -1 << 80}}), "index is malformed"),
         (sealed({**index, "parts": {}}), "it has no part"),

@@ -35,7 +35,9 @@ def awkward(dtype):
 @pytest.mark.parametrize("dtype", [name for name in KINDS if KINDS[name] != "s"])
 def test_every_op(device, dtype):
     usable = [
-        op for op, facts in POINTWISE.items() if KINDS[dtype] in facts.kinds and facts.arity < 3 and op is not Op.CAST
+        op
+        for op, facts in POINTWISE.items()
+        if KINDS[dtype] in facts.kinds and facts.arity < 3 and op not in (Op.CAST, Op.BITCAST)
     ]
     x = awkward(dtype)
 

@@ -44,7 +44,8 @@ def batched_heads(x):
         (lambda x: ops.concat([x + 1, -x], -1), "map"),
         (lambda x: ops.layer_norm(x + BIAS, BIAS, BIAS), "reduce"),
         (lambda x: ops.layer_norm(x, axis=(0, 2)), "reduce"),
-        (lambda x: ops.softmax(x, 1), "reduce"),
+        (lambda x: ops.softmax(x, 0), "reduce"),
+        (lambda x: x.sum(1), "reduce reduce"),  # Few columns are summed by bands of rows.
         (lambda x: ops.argmax(x, -1), "reduce"),
         (lambda x: ops.log(ops.exp(x).sum(-1)) + x.max(-1), "reduce"),
         (lambda x: x.sum(-1).max(-1), "reduce reduce"),

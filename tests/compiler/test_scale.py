@@ -15,7 +15,7 @@ from graphkiln.runtime.storage.programs import SharedWeights
 from tests.support import assert_close, graph_of, onnx_model, plan_of, random
 
 
-@pytest.mark.parametrize(("count", "kernels"), [(64, 1), (300, 2)])
+@pytest.mark.parametrize(("count", "kernels"), [(64, 1), (300, 4)])
 def test_a_sum_of_many_inputs_with_unnamed_batch_axes(count, kernels):
     inputs = {f"x{number}": ("float32", [None, 4]) for number in range(count)}
     model = gk.compile(onnx_model([helper.make_node("Sum", list(inputs), ["y"])], inputs, ["y"]))

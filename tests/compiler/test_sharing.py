@@ -35,7 +35,7 @@ CASES = {
     "flat lengths": (lambda x: [ops.exp(x[:n]) for n in (64, 128, 640)], [640], [], 3, 1),
     "rows of a product": (lambda x: [x[:n] @ W for n in (33, 50, 200)], [200, 48], [], 3, 1),
     "rows of a norm": (lambda x: [ops.softmax(x[:n]) for n in (40, 77)], [77, 48], [], 2, 1),
-    "columns of a sum": (lambda x: [x[:, :n].max(0) for n in (40, 72, 88)], ["n", 88], [(1, 88), (45, 88)], 3, 1),
+    "columns of a sum": (lambda x: [x[:, :n].max(0) for n in (40, 72, 88)], ["n", 88], [(1, 88), (45, 88)], 6, 2),
     "formulas": (
         lambda x: [y := halved(x), y := halved(y), halved(y)],
         ["n", 48],

@@ -84,7 +84,6 @@ def stack(seed, names=None):
     rng = np.random.default_rng(seed)
     names = names or rng.choice(list(LAYERS), int(rng.integers(2, 5))).tolist()
 
-
     def apply(x):
         for name in names:
             x = LAYERS[name](x, rng)

@@ -6,8 +6,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import graphkiln as gk
 from graphkiln.frontends.numpy.ufuncs import UFUNCS
+from graphkiln.ir.dims.sizes import Sizes
 from tests.frontends.against_numpy import Interpreted, agrees_or_refuses, assert_same, by_numpy, same_as_numpy
-from tests.support import f32, random
+from tests.support import f32, plan_of, random
 
 W, TABLE, EDGES = random(4, 6), random(7, 3), np.array([-1.0, 0, 0, 0.5, 2])
 FLOATS = np.concatenate([random(20) * 3, f32(0, -0.0, 1, -1, 0.5, 2.5, 8, 1e-9, 88.9, -200, np.inf, -np.inf, np.nan)])
@@ -358,6 +359,7 @@ def test_a_long_sum_is_split_for_the_threads(shape):
     for rows in (shape[0], 63, 1):
         same_as_numpy(total.function, random(rows, *shape[1:], dtype="int32"), engine=lambda _: total)
     (trace,) = total.traces
-    assert all(
-        node.args[0].op.value != "input" for node in trace.graph.nodes if node.op.value == "reduce" and node.size == 1
-    )
+    plan = plan_of(trace.graph)
+    sizes = Sizes(dict.fromkeys((str(spec.shape[0]) for spec in trace.graph.input_specs), shape[0]))
+    assert sizes(plan.steps[0].tasks) > 1
+    same_as_numpy(total.function, random(*shape, dtype="int32"), engine=gk.jit)

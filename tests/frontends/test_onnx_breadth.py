@@ -156,7 +156,6 @@ def test_multinomial_draws_in_proportion():
 @pytest.mark.parametrize(
     ("single", "complaint"),
     [
-        (Single("BitCast", X, to=TensorProto.INT32, opset=26), "only the bits of an integer"),
         (Single("BitCast", TIES, to=TensorProto.INT32, opset=26), "differ in width"),
         (Single("BitShift", TIES, TIES, direction="UP"), "direction 'UP'"),
         (Single("Det", X), "needs 3 to equal 4"),

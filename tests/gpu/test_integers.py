@@ -207,7 +207,7 @@ def test_depthwise_convs_fuse_what_is_around_them(device, conv):
 @every_gpu
 @pytest.mark.parametrize("source", [ops.tanh, lambda x: x.swapaxes(1, 2)], ids=["costly", "strided"])
 def test_a_depthwise_conv_stages_what_is_slow_to_read(device, source):
-    graph = graph_of(lambda x: depthwise((), 12, (7,))(source(x)), x=(x := random(2, 12, 12)))
+    graph = graph_of(lambda x: depthwise((), 12, (11,))(source(x)), x=(x := random(2, 12, 12)))
     assert kinds(graph) == ["conv_input", "conv_depthwise"]
     check(graph, {"x": x}, device=device)
 

@@ -25,7 +25,7 @@ def count():
 def chain(length):
     builder = gk.Builder()
     x = builder.input("x", "float32", ["n"])
-    return builder.build({f"y{step}": x[: x.shape[0] // (step + 2)] + 1 for step in range(length)})
+    return builder.build({f"y{step}": sum([x[: x.shape[0] // (step + 2)]] * step, x[0]) for step in range(length)})
 
 def when(condition, action=lambda: None):
     while not condition():
@@ -166,7 +166,7 @@ def test_ctrl_c_stops_a_compile_and_leaves_nothing_behind(tmp_path):
     try:
         gk.compile(chain(60))
     except KeyboardInterrupt:
-        print(kernels() < 50, count(), len(gk.compile(chain(1))([1, 2])))
+        print(kernels() < 50, count(), gk.compile(chain(1))([1, 2]).size)
     workers._pool.stop_idle()
     try:
         os.waitpid(-1, os.WNOHANG)

@@ -143,7 +143,8 @@ class Block:
         (first, line), source, channels = self._inside_line(), kernel.source, dims.fixed(kernel.k.extent)
         fill = kernel.fill or const(0, source.dtype)
         function.scratch("parts", self.dtype, channels * lanes)
-        function.line(f"padding = {staged_as(f'fill({values.operand(fill)}, {lanes})', source.dtype, self.dtype)}")
+        with values.nested():
+            function.line(f"padding = {staged_as(f'fill({values.operand(fill)}, {lanes})', source.dtype, self.dtype)}")
 
         def pad(start: Dim, stop: Dim) -> None:
             with function.loop("at", start * channels, stop * channels, lanes):

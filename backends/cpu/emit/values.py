@@ -194,7 +194,8 @@ class Values(Scope):
         scalars, others = self._tests(mask) if mask else ([], [])
         left = self.lanes.left if self.lanes and across_lanes else None
         tests = [f"({test})" for test in scalars]
-        if not others and left is not None:
+        if left is not None and not any(map(self.varies, others)):
+            tests += [f"holds({self.operand(other)})" for other in others]
             return f", {' * '.join([enclosed(str(left)), *tests])}"
         tests = [*(f"b8{test}" for test in tests), *(self.operand(other, bare=False) for other in others)]
         tests += [f"first({left}, {self.lanes.width})"] if self.lanes and left is not None else []

@@ -6,7 +6,7 @@ A mask is a tile of bools, or a plain integer that counts the leading lanes that
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -66,13 +66,23 @@ def load(pointer: Pointer, lanes: int, mask: Vec | None = None) -> Vec:
     if mask is None:
         value = b.load(pointer.to(vector), align=1)
     elif mask.weak:
-        return branch(mask >= lanes, lambda: load(pointer, lanes), lambda: load(pointer, lanes, first(mask, lanes)))
+        return _leading(mask, pointer, lanes, functools.partial(load, pointer, lanes))
     elif mask.lanes == 1:
         return branch(mask, lambda: load(pointer, lanes), lambda: zeros(pointer, lanes))
     else:
         name = f"llvm.masked.load.{suffix(vector)}.p0"
         value = call(b, name, vector, pointer.to(vector), I32(1), mask.value, vector(None))
     return Vec(b, b.icmp_unsigned("!=", value, vector(None)) if pointer.dtype == BOOL else value, pointer.dtype)
+
+
+def _leading(count: Vec, pointer: Pointer, lanes: int, read: Callable[[Vec | None], Vec]) -> Vec:
+    """A count of 0 is a branch of its own. Given a mask that is a constant or nothing by a scalar's choice, LLVM 22
+    loads without a mask each register's worth that the constant leaves out."""
+
+    def some() -> Vec:
+        return branch(count > 0, lambda: read(first(count, lanes)), lambda: zeros(pointer, lanes))
+
+    return branch(count >= lanes, lambda: read(None), some)
 
 
 def store(pointer: Pointer, x: Vec, count: Vec | None = None) -> None:
@@ -172,8 +182,7 @@ def load_spaced(pointer: Pointer, step: int, times: int, lanes: int, mask: Vec |
         needed = None if mask is None else (mask > 0 if mask.weak else mask).any()
         return load(pointer, 1, needed).splat(lanes)
     if mask is not None and mask.weak:
-        whole = functools.partial(load_spaced, pointer, step, times, lanes)
-        return branch(mask >= lanes, whole, lambda: whole(first(mask, lanes)))
+        return _leading(mask, pointer, lanes, functools.partial(load_spaced, pointer, step, times, lanes))
     places = [lane // times * step for lane in range(lanes)]
     low, high = min(places), max(places)
     size = min(lanes, 1 << (high - low + 1).bit_length() - 1)
