@@ -86,6 +86,11 @@ def test_format_2_holds_the_cases_of_a_model():
     assert (model(x, [0]).tolist(), model(x, [1]).tolist()) == ([5, 7, 9], [6, 15])
 
 
+def test_format_2_holds_state_and_stream():
+    runner = gk.load(FIXTURES / "v2.stream.kiln").runner()  # The steps from each value to the next, times the run's number.
+    assert [runner.run({"x": x})["y"].tolist() for x in ([1.0, 3.0], [7.0])] == [[2], [8]]
+
+
 def test_the_ops_of_format_1_keep_their_meaning():
     x, i = f32(2.5, -1.25, 0.75), np.array([-7, 2, 5])
     expected = {name: getattr(np, name)(x) for name in ("abs", "floor", "ceil", "round", "sin", "cos", "argsort")}

@@ -1,4 +1,4 @@
-"""The step walker: the native code that runs a plan's steps on several threads. ir/abi.py lays out its memory.
+"""The step walker: the native code that runs a plan's steps on several threads. ir/plan/abi.py lays out its memory.
 
 The calling thread leads. It posts a step's tasks in a task queue, as one range for each worker, and takes its own.
 A thread takes tasks from the front of its range, and then from the back of the others', so that neighbouring tasks stay
