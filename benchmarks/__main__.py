@@ -16,6 +16,7 @@ from benchmarks import (
     streaming,
     suites,
     sweeps,
+    tolerances,
 )
 from benchmarks.workloads import QUANTIZED, SMALL_NETWORKS, WORKLOADS
 from graphkiln.backends.cpu.micro_kernels import TABLE
@@ -23,7 +24,7 @@ from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
-SUITES |= streaming.SUITES
+SUITES |= streaming.SUITES | tolerances.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

@@ -92,6 +92,18 @@ def race(
     return {"seconds": seconds, "speedup": speedup, "error": error}
 
 
+def race_in_process(calls, rounds):
+    """Each call's median seconds, and a function for the median over the rounds of one's time over another's."""
+    turns = {name: [] for name in calls}
+    for call in calls.values():
+        call()
+    for name in alternating(list(calls), rounds):
+        start = time.perf_counter()
+        calls[name]()
+        turns[name].append(time.perf_counter() - start)
+    return {name: median(times) for name, times in turns.items()}, lambda a, b: median(np.divide(turns[a], turns[b]))
+
+
 def race_row(title: str, result: dict, ours=OURS) -> tuple[str, ...]:
     times = {name: f"{seconds * 1e3:.2f} ms" for name, seconds in result["seconds"].items()}
     own = times.pop(ours)

@@ -8,25 +8,13 @@ import numpy as np
 
 import graphkiln as gk
 from benchmarks.endurance import resident_mb
-from benchmarks.harness import alternating
+from benchmarks.harness import race_in_process
 from benchmarks.models import model_path
 from benchmarks.workloads import Workload, relative_error
 
 PEER = "onnxruntime"
 TOKENS, PROMPT = 48, [50258, 50259, 50359, 50363]  # Start, English, transcribe, no timestamps.
 MINUTES, MIMI_RATE = 10, 12.5  # Frames in a second.
-
-
-def _race(calls, rounds):
-    """Each call's median seconds, and a function for the median over the rounds of one's time over another's."""
-    turns = {name: [] for name in calls}
-    for call in calls.values():
-        call()
-    for name in alternating(list(calls), rounds):
-        start = time.perf_counter()
-        calls[name]()
-        turns[name].append(time.perf_counter() - start)
-    return {name: median(times) for name, times in turns.items()}, lambda a, b: median(np.divide(turns[a], turns[b]))
 
 
 def _peer(name, threads):
@@ -70,7 +58,7 @@ def decoding(threads, rounds, workloads):
         runner = gk.compile(model_path(name), threads=threads, state="auto", precision=precision).runner()
         calls = {"ours": partial(decode, runner, encoded), PEER: partial(decode_by_hand, _peer(name, threads), encoded)}
         same = calls["ours"]() == calls[PEER]()
-        seconds, ratio = _race(calls, rounds)
+        seconds, ratio = race_in_process(calls, rounds)
         yield (
             f"{name}, {precision}, {TOKENS} tokens, {'the same' if same else 'other'} tokens",
             f"{seconds['ours'] * 1e3:.0f} ms",
@@ -122,7 +110,7 @@ def codecs(threads, rounds, workloads):
         calls = {"whole": partial(compile(), signal)}
         for precision in precisions:
             calls[precision] = partial(in_chunks, compile(stream={name: 2}, precision=precision).runner(), name, chunks)
-        seconds, ratio = _race(calls, rounds)
+        seconds, ratio = race_in_process(calls, rounds)
         for precision, against in zip(precisions, ("whole", "float32"), strict=False):
             error = relative_error(calls[precision](), calls["whole"]())
             yield (
@@ -142,7 +130,7 @@ def speech(threads, rounds, workloads):
         "every piece": lambda: np.concatenate([piece["output"] for piece in model.iterate(feeds)], axis=-1),
     }
     error = relative_error(calls["every piece"](), calls["whole"]()["output"])
-    seconds, ratio = _race(calls, rounds)
+    seconds, ratio = race_in_process(calls, rounds)
     for name in list(calls)[1:]:
         yield (
             f"piper-200 in pieces of 8192, {name}, error {error:.1e}",
@@ -183,7 +171,7 @@ def voice_activity(threads, rounds, workloads):
             return [output for output, _ in outputs[1:]]
 
         error = relative_error(np.array(ours()), np.array(theirs()))
-        seconds, ratio = _race({"ours": ours, PEER: theirs}, rounds)
+        seconds, ratio = race_in_process({"ours": ours, PEER: theirs}, rounds)
         yield (
             f"silero at {rate} Hz, error {error:.1e}",
             f"{seconds['ours'] / len(chunks) * 1e6:.0f} us a chunk",

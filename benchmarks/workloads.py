@@ -36,9 +36,9 @@ class Workload:
         """Of the relative L2 error against onnxruntime."""
         return 1e-3 if self.model == "piper" else 1e-4
 
-    def feeds(self, padded: bool = False) -> dict[str, np.ndarray]:
+    def feeds(self, padded: bool = False, seed: int = 0) -> dict[str, np.ndarray]:
         """With `padded`, each row of tokens after the first is shorter than the batch."""
-        rng, batch, length = np.random.default_rng(0), self.batch, self.length
+        rng, batch, length = np.random.default_rng(seed), self.batch, self.length
         tokens = rng.integers(1000, 20000, (batch, length))
         mask = np.ones_like(tokens)
         if padded:

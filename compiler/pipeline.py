@@ -60,7 +60,9 @@ def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNE
         if not (tuning.plain_attention and graph_pass is find_attention):
             with phase(graph_pass.__name__):
                 graph = graph_pass(graph)
-    return allow_rounding(graph, options.rounding) if options.rounding else graph
+    return (
+        allow_rounding(graph, options.rounding, tuning.arithmetic) if options.rounding or tuning.arithmetic else graph
+    )
 
 
 def make_plan(
@@ -69,7 +71,7 @@ def make_plan(
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
     optimized = optimize(graph, options, tuning)
     with phase("fuse"):
-        fused = fuse(optimized)
+        fused = fuse(optimized, tuning.stored)
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):

@@ -23,7 +23,6 @@ from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
-from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.text.syntax import parse_dim
 from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
@@ -68,10 +67,7 @@ class _Kiln:
         with reading(self._name):
             if complaint := tuning_file.complaint_about(machines := manifest.get("tuning")):
                 raise damaged(complaint)
-            tunings = {  # A file has one model, so how its writer made the digest of that does not matter.
-                key: Tuning(section.get("kernels", {}), bool(section.get("plain_attention")))
-                for key, section in machines.items()
-            }
+            tunings = {key: tuning_file.tuning_in(section, None) for key, section in machines.items()}
             if (language := manifest.get("language")) is not None:
                 well_formed(language, _LANGUAGE, "manifest")
                 language = Language(language["context"], partial(self._tokenizer, language["tokenizer"]))

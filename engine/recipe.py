@@ -12,6 +12,7 @@ from graphkiln.base.log import log
 from graphkiln.base.reading import reading
 from graphkiln.engine.devices import Device, open_device
 from graphkiln.engine.opening import is_saved, open_source
+from graphkiln.engine.progress import Progress
 from graphkiln.engine.sources import ModelSource, Outputs, Saved
 from graphkiln.engine.tuning_file import PathLike, hardware_of, load_tuning
 from graphkiln.ir.plan import Program
@@ -93,18 +94,18 @@ class Recipe:
         """The model's own, once more. A model does not keep it, since a device may have copied the weights."""
         if (found := self.look_up()) and found[1] == self.dependencies:
             return found[0]
-        return _build(self.plan(self.graph()))
+        return build(self.plan(self.graph()))
 
-    def load(self, scheduled: "Scheduled") -> Executable:
-        return self.device.load(_build(scheduled), self.threads)
+    def load(self, scheduled: "Scheduled", progress: Progress | None = None) -> Executable:
+        return self.device.load(build(scheduled, progress), self.threads)
 
 
-def _build(scheduled: "Scheduled") -> Program:
+def build(scheduled: "Scheduled", progress: Progress | None = None) -> Program:
     """Weights that are packed as the model's own are the same memory."""
     from graphkiln.engine.building import build_program
 
     cache = Cache()
-    return SharedWeights(cache).share(build_program(scheduled, cache)[0])
+    return SharedWeights(cache).share(build_program(scheduled, cache, progress)[0])
 
 
 def make_recipe(

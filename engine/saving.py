@@ -43,7 +43,8 @@ def pack(sessions: Sessions) -> Iterator[bytes | memoryview]:
     packer = Packer()
     if not isinstance(sessions, Specialiser):
         recipe = sessions.sole().recipe
-        return packer.chunks(_manifest(recipe, packer), version=2 if recipe.options.state or recipe.options.stream else 1)
+        newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic
+        return packer.chunks(_manifest(recipe, packer), version=2 if newer else 1)
     if not sessions.root.sessions():
         raise GraphkilnError(f"{sessions.root.undecided}; run it on each case that you want saved, and then save it")
     return packer.chunks(_cases(sessions.root, packer), version=2)

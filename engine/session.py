@@ -159,7 +159,7 @@ class Session:
     def runner(self, seed: int = 0) -> Runner:
         with self._lock:
             executable, observers = self._plan_under(self._watched)
-            runner = Runner(executable.executor(), observers, seed, partial(_sibling, ref(self), executable, seed))
+            runner = Runner(executable.executor(), observers, seed, partial(_sibling, ref(self), self.executable, seed))
             runner._detour = self._variants.detour if self._variants else None
             self._runners.add(runner)
             return runner

@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
 from graphkiln.base.reading import decode_text
 from graphkiln.engine.devices import Device
+from graphkiln.ir.ops import ROUNDINGS
 from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.runtime.storage.cache import Cache
 
-FORMAT, VERSION = "graphkiln tuning", 1
+FORMAT, VERSION = "graphkiln tuning", 2  # A file is written as version 1 unless it has choices that change results.
+_OF_A_MODEL: dict[str, tuple[object, ...]] = {"stored": (False, True), "arithmetic": ("float32", *ROUNDINGS)}
 PathLike = str | os.PathLike[str]
 
 
@@ -42,19 +45,32 @@ def load_tuning(path: PathLike | None, device: Device, model: str) -> Tuning:
             hardware,
         )
     section = machines.get(hardware, {})
-    return Tuning(section.get("kernels", {}), model in section.get("plain_attention", ()))
+    found = tuning_in(section, model)
+    return found if path else replace(found, arithmetic={})
+
+
+def tuning_in(section: dict[str, Any], model: str | None) -> Tuning:
+    """A `.kiln` has one model, whatever its digest, and that is None."""
+    plain, models = section.get("plain_attention", ()), section.get("models", {})
+    own = models.get(model or next(iter(models), None), {})
+    is_plain = model in plain if model else bool(plain)
+    return Tuning(section.get("kernels", {}), is_plain, own.get("stored", {}), own.get("arithmetic", {}))
 
 
 def section_with(section: dict[str, Any], model: str, tuning: Tuning) -> dict[str, Any]:
     """A section holds what was found on one kind of hardware."""
     plain = {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
-    return section | {"kernels": {**section.get("kernels", {}), **tuning.kernels}, "plain_attention": sorted(plain)}
+    own = {name: dict(found) for name in _OF_A_MODEL if (found := getattr(tuning, name))}
+    models = {digest: each for digest, each in {**section.get("models", {}), model: own}.items() if each}
+    section = section | {"kernels": {**section.get("kernels", {}), **tuning.kernels}, "plain_attention": sorted(plain)}
+    return section | {"models": models} if models or "models" in section else section
 
 
 def updated(path: Path, device: Device, model: str, tuning: Tuning) -> bytes:
     """The file's content with these results, and all that it held for other kernels, models and machines."""
     content, hardware = read_file(path, must_exist=False), hardware_of(device)
     content["hardware"][hardware] = section_with(content["hardware"].get(hardware, {}), model, tuning)
+    content["version"] = 2 if tuning.arithmetic else content["version"]
     return (json.dumps(content, indent=2, sort_keys=True) + "\n").encode()
 
 
@@ -64,16 +80,16 @@ def read_file(path: Path, must_exist: bool) -> dict[str, Any]:
     except OSError as error:
         if must_exist or not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise GraphkilnError(f"cannot read the tuning file {path}: {error.strerror}") from None
-        return {"format": FORMAT, "version": VERSION, "hardware": {}}
+        return {"format": FORMAT, "version": 1, "hardware": {}}
     except (ValueError, RecursionError, GraphkilnError) as error:
         raise GraphkilnError(
             f"the tuning file {path} is damaged ({error}); restore it, or delete it and tune again"
         ) from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise GraphkilnError(f"{path} is not a graphkiln tuning file; make one with `graphkiln tune`")
-    if (version := content.get("version")) != VERSION:
+    if (version := content.get("version")) not in range(1, VERSION + 1):
         advice = "upgrade graphkiln" if isinstance(version, int) and version > VERSION else 'mend its "version"'
-        raise GraphkilnError(f"the tuning file {path} has format {version!r:.40}, not {VERSION}; {advice}")
+        raise GraphkilnError(f"the tuning file {path} has format {version!r:.40}, not 1 or {VERSION}; {advice}")
     if complaint := complaint_about(content.get("hardware")):
         raise GraphkilnError(f"the tuning file {path} is damaged ({complaint}); mend it, or delete it and tune again")
     return content
@@ -94,4 +110,13 @@ def complaint_about(machines: Any) -> str | None:
         for key, choices in kernels.items():
             if not isinstance(choices, dict) or not all(type(value) is int for value in choices.values()):
                 return f"the choices for {key!r} must be whole numbers, by name"
+        if not isinstance(models := section.get("models", {}), dict) or not all(map(_is_sound, models.values())):
+            return f'each of "models" must map layers to these: {_OF_A_MODEL}'
     return None
+
+
+def _is_sound(model: Any) -> bool:
+    return isinstance(model, dict) and all(
+        isinstance(found := model.get(name, {}), dict) and all(value in allowed for value in found.values())
+        for name, allowed in _OF_A_MODEL.items()
+    )

@@ -1,5 +1,6 @@
 """Finds the first kernel that disagrees with the interpreter, and the first node that makes a NaN or an infinity."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -85,14 +86,25 @@ def disagreement(actual: Array, expected: Array, tolerance: float) -> str | None
     if kind(actual.dtype) not in "fs":
         return f"{wrong} of {actual.size} values differ" if (wrong := int((actual != expected).sum())) else None
     tolerance = max(tolerance, _STORAGE_TOLERANCE) if kind(actual.dtype) == "s" else tolerance
-    with np.errstate(all="ignore"):
-        a, b = actual.astype(np.float64), expected.astype(np.float64)
-        finite = np.isfinite(a) & np.isfinite(b)
-        if wrong := int((~finite & (a != b) & ~(np.isnan(a) & np.isnan(b))).sum()):
-            return f"{wrong} of {a.size} values differ in being NaN or infinite"
-        scale = max(float(abs(b[finite]).max(initial=0)), 1e-30)  # Denormals count as zero.
-        error = np.linalg.norm((a[finite] - b[finite]) / scale) / max(float(np.linalg.norm(b[finite] / scale)), 1)
-    return None if error <= tolerance else f"the relative error is {error:.1e}"
+    if wrong := _unlike_in_kind(actual, expected):
+        return f"{wrong} of {actual.size} values differ in being NaN or infinite"
+    return None if (error := relative_error(actual, expected)) <= tolerance else f"the relative error is {error:.1e}"
+
+
+@np.errstate(all="ignore")
+def _unlike_in_kind(actual: Array, expected: Array) -> int:
+    a, b = actual.astype(np.float64), expected.astype(np.float64)
+    return int((~(np.isfinite(a) & np.isfinite(b)) & (a != b) & ~(np.isnan(a) & np.isnan(b))).sum())
+
+
+@np.errstate(all="ignore")
+def relative_error(actual: Array, expected: Array) -> float:
+    """In the L2 norm. It is infinite if the shapes differ, or the places of NaN and infinity."""
+    if actual.shape != expected.shape or _unlike_in_kind(actual, expected):
+        return math.inf
+    a, b = (x[np.isfinite(expected)].astype(np.float64) for x in (actual, expected))
+    scale = max(float(abs(b).max(initial=0)), 1e-30)  # Denormals count as zero.
+    return math.sqrt(np.square((a - b) / scale).sum() / max(np.square(b / scale).sum(), 1))
 
 
 def first_non_finite(graph: Graph, leaves: Mapping[Node, Array]) -> NonFinite | None:

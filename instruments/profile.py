@@ -6,7 +6,7 @@ import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from graphkiln.ir.text.syntax import format_shape
 from graphkiln.runtime.runner import Observer, Runner, Trace
 
 _TOP_SHAPES = 40
+_NEAR, _BRIEF_MS = 0.6, 0.005
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Roofline:
 @dataclass(frozen=True)
 class Step:
     index: int
-    name: str  # The first node of the model that it computes, or else its kernel.
-    op: str  # Its anchor, or else its last op.
+    name: str  # The node of the model that does most of its work, or else its kernel.
+    op: str  # Its anchor, or else that node's op.
     kernel: str
     nodes: tuple[str, ...]
     shape: tuple[int, ...]
@@ -40,6 +41,7 @@ class Step:
     gflops: float
     gbps: float
     roofline: float | None  # The greater of its shares of the machine's arithmetic and bandwidth.
+    limit: str | None = None  # What keeps it from the peak of arithmetic, as far as can be told.
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,25 @@ def make_profile(trace: Trace, roofline: Roofline | None = None) -> Profile:
             about = step.about
             gflops, gbps = (runs[index] * sizes(amount) / nanoseconds for amount in (about.flops, about.nbytes))
             share = max(gflops / roofline.gflops, gbps / roofline.gbps) if roofline else None
-            name, shape = next(iter(about.origins), step.kernel), sizes.shape(about.shape)
-            steps.append(
-                Step(index, name, about.op, step.kernel, about.origins, shape, nanoseconds / 1e6, gflops, gbps, share)
+            name, shape = about.origin or step.kernel, sizes.shape(about.shape)
+            found = Step(
+                index, name, about.op, step.kernel, about.origins, shape, nanoseconds / 1e6, gflops, gbps, share
             )
+            steps.append(replace(found, limit=_limit(found, step, trace, roofline)) if roofline else found)
     return Profile(plan.name, tuple(steps), trace)
+
+
+def _limit(step: Step, launch: Launch, trace: Trace, roofline: Roofline) -> str | None:
+    threads = 1 if launch.on_gpu else len(trace.tracks) - trace.plan.on_gpu
+    causes = {
+        None: step.gflops >= _NEAR * roofline.gflops,
+        "bandwidth": step.gbps >= _NEAR * roofline.gbps,
+        "overhead": step.ms < _BRIEF_MS,
+        "too few tasks": trace.sizes(launch.tasks) < threads,
+        "scalar loads": launch.about.gathers,
+        "recomputation": launch.about.recomputes,
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
 
 
 class Reporter:

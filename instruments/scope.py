@@ -36,6 +36,10 @@ class Entry:
     leaf: str | None = None
     watched: Watched | None = None
     view: Callable[[Array, Sizes], Array] | None = None  # Set if it only rearranges the watched value's elements.
+    steps: tuple[int, ...] = ()  # Those whose time is shown here. No step is in two entries.
+    origin: str = ""  # The model's node that made it.
+    fused: tuple[str, ...] = ()  # Of a kernel's result: all the model's nodes in that kernel.
+    weight: Callable[[], Sequence[float]] | None = None  # Gives the figures of `SUMMARY`.
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Scope:
 
     def tensor(self, name: str) -> Array:
         """A copy of a captured value, from the latest run."""
-        captured = {entry.name: entry for entry in self._entries if entry.watched}
+        captured = {entry.name: entry for entry in self._entries if entry.watched and not entry.leaf}
         if name not in captured:
             raise GraphkilnError(f"the scope does not capture {name!r}{suggest(name, captured)}")
         entry, runner = captured[name], self._latest
@@ -128,12 +132,17 @@ class Scope:
                 "buffer": "gpu" if entry.on_gpu else "cpu",
                 "src": list(entry.src),
             }
-            if watched := entry.watched:
-                node["plumbing"] = entry.plumbing
-                node["ms"] = 0.0 if entry.view else sum(times[watched.steps.start : watched.steps.stop])
-                node["stats"] = _stats(math.prod(shape), *rows[self._rows[watched.summary]])
+            summary = rows[self._rows[entry.watched.summary]] if entry.watched else entry.weight and entry.weight()
+            stats = _stats(math.prod(shape), *summary) if summary else None
+            if entry.leaf:
+                node |= {"leaf": entry.leaf} | ({"leaf_stats": stats} if stats else {})
             else:
-                node["leaf"] = entry.leaf
+                node |= {
+                    "plumbing": entry.plumbing,
+                    "ms": sum((times[step] for step in entry.steps), 0.0),
+                    "stats": stats,
+                }
+            node |= {key: value for key, value in (("node", entry.origin), ("fused", list(entry.fused))) if value}
             nodes.append(node)
         return {
             "seq": capture.seq,

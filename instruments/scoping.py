@@ -5,31 +5,60 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.planning.schedule import Scheduled
+from graphkiln.engine.progress import Progress
 from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.session import Session
+from graphkiln.instruments.attribution import with_steps
 from graphkiln.instruments.scope import Entry, Scope
 from graphkiln.instruments.watch import watch
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.interpreter import MOVEMENT, rearrange
 from graphkiln.ir.ops import LEAVES, Op
-from graphkiln.ir.plan import Plan, Watched
+from graphkiln.ir.plan import Description, Plan, Watched
 from graphkiln.ir.text.printer import node_ids
 from graphkiln.runtime.runner import Executable
 
 _LEAF_KINDS = {Op.INPUT: "input", Op.CONSTANT: "weight", Op.STATE: "kv"}
+_KEPT_VIEWS = 4
 Matcher = Callable[[str], object]
 
 
-def open_scope(session: Session, pattern: str | None, mode: str) -> Scope:
-    def build(recipe: Recipe) -> tuple[Executable, Scope]:
-        scheduled, entries = instrument(recipe, matches, mode)
-        return recipe.load(scheduled), Scope(scheduled.plan, entries, on_close=session.detach)
+class Views:
+    """The plans of the last few scopes of one model, so that to open one again compiles nothing."""
 
-    matches = matcher(pattern, mode)
+    def __init__(self) -> None:
+        self._recipe: Recipe | None = None
+        self._built: dict[tuple[str, str], tuple[Executable, list[Entry]]] = {}
+
+    def get(self, recipe: Recipe, pattern: str | None, mode: str, progress: Progress) -> tuple[Executable, list[Entry]]:
+        if recipe is not self._recipe:
+            self._recipe, self._built = recipe, {}
+        if (view := self._built.pop(key := (pattern or "", mode), None)) is None:
+            scheduled, entries = instrument(recipe, matcher(pattern, mode), mode, progress)
+            view = recipe.load(scheduled, progress), entries
+        self._built = dict([*self._built.items(), (key, view)][-_KEPT_VIEWS:])
+        return view
+
+    def clear(self) -> None:
+        self._recipe, self._built = None, {}
+
+
+def open_scope(
+    session: Session, pattern: str | None, mode: str, views: Views | None = None, progress: Progress = lambda *_: None
+) -> Scope:
+    """`progress` may raise, to give the build up."""
+
+    def build(recipe: Recipe) -> tuple[Executable, Scope]:
+        executable, entries = (views or Views()).get(recipe, pattern, mode, progress)
+        return executable, Scope(executable.plan, entries, on_close=session.detach)
+
+    matcher(pattern, mode)
     return session.attach(build)
 
 
@@ -88,24 +117,37 @@ def root_names(scheduled: Scheduled) -> dict[Node, list[str]]:
     }
 
 
-def instrument(recipe: Recipe, matches: Matcher, mode: str) -> tuple[Scheduled, list[Entry]]:
+def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) -> tuple[Scheduled, list[Entry]]:
+    progress(0, 0)
     graph = fully_named(recipe.graph())
+    progress(0, 0)
     if mode == "kernels":
         scheduled = recipe.plan(graph)
-        names = root_names(scheduled)
+        names, plan = root_names(scheduled), scheduled.plan
+        launches = {**plan.launches(on_gpu=False), **plan.launches(on_gpu=True)}
+        kernels = {placed.call.group.root: launches[step].about for step, placed in scheduled.steps.items()}
         computed = (node for node in names if node.op not in LEAVES and node not in scheduled.fused.graph.needed_under)
-        wanted = [node for node in computed if any(map(matches, names[node]))]
-        scheduled, watched = watch(scheduled, set(wanted))
-        bases = {node: node for node in wanted}
+        bases = {node: node for node in computed if any(map(matches, names[node]))}
+        scheduled, watched = watch(scheduled, set(bases))
+        left_out = {about.origin for node, about in kernels.items() if node not in bases}
     else:
-        names = value_names(graph)
+        names, kernels = value_names(graph), {}
         bases = {node: _base(node) for node in names if node.op not in LEAVES and any(map(matches, names[node]))}
+        left_out = {node.origin for node in names if node.op not in LEAVES and node not in bases}
+        bases |= {leaf: leaf for node in bases for leaf in named_sources(node, names) if _is_fed(leaf)}
         added = {f"\0{number}": base for number, base in enumerate(dict.fromkeys(bases.values()))}
         scheduled = recipe.plan(replace(graph, outputs={**graph.outputs, **added}))
         roots = dict(zip(added.values(), scheduled.fused.results[len(graph.outputs) :], strict=False))
         scheduled, by_root = watch(scheduled, set(roots.values()), added)
         watched = {base: by_root[root] for base, root in roots.items()}
-    return scheduled, _entries(graph, scheduled.plan, names, matches, {n: (b, watched[b]) for n, b in bases.items()})
+    captured = {node: (base, watched[base]) for node, base in bases.items()}
+    entries = _entries(graph, scheduled.plan, names, matches, captured, kernels)
+    return scheduled, with_steps(entries, scheduled.plan, left_out - {""})
+
+
+def _is_fed(node: Node) -> bool:
+    """An input or a state. One that is updated in place is a whole cache, too much to copy in each run."""
+    return node.op in (Op.INPUT, Op.STATE) and not node.attrs.get("in_place")
 
 
 def _base(node: Node) -> Node:
@@ -113,6 +155,20 @@ def _base(node: Node) -> Node:
     while node.op in (Op.RESHAPE, Op.PERMUTE) and node.args[0].op not in LEAVES:
         (node,) = node.args
     return node
+
+
+@np.errstate(all="ignore")
+def _summary(weight: Array) -> list[float]:
+    """The figures of `SUMMARY`. A weight never changes, so this is done once, and outside the runs."""
+    figures = np.array([0, 0, 0, np.inf, -np.inf, 0, 0])
+    for part in np.nditer(
+        weight, ["external_loop", "buffered", "zerosize_ok"], op_dtypes="f8", casting="unsafe", buffersize=1 << 16
+    ):
+        finite = (values := np.asarray(part))[np.isfinite(values)]
+        figures[:3] += len(finite), np.isnan(values).sum(), (values == 0).sum()
+        figures[3:5] = finite.min(initial=figures[3]), finite.max(initial=figures[4])
+        figures[5:] += finite.sum(), np.square(finite).sum()
+    return figures.tolist()  # type: ignore[no-any-return]
 
 
 def _view(node: Node, base: Node, flat: Array, sizes: Sizes) -> Array:
@@ -128,20 +184,29 @@ def _entries(
     names: Mapping[Node, Sequence[str]],
     matches: Matcher,
     captured: Mapping[Node, tuple[Node, Watched]],
+    kernels: Mapping[Node, Description],
 ) -> list[Entry]:
     entries: list[Entry] = []
     positions: dict[Node, int] = {}
 
     def add(node: Node, name: str, **details: object) -> int:
-        op = node.op.value if node.op in LEAVES else graph.source_ops.get(node.origin, node.op.value)
-        entries.append(replace(Entry(name, op, node.dtype, node.shape, plan.on_gpu), **details))  # type: ignore[arg-type]
+        about = kernels.get(node)
+        origin, op = (about.origin, about.op) if about else ("" if node.op in LEAVES else node.origin, node.op.value)
+        entry = Entry(name, graph.source_ops.get(origin, op), node.dtype, node.shape, plan.on_gpu, origin=origin)
+        entries.append(replace(entry, fused=about.origins if about else (), **details))  # type: ignore[arg-type]
         return positions.setdefault(node, len(entries) - 1)
 
-    for node, (base, watched) in captured.items():
+    for node, (base, watched) in (item for item in captured.items() if item[0].op not in LEAVES):
         sources = named_sources(node, names)
         for source in sources:
             if source not in positions:
-                add(source, names[source][0], leaf=_LEAF_KINDS.get(source.op, "uncaptured"))
+                leaf, fed = (
+                    _LEAF_KINDS.get(source.op, "uncaptured"),
+                    captured[source][1] if source in captured else None,
+                )
+                is_weight = source.op is Op.CONSTANT and source.dtype != UINT8  # Those may be blocks of any format.
+                weight = functools.cache(functools.partial(_summary, source.attrs["value"])) if is_weight else None
+                add(source, names[source][0], leaf=leaf, watched=fed, weight=weight)
         parts = post_order([node], lambda n, node=node: n.args if n is node or n not in names else ())  # type: ignore[misc]
         moves = all(part.op in MOVEMENT or part.op in LEAVES or (part in names and part is not node) for part in parts)
         for name in filter(matches, names[node]):

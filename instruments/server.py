@@ -5,7 +5,7 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -15,7 +15,7 @@ from urllib.parse import parse_qsl
 
 from graphkiln.base.errors import GraphkilnError, ScopeTakenError
 from graphkiln.engine.session import Handle
-from graphkiln.instruments.scoping import open_scope
+from graphkiln.instruments.scoping import Views, open_scope
 
 _log = logging.getLogger(__name__)
 
@@ -51,6 +51,7 @@ class ScopeServer:
         self._listener.shutdown()
         self._listener.server_close()
         self._listener.end_streams()
+        self._listener.views.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -59,8 +60,12 @@ class ScopeServer:
         self.close()
 
 
-def serve_scope(model: Handle, port: int = 0) -> ScopeServer:
+def serve_scope(model: object, port: int = 0) -> ScopeServer:
     """Show the runs of `model` at the returned server's `url`, from a background thread. Port 0 takes any free one."""
+    if not isinstance(model := getattr(model, "_model", model), Handle):  # A language model has one inside.
+        raise GraphkilnError(f"serve_scope takes a compiled model or a language model, not a {type(model).__name__}")
+    if model._session.closed:
+        raise GraphkilnError("the model is closed")
     return ScopeServer(model, port)
 
 
@@ -69,7 +74,7 @@ class _Listener(ThreadingHTTPServer):
 
     def __init__(self, model: Handle, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.model = model
+        self.model, self.views = model, Views()
         self._streams: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._ended = False
@@ -129,19 +134,43 @@ class _Handler(BaseHTTPRequestHandler):
         # An <img> on another site sends no Origin. It could not read the frames, but it would take the scope.
         if self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
             return self._refuse(HTTPStatus.FORBIDDEN, "another site cannot open the scope")
-        with self.server.streaming(self.connection), ExitStack() as stack:
+        begun = False
+
+        def progress(done: int, total: int) -> None:
+            """Otherwise the answer waits for the scope, so that a client may run the model as soon as it has that."""
+            nonlocal begun
+            if _has_hung_up(self.connection):
+                raise ConnectionAbortedError
+            if "progress" in query:
+                if not begun:
+                    self._begin(HTTPStatus.OK, "text/event-stream")
+                begun = True
+                self._tell(f"Compiling kernels: {done} of {total}…" if total else "Planning the scope…")
+
+        server, pattern, mode = self.server, query.get("filter"), query.get("mode", "values")
+        with server.streaming(self.connection):
             try:
-                scope = open_scope(self.server.model._session, query.get("filter"), query.get("mode", "values"))
-            except ScopeTakenError as error:
-                return self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+                scope = open_scope(server.model._session, pattern, mode, server.views, progress)
             except GraphkilnError as error:
-                return self._refuse(HTTPStatus.BAD_REQUEST, str(error))
-            stack.enter_context(scope)
-            self._begin(HTTPStatus.OK, "text/event-stream")
-            while not _has_hung_up(self.connection):
-                if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
-                    self.wfile.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
+                status = (
+                    HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, ScopeTakenError) else HTTPStatus.BAD_REQUEST
+                )
+                return self._tell(f"!{error}") if begun else self._refuse(status, str(error))
+            with scope:
+                if not begun:
+                    self._begin(HTTPStatus.OK, "text/event-stream")
+                if "progress" in query:
+                    self._tell("Waiting for the model to run…")
+                while not (_has_hung_up(self.connection) or scope._closed):
+                    if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
+                        self.wfile.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
+            if server.model._session.closed:
+                server.views.clear()
         return None
+
+    def _tell(self, news: str) -> None:
+        """As a comment in the stream. After a "!", it is why there will be no frames."""
+        self.wfile.write(f": {' '.join(news.split())}\n\n".encode(errors="replace"))
 
     def _refuse(self, status: HTTPStatus, reason: str) -> None:
         self._begin(status, "text/plain")

@@ -4,37 +4,41 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.base.log import log
 from graphkiln.compiler.planning.place import Placed
 from graphkiln.engine import tuning_file
 from graphkiln.engine.building import build_kernels, build_program
-from graphkiln.engine.session import Handle
+from graphkiln.engine.recipe import Recipe
+from graphkiln.engine.session import Feeds, Handle
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import disagreement
 from graphkiln.instruments.isolate import isolate
 from graphkiln.instruments.probing import Verdict, probe
 from graphkiln.instruments.profile import median_trace
+from graphkiln.instruments.tolerance import Comparator, LayerResult, Point, ToleranceSearch
 from graphkiln.ir import kernel
+from graphkiln.ir.graph import Node
 from graphkiln.ir.plan import Program
-from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning
+from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning, around
 from graphkiln.runtime.runner import Executable, Executor
 from graphkiln.runtime.storage.atomic import write_file
 from graphkiln.runtime.storage.cache import Cache
 
-_SEARCH_SHARE = 0.75  # Of the budget. The rest confirms the winners on the whole model.
+_SEARCH_SHARE = 0.65  # Of the budget. The rest confirms the winners on the whole model.
 _MIN_SHARE = 0.001  # A kernel with less of the model's time is left alone.
 _KERNEL_MARGIN, _MODEL_MARGIN = 0.02, 0.015
 _TURN_MS = 1.0  # A short kernel is repeated until a timed run takes about this long.
 _TOLERANCE = 1e-4
+_HOTTEST = 4  # The kernels whose fusions are tried the other way.
 Report = Callable[[str], None]
 
 
@@ -56,46 +60,90 @@ class TuningResult:
     candidates: int
     path: Path | None  # Where the winners were saved, if there were any.
     interrupted: bool = False
+    layers: tuple[LayerResult, ...] = ()  # The rest is for a tolerance.
+    error: float | None = None  # Against float32, on the cases that the search did not use.
+    tried: tuple[Point, ...] = ()  # The time and the error of each mixture that it ran.
 
 
 @needs_memory("tune the model")
 def tune(
-    model: Handle, feeds: Mapping[str, Any], budget_s: float = 60, *, path: tuning_file.PathLike | None = None
+    model: Handle,
+    feeds: Feeds | Sequence[Feeds],
+    budget_s: float = 60,
+    *,
+    path: tuning_file.PathLike | None = None,
+    tolerance: float | None = None,
+    comparator: Comparator | None = None,
 ) -> TuningResult:
-    """Makes the model faster on inputs like `feeds`, if that can be done, and saves how.
+    """Makes the model faster on inputs like `feeds`, one case or a list of them, if that can be done, and saves how.
 
     The choices go to `path`, for `compile(tuning=path)`, or else to the user's own file, which later compiles use.
     Ctrl-C ends the search; what it has found is confirmed and saved before the interrupt goes on.
+
+    With a `tolerance` on the relative L2 error, or a `comparator` of float32's outputs and the candidate's, it chooses
+    each layer's arithmetic instead. That takes two cases or more, and is saved only to a `path`.
     """
-    result = Tuner(model, feeds, budget_s, path, lambda text: log.info("%s", text)).run()
+    result = run_tuner(model, feeds, budget_s, path, tolerance, comparator, lambda text: log.info("%s", text))
     if result.interrupted:
         raise KeyboardInterrupt
     return result
 
 
+def run_tuner(
+    model: Handle,
+    feeds: Feeds | Sequence[Feeds],
+    budget_s: float,
+    path: tuning_file.PathLike | None,
+    tolerance: float | None,
+    comparator: Comparator | None,
+    report: Report,
+) -> TuningResult:
+    if not isinstance(model, Handle) or not isinstance(path, str | os.PathLike | None):
+        raise GraphkilnError(f"tune takes a compiled model and a file's path, not {model!r:.60} and {path!r}")
+    if not isinstance(budget_s, int | float) or not 0 < budget_s < math.inf:
+        raise GraphkilnError(f"the budget must be a positive number of seconds, not {budget_s!r}")
+    cases = list(feeds) if isinstance(feeds, list | tuple) and feeds else [cast(Feeds, feeds)]
+    if tolerance is None and comparator is None:
+        return Tuner(model, cases[0], budget_s, _writable(path), report).run()
+    if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
+        raise GraphkilnError(f"the tolerance must be a positive number, not {tolerance!r}")
+    if len(cases) < 2:
+        raise GraphkilnError("a tolerance takes two cases or more, since some are kept back to check the result")
+    session, target = model._session, _writable(path) if path else None
+    if target and target.resolve() == tuning_file.default_path().resolve():
+        raise GraphkilnError(f"choices that change results never go to {target}, which all compiles read")
+    found = ToleranceSearch(session, cases, tolerance or math.inf, comparator, report).run(budget_s)
+    if target := None if _is_simulated(session.recipe) else target:
+        write_file(
+            target, tuning_file.updated(target, session.recipe.device, session.recipe.source.digest, found.tuning)
+        )
+    session.adopt(found.executable, replace(session.recipe, tuning=found.tuning))
+    times, plain = (found.before_ms, found.after_ms), found.tuning.plain_attention
+    return TuningResult(*times, (), plain, len(found.tried), target, False, found.layers, found.error, found.tried)
+
+
+def _writable(named: tuning_file.PathLike | None) -> Path:
+    """Better to find out now than after the search."""
+    path = Path(named) if named else tuning_file.default_path()
+    if not named:
+        with suppress(OSError):
+            path.parent.mkdir(0o700, parents=True)
+    if not os.access(path.parent, os.W_OK):
+        raise GraphkilnError(f"cannot write {path}: its folder is missing or read-only")
+    tuning_file.read_file(path, must_exist=False)
+    return path
+
+
+def _is_simulated(recipe: Recipe) -> bool:
+    """The simulator's times say nothing about a GPU."""
+    return bool(recipe.device.gpu and recipe.device.gpu.simulated)
+
+
 class Tuner:
-    def __init__(
-        self,
-        model: Handle,
-        feeds: Mapping[str, Any],
-        budget_s: float,
-        path: tuning_file.PathLike | None,
-        report: Report,
-    ) -> None:
-        if not isinstance(model, Handle) or not isinstance(path, str | os.PathLike | None):
-            raise GraphkilnError(f"tune takes a compiled model and a file's path, not {model!r:.60} and {path!r}")
-        if not isinstance(budget_s, int | float) or not 0 < budget_s < math.inf:
-            raise GraphkilnError(f"the budget must be a positive number of seconds, not {budget_s!r}")
+    def __init__(self, model: Handle, feeds: Feeds, budget_s: float, path: Path, report: Report) -> None:
         self.session, self.feeds, self.budget_s, self.report = model._session, feeds, budget_s, report
         self.deadline = time.monotonic() + budget_s * _SEARCH_SHARE
-        self.recipe, self.cache = self.session.recipe, Cache()
-        self.path = Path(path) if path else tuning_file.default_path()
-        if not path:
-            with suppress(OSError):
-                self.path.parent.mkdir(0o700, parents=True)
-        if not os.access(self.path.parent, os.W_OK):
-            raise GraphkilnError(f"cannot write {self.path}: its folder is missing or read-only")
-        tuning_file.read_file(self.path, must_exist=False)  # Better now than after the search.
+        self.recipe, self.cache, self.path = self.session.recipe, Cache(), path
         self.state, self.captured = self.session.private_runner()._state(), capture(self.session, feeds)
         self.keys = {step: kernel.key(placed.call.kernel) for step, placed in self.captured.scheduled.steps.items()}
         self.found: dict[str, Choices] = {}
@@ -111,11 +159,11 @@ class Tuner:
         self.report("confirming on the whole model")
         tuning, executable, speedup = self._confirm(original, sum(before.values()), before, interrupted)
 
-        simulated = bool(self.recipe.device.gpu and self.recipe.device.gpu.simulated)
-        if kept := executable is not original and not simulated:  # The simulator's times say nothing about a GPU.
-            write_file(self.path, tuning_file.updated(self.path, self.recipe.device, self.recipe.source.digest, tuning))
+        if kept := executable is not original and not _is_simulated(self.recipe):
+            saved = replace(tuning, arithmetic={}) if self.path == tuning_file.default_path() else tuning
+            write_file(self.path, tuning_file.updated(self.path, self.recipe.device, self.recipe.source.digest, saved))
             self.session.adopt(executable, replace(self.recipe, tuning=tuning))
-        comparable = kept and tuning.plain_attention == self.recipe.tuning.plain_attention
+        comparable = kept and replace(tuning, kernels={}) == replace(self.recipe.tuning, kernels={})
         after = self._kernel_times(executable) if comparable else before
         tuning, total = tuning if kept else self.recipe.tuning, sum(before.values())
         kernels = tuple(
@@ -244,7 +292,9 @@ class Tuner:
             return len(wins) == 2
 
         def adding(keys: list[str]) -> Tuning:
-            return replace(best, kernels={**best.kernels, **{key: self.found[key] for key in keys}})
+            return replace(
+                best, kernels={**best.kernels, **{key: {**self.found[key], **self._size_class(key)} for key in keys}}
+            )
 
         winners = sorted(self.found, key=lambda key: -times[key])
         if winners and not attempt(adding(winners)) and len(winners) > 1:
@@ -254,7 +304,22 @@ class Tuner:
         has_attention = best.plain_attention or any(key.startswith("attention") for key in times)
         if has_attention and not hurry and time.monotonic() < end:
             attempt(replace(best, plain_attention=not best.plain_attention))
+        for node, stored in self._doubtful_fusions(times):
+            if not hurry and time.monotonic() < end:
+                attempt(replace(best, stored={**best.stored, node.origin: not stored}))
         return best, executable, speedup
+
+    def _size_class(self, key: str) -> Choices:
+        size = self._placed(key).call.group.root.size
+        return {} if isinstance(size, int) else around(self.captured.sizes(size))
+
+    def _doubtful_fusions(self, times: dict[str, float]) -> list[tuple[Node, bool]]:
+        """For the hottest kernels: one stored operand that could be fused, and one member that could be stored."""
+        weighed, found = self.captured.scheduled.fused.weighed, []
+        for call in (self._placed(key).call for key in list(times)[:_HOTTEST]):
+            members = (n for n in reversed(call.group.nodes) if n in weighed and n not in call.group.placed)
+            found += [*[arg for arg in call.args if weighed.get(arg)][:1], *list(members)[:1]]
+        return [(node, weighed[node]) for node in dict.fromkeys(found)]
 
     def _race(self, leader: Executable, rival: Executable, runs: int) -> Verdict:
         def running(executable: Executable) -> Callable[[], dict[str, Any]]:

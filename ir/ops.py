@@ -121,7 +121,8 @@ COMBINERS = (Op.ADD, Op.MUL, Op.MIN, Op.MAX)  # What a reduction or a scan folds
 
 
 # The narrowest integers to which an anchor on float32 may round its operands. A back end may always do better.
-ROUNDINGS = ("int16", "int8")
+# An integer type. After it may come the most values under one scale, or the most points of a Winograd transform.
+ROUNDINGS = "int16", "int16/w4", "int8/32", "int8"
 
 # What attention makes of a row of scores whose softmax is NaN. "none": NaN. "masked": zeros if every score is -inf, as
 # PyTorch's attention does. "all": zeros also if a score is NaN or +inf, as PyTorch's ONNX export of it does.

@@ -118,10 +118,11 @@ def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: i
         return
     # The exact transform of bytes gives up to four times the sums, which must fit.
     fits = math.prod(kernel.taps) * channels * 255 * 128 * 4 < 2**31
+    most_rounded = 4 if kernel.rounding.endswith("/w4") else _MAX_ROUNDED_POINTS
     for points, tiling in _transforms(plain).items():
         depth = line_of(tiling).segments * channels
         for how in costs.choices(left, right, kernel.rounding, target, least_bytes=2):
-            if not how.on_integers or (points <= _MAX_ROUNDED_POINTS if how.scaled else points == 4 and fits):
+            if not how.on_integers or (points <= most_rounded if how.scaled else points == 4 and fits):
                 yield _Method(points, tiling, costs.in_even_blocks(how, depth, most, lanes), 1)
 
 

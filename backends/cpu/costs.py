@@ -24,8 +24,9 @@ def choices(left: DType, right: Param, rounding: str, target: Target, least_byte
         return [Arithmetic(micro, narrowest, _UNLIMITED, run=right.short_sums // 2 if micro.saturates else 1)]
     if not rounding:
         return [plain]
-    weights = narrowest if rounding == "int8" else INT16
-    return [plain, Arithmetic(fastest(target, weights.itemsize), weights, _ROUNDED_BLOCK[weights], scaled=True)]
+    weights = narrowest if rounding.startswith("int8") else INT16
+    block = 32 if rounding.endswith("/32") and weights == INT8 else _ROUNDED_BLOCK[weights]
+    return [plain, Arithmetic(fastest(target, weights.itemsize), weights, block, scaled=True)]
 
 
 def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithmetic:

@@ -1,15 +1,18 @@
 """`graphkiln check`."""
 
-from dataclasses import asdict
-from typing import Annotated
+import math
+from dataclasses import asdict, replace
+from typing import Annotated, Any
 
 from typer import Exit, Option
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli import options
 from graphkiln.cli.feeds import gather_feeds
-from graphkiln.cli.terminal import print_json, printable
+from graphkiln.cli.terminal import print_json, print_table, printable
+from graphkiln.compiling import model_of
 from graphkiln.ir.plan.options import Options
+from graphkiln.model import Model
 
 _TOLERANCES = {"float32": 1e-4, "int8": 1e-1}  # Those of 16 bits have 1e-2.
 
@@ -22,6 +25,9 @@ def check(
     seed: options.Seed = None,
     tolerance: Annotated[
         float | None, Option(min=0, help="Of a kernel's relative L2 error. Default: 1e-4 in float32.")
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="OTHER", help="Compare each value with another file's, or with `float32`.")
     ] = None,
     *,
     asked: Options,
@@ -36,6 +42,8 @@ def check(
 
     model = options.compile_model(path, asked, threads, tuning=tuning)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
+    if against:
+        return _compare(model, against, feeds, tolerance, as_json)
     try:
         captured = capture(model._session, feeds)
     except GraphkilnError as error:
@@ -44,6 +52,7 @@ def check(
         raise
     recipe = model._session.recipe
     precision = (recipe.options if recipe.device.gpu else recipe.options.on_cpu()).precision
+    precision = "int8" if recipe.tuning.arithmetic else precision
     tolerance = _TOLERANCES.get(str(precision), 1e-2) if tolerance is None else tolerance
     wrong, origin = next(divergences(captured, tolerance), None), first_non_finite(captured.graph, captured.leaves)
     if as_json:
@@ -57,4 +66,26 @@ def check(
         finiteness = str(origin or "no node makes a NaN or an infinity, other than a mask")
         print(printable(agreement), printable(finiteness), sep="\n")
     if wrong or origin:
+        raise Exit(1)
+    return None
+
+
+def _compare(model: Model, against: str, feeds: dict[str, Any], tolerance: float | None, as_json: bool) -> None:
+    from graphkiln.instruments.twins import differences
+
+    recipe = model._session.recipe
+    exact = replace(recipe.options, precision="float32", quantize=None)
+    if against == "float32":
+        twin = model_of(replace(recipe, options=exact, tuning=replace(recipe.tuning, arithmetic={})))
+    else:
+        twin = options.compile_model(against, exact, recipe.asked_threads)
+    found = differences(model._session, twin._session, feeds)
+    if as_json:
+        print_json({"values": [{k: None if v == math.inf else v for k, v in asdict(x).items()} for x in found]})
+    else:
+        rows = ((x.value, x.op, f"{x.inherited:.1e}", f"{x.error:.1e}") for x in found)
+        print_table(("value", "op", ">error of its sources", ">error"), rows)
+        worst = max(found, key=lambda each: each.error - each.inherited)
+        print(printable(f"the error grows most at {worst.value!r} ({worst.op}), to {worst.error:.1e}"))
+    if tolerance is not None and any(each.error > tolerance for each in found):
         raise Exit(1)

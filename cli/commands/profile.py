@@ -45,9 +45,10 @@ def profile(
             f"{s.gflops:.1f}",
             f"{s.gbps:.1f}",
             "" if s.roofline is None else f"{s.roofline:.0%}",
+            s.limit or "",
             f"{s.op} {format_shape(s.shape)}",
             s.name,
         )
         for s in sorted(result.steps, key=lambda step: -step.ms)[:top]
     )
-    return print_table((">step", ">ms", ">GFLOP/s", ">GB/s", ">of roofline", "op", "first node"), rows)
+    return print_table((">step", ">ms", ">GFLOP/s", ">GB/s", ">of roofline", "limited by", "op", "node"), rows)

@@ -5,7 +5,7 @@ it, unless there is a reason to write it to memory. Every group has one root, so
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from graphkiln.compiler.fusion.bundles import bundle_results
@@ -35,14 +35,15 @@ from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
 _MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
 
 
-def fuse(graph: Graph) -> Fused:
+def fuse(graph: Graph, stored: Mapping[str, bool] | None = None) -> Fused:
+    """`stored` overrules the cost model, by the origins of nodes."""
     graph, bundles = bundle_results(_separate_results(add_copies(graph)))
     results = list(map(_unreshaped, graph.results))
-    fuser = _Fuser(graph, results, bundles)
+    fuser = _Fuser(graph, results, bundles, stored or {})
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
-    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons)
+    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons, fuser.weighed)
 
 
 def _unreshaped(node: Node) -> Node:
@@ -76,7 +77,11 @@ def _separate_results(graph: Graph) -> Graph:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, results: list[Node], bundles: Collection[Node]) -> None:
+    def __init__(
+        self, graph: Graph, results: list[Node], bundles: Collection[Node], stored: Mapping[str, bool]
+    ) -> None:
+        self.stored = stored
+        self.weighed: dict[Node, bool] = {}
         self.epilogues = Epilogues(graph, set(results))
         self.graph, self.bundles = graph, bundles
         self.reasons = dict.fromkeys(results, "it is a result") | dict.fromkeys(bundles, "it holds several results")
@@ -259,7 +264,13 @@ class _Fuser:
 
         loops = [axis for axis in _loops(group, site) if axis.extent != 1]
         lanes = [*loops[-1:], *[axis for axis in loops if axis not in group.row][-1:]]
-        return reason_to_store(node, site, _evaluations(group, site), lanes, would_join)
+        reason = reason_to_store(node, site, _evaluations(group, site), lanes, would_join)
+        if not node.origin or (reason is None and any(user.origin == node.origin for user in self.graph.users[node])):
+            return reason  # The tuner cuts only between the model's own nodes.
+        if node.origin in self.stored:
+            reason = "the tuner found that faster" if self.stored[node.origin] else None
+        self.weighed[node] = reason is not None
+        return reason
 
 
 def _loops(group: Group, site: Site) -> list[Axis]:

@@ -1,5 +1,7 @@
 """Lets products round their operands, under `precision="fast"` and `"int8"`. The back end decides where that pays."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 
@@ -12,25 +14,38 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import FLOAT32, kind
 from graphkiln.ir.graph import Graph, Node, post_order
-from graphkiln.ir.ops import ANCHORS, Op
+from graphkiln.ir.ops import ANCHORS, ROUNDINGS, Op
 
 _NEGLIGIBLE = 0.02
 _LENGTHS = 1, 64, 4096
 _READ = 32  # Multiply-adds in the time that a weight takes to arrive.
 
 
-def allow_rounding(graph: Graph, rounding: str) -> Graph:
+def allow_rounding(graph: Graph, rounding: str | None, chosen: Mapping[str, str]) -> Graph:
+    """`chosen` has, for some of the `layers`, a rounding or "float32" in place of the one for all."""
     loops = (node.args for node in graph.nodes if node.op is Op.LOOP)
     successors = {carried: (then,) for args in loops for carried, then in zip(args[::2], args[1::2], strict=True)}
     exact = set(post_order(_decisions(graph), lambda node: node.args + successors.get(node, ())))
-
-    anchors = [node for node in graph.nodes if node.op in ANCHORS and node.dtype == FLOAT32 and not block_weights(node)]
-    rounded = set(anchors) - exact - _negligible(graph, anchors)
+    named = layers(graph)
+    negligible = _negligible(graph, list(named))
+    wanted = {node: chosen.get(name, None if node in negligible else rounding) for node, name in named.items()}
 
     def rule(node: Node, original: Node) -> Node | None:
-        return replace(node, attrs={**node.attrs, "rounding": rounding}) if original in rounded else None
+        if original in exact or wanted.get(original) not in ROUNDINGS:
+            return None
+        return replace(node, attrs={**node.attrs, "rounding": wanted[original]})
 
     return rewrite_knowing(graph, rule)
+
+
+def layers(graph: Graph) -> dict[Node, str]:
+    """The products of float32, each with a name of its own: its label, and a number if an earlier one has that too."""
+    found: dict[Node, str] = {}
+    counts: Counter[str] = Counter()
+    for node in (n for n in graph.nodes if n.op in ANCHORS and n.dtype == FLOAT32 and not block_weights(n)):
+        counts[node.label] += 1
+        found[node] = node.label + f"#{counts[node.label]}" * (counts[node.label] > 1)
+    return found
 
 
 def _negligible(graph: Graph, anchors: list[Node]) -> set[Node]:

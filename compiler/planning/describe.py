@@ -1,18 +1,25 @@
 """What the profiler says about a step."""
 
 import math
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.dtypes import BOOL, kind
 from graphkiln.ir.expr import Apply, Load, Reduce, walk
+from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, key
-from graphkiln.ir.ops import Op
+from graphkiln.ir.ops import ANCHORS, POINTWISE, VIEWS, Op
 from graphkiln.ir.plan import Description
+from graphkiln.ir.plan.backend import Emitted
+
+_OVERHEAD = Op.WHERE, Op.CAST
 
 
-def describe(call: KernelCall, lengths: Mapping[Variable, Dim]) -> Description:
+def describe(call: KernelCall, emitted: Emitted, lengths: Mapping[Variable, Dim]) -> Description:
     group, root = call.group, call.group.root
     origins = tuple(dict.fromkeys(node.origin for node in group.nodes if node.origin))
     tables = {expr.param for expr in walk(call.kernel.value) if isinstance(expr, Load) and expr.indirect}
@@ -22,18 +29,29 @@ def describe(call: KernelCall, lengths: Mapping[Variable, Dim]) -> Description:
         read = dims.minimum(arg.size, root.size) if number in tables or open_ended else arg.size
         nbytes += read * arg.dtype.itemsize
     flops = 0 if open_ended else dims.substitute(_flops(call.kernel), lengths)  # The data decides, unseen by the plan.
-    return Description(
-        key(call.kernel),
-        (group.attention or group.matmul or group.conv or root).op.value,
-        origins,
-        root.shape,
-        flops,
-        nbytes,
-    )
+    main = group.attention or group.conv or group.matmul or max(reversed(group.nodes), key=_weight)
+    gathers = not tables and bool(re.search(r"\b(gather|load_strided)\(", emitted.source.text))
+    repeated = group.size > len(group.members) and any(node.op in POINTWISE for node in group.members)
+    origin = main.origin or next(iter(origins), "")
+    return Description(key(call.kernel), main.op.value, origins, root.shape, flops, nbytes, origin, gathers, repeated)
+
+
+def in_source_terms(about: Description, source_ops: Mapping[str, str]) -> Description:
+    """A pool is no "div" to whoever wrote it."""
+    is_anchor = any(about.op == op.value for op in ANCHORS)
+    return about if is_anchor else replace(about, op=source_ops.get(about.origin, about.op))
+
+
+def _weight(node: Node) -> int:
+    if node.op in (Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.SCATTER):
+        return 4
+    if node.op in POINTWISE and kind(node.dtype) == "f":
+        return 2 + POINTWISE[node.op].costly
+    return int(node.op not in VIEWS)
 
 
 def _flops(kernel: Kernel) -> Dim:
-    """For an anchor, those of its products, done the plain way. Elsewhere, one for each op on each element."""
+    """For an anchor, those of its products, done the plain way. Elsewhere, one for each op on data."""
     points = dims.product(axis.extent for axis in kernel.axes)
     match kernel:
         case Matmul():
@@ -46,7 +64,7 @@ def _flops(kernel: Kernel) -> Dim:
     ops = [
         expr.body if isinstance(expr, Reduce) else expr
         for expr in walk(kernel.value)
-        if isinstance(expr, Apply | Reduce)
+        if isinstance(expr, Reduce) or (isinstance(expr, Apply) and expr.op not in _OVERHEAD and expr.dtype != BOOL)
     ]
     along_row = sum(not expr.axes.isdisjoint(kernel.row) for expr in ops)
     return points * (along_row * dims.product(axis.extent for axis in kernel.row) + len(ops) - along_row)

@@ -9,21 +9,21 @@ from graphkiln.compiler.fusion.loops import in_step_order
 from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.compiler.planning.buffers import Buffers, Keep
 from graphkiln.compiler.planning.count import count
-from graphkiln.compiler.planning.describe import describe
+from graphkiln.compiler.planning.describe import describe, in_source_terms
 from graphkiln.compiler.planning.place import Placed
-from graphkiln.compiler.planning.sharing import implement
+from graphkiln.compiler.planning.sharing import Implementation, implement
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol, Variable
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.graph import Graph, Node, loop_number
-from graphkiln.ir.kernel import Kernel, anchor_operands, symbols
+from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
 from graphkiln.ir.plan.backend import Backend, Emitted
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import GpuTarget
-from graphkiln.ir.plan.tuning import Tuning
+from graphkiln.ir.plan.tuning import Tuning, size_class
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ def schedule(
         scheduler.add(node)
     sources: dict[Backend, dict[Source, None]] = defaultdict(dict)
     for placed in scheduler.computed.values():
-        launches = scheduler.code[placed.backend][placed.call.kernel].launches
-        sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in launches)
+        for code, _ in scheduler.implementations(placed):
+            sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in code.launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
     plan = Plan(
         original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, original.wiring
@@ -66,7 +66,11 @@ class _Scheduler:
         kernels: dict[Backend, dict[Kernel, None]] = defaultdict(dict)
         for placed in calls:
             kernels[placed.backend][placed.call.kernel] = None
-        self.code = {backend: implement(list(own), backend, tuning) for backend, own in kernels.items()}
+        general, self.source_ops = tuning.outside_size_classes(), graph.source_ops
+        self.code = {backend: implement(list(own), backend, general) for backend, own in kernels.items()}
+        classed = (k for own in kernels.values() for k in own) if general != tuning else ()
+        self.classes = {k: found for k in classed if (found := size_class(tuning.kernels.get(key(k), {})))}
+        self.classed = {b: implement([k for k in own if k in self.classes], b, tuning) for b, own in kernels.items()}
         self.computed: dict[int, Placed] = {}
         self.symbols = dict(zip(fused.results[::-1], [*graph.lengths][::-1], strict=False))
         self.last_reader = {
@@ -101,23 +105,39 @@ class _Scheduler:
                     self.buffers.to_read(arg, placed.on_gpu)
         self.open[loop] = len(self.steps)
 
+    def implementations(self, placed: Placed) -> list[tuple[Implementation, Dim]]:
+        """Each with 1 at the sizes at which it runs. A tuned one gives way to the default outside its size class."""
+        kernel, size = placed.call.kernel, placed.call.group.root.size
+        if kernel not in self.classes:
+            return [(self.code[placed.backend][kernel], 1)]
+        least, most = self.classes[kernel]
+        inside = dims.maximum(dims.minimum(size - least + 1, most - size + 1, 1), 0)
+        both = (self.classed[placed.backend][kernel], inside), (self.code[placed.backend][kernel], 1 - inside)
+        return [(code, applies) for code, applies in both if applies != 0]
+
     def _launch(self, placed: Placed) -> None:
-        call, backend, on_gpu, root = placed.call, placed.backend, placed.on_gpu, placed.call.group.root
-        code, buffers = self.code[backend][call.kernel], self.buffers
+        on_gpu, root, buffers = placed.on_gpu, placed.call.group.root, self.buffers
+        ways = [(code, applies, self._arguments(placed, code)) for code, applies in self.implementations(placed)]
+        reusable = (arg for arg in _overwritable(placed.call) if self._dies_in(arg, root))
+        spent = root.args[:1] if root.op is Op.SCATTER else reusable
+        out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
+        runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
+        for code, applies, args in ways:
+            for emitted in code.launches:
+                self.computed[len(self.steps)] = placed
+                launch = launch_of(placed, emitted, (*args, out), code.lengths)
+                about = in_source_terms(launch.about, self.source_ops)
+                self.steps.append(replace(launch, tasks=launch.tasks * runs * applies, about=about))
+
+    def _arguments(self, placed: Placed, code: Implementation) -> list[int]:
+        call, on_gpu, buffers = placed.call, placed.on_gpu, self.buffers
         args = [
-            buffers.weight(arg, backend.pack(call.kernel, code.schedule, arg.attrs["value"]), on_gpu)
+            buffers.weight(arg, placed.backend.pack(call.kernel, code.schedule, arg.attrs["value"]), on_gpu)
             if param.packable
             else buffers.to_read(arg, on_gpu)
             for arg, param in zip(call.args, call.kernel.params, strict=True)
         ]
-        args += [buffers.weight(root, scalars, on_gpu) for scalars in code.scalars]
-        spent = root.args[:1] if root.op is Op.SCATTER else [a for a in _overwritable(call) if self._dies_in(a, root)]
-        out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
-        runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
-        for emitted in code.launches:
-            self.computed[len(self.steps)] = placed
-            launch = launch_of(placed, emitted, (*args, out), code.lengths)
-            self.steps.append(replace(launch, tasks=launch.tasks * runs))
+        return args + [buffers.weight(call.group.root, scalars, on_gpu) for scalars in code.scalars]
 
     def _taken(self, node: Node) -> Dim:
         return dims.product(self.conditions.get(node, ()))
@@ -138,7 +158,7 @@ def launch_of(
     )
     tasks, work, scratch = (dims.substitute(d, lengths) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes))
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
-    name, about = emitted.source.name, describe(call, own)
+    name, about = emitted.source.name, describe(call, emitted, own)
     return Launch(name, placed.on_gpu, buffers, tuple(lengths.values()), tasks, work, scratch, call.checks, about)
 
 

@@ -1,7 +1,7 @@
 // The figures that a graph can be coloured by, and their logarithmic colour scale.
 
 import { formatMs, formatNumber } from "./dom.js";
-import { hasNan } from "./runs.js";
+import { hasInf, hasNan } from "./runs.js";
 
 export const METRICS = {
   rms: { name: "rms", of: (node) => node.stats?.rms, format: formatNumber, combine: Math.max },
@@ -44,7 +44,7 @@ export class Scale {
 
   colour(nodes) {
     if (nodes.some(hasNan)) return "var(--nan)";
-    if (nodes.some((node) => node.stats?.n_inf > 0)) return "var(--inf)";
+    if (nodes.some(hasInf)) return "var(--inf)";
     const values = nodes.map(this.metric.of).filter((value) => value != null);
     if (!values.length) return "var(--line)";
     return blend(Math.log(Math.max(...values) / this.low) / Math.log(this.high / this.low));

@@ -3,11 +3,13 @@
 import { formatShape, svg } from "./dom.js";
 import { lineage } from "./graph.js";
 import { TITLE_HEIGHT } from "./layout.js";
+import { hasNan } from "./runs.js";
 
 const INSET = 8;
 const LINES = [15, 29];
 const FIGURE_WIDTH = 42;
 const MAX_STRIPES = 36;
+const LINE_LENGTH = 17; // Letters, which a shape and a figure share.
 const LETTER_WIDTH = 6.3;
 
 export class Drawing {
@@ -36,8 +38,9 @@ export class Drawing {
       if (!detail) continue;
       const [node] = members;
       const shape = formatShape(node.shape);
-      detail.textContent = node.leaf ? clip(`${node.leaf} ${shape}`, 18) : clip(shape, 12);
-      if (node.stats?.n_nan) figure.textContent = "NaN";
+      if (hasNan(node)) figure.textContent = "NaN";
+      const room = LINE_LENGTH - (figure.textContent && figure.textContent.length + 1);
+      detail.textContent = clip(node.leaf ? `${node.leaf} ${shape}` : shape, room);
       element.style.setProperty("--heat", scale.colour(members));
     }
   }

@@ -3,8 +3,9 @@
 // An item of the tree has `id`, `label`, `parent` and `members`, the positions in the frame of the nodes under it.
 // A group also has `children` and `edges`; any other item is one node, at `position`.
 
-/** No group is larger, which bounds the work of any one layout, however large the model. */
+/** Few groups are larger, which bounds the work of any one layout, however large the model. */
 const MAX_CHILDREN = 24;
+const MAX_PARTS = 56; // But the layers of a deep model stay side by side.
 const MAX_RUNS = 6;
 
 export class Graph {
@@ -22,7 +23,7 @@ export class Graph {
       const isEdge = node.plumbing && this.readers[position].length > 0;
       if (pinned.has(node.name) || !(isEdge || node.leaf === "weight")) this.#insert(position, groups);
     });
-    this.root.children = this.root.children.map(simplify);
+    this.root.children = gatherLoose(this.root).map(simplify);
     finish(this.root);
     this.#connect();
   }
@@ -48,12 +49,12 @@ export class Graph {
     // State, weights and uncaptured values belong where they are used.
     const host = node.leaf && node.leaf !== "input" ? (this.nodes[this.readers[position][0]] ?? node) : node;
     let group = this.root;
-    for (const part of splitName(host.name).slice(0, -1)) {
+    for (const part of splitName(pathOf(host)).slice(0, -1)) {
       const id = `${group.id}/${part}`;
       if (!groups.has(id)) group.children.push(groups.set(id, newGroup(id, part)).get(id));
       group = groups.get(id);
     }
-    const label = (splitName(node.name).at(-1) ?? node.op).replace(/_output_0$/, "");
+    const label = (splitName(pathOf(node)).at(-1) ?? node.op).replace(/_output_0$/, "");
     const item = { id: `node ${node.name}`, label, position, members: [position] };
     group.children.push(item);
     this.items.set(position, item);
@@ -74,6 +75,12 @@ export class Graph {
 /** An item's ancestors and itself, from the root down. */
 export const lineage = (item) => (item ? [...lineage(item.parent), item] : []);
 
+/** Where a value is filed. Exporters often keep a model's structure only in the names of its nodes. */
+export function pathOf({ name, node, fused }) {
+  const depth = (text) => splitName(text).length;
+  return node && (fused || depth(node) > depth(name)) ? node : name;
+}
+
 const newGroup = (id, label) => ({ id, label, children: [], edges: new Map() });
 
 /** `/encoder/layer.3/Add` and `encoder.layer.3.Add` both give encoder, layer.3, Add. */
@@ -87,8 +94,16 @@ function simplify(item) {
   return Object.assign(item.children[0], { label: `${item.label}/${item.children[0].label}` });
 }
 
+/** At the top, the model's parts stay in view, and a crowd of single values among them goes into one group. */
+function gatherLoose({ children }) {
+  const loose = children.filter((child) => !child.children);
+  if (loose.length <= MAX_CHILDREN / 2 || children.length <= MAX_CHILDREN || loose.length === children.length) return children;
+  return [{ ...newGroup("/ others", "other values"), children: loose }, ...children.filter((child) => child.children)];
+}
+
 function finish(group) {
-  if (group.children.length > MAX_CHILDREN) group.children = splitIntoRuns(group);
+  const parts = group.children.filter((child) => child.children).length;
+  if (group.children.length > (parts > MAX_CHILDREN / 2 ? MAX_PARTS : MAX_CHILDREN)) group.children = splitIntoRuns(group);
   for (const child of group.children) {
     child.parent = group;
     if (child.children) finish(child);

@@ -15,12 +15,13 @@ const pinned = new Set(); // Names of plumbing and weights that are drawn after 
 let open = new Set(); // Ids of the open groups.
 let selected = null; // A name.
 let paused = false;
+let pressed = false; // Nothing moves between a press and its click.
 let streamState = null; // Why no frames are coming, if they are not.
-let connection, runs, pendingUpdate;
+let query, connection, runs, pendingUpdate;
 let frame, firstNan, graph, drawing; // What is on the screen, which falls behind `runs` while paused.
 
 function connect() {
-  const query = new URLSearchParams({ filter: byId("filter").value, mode: byId("mode").value });
+  query = new URLSearchParams({ filter: byId("filter").value, mode: byId("mode").value });
   history.replaceState(null, "", `?${query}`);
   connection?.abort();
   connection = new AbortController();
@@ -30,7 +31,7 @@ function connect() {
   pinned.clear();
   paintAlarm();
   setPaused(false);
-  watch(query, connection.signal, { onFrame, onState });
+  watch(query, connection.signal, { onFrame, onState, onOpen: () => runs.restart() });
 }
 
 function onState(message) {
@@ -47,8 +48,8 @@ function onFrame(newest) {
 }
 
 function update() {
+  if (!runs.frame || paused || pressed) return;
   frame = runs.frame;
-  if (!frame) return;
   firstNan = runs.firstNan;
   paintAlarm(); // It takes room from the graph, so it comes before the layout.
   // A row look-up is plumbing, and yet it is where a NaN in an embedding table first shows.
@@ -100,7 +101,8 @@ function paintStatus() {
 function paintAlarm() {
   byId("alarm").hidden = !firstNan;
   if (!firstNan) return;
-  const title = firstNan.seq === frame.seq ? "First NaN" : `First NaN of run ${formatCount(firstNan.seq)}`;
+  const when = firstNan.seq === frame.seq ? "" : ` of run ${formatCount(firstNan.seq)}`;
+  const title = `First ${firstNan.kind}${when}${query.get("filter") ? " among the filtered values" : ""}`;
   show(byId("alarm"), html("b", {}, title), html("code", {}, firstNan.name), html("u", {}, "Go to it"));
 }
 
@@ -109,8 +111,12 @@ const searchText = () => byId("search").value.trim().toLowerCase();
 function findMatches() {
   const text = searchText();
   if (!text || !frame) return [];
-  return frame.nodes.flatMap(({ name, op }, position) =>
-    `${name} ${op}`.toLowerCase().includes(text) ? [position] : [],
+  // Each word must be there. A number after a word belongs to it, so "layer 3" finds neither layer.13 nor Add_3.
+  const escaped = (word) => word.replace(/[^\w\s]/g, "\\$&");
+  const pattern = (word) => new RegExp(escaped(word).replace(/\s+(\d+)$/, "s?[\\W_]*$1(?!\\d)"));
+  const words = text.match(/\S+(\s+\d+\b)?/g).map(pattern);
+  return frame.nodes.flatMap(({ name, op, node }, position) =>
+    words.every((word) => word.test(`${name} ${node ?? ""} ${op}`.toLowerCase())) ? [position] : [],
   );
 }
 
@@ -127,7 +133,8 @@ function paintSelection(metric) {
   drawing.mark("selected", itemsNear([position]));
   drawing.mark("neighbour", itemsNear([...sources, ...readers]));
   const context = { sources: nodesAt(sources), readers: nodesAt(readers), history: runs.history(selected), metric };
-  show(byId("details"), ...(node ? describeNode(node, context) : describeRun(frame, metric)));
+  const run = { typical: (each) => runs.typical(each, metric), unfused: query.get("mode") === "values" };
+  show(byId("details"), ...(node ? describeNode(node, context) : describeRun(frame, metric, run)));
 }
 
 function onClick(item) {
@@ -167,10 +174,19 @@ function setPaused(value) {
   paintStatus();
 }
 
+function deselect() {
+  selected = null;
+  paint();
+}
+
+function release() {
+  pressed = false;
+  pendingUpdate = requestAnimationFrame(update); // That comes after the click.
+}
+
 function onKey(event) {
   if (event.key === "Escape") {
-    selected = null;
-    paint();
+    deselect();
   } else if (event.key === "/" && !event.target.matches("input")) {
     event.preventDefault();
     byId("search").select();
@@ -195,6 +211,9 @@ on("overview", "click", onOverview);
 on("fit", "click", () => drawing && viewport.fit(drawing));
 for (const id of ["matches", "details"]) on(id, "click", (event) => goTo(event.target.closest(".link")?.dataset.name));
 addEventListener("keydown", onKey);
+addEventListener("pointerdown", (event) => (pressed = Boolean(event.target.closest("aside"))));
+for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => pressed && release());
+on("graph", "click", (event) => !event.target.closest(".box") && !viewport.dragged && event.target.isConnected && deselect());
 
 const address = new URLSearchParams(location.search);
 byId("filter").value = address.get("filter") ?? "";

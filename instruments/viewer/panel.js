@@ -1,7 +1,8 @@
 // The contents of the side panel. A link to a node is a button with the node's name in `data-name`.
 
 import { formatCount, formatMs, formatNumber, formatShape, html, svg } from "./dom.js";
-import { hasNan, HISTORY_LENGTH } from "./runs.js";
+import { pathOf } from "./graph.js";
+import { hasNan, HISTORY_LENGTH, statsOf } from "./runs.js";
 
 const MAX_LINKS = 40;
 const MAX_RANKED = 12;
@@ -13,18 +14,23 @@ export function describeNode(node, { sources, readers, history, metric }) {
     html("h2", {}, LEAF_NAMES[node.leaf] ?? node.op),
     html("p", { class: "name" }, node.name),
     html("p", {}, `${node.type} ${formatShape(node.shape)} on ${node.buffer}`),
-    ...(node.stats ? [heading("Statistics"), statistics(node), ...chart(history, metric)] : []),
+    ...(statsOf(node) ? [heading("Statistics"), statistics(statsOf(node), node.ms)] : []),
+    ...(node.stats ? chart(history, metric) : []),
+    ...(node.fused ? [heading("Nodes in this kernel"), ...node.fused.map((name) => html("p", { class: "name" }, name))] : []),
     ...links("Reads", sources),
     ...links("Read by", readers),
   ];
 }
 
-export function describeRun(frame, metric) {
-  const ranked = frame.nodes.filter((node) => metric.of(node) > 0).sort((a, b) => metric.of(b) - metric.of(a));
+export function describeRun(frame, metric, { typical, unfused }) {
+  const figures = new Map(frame.nodes.map((node) => [node, typical(node)]).filter(([, figure]) => figure > 0));
+  const ranked = [...figures.keys()].sort((a, b) => figures.get(b) - figures.get(a));
+  const caveat = "Times are those of an unfused plan. “Kernel boundaries” shows the real ones.";
   return [
     html("h2", {}, `${formatCount(frame.n_nodes - frame.n_leafs)} values`),
     html("p", {}, `Captured in ${formatMs(frame.t_capture_ms)}`),
-    ...links(`Highest ${metric.name}`, ranked.slice(0, MAX_RANKED), (node) => metric.format(metric.of(node))),
+    ...(unfused ? [html("p", {}, caveat)] : []),
+    ...links(`Highest ${metric.name}`, ranked.slice(0, MAX_RANKED), (node) => metric.format(figures.get(node))),
     heading("Getting around"),
     html("p", {}, "Click a group to open or close it, and a node for its statistics. Drag to pan, and scroll to zoom."),
   ];
@@ -40,21 +46,21 @@ function links(title, nodes, remark = (node) => node.leaf ?? node.op) {
     html(
       "button",
       { class: "link", "data-name": node.name, title: node.name },
-      html("span", {}, html("bdi", {}, node.name.replace(/_output_0$/, ""))),
+      html("span", {}, html("bdi", {}, pathOf(node).replace(/_output_0$/, ""))),
       html("small", {}, remark(node)),
     );
   const more = nodes.length > MAX_LINKS ? [html("p", {}, `and ${formatCount(nodes.length - MAX_LINKS)} more`)] : [];
   return nodes.length ? [heading(title), ...nodes.slice(0, MAX_LINKS).map(link), ...more] : [];
 }
 
-function statistics({ stats, ms }) {
+function statistics(stats, ms) {
   const rows = [
     ...["min", "max", "mean", "rms"].map((name) => [name, formatNumber(stats[name], 5)]),
     ["elements", formatCount(stats.n)],
     ["zeros", formatCount(stats.n_zero)],
     ["NaN", formatCount(stats.n_nan), stats.n_nan > 0],
     ["inf", formatCount(stats.n_inf), stats.n_inf > 0],
-    ["time", formatMs(ms)],
+    ...(ms === undefined ? [] : [["time", formatMs(ms)]]),
   ];
   const cells = rows.flatMap(([name, text, bad]) => [
     html("dt", {}, name),

@@ -8,6 +8,7 @@ export class Viewport {
   x = 0;
   y = 0;
   zoom = 1;
+  dragged = false; // Whether the last press became a drag.
 
   constructor(frame, scene) {
     this.frame = frame;
@@ -57,11 +58,13 @@ export class Viewport {
   #onPress(press) {
     if (press.button !== 0) return;
     const { x, y } = this;
+    this.dragged = false;
     const drag = new AbortController();
     const onMove = (event) => {
       const [dx, dy] = [event.clientX - press.clientX, event.clientY - press.clientY];
       // Capturing the pointer takes the click away from the box under it, so only a real drag may.
-      if (Math.hypot(dx, dy) > DRAG_THRESHOLD) this.frame.setPointerCapture(press.pointerId);
+      this.dragged ||= Math.hypot(dx, dy) > DRAG_THRESHOLD;
+      if (this.dragged) this.frame.setPointerCapture(press.pointerId);
       if (this.frame.hasPointerCapture(press.pointerId)) this.#move(x + dx, y + dy, this.zoom);
     };
     addEventListener("pointermove", onMove, { signal: drag.signal });

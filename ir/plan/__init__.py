@@ -55,11 +55,14 @@ class Check:
 @dataclass(frozen=True)
 class Description:
     key: str  # See `kernel.key`.
-    op: str  # The anchor, or else the last op.
+    op: str  # The anchor, or else what the source model calls the step's main node.
     origins: tuple[str, ...]  # The source model's nodes that were fused into the step.
     shape: Shape
     flops: Dim
     nbytes: Dim  # Read and written, each once.
+    origin: str = ""  # Of the node that does most of the work.
+    gathers: bool = False  # It loads lanes one by one.
+    recomputes: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Tuning: the choices that override a back end's heuristics."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 Choices = Mapping[str, int]
 
@@ -10,6 +10,22 @@ Choices = Mapping[str, int]
 class Tuning:
     kernels: Mapping[str, Choices] = field(default_factory=dict)  # By `kernel.key`.
     plain_attention: bool = False  # Leave attention as two products and a softmax.
+    stored: Mapping[str, bool] = field(default_factory=dict)  # By a node's origin: against what fusion's costs say.
+    arithmetic: Mapping[str, str] = field(
+        default_factory=dict
+    )  # By layer: "float32", or a rounding. It changes results.
+
+    def outside_size_classes(self) -> "Tuning":
+        return replace(self, kernels={key: own for key, own in self.kernels.items() if not size_class(own)})
+
+
+def size_class(choices: Choices) -> tuple[int, int] | None:
+    """The least and the most elements of a kernel's result for which the choices hold, unless they hold for all."""
+    return (choices["least_size"], choices["most_size"]) if {"least_size", "most_size"} <= choices.keys() else None
+
+
+def around(size: int) -> Choices:
+    return {"least_size": size // 4, "most_size": size * 4}
 
 
 class Knobs:

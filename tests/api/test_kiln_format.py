@@ -87,7 +87,9 @@ def test_format_2_holds_the_cases_of_a_model():
 
 
 def test_format_2_holds_state_and_stream():
-    runner = gk.load(FIXTURES / "v2.stream.kiln").runner()  # The steps from each value to the next, times the run's number.
+    runner = gk.load(
+        FIXTURES / "v2.stream.kiln"
+    ).runner()  # The steps from each value to the next, times the run's number.
     assert [runner.run({"x": x})["y"].tolist() for x in ([1.0, 3.0], [7.0])] == [[2], [8]]
 
 

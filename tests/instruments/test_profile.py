@@ -27,7 +27,7 @@ def layers(x):
 def test_steps_speak_in_the_models_names(device):
     profile = compile_for(device, graph_of(layers, x=["n", 64])).profile({"x": random(40, 64)}, warmup=0, iterations=1)
     assert [(s.name, s.op, s.shape) for s in profile.steps] == [
-        ("norm", "mul", (40, 64)), ("dense", "matmul", (40, 96)), ("softmax", "div", (40, 96)),
+        ("norm", "reduce", (40, 64)), ("dense", "matmul", (40, 96)), ("softmax", "reduce", (40, 96)),
     ]  # fmt: skip
     dense = profile.steps[1]
     assert dense.gflops * dense.ms * 1e6 == pytest.approx(2 * 40 * 64 * 96)

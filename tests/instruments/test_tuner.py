@@ -46,14 +46,14 @@ def test_winners_are_saved_and_a_new_process_uses_them(judge, tmp_path):
     assert model._session.executable.plan.kernels != untuned
     assert_close(model(X), np.maximum(X @ W, 0))
     saved = json.loads(result.path.read_text())["hardware"][tuning_file.hardware_of(HOST)]["kernels"]
-    assert saved == {result.kernels[0].key: result.kernels[0].choices}
+    assert saved == {result.kernels[0].key: {**result.kernels[0].choices, "least_size": 108, "most_size": 1728}}
     script = """
         import sys, graphkiln
         model = graphkiln.compile(sys.argv[1], tuning=sys.argv[2])
         kernels = model._session.executable.plan.kernels
         print(*kernels, model.stats.kernels_compiled, "graphkiln.instruments.probing" in sys.modules)
     """
-    assert python(script, path, result.path) == f"{model._session.executable.plan.kernels[0]} 0 False"
+    assert python(script, path, result.path) == f"{' '.join(model._session.executable.plan.kernels)} 0 False"
 
 
 def test_what_loses_on_the_whole_model_is_dropped(judge):
@@ -159,7 +159,7 @@ HEADER = '{"format": "graphkiln tuning", "version": 1, "hardware": '
         (HEADER + "{", "is damaged"),
         ("\x89PNG", "is damaged"),
         ('{"name": "package"}', "is not a graphkiln tuning file"),
-        ('{"format": "graphkiln tuning", "version": 2}', "has format 2, not 1; upgrade"),
+        ('{"format": "graphkiln tuning", "version": 3}', "has format 3, not 1 or 2; upgrade"),
         (HEADER + '{"any": {"kernels": {"k": {"rows": "8"}}}}}', "the choices for 'k' must be whole numbers"),
     ],
 )
@@ -188,3 +188,28 @@ def test_kernel_keys_are_stable():
     assert [step.about.key for step in gk.compile(dense_model(W))._session.executable.plan.steps] == [
         "matmul-3779d526c594e03a"
     ]
+
+
+def test_a_choice_holds_only_in_its_size_class(judge):
+    model = gk.compile(dense_model(W))
+    (default,) = model._session.executable.plan.kernels
+    gk.tune(model, {"x": X}, 600)
+    for rows, is_default in (1, True), (9, False), (30, False), (400, True):
+        (step,) = model.profile({"x": (x := random(rows, 40))}).steps
+        assert (step.kernel == default) == is_default
+        assert_close(model(x), np.maximum(x @ W, 0))
+
+
+def test_a_fusion_is_tried_the_other_way(judge):
+    def network(x):
+        with x._builder.scope("act"):
+            x = ops.tanh(x)
+        with x._builder.scope("conv"):
+            return ops.conv(x, random(16, 16, 3))
+
+    model, x = gk.compile(graph := graph_of(network, x=[1, 16, 40])), random(1, 16, 40)
+    steps = model.stats.n_steps
+    gk.tune(model, {"x": x}, 600)
+    assert (model._session.recipe.tuning.stored, model.stats.n_steps) == ({"act": True}, steps + 1)
+    assert gk.compile(graph).stats.n_steps == steps + 1
+    assert_close(model(x), interpret(graph, {"x": x})["y0"], atol=1e-4)

@@ -14,8 +14,11 @@ from playwright.sync_api import expect, sync_playwright
 import graphkiln as gk
 from benchmarks.models import model_path
 from benchmarks.workloads import Workload
+from graphkiln.engine.session import Handle
+from graphkiln.instruments import scoping
 from graphkiln.instruments.server import serve_scope
-from tests.support import onnx_model, random
+from tests.llm import tiny
+from tests.support import dense_model, onnx_model, random
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
 expect.set_options(timeout=30_000)
@@ -37,7 +40,7 @@ def view(browser, monkeypatch):
 
         def open_page(model):
             if isinstance(model, Recording):
-                monkeypatch.setattr("graphkiln.instruments.server.open_scope", lambda session, filter, mode: session)
+                monkeypatch.setattr("graphkiln.instruments.server.open_scope", lambda session, *_: session)
             server = stack.enter_context(serve_scope(model))
             page = stack.enter_context(browser.new_page(viewport={"width": 1400, "height": 800}))
             page.on("pageerror", lambda error: errors.append(error.stack))
@@ -60,8 +63,10 @@ def feeds():
     return Workload("minilm", 1, 16).feeds()
 
 
-class Recording:
+class Recording(Handle):
     """Stands in for a model, its session and its scope, and plays whatever frames a test gives it."""
+
+    closed = _closed = False
 
     def __init__(self):
         self.frames = queue.Queue()
@@ -254,3 +259,70 @@ def test_5000_nodes_are_drawn_a_few_at_a_time(view, name):
     enter(page, "#search", "add_1234")
     expect(page.locator("#details .name")).to_have_text(name(1234))
     assert page.locator(".box").count() <= 300
+
+
+def top_level(page):
+    return {label.lstrip("▸▾ ") for label in page.locator("#scene > .box > .label").all_text_contents()}
+
+
+@pytest.mark.models
+def test_a_voice_opens_as_its_parts(view):
+    page = view(model := gk.compile(model_path("piper")))
+    model.run(Workload("piper", 1, 30).feeds())
+    wait_for_run(page, 0)
+    assert {"enc_p", "dp", "flow", "dec"} <= top_level(page)
+    expect(page.locator("#details")).to_contain_text("unfused plan")
+
+
+def test_a_language_model_opens_as_its_layers(view, tmp_path):
+    tiny.write(path := tmp_path / "m.gguf")
+    page = view(llm := gk.LanguageModel(path))
+    "".join(llm.generate("a", max_tokens=1))
+    wait_for_run(page, 0)
+    assert {"blk.0", "blk.1"} <= top_level(page)
+
+
+def test_a_search_takes_words_and_the_background_brings_the_ranking_back(view):
+    page = view(recording := Recording())
+    recording.play(0, [node(f"/layer.{n}/{op}") for n in (3, 13) for op in ("Softmax", "Add_3")])
+    enter(page, "#search", "layer 3 softmax")
+    expect(page.locator("#matches")).to_contain_text("Matches: 1")
+    expect(page.locator("#details .name")).to_have_text("/layer.3/Softmax")
+    page.locator("#graph").click(position={"x": 5, "y": 5})
+    expect(page.locator("#details")).to_contain_text("Highest rms")
+
+
+def test_no_click_on_a_live_ranking_is_lost(view):
+    page = view(recording := Recording())
+    recording.play(0, [node("a", rms=2), node("b")])
+    page.locator("#details .link").first.hover()
+    page.mouse.down()
+    for seq in range(1, 12):
+        recording.play(seq, [node("a"), node("b", rms=seq + 2)])
+    page.wait_for_timeout(300)
+    page.mouse.up()
+    expect(page.locator("#details .name")).to_have_text("a")
+
+
+def test_an_infinity_raises_the_banner_which_minds_a_filter(view):
+    page = view(model := gk.compile(onnx_model([make_node("Exp", ["x"], ["y"])], {"x": random(1)}, ["y"])))
+    enter(page, "#filter", "y")
+    wait_for_scope(page)
+    model([1000.0])
+    expect(page.locator("#alarm")).to_contain_text("First infinity among the filtered values")
+    model.close()
+    expect(page.locator("#status")).to_contain_text("closed")
+
+
+def test_the_page_finds_a_restarted_server_and_a_view_is_planned_once(browser, monkeypatch):
+    model, plans, instrument = gk.compile(dense_model(random(4, 4))), [], scoping.instrument
+    monkeypatch.setattr(scoping, "instrument", lambda *args: plans.append(1) or instrument(*args))
+    with browser.new_page() as page:
+        with serve_scope(model) as server:
+            for _ in range(2):
+                page.goto(server.url)
+                wait_for_scope(page)
+        assert len(plans) == 1
+        expect(page.locator("#notice")).to_contain_text("Trying again")
+        with serve_scope(model, int(server.url.rstrip("/").rpartition(":")[2])):
+            wait_for_scope(page)

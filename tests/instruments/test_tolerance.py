@@ -1,0 +1,95 @@
+"""Tuning to a tolerance. All is really run and compared, but a stand-in says how long each step takes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node
+
+import graphkiln as gk
+from graphkiln.engine import tuning_file
+from graphkiln.instruments.checking import relative_error
+from graphkiln.instruments.tolerance import ToleranceSearch
+from tests.support import HOST, assert_close, onnx_model, random
+
+CASES = [{"x": random(40, 256, seed=seed)} for seed in range(3)]
+
+
+def branches():
+    """y = main + slight / 1000, so the second product can bear far more error."""
+    nodes = [
+        make_node("MatMul", ["x", "a"], ["m"], "main"),
+        make_node("MatMul", ["x", "b"], ["s"], "slight"),
+        make_node("Mul", ["s", "small"], ["t"]),
+        make_node("Add", ["m", "t"], ["y"]),
+    ]
+    constants = {"a": random(256, 256), "b": random(256, 256, seed=1), "small": np.float32(1e-3)}
+    return onnx_model(nodes, {"x": ("float32", ["rows", 256])}, ["y"], constants)
+
+
+@pytest.fixture(autouse=True)
+def smaller_weights_are_faster(monkeypatch, tmp_path):
+    def step_times(_, executables):
+        def cost(plan, step):
+            return sum(plan.buffers[n].nbytes for n in step.buffers if plan.buffers[n].place.name == "WEIGHT") / 1e6
+
+        return [np.array([cost(each.plan, step) for step in each.plan.steps]) for each in executables]
+
+    monkeypatch.setattr(ToleranceSearch, "_step_times", step_times)
+    monkeypatch.setattr(tuning_file, "default_path", lambda: tmp_path / "own.json")
+    if not any(f"+{feature}" in HOST.cpu.features for feature in ("avx2", "dotprod")):
+        pytest.skip("this CPU gains nothing from integers")
+
+
+def chosen(result):
+    return {layer.name: layer.arithmetic for layer in result.layers}
+
+
+@pytest.mark.parametrize("tolerance", [1e-7, 1e-4, 1e-3, 5e-2])
+def test_the_result_is_within_the_tolerance_on_other_inputs(tolerance):
+    model, x = gk.compile(branches()), random(70, 256, seed=9)
+    exact, result = model(x), gk.tune(model, CASES, tolerance=tolerance)
+    assert max(result.error, relative_error(model(x), exact)) <= tolerance
+    assert (chosen(result)["main"] == "float32") == (tolerance < 2e-4)
+    assert tolerance < 1e-4 or chosen(result)["slight"] != "float32"
+    assert_close(gk.compile(branches())(x), exact, rtol=0, atol=0)
+
+
+def test_the_choices_go_to_a_named_file_or_a_kiln_and_to_one_model_only(tmp_path):
+    onnx.save(branches(), path := tmp_path / "m.onnx")
+    model, x, named = gk.compile(path), CASES[0]["x"], tmp_path / "t.json"
+    exact, _ = model(x), gk.tune(model, CASES, tolerance=5e-2, path=named)
+    model.save(tmp_path / "m.kiln")
+    assert json.loads(named.read_text())["version"] == 2
+    assert (model(x) != exact).any()
+    for again in gk.compile(path, tuning=named), gk.load(tmp_path / "m.kiln"):
+        assert_close(again(x), model(x), rtol=0, atol=0)
+    (other := branches()).graph.name = "another"
+    named.rename(tmp_path / "own.json")
+    for plain in gk.compile(other, tuning=tmp_path / "own.json"), gk.compile(path):
+        assert_close(plain(x), exact, rtol=0, atol=0)
+
+
+def test_a_comparator_stands_for_the_error():
+    def close(expected, actual):
+        return abs(actual["y"] - expected["y"]).max() < 2e-3
+
+    result = gk.tune(gk.compile(branches()), CASES, comparator=close)
+    assert chosen(result)["main"] == "float32" != chosen(result)["slight"]
+
+
+def test_format_2_still_opens():
+    content = tuning_file.read_file(Path(__file__).parents[1] / "fixtures/v2.tuning.json", must_exist=True)
+    tuning = tuning_file.tuning_in(content["hardware"]["znver3 avx2"], "0123")
+    assert (tuning.arithmetic, tuning.stored) == ({"main": "int16", "main#2": "int8/32"}, {"act": True})
+
+
+@pytest.mark.parametrize(
+    ("feeds", "options", "message"),
+    [(CASES[0], {"tolerance": 1e-2}, "two cases or more"), (CASES, {"tolerance": -1}, "positive number")],
+)
+def test_wrong_arguments(feeds, options, message):
+    with pytest.raises(gk.GraphkilnError, match=message):
+        gk.tune(gk.compile(branches()), feeds, **options)
