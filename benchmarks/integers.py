@@ -5,8 +5,9 @@ from statistics import geometric_mean
 
 import numpy as np
 
+import graphkiln as gk
 from benchmarks.harness import OURS, Engine, race, race_row
-from benchmarks.models import model_path
+from benchmarks.models import SPECTRUM, model_path
 from benchmarks.suites import PEERS, kokoro_errors
 from benchmarks.workloads import KOKORO, KOKORO_INT8, QUANTIZED, WORKLOADS, among, relative_error
 
@@ -43,8 +44,43 @@ def quantized(threads, rounds, workloads):
         yield "quantized files, geometric mean", "", "the faster peer", f"{geometric_mean(speedups):.2f}x faster"
 
 
+def _kokoro_vocoder():
+    """One code that rounds the other way changes the durations. So here both engines get onnxruntime's, and its pitch.
+
+    The peer is also set against itself, with those inputs moved by one part in a million.
+    """
+    import onnx
+    import onnxruntime
+
+    def run(model, feeds):
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        return session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
+
+    whole, feeds = onnx.load(model_path(KOKORO_INT8.model)), KOKORO_INT8.feeds()
+    nodes = [node for node in whole.graph.node if node.name.startswith("/decoder/decoder/generator/ups.0/")]
+    made = {name for node in nodes for name in node.output} | {each.name for each in whole.graph.initializer}
+    cut = [SPECTRUM, next(name for node in nodes for name in node.input if name not in made)]
+    vocoder = onnx.load(model_path(KOKORO_INT8.model))
+    whole.graph.output.extend(onnx.ValueInfoProto(name=name) for name in cut)
+    given = dict(zip(cut, run(whole, feeds)[-2:], strict=True))
+    for node in vocoder.graph.node:
+        node.output[:] = [f"{name} unused" if name in cut else name for name in node.output]
+    vocoder.graph.input.extend(onnx.helper.make_tensor_value_info(n, 1, x.shape) for n, x in given.items())
+    expected, nudged = (
+        run(vocoder, feeds | {n: x * np.float32(k) for n, x in given.items()})[0] for k in (1, 1 + 1e-6)
+    )
+    errors = (relative_error(x, expected) for x in (gk.compile(vocoder)(**feeds, **given), nudged))
+    return (
+        f"{KOKORO_INT8}, its vocoder alone, relative L2 error",
+        f"{next(errors):.1e}",
+        f"{PEERS[0]}, nudged {next(errors):.1e}",
+        "",
+    )
+
+
 def kokoro_int8(threads, rounds, workloads):
     yield from kokoro_errors(KOKORO_INT8, threads)
+    yield _kokoro_vocoder()
     path, feeds = model_path(KOKORO_INT8.model), KOKORO_INT8.feeds()
     for peer, files in (PEERS[0], {}), ("float32", {"float32": model_path(KOKORO.model)}):
         yield race_row(str(KOKORO_INT8), race(path, feeds, [peer], threads, rounds, None, files=files))

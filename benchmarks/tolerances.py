@@ -42,7 +42,7 @@ def tolerances(threads, rounds, workloads):
 
 
 def scope_times(threads, rounds, workloads):
-    """The greatest difference in an op's share of the time, and each one's slowest layer, with the model's own kernels."""
+    """Each one's slowest layer, and the greatest difference in an op's share of the time."""
     language = gk.LanguageModel(gguf_path("F16"), threads=threads)._model
     for name, model, feeds in (
         ("piper-100", gk.compile(model_path("piper"), threads=threads), _AUDIO[0].feeds()),

@@ -3,10 +3,10 @@
 // An item of the tree has `id`, `label`, `parent` and `members`, the positions in the frame of the nodes under it.
 // A group also has `children` and `edges`; any other item is one node, at `position`.
 
-/** Few groups are larger, which bounds the work of any one layout, however large the model. */
+/** No group is larger, which bounds the work of any one layout, however large the model. */
 const MAX_CHILDREN = 24;
-const MAX_PARTS = 56; // But the layers of a deep model stay side by side.
 const MAX_RUNS = 6;
+export const OTHERS = "/ others"; // The id of a group.
 
 export class Graph {
   /** Weights are left out and plumbing becomes edges, except for the names in `pinned`. */
@@ -98,12 +98,12 @@ function simplify(item) {
 function gatherLoose({ children }) {
   const loose = children.filter((child) => !child.children);
   if (loose.length <= MAX_CHILDREN / 2 || children.length <= MAX_CHILDREN || loose.length === children.length) return children;
-  return [{ ...newGroup("/ others", "other values"), children: loose }, ...children.filter((child) => child.children)];
+  return [{ ...newGroup(OTHERS, "other values"), children: loose }, ...children.filter((child) => child.children)];
 }
 
 function finish(group) {
-  const parts = group.children.filter((child) => child.children).length;
-  if (group.children.length > (parts > MAX_CHILDREN / 2 ? MAX_PARTS : MAX_CHILDREN)) group.children = splitIntoRuns(group);
+  if (group.children.length > MAX_CHILDREN) group.children = gatherLayers(group);
+  if (group.children.length > MAX_CHILDREN) group.children = splitIntoRuns(group);
   for (const child of group.children) {
     child.parent = group;
     if (child.children) finish(child);
@@ -111,9 +111,17 @@ function finish(group) {
   group.members = group.children.flatMap((child) => child.members).sort((a, b) => a - b);
 }
 
+/** The many layers of a deep model go into a few runs, and what comes before and after them stays in view. */
+function gatherLayers({ id, children }) {
+  const layers = children.filter((child) => child.children && /(^|\.)\d+$/.test(child.label));
+  if (layers.length <= MAX_CHILDREN / 2) return children;
+  const runs = splitIntoRuns({ id: `${id}/ layers`, children: layers }, MAX_RUNS - 1);
+  for (const run of runs) run.label += ` ${run.children.at(-1).label}`;
+  return children.flatMap((child) => (child === layers[0] ? runs : layers.includes(child) ? [] : [child]));
+}
+
 /** Where names give too little structure (`add_12`), neighbours in the order of execution are grouped. */
-function splitIntoRuns({ id, children }) {
-  const count = Math.min(Math.ceil(children.length / MAX_CHILDREN), MAX_RUNS);
+function splitIntoRuns({ id, children }, count = Math.min(Math.ceil(children.length / MAX_CHILDREN), MAX_RUNS)) {
   const start = (i) => Math.round((i * children.length) / count);
   return Array.from({ length: count }, (_, i) => {
     const run = children.slice(start(i), start(i + 1));

@@ -1,6 +1,6 @@
 // Places boxes with dagre, one group at a time. Closed groups cost nothing, and identical layers are laid out once.
 
-import { lineage } from "./graph.js";
+import { lineage, OTHERS } from "./graph.js";
 
 export const BOX = { width: 124, height: 36 };
 export const TITLE_HEIGHT = 22;
@@ -31,7 +31,7 @@ export function layOut(item, open) {
 export function chooseOverview(root, { width, height }) {
   const scaleOf = (box) => Math.min(width / box.width, height / box.height);
   const family = (group) => group.id.replace(/\d+/g, "#");
-  const refused = new Set();
+  const refused = new Set([OTHERS]);
   let open = new Set();
   for (let trial = 0; trial < OVERVIEW.trials; trial++) {
     const shown = visible(root, open);
