@@ -13,7 +13,7 @@ from benchmarks.harness import race_in_process
 from benchmarks.models import model_path
 from benchmarks.workloads import Workload, relative_error
 
-_DENSE = Workload("minilm", 1, 128), Workload("whisper_enc", 1, 3000), Workload("resnet50", 1, 224)
+_DENSE = Workload("minilm", 1, 128), Workload("whisper", 1, 3000), Workload("resnet50", 1, 224)
 _AUDIO = Workload("piper", 1, 100), Workload("mimi_dec", 1, 50)
 
 

@@ -9,6 +9,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +111,8 @@ class ToleranceSearch:
             own = self.options[layer] = {EXACT: Point(float(times[EXACT][steps[layer]].sum()), 0)}
             for how in sorted(uniform, key=lambda how: whole[how]):
                 ms, kernels = float(times[how][steps[layer]].sum()), self.variants[how].kernels(layer)
-                known = any(kernels == self.variants[other].kernels(layer) for other in own)
+                plainer = takewhile(how.__ne__, self.variants)
+                known = any(kernels == self.variants[other].kernels(layer) for other in plainer)
                 if not known and ms < (1 - _LEAST_GAIN) * min(point.ms for point in own.values()):
                     guess = whole[how] * math.sqrt(own[EXACT].ms / total)
                     slight = whole[how] < self.tolerance / 10 < math.inf
