@@ -4,6 +4,8 @@ python -m tests.conformance [pattern] [--jobs N] [--interpret] [--write-docs]
 """
 
 import argparse
+import copy
+import dataclasses
 import functools
 import multiprocessing
 import re
@@ -18,24 +20,25 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 import graphkiln as gk
 from graphkiln import onnx_backend
-from graphkiln.engine.specialising import _Fork
+from graphkiln.engine.specialising import Fork
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import op_name
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.undecided import UndecidedError
 
-BAR = 1700
+BAR = 1925
 PAGE = Path(__file__).parents[1] / "docs" / "onnx_ops.md"
 FAULTS = ("WRONG", "CRASHED")
 _PLAIN_TYPES = {*range(1, 8), *range(9, 14)}
+_FOUR_BITS = {onnx.TensorProto.INT4, onnx.TensorProto.UINT4}
 _RANDOM = re.compile(r"test_(bernoulli|training_dropout(?!_zero_ratio))")
 
 
@@ -45,15 +48,37 @@ class Outcome(NamedTuple):
 
 
 @functools.cache
-def cases():
-    """By name. onnx generates them, which takes some seconds."""
+def _every_case():
+    """With the types of its inputs and outputs. onnx generates them, which takes some seconds."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         every = load_model_tests(kind="node")
-    types = (
-        {value.type.tensor_type.elem_type for value in (*c.model.graph.input, *c.model.graph.output)} for c in every
-    )
-    return {case.name: case for case, used in zip(every, types, strict=True) if used <= _PLAIN_TYPES}
+    return [(c, {v.type.tensor_type.elem_type for v in (*c.model.graph.input, *c.model.graph.output)}) for c in every]
+
+
+@functools.cache
+def cases():
+    return {case.name: case for case, types in _every_case() if types <= _PLAIN_TYPES}
+
+
+@functools.cache
+def four_bit_cases():
+    """A model's own inputs and outputs cannot have 4 bits. So such an input is made a weight, and an output is cast."""
+    found = {}
+    for case in (case for case, types in _every_case() if types & _FOUR_BITS and types <= _PLAIN_TYPES | _FOUR_BITS):
+        ((inputs, outputs),), graph = case.data_sets, (model := copy.deepcopy(case.model)).graph
+        inputs, outputs = list(inputs), list(map(_array, outputs))
+        for place, info in reversed(list(enumerate(graph.input))):
+            if info.type.tensor_type.elem_type in _FOUR_BITS:
+                graph.initializer.append(numpy_helper.from_array(_array(inputs.pop(place)), info.name))
+                del graph.input[place]
+        for place, info in enumerate(graph.output):
+            if info.type.tensor_type.elem_type in _FOUR_BITS:
+                graph.node.append(helper.make_node("Cast", [info.name], [f"{info.name}8"], to=onnx.TensorProto.INT8))
+                info.name, info.type.tensor_type.elem_type = f"{info.name}8", onnx.TensorProto.INT8
+                outputs[place] = outputs[place].astype("int8")
+        found[case.name] = dataclasses.replace(case, model=model, data_sets=[(inputs, outputs)])
+    return found
 
 
 def _in_float64(name, feeds):
@@ -85,7 +110,7 @@ _DISPUTED = {
 
 def judge(name, device="CPU"):
     """With no device, on the interpreter."""
-    case = cases()[name]
+    case = cases().get(name) or four_bit_cases()[name]
     ((inputs, outputs),) = case.data_sets
     feeds = {info.name: _array(x) for info, x in zip(case.model.graph.input, inputs, strict=True)}
     try:
@@ -121,7 +146,7 @@ def _interpreted(model, feeds):
         try:
             return list(interpret(attempt(), feeds).values())
         except UndecidedError as undecided:
-            attempt = functools.partial(undecided.resume, _Fork(undecided).answer(feeds))
+            attempt = functools.partial(undecided.resume, Fork(undecided, ()).answer(feeds))
 
 
 def judge_all(names, device="CPU", jobs=1):
@@ -165,6 +190,9 @@ suite's own tolerances:
 | wrong | {WRONG} |
 | crashed | {CRASHED} |
 
+Another {narrow} cases have inputs or outputs of 4-bit integers. With those inputs as weights, and those outputs cast to bytes,
+{narrow_passed} of them pass.
+
 An op is imported by a converter of ours, or by expanding the function body that ONNX defines for it. Its cases include
 those in which ONNX has already expanded it.
 
@@ -178,7 +206,8 @@ def page(outcomes):
     for name, outcome in outcomes.items():
         by_op[subject(name)].append(outcome)
     version = ".".join(onnx.__version__.split(".")[:2])
-    text = _INTRODUCTION.format(version=version, total=len(outcomes), **tally(outcomes))
+    narrow = {"narrow": len(four_bit_cases()), "narrow_passed": tally(judge_all(four_bit_cases()))["passed"]}
+    text = _INTRODUCTION.format(version=version, total=len(outcomes), **tally(outcomes), **narrow)
     for op in sorted({*how, *by_op}, key=lambda op: ("." in op, op.lower())):
         route, others = how.get(op, "no"), [outcome for outcome in by_op[op] if outcome.verdict != "passed"]
         score = f"{len(by_op[op]) - len(others)} of {len(by_op[op])}" if by_op[op] else ""

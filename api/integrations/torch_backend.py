@@ -20,7 +20,7 @@ from graphkiln.runtime.threads import resolve_threads, usable_cores
 
 _OPTIONS = (
     "threads",
-    *(name for name in vars(Options()) if name not in ("device", "cpu_fallback")),
+    *(name for name in vars(Options()) if name not in ("device", "cpu_fallback", "state", "stream")),
     "tuning",
 )
 

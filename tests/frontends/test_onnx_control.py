@@ -222,7 +222,7 @@ def test_axes_that_are_inputs_compile_once_for_each_value():
         _ = model.outputs
     for shape, axes in [((2, 3), [0]), ((2, 3), [0, 1]), ((4, 5), [-1]), ((7, 1), [0])]:
         assert_close(model(x := random(*shape), axes), np.asarray(x.sum(tuple(axes))))
-    assert (len(model._sessions._root.sessions()), str(model.outputs[0])) == (3, "y: float32[b]")
+    assert (len(model._sessions.root.sessions()), str(model.outputs[0])) == (3, "y: float32[b]")
     with pytest.raises(gk.GraphkilnError, match="axis 5 is out of range"):
         model(x, [5])
     with pytest.raises(gk.GraphkilnError, match="it can only be run"):
@@ -248,7 +248,7 @@ def test_ranks_specialise():
     }"""
     model = gk.compile(model_of(text))
     assert [model(random(*shape)).shape for shape in [(3, 1), (3, 2), (4, 5), (2, 1)]] == [(3,), (3, 2), (4, 5), (2,)]
-    assert len(model._sessions._root.sessions()) == 2
+    assert len(model._sessions.root.sessions()) == 2
     unranked = gk.compile(model_of("g (float[] x) => (float[] y) { y = Neg (x) }"))
     assert [unranked(x).tolist() for x in (1.0, [1.0], [[1.0, 2.0]])] == [-1, [-1], [[-1, -2]]]
 
