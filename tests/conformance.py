@@ -92,6 +92,13 @@ def _by_onnxruntime(name, feeds):
     return onnxruntime.InferenceSession(cases()[name].model.SerializeToString()).run(None, feeds)
 
 
+def _wrapped_by_onnxruntime(name, feeds):
+    """It has CastLike only as the Cast that the case of that name is."""
+    plain = four_bit_cases()[name.replace("castlike", "cast").removesuffix("_expanded")].model
+    (model := copy.deepcopy(plain)).ir_version, model.opset_import[0].version = 10, 21
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+
+
 # Where the expected output is itself in doubt. These are held to a second source, and do not count as passed.
 _NOISY_ZERO = "it expects a rounding error of 1.9e-7 where the exact result is 0", _in_float64
 _DISPUTED = {
@@ -103,6 +110,15 @@ _DISPUTED = {
         "it counts what hangs over the end, which onnxruntime and PyTorch do not",
         _by_onnxruntime,
     ),
+    **{
+        f"test_{op}_{source}_to_{target}{form}": (
+            "the standard leaves a float out of range open",
+            _wrapped_by_onnxruntime,
+        )
+        for op, form in (("cast", ""), ("castlike", ""), ("castlike", "_expanded"))
+        for source in ("FLOAT", "FLOAT16")
+        for target in ("INT4", "UINT4")
+    },
     "test_dft_inverse": _NOISY_ZERO,
     "test_dft_inverse_opset19": _NOISY_ZERO,
 }
@@ -190,8 +206,9 @@ suite's own tolerances:
 | wrong | {WRONG} |
 | crashed | {CRASHED} |
 
-Another {narrow} cases have inputs or outputs of 4-bit integers. With those inputs as weights, and those outputs cast to bytes,
-{narrow_passed} of them pass.
+Another {narrow_total} cases have inputs or outputs of 4-bit integers. With those inputs as weights, and those outputs cast
+to bytes, {narrow[passed]} of them pass. In {narrow[disputed]} a float is out of range, which the standard leaves open, and the
+result is onnxruntime's.
 
 An op is imported by a converter of ours, or by expanding the function body that ONNX defines for it. Its cases include
 those in which ONNX has already expanded it.
@@ -206,7 +223,7 @@ def page(outcomes):
     for name, outcome in outcomes.items():
         by_op[subject(name)].append(outcome)
     version = ".".join(onnx.__version__.split(".")[:2])
-    narrow = {"narrow": len(four_bit_cases()), "narrow_passed": tally(judge_all(four_bit_cases()))["passed"]}
+    narrow = {"narrow_total": len(four_bit_cases()), "narrow": tally(judge_all(four_bit_cases()))}
     text = _INTRODUCTION.format(version=version, total=len(outcomes), **tally(outcomes), **narrow)
     for op in sorted({*how, *by_op}, key=lambda op: ("." in op, op.lower())):
         route, others = how.get(op, "no"), [outcome for outcome in by_op[op] if outcome.verdict != "passed"]

@@ -90,4 +90,4 @@ def test_the_runner_tells_faults_from_refusals(converter, verdict, monkeypatch):
 def test_no_case_of_four_bits_is_wrong():
     outcomes = judge_all(conformance.four_bit_cases(), device=None)
     assert {name: outcome for name, outcome in outcomes.items() if outcome.verdict in FAULTS} == {}
-    assert tally(outcomes)["passed"] >= 4
+    assert tally(outcomes)["passed"] >= 22
