@@ -206,9 +206,9 @@ suite's own tolerances:
 | wrong | {WRONG} |
 | crashed | {CRASHED} |
 
-Another {narrow_total} cases have inputs or outputs of 4-bit integers. With those inputs as weights, and those outputs cast
-to bytes, {narrow[passed]} of them pass. In {narrow[disputed]} a float is out of range, which the standard leaves open, and the
-result is onnxruntime's.
+Another {narrow_total} cases have inputs or outputs of 4-bit integers. With those inputs as weights, and those
+outputs cast to bytes, {narrow[passed]} of them pass. In {narrow[disputed]} a float is out of range, which the standard
+leaves open, and the result is onnxruntime's.
 
 An op is imported by a converter of ours, or by expanding the function body that ONNX defines for it. Its cases include
 those in which ONNX has already expanded it.
