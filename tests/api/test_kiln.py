@@ -267,11 +267,11 @@ def test_bad_arguments(path):
             call(model)
 
 
-def test_a_model_that_compiles_for_each_case_is_refused(tmp_path):
+def test_a_model_with_no_case_yet_is_refused(tmp_path):
     node = onnx.helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
     model = gk.compile(onnx_model([node], {"x": X, "axes": np.array([0])}, ["y"]))
     for call in (lambda model: model.save(tmp_path / "m.kiln"), pickle.dumps, copy.deepcopy, gk.Predictor):
-        with pytest.raises(gk.GraphkilnError, match="can only be run"):
+        with pytest.raises(gk.GraphkilnError, match="has no one graph"):
             call(model)
 
 

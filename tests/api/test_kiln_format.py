@@ -46,10 +46,10 @@ def test_files_of_format_1_give_their_names_options_and_tuning():
     assert load_tuning(FIXTURES / "v1.tuning.json", SIMULATOR, "0" * 32) == Tuning({key: {"warps": 2}}, True)
 
 
-@pytest.mark.parametrize(("version", "advice"), [(2, "upgrade graphkiln"), ("1", "mend"), (None, "mend")])
+@pytest.mark.parametrize(("version", "advice"), [(3, "upgrade graphkiln"), ("1", "mend"), (None, "mend")])
 def test_only_a_later_tuning_file_calls_for_an_upgrade(version, advice, tmp_path):
     (path := tmp_path / "t.json").write_text(json.dumps({"format": "graphkiln tuning", "version": version}))
-    with pytest.raises(gk.GraphkilnError, match=f"not 1; {advice}"):
+    with pytest.raises(gk.GraphkilnError, match=f"not 1 or 2; {advice}"):
         load_tuning(path, SIMULATOR, "")
 
 
