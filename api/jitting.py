@@ -59,9 +59,10 @@ def jit(
         for variant in alike:
             if variant.trace.fits(arrays) and variant.surroundings.unchanged():
                 return variant
-        model = compile((traced := trace(function, args, kwargs)).graph, device, threads, precision=precision)
-        inputs, surroundings = [spec.name for spec in model.inputs], Surroundings(function, (args, kwargs))
-        alike.append(variant := _Variant(traced, model, inputs, surroundings))
+        surroundings, traced = Surroundings(function, (args, kwargs)), trace(function, args, kwargs)
+        surroundings.forget_changed()
+        model = compile(traced.graph, device, threads, precision=precision)
+        alike.append(variant := _Variant(traced, model, [spec.name for spec in model.inputs], surroundings))
         del alike[:-_RECENT]
         return variant
 

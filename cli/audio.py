@@ -33,9 +33,10 @@ def decode_wav(data: bytes) -> Sound:
     data = re.sub(rb"(?s)\A(RIFF.{4}WAVE.{0,4096}?data)\0{4}(?!\Z|LIST|id3 )", b"\\1\xff\xff\xff\xff", data)
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
-            cut = re.search(r"^data : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
+            chunk = "data" if file.frames else "(?:RIFF|data)"
+            cut = re.search(rf"^{chunk} : (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
             if cut and int(cut[2]) < int(cut[1]) < _UNKNOWN_SIZE:
-                raise ValueError(f"it has {cut[2]} of its {cut[1]} bytes of samples")
+                raise ValueError(f"it has {cut[2]} of its {cut[1]} bytes")
             exact = "float64" if file.subtype in ("DOUBLE", "PCM_32") else "float32"
             return Sound(file.read(min(file.frames, 8 * len(data)), exact, always_2d=True).T, file.samplerate)
     except soundfile.LibsndfileError as error:

@@ -37,6 +37,12 @@ class Surroundings:
         # What the code assigns to is its own, such as a count of calls.
         self._watched = [read for (_, name), read in self._reads.items() if name not in self._names["STORE"]]
 
+    def forget_changed(self) -> None:
+        """After the trace. What that changed is the function's own too, such as a list that it appends to."""
+        self._watched = [
+            (read, before) for read, before in self._watched if (now := read()) is before or _alike(now, before)
+        ]
+
     def unchanged(self) -> bool:
         for read, before in self._watched:  # noqa: SIM110 (this is on the path of every call)
             if (now := read()) is not before and not _alike(now, before):

@@ -31,7 +31,12 @@ def convert_loop(call: OnnxNode) -> Sequence[Value]:
                 results.insert(n, _appended(states[n], rows, appends[n]))
             return results[: -len(appends)]
     call.builder._draws = draws
-    return _repeat(call, graph, states, wanted, unroll=True)
+    try:
+        return _repeat(call, graph, states, wanted, unroll=True)
+    except UnsteadyLoopError:
+        if (limit := call.optional(0)) is not None:
+            call.decide(limit)  # If it is one of the model's inputs, that is compiled for each of its values.
+        raise
 
 
 def _append_to(body: GraphProto, state: int) -> NodeProto | None:

@@ -271,5 +271,5 @@ def test_weights_are_decoded_only_in_the_branch_that_is_taken():
     graph = branching(DECODED, DYNAMIC)
     after = optimized(graph)
     (decode,) = (node for node in after.nodes if node.op is Op.DEQUANTIZE_LINEAR)
-    assert (decode.shape, len(after.conditions[decode])) == ((2, 32, 128), 1)
+    assert (decode.shape, len(after.needed_under[decode])) == ((2, 32, 128), 1)
     check(graph, *({"x": random(3, 64), "c": np.array(c)} for c in (True, False)), atol=2e-3)

@@ -163,10 +163,12 @@ g (float[2] x, int64 count) => (float[?] y, float[?, ?] all) <int64 three = {3},
 }"""
 
 
-def test_a_loop_that_changes_shapes_is_unrolled_if_its_count_is_fixed():
+def test_a_loop_that_changes_shapes_is_unrolled_for_each_count():
     agree(GROWING % "three", (random(2), 0))
-    with pytest.raises(gk.GraphkilnError, match=r"\(Loop\): it carries a sequence .* a fixed number of iterations"):
-        gk.compile(model_of(GROWING % "count"))
+    model, x = gk.compile(model_of(GROWING % "count")), random(2)
+    for count in 3, 1:
+        doubled, listed = model(x, count)
+        assert (doubled.tolist(), listed.tolist()) == (x.tolist() * 2**count, [x.tolist()] * count)
 
 
 def test_scan_follows_its_axes_and_directions():

@@ -246,7 +246,7 @@ def test_threads(built):
 @pytest.mark.parametrize(
     ("function", "x", "options", "message"),
     [
-        (lambda x: x.mode(0), torch.ones(2), None, r"not supported: mode \(1 node\)"),
+        (lambda x: x.erfinv(), torch.ones(2), None, r"not supported: \S*erf_?inv \(1 node\)"),
         (lambda x: -x, torch.ones(2, device="meta"), None, "on the device meta"),
         (lambda x: -x, torch.ones(2), {"thread": 2}, "no option 'thread'"),
     ],

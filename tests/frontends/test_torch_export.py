@@ -116,10 +116,10 @@ def test_cond_runs_only_the_branch_that_is_taken():
 
 
 def test_one_error_lists_every_unsupported_op():
-    program = export(lambda x: x.mode(0)[0] + x.mode(1)[0] + x.inverse(), torch.randn(2, 2))
+    program = export(lambda x: x.inverse() + (x + 1).inverse(), torch.randn(2, 2))
     with pytest.raises(
         gk.GraphkilnError,
-        match=r"not supported: _linalg_check_errors \(1 node\), linalg_inv_ex \(1 node\), mode \(2 nodes\)$",
+        match=r"not supported: _linalg_check_errors \(2 nodes\), linalg_inv_ex \(2 nodes\)$",
     ):
         gk.compile(program)
 

@@ -25,7 +25,7 @@ def count():
 def chain(length):
     builder = gk.Builder()
     x = builder.input("x", "float32", ["n"])
-    return builder.build({f"y{step}": sum([x[: x.shape[0] // (step + 2)]] * step, x[0]) for step in range(length)})
+    return builder.build({f"y{step}": sum([x[: x.shape[0] // (step + 2)]] * (step + 1), 1) for step in range(length)})
 
 def when(condition, action=lambda: None):
     while not condition():
