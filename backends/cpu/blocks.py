@@ -3,15 +3,16 @@
 A panel is a run of blocks, and each block is its factors and then its *steps* of 32 values. A step is its
 scales and minima, if the format has them, and then planes of words. Everything has one entry for each column, so each
 column has a lane to itself, and no sum ever crosses lanes. A word holds one byte for each of four neighbouring values.
-Codes narrower than a byte share it: the low four bits of two words' worth in one plane, and the rest in further planes.
+Codes narrower than a byte share it: a code is cut into parts of four, two and one bits, each with planes of its own.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from graphkiln.backends.cpu.micro_kernels import MicroKernel
-from graphkiln.ir.dtypes import INT8, Array
+from graphkiln.ir.dtypes import INT8, UINT8, Array, DType, as_dtype
 from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
 
 STEP = ACTIVATION_BLOCK
@@ -28,7 +29,7 @@ class Layout:
     @property
     def signed(self) -> bool:
         """Whether a whole byte is stored with a sign. Narrower codes are the same either way."""
-        return self.form.bits == 8 and (self.micro.saturates or self.micro.left == INT8)
+        return self.form.level_bits == 8 and (self.micro.saturates or self.micro.left == INT8)
 
     @property
     def zero(self) -> int:
@@ -45,8 +46,18 @@ class Layout:
         return 1 if self.form.dmin is None else 2
 
     @property
+    def factor(self) -> DType:
+        """A power of two takes two bytes, which keeps the planes aligned."""
+        return as_dtype("bfloat16") if self.form.factor == UINT8 else self.form.factor
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        """The bytes that codes stand for."""
+        return tuple((level - self.form.zero + self.zero) % 256 for level in self.form.levels)
+
+    @property
     def factor_bytes(self) -> int:
-        return self.factors * self.form.factor.itemsize
+        return self.factors * self.factor.itemsize
 
     @property
     def scale_bytes(self) -> int:
@@ -67,10 +78,9 @@ class Layout:
 
     def parts(self, word: int) -> list[tuple[int, int, int, int]]:
         """Where a word's codes are: for each part the plane, the bit in its bytes, the width, and the bit in a code."""
-        if (extra := self.form.bits - 4) == 4:
-            return [(word, 0, 8, 0)]
-        high = [(4 + word * extra // 8, word * extra % 8, extra, 4)] if extra else []
-        return [(word // 2, word % 2 * 4, 4, 0), *high]
+        widths = [width for width in (8, 4, 2, 1) if self.form.bits & width]
+        places = zip(widths, accumulate(widths, initial=0), strict=False)
+        return [(place + word * width // 8, word * width % 8, width, place) for width, place in places]
 
 
 def pack_blocks(rows: Array, layout: Layout, columns: int) -> Array:
@@ -90,7 +100,8 @@ def _pack_panels(rows: Array, layout: Layout) -> Array:
     panels, columns, blocks, _ = code.shape
     if layout.signed and dmin is not None:  # The codes have no zero to be centred on, so the minimum moves.
         code, dmin = code - 128, dmin - 128 * d
-    words = (code - layout.form.zero + layout.zero).astype(np.uint8).reshape(panels, columns, blocks, -1, WORDS, 4)
+    code = code if layout.levels else code - layout.form.zero + layout.zero
+    words = code.astype(np.uint8).reshape(panels, columns, blocks, -1, WORDS, 4)
     planes = np.zeros((*words.shape[:4], layout.form.bits, 4), np.uint8)
     for word in range(WORDS):
         for plane, bit, width, place in layout.parts(word):
@@ -103,5 +114,5 @@ def _pack_panels(rows: Array, layout: Layout) -> Array:
 
     small = (field[..., :: layout.form.group].astype(np.uint8) for field in (scale, minimum) if field is not None)
     steps = [by_column(part, 3) for part in (*(s.reshape(*words.shape[:4], -1, 1) for s in small), planes)]
-    factors = [by_column(factor, 2) for factor in (d, dmin) if factor is not None]
+    factors = [by_column(factor.astype(layout.factor), 2) for factor in (d, dmin) if factor is not None]
     return np.concatenate([*factors, np.concatenate(steps, -1).reshape(panels, blocks, -1)], -1)

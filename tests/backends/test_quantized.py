@@ -50,8 +50,9 @@ def blocks_of(name, rows, depth):
         return (random(rows, depth) / (1 if form.dtype == "int8" else 8)).astype(as_dtype(form.dtype)).view(np.uint8)
     blocks = np.random.default_rng(0).integers(0, 256, (rows, depth // form.values, form.nbytes), np.uint8)
     for seed, byte in enumerate(byte for byte in (form.d, form.dmin) if byte is not None):
-        size = 2.0 ** -(form.bits + 2 + 5 * (form.values > 32))
-        factors = (random(*blocks.shape[:2], 1, seed=seed) * size).astype(form.factor)
+        size = 2.0 ** -(form.level_bits + 2 + 5 * (form.values > 32))
+        floats = random(*blocks.shape[:2], 1, seed=seed) * size
+        factors = 118 + blocks[..., :1] % 5 if form.factor == np.uint8 else floats.astype(form.factor)
         blocks[..., byte : byte + factors.itemsize] = factors.view(np.uint8)
     return blocks.reshape(rows, -1)
 
@@ -78,7 +79,7 @@ def linear(blocks, name):
 @pytest.mark.parametrize("name", GGUF_FORMATS)
 def test_any_bytes_dequantize_as_gguf_does(device, name):
     blocks = np.random.default_rng(0).integers(
-        0, 256, (5, 3 * FORMATS[name].nbytes * (1 + 9 * (name[0] != "q"))), np.uint8
+        0, 256, (5, 3 * FORMATS[name].nbytes * (1 + 9 * (FORMATS[name].values == 1))), np.uint8
     )
     graph = graph_of(lambda x: ops.dequantize(x, name), x=("uint8", ["rows", blocks.shape[1]]))
     np.testing.assert_array_equal(interpret(graph, {"x": blocks})["y0"], by_gguf(blocks, name))
@@ -89,7 +90,7 @@ def test_any_bytes_dequantize_as_gguf_does(device, name):
     ("name", "device"),
     [
         *((name, device) for name in FORMATS for device in (HOST, NO_DOT[1], OLDEST)),
-        *((name, device) for name in ("q8_0", "q6_k") for device in (*CPUS[1:], NO_DOT[0], NO_DOT[2])),
+        *((name, device) for name in ("q8_0", "q6_k", "iq4_nl") for device in (*CPUS[1:], NO_DOT[0], NO_DOT[2])),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{value.cpu.name}-{fastest(value.cpu, 1, 1, True).name}",
 )
@@ -138,7 +139,7 @@ def test_sums_neither_saturate_nor_lose_a_nan(device):
 )
 def test_each_family_gets_its_instruction(triple, shape, features, instruction):
     device = Device(replace(shape, triple=triple, cpu="generic", features=features))
-    backend, sources = sources_of(linear(blocks_of("q4_0", 8, 64), "q4_0"), device)
+    backend, sources = sources_of(linear(blocks_of("iq4_nl", 8, 64), "iq4_nl"), device)
     assert instruction in next(backend.disassemble(sources))[1].decode()
 
 

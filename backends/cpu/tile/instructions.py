@@ -11,11 +11,12 @@ from typing import Any
 from llvmlite import ir
 
 from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel
-from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, fma, opaque
-from graphkiln.ir.dtypes import INT16, INT32, DType, kind
+from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, fma, opaque, select
+from graphkiln.ir.dtypes import INT16, INT32, UINT8, DType, kind
 
 _MADDUBS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _MADD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+_SHUFFLE = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}
 
 
 def split(words: Vec, dtype: DType) -> Vec:
@@ -59,3 +60,14 @@ def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Seq
         narrow = (_intrinsic(f"x86.{_MADDUBS[32 * total.lanes]}", halves, *pair) for pair in pairs)
         return _vpmaddwd(total, functools.reduce(operator.add, narrow), halves.full(1))
     return functools.reduce(lambda sums, pair: _INSTRUCTIONS.get(micro.name, _generic)(sums, *pair), pairs, total)
+
+
+def look_up(micro: MicroKernel, table: Sequence[int], words: Vec) -> Vec:
+    """Replaces each byte by that entry of a table of 16. Every CPU with a row of its own can do that in one step."""
+    codes = split(words, UINT8)
+    if micro.needs:
+        name = "aarch64.neon.tbl1.v16i8" if micro.name == "SDOT" else f"x86.{_SHUFFLE[8 * codes.lanes]}"
+        found = _intrinsic(name, codes, codes.like(codes.value.type([*table] * (codes.lanes // 16))), codes)
+    else:
+        found = functools.reduce(lambda x, n: select(codes == n, table[n], x), range(16), codes)
+    return split(found, words.dtype)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from graphkiln.backends.cpu.blocks import STEP, WORDS, Layout
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
-from graphkiln.backends.cpu.tile.instructions import add_products, split
+from graphkiln.backends.cpu.tile.instructions import add_products, look_up, split
 from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, call, fma, repeat, select
@@ -58,7 +58,7 @@ class _Packed:
 
     def factor(self, which: int, group: int, column: int) -> Vec:
         block, start = self._starts()
-        d = load(block.retyped(self.layout.form.factor) + (which * self.columns + column), self.lanes)
+        d = load(block.retyped(self.layout.factor) + (which * self.columns + column), self.lanes)
         d = cast(d, FLOAT32, d.b.module.native_half)
         if not self.layout.scale_bytes:
             return d
@@ -71,7 +71,8 @@ class _Packed:
             bits = load(planes + (plane * self.columns + column), self.lanes)
             bits = bits >> (bit - place) if bit > place else bits << (place - bit)
             parts.append(bits if width == 8 else bits & (((1 << width) - 1) << place) * 0x01010101)
-        return functools.reduce(operator.or_, parts)
+        codes: Vec = functools.reduce(operator.or_, parts)
+        return look_up(self.layout.micro, self.layout.levels, codes) if self.layout.levels else codes
 
     def prefetch_ahead(self) -> None:
         for line in range(0, (self.layout.step_bytes + self.layout.factor_bytes) * self.columns, CACHE_LINE):
@@ -184,7 +185,7 @@ def _multiply(
 
 def _runs(layout: Layout, words: range) -> list[range]:
     """Where sums have 16 bits, those of narrow codes can be added to each other before they are widened."""
-    length = min(2 ** max(7 - layout.form.bits, 0), _MAX_RUN) if layout.micro.saturates else 1
+    length = min(2 ** max(7 - layout.form.level_bits, 0), _MAX_RUN) if layout.micro.saturates else 1
     return [words[start : start + length] for start in range(0, len(words), length)]
 
 
