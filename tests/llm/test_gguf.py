@@ -74,6 +74,16 @@ def test_compile_takes_a_path_or_a_hub_address(path, tmp_path, monkeypatch):
 
 
 ONES = np.ones(tiny.WIDTH, np.float32)
+TERNARY = {  # Its blocks hold 256 values.
+    "layers": 1,
+    "metadata": {"llama.feed_forward_length": 256},
+    "tensors": {
+        "blk.0.ffn_gate.weight": np.ones((256, tiny.WIDTH), np.float32),
+        "blk.0.ffn_up.weight": np.ones((256, tiny.WIDTH), np.float32),
+        "blk.0.ffn_down.weight": np.ones((tiny.WIDTH, 256), np.float32),
+    },
+    "types": {"ffn_down": "TQ2_0"},
+}
 
 
 @pytest.mark.parametrize(
@@ -101,7 +111,7 @@ ONES = np.ones(tiny.WIDTH, np.float32)
         ({"tensors": {"blk.0.attn_k.bias": None}, "variant": "qwen2"}, "tensor 'blk.0.attn_k.bias' is missing"),
         ({"tensors": {"output_norm.weight": ONES[1:]}}, r"'output_norm.weight' has shape \[63\], but .* \[64\]"),
         ({"tensors": {"blk.0.post_norm.weight": ONES}}, "'blk.0.post_norm.weight' has no place in the llama"),
-        ({"types": {"ffn_down": "Q4_1"}}, "'blk.0.ffn_down.weight' has type Q4_1, which is not supported"),
+        (TERNARY, "'blk.0.ffn_down.weight' has type TQ2_0, which is not supported"),
     ],
 )
 def test_what_is_not_supported_is_named(path, changes, message):
