@@ -1,6 +1,7 @@
 """Weights, in the order in which the micro-kernel reads them."""
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,8 +12,6 @@ from graphkiln.backends.cpu.spills import take_spills
 from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, INT32, Array
-
-_TRANSFORMED_AT_ONCE = 1 << 14  # Weights of each tap, so that their float64 copies stay small.
 
 
 def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
@@ -26,15 +25,15 @@ def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
 
 def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
     """[*taps, k, groups * filters] becomes [group, chunk, piece, panel, the panel's elements]."""
-    *_, channels, total = weight.shape
-    pieces = _at_points(weight, schedule) if schedule.points else weight.reshape(-1, schedule.run * channels, total)
     how, columns, panels = schedule.arithmetic, schedule.tile.columns, schedule.panels
-    chunks, length = -(-filters // (columns * panels)), dims.fixed(how.panel_length(pieces.shape[1], columns))
-    packed = np.zeros((total // filters, chunks, len(pieces), panels, length), how.weights)
-    for group, panel in np.ndindex(len(packed), -(-filters // columns)):
-        part = pieces[..., group * filters : (group + 1) * filters][..., panel * columns : (panel + 1) * columns]
-        packed[group, panel // panels, :, panel % panels] = _panel(part, columns, how)
-    return _with_spills(packed, pieces.shape[1], columns, how)
+    pieces_of = _pieces_of(weight, schedule)
+    pieces, depth, _ = pieces_of(weight[..., :1]).shape
+    groups, chunks = weight.shape[-1] // filters, -(-filters // (columns * panels))
+    packed = np.zeros((groups, chunks, pieces, panels, dims.fixed(how.panel_length(depth, columns))), how.weights)
+    for group, panel in np.ndindex(groups, -(-filters // columns)):
+        part = weight[..., group * filters : (group + 1) * filters][..., panel * columns : (panel + 1) * columns]
+        packed[group, panel // panels, :, panel % panels] = _panel(pieces_of(part), columns, how)
+    return _with_spills(packed, depth, columns, how)
 
 
 def pack_depthwise(weight: Array, width: int) -> Array:
@@ -76,18 +75,24 @@ def _with_spills(packed: Array, depth: int, columns: int, how: Arithmetic) -> Ar
     return np.concatenate([flat, *(own.reshape(-1) for own in spills)])
 
 
-def _at_points(weight: Array, schedule: ConvSchedule) -> Array:
-    """[points, segments * k, n], worked out in float64. Integers are doubled for each axis, and so stay whole."""
+def _pieces_of(weight: Array, schedule: ConvSchedule) -> Callable[[Array], Array]:
+    """What makes [piece, depth, n] of some of the filters. Winograd's method enlarges them, so never of all at once.
+
+    Its pieces are its points, worked out in float64. Integers are doubled for each axis, and so stay whole.
+    """
+    channels = weight.shape[-2]
+    if not schedule.points:
+        return lambda part: part.reshape(-1, schedule.run * channels, part.shape[-1])
     matrix, segments = np.ones((1, 1)), 1
     for tiled in (tiled for tiled in schedule.tiling if tiled.outputs > 1):
         block = tap_transform(schedule.points, tiled.segment_taps)
         each = np.kron(np.eye(segments := tiled.segments), block).reshape(segments, schedule.points, -1)
         each = each if weight.dtype == FLOAT32 else 2 * each
         matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : tiled.taps])
-    taps = weight.reshape(matrix.shape[1], -1)
-    points = np.empty((len(matrix), taps.shape[1]), FLOAT32)
-    with np.errstate(all="ignore"):
-        for start in range(0, taps.shape[1], _TRANSFORMED_AT_ONCE):
-            part = np.s_[:, start : start + _TRANSFORMED_AT_ONCE]
-            points[part] = matrix @ taps[part]
-    return points.reshape(len(matrix) // segments, segments * weight.shape[-2], weight.shape[-1])
+
+    @np.errstate(all="ignore")
+    def at_points(part: Array) -> Array:
+        points: Array = (matrix @ part.reshape(matrix.shape[1], -1)).astype(FLOAT32)
+        return points.reshape(-1, segments * channels, part.shape[-1])
+
+    return at_points
