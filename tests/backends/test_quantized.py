@@ -137,9 +137,10 @@ def test_sums_neither_saturate_nor_lose_a_nan(device):
         ("aarch64-linux-gnu", targets.NEON, "+neon,+dotprod", "sdot"),
     ],
 )
-def test_each_family_gets_its_instruction(triple, shape, features, instruction):
+@pytest.mark.parametrize("name", ["q4_0", "iq4_nl"])
+def test_each_family_gets_its_instruction(name, triple, shape, features, instruction):
     device = Device(replace(shape, triple=triple, cpu="generic", features=features))
-    backend, sources = sources_of(linear(blocks_of("iq4_nl", 8, 64), "iq4_nl"), device)
+    backend, sources = sources_of(linear(blocks_of(name, 8, 64), name), device)
     assert instruction in next(backend.disassemble(sources))[1].decode()
 
 
