@@ -25,7 +25,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters |= {"_counted": self._counted, "_bounded": _bounded}
         tree = _Metering().visit(self.parse(template)).set_environment(self)
         pieces, length = [], 0
-        for piece in self.from_string(tree).generate(**values):
+        for piece in self.from_string(tree).generate(values):
             _limit(length := length + len(piece), _MAX_LENGTH, "characters of output")
             pieces.append(piece)
         return "".join(pieces)

@@ -4,11 +4,12 @@ import codecs
 import json
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import tokenizers
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.llm.conventions import ENDING_ROLES, PRE_TOKENIZERS, ending_ids
 
 
 class Kind(IntEnum):
@@ -20,26 +21,8 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-class PreTokenizer(NamedTuple):
-    patterns: tuple[str, ...]  # Each splits the pieces of the one before.
-    whole_words: bool = False  # A piece that is in the vocabulary is one token, whatever the merges say.
-    bos: bool = False  # Unless the file says.
-
-
 _Stages = dict[str, Any]  # Of a tokenizer, as `tokenizer.json` has them.
 
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-_GPT2 = _ENDINGS + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_GPT4 = f"(?i:{_ENDINGS})" + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,%d}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-PRE_TOKENIZERS = {
-    "gpt-2": PreTokenizer((_GPT2,)),
-    "smollm": PreTokenizer((r"\p{N}", _GPT2)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), PreTokenizer((_GPT4 % 3,), whole_words=True, bos=True)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), PreTokenizer((_GPT4 % 1,))),
-}
-
-# Many files name only one of the tokens that end a turn or a text.
-_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>")
 _SPACE = "\u2581"  # As SentencePiece writes it.
 _MAX_PIECE = 1024  # Characters. Trying each cut of a piece takes quadratic time.
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -73,13 +56,10 @@ class Tokenizer:
         }
         self._core = _build(stages, added)
         defaults = {} if self._byte_level else {"bos": 1, "eos": 2}
-        given = {
-            role: metadata.get(f"ggml.{role}_token_id", defaults.get(role)) for role in ("bos", "eos", "eot", "eom")
-        }
+        given = {role: metadata.get(f"ggml.{role}_token_id", defaults.get(role)) for role in ("bos", *ENDING_ROLES)}
         ids = {role: id for role, id in given.items() if isinstance(id, int) and 0 <= id < len(self._kinds)}
         self._bos: int | None = ids.get("bos") if metadata.get("ggml.add_bos_token", bos) else None
-        named = {id for id in map(vocabulary.get, _ENDS) if id is not None and self._kinds[id] != Kind.NORMAL}
-        self.ends = named | {id for role, id in ids.items() if role != "bos"}
+        self.ends = ending_ids(vocabulary, ids)
         self.special = {f"{role}_token": self._tokens[id] for role, id in ids.items()}
         self.template: str | None = metadata.get("chat_template")
 
@@ -95,16 +75,18 @@ class Tokenizer:
         """Text, as soon as its characters are whole. With `first`, the ids start a text, and do not continue one."""
         decoder, prefixed = codecs.getincrementaldecoder("utf-8")("replace"), first and self._prefixed
         for id in ids:
-            if text := decoder.decode(self._spelling(id, special)):
+            if text := decoder.decode(self.spelling(id, special)):
                 yield text.removeprefix(" ") if prefixed else text
                 prefixed = False
         if rest := decoder.decode(b"", final=True):
             yield rest
 
-    def _spelling(self, id: int, special: bool) -> bytes:
-        """A model may have more rows of logits than there are tokens."""
-        token = self._tokens[id] if id < len(self._tokens) else ""
-        match self._kinds[id] if token else Kind.UNUSED:
+    def spelling(self, id: int, special: bool = False) -> bytes:
+        """The bytes that a token writes. A model may have more rows of logits than there are tokens."""
+        return self._spelling(self._tokens[id], self._kinds[id], special) if id < len(self._tokens) else b""
+
+    def _spelling(self, token: str, kind: int, special: bool) -> bytes:
+        match kind:
             case Kind.NORMAL if self._byte_level:
                 return b"".join(_BYTES.get(char) or char.encode() for char in token)
             case Kind.NORMAL:
@@ -136,7 +118,7 @@ def _damaged(why: str) -> GraphkilnError:
 
 def _byte_level(metadata: dict[str, Any], vocabulary: dict[str, int]) -> tuple[_Stages, bool]:
     """Also says whether texts start with BOS by default."""
-    if (pre := PRE_TOKENIZERS.get(name := str(metadata.get("ggml.pre")))) is None:
+    if (pre := PRE_TOKENIZERS.get(name := str(metadata.get("ggml.pre") or "default"))) is None:
         raise GraphkilnError(f"pre-tokenizer {name!r:.60} is not supported; graphkiln has {', '.join(PRE_TOKENIZERS)}")
     merges = [merge.split(" ") for merge in _list(metadata, "merges", str)]
     for merge in merges:

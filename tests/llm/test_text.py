@@ -30,6 +30,14 @@ def test_byte_level_ids_are_those_of_the_original():
         ("smollm", "We|'|LL| pay|   |1|2|3|4|5|.|\n|\n|(|it|'s|)"),
         ("llama-bpe", "We|'LL| pay|  | |123|45|.\n\n|(it|'s|)"),
         ("qwen2", "We|'LL| pay|  | |1|2|3|4|5|.\n\n|(it|'s|)"),
+        ("qwen2", "cafe|\u0301s"),
+        ("qwen35", "We|'LL| cafe\u0301s| |1|2|.\n\n"),
+        ("dbrx", "We|'LL| camelCase| |123|45"),
+        ("tekken", "We|'LL| camel|Case| HTTPServer| |1|2|.\n/|a"),
+        ("gpt-4o", "We'LL| camel|Case| |123|45|.\n/|a"),
+        ("falcon", "it|'|s| |`+|a| |123|45"),
+        ("default", "it|'|s| `|+|a| |123|45"),
+        (None, "it|'|s| `|+|a| |123|45"),
     ],
 )
 def test_each_pre_tokenizer_splits_in_its_own_way(pre, expected):
@@ -48,6 +56,7 @@ def test_each_pre_tokenizer_splits_in_its_own_way(pre, expected):
         ({}, []),
         ({"add_bos_token": True}, [0]),
         ({"pre": "llama-bpe"}, [0]),
+        ({"pre": "tekken"}, [0]),
         ({"pre": "llama-bpe", "add_bos_token": False}, []),
     ],
 )
@@ -67,13 +76,40 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes():
     assert list(tokenizer.decode(ids[:6])) == ["a", "bc", " ab", "é"]
     assert "".join(tokenizer.decode([*ids[1:5], 99], first=False)) == " abc ab\ufffd"
     assert tokenizer.ends == {2}
+    assert [tokenizer.spelling(id) for id in (2, 3, 12, 99)] == [b"", b"\xc3", b" ab", b""]
+    assert tokenizer.spelling(2, special=True) == b"</s>"
+
+
+def test_sentencepiece_without_a_space_prefix():
+    tokens = ["<pad>", "<eos>", "<bos>", "\n\n", "▁", "a", "▁a"]
+    keys = {"tokens": tokens, "token_type": [3, 3, 3, 4, 1, 1, 1], "scores": [0] * 7, "bos_token_id": 2}
+    tokenizer = Tokenizer(prefixed("ggml", {"model": "llama", "add_space_prefix": False, **keys}))
+    assert pieces(tokenizer, "a a\n\na") == ["<bos>", "a", " a", "\n\n", "a"]
+    assert "".join(tokenizer.decode([6])) == " a"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "roles", "ends"),
+    [
+        ("<eos> <start_of_turn> <end_of_turn>", {}, "<eos> <end_of_turn>"),
+        ("<|fim_prefix|> <|fim_pad|> <|repo_name|> <|file_sep|>", {}, "<|fim_pad|> <|repo_name|> <|file_sep|>"),
+        ("pad repo sep pre <PAD>", {"fim_pad": 0, "fim_rep": 1, "fim_sep": 2, "fim_pre": 3}, "pad repo sep"),
+        ("first last turn", {"bos": 0, "eos": 1, "eot": 2, "eom": 99}, "last turn"),
+        ("<|end|> <|call|>", {}, "<|end|> <|call|>"),
+        ("<|end|> <|call|> <|return|>", {}, "<|call|> <|return|>"),
+    ],
+)
+def test_the_tokens_that_end_a_text(tokens, roles, ends):
+    keys = {"model": "gpt2", "tokens": tokens.split(), "merges": []}
+    tokenizer = Tokenizer(prefixed("ggml", keys | {f"{role}_token_id": id for role, id in roles.items()}))
+    assert [tokens.split()[id] for id in sorted(tokenizer.ends)] == ends.split()
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model": "bert"}, "tokenizer 'bert' is not supported"),
-        ({"pre": "falcon"}, "pre-tokenizer 'falcon' is not supported; graphkiln has gpt-2, smollm"),
+        ({"pre": "bloom"}, "pre-tokenizer 'bloom' is not supported; graphkiln has gpt-2, phi-2"),
         ({"model": "llama"}, "'tokenizer.ggml.scores' is missing"),
         ({"merges": ["no such"]}, "tokenizer is damaged"),
         ({"merges": ["a"]}, "tokenizer is damaged"),
@@ -97,6 +133,41 @@ def test_a_template_has_what_transformers_gives_it():
     template = "{{ bos_token }}\n  {% for m in messages %}\n{{ m | tojson }}{% break %}{% endfor %}"
     template += "{% generation %}{{ add_generation_prompt }}{% endgeneration %} {{ strftime_now('%Y') | length }}"
     assert render_chat(template, MESSAGES, bos_token="<s>") == '<s>\n{"role": "user", "content": "é<"}True 4'
+
+
+def test_a_template_takes_variables():
+    template = "{{ enable_thinking }} {{ tools[0].name }} {{ add_generation_prompt }} {{ template }}"
+    variables = {"enable_thinking": False, "tools": [{"name": "f"}], "add_generation_prompt": False, "template": 1}
+    assert render_chat(template, MESSAGES, **variables) == "False f False 1"
+    with pytest.raises(GraphkilnError, match="'messages' cannot be a variable"):
+        render_chat(template, MESSAGES, messages=[])
+
+
+@pytest.mark.parametrize(
+    "body", ["{{ m.content }}", "{{ '' + m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}"]
+)
+def test_text_parts_suit_any_template(body):
+    parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "c"}]
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": parts}]
+    assert render_chat("{% for m in messages %}" + body + ";{% endfor %}", messages) == "a;bc;"
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [({"type": "image_url"}, "part of type 'image_url'"), ({"type": "text"}, "is a dict with"), ("a", "not 'a'")],
+)
+def test_a_part_that_is_not_text(part, message):
+    with pytest.raises(GraphkilnError, match=message):
+        render_chat(tiny.TEMPLATE, [{"role": "user", "content": [part]}])
+
+
+@pytest.mark.parametrize(
+    "body", ["{{ m.content }}CALLS", "{{ '' + m.content }}CALLS", "{% if m.content is none %}CALLS{% endif %}"]
+)
+def test_a_tool_call_needs_no_content(body):
+    body = body.replace("CALLS", "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}")
+    message = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f"}}]}
+    assert render_chat("{% for m in messages %}" + body + "{% endfor %}", [message]) == "f"
 
 
 @pytest.mark.parametrize(
