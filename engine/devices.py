@@ -12,6 +12,7 @@ from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
 from graphkiln.ir.plan.target import SHARED_KB, GpuTarget, Target
 from graphkiln.ir.wiring import UNWIRED
+from graphkiln.runtime.defaults import DefaultingExecutable
 from graphkiln.runtime.memory import require_executable_memory
 from graphkiln.runtime.runner import Executable
 from graphkiln.runtime.tied import TiedExecutable
@@ -35,6 +36,8 @@ class Device:
 
     def load(self, program: Program, threads: int) -> Executable:
         executable = self._load(program, threads)
+        if program.plan.defaults:
+            executable = DefaultingExecutable(executable)
         return executable if program.plan.wiring == UNWIRED else TiedExecutable(executable)
 
     def _load(self, program: Program, threads: int) -> Executable:

@@ -39,7 +39,7 @@ _MANIFEST = {
 _FORK = {"question": {"wanted": str, "name": str}, **dict.fromkeys(("inputs", "outputs", "cases"), list)}
 _CASE = {"answer": int | list, "then": dict}
 _MAX_QUESTIONS = 200  # On the way to one case.
-_LANGUAGE = {"context": int, "tokenizer": str}
+_LANGUAGE = {"context": int, "tokenizer": str, "sequences": int | None, "kv": str | None}
 _PROGRAM = {"part": str, "for": str, "machine": str | None, "cpu": {field.name: field.type for field in fields(Target)}}
 
 
@@ -70,7 +70,8 @@ class _Kiln:
             tunings = {key: tuning_file.tuning_in(section, None) for key, section in machines.items()}
             if (language := manifest.get("language")) is not None:
                 well_formed(language, _LANGUAGE, "manifest")
-                language = Language(language["context"], partial(self._tokenizer, language["tokenizer"]))
+                own = {name: language[name] for name in ("context", "sequences", "kv") if language.get(name)}
+                language = Language(partial(self._tokenizer, language["tokenizer"]), **own)
         cpu = None
         if self._program and (written_on := self._program.get("machine")) and written_on == machine():
             cpu = _as_dataclass(Target, self._program["cpu"])

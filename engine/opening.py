@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
 _Answers = Mapping[Question, Answer]
-CONTEXT = 2048  # The positions in a language model's KV cache, by default.
+CONTEXT = Language.context
+_CACHE_WORDS = {"context": "a context of", "sequences": "a number of sequences of", "kv": "a KV cache of"}
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,21 @@ class ModelFile:
     digest: str
     is_gguf: bool
 
-    def source(self, context: int = CONTEXT) -> ModelSource:
+    def source(self, **cache: Any) -> ModelSource:
+        """`cache` has the fields of a `Language` that are not to be the default."""
         if not self.is_gguf:
             return _with_variants(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
+
+        language = Language(self.tokenizer_json, **cache)
 
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.gguf.decoder import import_gguf
 
             with reading(self.given):
-                graph = select(import_gguf(self.path, context), outputs)
-                return Imported(graph, digest(digest_path(self.path), str(context)))
+                graph = select(import_gguf(self.path, **language.cache), outputs)
+                return Imported(graph, digest(digest_path(self.path), str(language.cache)))
 
-        return ModelSource(digest(self.digest, str(context)), load, language=Language(context, self.tokenizer_json))
+        return ModelSource(digest(self.digest, str(language.cache)), load, language=language)
 
     def tokenizer_json(self) -> bytes:
         """Parsing a GGUF file takes seconds and much memory, so this is cached."""
@@ -83,16 +87,17 @@ def open_file(source: str | os.PathLike[str]) -> ModelFile:
         return ModelFile(path.absolute(), given, digest_file(file), is_gguf)
 
 
-def open_saved(source: str | os.PathLike[str], context: int | None = None) -> ModelSource:
+def open_saved(source: str | os.PathLike[str], **cache: Any) -> ModelSource:
     """A `.kiln`, whatever its name."""
     from graphkiln.engine.kiln import open_kiln
 
     path, given = _locate(source)
     opened = open_kiln(path, given)
-    if opened.language and context not in (None, saved := opened.language.context):
-        raise GraphkilnError(
-            f"{given} was saved with a context of {saved}, not {context}; compile the .gguf file for another"
-        )
+    for name, saved in opened.language.cache.items() if opened.language else ():
+        if (asked := cache.get(name, saved)) != saved:
+            raise GraphkilnError(
+                f"{given} was saved with {_CACHE_WORDS[name]} {saved}, not {asked}; compile the .gguf file for another"
+            )
     return opened
 
 
@@ -102,12 +107,15 @@ def is_saved(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == SUFFIX
 
 
-def open_source(source: object, context: int | None = None) -> ModelSource:
-    """`context` is for a language model."""
+def open_source(
+    source: object, context: int | None = None, sequences: int | None = None, kv: str | None = None
+) -> ModelSource:
+    """The other arguments are for a language model; see `Language`."""
     if isinstance(source, ModelSource):
         return source
     if isinstance(source, str | os.PathLike):
-        return open_saved(source, context) if is_saved(source) else open_file(source).source(context or CONTEXT)
+        cache = {name: value for name, value in (("context", context), ("sequences", sequences), ("kv", kv)) if value}
+        return open_saved(source, **cache) if is_saved(source) else open_file(source).source(**cache)
 
     from graphkiln.ir.graph import Graph
 

@@ -42,8 +42,8 @@ def pack(sessions: Sessions) -> Iterator[bytes | memoryview]:
     """The bytes of a `.kiln`."""
     packer = Packer()
     if not isinstance(sessions, Specialiser):
-        recipe = sessions.sole().recipe
-        newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic
+        recipe, plan = sessions.sole().recipe, sessions.sole().executable.plan
+        newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or plan.defaults
         return packer.chunks(_manifest(recipe, packer), version=2 if newer else 1)
     if not sessions.root.sessions():
         raise GraphkilnError(f"{sessions.root.undecided}; run it on each case that you want saved, and then save it")
@@ -93,7 +93,7 @@ def _manifest(recipe: Recipe, packer: Packer) -> dict[str, Any]:
         "tuning": {tuning_file.hardware_of(device): tuning_file.section_with({}, graph_digest(text), tuning)},
     }
     if (language := recipe.source.language) and recipe.outputs is None:
-        manifest["language"] = {"context": language.context, "tokenizer": packer.add(language.tokenizer())}
+        manifest["language"] = language.cache | {"tokenizer": packer.add(language.tokenizer())}
     return manifest
 
 

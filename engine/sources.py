@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.digest import digest_file
 from graphkiln.ir.plan import Program
@@ -30,8 +30,14 @@ class Imported:
 class Language:
     """What a language model has besides its graph."""
 
-    context: int
     tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys, as JSON.
+    context: int = 2048  # The KV cache holds this many positions,
+    sequences: int = 1  # of this many sequences,
+    kv: str = "float32"  # in this type.
+
+    @property
+    def cache(self) -> dict[str, Any]:
+        return {"context": self.context, "sequences": self.sequences, "kv": self.kv}
 
 
 @dataclass(frozen=True)

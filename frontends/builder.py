@@ -124,6 +124,12 @@ class Builder:
 
     # The rest serves Tensor, ops and the other front ends.
 
+    def _optional_input(self, name: str, length: str, default: tuple[int, ...]) -> Tensor:
+        """A list of int64 that a caller may leave out. A compiled model does not list it among its inputs."""
+        tensor = self._add(Op.INPUT, name=name, dtype=INT64, shape=(symbol(length),), default=default)
+        self._inputs.append(tensor._node)
+        return tensor
+
     def _node(self, tensor: Tensor) -> Node:
         if not isinstance(tensor, Tensor) or tensor._builder is not self:
             raise GraphkilnError(f"{tensor!r:.60} is not a tensor of this builder")

@@ -15,7 +15,7 @@ from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.infer import infer
 from graphkiln.ir.ops import Op
-from graphkiln.ir.signature import TensorSpec, suggest
+from graphkiln.ir.signature import Default, TensorSpec, suggest
 from graphkiln.ir.text.syntax import format_type
 from graphkiln.ir.wiring import UNWIRED, Wiring
 
@@ -193,6 +193,10 @@ class Graph:
     @property
     def input_specs(self) -> tuple[TensorSpec, ...]:
         return tuple(TensorSpec(node.attrs["name"], node.dtype, node.shape) for node in self.inputs)
+
+    @property
+    def defaults(self) -> tuple[Default, ...]:
+        return tuple(Default(n.attrs["name"], n.attrs["default"]) for n in self.inputs if "default" in n.attrs)
 
     def with_outputs(self, names: Sequence[str]) -> Graph:
         """The graph that returns the named values instead."""

@@ -101,7 +101,10 @@ def _dequantize_linear(codes: Typed, scale: Typed, zero: Typed) -> Inferred:
     return Inferred(FLOAT32, *broadcast_shapes((codes.shape, scale.shape, zero.shape)))
 
 
-def _input(*, name: str, dtype: DType, shape: Shape, in_place: bool = False) -> Inferred:
+def _input(
+    *, name: str, dtype: DType, shape: Shape, in_place: bool = False, default: tuple[int, ...] | None = None
+) -> Inferred:
+    _expect(default is None or (dtype, len(shape)) == (INT64, 1), "can have a default only if it is a list of int64")
     return Inferred(dtype, shape, _valid(shape))
 
 
@@ -257,8 +260,17 @@ def _conv(
 
 
 def _attention(
-    scores: Typed, values: Typed, lengths: Typed | None = None, *, zero_rows: str, rounding: str | None = None
+    scores: Typed,
+    values: Typed,
+    lengths: Typed | None = None,
+    *,
+    zero_rows: str,
+    window: int | None = None,
+    rounding: str | None = None,
 ) -> Inferred:
+    _expect(
+        window is None or (lengths is not None and window > 0), "takes a window of at least 1, and only with lengths"
+    )
     fits = lengths is None or (lengths.dtype, lengths.shape, zero_rows) == (INT64, scores.shape[:-1], "masked")
     _expect(fits, "takes an int64 length for each row of scores, and then zeroes masked rows")
     _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")

@@ -13,7 +13,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, Array, DType, extremes, kind
 from graphkiln.ir.graph import Graph, Node, loop_number
 from graphkiln.ir.ops import LEAVES, VIEWS, Op, identity
 from graphkiln.ir.quantized import FORMATS, dequantize
-from graphkiln.ir.signature import check_feeds, index_error
+from graphkiln.ir.signature import check_feeds, default_feeds, index_error
 
 
 def interpret(
@@ -21,7 +21,7 @@ def interpret(
 ) -> dict[str, Array]:
     """Runs a graph once. `state` is read, where it has an entry, and then updated."""
     state = {} if state is None else state
-    arrays, sizes = check_feeds(graph.input_specs, feeds)
+    arrays, sizes = check_feeds(graph.input_specs, {**default_feeds(graph.defaults), **feeds})
     leaves = dict(zip(graph.inputs, arrays, strict=True))
     leaves |= {n: state[n.attrs["name"]] for n in graph.nodes if n.op is Op.STATE and n.attrs["name"] in state}
     results = set(graph.results)
@@ -213,7 +213,7 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.CONV:
             return _convolve(node, args[0].astype(wide), args[1].astype(wide), sizes, *args[2:])
         case Op.ATTENTION:
-            return _attend(attrs["zero_rows"], *args)
+            return _attend(attrs["zero_rows"], attrs.get("window"), *args)
         case Op.DEQUANTIZE:
             return dequantize(args[0], FORMATS[attrs["format"]])
     raise AssertionError(f"{node.op} has no value of its own")
@@ -225,9 +225,11 @@ def _argsort(x: Array, axis: int, descending: bool) -> Any:
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
 
 
-def _attend(zero_rows: str, scores: Array, values: Array, lengths: Array | None = None) -> Array:
+def _attend(zero_rows: str, window: int | None, scores: Array, values: Array, lengths: Array | None = None) -> Array:
     if lengths is not None:
         seen: Any = np.arange(scores.shape[-1]) < lengths[..., None]
+        if window:
+            seen &= np.arange(scores.shape[-1]) >= lengths[..., None] - window
         scores, values = np.where(seen, scores, -np.inf), np.where(seen.any(-2)[..., None], values, 0)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak, dtype=FLOAT64)

@@ -164,6 +164,7 @@ class Attention(_Kernel):
     zero_rows: str  # One of ops.ZERO_ROWS.
     limit: Expr | None = None  # How many of the leading keys a query sees. Those that none sees are not read.
     rounding: str = ""  # As in Matmul.
+    window: int = 0  # If given, `score` masks all but this many keys before the limit, so the others may be skipped.
 
 
 Loops: TypeAlias = MapReduce | Scan | Sort | Scatter  # The kernels that are no anchor.

@@ -11,7 +11,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape, Symbol
 from graphkiln.ir.dims.formulas import Formulas
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import Array, DType, from_python
+from graphkiln.ir.dtypes import INT64, Array, DType, from_python
 from graphkiln.ir.text.syntax import format_shape, format_type
 
 
@@ -25,6 +25,18 @@ class TensorSpec:
 
     def __str__(self) -> str:
         return f"{self.name}: {format_type(self.dtype, self.shape)}"
+
+
+@dataclass(frozen=True)
+class Default:
+    """What an optional input, which is a list of int64, holds if it is not given."""
+
+    input: str
+    values: tuple[int, ...]
+
+
+def default_feeds(defaults: Iterable[Default]) -> dict[str, Array]:
+    return {default.input: np.array(default.values, INT64) for default in defaults}
 
 
 Apart = tuple[tuple[str, tuple[int, ...]], ...]  # For inputs, a number for each axis. See `axes_apart`.

@@ -103,6 +103,28 @@ class Executor(ABC):
                 self.write(number, state[buffer.name])
 
 
+class Forwarding(Executor):
+    """An executor that changes what goes into the runs of another, which has the memory."""
+
+    def __init__(self, inner: Executor) -> None:
+        self._inner, self.plan = inner, inner.plan
+
+    def time(self, run: Callable[[], object]) -> float:
+        return self._inner.time(run)
+
+    def reset(self) -> None:
+        self._inner.reset()
+
+    def read(self, first: int, last: int) -> Array:
+        return self._inner.read(first, last)
+
+    def write(self, state: int, data: Array) -> None:
+        self._inner.write(state, data)
+
+    def recover(self) -> None:
+        self._inner.recover()
+
+
 class Executable(ABC):
     """A program that is loaded on a device: what all the runners of one model share."""
 

@@ -1,6 +1,6 @@
 """Runs a plan whose outputs are tied to its inputs, on any device. `ir/wiring.py` says what is fed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from graphkiln.ir.dtypes import INT64, Array
 from graphkiln.ir.signature import as_input, check_names, symbol_binder
 from graphkiln.ir.wiring import FINAL, SEEN, Tie, as_length
 from graphkiln.runtime.memory import new_zeros
-from graphkiln.runtime.runner import Executable, Executor, Trace
+from graphkiln.runtime.runner import Executable, Executor, Forwarding, Trace
 
 _COUNTS = "graphkiln.counts"
 _LEAST_ROOM = 64  # Positions.
@@ -46,9 +46,10 @@ class _State(NamedTuple):
     last: dict[str, Any] | None = None  # A stream's last feeds, emptied along time.
 
 
-class TiedExecutor(Executor):
+class TiedExecutor(Forwarding):
     def __init__(self, executable: TiedExecutable, inner: Executor) -> None:
-        self._executable, self._inner, self._wiring, self.plan = executable, inner, executable.wiring, inner.plan
+        super().__init__(inner)
+        self._executable, self._wiring = executable, executable.wiring
         self._state = _State({}, {})
         self.ending = False
 
@@ -62,7 +63,7 @@ class TiedExecutor(Executor):
         return self._keep(state, outputs), trace
 
     def completed(self, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self._feed(feeds)[0]
+        return self._inner.completed(self._feed(feeds)[0])
 
     def last_feeds(self) -> Mapping[str, Any]:
         if not self._wiring.streamed:
@@ -140,15 +141,6 @@ class TiedExecutor(Executor):
     def reset(self) -> None:
         self._inner.reset()
         self._state = _State({}, {})
-
-    def time(self, run: Callable[[], object]) -> float:
-        return self._inner.time(run)
-
-    def read(self, first: int, last: int) -> Array:
-        return self._inner.read(first, last)
-
-    def write(self, state: int, data: Array) -> None:
-        self._inner.write(state, data)
 
     def recover(self) -> None:
         self.ending = False

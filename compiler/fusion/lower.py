@@ -1,6 +1,7 @@
 """Turns a group of nodes into a Kernel."""
 
 import functools
+import math
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -158,6 +159,9 @@ class _Lowering:
         v = self._operand(node, 1, index[:-2], (key, channel))
         score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
         limit = self.value(node.args[2], Site(index[:-1])) if node.args[2:] else None
+        if limit and (window := node.attrs.get("window")):
+            recent = Apply(BOOL, Op.LE, (limit, Index(INT64, dims.of(key) + window)))
+            score = Apply(score.dtype, Op.WHERE, (recent, score, const(-math.inf, score.dtype)))
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
         return Attention(
             *common,
@@ -172,6 +176,7 @@ class _Lowering:
             node.attrs["zero_rows"],
             limit,
             node.attrs.get("rounding", ""),
+            node.attrs.get("window", 0),
         )
 
     def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:

@@ -48,9 +48,8 @@ def schedule(
         for code, _ in scheduler.implementations(placed):
             sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in code.launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
-    plan = Plan(
-        original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, original.wiring
-    )
+    fed = original.wiring, original.defaults
+    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, *fed)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.gguf.batch import Batch
 from graphkiln.frontends.gguf.config import read_config
 from graphkiln.frontends.gguf.file import GgufFile, Matrix
 from graphkiln.frontends.ops.norms import rms_norm
@@ -19,10 +20,10 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Graph
 
 
-def import_gguf(path: Path, context: int) -> Graph:
-    """`context` is how many positions the KV cache holds."""
+def import_gguf(path: Path, context: int, sequences: int = 1, kv: str = "float32") -> Graph:
+    """The KV cache holds `context` positions for each of `sequences`, in the type `kv`."""
     file = GgufFile(path)
-    graph = _Decoder(file, context).build()
+    graph = _Decoder(file, context, sequences, kv).build()
     if file.unread:
         raise GraphkilnError(f"tensor {next(iter(file.unread))!r} has no place in the {graph.name} architecture")
     return graph
@@ -31,43 +32,36 @@ def import_gguf(path: Path, context: int) -> Graph:
 class _Decoder:
     """Values are named after the file's tensors, such as `blk.3.attn_norm`."""
 
-    def __init__(self, file: GgufFile, context: int) -> None:
-        self.file, self.context, self.config = file, context, read_config(file, context)
-        self.builder = builder = Builder(self.config.name)
-        self.tokens, start = builder.input("tokens", "int64", ["n"]), builder.input("start", "int64", [])
-        (self.n,), group = self.tokens.shape, self.config.heads // self.config.kv_heads
-        with builder.scope("positions"):
-            self.positions = builder.name("positions", start + builder.arange(self.n))
-            self.lengths = (self.positions + 1)[:, None].broadcast_to([self.n, group]).reshape(self.n * group)
+    def __init__(self, file: GgufFile, context: int, sequences: int, kv: str) -> None:
+        self.file, self.config = file, read_config(file, context)
+        self.builder = Builder(self.config.name)
+        self.batch = Batch(self.builder, context, sequences, kv)
+        self.n = self.batch.rows
 
     def build(self) -> Graph:
         file, builder, width = self.file, self.builder, self.config.width
         vocabulary = file.rows("token_embd.weight")
         with builder.scope("token_embd"):
             table = self.weight("token_embd", file.matrix("token_embd.weight", vocabulary, width))
-            x = builder.name("token_embd", ops.take(table, self.tokens))
+            x = builder.name("token_embd", ops.take(table, self.batch.tokens))
         for layer in (f"blk.{number}" for number in range(self.config.layers)):
             x = self.residual(f"{layer}.ffn_in", x, self.attention(layer, self.norm(f"{layer}.attn_norm", x)))
             x = self.residual(f"{layer}.out", x, self.feed_forward(layer, self.norm(f"{layer}.ffn_norm", x)))
         with builder.scope("output"):
-            last = self.norm("output_norm", x[-1][None])
+            last = self.norm("output_norm", ops.take(x, self.batch.wanted))
             tied = "output.weight" not in file.unread
             logits = last @ table.transpose() if tied else self.linear("output", last, vocabulary)
-            return builder.build({"logits": logits.reshape(vocabulary)})
+            return builder.build({"logits": logits.reshape(last.shape[0] * vocabulary)})
 
     def attention(self, layer: str, x: Tensor) -> Tensor:
-        """The heads that share keys and values are folded into the rows of q, so that neither is broadcast."""
-        n, heads, kv_heads, size = self.n, self.config.heads, self.config.kv_heads, self.config.head_size
-        group, name = heads // kv_heads, f"{layer}.attn"
+        heads, kv_heads, size = self.config.heads, self.config.kv_heads, self.config.head_size
+        name = f"{layer}.attn"
         with self.builder.scope(name):
             q, k, v = self.project(name, x, q=heads, k=kv_heads, v=kv_heads)
             if self.config.architecture.head_norms:
                 q, k = self.norm(f"{name}_q_norm", q), self.norm(f"{name}_k_norm", k)
             q, k = self.rotate(f"{name}_q_rope", q), self.rotate(f"{name}_k_rope", k)
-            q = q.reshape(n, kv_heads, group, size).swapaxes(0, 1).reshape(kv_heads, n * group, size)
-            keys, values = self.remember(f"{layer}.k_cache", k), self.remember(f"{layer}.v_cache", v)
-            y = ops.attention(q, keys, values, scale=size**-0.5, lengths=self.lengths)
-            y = y.reshape(kv_heads, n, group, size).swapaxes(0, 1).reshape(n, heads * size)
+            y = self.batch.attend(layer, q, k, v, scale=size**-0.5).reshape(self.n, heads * size)
         return self.linear(f"{name}_output", self.builder.name(name, y), self.config.width)
 
     def feed_forward(self, layer: str, x: Tensor) -> Tensor:
@@ -98,16 +92,8 @@ class _Decoder:
         if "rope_freqs.weight" in self.file.unread:
             rates /= self.file.vector("rope_freqs.weight", half)
         with self.builder.scope("rope"):
-            angles = self.positions.astype("float32")[:, None] * np.concatenate([-rates, rates], dtype=np.float32)
+            angles = self.batch.positions.astype("float32")[:, None] * np.concatenate([-rates, rates], dtype=np.float32)
             return self.builder.name("rope.cos", ops.cos(angles)), self.builder.name("rope.sin", ops.sin(angles))
-
-    def remember(self, name: str, x: Tensor) -> Tensor:
-        """Writes the new positions into a cache, and returns all of it."""
-        zeros = np.broadcast_to(np.float32(0), (self.config.kv_heads, self.context, self.config.head_size))
-        with self.builder.scope(name):
-            cache = self.builder.state(name, zeros, in_place=True)
-            self.builder.update(cache, filled := ops.scatter(cache, x.swapaxes(0, 1), self.positions, axis=1))
-            return filled
 
     def project(self, name: str, x: Tensor, **heads: int) -> list[Tensor]:
         """q, k and v, as [n, heads, head size]. Neighbours in one format are one product."""

@@ -174,27 +174,30 @@ def attention(
     scale: float | None = None,
     *,
     lengths: Operand | None = None,
+    window: int | None = None,
 ) -> Tensor:
     """`softmax(q @ k.T * scale + mask) @ v` over the last two axes. A bool mask keeps the keys where it is true.
 
-    `lengths` is how many of the leading keys each query sees; those that no query sees are never read. A query that
-    sees no key gives zeros.
+    `lengths` is how many of the leading keys each query sees, and with a `window` it sees only that many of the last of
+    those. Keys past all lengths are never read. A query that sees no key gives zeros.
     """
     builder, factor = q._builder, 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
     scores = q @ like(q, k).swapaxes(-1, -2) * factor
-    if mask is None and lengths is None:
+    if mask is None and lengths is None and window is None:
         return softmax(scores) @ like(q, v)
     if mask is not None:
         (mask,) = builder._lift([mask])
         scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + like(q, mask)
-    return attend(scores, like(q, v), lengths)
+    return attend(scores, like(q, v), lengths, window)
 
 
-def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None) -> Tensor:
+def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None, window: int | None = None) -> Tensor:
     """What `attention` does with its masked scores."""
     builder, scores = v._builder, scores.broadcast_to([*(scores @ v).shape[:-1], scores.shape[-1]])
     limits = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
-    return builder._make(Op.ATTENTION, scores, v, *limits, zero_rows="masked")
+    return builder._make(
+        Op.ATTENTION, scores, v, *limits, zero_rows="masked", **({} if window is None else {"window": window})
+    )
 
 
 def dequantize(blocks: Tensor, format: str) -> Tensor:

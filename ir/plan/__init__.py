@@ -12,7 +12,7 @@ from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.signature import Default, TensorSpec
 from graphkiln.ir.wiring import UNWIRED, Wiring
 
 ALIGNMENT = 64
@@ -144,6 +144,7 @@ class Plan:
     slots: tuple[Slot, ...]  # Each comes after those below it.
     lengths: tuple[Length, ...] = ()
     wiring: Wiring = UNWIRED
+    defaults: tuple[Default, ...] = ()
     keeps_denormals: bool = False  # Otherwise a CPU counts them as zero, since they are slow on many.
 
     def segment_of(self, *sizes: Dim) -> int:

@@ -44,7 +44,7 @@ def test_odd_paths_and_upper_case(folder, suffix):
 def test_a_gguf_file_and_the_cache_at_odd_paths(folder, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(folder))
     file = open_file(tiny.write(folder / "petit modèle.GGUF", layers=1))
-    assert list(file.source(8).load(None).graph.outputs) == ["logits"]
+    assert list(file.source(context=8).load(None).graph.outputs) == ["logits"]
     assert json.loads(file.tokenizer_json())["chat_template"] == tiny.TEMPLATE
     assert len(list(Cache().entries("models"))) == 1
 

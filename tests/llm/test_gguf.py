@@ -24,7 +24,7 @@ def path(tmp_path):
 
 
 def graph_of(path, context=80):
-    return open_file(path).source(context).load(None).graph
+    return open_file(path).source(context=context).load(None).graph
 
 
 @pytest.mark.parametrize(

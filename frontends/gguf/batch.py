@@ -1,0 +1,58 @@
+"""The sequences in one run of a language model: their tokens, their positions, and their slots of the KV cache."""
+
+import numpy as np
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.frontends import ops
+from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.tensor import Tensor
+from graphkiln.ir import dims
+
+KV_TYPES = ("float32", "float16")
+
+
+class Batch:
+    """Declares the graph's inputs. A run has `size` sequences with `length` tokens each, which are its `rows`.
+
+    Without the optional inputs it is one sequence, in the first slot, and only the last token's logits are wanted.
+    """
+
+    def __init__(self, builder: Builder, context: int, sequences: int, kv: str) -> None:
+        if kv not in KV_TYPES:
+            raise GraphkilnError(f"a KV cache is {' or '.join(KV_TYPES)}, not {kv!r:.60}")
+        self.builder, self.context, self.sequences, self.kv = builder, context, sequences, kv
+        tokens, start = builder.input("tokens", "int64", ["n"]), builder.input("start", "int64", [])
+        self.slots, offsets = (builder._optional_input(name, "b", (0,)) for name in ("slots", "offsets"))
+        self.wanted = builder._optional_input("wanted", "m", (-1,))
+        (self.size,) = self.slots.shape
+        self.length = tokens.shape[0] // self.size
+        self.rows = self.size * self.length
+        with builder.scope("positions"):
+            self.tokens, self.starts = tokens.reshape(self.rows), start + offsets
+            self._places = self.starts[:, None] + builder.arange(self.length)
+            self.positions = builder.name("positions", self._places.reshape(self.rows))
+
+    def attend(self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
+        """Causal attention over each sequence's past. All are [rows, heads, head size], and so is the result.
+
+        The heads that share keys and values are folded into the queries, so that neither is broadcast.
+        """
+        (_, heads, size), kv_heads = q.shape, k.shape[1]
+        group = heads // kv_heads
+        q = q.reshape(self.rows, kv_heads, group, size).swapaxes(0, 1)
+        q = q.reshape(kv_heads, self.size, self.length * group, size)
+        lengths = (self._places + 1)[..., None].broadcast_to([self.size, self.length, group])
+        keys, values = self._remember(f"{layer}.k_cache", k), self._remember(f"{layer}.v_cache", v)
+        y = ops.attention(q, keys, values, scale=scale, lengths=lengths.reshape(q.shape[1:3]), window=window)
+        return y.reshape(kv_heads, self.rows, group, v.shape[-1]).swapaxes(0, 1).reshape(self.rows, heads, v.shape[-1])
+
+    def _remember(self, name: str, x: Tensor) -> Tensor:
+        """Writes the new positions into a cache, and returns the run's slots of it: [heads, size, context, depth]."""
+        builder, (heads, depth) = self.builder, map(dims.fixed, x.shape[1:])
+        zeros = np.broadcast_to(np.zeros((), self.kv), (heads, self.sequences, self.context, depth))
+        with builder.scope(name):
+            cache = builder.state(name, zeros, in_place=True)
+            new = x.astype(self.kv).swapaxes(0, 1).reshape(heads, self.size, self.length, depth)
+            filled = ops.scatter(cache, new, self.slots[:, None], self._places, axis=1)
+            builder.update(cache, filled)
+            return ops.take(filled, self.slots, axis=1).astype("float32")
