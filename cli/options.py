@@ -36,6 +36,8 @@ Device = Annotated[
 ]
 Tuning = Annotated[Path | None, Option(help="A tuning file to use in place of your own.", readable=False)]
 Context = Annotated[int | None, Option(min=1, help=f"The tokens that the KV cache holds. Default: {CONTEXT}.")]
+Sequences = Annotated[int | None, Option(min=1, help="How many sequences the KV cache holds. Default: 1.")]
+Kv = Annotated[str | None, Option(metavar="TYPE", help="Of the KV cache: float32 (the default), or float16.")]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 

@@ -20,6 +20,8 @@ def compile(
     output: Annotated[Path, Option("--output", "-o", help="The .kiln file to write.")],
     values: options.Values = None,
     context: options.Context = None,
+    sequences: options.Sequences = None,
+    kv: options.Kv = None,
     *,
     asked: Options,
     tuning: options.Tuning = None,
@@ -28,9 +30,10 @@ def compile(
     """Compile a model into one file, which loads with no compiling."""
     if output.suffix.lower() != SUFFIX:
         raise GraphkilnError(f"the name {output} must end in {SUFFIX}, which is how other commands know the file")
-    source = open_source(path, context)
-    if context and not source.language:
-        raise GraphkilnError(f"--context is for language models, and {path} is not one")
+    source = open_source(path, context, sequences, kv)
+    for flag, value in (("context", context), ("sequences", sequences), ("kv", kv)):
+        if value is not None and not source.language:
+            raise GraphkilnError(f"--{flag} is for language models, and {path} is not one")
     model = options.compile_model(source, asked, None, values, tuning)
     with status_line("Saving"):
         model.save(output)

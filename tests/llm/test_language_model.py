@@ -64,7 +64,7 @@ def test_a_long_prompt_goes_in_chunks_and_an_interrupted_one_is_not_kept(llm, ex
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda llm: llm.generate(np.array([1, 2])), "a prompt is a string or a list"),
+        (lambda llm: llm.generate(b"ab"), "a prompt is a string or a list"),
         (lambda llm: llm.generate("a", temperature=10**400), "temperature must be"),
         (lambda llm: llm.eval([1] * 592), "context is full: it holds 9 of 600 tokens, and 592 more do not fit"),
         (lambda llm: llm.eval([1, 320]), "token id 320 is not in the model's vocabulary of 320"),
@@ -75,13 +75,26 @@ def test_a_long_prompt_goes_in_chunks_and_an_interrupted_one_is_not_kept(llm, ex
         (lambda llm: llm.eval([]), "prompt is empty"),
         (lambda llm: llm.generate(""), "prompt is empty"),
         (lambda llm: llm.generate([]), "prompt is empty"),
-        (lambda llm: llm.generate([1, 2]), "a string or a list of dicts"),
+        (lambda llm: llm.generate(["a", "b"]), "a string or a list of dicts"),
+        (lambda llm: llm.generate(None), "a string or a list of dicts"),
+        (lambda llm: llm.generate([1, 320]), "token id 320 is not"),
+        (lambda llm: llm.generate([1, "a"]), "must be a list of whole numbers"),
         (lambda llm: llm.generate("~" * 601), "601 more do not fit"),
         (lambda llm: llm.generate("\udcff"), "not Unicode text"),
         (lambda llm: llm.generate("a", max_tokens=-1), "max_tokens must be"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature must be"),
         (lambda llm: llm.generate("a", top_p=0), "top_p must be"),
         (lambda llm: llm.generate("a", seed=-1), "a seed must be"),
+        (lambda llm: llm.generate("a", top_k=1.5), "top_k must be"),
+        (lambda llm: llm.generate("a", min_p=2), "min_p must be"),
+        (lambda llm: llm.generate("a", repeat_penalty=0), "repeat_penalty must be"),
+        (lambda llm: llm.generate("a", logprobs=-1), "logprobs must be"),
+        (lambda llm: llm.generate("a", stop=["a", ""]), "stop must be"),
+        (lambda llm: llm.generate("a", stop=7), "stop must be"),
+        (lambda llm: llm.generate("a", enable_thinking=False), "enable_thinking is for the chat template"),
+        (lambda llm: llm.generate("a", chat=True, variables=["a"]), "variables must be a dict"),
+        (lambda llm: llm.generate("a", chat=True, variables={"messages": []}), "'messages' cannot be a variable"),
+        (lambda llm: llm.sequence(), "room for 1 sequence, counting itself, and none is free"),
         (lambda llm: llm.detokenize([999]), "token id 999 is not"),
     ],
 )
@@ -103,6 +116,10 @@ def test_a_file_may_change_once_it_is_loaded(path, expected, tmp_path):
 def test_bad_arguments_and_a_closed_model(llm, path):
     with pytest.raises(gk.GraphkilnError, match="context must be a whole number"):
         gk.LanguageModel(path, context=0)
+    with pytest.raises(gk.GraphkilnError, match="sequences must be a whole number"):
+        gk.LanguageModel(path, sequences=0)
+    with pytest.raises(gk.GraphkilnError, match="kv must be 'float32' or 'float16', not 'int8'"):
+        gk.LanguageModel(path, kv="int8")
     with pytest.raises(gk.GraphkilnError, match=r"needs a .gguf path"):
         gk.LanguageModel(None)
     with pytest.raises(gk.GraphkilnError, match=r"cannot read .*absent"):

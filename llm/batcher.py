@@ -1,0 +1,205 @@
+"""Lets sequences share steps. It has no thread: a consumer that needs a result leads a step for everyone."""
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.forks import after_fork, fork_safe
+from graphkiln.llm.jobs import Evaluation, Job
+from graphkiln.llm.kv_cache import KvCache, Run
+
+_CHUNK = 512  # The most tokens of a prompt in one step, which bounds the arena, and how long the others wait.
+_LINGER = 0.25  # The share of a step's time for which the next waits, so that its callers of `eval` can return.
+_POLL_S = 0.1  # An interrupted leader may leave without waking the others.
+
+
+@dataclass(eq=False)
+class Seat:
+    """A sequence's place in the batch. Leaving it takes no lock, since the garbage collector may do that anywhere."""
+
+    slot: int
+    job: Job | None = None
+    served: int = 0  # The last step that it was part of.
+    closed: str | None = None  # What to tell whoever still uses it.
+
+    def close(self, why: str = "the sequence is closed") -> None:
+        self.closed, self.job = self.closed or why, None
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise GraphkilnError(self.closed)
+
+    def leave(self, job: Job) -> None:
+        if self.job is job:
+            self.job = None
+        job.error = None  # Its traceback would keep the sequence alive.
+
+
+class _Turn(NamedTuple):
+    seat: Seat
+    job: Job
+    held: list[int]
+
+    @property
+    def unread(self) -> int:
+        return len(self.job.ids) - len(self.held)
+
+
+class Batcher:
+    def __init__(self, cache: KvCache, sequences: int) -> None:
+        self.cache, self.sequences = cache, sequences
+        self._seats: dict[int, Seat] = {}
+        self._lock = threading.RLock()  # Over who sits where, and who leads. It is not held through a step.
+        self._stepped, self._joined = (fork_safe(threading.Condition(self._lock)) for _ in range(2))
+        self._leader: int | None = None  # A thread.
+        self._steps = 0
+        self._expected: list[tuple[Seat, int]] = []  # The last step's evaluations, with their threads.
+        self._expected_until = 0.0
+        after_fork(self, Batcher._recover)
+
+    def seat(self) -> Seat:
+        with self._lock:
+            free = (slot for slot in range(self.sequences) if slot not in self._seats or self._seats[slot].closed)
+            if (slot := next(free, None)) is None:
+                raise GraphkilnError(
+                    f"the model has room for {self.sequences} sequence{'s' * (self.sequences > 1)}, counting itself,"
+                    " and none is free; close one, or load the model with more `sequences`"
+                )
+            self.cache.forget(slot)
+            self._seats = {**self._seats, slot: (seat := Seat(slot))}  # A leader may be going through the old one.
+            return seat
+
+    def close(self) -> None:
+        for seat in self._seats.values():
+            seat.close("the model is closed")
+        self.cache.model.close()
+
+    def check_room(self, start: int, count: int) -> None:
+        if start + count > self.cache.context:
+            raise GraphkilnError(
+                f"the context is full: it holds {start} of {self.cache.context} tokens, and {count} more do not fit;"
+                " reset it, or load the model with a larger context"
+            )
+
+    def join(self, seat: Seat, job: Job) -> None:
+        """The job takes the place of any that the sequence had."""
+        seat.check_open()
+        self._check_not_leading()
+        with self._lock:
+            seat.job = job
+            self._joined.notify()
+
+    def wait(self, seat: Seat, job: Job) -> None:
+        """Returns once the job has a result. Its error, if it fails, comes after the results that it has."""
+        while True:
+            seat.check_open()
+            if seat.job is not job:
+                raise GraphkilnError("the sequence was changed while text was being generated from it")
+            if job.error and not job.ready:  # In this order, since a step may add results and then fail.
+                raise job.error
+            if job.ready:
+                return
+            self._lead_or_follow(job)
+
+    def _lead_or_follow(self, job: Job) -> None:
+        self._check_not_leading()
+        me = threading.get_ident()
+        try:
+            with self._lock:
+                if job.ready or job.error:
+                    return
+                if self._leader is not None:
+                    self._stepped.wait(_POLL_S)
+                    return
+                self._leader = me
+                self._linger()
+            with self.cache.lock:
+                if turns := self._next_turns():
+                    self._serve(turns, self.cache.takes_drafts)
+        finally:
+            if self._leader == me:
+                self._leader = None
+                with self._lock:
+                    self._stepped.notify_all()
+
+    def _linger(self) -> None:
+        """Without this, the first thread back from a shared `eval` would take the next step alone."""
+        if others := [seat for seat, thread in self._expected if thread != self._leader]:
+            self._joined.wait_for(
+                lambda: all(seat.closed or ((job := seat.job) and job.hungry) for seat in others),
+                self._expected_until - time.perf_counter(),
+            )
+
+    def _next_turns(self) -> list[_Turn]:
+        """The sequence that has waited longest goes next: alone if it reads a prompt, else with all that decode."""
+        turns = []
+        for seat in self._seats.values():
+            if (job := seat.job) and job.hungry and not job.error:
+                try:
+                    self.check_room(len(job.ids) - 1, 1)
+                except GraphkilnError as error:
+                    job.error = error
+                else:
+                    turns.append(self._turn(seat, job))
+        if turns and (oldest := min(turns, key=lambda turn: turn.seat.served)).unread > 1:
+            return [oldest]
+        return [turn for turn in turns if turn.unread == 1]
+
+    def _turn(self, seat: Seat, job: Job) -> _Turn:
+        held = self.cache.keep(seat.slot, job.ids, agreed=job.reused is not None)
+        if job.reused is None:
+            job.reused = len(held)
+        return _Turn(seat, job, held)
+
+    def _serve(self, turns: list[_Turn], drafting: bool) -> None:
+        began, self._steps = time.perf_counter(), self._steps + 1
+        drafts = self._drafts(turns, drafting and turns[0].unread == 1)
+        runs = [
+            Run(seat.slot, held, job.ids[len(held) : len(held) + _CHUNK] + draft)
+            for (seat, job, held), draft in zip(turns, drafts, strict=True)
+        ]
+        rows, unread = 1 + len(drafts[0]), turns[0].unread
+        try:
+            logits = self.cache.step(runs, rows)
+        except Exception as error:
+            return self._isolate(turns, error)
+        seconds = time.perf_counter() - began
+        for number, (seat, job, _) in enumerate(turns):
+            seat.served, job.seconds = self._steps, job.seconds + seconds
+            try:
+                if unread <= _CHUNK:
+                    job.accept(logits[number * rows : (number + 1) * rows], drafts[number])
+            except Exception as error:
+                job.error = error
+        self._expected = [(seat, job.thread) for seat, job, _ in turns if unread == 1 and isinstance(job, Evaluation)]
+        self._expected_until = time.perf_counter() + _LINGER * seconds
+        return None
+
+    def _drafts(self, turns: list[_Turn], drafting: bool) -> list[list[int]]:
+        """They are cut to the shortest. Padding the others would cost them more than a longer draft gains."""
+        drafts = []
+        for _, job, _ in turns:
+            if not drafting or not (draft := job.draft(self.cache.context - len(job.ids))):
+                return [[]] * len(turns)
+            drafts.append(draft)
+        return [draft[: min(map(len, drafts))] for draft in drafts]
+
+    def _isolate(self, turns: list[_Turn], error: Exception) -> None:
+        """Tries each sequence of a failed step by itself, so that only those that cannot go on get an error."""
+        if len(turns) == 1:
+            turns[0].job.error = error
+            return
+        for seat, job, _ in turns:
+            if seat.job is job:
+                self._serve([self._turn(seat, job)], drafting=False)
+
+    def _check_not_leading(self) -> None:
+        if self._leader == threading.get_ident():
+            raise GraphkilnError("a signal's handler has interrupted a run, so it can only close the model, or raise")
+
+    def _recover(self) -> None:
+        """In a forked child, which lacks the thread that may have been leading."""
+        if self._leader != threading.get_ident():
+            self._leader = None

@@ -1,0 +1,152 @@
+"""One of the texts that a language model reads and continues."""
+
+import threading
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self
+
+from graphkiln.base.errors import GraphkilnError, needs_memory
+from graphkiln.base.forks import fork_safe
+from graphkiln.ir.dtypes import Array
+from graphkiln.llm.batcher import Batcher
+from graphkiln.llm.jobs import Evaluation, Generation, Pick
+from graphkiln.llm.sampling import Sampler, check_count
+from graphkiln.llm.stops import Stops
+from graphkiln.llm.usage import Logprob, Usage
+from graphkiln.llm.vocabulary import Prompt, Vocabulary, is_messages, template_variables
+
+
+class Sequence:
+    """Tokens, with a place in a model's KV cache. Get one from `LanguageModel.sequence`."""
+
+    def __init__(self, batcher: Batcher, vocabulary: Vocabulary) -> None:
+        self._batcher, self._vocabulary, self._seat = batcher, vocabulary, batcher.seat()
+        weakref.finalize(self, self._seat.close).atexit = False
+        self._lock = fork_safe(threading.RLock())
+        self._tokens: list[int] = []  # The cache may hold more of them, or fewer, which are then read again.
+        self.usage = Usage()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise GraphkilnError("a sequence cannot be pickled or copied; pass its `tokens` to another instead")
+
+    @property
+    def position(self) -> int:
+        """How many tokens the sequence has."""
+        return len(self._tokens)
+
+    @property
+    def tokens(self) -> list[int]:
+        """Their ids. A generated token is among them once the one after it has been taken."""
+        return self._tokens.copy()
+
+    @needs_memory("evaluate the tokens")
+    def eval(self, token_ids: Iterable[int]) -> Array:
+        """Appends tokens to the sequence, and returns the logits for the next. If it fails, it appends none."""
+        if not (ids := self._vocabulary.checked(token_ids)):
+            raise GraphkilnError("the prompt is empty; pass at least one token")
+        with self._lock:
+            self._batcher.check_room(self.position, len(ids))
+            job = Evaluation(self._tokens + ids)
+            try:
+                self._batcher.join(self._seat, job)
+                self._batcher.wait(self._seat, job)
+            finally:
+                self._seat.leave(job)
+            assert job.logits is not None
+            self._tokens = job.ids
+            return job.logits
+
+    def reset(self) -> None:
+        """Empties the sequence. Nothing of it is reused."""
+        with self._lock:
+            self._seat.job, self._tokens = None, []
+            if not self._seat.closed:  # Or else the slot may be another's by now.
+                self._batcher.cache.forget(self._seat.slot)
+
+    @needs_memory("read the prompt")
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int = 64,
+        temperature: float = 0,
+        top_p: float = 1,
+        seed: int | None = None,
+        chat: bool = False,
+        *,
+        stop: str | Iterable[str] | None = (),
+        top_k: int = 0,
+        min_p: float = 0,
+        repeat_penalty: float = 1,
+        logprobs: int | None = None,
+        variables: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        enable_thinking: bool | None = None,
+        draft: bool = True,
+    ) -> Generator[str, None, None]:
+        """Makes `prompt` the sequence, and yields the text that follows it. A prefix that it holds is not read again.
+
+        A list of messages goes through the model's chat template, and with `chat` so does a string, as the user's.
+        A `temperature` of 0 takes the likeliest token each time. Without a `seed`, each call draws differently.
+        """
+        self._seat.check_open()
+        count = check_count("max_tokens", max_tokens)
+        logprobs = None if logprobs is None else check_count("logprobs", logprobs)
+        sampler, stops = Sampler(temperature, top_p, seed, top_k, min_p, repeat_penalty), Stops(stop)
+        variables = template_variables(variables, tools=tools, enable_thinking=enable_thinking)
+        ids = self._vocabulary.prompt_ids(prompt, chat, variables)
+        self._batcher.check_room(0, len(ids))
+        job = Generation(ids, count, sampler, self._vocabulary.tokenizer.ends, logprobs, draft)
+        self.usage = usage = Usage(len(ids))
+        return self._text(job, count, stops, usage, first=chat or is_messages(prompt))
+
+    def close(self) -> None:
+        """Frees its place for another sequence."""
+        self._seat.close()
+
+    def _text(self, job: Generation, count: int, stops: Stops, usage: Usage, first: bool) -> Generator[str, None, None]:
+        self.usage = usage
+        try:
+            with needs_memory("generate the text"):
+                ids = self._continuation(job, count, usage)
+                yield from stops.cut(self._vocabulary.tokenizer.decode(ids, first=first))
+            usage.finish_reason = "stop" if stops.met or usage.tokens < count else "length"
+        finally:
+            self._seat.leave(job)
+
+    def _continuation(self, job: Generation, count: int, usage: Usage) -> Iterator[int]:
+        ends = self._vocabulary.tokenizer.ends
+        while usage.tokens < count:
+            pick = self._take(job, usage)
+            if pick.token in ends:
+                return
+            usage.tokens += 1
+            if pick.scores:
+                own, *top = pick.scores
+                usage.logprobs.append(self._logprob(*own, tuple(self._logprob(*score) for score in top)))
+            yield pick.token
+
+    def _take(self, job: Generation, usage: Usage) -> Pick:
+        with self._lock:
+            if not usage.tokens:
+                self._batcher.join(self._seat, job)
+            self._batcher.wait(self._seat, job)
+            pick = job.take()
+            if usage.tokens:
+                self._tokens.append(job.ids[self.position])
+                usage.steps += not pick.drafted
+                usage.drafted_tokens += pick.drafted
+                usage.step_seconds += pick.seconds
+            else:
+                self._tokens = job.ids[: usage.prompt_tokens]
+                usage.cached_tokens, usage.prompt_seconds = job.reused or 0, pick.seconds
+            return pick
+
+    def _logprob(self, id: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+        spelling = self._vocabulary.tokenizer.spelling(id, special=True)
+        return Logprob(id, spelling.decode(errors="replace"), spelling, logprob, top)
