@@ -13,6 +13,7 @@ from benchmarks import (
     integers,
     language,
     pytorch,
+    serving,
     streaming,
     suites,
     sweeps,
@@ -24,7 +25,7 @@ from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
-SUITES |= streaming.SUITES | tolerances.SUITES
+SUITES |= serving.SUITES | streaming.SUITES | tolerances.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

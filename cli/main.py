@@ -18,6 +18,7 @@ from graphkiln.cli.commands import (
     profile,
     run,
     scope,
+    serve,
     tune,
 )
 from graphkiln.cli.terminal import printable
@@ -33,6 +34,7 @@ for command in (
     run.run,
     compile.compile,
     generate.generate,
+    serve.serve,
     bench.bench,
     dump.dump,
     check.check,

@@ -2,15 +2,17 @@
 
 import json
 import logging
+import re
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
+from ipaddress import ip_address
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Any, Protocol, Self
 from urllib.parse import parse_qsl
 
 from graphkiln.base.errors import GraphkilnError, ScopeTakenError
@@ -20,9 +22,9 @@ from graphkiln.instruments.scoping import Views, open_scope
 _log = logging.getLogger(__name__)
 
 _POLL_S = 0.1  # How long a departed reader, or a closed server, can go unnoticed.
-_LOOPBACK_NAMES = ("127.0.0.1", "localhost")
 _SCRIPTS = ("colour", "dagre.min", "dom", "drawing", "graph", "layout", "main", "panel", "runs", "stream", "viewport")
 _FILES = {"/": "index.html", "/viewer.css": "viewer.css"} | {f"/{name}.js": f"{name}.js" for name in _SCRIPTS}
+_STREAM = "/scope/stream"
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -51,7 +53,7 @@ class ScopeServer:
         self._listener.shutdown()
         self._listener.server_close()
         self._listener.end_streams()
-        self._listener.views.clear()
+        self._listener.viewer.views.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -69,12 +71,97 @@ def serve_scope(model: object, port: int = 0) -> ScopeServer:
     return ScopeServer(model, port)
 
 
+def is_foreign(host: str, origin: str | None) -> bool:
+    """Host stops DNS rebinding, and Origin other sites' scripts. Any port will do, for the sake of SSH tunnels."""
+    name = re.sub(r":\d*$", "", host := host.lower()).removeprefix("[").removesuffix("]")
+    try:
+        return origin not in (None, f"http://{host}") or not (name == "localhost" or ip_address(name).is_loopback)
+    except ValueError:
+        return True
+
+
+class Reader(Protocol):
+    """The client of one request. Any method may raise `ConnectionError` once it has left."""
+
+    def has_left(self) -> bool: ...
+    def begin(self, status: HTTPStatus, headers: Mapping[str, str]) -> None: ...
+    def write(self, data: bytes) -> None: ...
+
+
+class Viewer:
+    """Answers requests for the viewer's files and for a model's frames, under any HTTP server."""
+
+    PATHS = (*_FILES, _STREAM)
+
+    def __init__(self, model: Handle) -> None:
+        self._model, self.views = model, Views()
+
+    def answer(self, reader: Reader, path: str, query: str, fetch_site: str | None) -> None:
+        """`fetch_site` is the header Sec-Fetch-Site. A stream lasts until its reader leaves, or the model closes."""
+        if name := _FILES.get(path):
+            _begin(reader, HTTPStatus.OK, _CONTENT_TYPES[PurePath(name).suffix])
+            reader.write((files("graphkiln.instruments") / "viewer" / name).read_bytes())
+        elif path != _STREAM:
+            _refuse(reader, HTTPStatus.NOT_FOUND, "no such page")
+        elif fetch_site not in (None, "none", "same-origin"):
+            # An <img> on another site sends no Origin. It could not read the frames, but it would take the scope.
+            _refuse(reader, HTTPStatus.FORBIDDEN, "another site cannot open the scope")
+        else:
+            self._stream(reader, dict(parse_qsl(query)))
+
+    def _stream(self, reader: Reader, query: dict[str, str]) -> None:
+        begun = False
+
+        def progress(done: int, total: int) -> None:
+            """Otherwise the answer waits for the scope, so that a client may run the model as soon as it has that."""
+            nonlocal begun
+            if reader.has_left():
+                raise ConnectionAbortedError
+            if "progress" in query:
+                if not begun:
+                    _begin(reader, HTTPStatus.OK, "text/event-stream")
+                begun = True
+                _tell(reader, f"Compiling kernels: {done} of {total}…" if total else "Planning the scope…")
+
+        session = self._model._session
+        try:
+            scope = open_scope(session, query.get("filter"), query.get("mode", "values"), self.views, progress)
+        except GraphkilnError as error:
+            status = HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, ScopeTakenError) else HTTPStatus.BAD_REQUEST
+            return _tell(reader, f"!{error}") if begun else _refuse(reader, status, str(error))
+        with scope:
+            if not begun:
+                _begin(reader, HTTPStatus.OK, "text/event-stream")
+            if "progress" in query:
+                _tell(reader, "Waiting for the model to run…")
+            while not (reader.has_left() or scope._closed):
+                if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
+                    reader.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
+        if session.closed:
+            self.views.clear()
+        return None
+
+
+def _tell(reader: Reader, news: str) -> None:
+    """As a comment in the stream. After a "!", it is why there will be no frames."""
+    reader.write(f": {' '.join(news.split())}\n\n".encode(errors="replace"))
+
+
+def _refuse(reader: Reader, status: HTTPStatus, reason: str) -> None:
+    _begin(reader, status, "text/plain")
+    reader.write(reason.encode(errors="replace"))
+
+
+def _begin(reader: Reader, status: HTTPStatus, content_type: str) -> None:
+    reader.begin(status, {"Content-Type": f"{content_type}; charset=utf-8", **_HEADERS})
+
+
 class _Listener(ThreadingHTTPServer):
     request_queue_size = 32  # A browser asks for all the viewer's files at once.
 
     def __init__(self, model: Handle, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.model, self.views = model, Views()
+        self.viewer = Viewer(model)
         self._streams: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._ended = False
@@ -114,81 +201,27 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        if self._is_foreign():
-            self._refuse(HTTPStatus.FORBIDDEN, "the scope is served only to its own page on this machine")
-        elif path == "/scope/stream":
-            self._stream(dict(parse_qsl(query)))
-        elif name := _FILES.get(path):
-            self._begin(HTTPStatus.OK, _CONTENT_TYPES[PurePath(name).suffix])
-            self.wfile.write((files("graphkiln.instruments") / "viewer" / name).read_bytes())
+        if is_foreign(self.headers.get("Host", ""), self.headers.get("Origin")):
+            _refuse(self, HTTPStatus.FORBIDDEN, "the scope is served only to its own page on this machine")
         else:
-            self._refuse(HTTPStatus.NOT_FOUND, "no such page")
+            with self.server.streaming(self.connection):
+                self.server.viewer.answer(self, path, query, self.headers.get("Sec-Fetch-Site"))
 
-    def _is_foreign(self) -> bool:
-        """Host stops DNS rebinding, and Origin other sites' scripts. Any port will do, for the sake of SSH tunnels."""
-        host = self.headers.get("Host", "").lower()
-        origin = self.headers.get("Origin", f"http://{host}")
-        return host.rsplit(":", 1)[0] not in _LOOPBACK_NAMES or origin != f"http://{host}"
+    def has_left(self) -> bool:
+        """A failed write would tell too, but an idle model causes no writes."""
+        self.connection.setblocking(False)
+        try:
+            return not self.connection.recv(4096)
+        except BlockingIOError:
+            return False
+        finally:
+            self.connection.setblocking(True)
 
-    def _stream(self, query: dict[str, str]) -> None:
-        # An <img> on another site sends no Origin. It could not read the frames, but it would take the scope.
-        if self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
-            return self._refuse(HTTPStatus.FORBIDDEN, "another site cannot open the scope")
-        begun = False
-
-        def progress(done: int, total: int) -> None:
-            """Otherwise the answer waits for the scope, so that a client may run the model as soon as it has that."""
-            nonlocal begun
-            if _has_hung_up(self.connection):
-                raise ConnectionAbortedError
-            if "progress" in query:
-                if not begun:
-                    self._begin(HTTPStatus.OK, "text/event-stream")
-                begun = True
-                self._tell(f"Compiling kernels: {done} of {total}…" if total else "Planning the scope…")
-
-        server, pattern, mode = self.server, query.get("filter"), query.get("mode", "values")
-        with server.streaming(self.connection):
-            try:
-                scope = open_scope(server.model._session, pattern, mode, server.views, progress)
-            except GraphkilnError as error:
-                status = (
-                    HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, ScopeTakenError) else HTTPStatus.BAD_REQUEST
-                )
-                return self._tell(f"!{error}") if begun else self._refuse(status, str(error))
-            with scope:
-                if not begun:
-                    self._begin(HTTPStatus.OK, "text/event-stream")
-                if "progress" in query:
-                    self._tell("Waiting for the model to run…")
-                while not (_has_hung_up(self.connection) or scope._closed):
-                    if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
-                        self.wfile.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
-            if server.model._session.closed:
-                server.views.clear()
-        return None
-
-    def _tell(self, news: str) -> None:
-        """As a comment in the stream. After a "!", it is why there will be no frames."""
-        self.wfile.write(f": {' '.join(news.split())}\n\n".encode(errors="replace"))
-
-    def _refuse(self, status: HTTPStatus, reason: str) -> None:
-        self._begin(status, "text/plain")
-        self.wfile.write(reason.encode(errors="replace"))
-
-    def _begin(self, status: HTTPStatus, content_type: str) -> None:
+    def begin(self, status: HTTPStatus, headers: Mapping[str, str]) -> None:
         self.send_response(status)
-        for name, value in {"Content-Type": f"{content_type}; charset=utf-8", **_HEADERS}.items():
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
 
-
-def _has_hung_up(connection: socket.socket) -> bool:
-    """A failed write would tell too, but an idle model causes no writes."""
-    connection.setblocking(False)
-    try:
-        return not connection.recv(4096)
-    except BlockingIOError:
-        return False
-    finally:
-        connection.setblocking(True)
+    def write(self, data: bytes) -> None:
+        self.wfile.write(data)

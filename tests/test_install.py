@@ -28,6 +28,7 @@ from benchmarks.workloads import MINILM
 from graphkiln.base import versions
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
+from graphkiln.llm.conventions import PRE_TOKENIZERS
 from graphkiln.llm.tokenizer import Tokenizer
 from tests.llm import tiny
 from tests.support import assert_close, dense_model, onnx_model, python, random
@@ -114,15 +115,16 @@ def generates_text(installed):
 def tokenizes_alike(installed):
     tokens = ["<unk>", "<s>", "</s>", "<0xC3>", "<0xA9>", *"▁aeflnrt", "▁t", "re", "af", "▁f"]
     keys = {"tokens": tokens, "token_type": [2, 3, 3, 6, 6] + [1] * 12, "scores": list(range(17))}
-    cases = [tiny.vocabulary(pre=pre) for pre in ("gpt-2", "smollm", "llama-bpe", "qwen2")]
+    cases = [tiny.vocabulary(pre=pre) for pre in {row: name for name, row in PRE_TOKENIZERS.items()}.values()]
     cases.append(prefixed("ggml", {"model": "llama", **keys}))
+    Path("cases.json").write_text(json.dumps(cases))
     text = f"{tiny.TEXT}</s>a<|im_end|> the end"
     script = """if True:
         import json, sys
         from graphkiln.llm.tokenizer import Tokenizer
-        print([Tokenizer(case).encode(sys.argv[2]) for case in json.loads(sys.argv[1])])
+        print([Tokenizer(case).encode(sys.argv[2]) for case in json.load(open(sys.argv[1]))])
     """
-    found = json.loads(installed("python", "-c", script, json.dumps(cases), text))
+    found = json.loads(installed("python", "-c", script, "cases.json", text))
     assert found == [Tokenizer(case).encode(text) for case in cases]
 
 

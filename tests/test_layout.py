@@ -64,3 +64,8 @@ def test_importing_loads_nothing_heavy():
     assert not {"numba", "onnx", "torch", "triton", "rich", "gguf", "tokenizers", "jinja2"} & set(
         python(script).split()
     )
+
+
+def test_the_other_commands_do_not_load_the_server():
+    loaded = python("import sys, graphkiln.cli.main; print(*sys.modules)").split()
+    assert not {"pydantic", "starlette", "uvicorn", "graphkiln.llm.server"} & set(loaded)

@@ -1,0 +1,51 @@
+"""`graphkiln serve`."""
+
+from contextlib import closing, suppress
+from importlib.util import find_spec
+from pathlib import PurePath
+from typing import Annotated
+
+from typer import Argument, Option, echo
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.cli import options
+from graphkiln.cli.terminal import note, status_line
+from graphkiln.llm.language_model import LanguageModel
+
+_EXTRA = ("pydantic", "starlette", "uvicorn")
+_SEQUENCES = 4
+
+
+def serve(
+    path: Annotated[str, Argument(metavar="MODEL", help="A .gguf file or its .kiln, or hf://owner/repo/file.")],
+    host: Annotated[str, Option(help="The address to listen on. Any but loopback needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, Option(envvar="GRAPHKILN_API_KEY", help="The key that clients must send.")] = None,
+    sequences: Annotated[
+        int | None, Option(min=1, help=f"How many requests generate at once. Default: {_SEQUENCES}.")
+    ] = None,
+    queue: Annotated[int, Option(min=0, help="How many more may wait. The rest get the status 429.")] = 64,
+    context: options.Context = None,
+    kv: Annotated[str | None, Option(help="The type of the KV cache: float32 (the default) or float16.")] = None,
+    scope: Annotated[bool, Option("--scope", help="Also serve the viewer, which shows each step's tensors.")] = False,
+    device: options.Device = None,
+    threads: options.Threads = None,
+) -> None:
+    """Serve a language model over OpenAI's API."""
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise GraphkilnError(f"serving needs {', '.join(missing)}; run `pip install 'graphkiln[serve]'`")
+    from graphkiln.llm.server.listening import Server
+
+    file = PurePath(path)
+    if sequences is None and file.suffix != ".kiln":  # That has its own number.
+        sequences = _SEQUENCES
+    with closing(Server(host, port, api_key)) as server:
+        with status_line("Loading the model"):
+            llm = LanguageModel(path, device, threads, context, sequences, kv)
+            llm.tokenize("")  # A tokenizer that cannot be built should fail before a URL is offered.
+        with closing(llm), suppress(KeyboardInterrupt):
+            echo(f"{server.url}/v1")
+            if scope:
+                note(f"the viewer is at {server.url}/")
+            note(f"serving {file.stem}, {llm.sequences} at a time, with a context of {llm.context}; Ctrl-C stops")
+            server.run(llm, file.stem, queue, scope)
