@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphkiln.compiler.planning.place import Placed
-from graphkiln.compiler.planning.schedule import launch_of
+from graphkiln.compiler.planning.schedule import launch_of, shared_bytes
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
@@ -26,12 +26,14 @@ def isolate(
         backend.pack(call.kernel, schedule, values[arg]) if param.packable else values[arg]
         for arg, param in zip(call.args, call.kernel.params, strict=True)
     ]
+    launches = backend.emit(call.kernel, schedule)
+    if (shared := shared_bytes(placed, launches)) != 0:
+        data.append(np.zeros(sizes(shared), np.uint8))
     poison = np.full(sizes(root.size) * root.dtype.itemsize, 0xFF, np.uint8).view(root.dtype)
     data.append(values[root.args[0]] if root.op is Op.SCATTER else poison)
-    places = [*[Place.WEIGHT] * len(call.args), Place.STATE]
+    places = [*[Place.WEIGHT] * len(call.args), *[Place.STATE] * (len(data) - len(call.args))]
     buffers = [Buffer(str(n), data[n].dtype, data[n].shape, place, placed.on_gpu) for n, place in enumerate(places)]
 
-    launches = backend.emit(call.kernel, schedule)
     steps = [launch_of(placed, emitted, tuple(range(len(data)))) for emitted in launches]
     fixed = [
         replace(

@@ -110,7 +110,8 @@ class Scatter(_Kernel):
 class Matmul(_Kernel):
     """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads have fixed strides.
 
-    If `a` is uint8 and `b` is int8, then `b` is packable, and the sums are int32.
+    If `a` is uint8 and `b` is int8, then `b` is packable, and the sums are int32. `b` may have an `indirect` that is
+    the same for a whole matrix. With a `format`, that counts the matrices of a stack.
     """
 
     m: Axis
@@ -151,6 +152,7 @@ class Attention(_Kernel):
     """`value` is the epilogue, in which `Product` is the sum over `key` of `softmax(score) * v`.
 
     In `score`, `Product` is the sum over `depth` of `q * k`. Those two are absent if the scores come from elsewhere.
+    `k` and `v` may have an `indirect` that is the same for a whole matrix, and with a `limit` be of a storage type.
     """
 
     query: Axis

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import emit_matmul
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_turned
 from graphkiln.backends.cpu.emit.sorting import emit_sort
-from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix
+from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
     ConvSchedule,
@@ -72,11 +73,13 @@ class CpuBackend:
             case Conv(), DepthwiseSchedule():
                 return [emit_depthwise(kernel, schedule)]
             case Attention(), AttentionSchedule():
-                return [emit_attention(kernel, schedule)]
+                return emit_attention(kernel, schedule)
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
         match kernel, schedule:
+            case Matmul(), _ if weight.ndim == 3:
+                return pack_stack(weight, partial(self.pack, kernel, schedule))
             case Conv(), ConvSchedule():
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
             case Conv(), DepthwiseSchedule():

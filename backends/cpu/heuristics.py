@@ -17,6 +17,7 @@ from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 from graphkiln.ir.quantized import FORMATS
 
 _TYPICAL_ROWS = 128  # Stands in for a run-time number of rows.
+_LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 
 
@@ -36,15 +37,7 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
         case Conv():
             return choose_conv(kernel, knobs, target, options)
         case Attention():
-            wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(kernel.v.dtype)) == 0
-            tile = _tile(knobs, target, kernel.v.dtype, vectors=4 if wide else 2)
-            queries, keys = (
-                knobs.pick("queries", 96, powers_of_two(16, 512)),
-                knobs.pick("keys", 128, powers_of_two(64, 1024)),
-            )
-            return AttentionSchedule(
-                tile, queries, -(-keys // tile.columns) * tile.columns, _attention_micro(kernel, target)
-            )
+            return _attention(kernel, knobs, target)
     return choose_loops(kernel, knobs, target)
 
 
@@ -91,6 +84,17 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed
             + costs.rounding_cost(how, rows, depth, tile.lanes)
         ),
     )
+
+
+def _attention(kernel: Attention, knobs: Knobs, target: Target) -> AttentionSchedule:
+    dtype, length = kernel.score.dtype, kernel.key.extent
+    wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(dtype)) == 0
+    tile = _tile(knobs, target, dtype, vectors=4 if wide else 2)
+    queries = knobs.pick("queries", 96, powers_of_two(16, 512))
+    keys, part = -(-knobs.pick("keys", 128, powers_of_two(64, 1024)) // tile.columns) * tile.columns, 0
+    if kernel.limit and isinstance(length, int) and length and not isinstance(kernel.query.extent, int):
+        part = -(-max(length // _MAX_PARTS, _LEAST_PART) // keys) * keys
+    return AttentionSchedule(tile, queries, keys, _attention_micro(kernel, target), part)
 
 
 def _attention_micro(kernel: Attention, target: Target) -> MicroKernel:

@@ -23,6 +23,15 @@ def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
     return _with_spills(packed, depth, columns, how)
 
 
+def pack_stack(matrices: Array, pack: Callable[[Array], Array]) -> Array:
+    """Each matrix is packed by itself, straight into its place."""
+    first = pack(matrices[0])
+    packed = np.empty((len(matrices), *first.shape), first.dtype)
+    for number, matrix in enumerate(matrices):
+        packed[number] = pack(matrix) if number else first
+    return packed
+
+
 def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
     """[*taps, k, groups * filters] becomes [group, chunk, piece, panel, the panel's elements]."""
     how, columns, panels = schedule.arithmetic, schedule.tile.columns, schedule.panels

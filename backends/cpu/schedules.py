@@ -125,3 +125,6 @@ class AttentionSchedule:
     block_queries: int
     block_keys: int
     micro: MicroKernel
+    # For a cache: a task takes only this many keys, and a second launch joins the parts. A query's result is then the
+    # same to the bit whichever others come with it, so a sequence's text does not depend on how its steps were shared.
+    part_keys: int = 0

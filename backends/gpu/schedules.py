@@ -112,7 +112,7 @@ def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:
     # Rows of other lengths are loaded one element at a time, and each element's address takes registers.
     side = 64 if depth % MIN_DOT == channels % MIN_DOT == 0 else 32
     return BlockSchedule(
-        rows=knobs.pick("queries", 64, (16, 32, 128)),
+        rows=knobs.pick("queries", 32 if kernel.v.indirect else 64, (16, 32, 64, 128)),  # A slot takes registers too.
         columns=knobs.pick("keys", side // 2, (16, 32, 64, 128)),
         depth=fitted(depth, side, MIN_DOT) if dims.at_most(depth, side) else 32,
         warps=knobs.pick("warps", 4, _WARPS),

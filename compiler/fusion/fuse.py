@@ -14,7 +14,6 @@ from graphkiln.compiler.fusion.epilogues import Epilogues
 from graphkiln.compiler.fusion.groups import MAX_NODES, Fused, Group, Operand
 from graphkiln.compiler.fusion.indexing import (
     Site,
-    flatten,
     folded_lengths,
     index_of,
     new_axes,
@@ -24,6 +23,7 @@ from graphkiln.compiler.fusion.indexing import (
     unbroadcast,
 )
 from graphkiln.compiler.fusion.loops import add_copies, pairs
+from graphkiln.compiler.fusion.operands import in_memory
 from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.compiler.passes.rewrite import copied
 from graphkiln.ir import dims
@@ -99,13 +99,12 @@ class _Fuser:
         if node.op in ANCHORS:
             if node not in owner:
                 self.reasons.setdefault(self.epilogues.claim(node).root, "it ends an epilogue")
-            in_memory = {Op.MATMUL: (0,) if block_weights(node) else (0, 1), Op.ATTENTION: (1,)}
-            for position in in_memory.get(node.op, ()):
-                self._read_in_place(node, position, strided=slice(-2, None))
+            if node.op is not Op.CONV:
+                self._read_matrices(node)
         elif node.op is Op.GATHER:
             picked = slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1)
             self._read_in_place(node, 0, picked, in_runs=picked.stop < len(node.args[0].shape) and self._rereads(node))
-        elif node.op is Op.DEQUANTIZE:
+        elif node.op is Op.DEQUANTIZE and not self._only_multiplied(node):
             self._read_in_place(node, 0, strided=slice(0))
         elif node.op is Op.SCATTER:
             self.reasons[node.args[0]] = f"scatter {node.label!r} writes into it"
@@ -149,24 +148,32 @@ class _Fuser:
         data = gather.args[0]
         return sum(typical(user.size) for user in self.graph.users[data] if user.op is Op.GATHER) > typical(data.size)
 
-    def _read_in_place(self, reader: Node, position: int, strided: slice, in_runs: bool = False) -> None:
-        """Finds an operand in memory, behind as many views as leave a fixed stride along the `strided` axes.
+    def _only_multiplied(self, rows: Node) -> bool:
+        """Whether all that reads a `dequantize` is products that absorb it, so that its blocks are never gathered."""
+        turned = self.graph.users[rows]
+        products = [(each, user) for each in turned for user in self.graph.users[each]]
+        returned = any(node in self.reasons for node in (rows, *turned))
+        return not returned and all(block_weights(user) is rows and user.args[0] is not each for each, user in products)
 
-        With `in_runs`, they must also leave its last axis dense.
-        """
-        node = reader.args[position]
-        axes = new_axes("o", node.shape)
-        index = index_of(axes)
-        best = Operand(node, axes, flatten(index, node.shape))
-        while node.op in VIEWS and node not in self.reasons and not too_intricate(index):
-            index, node = through_view(node, index), node.args[0]
-            offset = flatten(index, node.shape)
-            dense = not in_runs or dims.stride(offset, axes[-1]) in (0, 1)
-            if dense and all(dims.linear(offset, axis) for axis in axes[strided]):
-                best = Operand(node, axes, offset)
-        self.operands[reader, position] = best
-        if best.base.op not in LEAVES:
-            self.reasons.setdefault(best.base, f"{reader.op.value} {reader.label!r} reads it from memory")
+    def _read_matrices(self, anchor: Node) -> None:
+        """Right operands may be picked from a stack. A cache's keys and values may also be of a storage type."""
+        matrix, attention = slice(-2, None), self.epilogues.owner[anchor].attention
+        if anchor.op is Op.MATMUL:
+            self._read_in_place(anchor, 0, matrix)
+        if rows := block_weights(anchor):
+            for indices in rows.args[0].args[1:]:
+                self._keep_in_memory(indices, anchor)
+        else:
+            self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=bool(attention and attention.args[2:]))
+
+    def _read_in_place(self, reader: Node, position: int, strided: slice, **options: bool) -> None:
+        operand = self.operands[reader, position] = in_memory(reader.args[position], self.reasons, strided, **options)
+        for node in (operand.base, *(operand.pick.gather.args[1:] if operand.pick else ())):
+            self._keep_in_memory(node, reader)
+
+    def _keep_in_memory(self, node: Node, reader: Node) -> None:
+        if node.op not in LEAVES:
+            self.reasons.setdefault(node, f"{reader.op.value} {reader.label!r} reads it from memory")
 
     # Backward
 

@@ -11,15 +11,28 @@ MAX_NODES = 96  # In one kernel. Compile time grows faster than a kernel's size,
 
 
 @dataclass(frozen=True)
+class Pick:
+    """A gather that chooses an operand's matrices: the element at `index` of its indices is a position on `axis`."""
+
+    gather: Node
+    index: Index
+    axis: Axis
+    stride: Dim = 1
+
+
+@dataclass(frozen=True)
 class Operand:
     """A tensor that a kernel reads straight from memory: the element at `axes` is at `offset` in `base`."""
 
     base: Node
     axes: tuple[Axis, ...]
     offset: Dim
+    pick: Pick | None = None  # It adds to the offset.
 
-    def at(self, index: Index) -> Dim:
-        return dims.recombine(dims.substitute(self.offset, dict(zip(self.axes, index, strict=True))))
+    def at(self, index: Index, formula: Dim | None = None) -> Dim:
+        """The offset, or another formula over `axes`."""
+        formula = self.offset if formula is None else formula
+        return dims.recombine(dims.substitute(formula, dict(zip(self.axes, index, strict=True))))
 
 
 @dataclass(eq=False)

@@ -120,9 +120,12 @@ class _Lowering:
         (*batch, m, n), node, form = self.group.axes, self.group.matmul, ""
         assert node
         if rows := block_weights(node):
-            (blocks,), form, k = rows.args, rows.attrs["format"], Axis("k", rows.shape[1])
-            a = self._operand(node, 0, self.group.placed[node][:-2], (m, k))
-            b = Load(blocks.dtype, self._param(blocks, packable=True), dims.of(n) * blocks.shape[1], None, None)
+            (blocks,), form, k = rows.args, rows.attrs["format"], Axis("k", rows.shape[-1])
+            a, matrix = self._operand(node, 0, index := self.group.placed[node][:-2], (m, k)), None
+            if blocks.op is Op.GATHER:
+                matrix = self._picked(blocks, unbroadcast(index, node.shape[:-2], blocks.shape[:-2]))
+                blocks = blocks.args[0]
+            b = Load(blocks.dtype, self._param(blocks, packable=True), dims.of(n) * blocks.shape[-1], matrix, None)
         else:
             k, a, b = self._factors(m, n, may_pack=True)
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
@@ -192,7 +195,20 @@ class _Lowering:
     ) -> Load:
         operand = self.operands[anchor, position]
         index = (*unbroadcast(batch, anchor.shape[:-2], anchor.args[position].shape[:-2]), *index_of(matrix))
-        return Load(operand.base.dtype, self._param(operand.base, packable), operand.at(index), None, None)
+        param, moved = self._param(operand.base, packable), None
+        if pick := operand.pick:
+            number = self._picked(pick.gather, tuple(operand.at(index, each) for each in pick.index))
+            moved = Apply(INT64, Op.MUL, (number, Index(INT64, pick.stride)))
+        return Load(operand.base.dtype, param, operand.at(index), moved, None)
+
+    def _picked(self, gather: Node, index: Position) -> Expr:
+        """Which matrix a gather takes. A bad index fails the run, and meanwhile the first is read."""
+        data, indices = gather.args
+        position = self._checked(gather, self._fetch(indices, Site(index)), data.shape[gather.attrs["axis"]], None)
+        return Apply(INT64, Op.MAX, (position, const(0, INT64)))
+
+    def _checked(self, node: Node, index: Expr, length: Dim, mask: Expr | None) -> Expr:
+        return Checked(INT64, index, length, self.checks.setdefault(Check(node.label, length), len(self.checks)), mask)
 
     def _param(self, node: Node, packable: bool = False) -> int:
         return self.params.setdefault((node, packable), len(self.params))
@@ -264,8 +280,7 @@ class _Lowering:
         steps: list[Expr] = []
         valid: list[Expr] = []
         for axis, index in zip(axes, indices, strict=True):
-            check = self.checks.setdefault(Check(node.label, axis.extent), len(self.checks))
-            position = Checked(INT64, index, axis.extent, check, mask)
+            position = self._checked(node, index, axis.extent, mask)
             stride, offset = dims.linear(offset, axis) or (0, offset)
             steps.append(position if stride == 1 else Apply(INT64, Op.MUL, (position, Index(INT64, stride))))
             valid.append(Apply(BOOL, Op.LE, (const(0, INT64), position)))

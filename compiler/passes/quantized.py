@@ -14,11 +14,23 @@ _MAX_WEIGHT = 127 * float(np.finfo(np.float16).max)
 
 
 def block_weights(matmul: Node) -> Node | None:
-    """The `dequantize` of constant rows that a matmul absorbs, if its right operand is their transpose."""
+    """The `dequantize` that a matmul absorbs, if its right operand is the transpose of that.
+
+    Its rows are a constant matrix, or matrices that are picked from a constant stack, as a mixture's experts are.
+    """
     match matmul.args[1] if matmul.op is Op.MATMUL else None:
-        case Node(Op.PERMUTE, (Node(Op.DEQUANTIZE, (Node(Op.CONSTANT),)) as rows,), {"axes": (1, 0)}):
-            return rows
+        case Node(Op.PERMUTE, (Node(Op.DEQUANTIZE, (blocks,)) as rows,), {"axes": axes}):
+            rank = len(axes)
+            if axes == (*range(rank - 2), rank - 1, rank - 2) and _are_weights(blocks):
+                return rows
     return None
+
+
+def _are_weights(blocks: Node) -> bool:
+    match blocks:
+        case Node(Op.GATHER, (Node(Op.CONSTANT) as stack, _), {"axis": 0}):
+            return len(stack.shape) == 3 and stack.size != 0
+    return blocks.op is Op.CONSTANT and len(blocks.shape) == 2
 
 
 def has_integer_weights(matmul: Node) -> bool:

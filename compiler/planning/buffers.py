@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from graphkiln.compiler.fusion.groups import Fused
 from graphkiln.compiler.fusion.loops import cells
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Buffer, Place, Step, Transfer
@@ -55,6 +56,11 @@ class Buffers:
     def weight(self, node: Node, array: Array, on_gpu: bool) -> int:
         self.data[len(self.all)] = self._keep(array) if self._keep else array
         return self._add(self._name(node), array, Place.WEIGHT, on_gpu)
+
+    def workspace(self, node: Node, nbytes: Dim, on_gpu: bool) -> int:
+        """Where the launches that compute a node leave its parts for each other."""
+        self.all.append(Buffer(f"{self._name(node)} (parts)", UINT8, (nbytes,), Place.ARENA, on_gpu))
+        return len(self.all) - 1
 
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:
         """A result's own buffer, or else one in the arena: a `spent` one, if there is any."""

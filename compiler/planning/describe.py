@@ -20,20 +20,23 @@ _OVERHEAD = Op.WHERE, Op.CAST
 
 
 def describe(call: KernelCall, emitted: Emitted, lengths: Mapping[Variable, Dim]) -> Description:
-    group, root = call.group, call.group.root
+    group, root, kernel = call.group, call.group.root, call.kernel
     origins = tuple(dict.fromkeys(node.origin for node in group.nodes if node.origin))
-    tables = {expr.param for expr in walk(call.kernel.value) if isinstance(expr, Load) and expr.indirect}
+    tables = {expr.param for expr in walk(kernel.value) if isinstance(expr, Load) and expr.indirect}
     written = root.args[1].size if root.op is Op.SCATTER else root.size
-    nbytes, open_ended = written * root.dtype.itemsize, isinstance(call.kernel, Attention) and call.kernel.limit
+    nbytes, open_ended = written * root.dtype.itemsize, isinstance(kernel, Attention) and kernel.limit
     for number, arg in enumerate(call.args):  # Of a table, only the rows that are looked up are read.
         read = dims.minimum(arg.size, root.size) if number in tables or open_ended else arg.size
+        if isinstance(kernel, Matmul) and kernel.b.indirect and number == kernel.b.param:
+            each = dims.product(arg.shape[1:]) if kernel.format else kernel.k.extent * kernel.n.extent
+            read = dims.minimum(read, dims.substitute(dims.product(a.extent for a in kernel.axes) * each, lengths))
         nbytes += read * arg.dtype.itemsize
-    flops = 0 if open_ended else dims.substitute(_flops(call.kernel), lengths)  # The data decides, unseen by the plan.
+    flops = 0 if open_ended else dims.substitute(_flops(kernel), lengths)  # The data decides, unseen by the plan.
     main = group.attention or group.conv or group.matmul or max(reversed(group.nodes), key=_weight)
     gathers = not tables and bool(re.search(r"\b(gather|load_strided)\(", emitted.source.text))
     repeated = group.size > len(group.members) and any(node.op in POINTWISE for node in group.members)
     origin = main.origin or next(iter(origins), "")
-    return Description(key(call.kernel), main.op.value, origins, root.shape, flops, nbytes, origin, gathers, repeated)
+    return Description(key(kernel), main.op.value, origins, root.shape, flops, nbytes, origin, gathers, repeated)
 
 
 def in_source_terms(about: Description, source_ops: Mapping[str, str]) -> Description:

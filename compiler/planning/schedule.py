@@ -1,7 +1,7 @@
 """Lays out the plan's steps, and has the back ends pack their weights."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from graphkiln.compiler.fusion.groups import Fused
@@ -122,6 +122,8 @@ class _Scheduler:
         out = buffers.to_write(root, on_gpu, [buffers.to_read(arg, on_gpu) for arg in spent])
         runs = dims.product(dims.minimum(loop.attrs["size"], 1) for loop in self.open) * self._taken(root)
         for code, applies, args in ways:
+            if (shared := shared_bytes(placed, code.launches, code.lengths)) != 0:
+                args.append(buffers.workspace(root, shared, on_gpu))
             for emitted in code.launches:
                 self.computed[len(self.steps)] = placed
                 launch = launch_of(placed, emitted, (*args, out), code.lengths)
@@ -151,14 +153,20 @@ def launch_of(
 ) -> Launch:
     """If the code is that of a more general kernel, `passed` has its lengths, over the symbols of the call's own."""
     call = placed.call
-    own: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
-    lengths: dict[Variable, Dim] = (
-        own if passed is None else {s: dims.substitute(dim, own) for s, dim in passed.items()}
-    )
+    own, lengths = _lengths(call, None), _lengths(call, passed)
     tasks, work, scratch = (dims.substitute(d, lengths) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes))
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
     name, about = emitted.source.name, describe(call, emitted, own)
     return Launch(name, placed.on_gpu, buffers, tuple(lengths.values()), tasks, work, scratch, call.checks, about)
+
+
+def shared_bytes(placed: Placed, launches: Sequence[Emitted], passed: Mapping[Symbol, Dim] | None = None) -> Dim:
+    return dims.substitute(launches[0].shared_bytes, _lengths(placed.call, passed)) if launches else 0
+
+
+def _lengths(call: KernelCall, passed: Mapping[Symbol, Dim] | None) -> dict[Variable, Dim]:
+    own: dict[Variable, Dim] = dict(zip(symbols(call.kernel), call.lengths, strict=True))
+    return own if passed is None else {symbol: dims.substitute(dim, own) for symbol, dim in passed.items()}
 
 
 def _overwritable(call: KernelCall) -> list[Node]:

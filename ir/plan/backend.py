@@ -23,6 +23,7 @@ class Emitted:
     tasks: Dim
     work: Dim  # In multiply-adds or their equal. It decides whether other threads are worth calling.
     scratch_bytes: Dim  # For each CPU thread. On a GPU, for the launch, and it lasts until the kernel's next one.
+    shared_bytes: Dim = 0  # Of a buffer that all the kernel's launches are passed, after its params.
 
 
 class Backend(Hashable, Protocol):

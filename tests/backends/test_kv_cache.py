@@ -7,10 +7,22 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan import Place
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
-from tests.support import check, every_backend, every_target, f32, graph_of, plan_of, random, run
+from tests.support import (
+    check,
+    compile_for,
+    every_backend,
+    every_cpu,
+    every_target,
+    f32,
+    graph_of,
+    plan_of,
+    random,
+    run,
+)
 
 
 @every_target
@@ -90,3 +102,58 @@ def test_check_does_not_blame_attention_for_a_nan_in_its_values():
     v[30] = np.nan
     graph = graph_of(lambda q, v: ops.attention(q, q, v, lengths=np.arange(40) + 1), q=q, v=v)
     assert not list(divergences(capture(gk.compile(graph)._session, {"q": q, "v": v}), 1e-4))
+
+
+def slotted(window=None, dtype="float32", size=32, context=700):
+    """Queries of several sequences, each over its own slot of a cache."""
+
+    def attend(q, k, v, slots, lengths):
+        keys, values = (ops.take(x, slots, axis=1).astype("float32") for x in (k, v))
+        return ops.attention(q, keys, values, lengths=lengths, window=window)
+
+    cache, ints = random(2, 3, context, size, dtype=dtype), "int64"
+    graph = graph_of(attend, q=[2, "b", "n", size], k=cache, v=cache, slots=(ints, ["b"]), lengths=(ints, ["b", "n"]))
+    return graph, {"k": cache, "v": random(*cache.shape, dtype=dtype, seed=1)}
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("window", "dtype", "size"),
+    [(None, "float32", 64), (150, "float16", 32), (None, "bfloat16", 20), (1, "float32", 8)],
+)
+def test_slots_of_a_cache_are_read_in_place(device, window, dtype, size):
+    graph, cache = slotted(window, dtype, size)
+    ragged = np.array([[0, 1, 255, 256, 257], [700, 999, -4, 513, 300]])
+    cases = [([2, 0], ragged), ([-1], np.arange(420, 640)[None] if device.gpu is None else np.array([[640]]))]
+    feeds = [cache | {"q": random(2, *n.shape, size), "slots": np.array(slots), "lengths": n} for slots, n in cases]
+    check(graph, *feeds, device=device)
+    assert {step.about.op for step in plan_of(graph, device).steps} == {"attention"}
+
+
+@every_cpu
+@pytest.mark.parametrize("window", [None, 150])
+def test_a_query_gets_the_same_bits_whichever_others_come_with_it(device, window):
+    graph, cache = slotted(window)
+    model, q, lengths = (
+        compile_for(device, graph),
+        3 * random(2, 2, 400, 32),
+        np.arange(1, 801).reshape(2, 400) * 7 // 8,
+    )
+    whole = model(q, **cache, slots=[1, 2], lengths=lengths)
+    for sequence, start, stop in (0, 0, 1), (0, 290, 297), (1, 399, 400), (1, 3, 6), (1, 100, 250):
+        own = np.s_[:, sequence : sequence + 1, start:stop]
+        alone = model(q[own], **cache, slots=[1 + sequence], lengths=lengths[own[1:]])
+        np.testing.assert_array_equal(alone, whole[own])
+
+
+@every_backend
+def test_a_slot_that_does_not_exist_is_an_error(device):
+    graph, cache = slotted()
+    with pytest.raises(gk.GraphkilnError, match="index 3 is out of range for an axis of length 3"):
+        compile_for(device, graph)(random(2, 1, 1, 32), **cache, slots=[3], lengths=[[5]])
+
+
+def test_the_keys_of_one_query_are_shared_out_among_tasks():
+    graph, _ = slotted(context=2048)
+    parts, join = plan_of(graph).steps
+    assert [Sizes({"b": 1, "n": 1})(step.tasks) for step in (parts, join)] == [2 * 8, 2]

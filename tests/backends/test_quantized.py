@@ -19,6 +19,7 @@ from tests.guard_pages import guarded_runner
 from tests.support import (
     CPUS,
     HOST,
+    SIMULATOR,
     assert_close,
     check,
     compile_for,
@@ -184,3 +185,30 @@ def test_bad_blocks_are_refused():
 def test_blocks_may_be_a_broadcast_array():
     blocks = np.broadcast_to(np.uint8(60), (4, 128))
     check(linear(blocks, "f16"), {"x": random(2, 64)})
+
+
+@pytest.mark.parametrize(
+    ("device", "name"), [(HOST, "q4_k"), (CPUS[0], "q8_0"), (CPUS[2], "f16"), (SIMULATOR, "q4_0"), (SIMULATOR, "f32")]
+)
+def test_a_product_with_picked_experts_reads_their_packed_weights(device, name):
+    stack = blocks_of(name, 5 * 37, 256).reshape(5, 37, -1)
+
+    def mixture(x, experts):
+        return x @ ops.take(ops.dequantize(x._builder.constant(stack), name), experts).swapaxes(-1, -2)
+
+    graph = graph_of(mixture, x=["groups", "rows", 256], experts=("int64", ["groups"]))
+    model, weights = compile_for(device, graph), values_of(stack, name)
+    assert {step.about.op for step in plan_of(graph, device).steps} == {"matmul"}
+    for rows, experts in (1, [4, 0, -2]), (7, [2, 2]):
+        x = random(len(experts), rows, 256)
+        rounded = round_activations(x) if FORMATS[name].fields and device.gpu is None else x
+        assert_close(model(x, experts), rounded @ weights[experts].swapaxes(1, 2), atol=1e-4)
+    with pytest.raises(gk.GraphkilnError, match="index 5 is out of range"):
+        model(x, [0, 5])
+
+
+@every_backend
+def test_a_product_reads_picked_matrices_in_place(device):
+    graph = graph_of(lambda x, w, i: x @ ops.take(w, i), x=[3, "rows", 40], w=[4, 40, 21], i=("int64", [3]))
+    check(graph, {"x": random(3, 9, 40), "w": random(4, 40, 21), "i": np.array([3, -4, 1])}, device=device)
+    assert {step.about.op for step in plan_of(graph, device).steps} == {"matmul"}

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from graphkiln.backends.common import ZERO_IF, padded
-from graphkiln.backends.cpu.emit.function import Function
+from graphkiln.backends.common import padded, volume
 from graphkiln.backends.cpu.emit.names import typed
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, dot, odd_lines, pack, round_panel, round_rows, thin_dot
-from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.emit.queries import Queries, emit_join
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import AttentionSchedule
-from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis, Dim, Variable
-from graphkiln.ir.dtypes import INT16, INT64
+from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.dtypes import INT16
 from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
 
@@ -28,13 +26,15 @@ _FEW_QUERIES = 4
 _PREFETCHED = 256  # Elements of a row, at most.
 
 
-def emit_attention(kernel: Attention, schedule: AttentionSchedule) -> Emitted:
-    return _Attention(kernel, schedule).emit()
+def emit_attention(kernel: Attention, schedule: AttentionSchedule) -> list[Emitted]:
+    return [_Attention(kernel, schedule).emit(), *([emit_join(kernel, schedule)] if schedule.part_keys else [])]
 
 
 def _has_dense_operands(kernel: Attention, lanes: int) -> bool:
     """And may have as few queries as a decoder's step."""
     if dims.at_most(_FEW_QUERIES + 1, kernel.query.extent) or dims.stride(kernel.v.offset, kernel.channel) != 1:
+        return False
+    if any(x and x.dtype != kernel.score.dtype for x in (kernel.k, kernel.v)):
         return False
     if not (kernel.q and kernel.k) or dims.stride(kernel.k.offset, kernel.key) == 1:
         return True
@@ -48,81 +48,93 @@ def _widest(length: Dim, lanes: int) -> int:
     return next(n * lanes for n in (8, 4, 2, 1) if length % (n * lanes) == 0)
 
 
-class _Attention:
+class _Attention(Queries):
     def __init__(self, kernel: Attention, schedule: AttentionSchedule) -> None:
-        self.kernel, self.schedule, self.tile, self.dtype = kernel, schedule, schedule.tile, kernel.v.dtype
-        self.function = function = Function(kernel)
-        self.values = Values(function)
-        function.tag_scratch()
-        queries, keys = schedule.block_queries, schedule.block_keys
-        self.span = min(2 * self.tile.lanes, self.tile.columns & -self.tile.columns)  # Scores in one softmax step.
-
-        self.may_read_in_place = _has_dense_operands(kernel, self.tile.lanes)
-        self.grid = (*kernel.axes, Axis("block", dims.ceil_div(kernel.query.extent, queries)))
-        function.split(variable("task"), self.grid)
-        self.top = top = function.let("top", variable("block") * queries)
-        self.bottom = function.let("bottom", dims.minimum(top + queries, kernel.query.extent))
+        super().__init__(kernel, schedule, task_for_each_part=bool(schedule.part_keys))
+        function, keys = self.function, schedule.block_keys
+        self.head = variable("task") // self.grid[-1].extent  # With its part, if there are parts.
+        # A thin product sums in another order than a tile does.
+        self.may_read_in_place = not schedule.part_keys and _has_dense_operands(kernel, self.tile.lanes)
+        self.k = Matrix.picked(self.values, kernel.k, kernel.depth, kernel.key) if kernel.k else None
+        self.v = Matrix.picked(self.values, kernel.v, kernel.key, kernel.channel)
+        dense = (self.v.row_stride, self.v.column_stride, kernel.channel.extent) == (self.width, 1, self.width)
+        self.values_are_packed = dense and bool(schedule.part_keys)
 
         # How each of the two products is computed. Its whole depth is one block.
         self.by_depth, self.by_keys = (
             None if schedule.micro is FMA else Arithmetic(schedule.micro, INT16, dims.fixed(padded(n, self.span)), True)
             for n in (kernel.depth.extent, keys)
         )
-        self.width = padded(kernel.channel.extent, self.tile.columns)
         self.scores, self.weights = (
             Matrix(function.scratch(name, self.dtype, self.tile.rows * keys + self.span), self.dtype, 0, keys)
             for name in ("scores", "weights")
         )
-        if kernel.limit:
-            function.scratch("limits", INT64, queries)
-        # For each query, so far: the running max, the weights' sum in each lane, and the weighted values.
-        self.maxima, self.totals, self.sums = (
-            Matrix(function.scratch(name, self.dtype, queries * columns), self.dtype, -top * columns, columns)
-            for name, columns in (("maxima", 1), ("totals", self.span), ("sums", self.width))
-        )
+        self.running = self.of_part(self.head) if schedule.part_keys else self.in_scratch()
 
     def emit(self) -> Emitted:
-        kernel, function, tile = self.kernel, self.function, self.tile
-        self._clear()
-        q = self._queries()
-        with function.unless_tagged(variable("task") // self.grid[-1].extent):
-            function.line("tag[1] = 0  # Keys that are packed.")
+        kernel, function = self.kernel, self.function
+        start, begin, end = self._key_range()
+        with function.block(f"if {begin} < {end}") if self.schedule.part_keys else nullcontext():
+            self.clear(self.running)
+            q = self._queries()
+            with function.unless_tagged(self.head * kernel.key.extent + begin if kernel.window else self.head):
+                function.line("tag[1] = 0  # Keys that are packed.")
+            with function.loop("key0", begin, end, self.schedule.block_keys) as key0:
+                keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
+                self._meet(q, *self._pack(key0, keys, start), key0, keys, begin)
+        if not self.schedule.part_keys:
+            self.finish(self.running)
+        pairs = volume((*kernel.axes, kernel.query, kernel.key))
+        return self.emitted(pairs * (kernel.depth.extent + kernel.channel.extent + 64))
+
+    def _key_range(self) -> tuple[Dim, Dim, Dim]:
+        """Where the task's part of the keys starts, and from where to where its queries see any."""
+        kernel, function, size, block = self.kernel, self.function, self.schedule.part_keys, self.schedule.block_keys
+        begin = start = variable("part") * size
         end = self._reach("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
-        with function.loop("key0", 0, end, self.schedule.block_keys) as key0, ExitStack() as tiles:
-            keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
-            k, v = self._pack(key0, keys)
-            row0, rows = tiles.enter_context(RowTiles(function, self.bottom - self.top, tile.rows).each(self.top))
+        if kernel.window:
+            least = self._reach("least", self.top, self.bottom, "min", end)
+            begin = function.let("begin", dims.maximum((least - kernel.window) // block * block, start))
+        return start, begin, function.let("stop", dims.minimum(end, start + size)) if size else end
+
+    def _meet(self, q: Matrix | None, k: Panels, v: Panels, key0: Dim, keys: Dim, begin: Dim) -> None:
+        """Takes each tile of queries through one block of keys."""
+        kernel, function, tile, sums = self.kernel, self.function, self.tile, self.running.sums
+        row_tiles, depth = RowTiles(function, self.bottom - self.top, tile.rows), kernel.depth.extent
+        with row_tiles.each(self.top) as (row0, rows), ExitStack() as blocks:
             if kernel.limit:
                 keys = function.let("seen", dims.minimum(self._reach("reach", row0, row0 + rows) - key0, keys))
-                tiles.enter_context(function.block(f"if {keys} > 0"))
+                blocks.enter_context(function.block(f"if {keys} > 0"))
             for in_place in self._ways() if q else ():
-                if in_place and kernel.q and kernel.k:
-                    left = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0)
-                    right = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, key0)
+                if in_place and kernel.q and self.k:
+                    left, right = Matrix.of(kernel.q, kernel.query, kernel.depth).at(row0, 0), self.k.at(0, key0)
                     width = tile.lanes if right.column_stride != 1 else _widest(self.schedule.block_keys, tile.lanes)
-                    thin_dot(function, self.scores, left, right, (rows, kernel.depth.extent, keys), width, add=False)
+                    thin_dot(function, self.scores, left, right, (rows, depth, keys), width, add=False)
                 elif q:
                     with function.loop("col0", 0, keys, tile.columns) as col0:
-                        scores, depth = self.scores.at(0, col0), kernel.depth.extent
-                        dot(function, scores, q.at(row0, 0), k(col0), rows, depth, tile, self.by_depth)
-            with function.block("if key0 == 0"):
-                self._start_rows(row0, rows, keys)
+                        ahead = self._ahead(self.v.at(key0 + col0, 0))
+                        operands = self.scores.at(0, col0), q.at(row0, 0), k(col0)
+                        dot(function, *operands, rows, depth, tile, self.by_depth, ahead=ahead)
+            with function.block(f"if key0 == {begin}"):
+                self._start_rows(row0, rows, key0, keys)
             self._softmax_step(row0, rows, key0, keys)
             for in_place in self._ways():
                 if in_place:
-                    right, shape = Matrix.of(kernel.v, kernel.key, kernel.channel), (rows, keys, kernel.channel.extent)
-                    width = _widest(self.width, tile.lanes)
-                    thin_dot(function, self.sums.at(row0, 0), self.weights, right.at(key0, 0), shape, width, add=True)
+                    shape, width = (rows, keys, kernel.channel.extent), _widest(self.width, tile.lanes)
+                    thin_dot(function, sums.at(row0, 0), self.weights, self.v.at(key0, 0), shape, width, add=True)
                     continue
                 weights = self._left("shares", self.weights, tile.rows, rows, keys, self.by_keys)
                 with function.loop("col0", 0, self.width, tile.columns) as col0:
-                    dot(
-                        function, self.sums.at(row0, col0), weights, v(col0), rows, keys, tile, self.by_keys, add="True"
-                    )
-        self._finish()
-        pairs = dims.product(axis.extent for axis in (*kernel.axes, kernel.query, kernel.key))
-        work = pairs * (kernel.depth.extent + kernel.channel.extent + 64)
-        return function.finish(dims.product(axis.extent for axis in self.grid), work)
+                    block = self.schedule.block_keys
+                    ahead = self.k and self._ahead(self.k.at(col0 * block, key0 + block))
+                    operands = sums.at(row0, col0), weights, v(col0)
+                    dot(function, *operands, rows, keys, tile, self.by_keys, add="True", ahead=ahead)
+
+    def _ahead(self, run: Matrix) -> Matrix | None:
+        """A cache comes from memory. So the first tile's product with the keys prefetches their values, and that with
+        the values the next keys."""
+        dense = self.values_are_packed and self.k and (self.k.row_stride, self.k.column_stride) == (1, self.width)
+        return replace(run, row_stride=self.tile.columns * (1 - dims.minimum(variable("t"), 1))) if dense else None
 
     def _ways(self) -> Iterator[bool]:
         """Opens a block for each way to take a product: with keys and values read in place, or packed."""
@@ -133,27 +145,11 @@ class _Attention:
             with self.function.block(header):
                 yield in_place
 
-    def _fill(self, value: str) -> str:
-        return f"fill({value}, {self.span})"
-
-    def _clear(self) -> None:
-        function, key_count = self.function, self.kernel.key.extent
-        with self.values.loop(self.kernel.query, self.top, self.bottom):
-            query = dims.of(self.kernel.query)
-            if self.kernel.limit:
-                limit = f"min({self.values.operand(self.kernel.limit)}, {key_count})"
-                function.line(f"store(limits + {query - self.top}, {limit})")
-            function.line(f"store({self.maxima.at(query, 0).address}, {typed(-math.inf, self.dtype)})")
-            start = f"{TYPE_NAMES[self.dtype.name]}({key_count} == 0)"  # With no keys, the result is 0 / 1.
-            function.line(f"store({self.totals.at(query, 0).address}, {self._fill(start)})")
-            with function.loop("j", 0, self.width, self.span) as j:
-                function.line(f"store({self.sums.at(query, j).address}, {self._fill(typed(0, self.dtype))})")
-
-    def _reach(self, name: str, top: Dim, bottom: Dim) -> Dim:
-        """How many keys some of these queries see."""
-        self.function.line(f"{name} = 0")
+    def _reach(self, name: str, top: Dim, bottom: Dim, fold: str = "max", start: Dim = 0) -> Dim:
+        """The greatest of some queries' limits, or with another `fold` the least."""
+        self.function.line(f"{name} = {start}")
         with self.function.loop("query", top, bottom) as query:
-            self.function.line(f"{name} = max({name}, limits[{query - self.top}])")
+            self.function.line(f"{name} = {fold}({name}, {self.limit(query)})")
         return variable(name)
 
     def _queries(self) -> Matrix | None:
@@ -180,26 +176,24 @@ class _Attention:
         round_rows(self.function, rounded, rows, count, depth, how, self.tile.lanes)
         return rounded.at(0, how.row_header)
 
-    def _pack(self, key0: Dim, keys: Dim) -> tuple[Panels, Panels]:
+    def _pack(self, key0: Dim, keys: Dim, start: Dim) -> tuple[Panels, Panels]:
         """Copies a block of keys into panels and its values into dense rows, unless an earlier task of the head did.
 
         A head with one task, as in decoding, has nothing to keep, so each block takes the place of the last.
         """
         kernel, function, tile, block = self.kernel, self.function, self.tile, self.schedule.block_keys
         keeps, depth = dims.minimum(self.grid[-1].extent - 1, 1), padded(kernel.depth.extent, tile.lanes)
-        room = dims.maximum(padded(kernel.key.extent, block) * keeps, block)
-        first = function.let("first0", key0 * keeps)
+        room = dims.maximum(padded(self.schedule.part_keys or kernel.key.extent, block) * keeps, block)
+        first = function.let("first0", (key0 - start) * keeps)
         # Floats that are to be rounded are not kept.
         float_room, float_first = (block, 0) if self.by_keys else (room, first)
         panels = Matrix(
             function.scratch("panels", self.dtype, depth * float_room), self.dtype, float_first * depth, tile.columns
         )
-        values = Matrix(
-            function.scratch("values", self.dtype, float_room * self.width),
-            self.dtype,
-            float_first * self.width,
-            self.width,
-        )
+        values = self.v.at(key0, 0)
+        if not self.values_are_packed:
+            pointer = function.scratch("values", self.dtype, float_room * self.width)
+            values = Matrix(pointer, self.dtype, float_first * self.width, self.width)
         k: Panels = lambda column: replace(panels, start=panels.start + column * depth)  # noqa: E731
         v: Panels = partial(values.at, 0)
         rounded_k = self._rounded_panels("key_codes", self.by_depth, room, first)
@@ -209,15 +203,15 @@ class _Attention:
         many = f"{kernel.query.extent} > {_FEW_QUERIES} and " * self.may_read_in_place
         with function.block(f"if {many}tag[1] < {key0 + keys}"):
             function.line(f"tag[1] = {key0 + keys}")
-            if kernel.k:
+            if self.k:
                 with function.loop("col0", 0, keys, tile.columns) as col0:
-                    source = Matrix.of(kernel.k, kernel.depth, kernel.key).at(0, key0 + col0)
+                    source = self.k.at(0, key0 + col0)
                     width = function.let("width", dims.minimum(keys - col0, tile.columns))
                     pack(function, k(col0), source, kernel.depth.extent, width, tile.lanes)
                     if rounded_k and self.by_depth:
                         round_panel(function, rounded_k(col0), k(col0), kernel.depth.extent, self.by_depth, tile)
-            source = Matrix.of(kernel.v, kernel.key, kernel.channel).at(key0, 0)
-            pack(function, values, source, keys, kernel.channel.extent, tile.lanes)
+            if not self.values_are_packed:
+                pack(function, values, self.v.at(key0, 0), keys, kernel.channel.extent, tile.lanes)
             if rounded_v and self.by_keys:
                 with function.loop("col0", 0, self.width, tile.columns) as col0:
                     round_panel(function, rounded_v(col0), v(col0), keys, self.by_keys, tile)
@@ -241,19 +235,20 @@ class _Attention:
             values.define_product(kernel.score, f"load({self.scores.at(query - row0, key).address}, {self.span})")
             function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
             if kernel.limit:
-                function.line(f"score = keep(score, larger(limits[{query - self.top}], 0) - key, -inf)")
+                function.line(f"score = keep(score, {self.limit(query)} - key, -inf)")
             yield key
 
-    def _start_rows(self, row0: Dim, rows: Dim, keys: Dim) -> None:
+    def _start_rows(self, row0: Dim, rows: Dim, key0: Dim, keys: Dim) -> None:
         """The running max starts at the first block's greatest score. From -inf, that block would be taken twice."""
         kernel, function = self.kernel, self.function
         with self.values.loop(kernel.query, row0, row0 + rows):
             self.values.hoist([kernel.score], [kernel.key])
-            function.line(f"peak = {self._fill(typed(-math.inf, self.dtype))}")
-            with self._scores(row0, 0, keys):
+            function.line(f"peak = {self.fill(typed(-math.inf, self.dtype))}")
+            with self._scores(row0, key0, keys):
                 function.line("peak = larger(score, peak)")
-            function.line(f"store({self.maxima.at(dims.of(kernel.query), 0).address}, reduce_larger(peak))")
-            self._prefetch()
+            function.line(f"store({self.running.maxima.at(dims.of(kernel.query), 0).address}, reduce_larger(peak))")
+            if not self.schedule.part_keys:
+                self._prefetch()
 
     def _prefetch(self) -> None:
         """A query's row of the output, and the rows of its number in the next head. Another core often has them."""
@@ -273,10 +268,10 @@ class _Attention:
         kernel, function, values, lanes = self.kernel, self.function, self.values, self.span
         with values.loop(kernel.query, row0, row0 + rows):
             query = dims.of(kernel.query)
-            running_max, total = self.maxima.at(query, 0).address, self.totals.at(query, 0).address
+            running_max, total = self.running.maxima.at(query, 0).address, self.running.totals.at(query, 0).address
             values.hoist([kernel.score], [kernel.key])
-            function.line(f"running_max, peak = load({running_max}, 1), {self._fill(typed(-math.inf, self.dtype))}")
-            function.line(clear := f"added = {self._fill(typed(0, self.dtype))}")
+            function.line(f"running_max, peak = load({running_max}, 1), {self.fill(typed(-math.inf, self.dtype))}")
+            function.line(clear := f"added = {self.fill(typed(0, self.dtype))}")
             with function.block("for _ in range(2)"):
                 function.line("shift = where(running_max == -inf, 0, running_max)  # -inf - -inf would be NaN.")
                 function.line(clear)
@@ -291,18 +286,6 @@ class _Attention:
                 function.line(f"store({running_max}, running_max)")
                 function.line(f"store({total}, load({total}, {lanes}) * decay)")
                 with function.loop("j", 0, self.width, lanes) as j:
-                    place = self.sums.at(query, j).address
+                    place = self.running.sums.at(query, j).address
                     function.line(f"store({place}, load({place}, {lanes}) * decay)")
             function.line(f"store({total}, load({total}, {lanes}) + added)")
-
-    def _finish(self) -> None:
-        kernel, function, values, lanes = self.kernel, self.function, self.values, self.tile.lanes
-        with values.loop(kernel.query, self.top, self.bottom):
-            query = dims.of(kernel.query)
-            function.line(f"total = reduce_add(load({self.totals.at(query, 0).address}, {self.span}))")
-            values.hoist([kernel.value], [kernel.channel])
-            with values.loop(kernel.channel, width=lanes):
-                result = f"load({self.sums.at(query, dims.of(kernel.channel)).address}, {lanes}) / total"
-                zero_if = ZERO_IF.get(kernel.zero_rows)
-                values.define_product(kernel.value, f"where({zero_if}, 0, {result})" if zero_if else result)
-                values.store()

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from graphkiln.backends.cpu.blocks import STEP, Layout
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.matmul import finish_tile, place_task
-from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles
+from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, picked
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import IntegerSchedule
 from graphkiln.backends.writer import variable
@@ -45,7 +45,8 @@ def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
     ):
         codes, words = activations(dims.of(kernel.m), dims.of(kernel.k) // STEP)
         function.line(f"quantize({codes}, {words}, {values.tile(kernel.a)}, {kind})")
-    function.line(f"weights = {offset(f'x{kernel.b.param}', variable('panel') * panel_bytes)}")
+    matrix = picked(values, kernel.b, task.panels * panel_bytes)
+    function.line(f"weights = {offset(matrix, variable('panel') * panel_bytes)}")
     shape = f"columns={tile.columns}, lanes={tile.lanes}"
     with ExitStack() as stack:
         with function.block(f"if {task.count} > 1"):

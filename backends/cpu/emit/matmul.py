@@ -16,6 +16,7 @@ from graphkiln.backends.cpu.emit.panels import (
     lanes_along,
     odd_lines,
     pack,
+    picked,
     round_rows,
     staged_as,
 )
@@ -102,6 +103,9 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
     blocked, task = not dims.at_most(k, how.block), place_task(function, kernel, tile, schedule.block_rows)
     a = _stage_rows(function, kernel, schedule, task) if how.on_integers else Matrix.of(kernel.a, kernel.m, kernel.k)
     row_tiles = RowTiles(function, task.count, tile.rows)
+    packed, panel_length = kernel.params[kernel.b.param].packable, how.panel_length(k, tile.columns)
+    with (values := Values(function)).nested():
+        right = picked(values, kernel.b, task.panels * panel_length if packed else 1)
     sums = function.scratch("sums", dtype, (schedule.block_rows if blocked else tile.rows) * tile.columns)
 
     with ExitStack() as blocks:
@@ -112,9 +116,9 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
             k0 = blocks.enter_context(function.loop("k0", 0, dims.maximum(k, 1), how.block))
             depth, add = function.let("depth", dims.minimum(k - k0, how.block)), "k0 > 0"
             if_finished = partial(function.block, f"if {k0 + how.block} >= {k}")
-        if kernel.params[kernel.b.param].packable:
-            start = variable("panel") * how.panel_length(k, tile.columns) + how.in_panel(k0, tile.columns)
-            weights = Matrix(f"x{kernel.b.param}", how.weights, start, tile.columns)
+        if packed:
+            start = variable("panel") * panel_length + how.in_panel(k0, tile.columns)
+            weights = Matrix(right, how.weights, start, tile.columns)
             if not dims.at_most(k * kernel.n.extent * how.weights.itemsize, SLICE_BYTES):
                 # Each tile of rows prefetches its share of the weights that come next.
                 share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
@@ -122,7 +126,7 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
         else:
             room = padded(dims.minimum(k, how.block), tile.lanes) * tile.columns
             weights = Matrix(function.scratch("weights", dtype, room), dtype, 0, tile.columns)
-            source = Matrix.of(kernel.b, kernel.k, kernel.n).at(k0, task.col0)
+            source = replace(Matrix.of(kernel.b, kernel.k, kernel.n), pointer=right).at(k0, task.col0)
             pack(function, weights, source, depth, task.right - task.col0, tile.lanes)
 
         row0, rows = blocks.enter_context(row_tiles.each(task.top))
@@ -132,7 +136,7 @@ def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
                 _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
         dot(function, product, a.at(row0, how.in_row(k0)), weights, rows, depth, tile, how, add, ahead)
         with if_finished():
-            finish_tile(Values(function), kernel, task, product, row0, rows, tile)
+            finish_tile(values, kernel, task, product, row0, rows, tile)
 
     batch = dims.product(axis.extent for axis in kernel.axes)
     # Reading a weight costs about as much as using it in a tile of rows.

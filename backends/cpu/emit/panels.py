@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes
+from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, Tile
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
@@ -32,6 +33,11 @@ class Matrix:
     def of(cls, load: Load, rows: Axis, columns: Axis) -> "Matrix":
         return cls(f"x{load.param}", load.dtype, *matrix_layout(load, rows, columns))
 
+    @classmethod
+    def picked(cls, values: Values, load: Load, rows: Axis, columns: Axis) -> "Matrix":
+        """For a right operand, whose place may come from data."""
+        return replace(cls.of(load, rows, columns), pointer=picked(values, load))
+
     def at(self, row: Dim, column: Dim) -> "Matrix":
         start = self.start + row * self.row_stride + column * self.column_stride
         return replace(self, start=start)
@@ -43,6 +49,15 @@ class Matrix:
     @property
     def rows(self) -> str:
         return f"({self.address}, {self.row_stride})"
+
+
+def picked(values: Values, load: Load, stride: Dim = 1) -> str:
+    """The pointer of a right operand, moved by `stride` for each unit of its `indirect`."""
+    if load.indirect is None:
+        return f"x{load.param}"
+    by, name = values.operand(load.indirect, bare=stride == 1), values.fresh("picked")
+    values.function.line(f"{name} = x{load.param} + {by}{f' * ({stride})' * (stride != 1)}")
+    return name
 
 
 @dataclass(frozen=True)
@@ -70,14 +85,16 @@ def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: D
     with function.loop("d", 0, depth) as d, function.loop("j", 0, width, lanes) as j:
         start, stride = source.at(d, j).address, source.column_stride
         read = f"load({start}" if stride == 1 else f"load_strided({start}, {stride}"
-        function.line(f"store({panel.at(d, j).address}, {read}, {lanes}, {width - j}))")
+        value = staged_as(f"{read}, {lanes}, {width - j})", source.dtype, panel.dtype)
+        function.line(f"store({panel.at(d, j).address}, {value})")
 
 
 def transpose(function: Function, target: Matrix, source: Matrix, rows: Dim, columns: Dim, lanes: int) -> None:
     """Of `rows` by `columns` of `source`. `target` needs room for both, rounded up to a multiple of `lanes`."""
+    whole = ", whole=1" * (columns % lanes == 0)
     function.call(
         "transpose",
-        f"transpose((target, target_stride), (source, source_stride), rows, columns, {lanes})",
+        f"transpose((target, target_stride), (source, source_stride), rows, columns, {lanes}{whole})",
         target=(target.dtype, target.address),
         target_stride=(None, target.row_stride),
         source=(source.dtype, source.address),

@@ -155,13 +155,17 @@ class _Tile:
                             store(place, value + load(place, self.lanes) if adding else value)
 
 
-def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int) -> None:
-    """By squares of `lanes`. It reads only `rows` by `columns`, but fills whole squares of `target`."""
+def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int, whole: int = 0) -> None:
+    """By squares of `lanes`. It reads only `rows` by `columns`, but fills whole squares of `target`.
+
+    With `whole`, the columns are a multiple of the lanes. A source of a storage type is widened.
+    """
     with repeat((rows + (lanes - 1)) / lanes) as down, repeat((columns + (lanes - 1)) / lanes) as across:
         row0, column0 = down * lanes, across * lanes
         starts = [source[0] + source[1] * select(row0 + row < rows, row0 + row, row0) for row in range(lanes)]
-        mask = first(columns - column0, lanes)
-        for row, tile in enumerate(_transposed([load(start + column0, lanes, mask) for start in starts])):
+        mask, half = None if whole else first(columns - column0, lanes), rows.b.module.native_half
+        tiles = [cast(load(start + column0, lanes, mask), target[0].dtype, half) for start in starts]
+        for row, tile in enumerate(_transposed(tiles)):
             store(target[0] + (target[1] * (column0 + row) + row0), tile)
 
 

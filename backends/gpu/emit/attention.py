@@ -3,10 +3,11 @@
 from graphkiln.backends.common import ZERO_IF
 from graphkiln.backends.gpu.arithmetic import Arithmetic
 from graphkiln.backends.gpu.emit.function import Function
-from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.emit.values import Values, cast
 from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
@@ -32,10 +33,13 @@ def emit_attention(kernel: Attention, block: BlockSchedule, arithmetic: Arithmet
             offset = dims.substitute(kernel.q.offset, {depth: dims.of(across)})
             line(f"queries = {values.load(Load(kernel.q.dtype, kernel.q.param, offset, None, None), [query, across])}")
 
+    def widened(load: Load, *axes: Axis) -> str:
+        return cast(values.load(load, axes), load.dtype, FLOAT32)
+
     def multiply(start: str) -> None:
         if kernel.k:
             along(depth, start, block.depth, "[:, None]")
-            line(f"keys = {values.load(kernel.k, [depth, key])}")
+            line(f"keys = {widened(kernel.k, depth, key)}")
             line(f"scores = {arithmetic.dot('queries', 'keys', 'scores')}")
 
     grid = (
@@ -51,13 +55,16 @@ def emit_attention(kernel: Attention, block: BlockSchedule, arithmetic: Arithmet
     line(f'peak = tl.full(({block.rows}, 1), float("-inf"), tl.float32)')
     line(f"total = tl.zeros(({block.rows}, 1), tl.float32)")
     line(f"sums = tl.zeros(({block.rows}, {channels}), tl.float32)")
-    values.hoist([kernel.score], [key])
+    values.hoist([kernel.score, *(x.indirect for x in (kernel.k, kernel.v) if x and x.indirect)], [key])
 
-    end = function.index(key.extent)
+    begin, end = "0", function.index(key.extent)
     if kernel.limit:
         line(f"limit = tl.where(query_valid, tl.minimum({values.operand(kernel.limit)}, {end}), 0)")
         line(f"{(end := 'end')} = tl.max(limit)")
-    with values.nested(), function.block(f"for first in range(0, {end}, {block.columns})"):
+    if kernel.window:
+        line(f"oldest = tl.maximum(tl.min(tl.where(query_valid, limit, end)) - {kernel.window}, 0)")
+        line(f"{(begin := 'begin')} = oldest // {block.columns} * {block.columns}")
+    with values.nested(), function.block(f"for first in range({begin}, {end}, {block.columns})"):
         along_keys("[None, :]")
         line(f"scores = tl.zeros(({block.rows}, {block.columns}), tl.float32)")
         if shallow:
@@ -74,7 +81,7 @@ def emit_attention(kernel: Attention, block: BlockSchedule, arithmetic: Arithmet
         line("weights, decay = tl.exp(scores - shift), tl.exp(peak - shift)")
         line("peak, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)")
         along_keys("[:, None]")
-        line(f"values = {values.load(kernel.v, [key, channel])}")
+        line(f"values = {widened(kernel.v, key, channel)}")
         line(f"sums = {arithmetic.dot('weights', 'values', 'sums * decay')}")
 
     if not dims.at_most(1, key.extent):

@@ -12,9 +12,10 @@ from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import INT32
-from graphkiln.ir.expr import Expr, Load
+from graphkiln.ir.dtypes import INT32, INT64
+from graphkiln.ir.expr import Apply, Expr, Index, Load
 from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.ops import Op
 from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.quantized import FORMATS
 
@@ -106,6 +107,8 @@ class _Matmul:
     def _multiply(self, start: Dim, stop: Dim) -> None:
         kernel, function, values, depth = self.kernel, self.function, self.values, self.block.depth
         ragged = kernel.k.extent % depth != 0
+        if kernel.b.indirect:
+            values.named(kernel.b.indirect)
         with function.block(f"for start in range({function.index(start)}, {function.index(stop)}, {depth})"):
             values.lay_out(kernel.k, f"start + {function.arange(depth, '[None, :]')}", ragged)
             function.line(f"a = {values.load(kernel.a, [kernel.m, kernel.k])}")
@@ -123,7 +126,9 @@ class _Matmul:
         """Block weights stay as the file has them. Bytes that are masked off make a weight of 0."""
         row = self.kernel.b
         form, position = FORMATS[self.kernel.format], dims.of(self.kernel.k)
-        return decoded(form, position, lambda byte: Load(row.dtype, row.param, row.offset + byte, None, None))
+        size = Index(INT64, self.kernel.n.extent * (self.kernel.k.extent // form.values * form.nbytes))
+        matrix = row.indirect and Apply(INT64, Op.MUL, (row.indirect, size))
+        return decoded(form, position, lambda byte: Load(row.dtype, row.param, row.offset + byte, matrix, None))
 
     def _finish(self) -> None:
         if self.arithmetic is BYTES:
