@@ -116,8 +116,7 @@ class Batcher:
                 self._leader = me
                 self._linger()
             with self.cache.lock:
-                if turns := self._next_turns():
-                    self._serve(turns, self.cache.takes_drafts)
+                self._lead(job)
         finally:
             if self._leader == me:
                 self._leader = None
@@ -132,68 +131,72 @@ class Batcher:
                 self._expected_until - time.perf_counter(),
             )
 
-    def _next_turns(self) -> list[_Turn]:
+    def _lead(self, own: Job) -> None:
         """The sequence that has waited longest goes next: alone if it reads a prompt, else with all that decode."""
-        turns = []
-        for seat in self._seats.values():
-            if (job := seat.job) and job.hungry and not job.error:
-                try:
-                    self.check_room(len(job.ids) - 1, 1)
-                except GraphkilnError as error:
-                    job.error = error
-                else:
-                    turns.append(self._turn(seat, job))
-        if turns and (oldest := min(turns, key=lambda turn: turn.seat.served)).unread > 1:
-            return [oldest]
-        return [turn for turn in turns if turn.unread == 1]
+        if not (turns := [turn for seat in self._seats.values() if (turn := self._turn(seat))]):
+            return
+        oldest = min(turns, key=lambda turn: turn.seat.served)
+        turns = [oldest] if oldest.unread > 1 else [turn for turn in turns if turn.unread == 1]
+        try:
+            self._step(turns, drafting=self.cache.takes_drafts and oldest.unread == 1)
+        except Exception as error:
+            if [turn.job for turn in turns] == [own]:
+                own.error = error
+            # A foreign error that no sequence repeats came from a signal's handler, and is meant for this thread.
+            elif not self._isolate(turns) and not isinstance(error, GraphkilnError | MemoryError):
+                raise
 
-    def _turn(self, seat: Seat, job: Job) -> _Turn:
+    def _turn(self, seat: Seat) -> _Turn | None:
+        if not (job := seat.job) or not job.hungry or job.error:
+            return None
+        try:
+            self.check_room(len(job.ids) - 1, 1)
+        except GraphkilnError as error:
+            job.error = error
+            return None
         held = self.cache.keep(seat.slot, job.ids, agreed=job.reused is not None)
         if job.reused is None:
             job.reused = len(held)
         return _Turn(seat, job, held)
 
-    def _serve(self, turns: list[_Turn], drafting: bool) -> None:
-        began, self._steps = time.perf_counter(), self._steps + 1
-        drafts = self._drafts(turns, drafting and turns[0].unread == 1)
+    def _step(self, turns: list[_Turn], drafting: bool) -> None:
+        began, unread = time.perf_counter(), turns[0].unread
+        drafts = self._drafts(turns) if drafting else [[]] * len(turns)
         runs = [
             Run(seat.slot, held, job.ids[len(held) : len(held) + _CHUNK] + draft)
             for (seat, job, held), draft in zip(turns, drafts, strict=True)
         ]
-        rows, unread = 1 + len(drafts[0]), turns[0].unread
-        try:
-            logits = self.cache.step(runs, rows)
-        except Exception as error:
-            return self._isolate(turns, error)
-        seconds = time.perf_counter() - began
-        for number, (seat, job, _) in enumerate(turns):
+        logits = self.cache.step(runs, rows=1 + len(drafts[0]))
+        self._steps, seconds = self._steps + 1, time.perf_counter() - began
+        for (seat, job, _), rows, draft in zip(turns, logits, drafts, strict=True):
             seat.served, job.seconds = self._steps, job.seconds + seconds
             try:
                 if unread <= _CHUNK:
-                    job.accept(logits[number * rows : (number + 1) * rows], drafts[number])
-            except Exception as error:
+                    job.accept(rows, draft)
+            except GraphkilnError as error:
                 job.error = error
         self._expected = [(seat, job.thread) for seat, job, _ in turns if unread == 1 and isinstance(job, Evaluation)]
         self._expected_until = time.perf_counter() + _LINGER * seconds
-        return None
 
-    def _drafts(self, turns: list[_Turn], drafting: bool) -> list[list[int]]:
+    def _drafts(self, turns: list[_Turn]) -> list[list[int]]:
         """They are cut to the shortest. Padding the others would cost them more than a longer draft gains."""
         drafts = []
         for _, job, _ in turns:
-            if not drafting or not (draft := job.draft(self.cache.context - len(job.ids))):
+            if not (draft := job.draft(self.cache.context - len(job.ids))):
                 return [[]] * len(turns)
             drafts.append(draft)
         return [draft[: min(map(len, drafts))] for draft in drafts]
 
-    def _isolate(self, turns: list[_Turn], error: Exception) -> None:
-        """Tries each sequence of a failed step by itself, so that only those that cannot go on get an error."""
-        if len(turns) == 1:
-            turns[0].job.error = error
-            return
-        for seat, job, _ in turns:
-            if seat.job is job:
-                self._serve([self._turn(seat, job)], drafting=False)
+    def _isolate(self, failed: list[_Turn]) -> bool:
+        """Tries each sequence of a failed step by itself, and says whether any of them is at fault."""
+        at_fault = False
+        for seat, _, _ in failed:
+            if turn := self._turn(seat):
+                try:
+                    self._step([turn], drafting=False)
+                except Exception as error:
+                    turn.job.error, at_fault = error, True
+        return at_fault
 
     def _check_not_leading(self) -> None:
         if self._leader == threading.get_ident():

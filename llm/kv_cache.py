@@ -67,7 +67,7 @@ class KvCache:
         return held
 
     def step(self, runs: list[Run], rows: int) -> Array:
-        """Reads runs of one length, and returns the logits after the last `rows` tokens of each, end to end."""
+        """Reads runs of one length, and returns the logits after their last tokens: [runs, rows, vocabulary]."""
         feeds = _feeds(runs, rows)
         additions = [run.held + run.tokens if self._recurrent else run.tokens for run in runs]
         if self._recurrent:  # After an interrupt, there is no telling whether the state has moved on.
@@ -76,7 +76,7 @@ class KvCache:
         logits: Array = self.model.run(feeds)["logits"]
         for run, added in zip(runs, additions, strict=True):
             run.held.extend(added)
-        return logits.reshape(-1, self._vocabulary)
+        return logits.reshape(len(runs), -1, self._vocabulary)
 
 
 def _feeds(runs: list[Run], rows: int) -> _Step:

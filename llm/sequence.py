@@ -85,7 +85,7 @@ class Sequence:
         repeat_penalty: float = 1,
         logprobs: int | None = None,
         variables: Mapping[str, Any] | None = None,
-        tools: Iterable[Mapping[str, Any]] | None = None,
+        tools: list[Any] | None = None,
         enable_thinking: bool | None = None,
         draft: bool = True,
     ) -> Generator[str, None, None]:

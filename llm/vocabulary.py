@@ -4,7 +4,7 @@ import json
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 from graphkiln.base.errors import GraphkilnError
 
@@ -67,7 +67,7 @@ def is_messages(prompt: Prompt) -> bool:
     """As opposed to text or token ids. Whether they are well formed is for the template's renderer to say."""
     if isinstance(prompt, str) or not isinstance(prompt, Sequence) or not prompt:
         return False
-    return isinstance(prompt[0], Mapping | str)
+    return not isinstance(prompt[0], SupportsIndex | float)
 
 
 def template_variables(variables: Mapping[str, Any] | None, **named: Any) -> dict[str, Any]:

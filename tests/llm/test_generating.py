@@ -1,5 +1,6 @@
 """`generate`: the prefix that it reuses, its drafts, where it stops, and what it reports."""
 
+import json
 import random
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ from benchmarks.workloads import relative_error
 from graphkiln.llm.drafts import Drafter
 from graphkiln.llm.sampling import Sampler
 from graphkiln.llm.stops import Stops
+from tests.cli.conftest import cli as cli
 from tests.llm import tiny
 from tests.llm.stepping import CONTEXT, IDS, SEQUENCES, endless, expected_logits, steps_of
 from tests.llm.test_language_model import scripted
@@ -293,3 +295,30 @@ def test_variables_reach_the_template(tmp_path):
     assert llm.prompt_ids([{"role": "user", "content": "Hi"}], variables={"mood": "~"}) == llm.tokenize("Hi~")
     list(llm.generate("Hi", 1, chat=True, tools=[{}, {}], enable_thinking=False, variables={"mood": "~"}))
     assert llm.tokens == llm.tokenize("Hi2False~")
+
+
+def test_the_commands_flags(cli, path):
+    llm = gk.LanguageModel(path, context=CONTEXT)
+    options = {"seed": 1, "top_k": 9, "min_p": 0.1, "repeat_penalty": 1.4, "logprobs": 1}
+    whole = "".join(llm.generate("Hi", 30, 1, **options))
+    stop = next(char for char in whole[3:] if char.isalnum() and char not in whole[:3])
+    flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
+    line = f"generate {path} Hi --context {CONTEXT} --max-tokens 30 --temperature 1"
+    report = json.loads(cli(f"{line} {flags} --stop never --stop {stop} --no-draft --json"))
+    assert (report["text"], report["finish_reason"]) == (whole.partition(stop)[0], "stop")
+    (first, *_), (printed, *_) = llm.usage.logprobs, report["logprobs"]
+    assert (bytes(printed["bytes"]), printed["top"][0]["logprob"]) == (first.bytes, first.top[0].logprob)
+
+    assert "--logprobs needs --json" in cli(f"{line} --logprobs 1", fails=True)
+    assert "it needs --chat" in cli(f"{line} --variable a=1", fails=True)
+    assert "takes NAME=JSON" in cli(f"{line} --chat --variable mood=calm", fails=True)
+    unopened = json.loads(cli(f"{line} --chat --variable add_generation_prompt=false --json"))
+    assert unopened["prompt_tokens"] == len(llm.tokenize("<|im_start|>user\nHi<|im_end|>\n"))
+
+
+def test_a_kiln_keeps_its_sequences(cli, path):
+    cli(f"compile {path} -o m.kiln --context {CONTEXT} --sequences 2 --kv float16")
+    llm = gk.LanguageModel("m.kiln", kv="float16")
+    assert (llm.context, llm.sequences) == (CONTEXT, 2)
+    assert relative_error(llm.sequence().eval(IDS[:9]), expected_logits(IDS[:9])) < 1e-2
+    assert "--sequences is for language models" in cli("compile m.onnx -o m.kiln --sequences 2", fails=True)

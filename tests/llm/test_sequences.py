@@ -169,6 +169,21 @@ def test_a_failure_stays_with_its_sequence(llm, seqs, alone, prompt, fault, erro
     assert list(seqs[1].generate(IDS[:6], 5)) == alone(IDS[:6], 5)
 
 
+@pytest.mark.parametrize("leader_reads", [IDS[:1], IDS[:590]])
+def test_what_a_signals_handler_raises_goes_to_the_thread_that_it_interrupted(llm, seqs, alone, leader_reads):
+    """That thread is in a step that it shares, or in one that it runs for the other alone."""
+    errors = [TimeoutError()]
+
+    def handler(slots):
+        if 1 in slots and errors:
+            raise errors.pop()
+
+    taken = [next(other := seqs[1].generate(PROMPTS[1], 5))]
+    with steps_of(llm, handler), pytest.raises(TimeoutError):
+        llm.eval(leader_reads)
+    assert ([*taken, *other], llm.position) == (alone(PROMPTS[1], 5), 0)
+
+
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_an_interrupt_anywhere_in_the_leader_leaves_the_others_their_text(llm, seqs, alone, recurrent):
     """Python runs a signal's handler where a function starts or a call returns. This tries each such place in turn."""
