@@ -3,6 +3,7 @@
 import threading
 import time
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from graphkiln.base.errors import GraphkilnError
@@ -12,7 +13,6 @@ from graphkiln.llm.kv_cache import KvCache, Run
 
 _CHUNK = 512  # The most tokens of a prompt in one step, which bounds the arena, and how long the others wait.
 _LINGER = 0.25  # The share of a step's time for which the next waits, so that its callers of `eval` can return.
-_POLL_S = 0.1  # An interrupted leader may leave without waking the others.
 
 
 @dataclass(eq=False)
@@ -47,13 +47,18 @@ class _Turn(NamedTuple):
         return len(self.job.ids) - len(self.held)
 
 
+class _Leader(NamedTuple):
+    thread: int
+    busy: "threading.Lock"  # Held until its step has ended.
+
+
 class Batcher:
     def __init__(self, cache: KvCache, sequences: int) -> None:
         self.cache, self.sequences = cache, sequences
         self._seats: dict[int, Seat] = {}
-        self._lock = threading.RLock()  # Over who sits where, and who leads. It is not held through a step.
-        self._stepped, self._joined = (fork_safe(threading.Condition(self._lock)) for _ in range(2))
-        self._leader: int | None = None  # A thread.
+        self._lock = fork_safe(threading.RLock())  # Over who sits where, and who leads. It is not held through a step.
+        self._leader: _Leader | None = None
+        self._joins: SimpleQueue[None] = SimpleQueue()  # Wakes a leader that lingers.
         self._steps = 0
         self._expected: list[tuple[Seat, int]] = []  # The last step's evaluations, with their threads.
         self._expected_until = 0.0
@@ -87,9 +92,9 @@ class Batcher:
         """The job takes the place of any that the sequence had."""
         seat.check_open()
         self._check_not_leading()
-        with self._lock:
-            seat.job = job
-            self._joined.notify()
+        seat.job = job
+        if self._joins.empty():
+            self._joins.put(None)
 
     def wait(self, seat: Seat, job: Job) -> None:
         """Returns once the job has a result. Its error, if it fails, comes after the results that it has."""
@@ -104,32 +109,33 @@ class Batcher:
             self._lead_or_follow(job)
 
     def _lead_or_follow(self, job: Job) -> None:
+        """An interrupt can break a `Condition` in the middle of its `wait`, so this has only plain locks."""
         self._check_not_leading()
-        me = threading.get_ident()
-        try:
-            with self._lock:
-                if job.ready or job.error:
-                    return
-                if self._leader is not None:
-                    self._stepped.wait(_POLL_S)
-                    return
-                self._leader = me
-                self._linger()
-            with self.cache.lock:
-                self._lead(job)
-        finally:
-            if self._leader == me:
-                self._leader = None
+        me = _Leader(threading.get_ident(), threading.Lock())
+        with me.busy:
+            try:
                 with self._lock:
-                    self._stepped.notify_all()
+                    if job.ready or job.error:
+                        return
+                    leader = self._leader = self._leader or me
+                if leader is me:
+                    self._linger(me.thread)
+                    with self.cache.lock:
+                        self._lead(job)
+            finally:
+                if self._leader is me:
+                    self._leader = None
+        with leader.busy:
+            pass
 
-    def _linger(self) -> None:
+    def _linger(self, own_thread: int) -> None:
         """Without this, the first thread back from a shared `eval` would take the next step alone."""
-        if others := [seat for seat, thread in self._expected if thread != self._leader]:
-            self._joined.wait_for(
-                lambda: all(seat.closed or ((job := seat.job) and job.hungry) for seat in others),
-                self._expected_until - time.perf_counter(),
-            )
+        for seat, thread in self._expected:
+            while thread != own_thread and not seat.closed and not ((job := seat.job) and job.hungry):
+                try:
+                    self._joins.get(timeout=max(self._expected_until - time.perf_counter(), 0))
+                except Empty:
+                    return
 
     def _lead(self, own: Job) -> None:
         """The sequence that has waited longest goes next: alone if it reads a prompt, else with all that decode."""
@@ -199,10 +205,10 @@ class Batcher:
         return at_fault
 
     def _check_not_leading(self) -> None:
-        if self._leader == threading.get_ident():
+        if (leader := self._leader) and leader.thread == threading.get_ident():
             raise GraphkilnError("a signal's handler has interrupted a run, so it can only close the model, or raise")
 
     def _recover(self) -> None:
         """In a forked child, which lacks the thread that may have been leading."""
-        if self._leader != threading.get_ident():
-            self._leader = None
+        if self._leader and self._leader.thread != threading.get_ident():
+            self._leader, self._joins = None, SimpleQueue()

@@ -235,25 +235,20 @@ def test_threads_that_join_and_leave_get_the_text_that_they_would_alone(llm, alo
 
 
 def test_threads_that_evaluate_at_the_same_time_share_every_step(llm, seqs, monkeypatch):
-    monkeypatch.setattr(batcher, "_LINGER", 1e9)
-    seats, rounds = [seq._seat for seq in seqs], 6
+    monkeypatch.setattr(batcher, "_LINGER", 1e6)  # However late a thread is.
+    prompts, join, all_came = [IDS[first:][:6] for first in range(SEQUENCES)], llm._batcher.join, threading.Barrier(4)
 
-    def once_all_have_come(slots):
-        with llm._batcher._joined:
-            assert steps or llm._batcher._joined.wait_for(lambda: all(seat.job for seat in seats), WAIT_S)
+    def join_together(seat, job):
+        join(seat, job)
+        if len(job.ids) == 1:
+            all_came.wait(WAIT_S)
 
-    def read(number):
-        ids = IDS[10 * number :][:rounds]
-        logits = [seqs[number].eval([id]) for id in ids][-1]
-        seqs[number]._seat.close()
-        with llm._batcher._joined:
-            llm._batcher._joined.notify()
-        return relative_error(logits, expected[number])
-
-    expected = [expected_logits(IDS[10 * number :][:rounds]) for number in range(SEQUENCES)]
-    with steps_of(llm, once_all_have_come) as steps, ThreadPoolExecutor(SEQUENCES) as pool:
-        assert max(pool.map(read, range(SEQUENCES))) < 1e-4
-    assert len(steps) <= rounds + 1
+    monkeypatch.setattr(llm._batcher, "join", join_together)
+    with steps_of(llm) as steps, ThreadPoolExecutor(SEQUENCES) as pool:
+        results = list(pool.map(lambda seq, ids: [seq.eval([id]) for id in ids], seqs, prompts))
+    assert steps == [([0, 1, 2, 3], 1)] * 6
+    for ids, logits in zip(prompts, results, strict=True):
+        assert relative_error(logits[-1], expected_logits(ids)) < 1e-4
 
 
 @contextmanager
