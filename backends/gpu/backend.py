@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backends import workers
-from graphkiln.backends.gpu import schedules
+from graphkiln.backends.gpu import loop_schedules, schedules
 from graphkiln.backends.gpu.arithmetic import MAX_BYTE_DEPTH, Arithmetic, arithmetic_of
 from graphkiln.backends.gpu.emit import conv
 from graphkiln.backends.gpu.emit.attention import emit_attention
@@ -14,7 +14,7 @@ from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Scan, Scatter
 from graphkiln.ir.ops import ANCHORS, Op
 from graphkiln.ir.plan.backend import Emitted, Schedule
 from graphkiln.ir.plan.driver import Image
@@ -45,7 +45,7 @@ class GpuBackend:
         return None
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
-        return schedules.choose(kernel, knobs)
+        return loop_schedules.choose(kernel, knobs) if isinstance(kernel, Loops) else schedules.choose(kernel, knobs)
 
     def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
         match kernel, schedule:

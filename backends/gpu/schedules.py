@@ -10,14 +10,13 @@ from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.arithmetic import multiplies_bytes
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, Matmul, Scatter, strided_accesses
+from graphkiln.ir.kernel import Attention, Conv, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 
 MIN_DOT = 16  # The least side of a tl.dot.
 _MIN_BYTE_DEPTH = 32  # Of a tl.dot of bytes.
 _BLOCK = 1024  # Elements in a program: 8 for each thread.
-_MAX_RESIDENT_ROW = 4096  # A row up to this long stays in registers for all of a kernel's passes.
 _WARPS, _STAGES = (2, 4, 8), (1, 2, 3, 4)
 _PROGRAMS = 128  # About what it takes to occupy a large GPU.
 
@@ -45,7 +44,7 @@ class GpuMatmulSchedule:
     group: int  # Blocks are numbered down this many rows first, so that those running together share their operands.
 
 
-def choose(kernel: Kernel, knobs: Knobs) -> Schedule:
+def choose(kernel: Matmul | Conv | Attention, knobs: Knobs) -> Schedule:
     match kernel:
         case Matmul():
             return _matmul(kernel, knobs)
@@ -53,9 +52,6 @@ def choose(kernel: Kernel, knobs: Knobs) -> Schedule:
             return _depthwise(kernel, knobs) if kernel.depthwise else _conv(kernel, knobs)
         case Attention():
             return _attention(kernel, knobs)
-    block = _loops(kernel)
-    rows = knobs.pick("rows", block.rows, powers_of_two(block.rows // 4, block.rows * 4))
-    return replace(block, rows=rows, warps=knobs.pick("warps", block.warps, _WARPS))
 
 
 def fitted(length: Dim, most: int, least: int = 1) -> int:
@@ -119,17 +115,3 @@ def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:
         stages=knobs.pick("stages", 2, _STAGES),
         channels=fitted(channels, side, MIN_DOT),
     )
-
-
-def _loops(kernel: Loops) -> BlockSchedule:
-    points, length = volume(kernel.axes), volume(kernel.row)
-    if not kernel.row or isinstance(kernel, Scatter):
-        return BlockSchedule(fitted(points * length, _BLOCK), 1)
-    if kernel.axes and strided_accesses(kernel, kernel.axes[-1]) < strided_accesses(kernel, kernel.row[-1]):
-        rows = fitted(points, 64)  # Neighbouring threads take neighbouring columns.
-        return BlockSchedule(rows, fitted(length, _BLOCK // rows))
-    resident = dims.at_most(length, _MAX_RESIDENT_ROW)
-    columns = fitted(
-        length, _MAX_RESIDENT_ROW if resident else _BLOCK if isinstance(length, int) or points == 1 else 256
-    )
-    return BlockSchedule(fitted(points, max(_BLOCK // columns, 1)), columns, warps=4 if columns <= _BLOCK else 8)
