@@ -13,6 +13,7 @@ from benchmarks import (
     integers,
     language,
     pytorch,
+    sequences,
     serving,
     streaming,
     suites,
@@ -25,7 +26,7 @@ from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
-SUITES |= serving.SUITES | streaming.SUITES | tolerances.SUITES
+SUITES |= sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 
@@ -49,7 +50,10 @@ def main():
         parser.error(f"no such workload: {', '.join(unknown)}; there are {', '.join(names)}")
     workloads = [workload for workload in EVERY_WORKLOAD if str(workload) in args.only]
 
-    packages = [*suites.PEERS, *["llama-cpp-python"] * ("llm" in (args.suites or SUITES))]
+    packages = [
+        *suites.PEERS,
+        *["llama-cpp-python"] * any(name.startswith(("llm", "sequences")) for name in args.suites or SUITES),
+    ]
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)
     instructions = (
         ", ".join(row.name.lower() for row in TABLE if row.needs and row.runs_on(target)) or "no integer rows"
