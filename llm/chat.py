@@ -3,7 +3,8 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import partial
+from functools import lru_cache, partial
+from types import CodeType
 from typing import Any, NoReturn
 
 from jinja2.ext import Extension
@@ -84,13 +85,23 @@ def _text_of(part: object) -> str:
 
 
 def _render(template: str, variables: Mapping[str, Any], messages: _Messages) -> str:
+    try:
+        return _sandbox().render(_compiled(template), {**variables, "messages": messages})
+    except Exception as error:  # A template can provoke any of Python's.
+        raise GraphkilnError(f"the model's chat template failed: {str(error) or type(error).__name__}") from None
+
+
+@lru_cache(maxsize=8)
+def _compiled(template: str) -> CodeType:
+    """Compiling takes far longer than rendering, and would delay the first token of every turn."""
+    return _sandbox().metered(template)
+
+
+def _sandbox() -> Sandbox:
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation])
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    try:
-        return sandbox.render(template, messages=messages, **variables)
-    except Exception as error:  # A template can provoke any of Python's.
-        raise GraphkilnError(f"the model's chat template failed: {str(error) or type(error).__name__}") from None
+    return sandbox
 
 
 def _refuse(message: str) -> NoReturn:

@@ -1,6 +1,7 @@
 """Jinja's sandbox, which keeps a template from Python's objects, with limits on its work as well."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from types import CodeType
 from typing import Any, TypeVar
 
 from jinja2 import nodes
@@ -20,12 +21,18 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**"))
     _steps = 0
 
-    def render(self, template: str, /, **values: Any) -> str:
-        _limit(len(template), _MAX_SOURCE, "characters of source")
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
         self.filters |= {"_counted": self._counted, "_bounded": _bounded}
-        tree = _Metering().visit(self.parse(template)).set_environment(self)
+
+    def metered(self, template: str) -> CodeType:
+        """Any sandbox with the same options can render the result, and counts the steps for itself."""
+        _limit(len(template), _MAX_SOURCE, "characters of source")
+        return self.compile(_Metering().visit(self.parse(template)).set_environment(self))
+
+    def render(self, code: CodeType, values: Mapping[str, Any]) -> str:
         pieces, length = [], 0
-        for piece in self.from_string(tree).generate(values):
+        for piece in self.template_class.from_code(self, code, self.globals).generate(values):
             _limit(length := length + len(piece), _MAX_LENGTH, "characters of output")
             pieces.append(piece)
         return "".join(pieces)

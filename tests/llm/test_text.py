@@ -135,6 +135,13 @@ def test_a_template_has_what_transformers_gives_it():
     assert render_chat(template, MESSAGES, bos_token="<s>") == '<s>\n{"role": "user", "content": "é<"}True 4'
 
 
+def test_each_rendering_has_its_own_limit_of_steps():
+    template = "{% for _ in range(rounds) %}{% for _ in range(100000) %}{% endfor %}{% endfor %}done"
+    assert [render_chat(template, MESSAGES, rounds=6) for _ in range(2)] == ["done"] * 2
+    with pytest.raises(GraphkilnError, match=r"more than \d+ steps"):
+        render_chat(template, MESSAGES, rounds=12)
+
+
 def test_a_template_takes_variables():
     template = "{{ enable_thinking }} {{ tools[0].name }} {{ add_generation_prompt }} {{ template }}"
     variables = {"enable_thinking": False, "tools": [{"name": "f"}], "add_generation_prompt": False, "template": 1}
