@@ -10,6 +10,7 @@ from typer import Argument, Option, echo
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli import options
 from graphkiln.cli.terminal import note, status_line
+from graphkiln.engine.opening import is_saved
 from graphkiln.llm.language_model import LanguageModel
 
 _EXTRA = ("pydantic", "starlette", "uvicorn")
@@ -32,12 +33,12 @@ def serve(
     threads: options.Threads = None,
 ) -> None:
     """Serve a language model over OpenAI's API."""
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
+    if missing := [package for package in _EXTRA if not find_spec(package)]:
         raise GraphkilnError(f"serving needs {', '.join(missing)}; run `pip install 'graphkiln[serve]'`")
     from graphkiln.llm.server.listening import Server
 
-    file = PurePath(path)
-    if sequences is None and file.suffix != ".kiln":  # That has its own number.
+    name = PurePath(path).stem
+    if sequences is None and not is_saved(path):  # That has its own number.
         sequences = _SEQUENCES
     with closing(Server(host, port, api_key)) as server:
         with status_line("Loading the model"):
@@ -47,5 +48,5 @@ def serve(
             echo(f"{server.url}/v1")
             if scope:
                 note(f"the viewer is at {server.url}/")
-            note(f"serving {file.stem}, {llm.sequences} at a time, with a context of {llm.context}; Ctrl-C stops")
-            server.run(llm, file.stem, queue, scope)
+            note(f"serving {name}, {llm.sequences} at a time, with a context of {llm.context}; Ctrl-C stops")
+            server.run(llm, name, queue, scope)

@@ -53,6 +53,7 @@ class Pool:
         try:
             while piece := await made.get():
                 yield piece
+                await asyncio.sleep(0)  # With a backlog, nothing else would let the loop notice that a client has left.
             yield task.result()
         finally:
             task.cancel()

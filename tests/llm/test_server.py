@@ -418,6 +418,14 @@ def test_the_command_serves_until_it_is_interrupted(path, capfd):
     assert capfd.readouterr().err == f"serving tiny, 2 at a time, with a context of {CONTEXT}; Ctrl-C stops\n"
 
 
-def test_many_clients_of_which_some_hang_up(path):
+def test_many_clients_of_which_some_hang_up(path, capfd):
     outcome = under_load(path, requests=60, clients=6, sequences=2, threads=1)
     assert (outcome.wrong, outcome.failed, outcome.lost) == (0, 0, 0)
+    assert len(capfd.readouterr().err.splitlines()) == 1  # Only the greeting: hanging up is no fault to log.
+
+
+def test_a_saved_model_keeps_its_sequences(llm, tmp_path, capfd):
+    llm.model.save(saved := tmp_path / "saved.kiln")
+    with launched(saved, "--threads", 1) as (_, url), client_of(url) as client:
+        assert complete(client).choices[0].text == "".join(llm.generate("pay", 12))
+    assert f"serving saved, 2 at a time, with a context of {CONTEXT}" in capfd.readouterr().err
