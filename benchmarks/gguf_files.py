@@ -4,14 +4,23 @@ import json
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.models import cached
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUANTIZED = ("Q8_0", "Q4_0", "Q4_K_M")  # The width, 576, is no multiple of 256, so most of the last is Q5_0.
+OTHER_TYPES = ("Q4_1", "Q5_1", "Q5_K_M", "Q3_K_M", "Q2_K", "IQ4_NL", "IQ4_XS", "MXFP4")  # For `pure` files.
+_FILE_TYPES = {"MXFP4": "MXFP4_MOE"}  # Where llama.cpp has another name.
+_PADDED_WIDTH = 768
+_OFFSET_NORMS = ("gemma3", "qwen35", "qwen35moe")  # In transformers, their norms add 1 to the weights.
+_UNQUANTIZED = ("ssm_conv1d", "ffn_gate_inp")
 
 
-def gguf_path(kind: str) -> Path:
-    return cached(f"smollm2-135m-{kind}.gguf", _convert if kind == "F16" else partial(_quantize, kind))
+def gguf_path(kind: str, pure: bool = False) -> Path:
+    """With `pure`, every matrix has the one type: zeros pad the model to whole blocks, and its function is the same."""
+    write = partial(_convert, pure) if kind == "F16" else partial(_quantize, kind, pure)
+    return cached(f"smollm2-135m-{'pure-' * pure}{kind}.gguf", write)
 
 
 def reference():
@@ -34,17 +43,48 @@ def tensors_of(network, architecture: str) -> dict:
     """A model's weights as GGUF has them: by its names and, for `llama`, with the pairs of RoPE side by side."""
     import gguf
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], network.config.num_hidden_layers)
-    half, tensors = network.model.layers[0].self_attn.head_dim // 2, {}
+    config, tensors = network.config, {}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     for name, weight in network.named_parameters():
         if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            half = network.model.layers[0].self_attn.head_dim // 2
             weight = weight.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-        tensors[names.get_name(name, (".weight", ".bias"))] = weight.numpy()
+        if "linear_attn" in name:
+            name, weight = name.replace("dt_bias", "dt_proj.bias"), _of_linear_attention(config, name, weight)
+        elif architecture in _OFFSET_NORMS and "norm" in name:
+            weight = weight + 1
+        if name.endswith("experts.gate_up_proj"):
+            parts = {
+                name.replace("gate_up", part): half
+                for part, half in zip(("gate", "up"), weight.chunk(2, 1), strict=True)
+            }
+        else:
+            parts = {name: weight.squeeze(0) if "shared_expert_gate" in name else weight}
+        for part, value in parts.items():
+            own = names.get_name(f"{part}.weight" if ".experts." in part else part, (".weight", ".bias"))
+            tensors[own] = value.contiguous().numpy()
     return tensors
 
 
+def _of_linear_attention(config, name: str, weight):
+    """transformers keeps the heads of values that share keys together, and GGUF has them take turns."""
+    import torch
+
+    if "norm" in name:
+        return weight
+    heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
+    keys = 2 * key_heads * config.linear_key_head_dim if "qkv" in name or "conv1d" in name else 0
+    axis = 1 if "out_proj" in name else 0
+    values = torch.arange(keys, weight.shape[axis]).reshape(key_heads, heads // key_heads, -1)
+    weight = weight.index_select(axis, torch.cat([torch.arange(keys), values.transpose(0, 1).flatten()]))
+    return -weight.exp() if "A_log" in name else weight.squeeze(1) if "conv1d" in name else weight
+
+
 def sizes_of(config) -> dict:
-    """The metadata keys that start with the architecture's name, without that."""
+    """The metadata keys that start with the architecture's name, without that. Those that do not apply are None."""
+    given, rope = config.to_dict().get, config.rope_parameters.get("full_attention", config.rope_parameters)
+    head_size, scaled = given("head_dim"), rope["rope_type"] in ("linear", "yarn")
+    turning = rope.get("partial_rotary_factor")
     return {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -52,8 +92,28 @@ def sizes_of(config) -> dict:
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "attention.sliding_window": given("sliding_window"),
+        "final_logit_softcapping": given("final_logit_softcapping"),
+        "rope.freq_base": float(rope["rope_theta"]),
+        "rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
+        "rope.dimension_count": turning and int(turning * head_size),
+        "rope.dimension_sections": [*rope["mrope_section"], 0] if "mrope_section" in rope else None,
+        "rope.scaling.type": rope["rope_type"] if scaled else None,
+        "rope.scaling.factor": rope["factor"] if scaled else None,
+        "rope.scaling.original_context_length": rope.get("original_max_position_embeddings") if scaled else None,
+        **{f"rope.scaling.yarn_{key}": rope.get(key) for key in ("beta_fast", "beta_slow", "truncate")},
+        "expert_count": given("num_experts") or given("num_local_experts"),
+        "expert_used_count": given("num_experts_per_tok"),
+        "expert_feed_forward_length": given("moe_intermediate_size"),
+        "expert_shared_feed_forward_length": given("shared_expert_intermediate_size"),
+        "ssm.conv_kernel": given("linear_conv_kernel_dim"),
+        "ssm.state_size": given("linear_key_head_dim"),
+        "ssm.group_count": given("linear_num_key_heads"),
+        "ssm.time_step_rank": (heads := given("linear_num_value_heads")),
+        "ssm.inner_size": heads and heads * config.linear_value_head_dim,
     }
 
 
@@ -75,11 +135,14 @@ def prefixed(prefix: str, keys: dict) -> dict:
     return {f"{prefix}.{key}": value for key, value in keys.items()}
 
 
-def write_gguf(path: Path, architecture: str, metadata: dict, tensors: dict, type_of) -> Path:
-    """`type_of` gives a matrix's type from its name. Keys and tensors that are None are left out."""
+def write_gguf(path: Path, architecture: str, metadata: dict, tensors: dict, type_of, split: int = 0) -> Path:
+    """`type_of` gives a matrix's type from its name. Keys and tensors that are None are left out.
+
+    With `split`, each file has that many tensors, and the first one's path is returned.
+    """
     import gguf
 
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split)
     for key, value in metadata.items():
         if type(value) is int and value >= 0:
             writer.add_uint32(key, value)
@@ -87,16 +150,40 @@ def write_gguf(path: Path, architecture: str, metadata: dict, tensors: dict, typ
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, weight in tensors.items():
         if weight is not None:
-            kind = gguf.GGMLQuantizationType[type_of(name) if weight.ndim == 2 else "F32"]
+            plain = weight.ndim < 2 or any(part in name for part in _UNQUANTIZED)
+            kind = gguf.GGMLQuantizationType["F32" if plain else type_of(name)]
             writer.add_tensor(name, gguf.quantize(weight, kind), raw_dtype=kind)
+    first = writer.format_shard_names(Path(path))[0]
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+    return first
 
 
-def _convert(path: Path) -> None:
+def padded(sizes: dict, tensors: dict, width: int) -> tuple[dict, dict]:
+    """The sizes and tensors of a wider `llama` with the same function. What it gains, whole heads too, is all zeros."""
+    narrow, head_size = sizes["embedding_length"], sizes["embedding_length"] // sizes["attention.head_count"]
+    kv_heads = sizes["attention.head_count_kv"] * width // narrow
+    share = narrow / width  # The zeros lower each mean square to this much of what it was.
+
+    def pad(name, weight):
+        if weight.ndim == 1:
+            return np.pad(weight * share**0.5, (0, width - narrow))
+        rows, columns = (width if length == narrow else length for length in weight.shape)
+        rows = kv_heads * head_size if "attn_k" in name or "attn_v" in name else rows
+        return np.pad(weight, [(0, rows - weight.shape[0]), (0, columns - weight.shape[1])])
+
+    wider = {
+        "embedding_length": width,
+        "attention.head_count": width // head_size,
+        "attention.head_count_kv": kv_heads,
+        "attention.layer_norm_rms_epsilon": sizes["attention.layer_norm_rms_epsilon"] * share,
+    }
+    return sizes | wider, {name: pad(name, weight) for name, weight in tensors.items()}
+
+
+def _convert(pad: bool, path: Path) -> None:
     network, tokenizer = reference()
     vocabulary = vocabulary_of(tokenizer.backend_tokenizer, "smollm") | {
         "ggml.bos_token_id": tokenizer.bos_token_id,
@@ -104,14 +191,16 @@ def _convert(path: Path) -> None:
         "ggml.add_bos_token": False,
         "chat_template": tokenizer.chat_template,
     }
-    metadata = prefixed("llama", sizes_of(network.config)) | prefixed("tokenizer", vocabulary)
-    write_gguf(path, "llama", metadata, tensors_of(network, "llama"), lambda name: "F16")
+    sizes, tensors = sizes_of(network.config), tensors_of(network, "llama")
+    if pad:
+        sizes, tensors = padded(sizes, tensors, _PADDED_WIDTH)
+    write_gguf(path, "llama", prefixed("llama", sizes) | prefixed("tokenizer", vocabulary), tensors, lambda name: "F16")
 
 
-def _quantize(kind: str, path: Path) -> None:
+def _quantize(kind: str, pure: bool, path: Path) -> None:
     import llama_cpp
 
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if llama_cpp.llama_model_quantize(bytes(gguf_path("F16")), bytes(path), options) != 0:
+    options.ftype, options.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{_FILE_TYPES.get(kind, kind)}"), pure
+    if llama_cpp.llama_model_quantize(bytes(gguf_path("F16", pure)), bytes(path), options) != 0:
         raise SystemExit(f"llama.cpp failed to make the {kind} file")

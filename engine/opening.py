@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _Answers = Mapping[Question, Answer]
 CONTEXT = Language.context
+_FIRST_PART = "-00001-of-"
 _CACHE_WORDS = {"context": "a context of", "sequences": "a number of sequences of", "kv": "a KV cache of"}
 
 
@@ -42,15 +43,26 @@ class ModelFile:
             return _with_variants(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
 
         language = Language(self.tokenizer_json, **cache)
+        # Two split models may have equal first parts. Then only their names tell which later parts are whose.
+        name = [self.path.name] if _FIRST_PART in self.path.name else []
+
+        def key(content: str) -> str:
+            return digest(content, str(language.cache), *name)
 
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.gguf.decoder import import_gguf
 
-            with reading(self.given):
-                graph = select(import_gguf(self.path, **language.cache), outputs)
-                return Imported(graph, digest(digest_path(self.path), str(language.cache)))
+            parts: dict[str, Path] = {}
 
-        return ModelSource(digest(self.digest, str(language.cache)), load, language=language)
+            def locate(part: str) -> Path:
+                return parts.setdefault(part, _beside(self.path, self.given, part))
+
+            with reading(self.given):
+                graph = select(import_gguf(self.path, **language.cache, locate=locate), outputs)
+                dependencies = {part: digest_path(path) for part, path in parts.items()}
+                return Imported(graph, key(digest_path(self.path)), dependencies)
+
+        return ModelSource(key(self.digest), load, self.path.parent, language)
 
     def tokenizer_json(self) -> bytes:
         """Parsing a GGUF file takes seconds and much memory, so this is cached."""
@@ -73,6 +85,13 @@ def _locate(source: str | os.PathLike[str]) -> tuple[Path, Path | HubFile]:
     if text.startswith(SCHEME):
         return (remote := HubFile.parse(text)).download(), remote
     return Path(text), Path(text)
+
+
+def _beside(path: Path, given: Path | HubFile, name: str) -> Path:
+    """A file that belongs with another. If that came from the hub, so does this one."""
+    if isinstance(given, HubFile):
+        given.sibling(name, path).download()
+    return path.parent / name
 
 
 def open_file(source: str | os.PathLike[str]) -> ModelFile:

@@ -1,4 +1,4 @@
-"""GGUF files of Llama-family language models."""
+"""GGUF files of language models."""
 
 from graphkiln.base.versions import require_version
 

@@ -1,4 +1,6 @@
-"""The sequences in one run of a language model: their tokens, their positions, and their slots of the KV cache."""
+"""The sequences in one run of a language model: their tokens, their positions, and their slots of its state."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -56,3 +58,14 @@ class Batch:
             filled = ops.scatter(cache, new, self.slots[:, None], self._places, axis=1)
             builder.update(cache, filled)
             return ops.take(filled, self.slots, axis=1).astype("float32")
+
+    def carry(self, name: str, shape: tuple[int, ...], step: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        """Recurrent state, of this shape for each sequence. A sequence finds zeros there at its first position.
+
+        `step` takes the run's slots of it, [size, *shape], and gives a result and their next values.
+        """
+        state = self.builder.state(name, np.broadcast_to(np.float32(0), (self.sequences, *shape)))
+        begins = (self.starts == 0).reshape(self.size, *[1] * len(shape))
+        result, after = step(ops.where(begins, 0, ops.take(state, self.slots)))
+        self.builder.update(state, ops.scatter(state, after, self.slots))
+        return result

@@ -1,31 +1,40 @@
-"""The graph of a Llama-family model: from new tokens and their first position to the last one's logits."""
+"""The graph of a language model: from new tokens and their positions to the logits that follow them."""
 
+import re
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise
 from pathlib import Path
-
-import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.gguf.batch import Batch
 from graphkiln.frontends.gguf.config import read_config
-from graphkiln.frontends.gguf.file import GgufFile, Matrix
-from graphkiln.frontends.ops.norms import rms_norm
-from graphkiln.frontends.ops.rotary import rope
+from graphkiln.frontends.gguf.experts import mix_experts
+from graphkiln.frontends.gguf.file import GgufFile
+from graphkiln.frontends.gguf.linear_attention import linear_attention
+from graphkiln.frontends.gguf.parts import Locate, open_whole
+from graphkiln.frontends.gguf.rope import Rope
+from graphkiln.frontends.gguf.weights import Weights
+from graphkiln.frontends.ops import rotary
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Graph
 
+_LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
-def import_gguf(path: Path, context: int, sequences: int = 1, kv: str = "float32") -> Graph:
-    """The KV cache holds `context` positions for each of `sequences`, in the type `kv`."""
-    file = GgufFile(path)
-    graph = _Decoder(file, context, sequences, kv).build()
-    if file.unread:
-        raise GraphkilnError(f"tensor {next(iter(file.unread))!r} has no place in the {graph.name} architecture")
+
+def import_gguf(
+    path: Path, context: int, sequences: int = 1, kv: str = "float32", locate: Locate | None = None
+) -> Graph:
+    """The KV cache holds `context` positions for each of `sequences`, in the type `kv`.
+
+    By default, the later parts of a split model are beside the first.
+    """
+    decoder = _Decoder(file := open_whole(path, locate or path.with_name), context, sequences, kv)
+    graph = decoder.build()
+    for name in file.unread:
+        if not (layer := _LAYER.match(name)) or int(layer[1]) not in decoder.config.spare_layers:
+            raise GraphkilnError(f"tensor {name!r} has no place in the {graph.name} architecture")
     return graph
 
 
@@ -34,105 +43,97 @@ class _Decoder:
 
     def __init__(self, file: GgufFile, context: int, sequences: int, kv: str) -> None:
         self.file, self.config = file, read_config(file, context)
-        self.builder = Builder(self.config.name)
+        self.architecture, self.builder = self.config.architecture, Builder(self.config.name)
+        self.weights = Weights(file, self.config, self.builder)
         self.batch = Batch(self.builder, context, sequences, kv)
-        self.n = self.batch.rows
+        self.rope_tables: dict[Rope, tuple[Tensor, Tensor]] = {}
 
     def build(self) -> Graph:
-        file, builder, width = self.file, self.builder, self.config.width
-        vocabulary = file.rows("token_embd.weight")
+        builder, weights, width = self.builder, self.weights, self.config.width
+        vocabulary = self.file.rows("token_embd.weight")
         with builder.scope("token_embd"):
-            table = self.weight("token_embd", file.matrix("token_embd.weight", vocabulary, width))
-            x = builder.name("token_embd", ops.take(table, self.batch.tokens))
-        for layer in (f"blk.{number}" for number in range(self.config.layers)):
-            x = self.residual(f"{layer}.ffn_in", x, self.attention(layer, self.norm(f"{layer}.attn_norm", x)))
-            x = self.residual(f"{layer}.out", x, self.feed_forward(layer, self.norm(f"{layer}.ffn_norm", x)))
+            table = weights.matrix("token_embd", vocabulary, width)
+            x = ops.take(table, self.batch.tokens)
+            x = builder.name("token_embd", x * width**0.5 if self.architecture.scaled_embedding else x)
+        for number in range(self.config.layers):
+            x = self.layer(number, x)
         with builder.scope("output"):
-            last = self.norm("output_norm", ops.take(x, self.batch.wanted))
-            tied = "output.weight" not in file.unread
-            logits = last @ table.transpose() if tied else self.linear("output", last, vocabulary)
+            last = weights.norm("output_norm", ops.take(x, self.batch.wanted))
+            tied = not weights.has("output.weight")
+            logits = last @ table.transpose() if tied else weights.linear("output", last, vocabulary)
+            if cap := self.config.logit_cap:
+                logits = ops.tanh(logits / cap) * cap
             return builder.build({"logits": logits.reshape(last.shape[0] * vocabulary)})
 
-    def attention(self, layer: str, x: Tensor) -> Tensor:
-        heads, kv_heads, size = self.config.heads, self.config.kv_heads, self.config.head_size
-        name = f"{layer}.attn"
-        with self.builder.scope(name):
-            q, k, v = self.project(name, x, q=heads, k=kv_heads, v=kv_heads)
-            if self.config.architecture.head_norms:
-                q, k = self.norm(f"{name}_q_norm", q), self.norm(f"{name}_k_norm", k)
-            q, k = self.rotate(f"{name}_q_rope", q), self.rotate(f"{name}_k_rope", k)
-            y = self.batch.attend(layer, q, k, v, scale=size**-0.5).reshape(self.n, heads * size)
-        return self.linear(f"{name}_output", self.builder.name(name, y), self.config.width)
+    def layer(self, number: int, x: Tensor) -> Tensor:
+        config, layer = self.config, f"blk.{number}"
+        normed = self.weights.norm(f"{layer}.attn_norm", x)
+        if config.recurrence and config.recurrence.layers(number):
+            change = linear_attention(self.weights, self.batch, layer, normed, config.recurrence)
+        elif config.window and config.window.layers(number):
+            change = self.attention(layer, normed, config.window.rope, config.window.size)
+        else:
+            change = self.attention(layer, normed, config.rope)
+        x = self.residual(f"{layer}.ffn_in", x, change, f"{layer}.post_attention_norm")
+        change = self.feed_forward(layer, self.weights.norm(f"{layer}.{self.architecture.ffn_norm}", x))
+        return self.residual(f"{layer}.out", x, change, f"{layer}.post_ffw_norm")
 
-    def feed_forward(self, layer: str, x: Tensor) -> Tensor:
-        gate, up = (self.linear(f"{layer}.ffn_{part}", x, self.config.hidden) for part in ("gate", "up"))
-        with self.builder.scope(name := f"{layer}.ffn_swiglu"):
-            hidden = self.builder.name(name, gate * ops.sigmoid(gate) * up)
-        return self.linear(f"{layer}.ffn_down", hidden, self.config.width)
-
-    def residual(self, name: str, x: Tensor, change: Tensor) -> Tensor:
+    def residual(self, name: str, x: Tensor, change: Tensor, post_norm: str) -> Tensor:
+        if self.architecture.post_norms:
+            change = self.weights.norm(post_norm, change)
         with self.builder.scope(name):
             return self.builder.name(name, x + change)
 
-    def norm(self, name: str, x: Tensor) -> Tensor:
+    def attention(self, layer: str, x: Tensor, rope: Rope, window: int | None = None) -> Tensor:
+        config, weights, name = self.config, self.weights, f"{layer}.attn"
         with self.builder.scope(name):
-            scale = self.constant(f"{name}.weight", self.file.vector(f"{name}.weight", _width(x)))
-            return self.builder.name(name, rms_norm(x, scale, eps=self.config.eps))
+            q, k, v = self.heads(name, x, rope)
+            q, gate = q[..., : config.head_size], q[..., config.head_size :]
+            if self.architecture.head_norms:
+                q, k = weights.norm(f"{name}_q_norm", q), weights.norm(f"{name}_k_norm", k)
+            q, k = self.rotate(f"{name}_q_rope", q, rope), self.rotate(f"{name}_k_rope", k, rope)
+            y = self.batch.attend(layer, q, k, v, config.scale, window)
+            y = y * ops.sigmoid(gate) if self.architecture.gated_heads else y
+            y = self.builder.name(name, y.reshape(self.batch.rows, config.heads * config.head_size))
+        return weights.linear(f"{name}_output", y, config.width)
 
-    def rotate(self, name: str, x: Tensor) -> Tensor:
-        cos, sin = self.rope_tables
+    def heads(self, name: str, x: Tensor, rope: Rope) -> list[Tensor]:
+        """q, k and v, as [rows, heads, size]. Pairs that the file interleaves for RoPE come in halves."""
+        config, size = self.config, self.config.head_size
+        keys = config.kv_heads, size
+        shapes = {"q": (config.heads, 2 * size if self.architecture.gated_heads else size), "k": keys, "v": keys}
+        parts = self.weights.read_parts(name, config.width, **{part: a * b for part, (a, b) in shapes.items()})
+        if self.architecture.interleaved:
+            parts |= {part: parts[part].rows(rope.in_halves(*shapes[part])) for part in "qk"}
+        results = zip(self.weights.project(name, x, parts), shapes.values(), strict=True)
+        return [y.reshape(self.batch.rows, *shape) for y, shape in results]
+
+    def rotate(self, name: str, x: Tensor, rope: Rope) -> Tensor:
+        if rope not in self.rope_tables:
+            with self.builder.scope(own := "rope" if rope == self.config.rope else "rope_swa"):
+                cos, sin = rope.tables(self.batch.positions, self.rope_divisors)
+                self.rope_tables[rope] = self.builder.name(f"{own}.cos", cos), self.builder.name(f"{own}.sin", sin)
+        cos, sin = self.rope_tables[rope]
         with self.builder.scope(name):
-            return self.builder.name(name, rope(x, cos[:, None], sin[:, None]))
+            return self.builder.name(name, rotary.rope(x, cos[:, None], sin[:, None]))
 
     @cached_property
-    def rope_tables(self) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [n, head size]. The angles of the first half are negated, which signs the sines."""
-        half = self.config.head_size // 2
-        rates = self.config.rope_base ** (-np.arange(half) / half) / self.config.rope_factor
-        if "rope_freqs.weight" in self.file.unread:
-            rates /= self.file.vector("rope_freqs.weight", half)
-        with self.builder.scope("rope"):
-            angles = self.batch.positions.astype("float32")[:, None] * np.concatenate([-rates, rates], dtype=np.float32)
-            return self.builder.name("rope.cos", ops.cos(angles)), self.builder.name("rope.sin", ops.sin(angles))
+    def rope_divisors(self) -> Array | float:
+        """Llama 3 slows each pair by a factor of its own."""
+        name = "rope_freqs.weight"
+        return self.file.values(name, self.config.rope.size // 2) if self.weights.has(name) else 1
 
-    def project(self, name: str, x: Tensor, **heads: int) -> list[Tensor]:
-        """q, k and v, as [n, heads, head size]. Neighbours in one format are one product."""
-        size, results = self.config.head_size, []
-        parts = {part: self.read(f"{name}_{part}", count * size, _width(x)) for part, count in heads.items()}
-        for format, run in groupby(parts, lambda part: parts[part][0].format):
-            members = list(run)
-            matrices, biases = zip(*map(parts.__getitem__, members), strict=True)
-            joined = Matrix(np.concatenate([matrix.blocks for matrix in matrices]), format)
-            y = self.affine(f"{name}_{''.join(members)}", x, joined, np.concatenate(biases))
-            ends = accumulate((heads[part] * size for part in members), initial=0)
-            results += [y[:, a:b].reshape(self.n, (b - a) // size, size) for a, b in pairwise(ends)]
-        return results
+    def feed_forward(self, layer: str, x: Tensor) -> Tensor:
+        if not self.config.experts:
+            return self.dense(layer, x)
+        mixed = mix_experts(self.weights, layer, x, self.config.experts)
+        if not self.architecture.shared_expert:
+            return mixed
+        with self.builder.scope(name := f"{layer}.ffn_gate_inp_shexp"):
+            score = (x * self.weights.values(f"{name}.weight", self.config.width)).sum(-1, keepdims=True)
+            return mixed + self.dense(layer, x, "_shexp") * ops.sigmoid(self.builder.name(name, score))
 
-    def linear(self, name: str, x: Tensor, rows: int) -> Tensor:
-        return self.affine(name, x, *self.read(name, rows, _width(x)))
-
-    def affine(self, name: str, x: Tensor, matrix: Matrix, bias: Array) -> Tensor:
-        with self.builder.scope(name):
-            y = x @ self.weight(name, matrix).transpose()
-            return self.builder.name(name, y + self.constant(f"{name}.bias", bias) if bias.any() else y)
-
-    def read(self, name: str, rows: int, columns: int) -> tuple[Matrix, Array]:
-        """A weight and its bias. Rows that the file interleaves for RoPE come back in halves."""
-        architecture, role = self.config.architecture, name.rpartition(".")[2]
-        matrix = self.file.matrix(f"{name}.weight", rows, columns)
-        biased = role in architecture.biased or f"{name}.bias" in self.file.unread
-        bias = self.file.vector(f"{name}.bias", rows) if biased else np.zeros(rows, np.float32)
-        if architecture.interleaved and role in ("attn_q", "attn_k"):
-            order = np.arange(rows).reshape(-1, self.config.head_size // 2, 2).swapaxes(1, 2).ravel()
-            return Matrix(matrix.blocks[order], matrix.format), bias[order]
-        return matrix, bias
-
-    def weight(self, name: str, matrix: Matrix) -> Tensor:
-        return ops.dequantize(self.constant(f"{name}.weight", matrix.blocks), matrix.format)
-
-    def constant(self, name: str, value: Array) -> Tensor:
-        return self.builder.name(name, self.builder.constant(value))
-
-
-def _width(x: Tensor) -> int:
-    return dims.fixed(x.shape[-1])
+    def dense(self, layer: str, x: Tensor, suffix: str = "") -> Tensor:
+        weights = self.weights
+        gate, up = (weights.linear(f"{layer}.ffn_{part}{suffix}", x, self.config.hidden) for part in ("gate", "up"))
+        return weights.linear(f"{layer}.ffn_down{suffix}", weights.activate(layer, gate, up, suffix), self.config.width)

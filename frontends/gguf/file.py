@@ -18,7 +18,7 @@ _Type = gguf.GGUFValueType
 
 
 class Matrix(NamedTuple):
-    blocks: Array  # uint8 [rows, bytes]
+    blocks: Array  # uint8 [rows, bytes], or a stack of those
     format: str
 
 
@@ -60,23 +60,28 @@ def _at_most(count: int, limit: int, things: str) -> int:
     return count
 
 
+def _open(path: Path) -> _Reader:
+    with path.open("rb") as file:
+        magic, version = file.read(4), file.read(4)
+    if magic != b"GGUF":
+        raise GraphkilnError(f"this is not a GGUF file: it starts with {magic!r}")
+    if version.startswith(b"\0\0"):
+        raise GraphkilnError("the file is big-endian; use a little-endian one")
+    try:
+        with np.errstate(over="raise"):  # An offset could wrap around.
+            reader = _Reader(os.fspath(path))
+    except (ValueError, LookupError, ArithmeticError) as error:
+        unknown = "GGMLQuantizationType" in str(error)
+        problem = "has an unknown tensor type" if unknown else "cannot be parsed by the gguf package"
+        raise GraphkilnError(f"the file {problem}: {error}") from error
+    if sum(tensor.n_bytes for tensor in reader.tensors) > len(reader.data):
+        raise GraphkilnError("the file is damaged: its tensors overlap")
+    return reader
+
+
 class GgufFile:
     def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            magic, version = file.read(4), file.read(4)
-        if magic != b"GGUF":
-            raise GraphkilnError(f"this is not a GGUF file: it starts with {magic!r}")
-        if version.startswith(b"\0\0"):
-            raise GraphkilnError("the file is big-endian; use a little-endian one")
-        try:
-            with np.errstate(over="raise"):  # An offset could wrap around.
-                reader = _Reader(os.fspath(path))
-        except (ValueError, LookupError, ArithmeticError) as error:
-            unknown = "GGMLQuantizationType" in str(error)
-            problem = "has an unknown tensor type" if unknown else "cannot be parsed by the gguf package"
-            raise GraphkilnError(f"the file {problem}: {error}") from error
-        if sum(tensor.n_bytes for tensor in reader.tensors) > len(reader.data):
-            raise GraphkilnError("the file is damaged: its tensors overlap")
+        reader = _open(path)
         self._fields = reader.fields
         self.unread = {tensor.name: tensor for tensor in reader.tensors}
 
@@ -99,13 +104,16 @@ class GgufFile:
     def rows(self, name: str) -> int:
         return int(self._find(name).shape[-1:].prod())
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        tensor = self._take(name, [rows, columns])
+    def matrix(self, name: str, *shape: int) -> Matrix:
+        tensor = self._take(name, list(shape))
         return Matrix(tensor.data.view(np.uint8), tensor.tensor_type.name.lower())
 
-    def vector(self, name: str, length: int) -> Array:
-        tensor = self._take(name, [length])
-        return gguf.dequantize(tensor.data, tensor.tensor_type)
+    def values(self, name: str, *shape: int) -> Array:
+        """A small tensor, as float32. Writers differ on whether they keep axes of length 1."""
+        found = self._find(name).shape.tolist()[::-1]
+        alike = [length for length in found if length != 1] == [length for length in shape if length != 1]
+        tensor = self._take(name, found if alike else list(shape))
+        return gguf.dequantize(tensor.data, tensor.tensor_type).reshape(shape)
 
     def _find(self, name: str) -> gguf.ReaderTensor:
         if name not in self.unread:

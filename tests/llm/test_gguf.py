@@ -73,6 +73,10 @@ def test_compile_takes_a_path_or_a_hub_address(path, tmp_path, monkeypatch):
         assert relative_error(model(IDS, 0), expected) < 1e-4
 
 
+def keys(variant, key, value):
+    return {"variant": variant, "metadata": {f"{tiny.VARIANTS[variant][0]}.{key}": value}}
+
+
 ONES = np.ones(tiny.WIDTH, np.float32)
 TERNARY = {  # Its blocks hold 256 values.
     "layers": 1,
@@ -93,20 +97,35 @@ TERNARY = {  # Its blocks hold 256 values.
             {"metadata": {"general.architecture": "mamba"}},
             "architecture 'mamba' is not supported; graphkiln runs llama",
         ),
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "RoPE scaling is not supported, and .* is 'yarn'"),
-        ({"metadata": {"llama.rope.scaling.attn_factor": 1.5}}, "RoPE scaling is not supported"),
-        ({"metadata": {"llama.rope.dimension_count": 8}}, "RoPE on part of a head"),
-        ({"metadata": {"llama.expert_count": 8}}, "mixture of experts"),
-        ({"metadata": {"llama.attention.sliding_window": 79}}, "sliding window .* at most its 79 tokens"),
+        (keys("llama3", "rope.scaling.type", "longrope"), "RoPE scaling is not supported, and .* is 'longrope'"),
+        (keys("llama3", "rope.dimension_count", 7), "RoPE cannot turn 7 values in pairs"),
+        (keys("llama3", "rope.dimension_count", 18), "RoPE cannot turn 18 values in pairs, in a head of 16"),
+        (keys("llama3", "expert_count", 8), "mixture of experts in the llama architecture"),
+        (keys("qwen2", "attention.sliding_window", 79), "which layers its sliding window .* at most its 79 tokens"),
+        (keys("yarn", "rope.scaling.yarn_ext_factor", 0.5), "variant of YaRN"),
+        (keys("yarn", "rope.scaling.yarn_attn_factor", 0.9), "variant of YaRN"),
+        (keys("yarn", "rope.scaling.yarn_log_multiplier", 0.1), "variant of YaRN"),
+        (keys("yarn", "rope.freq_base", 1.0), "base above 1"),
+        (keys("gemma3", "attn_logit_softcapping", 50.0), "cap on attention's scores"),
+        (keys("gemma3", "attention.sliding_window_pattern", [True, False]), "a flag for each of 7 layers"),
+        (keys("gemma3", "attention.key_length_swa", 16), "another size of head"),
+        (keys("qwen3moe", "expert_used_count", 9), "cannot choose 9 of 8 experts"),
+        (keys("qwen3moe", "expert_count", 4), r"'blk.0.ffn_gate_inp.weight' has shape \[8, 64\]"),
+        (keys("qwen3moe", "expert_gating_func", 2), "router without a softmax"),
+        (keys("qwen3moe", "expert_weights_norm", False), "do not add up to 1"),
+        (keys("qwen35", "ssm.group_count", 4), "96 values in 6 heads over 4 of keys"),
+        (keys("qwen35", "ssm.conv_kernel", 2**31), "'blk.0.ssm_conv1d.weight' has shape"),
+        (keys("qwen35", "nextn_predict_layers", 4), "leaves none to run"),
+        (keys("qwen35", "block_count", 3), "'blk.3.* has no place in the qwen35"),
+        ({"metadata": {"prism.hadamard.version": 1}}, "Hadamard transform"),
         ({"metadata": {"llama.attention.causal": False}}, "attention to later tokens"),
         ({"metadata": {"llama.attention.value_length": 8}}, "head of values"),
         ({"metadata": {"llama.attention.head_count_kv": 3}}, "4 heads of size 16 over 3"),
-        ({"metadata": {"split.count": 2}}, "several files"),
         ({"metadata": {"llama.block_count": None}}, "key 'llama.block_count' is missing"),
         ({"metadata": {"llama.block_count": [1, 2]}}, r"'llama.block_count' must be one positive int, not \[1, 2\]"),
         ({"metadata": {"llama.attention.head_count": 0}}, "must be one positive int, not 0"),
         ({"metadata": {"llama.block_count": 2**31}}, "tensor 'blk.2.attn_norm.weight' is missing"),
-        ({"metadata": {"llama.attention.key_length": 2**31}, "variant": "linear"}, "'blk.0.attn_q.weight' has shape"),
+        (keys("qwen2", "attention.key_length", 2**31), "'blk.0.attn_q.weight' has shape"),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "tensor 'blk.1.ffn_up.weight' is missing"),
         ({"tensors": {"blk.0.attn_k.bias": None}, "variant": "qwen2"}, "tensor 'blk.0.attn_k.bias' is missing"),
         ({"tensors": {"output_norm.weight": ONES[1:]}}, r"'output_norm.weight' has shape \[63\], but .* \[64\]"),
@@ -120,7 +139,7 @@ def test_what_is_not_supported_is_named(path, changes, message):
 
 
 def test_a_window_that_spans_the_context_changes_nothing(path):
-    assert "logits" in graph_of(tiny.write(path, metadata={"llama.attention.sliding_window": 80})).outputs
+    assert "logits" in graph_of(tiny.write(path, **keys("qwen2", "attention.sliding_window", 80))).outputs
 
 
 def test_a_truncated_file(path):
