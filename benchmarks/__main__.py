@@ -9,6 +9,7 @@ from benchmarks import (
     deploy,
     endurance,
     functions,
+    gpu_plans,
     instruments,
     integers,
     language,
@@ -26,7 +27,7 @@ from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
-SUITES |= sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
+SUITES |= sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES | gpu_plans.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

@@ -1,9 +1,10 @@
 """The reports of `graphkiln dump`: each stage of compiling, as text for people and as data for scripts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from graphkiln.backends.gpu.footprint import Footprint
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli.dot import to_dot
 from graphkiln.cli.feeds import choose_sizes
@@ -12,16 +13,28 @@ from graphkiln.compiler.planning.count import count
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.ir.dims import symbol
 from graphkiln.ir.dims.guards import check_guards
+from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Place, Plan, Repeat, Transfer, arena_layout, peak_live_bytes
 from graphkiln.ir.plan.source import with_routines
+from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.text.printer import node_ids, to_text
 from graphkiln.ir.text.syntax import format_type
 
 _SIDES = ("cpu", "gpu")
 _CHART_WIDTH = 56
+_LAUNCH_COLUMNS = {  # A heading and a format for each figure.
+    "step": ("step", "d"),
+    "programs": ("programs", "d"),
+    "warps": ("warps", "d"),
+    "registers": ("registers", "d"),
+    "spilled_bytes": ("spilled", "d"),
+    "shared_bytes": ("shared", "d"),
+    "resident": ("on an SM", "d"),
+    "occupancy": ("occupancy", ".0%"),
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +78,7 @@ def fusion(scheduled: Scheduled) -> Report:
         reads, described = [ids[arg] for arg in placed.call.args], format_type(root.dtype, root.shape)
         facts = {"ops": ops, "origins": step.about.origins, "stored_because": scheduled.fused.reasons[root]}
         facts |= {"on_cpu_because": placed.refusal} if placed.refusal else {}
+        facts |= {"programs": str(step.tasks)} if step.on_gpu else {}
         written = ids[root]
         steps.append(
             {
@@ -83,7 +97,7 @@ def fusion(scheduled: Scheduled) -> Report:
     return Report(_join(lines), {"steps": steps})
 
 
-def memory(plan: Plan, lengths: Sequence[str]) -> Report:
+def _sizes(plan: Plan, lengths: Sequence[str]) -> Sizes:
     computed = TensorSpec("", INT64, tuple(symbol(length.symbol) for length in plan.lengths))
     sizes = choose_sizes((*plan.specs(Place.INPUT), computed), lengths, {})
     try:
@@ -91,13 +105,22 @@ def memory(plan: Plan, lengths: Sequence[str]) -> Report:
     except GraphkilnError as error:
         asked = "".join(f"; --dim gives {n.symbol} too, which node {n.origin!r} computes" for n in plan.lengths)
         raise GraphkilnError(f"{error}{asked}") from None
+    return sizes
+
+
+def _at(sizes: Sizes) -> str:
+    at = ", ".join(f"{name} = {length}" for name, length in sizes.symbols.items())
+    return f", at {at}" if at else ""
+
+
+def memory(plan: Plan, lengths: Sequence[str]) -> Report:
+    sizes = _sizes(plan, lengths)
     (offsets, arena), peak = arena_layout(plan, sizes, plan.on_gpu), peak_live_bytes(plan, sizes, plan.on_gpu)
     weights = sum(sizes(buffer.nbytes) for buffer in plan.placed(Place.WEIGHT).values())
-    at = ", ".join(f"{name} = {length}" for name, length in sizes.symbols.items())
     width = min(len(plan.steps), _CHART_WIDTH)
     lines = [
         f"arena {format_bytes(arena)}, peak of live bytes {format_bytes(peak)}, weights {format_bytes(weights)}"
-        + f", at {at}" * bool(at),
+        + _at(sizes),
         f"{'offset':>12} {'bytes':>12} {'steps':>9}  {'lifetime':{width}}  buffer",
     ]
     buffers = []
@@ -112,6 +135,35 @@ def memory(plan: Plan, lengths: Sequence[str]) -> Report:
         lines.append(f"{offset:12} {nbytes:12} {f'{first}-{last}':>9}  {chart:8}  {buffer.name}: {described}")
     totals = {"arena_bytes": arena, "peak_live_bytes": peak, "weight_bytes": weights}
     return Report(_join(lines), {"lengths": dict(sizes.symbols), **totals, "buffers": buffers})
+
+
+def launches(scheduled: Scheduled, lengths: Sequence[str]) -> Report:
+    """Those that have programs at these lengths. Their kernels are compiled, to learn how many fit on the GPU."""
+    plan = scheduled.plan
+    if not plan.on_gpu:
+        raise GraphkilnError("the launches stage is for a GPU; add --device cuda")
+    sizes = _sizes(plan, lengths)
+    running = {number: step for number, step in plan.launches(on_gpu=True).items() if sizes(step.tasks) > 0}
+    kernels: dict[str, dict[str, Any]] = {}
+    for backend, sources in scheduled.sources.items():
+        if isinstance(target := backend.target, GpuTarget):
+            used = {step.kernel for step in running.values()}
+            for source, listing in backend.disassemble([source for source in sources if source.name in used]):
+                taken = Footprint.of(listing)
+                bounds = {"resident": taken.resident(target.arch), "occupancy": taken.occupancy(target.arch)}
+                kernels[source.name] = asdict(taken) | bounds
+    rows = [
+        {"step": number, "kernel": step.kernel, "programs": sizes(step.tasks), **kernels[step.kernel]}
+        for number, step in running.items()
+    ]
+    lines = [
+        f"{len(rows)} launches{_at(sizes)}",
+        "  ".join([*(heading for heading, _ in _LAUNCH_COLUMNS.values()), "kernel"]),
+    ]
+    for row in rows:
+        cells = (f"{row[key]:{len(heading)}{form}}" for key, (heading, form) in _LAUNCH_COLUMNS.items())
+        lines.append("  ".join([*cells, row["kernel"]]))
+    return Report(_join(lines), {"lengths": dict(sizes.symbols), "launches": rows})
 
 
 def code(scheduled: Scheduled, assembly: bool) -> Report:

@@ -12,12 +12,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from graphkiln.backends.gpu.footprint import WARP, Footprint
 from graphkiln.backends.gpu.loading import define, signature
 from graphkiln.ir.plan.driver import ALIGNMENT, Image
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import SHARED_KB, GpuTarget
 
-_WARP = 32
 _MAX_WARPS = 8  # The most that leave each thread all its registers.
 _MAX_REGISTERS = 255
 
@@ -26,24 +26,19 @@ _MAX_REGISTERS = 255
 class _Compiled:
     cubin: bytes
     ptx: str
-    warps: int
-    registers: int
-    spilled_bytes: int
-    shared_bytes: int
+    footprint: Footprint
 
 
 def object_code(source: Source, target: GpuTarget) -> bytes:
     kernel = _fitting(source, target)
-    return Image(source.name, source.params, kernel.warps * _WARP, kernel.shared_bytes, kernel.cubin).to_bytes()
+    threads, shared_bytes = kernel.footprint.warps * WARP, kernel.footprint.shared_bytes
+    return Image(source.name, source.params, threads, shared_bytes, kernel.cubin).to_bytes()
 
 
 def assembly(source: Source, target: GpuTarget) -> bytes:
     """The PTX, under a line with what the kernel takes of a multiprocessor."""
     kernel = _fitting(source, target)
-    return (
-        f"// {kernel.registers} registers, {kernel.spilled_bytes} bytes spilled, "
-        f"{kernel.shared_bytes} bytes of shared memory, {kernel.warps} warps\n{kernel.ptx}"
-    ).encode()
+    return f"// {kernel.footprint}\n{kernel.ptx}".encode()
 
 
 def _fitting(source: Source, target: GpuTarget) -> _Compiled:
@@ -52,7 +47,8 @@ def _fitting(source: Source, target: GpuTarget) -> _Compiled:
     attempts: list[_Compiled] = []
 
     def excess(attempt: _Compiled) -> tuple[int, int]:
-        return max(attempt.shared_bytes - 1024 * SHARED_KB[target.arch], 0), attempt.spilled_bytes
+        taken = attempt.footprint
+        return max(taken.shared_bytes - 1024 * SHARED_KB[target.arch], 0), taken.spilled_bytes
 
     for remedy in ({}, {"maxnreg": _MAX_REGISTERS}, {"num_warps": _MAX_WARPS}, {"num_stages": 1}):
         if not attempts or (any(excess(attempts[-1])) and options | remedy != options):
@@ -70,13 +66,15 @@ def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Com
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as log:
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_DUMP_PTXAS_LOG="1")
         # Contracted, `x * c - peak` would not be 0 where `x * c` is the peak. Products use tl.dot, and lose nothing.
-        compiled = triton.compile(tree, GPUTarget("cuda", target.arch, _WARP), {**options, "enable_fp_fusion": False})
+        compiled = triton.compile(tree, GPUTarget("cuda", target.arch, WARP), {**options, "enable_fp_fusion": False})
         cubin, ptx, metadata = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
     _check_launch(ptx, metadata, len(types))
     registers, spills = (
         re.findall(pattern, log.getvalue()) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill st")
     )
-    return _Compiled(cubin, ptx, metadata.num_warps, int(registers[0]), sum(map(int, spills)), metadata.shared)
+    return _Compiled(
+        cubin, ptx, Footprint(int(registers[0]), sum(map(int, spills)), metadata.shared, metadata.num_warps)
+    )
 
 
 def _check_launch(ptx: str, metadata: Any, params: int) -> None:

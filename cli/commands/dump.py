@@ -19,6 +19,7 @@ class Stage(StrEnum):
     OPTIMIZED = "optimized"
     FUSED = "fused"
     MEMORY = "memory"
+    LAUNCHES = "launches"
     SOURCE = "source"
     ASM = "asm"
 
@@ -67,6 +68,8 @@ def dump(
             )
         elif stage is Stage.MEMORY:
             report = stages.memory(scheduled.plan, lengths or ())
+        elif stage is Stage.LAUNCHES:
+            report = stages.launches(scheduled, lengths or ())
         else:
             report = stages.code(scheduled, assembly=stage is Stage.ASM)
     text = json.dumps(report.data, indent=2) + "\n" if as_json else report.text

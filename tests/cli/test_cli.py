@@ -77,6 +77,20 @@ def test_dump_for_a_gpu_needs_none(cli):
     assert "arena 128 B" in cli("dump m.onnx --device cuda --stage memory --dim seq=4")
 
 
+def test_dump_counts_the_programs_of_each_launch(cli):
+    assert re.search(r"programs: .*seq", cli("dump m.onnx --device cuda --stage fused"))
+    few, many = (
+        json.loads(cli(f"dump m.onnx --device cuda --stage launches --dim seq={seq} --json"))["launches"]
+        for seq in (1, 100_000)
+    )
+    assert all(launch["programs"] == 1 for launch in few)
+    assert all(launch["programs"] > 132 and 0 < launch["occupancy"] <= 1 for launch in many)
+    assert re.search(
+        r"sequence = 1\nstep +programs.*occupancy.*\n +0 +1 .*%", cli("dump m.onnx --device cuda --stage launches")
+    )
+    assert "is for a GPU" in cli("dump m.onnx --stage launches", fails=True)
+
+
 def test_dump_shows_the_splits(cli):
     square = [make_node("Abs", ["x"], ["a"]), make_node("MatMul", ["a", "a"], ["y"], "square")]
     onnx.save(onnx_model(square, {"x": np.eye(2)}, ["y"]), "double.onnx")
