@@ -10,7 +10,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
-from graphkiln.ir.plan.target import SHARED_KB, GpuTarget, Target
+from graphkiln.ir.plan.target import MULTIPROCESSORS, SHARED_KB, GpuTarget, Target
 from graphkiln.ir.wiring import UNWIRED
 from graphkiln.runtime.defaults import DefaultingExecutable
 from graphkiln.runtime.memory import require_executable_memory
@@ -63,13 +63,14 @@ def open_device(name: str, precision: str = "float32", arch: str | None = None, 
     _require(name, "triton")
     require_version("triton")
     driver = None if arch else _simulator() if name == "cuda-sim" else _gpu(int(match[1] or 0))
+    number = driver.arch if driver else _parse_arch(arch or "")
+    if number < OLDEST_ARCH:
+        raise GraphkilnError(f"sm_{number} is too old; graphkiln needs sm_{OLDEST_ARCH} (Ampere) or later")
+    if number not in SHARED_KB:
+        raise GraphkilnError(f"sm_{number} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
+    multiprocessors = driver.multiprocessors if driver else MULTIPROCESSORS[number]
     everywhere = precision if precision in GPU_PRECISIONS else "float32"  # Any other is chosen product by product.
-    target = GpuTarget(driver.arch if driver else _parse_arch(arch or ""), everywhere, simulated=name == "cuda-sim")
-    if target.arch < OLDEST_ARCH:
-        raise GraphkilnError(f"sm_{target.arch} is too old; graphkiln needs sm_{OLDEST_ARCH} (Ampere) or later")
-    if target.arch not in SHARED_KB:
-        raise GraphkilnError(f"sm_{target.arch} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
-    return Device(cpu or host(), target, driver)
+    return Device(cpu or host(), GpuTarget(number, multiprocessors, everywhere, simulated=name == "cuda-sim"), driver)
 
 
 def _parse_arch(arch: str) -> int:

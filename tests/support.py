@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -85,9 +86,15 @@ def sources_of(graph, device=HOST, **options):
     return next(((b, sources) for b, sources in found if b.target == (device.gpu or device.cpu)), (None, []))
 
 
-def gpu_listings(graph, arch, precision="float32"):
+def with_multiprocessors(device, count):
+    return replace(device, gpu=replace(device.gpu, multiprocessors=count))
+
+
+def gpu_listings(graph, arch, precision="float32", multiprocessors=None):
     """Each GPU kernel's PTX, after a check that it fits the smallest GPU of its generation and does not spill."""
-    backend, sources = sources_of(graph, open_device("cuda", precision, arch=arch), precision=precision)
+    device = open_device("cuda", precision, arch=arch)
+    device = with_multiprocessors(device, multiprocessors or device.gpu.multiprocessors)
+    backend, sources = sources_of(graph, device, precision=precision)
     missing = [source for source in sources if (source, arch) not in _listings]
     _listings.update(
         {(source, arch): text.decode() for source, text in (backend.disassemble(missing) if missing else ())}
@@ -122,7 +129,7 @@ def check(graph, *cases, device=HOST, **tolerance):
     elif device.gpu.simulated:  # The interpreter accepts source that does not compile.
         both = ("sm_80", "sm_90")  # Compiling is most of the suite's time, so by default each graph gets one.
         for arch in both if os.environ.get("BOTH_ARCHS") else [both[zlib.crc32(to_text(graph).encode()) % 2]]:
-            gpu_listings(graph, arch, device.gpu.precision)
+            gpu_listings(graph, arch, device.gpu.precision, device.gpu.multiprocessors)
     state = {}
     for feeds in cases:
         expected = interpret(graph, feeds, state)

@@ -19,6 +19,7 @@ _BLOCK_ALIGNMENT = 256
 
 class Simulator:
     arch = 90
+    multiprocessors = 8  # Programs run one after another here, so cutting work finer would only take longer.
     dlpack_device = 1, 0  # The CPU's, so that NumPy and PyTorch can really take its arrays.
 
     def __init__(self, capacity: int = 16 << 30) -> None:

@@ -54,6 +54,7 @@ class Driver(Protocol):
     """One device. Handles are opaque, and every call is made inside `active()`. Work on a stream happens in order."""
 
     arch: int
+    multiprocessors: int
     dlpack_device: tuple[int, int]
 
     def active(self) -> AbstractContextManager[None]: ...

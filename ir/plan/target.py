@@ -30,9 +30,13 @@ class Target:
 @dataclass(frozen=True)
 class GpuTarget:
     arch: int  # The compute capability: 90 is sm_90.
+    multiprocessors: int  # A launch needs this many programs to occupy it.
     precision: str = "float32"  # Of the operands of float32 products.
     simulated: bool = False  # Its binaries are source, for Triton's interpreter.
 
 
 # The GPUs that we compile for, and the kilobytes of shared memory that a program may have on each.
 SHARED_KB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+# The multiprocessors of a well-known GPU of each kind, which stands in for one that is only compiled for.
+MULTIPROCESSORS = {80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 148, 120: 170, 121: 48}

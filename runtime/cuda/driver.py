@@ -53,9 +53,9 @@ class CudaDriver:
         if ordinal >= count:
             raise GraphkilnError(f"there is no GPU {ordinal}: this process can see {count}")
         device = _call("cuDeviceGet", ordinal)
-        major, minor = (
+        major, minor, self.multiprocessors = (
             _call("cuDeviceGetAttribute", getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR")
+            for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
         )
         self.arch: int = 10 * major + minor
         self.dlpack_device = _DLPACK_CUDA, ordinal

@@ -88,7 +88,7 @@ class StandIn:
         put(out, ordinal, c_int)
 
     def cuDeviceGetAttribute(self, out, attribute: int, device: int):
-        put(out, {75: 9 if device == 0 else 7, 76: 0}[attribute], c_int)
+        put(out, {75: 9 if device == 0 else 7, 76: 0, 16: 132}[attribute], c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device: int):
         put(out, 0xC0)
