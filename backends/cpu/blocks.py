@@ -12,7 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from graphkiln.backends.cpu.micro_kernels import MicroKernel
-from graphkiln.ir.dtypes import INT8, UINT8, Array, DType, as_dtype
+from graphkiln.ir.dtypes import INT8, INT16, UINT8, Array, DType, as_dtype
 from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
 
 STEP = ACTIVATION_BLOCK
@@ -30,6 +30,15 @@ class Layout:
     def signed(self) -> bool:
         """Whether a whole byte is stored with a sign. Narrower codes are the same either way."""
         return self.form.level_bits == 8 and (self.micro.saturates or self.micro.left == INT8)
+
+    @property
+    def widened(self) -> bool:
+        """Pairs of products of whole bytes could saturate, so they are multiplied as int16."""
+        return self.signed and self.micro.saturates
+
+    @property
+    def activations(self) -> DType:
+        return INT16 if self.widened else INT8
 
     @property
     def zero(self) -> int:
@@ -72,9 +81,18 @@ class Layout:
         return self.factor_bytes + self.form.values // STEP * self.step_bytes
 
     @property
+    def unpacks(self) -> bool:
+        """Whether the rows that share a panel should read a copy with a byte for each code."""
+        return self.form.bits < 8
+
+    @property
     def unpacked_bytes(self) -> int:
         """Of a step with float32 factors for each group, and a byte for each code."""
         return 4 * self.groups * self.factors + STEP
+
+    def mean_step_bytes(self, columns: int) -> int:
+        """Of a panel, with the step's share of its block's factors."""
+        return self.block_bytes * columns * STEP // self.form.values
 
     def parts(self, word: int) -> list[tuple[int, int, int, int]]:
         """Where a word's codes are: for each part the plane, the bit in its bytes, the width, and the bit in a code."""

@@ -24,8 +24,8 @@ _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level ca
 def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Schedule:
     match kernel:
         case Matmul() if kernel.format and FORMATS[kernel.format].fields:
-            # A tile has its sums twice, as integers and as floats.
-            lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", target.registers * 3 // 16, (2, 3, 4))
+            # A tile has its sums twice. With 16 registers the floats stay in memory, where each step adds to them.
+            lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", 6 if target.registers >= 32 else 4, (2, 3, 4))
             tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
             return IntegerSchedule(
                 Tile(rows, 2 * lanes, lanes), rows * tiles, fastest(target, most_bytes=1, may_saturate=True)

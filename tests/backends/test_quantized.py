@@ -142,7 +142,7 @@ def test_sums_neither_saturate_nor_lose_a_nan(device):
 def test_each_family_gets_its_instruction(name, triple, shape, features, instruction):
     device = Device(replace(shape, triple=triple, cpu="generic", features=features))
     backend, sources = sources_of(linear(blocks_of(name, 8, 64), name), device)
-    assert instruction in next(backend.disassemble(sources))[1].decode()
+    assert all(instruction in text.decode() for _, text in backend.disassemble(sources[0].calls))
 
 
 @every_backend
@@ -212,3 +212,11 @@ def test_a_product_reads_picked_matrices_in_place(device):
     graph = graph_of(lambda x, w, i: x @ ops.take(w, i), x=[3, "rows", 40], w=[4, 40, 21], i=("int64", [3]))
     check(graph, {"x": random(3, 9, 40), "w": random(4, 40, 21), "i": np.array([3, -4, 1])}, device=device)
     assert {step.about.op for step in plan_of(graph, device).steps} == {"matmul"}
+
+
+@pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_k", "iq4_nl", "f16"])
+def test_a_row_gets_the_same_bits_whichever_others_come_with_it(name):
+    model, x = gk.compile(linear(blocks_of(name, 37, 256), name)), random(150, 256)
+    whole = model(x)
+    for rows in (1, 3, 5, 9):
+        np.testing.assert_array_equal(model(x[7 : 7 + rows]), whole[7 : 7 + rows])

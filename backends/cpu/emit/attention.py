@@ -112,7 +112,7 @@ class _Attention(Queries):
                     thin_dot(function, self.scores, left, right, (rows, depth, keys), width, add=False)
                 elif q:
                     with function.loop("col0", 0, keys, tile.columns) as col0:
-                        ahead = self._ahead(self.v.at(key0 + col0, 0))
+                        ahead = self._ahead(self.v, key0 + col0)
                         operands = self.scores.at(0, col0), q.at(row0, 0), k(col0)
                         dot(function, *operands, rows, depth, tile, self.by_depth, ahead=ahead)
             with function.block(f"if key0 == {begin}"):
@@ -125,16 +125,21 @@ class _Attention(Queries):
                     continue
                 weights = self._left("shares", self.weights, tile.rows, rows, keys, self.by_keys)
                 with function.loop("col0", 0, self.width, tile.columns) as col0:
-                    block = self.schedule.block_keys
-                    ahead = self.k and self._ahead(self.k.at(col0 * block, key0 + block))
+                    ahead = self._ahead(self.k, key0 + self.schedule.block_keys * (self.width + col0) // self.width)
                     operands = sums.at(row0, col0), weights, v(col0)
                     dot(function, *operands, rows, keys, tile, self.by_keys, add="True", ahead=ahead)
 
-    def _ahead(self, run: Matrix) -> Matrix | None:
-        """A cache comes from memory. So the first tile's product with the keys prefetches their values, and that with
-        the values the next keys."""
+    def _ahead(self, cache: Matrix | None, key: Dim) -> Matrix | None:
+        """What the first tile prefetches: during its product with keys their values, and during that the next keys.
+
+        It stays in one place if no query sees `key`. That page may never have been touched, which is slow to find out.
+        """
         dense = self.values_are_packed and self.k and (self.k.row_stride, self.k.column_stride) == (1, self.width)
-        return replace(run, row_stride=self.tile.columns * (1 - dims.minimum(variable("t"), 1))) if dense else None
+        if not (dense and cache):
+            return None
+        self.function.line(f"wanted = min(max(end - ({key}), 0), 1) if t == 0 else 0")
+        wanted = variable("wanted")
+        return Matrix(cache.pointer, cache.dtype, cache.start + key * self.width * wanted, self.tile.columns * wanted)
 
     def _ways(self) -> Iterator[bool]:
         """Opens a block for each way to take a product: with keys and values read in place, or packed."""

@@ -88,7 +88,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.transpose,
             winograd.to_points, winograd.from_points,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
-            integers.quantize, integers.unpack_panel, integers.integer_matvec, integers.integer_dot,
+            integers.quantize, integers.unpack_panel, integers.integer_dot,
         )
     },
 }  # fmt: skip

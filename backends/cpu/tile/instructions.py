@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel
 from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, fma, opaque, select
-from graphkiln.ir.dtypes import INT16, INT32, UINT8, DType, kind
+from graphkiln.ir.dtypes import INT8, INT16, INT32, UINT8, DType, kind
 
 _MADDUBS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _MADD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
@@ -56,10 +56,18 @@ def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Seq
         return fma(left[0], right[0], total) if kind(total.dtype) == "f" else left[0] * right[0] + total
     pairs: list[Any] = [(split(x, micro.left), split(y, micro.right)) for x, y in zip(left, right, strict=True)]
     if micro.saturates:
-        halves = split(total, INT16)
-        narrow = (_intrinsic(f"x86.{_MADDUBS[32 * total.lanes]}", halves, *pair) for pair in pairs)
-        return _vpmaddwd(total, functools.reduce(operator.add, narrow), halves.full(1))
+        return add_halves(total, functools.reduce(operator.add, (pair_sums(*pair) for pair in pairs)))
     return functools.reduce(lambda sums, pair: _INSTRUCTIONS.get(micro.name, _generic)(sums, *pair), pairs, total)
+
+
+def pair_sums(left: Vec, right: Vec) -> Vec:
+    """The first step of a row that saturates: in each half of a word, the sum of two products of bytes."""
+    halves = split(left, INT16)
+    return _intrinsic(f"x86.{_MADDUBS[16 * halves.lanes]}", halves, split(left, UINT8), split(right, INT8))
+
+
+def add_halves(total: Vec, halves: Vec) -> Vec:
+    return _vpmaddwd(total, halves, halves.full(1))
 
 
 def look_up(micro: MicroKernel, table: Sequence[int], words: Vec) -> Vec:

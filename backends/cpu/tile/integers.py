@@ -1,27 +1,28 @@
 """The micro-kernel for integer weights, and what feeds it. backends/cpu/blocks.py has the layout.
 
 A row of activations is its int8 codes, and two words for each group of them: the scale, and a correction that stands
-for the weights' zero or minimum.
+for the weights' zero or minimum. For weights that are widened the codes are int16, and of each four the even ones come
+first.
 """
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.blocks import STEP, WORDS, Layout
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
-from graphkiln.backends.cpu.tile.instructions import add_products, look_up, split
+from graphkiln.backends.cpu.tile.instructions import add_halves, add_products, look_up, pair_sums, split
 from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
-from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, call, fma, repeat, select
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT32
+from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, fma, opaque, repeat, select
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
 
 FORMAT_NUMBERS = {name.upper(): number for number, name in enumerate(FORMATS)}
-_MAX_RUN = 2  # Words. Their weights must stay in registers.
+_INT16 = next(row for row in TABLE if row.name == "VPMADDWD")
 _AHEAD = 4096  # Bytes. About what memory delivers in the time that a request takes, twice over.
 
 
@@ -36,10 +37,11 @@ def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> N
     rounded = select((scale > 0) & (scale < float("inf")), (x * (scale.full(1) / scale)).intrinsic("rint"), 0).convert(
         INT32
     )
-    store(codes, rounded.convert(INT8))
+    order = [word + place for word in range(0, STEP, 4) for place in (0, 2, 1, 3)]
+    store(codes, rounded.convert(INT16).shuffle(order) if layout.widened else rounded.convert(INT8))
     for group, start in enumerate(range(0, STEP, layout.form.group)):
         total = fold(rounded.shuffle(range(start, start + layout.form.group)), operator.add)
-        store(words + 2 * group, scale)
+        store(words + 2 * group, scale / 256 if layout.widened else scale)
         if layout.factors == 2:
             store(words + (2 * group + 1), -total.convert(FLOAT32) * scale)
         elif layout.zero:
@@ -115,18 +117,7 @@ def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, micro: 
 
 
 Activations = tuple[Pointer, Pointer]  # Codes and words, of dense rows.
-
-
-def integer_matvec(
-    c: Pointer, a: Activations, panel: Pointer, steps: Vec, form: int, micro: int, columns: int, lanes: int
-) -> None:
-    """One row times a packed panel, at the speed of memory."""
-
-    def weights(step: Vec) -> _Packed:
-        (found := _Packed(_layout(form, micro), panel, step, columns, lanes)).prefetch_ahead()
-        return found
-
-    _multiply(c, a, weights, steps, 1, range(0, columns, lanes))
+_Totals = dict[tuple[int, int], Vec]  # By row and column.
 
 
 def integer_dot(
@@ -135,18 +126,28 @@ def integer_dot(
     panel: Pointer,
     rows: Vec,
     steps: Vec,
-    ahead: Pointer,
     form: int,
     micro: int,
     max_rows: int,
     columns: int,
     lanes: int,
+    ahead: tuple[Pointer, Vec] | None = None,
 ) -> None:
-    """A tile of rows times an unpacked panel. Each step prefetches a line of `ahead`."""
+    """A tile of rows times a packed panel, as that streams from memory.
+
+    With `ahead`, other tiles share the panel, which is then unpacked if the layout gains from that. Each step
+    prefetches a run of that many bytes, which is at most half a packed step.
+    """
+    layout = _layout(form, micro)
+    lines = -(-layout.mean_step_bytes(columns) // (2 * CACHE_LINE))
 
     def weights(step: Vec) -> _Packed:
-        prefetch(ahead + step * CACHE_LINE)
-        return _Unpacked(_layout(form, micro), panel, step, columns, lanes)
+        if ahead is None:
+            (found := _Packed(layout, panel, step, columns, lanes)).prefetch_ahead()
+            return found
+        for line in range(lines):
+            prefetch(ahead[0] + ahead[1] * line / lines + ahead[1] * step)
+        return (_Unpacked if layout.unpacks else _Packed)(layout, panel, step, columns, lanes)
 
     for count in for_each_height(rows, max_rows):
         _multiply(c, a, weights, steps, count, range(0, columns, lanes))
@@ -160,20 +161,16 @@ def _multiply(
     sums = {(row, column): Variable(zeros(c, lanes)) for row in range(rows) for column in columns}
     with repeat(steps) as step:
         w = weights(step)
-        layout, span = w.layout, WORDS // w.layout.groups
-        codes = [a[0].retyped(INT32) + (steps * row + step) * WORDS for row in range(rows)]
+        layout, span, pitch = w.layout, WORDS // w.layout.groups, WORDS * w.layout.activations.itemsize
+        codes = [a[0].retyped(INT32) + (steps * row + step) * pitch for row in range(rows)]
         for group in range(layout.groups):
             words = [a[1] + ((steps * row + step) * layout.groups + group) * 2 for row in range(rows)]
             start = [
                 load((at + 1).retyped(INT32), 1).splat(lanes) if layout.zero else zeros(codes[0], lanes) for at in words
             ]
             totals = {(row, column): start[row] for row, column in sums}
-            for run in _runs(layout, range(group * span, (group + 1) * span)):
-                right = {column: [w.codes(word, column) for word in run] for column in columns}
-                for row in range(rows):
-                    left = [load(codes[row] + word, 1).splat(lanes) for word in run]
-                    for column in columns:
-                        totals[row, column] = _add_products(layout, totals[row, column], right[column], left)
+            add = _add_widened if layout.widened else _add_in_runs if layout.micro.saturates else _add_words
+            add(totals, w, codes, range(group * span, (group + 1) * span), columns)
             for (row, column), total in sums.items():
                 scale = w.factor(0, group, column) * load(words[row], 1)
                 total.set(fma(totals[row, column].convert(FLOAT32), scale, total.get()))
@@ -183,20 +180,37 @@ def _multiply(
         store(c + (row * columns.stop + column), total.get())
 
 
-def _runs(layout: Layout, words: range) -> list[range]:
-    """Where sums have 16 bits, those of narrow codes can be added to each other before they are widened."""
-    length = min(2 ** max(7 - layout.form.level_bits, 0), _MAX_RUN) if layout.micro.saturates else 1
-    return [words[start : start + length] for start in range(0, len(words), length)]
+def _add_words(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
+    for word in words:
+        for place, weights, x in _meeting({column: w.codes(word, column) for column in columns}, codes, word):
+            totals[place] = add_products(w.layout.micro, totals[place], [weights], [x])
 
 
-def _add_products(layout: Layout, total: Vec, weights: Sequence[Vec], activations: Sequence[Vec]) -> Vec:
-    if layout.signed and layout.micro.saturates:  # The left side is unsigned, so a weight's sign moves to the right.
-        w, x = (split(words, INT8) for (words,) in (weights, activations))
-        weights, activations = [abs(w)], [_with_sign_of(w, x)]
-    return add_products(layout.micro, total, weights, activations)
+def _add_widened(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
+    """A weight goes to the upper byte of an int16, which takes one instruction. So the sums are 256 times too large."""
+    for word in words:
+        halves = {column: split(w.codes(word, column), INT16) for column in columns}
+        for odd in (0, 1):
+            right = {column: both & -256 if odd else both << 8 for column, both in halves.items()}
+            for place, weights, x in _meeting(right, codes, 2 * word + odd):
+                totals[place] = add_products(_INT16, totals[place], [weights], [x])
 
 
-def _with_sign_of(w: Vec, x: Vec) -> Vec:
-    if name := {16: "ssse3.psign.b.128", 32: "avx2.psign.b"}.get(x.lanes):
-        return x.like(call(x.b, f"llvm.x86.{name}", x.value.type, x.value, w.value))
-    return select(w < 0, -x, x)
+def _add_in_runs(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
+    """Where sums have 16 bits, those of narrow codes are added to each other for as long as they must fit."""
+    length = 2 ** (7 - w.layout.form.level_bits)
+    for start in range(0, len(words), length):
+        short: _Totals = {}
+        for word in words[start : start + length]:
+            for place, weights, x in _meeting({column: w.codes(word, column) for column in columns}, codes, word):
+                products = pair_sums(weights, x)
+                short[place] = opaque(short[place] + products) if place in short else products
+        totals |= {place: add_halves(totals[place], halves) for place, halves in short.items()}
+
+
+def _meeting(right: dict[int, Vec], codes: Sequence[Pointer], word: int) -> Iterator[tuple[tuple[int, int], Vec, Vec]]:
+    """Each row and column of a tile, with the column's weights and one word of the row in every lane."""
+    lanes = split(next(iter(right.values())), INT32).lanes
+    for row, start in enumerate(codes):
+        x = load(start + word, 1).splat(lanes)
+        yield from (((row, column), weights, x) for column, weights in right.items())
