@@ -55,7 +55,7 @@ def _read_ramp(keys: Keys, size: int, base: float, stretch: float) -> tuple[floa
     keys.require("rope.scaling.yarn_ext_factor", "this variant of YaRN", 1)
     keys.require("rope.scaling.yarn_log_multiplier", "this variant of YaRN", 0)
     # One key holds either a gain that replaces YaRN's or one that multiplies it, and a file does not say which.
-    keys.require("rope.scaling.yarn_attn_factor", "this variant of YaRN", np.float32(_yarn_gain(stretch)))
+    keys.require("rope.scaling.yarn_attn_factor", "this variant of YaRN", float(np.float32(_yarn_gain(stretch))))
     trained = keys.count("rope.scaling.original_context_length") or keys.size("context_length")
 
     def pair_that_turns(times: float) -> float:
