@@ -13,7 +13,9 @@ from benchmarks import (
     instruments,
     integers,
     language,
+    llm_architectures,
     pytorch,
+    scaling,
     sequences,
     serving,
     streaming,
@@ -27,7 +29,8 @@ from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
-SUITES |= sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES | gpu_plans.SUITES
+SUITES |= scaling.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES | gpu_plans.SUITES
+SUITES |= llm_architectures.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

@@ -41,6 +41,7 @@ def isolate(
             lengths=sizes.shape(step.lengths),
             tasks=sizes(step.tasks),
             work=sizes(step.work),
+            finest_cut=sizes(step.finest_cut),
             scratch_bytes=sizes(step.scratch_bytes),
             checks=tuple(replace(check, length=sizes(check.length)) for check in step.checks),
         )

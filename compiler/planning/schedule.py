@@ -154,10 +154,11 @@ def launch_of(
     """If the code is that of a more general kernel, `passed` has its lengths, over the symbols of the call's own."""
     call = placed.call
     own, lengths = _lengths(call, None), _lengths(call, passed)
-    tasks, work, scratch = (dims.substitute(d, lengths) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes))
+    sizes = emitted.tasks, emitted.work, emitted.scratch_bytes, emitted.finest_cut
+    tasks, work, scratch, cut = (dims.substitute(size, lengths) for size in sizes)
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
     name, about = emitted.source.name, describe(call, emitted, own)
-    return Launch(name, placed.on_gpu, buffers, tuple(lengths.values()), tasks, work, scratch, call.checks, about)
+    return Launch(name, placed.on_gpu, buffers, tuple(lengths.values()), tasks, work, scratch, call.checks, about, cut)
 
 
 def shared_bytes(placed: Placed, launches: Sequence[Emitted], passed: Mapping[Symbol, Dim] | None = None) -> Dim:

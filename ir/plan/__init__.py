@@ -78,6 +78,7 @@ class Launch:
     scratch_bytes: Dim
     checks: tuple[Check, ...]
     about: Description
+    finest_cut: Dim = 1  # Each task may be cut in up to this many, which changes no result. See `abi.CUT`.
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,14 @@ SCRATCH_STRIDE: Final = 3
 TRACE: Final = 4  # 0, or the address of [1 + worker, step, 2] start and end times. Row 0 is for whole steps.
 TRACE_STRIDE: Final = 5
 KEEPS_DENORMALS: Final = 6
+WIDEST: Final = 7  # The largest team of any step.
 STEPS: Final = LINE
 N_STEPS: Final = LINE + 1
 STEP: Final = LINE + 2  # The step in progress.
 POSTED: Final = LINE + 3  # Whether that step's tasks are in a queue.
 POOL_QUEUE: Final = LINE + 4
 OWN_QUEUE: Final = LINE + 5  # A queue with one worker, for work that is not shared.
+CUT: Final = LINE + 6  # That step's. Its kernel reads this.
 VALUES: Final = 2 * LINE  # Buffer addresses, then lengths.
 
 CANCELLED: Final = -1
@@ -33,25 +35,35 @@ CANCELLED: Final = -1
 ENTRY: Final = 0
 SLOTS: Final = 1
 TASKS: Final = 2
-SHARED: Final = 3
+TEAM: Final = 3  # How many workers share the tasks. Each gets at least one.
+CUTS: Final = 4  # Into how many each of the launch's own tasks is cut.
 STEP_WORDS: Final = 5
 
 # A row with no entry ends a loop, and uses its other words thus.
 FIRST: Final = SLOTS
 COUNT: Final = TASKS
-ITERATION: Final = SHARED
-FLAG: Final = 4  # 0, or the frame's word with the address of an int64 that ends the loop if it is 0.
+ITERATION: Final = TEAM
+FLAG: Final = CUTS  # 0, or the frame's word with the address of an int64 that ends the loop if it is 0.
 
 # A task queue: where a step's tasks are posted.
 JOB_STEP: Final = 0
 JOB_FRAME: Final = 1
-WORKERS: Final = 2
+JOB_TEAM: Final = 2
+POSTS: Final = 3  # Counts the steps.
+ON_CALL: Final = 4  # The run's `WIDEST`. Those workers stay awake while steps are posted.
+WORKERS: Final = 5
 PENDING: Final = LINE
-ASLEEP: Final = 2 * LINE
-RANGES: Final = 3 * LINE  # A line for each worker, with its unclaimed tasks as `end << 32 | first`.
+DESKS: Final = 2 * LINE  # One for each worker.
+
+# A worker's desk.
+RANGE: Final = 0  # Its unclaimed tasks, as `end << 32 | first`.
+ASLEEP: Final = 1
+MUTEX: Final = LINE  # Room for any system's `pthread_mutex_t`,
+CONDITION: Final = LINE + 8  # and `pthread_cond_t`.
+DESK_WORDS: Final = 2 * LINE
 
 MAX_TASKS: Final = (1 << 31) - 1
 
-# What `walk` returns. A positive number asks for that many sleeping threads to be woken, and then another call.
+# What `walk` returns.
 DONE: Final = 0
-PAUSED: Final = -1
+PAUSED: Final = -1  # It wants another call.

@@ -24,6 +24,7 @@ class Emitted:
     work: Dim  # In multiply-adds or their equal. It decides whether other threads are worth calling.
     scratch_bytes: Dim  # For each CPU thread. On a GPU, for the launch, and it lasts until the kernel's next one.
     shared_bytes: Dim = 0  # Of a buffer that all the kernel's launches are passed, after its params.
+    finest_cut: Dim = 1  # See `Launch`.
 
 
 class Backend(Hashable, Protocol):

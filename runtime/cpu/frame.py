@@ -66,7 +66,6 @@ class Frame:
     def __init__(self, code: Code) -> None:
         self.code, self.sizes = code, Sizes({})
         self._arenas, self._scratch = [allocate(0)] * len(code.plan.segments), allocate(0)
-        self._shares_work = False
         self._steps, self._queue = code.step_table.copy(), new_queue(1)
         self._words = allocate_words(code.frame_words)
         self.words, self._address = self._words.data.cast("B").cast("q"), address(self._words)
@@ -84,7 +83,7 @@ class Frame:
             check_guards(self.code.plan.segments[number].guards, sizes)
         if sized.most_tasks > abi.MAX_TASKS:
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
-        self.sizes, self._shares_work = sizes, sized.shares_work or (number > 0 and self._shares_work)
+        self.sizes, words[abi.WIDEST] = sizes, max(sized.widest_team, words[abi.WIDEST] if number else 0)
         if sized.arena_bytes > len(self._arenas[number]):
             self._arenas[number] = allocate(sized.arena_bytes + min(sized.arena_bytes, _HEADROOM))
         log.debug("at %s, the arena takes %d bytes", sizes.symbols, sized.arena_bytes)
@@ -114,7 +113,7 @@ class Frame:
         if words[abi.STATUS]:  # The last run may have stopped inside a loop.
             self._steps[list(self.code.repeats), abi.ITERATION] = 0
         words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
-        pool = pool_of(self.code.walker, self.code.threads) if self._shares_work else None
+        pool = pool_of(self.code.walker, self.code.threads) if words[abi.WIDEST] > 1 else None
         if pool is None or not pool.lock.acquire(blocking=False):
             self._walk(None)
         else:
@@ -130,14 +129,11 @@ class Frame:
         words, walk = self.words, self.code.walker.walk
         words[abi.POOL_QUEUE] = pool.queue if pool else words[abi.OWN_QUEUE]
         try:
-            while (result := walk(self._address)) != abi.DONE:
-                if pool:
-                    pool.wake(result)
+            while walk(self._address) == abi.PAUSED:
+                pass
         except BaseException:  # Ctrl-C. Helpers may be writing to the outputs, so wait for their tasks to end.
             words[abi.STATUS] = abi.CANCELLED
             while words[abi.POSTED]:
                 with contextlib.suppress(KeyboardInterrupt):  # People press it twice.
                     walk(self._address)
-            if pool:
-                pool.wake(self.code.threads - 1)  # The interrupt may have swallowed a request to wake them.
             raise

@@ -4,7 +4,6 @@ import ctypes
 import os
 import threading
 from functools import cache
-from queue import SimpleQueue
 
 from graphkiln.base.errors import needs_memory
 from graphkiln.ir.dtypes import Array
@@ -31,7 +30,7 @@ def load_walker(binary: bytes) -> Walker:
 
 
 def new_queue(workers: int) -> Array:
-    queue = allocate_words(abi.RANGES + workers * abi.LINE)
+    queue = allocate_words(abi.DESKS + workers * abi.DESK_WORDS)
     queue[abi.WORKERS] = workers
     return queue
 
@@ -39,26 +38,17 @@ def new_queue(workers: int) -> Array:
 class Pool:
     """`threads - 1` helpers, shared by all models. Whoever holds `lock` leads them; other callers work alone.
 
-    A helper spins in native code while there is work about, and otherwise sleeps in Python.
+    A helper never leaves native code. It spins while there is work about, and otherwise sleeps.
     """
 
     def __init__(self, walker: Walker, threads: int) -> None:
         self.lock = threading.Lock()
         self._walker, self._queue = walker, new_queue(threads)
         self.queue = address(self._queue)
-        self._alarms: SimpleQueue[None] = SimpleQueue()
         _keep_forever(self)  # A helper may still be spinning while the interpreter shuts down.
         for worker in range(1, threads):
-            threading.Thread(target=self._serve, args=(worker,), name=f"graphkiln-{worker}", daemon=True).start()
-
-    def wake(self, sleepers: int) -> None:
-        for _ in range(sleepers):
-            self._alarms.put(None)
-
-    def _serve(self, worker: int) -> None:
-        while True:
-            self._walker.serve(self.queue, worker)
-            self._alarms.get()
+            name = f"graphkiln-{worker}"
+            threading.Thread(target=walker.serve, args=(self.queue, worker), name=name, daemon=True).start()
 
 
 @cache

@@ -11,13 +11,14 @@ from graphkiln.ir.dims.guards import RELATIONS
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT, Launch, Plan, Repeat, Segment, abi
 
-_SHARED_WORK = 150_000  # Multiply-adds. Below about this, passing work and its data to another core costs more.
+_WORKER_SHARE = 75_000  # Multiply-adds. For less than about this, passing work and its data to another core costs more.
+_TASKS_EACH = 3  # With fewer tasks for each worker, much of a team would be idle while the last ones end.
 
 
 class Sized(NamedTuple):
     guards_hold: bool
     most_tasks: int
-    shares_work: bool
+    widest_team: int
     arena_bytes: int
     scratch_bytes: int
     output_shapes: tuple[tuple[int, ...], ...]
@@ -37,18 +38,21 @@ class Sizing:
         self._numbers: dict[str, int] = {}
         steps = {row * abi.STEP_WORDS: plan.steps[row] for row in segment.steps}
         launches = {at: step for at, step in steps.items() if isinstance(step, Launch) and not step.on_gpu}
-        tasks = {at + abi.TASKS: formulas(step.tasks) for at, step in launches.items()}
+        shares = {at: self._share_out(step, threads) for at, step in launches.items()}
+        tasks, teams, cuts = (
+            {at + word: share[place] for at, share in shares.items()}
+            for place, word in enumerate((abi.TASKS, abi.TEAM, abi.CUTS))
+        )
         counts = {at + abi.COUNT: formulas(step.count) for at, step in steps.items() if isinstance(step, Repeat)}
-        shared = {at + abi.SHARED: self._is_shared(step) if threads > 1 else "0" for at, step in launches.items()}
         starts, ends = self._lay_out(plan, segment)
-        self.steps = self._spread(tasks | counts | shared)  # In the step table,
+        self.steps = self._spread(tasks | teams | cuts | counts)  # In the step table,
         self.lengths = self._spread({length_slots[n]: formulas(n) for step in launches.values() for n in step.lengths})
         self.offsets = self._spread({abi.VALUES + buffer: start for buffer, start in starts.items()})  # and the frame.
         tests = {RELATIONS[g.relation].test.format(formulas(g.left), formulas(g.right)): None for g in segment.guards}
         scratch = (formulas(step.scratch_bytes) for step in launches.values())
         results = (
             f"all({formulas.listed(tests)})",
-            *(formulas.greatest(["0", *each]) for each in (tasks.values(), shared.values(), ends, scratch)),
+            *(formulas.greatest(["0", *each]) for each in (tasks.values(), teams.values(), ends, scratch)),
             formulas.listed(formulas.listed(map(formulas, plan.buffers[n].shape)) for n in segment.outputs),
             formulas.listed(self._numbers),
         )
@@ -57,9 +61,17 @@ class Sizing:
     def __call__(self, symbols: Mapping[str, int]) -> Sized:
         return Sized._make(self._evaluate(symbols))
 
-    def _is_shared(self, step: Launch) -> str:
-        formulas = self._formulas
-        return formulas.let(f"1 if {formulas(step.tasks)} > 1 and {formulas(step.work)} >= {_SHARED_WORK} else 0")
+    def _share_out(self, step: Launch, threads: int) -> tuple[str, str, str]:
+        """A step's tasks, its team, and its cut. One or two workers never need a cut, and are spared its formula."""
+        formulas, cut = self._formulas, "1"
+        tasks, let = formulas(step.tasks), formulas.let
+        if threads == 1:
+            return tasks, "1", cut
+        team = let(f"min({formulas(step.work)} // {_WORKER_SHARE}, {threads})")
+        if step.finest_cut != 1 and threads > 2:
+            cut = let(f"max(min(-(-{_TASKS_EACH} * ({team} - 1) // max({tasks}, 1)), {formulas(step.finest_cut)}), 1)")
+            tasks = let(f"{tasks} * {cut}")
+        return tasks, let(f"max(min({team}, {tasks}), 1)"), cut
 
     def _lay_out(self, plan: Plan, segment: Segment) -> tuple[dict[int, str], list[str]]:
         """As `arena_layout` does."""

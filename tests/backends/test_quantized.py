@@ -142,6 +142,8 @@ def test_sums_neither_saturate_nor_lose_a_nan(device):
 def test_each_family_gets_its_instruction(name, triple, shape, features, instruction):
     device = Device(replace(shape, triple=triple, cpu="generic", features=features))
     backend, sources = sources_of(linear(blocks_of(name, 8, 64), name), device)
+    if (name, instruction) == ("iq4_nl", "vpmaddubsw"):  # Its levels are whole bytes, which could saturate that.
+        instruction = "vpmaddwd"
     assert all(instruction in text.decode() for _, text in backend.disassemble(sources[0].calls))
 
 

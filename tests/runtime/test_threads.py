@@ -8,11 +8,13 @@ import pytest
 
 import graphkiln as gk
 from graphkiln.ir.plan import Place, abi
+from graphkiln.ir.quantized import quantize_q8_0
 from graphkiln.runtime.cpu.pool import pool_of
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 from tests.support import assert_close, dense_model, graph_of, random
 
 W = random(128, 192) / 10
+Q8 = quantize_q8_0(random(40, 512))
 
 
 def test_many_callers_share_models():
@@ -93,7 +95,7 @@ def test_idle_helpers_sleep_and_are_woken():
         assert_close(model(x), np.maximum(x @ W, 0))
         queue, deadline = pool_of(model._session.executable.code.walker, 5)._queue, time.monotonic() + 30
         time.sleep(0.05)
-        while queue[abi.ASLEEP] != 4:
+        while queue[abi.DESKS + abi.ASLEEP :: abi.DESK_WORDS].sum() != 4:
             assert time.monotonic() < deadline
 
 
@@ -144,3 +146,39 @@ def test_usable_cores(tmp_path, monkeypatch, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x @ random(512, 40), (90, 512)),
+        (lambda x: x @ gk.ops.dequantize(x._builder.constant(Q8), "q8_0").transpose(), (90, 512)),
+        (lambda x: gk.ops.attention(x, x, x), (2, 90, 64)),
+        (lambda x: gk.ops.attention(x, x, x, lengths=np.arange(400), window=200), (1, 400, 64)),
+        (lambda x: gk.ops.conv(x, random(32, 64, 3, 3), padding=1), (1, 64, 27, 30)),
+        (lambda x: gk.ops.conv(x, random(32, 64, 1, 1), stride=2), (1, 64, 40, 31)),
+        (lambda x: gk.ops.conv(x, random(32, 64, 7), dilation=3), (1, 64, 500)),
+    ],
+)
+def test_tasks_are_cut_for_many_threads_and_no_result_changes(function, shape):
+    graph, x = graph_of(function, x=list(shape)), random(*shape)
+    few, many = (gk.compile(graph, threads=threads).runner() for threads in (1, 24))
+    np.testing.assert_array_equal(many.run({"x": x})["y0"], few.run({"x": x})["y0"])
+    before, after = (runner._executor._frame._steps for runner in (few, many))
+    assert after[:, abi.TASKS].sum() > before[:, abi.TASKS].sum()
+    assert (after[:, abi.TEAM] <= after[:, abi.TASKS]).all()
+
+
+def test_a_team_fits_its_work_and_every_member_wakes():
+    runner = gk.compile(dense_model(W), threads=7).runner()
+    frame = runner._executor._frame
+    for rows, team in (1, 2), (8, 4), (3000, 7):
+        runner.run({"x": random(rows, 128)})
+        assert frame._steps[0, abi.TEAM] == frame.words[abi.WIDEST] == team
+    asleep, deadline = pool_of(frame.code.walker, 7)._queue[abi.DESKS + abi.ASLEEP :: abi.DESK_WORDS], time.time() + 60
+    while asleep.sum() != 6:
+        assert time.time() < deadline
+    helped = np.zeros(7, bool)
+    while not helped.all():
+        helped |= runner._executor.trace({"x": random(3000, 128)})[1].times[1:].any((1, 2))
+        assert time.time() < deadline

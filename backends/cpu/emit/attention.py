@@ -53,6 +53,7 @@ class _Attention(Queries):
         super().__init__(kernel, schedule, task_for_each_part=bool(schedule.part_keys))
         function, keys = self.function, schedule.block_keys
         self.head = variable("task") // self.grid[-1].extent  # With its part, if there are parts.
+        self.keeps = dims.minimum(self.blocks - 1, 1)  # Whether packed keys are kept for the head's next task.
         # A thin product sums in another order than a tile does.
         self.may_read_in_place = not schedule.part_keys and _has_dense_operands(kernel, self.tile.lanes)
         self.k = Matrix.picked(self.values, kernel.k, kernel.depth, kernel.key) if kernel.k else None
@@ -77,7 +78,8 @@ class _Attention(Queries):
         with function.block(f"if {begin} < {end}") if self.schedule.part_keys else nullcontext():
             self.clear(self.running)
             q = self._queries()
-            with function.unless_tagged(self.head * kernel.key.extent + begin if kernel.window else self.head):
+            owner = self.head * self.keeps + variable("task") * (1 - self.keeps)
+            with function.unless_tagged(owner * kernel.key.extent + begin if kernel.window else owner):
                 function.line("tag[1] = 0  # Keys that are packed.")
             with function.loop("key0", begin, end, self.schedule.block_keys) as key0:
                 keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
@@ -187,7 +189,7 @@ class _Attention(Queries):
         A head with one task, as in decoding, has nothing to keep, so each block takes the place of the last.
         """
         kernel, function, tile, block = self.kernel, self.function, self.tile, self.schedule.block_keys
-        keeps, depth = dims.minimum(self.grid[-1].extent - 1, 1), padded(kernel.depth.extent, tile.lanes)
+        keeps, depth = self.keeps, padded(kernel.depth.extent, tile.lanes)
         room = dims.maximum(padded(self.schedule.part_keys or kernel.key.extent, block) * keeps, block)
         first = function.let("first0", (key0 - start) * keeps)
         # Floats that are to be rounded are not kept.

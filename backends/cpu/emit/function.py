@@ -8,13 +8,15 @@ from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
 from graphkiln.base.digest import digest
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis, Dim, Variable
+from graphkiln.ir.dims import Axis, Dim, Symbol, Variable
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel
 from graphkiln.ir.plan import ALIGNMENT, abi
 from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.plan.source import Source
+
+_CUT = Symbol("cut")
 
 
 def offset(pointer: str, by: Dim) -> str:
@@ -25,6 +27,7 @@ class Function(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._scratch: Dim = 0
+        self._finest_cut: Dim = 1
         self._routines: dict[Source, None] = {}
 
     @contextmanager
@@ -45,6 +48,22 @@ class Function(Writer):
         for position, axis in enumerate(axes):
             digit = number // dims.product(inner.extent for inner in axes[position + 1 :])
             self.line(f"{axis} = {digit % axis.extent if position else digit}")
+
+    def cut(self, finest: Dim) -> Dim:
+        """Into how many each task is cut in this run. The runtime cuts them if there are too few for its threads."""
+        self._finest_cut = finest = dims.maximum(finest, 1)
+        if finest == 1:
+            return 1
+        self.line(f"{_CUT} = status[{abi.CUT}]")
+        return dims.of(_CUT)
+
+    def share(self, name: str, block: Axis, units: Dim) -> tuple[Dim, Dim]:
+        """The first of a block's even share of some units, and the first of the next block's."""
+        if block.extent == 1:
+            return 0, units
+        ends = (units * (variable(block.name) + step) // block.extent for step in (0, 1))
+        start, stop = (self.let(f"{name}_{word}", end) for word, end in zip(("start", "stop"), ends, strict=True))
+        return start, stop
 
     @contextmanager
     def each_point(self, axes: Sequence[Axis], per_task: Dim) -> Iterator[Dim]:
@@ -112,4 +131,6 @@ class Function(Writer):
         self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
 
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
-        return Emitted(replace(self.source(), calls=tuple(self._routines)), tasks, work, self._scratch)
+        """`tasks` are those before any cut."""
+        source, uncut = replace(self.source(), calls=tuple(self._routines)), dims.substitute(tasks, {_CUT: 1})
+        return Emitted(source, uncut, work, self._scratch, finest_cut=self._finest_cut)

@@ -46,11 +46,13 @@ class Task:
 def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
     """Blocks are of even size."""
     m, n = kernel.m.extent, kernel.n.extent
-    block, panel = Axis("block", dims.ceil_div(m, block_rows)), Axis("panel", dims.ceil_div(n, tile.columns))
+    tiles, blocks = dims.ceil_div(m, tile.rows), dims.ceil_div(m, block_rows)
+    block = Axis("block", blocks * function.cut(tiles // blocks))
+    panel = Axis("panel", dims.ceil_div(n, tile.columns))
     function.split(variable("task"), grid := (*kernel.axes, block, panel))
-    size = function.let("size", dims.ceil_div(m, block.extent * tile.rows) * tile.rows)
-    top, col0 = function.let("top", variable("block") * size), function.let("col0", variable("panel") * tile.columns)
-    count, end = function.let("count", dims.minimum(size, m - top)), col0 + tile.columns
+    start, stop = function.share("tile", block, tiles)
+    top, col0 = function.let("top", start * tile.rows), function.let("col0", variable("panel") * tile.columns)
+    count, end = function.let("count", dims.minimum(stop * tile.rows, m) - top), col0 + tile.columns
     right = function.let("right", end if n % tile.columns == 0 else dims.minimum(end, n))
     return Task(top, count, col0, right, panel.extent, dims.product(axis.extent for axis in grid))
 

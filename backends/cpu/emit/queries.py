@@ -18,6 +18,8 @@ from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Attention, Param
 from graphkiln.ir.plan.backend import Emitted
 
+_LEAST_QUERIES = 24  # In a task that is cut, which packs the keys for itself.
+
 
 class Running(NamedTuple):
     """A row for each query, of what the keys so far have given."""
@@ -40,11 +42,14 @@ class Queries:
         self.width = padded(kernel.channel.extent, self.tile.columns)
         self.part = Axis("part", dims.ceil_div(kernel.key.extent, schedule.part_keys) if schedule.part_keys else 0)
 
-        block = Axis("block", dims.ceil_div(kernel.query.extent, schedule.block_queries))
+        queries, rows = kernel.query.extent, math.gcd(self.tile.rows, schedule.block_queries)
+        tiles, self.blocks = dims.ceil_div(queries, rows), dims.ceil_div(queries, schedule.block_queries)
+        block = Axis("block", self.blocks * function.cut(queries // (self.blocks * _LEAST_QUERIES)))
         self.grid = (*kernel.axes, *[self.part] * task_for_each_part, block)
         function.split(variable("task"), self.grid)
-        self.top = function.let("top", variable("block") * schedule.block_queries)
-        self.bottom = function.let("bottom", dims.minimum(self.top + schedule.block_queries, kernel.query.extent))
+        start, stop = function.share("tile", block, tiles)
+        self.top = function.let("top", start * rows)
+        self.bottom = function.let("bottom", dims.minimum(stop * rows, queries))
         if kernel.limit:
             function.scratch("limits", INT64, schedule.block_queries)
             with self.values.loop(kernel.query, self.top, self.bottom):

@@ -22,6 +22,7 @@ from graphkiln.ir.expr import const
 from graphkiln.ir.kernel import Conv
 
 _FEW_CHANNELS = 4
+_LEAST_TILES = 8  # In a block that is cut. With fewer, loading the weights takes longer than using them.
 
 
 def weighted(positions: Sequence[Dim], strides: Sequence[int]) -> Dim:
@@ -53,15 +54,18 @@ class Block:
         """Finds the task's block and columns, and returns the number of tasks. An axis's blocks are of even size."""
         function = self.function
         totals = [dims.ceil_div(tiled.length, tiled.outputs) for tiled in self.tiling]
-        blocks = [Axis(f"block{c}", dims.ceil_div(totals[c], tiled.tiles)) for c, tiled in enumerate(self.tiling)]
+        counts = [dims.ceil_div(total, tiled.tiles) for total, tiled in zip(totals, self.tiling, strict=True)]
+        # The outermost axis is cut, so that lines stay long.
+        for c in [c for c, tiled in enumerate(self.tiling) if tiled.axis and tiled.tiles > 1][:1]:
+            most = math.prod(tiled.tiles for tiled in self.tiling if tiled.axis) // _LEAST_TILES
+            counts[c] *= function.cut(dims.minimum(totals[c] // counts[c], most))
+        blocks = [Axis(f"block{c}", count) for c, count in enumerate(counts)]
         grid = (*self.kernel.axes, *(axis for axis in blocks if axis.extent != 1), Axis("chunk", self.chunks))
         function.split(variable("task"), grid)
         for c, (tiled, total, block) in enumerate(zip(self.tiling, totals, blocks, strict=True)):
-            number = 0 if block.extent == 1 else variable(block.name)
-            size = 1 if tiled.tiles == 1 else function.let(f"size{c}", dims.ceil_div(total, block.extent))
-            self.firsts.append(function.let(f"first{c}", number * size * tiled.outputs))
-            even = size == 1 or total == size * block.extent
-            self.counts.append(size if even else function.let(f"count{c}", dims.minimum(size, total - number * size)))
+            start, stop = function.share(f"tile{c}", block, total)
+            self.firsts.append(function.let(f"first{c}", start * tiled.outputs))
+            self.counts.append(1 if tiled.tiles == 1 else function.let(f"count{c}", stop - start))
         self.col0 = function.let("col0", variable("chunk") * self.width)
         whole, n = self.kernel.n.extent % self.width == 0, self.kernel.n.extent
         self.columns = self.width if whole else function.let("columns", dims.minimum(n - self.col0, self.width))

@@ -1,8 +1,9 @@
 """The step walker: the native code that runs a plan's steps on several threads. ir/plan/abi.py lays out its memory.
 
-The calling thread leads. It posts a step's tasks in a task queue, as one range for each worker, and takes its own.
-A thread takes tasks from the front of its range, and then from the back of the others', so that neighbouring tasks stay
-on one core and nobody waits for a thread that is late. A step ends when its tasks are done, not when threads arrive.
+The calling thread leads. It posts a step's tasks in a task queue, as one range for each worker of the step's team, and
+takes its own. A thread takes tasks from the front of its range, and then from the back of others', so that neighbouring
+tasks stay on one core and nobody waits for a thread that is late. A helper looks only at the ranges 1, 2, 4 and so on
+after its own, and the leader at all. A step ends when its tasks are done, not when threads arrive.
 
 A step cannot end while one of its tasks is claimed. So a thread that reads the job only after claiming always reads the
 right one, however long it slept before.
@@ -13,6 +14,7 @@ from typing import Any
 
 from graphkiln.backends.cpu.native.primitives import Primitive
 from graphkiln.backends.cpu.tile import system
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec
 from graphkiln.ir.plan import abi
 
 address_of = Primitive(system.address_of)
@@ -21,14 +23,19 @@ exchange = Primitive(system.exchange)
 fetch_add = Primitive(system.fetch_add)
 flush_denormals = Primitive(system.flush_denormals)
 invoke = Primitive(system.invoke)
+lock = Primitive(system.lock)
+make_waitable = Primitive(system.make_waitable)
 nanoseconds = Primitive(system.nanoseconds)
 relax = Primitive(system.relax)
 restore_mode = Primitive(system.restore_mode)
+signal = Primitive(system.signal)
+unlock = Primitive(system.unlock)
+wait = Primitive(system.wait)
 words = Primitive(system.words)
 
 CLOCK = time.CLOCK_MONOTONIC
 SLICE_NS = 50_000_000  # The leader returns to Python this often, so that signals are handled.
-SPIN_NS = 800_000  # A pool thread that finds no work for this long goes to sleep.
+SPIN_NS = 800_000  # A helper goes to sleep when for this long it has had no work, nor been on call for any.
 POLITE_NS = 20_000  # A thread that has waited this long starts to yield its core.
 FOREVER = 2**63 - 1
 LOW = 2**32 - 1
@@ -41,16 +48,47 @@ def stamp(frame: Any, row: int, ends: int) -> None:
         times[ends] = nanoseconds(CLOCK) - (0 if ends else times[1] - times[0])
 
 
+@Primitive
+def desk_of(queue: Pointer, worker: Vec) -> Pointer:
+    return queue + (worker * abi.DESK_WORDS + abi.DESKS)
+
+
+def post(queue: Any, frame: Any, step: Any) -> None:
+    tasks, team = step[abi.TASKS], min(step[abi.TEAM], queue[abi.WORKERS])
+    frame[abi.CUT] = step[abi.CUTS]
+    queue[abi.JOB_FRAME], queue[abi.JOB_STEP], queue[abi.PENDING] = address_of(frame), address_of(step), tasks
+    queue[abi.JOB_TEAM], queue[abi.ON_CALL], queue[abi.POSTS] = team, frame[abi.WIDEST], queue[abi.POSTS] + 1
+    sleepers = 0
+    for worker in range(team):
+        first, end = -(-worker * tasks // team), -(-(worker + 1) * tasks // team)
+        desk_of(queue, worker)[abi.RANGE] = end << 32 | first
+        sleepers += desk_of(queue, worker)[abi.ASLEEP]
+    if sleepers:
+        wake(queue, 1)
+
+
+def wake(queue: Any, count: int) -> None:
+    """Wakes that many of the helpers on call. Each wakes two more, so that no thread makes many system calls."""
+    left = count
+    for worker in range(1, min(queue[abi.ON_CALL], queue[abi.WORKERS])):
+        desk = desk_of(queue, worker)
+        if left and desk[abi.ASLEEP] and exchange(desk + abi.ASLEEP, 0):
+            lock(desk + abi.MUTEX)  # By now it is waiting, or else it will see the flag.
+            unlock(desk + abi.MUTEX)
+            signal(desk + abi.CONDITION)
+            left -= 1
+
+
 def work(queue: Any, worker: int, deadline: int) -> None:
     """Runs tasks until none is unclaimed, or the deadline has passed."""
-    workers = queue[abi.WORKERS]
+    team = max(queue[abi.JOB_TEAM], worker + 1)
     finished = turn = 0
-    while turn < workers:
-        cell = queue + abi.RANGES + (worker + turn) % workers * abi.LINE
+    while turn < team:
+        cell = desk_of(queue, (worker + turn) % team) + abi.RANGE
         span = cell[0]
         first, end = span & LOW, span >> 32
         if first >= end:
-            turn += 1
+            turn += max(turn, 1) if worker else 1
         elif compare_exchange(cell, span, span + 1 if turn == 0 else span - LOW - 1) == span:
             frame, step = words(queue[abi.JOB_FRAME]), words(queue[abi.JOB_STEP])
             scratch = frame[abi.SCRATCH] + worker * frame[abi.SCRATCH_STRIDE]
@@ -83,18 +121,11 @@ def walk(frame: Any) -> int:
             step[abi.ITERATION] = step[abi.ITERATION] + 1 if again else 0
             frame[abi.STEP] = step[abi.FIRST] if again else frame[abi.STEP] + 1
             continue
-        queue = words(frame[abi.POOL_QUEUE if step[abi.SHARED] else abi.OWN_QUEUE])
+        queue = words(frame[abi.POOL_QUEUE if step[abi.TEAM] > 1 else abi.OWN_QUEUE])
         if not frame[abi.POSTED]:
             frame[abi.POSTED] = 1
             stamp(frame, 0, 0)
-            tasks, workers = step[abi.TASKS], queue[abi.WORKERS]
-            queue[abi.JOB_FRAME], queue[abi.JOB_STEP], queue[abi.PENDING] = address_of(frame), address_of(step), tasks
-            for worker in range(workers):
-                first, end = -(-worker * tasks // workers), -(-(worker + 1) * tasks // workers)
-                queue[abi.RANGES + worker * abi.LINE] = end << 32 | first
-        if queue[abi.ASLEEP]:
-            result = exchange(queue + abi.ASLEEP, 0)
-            break
+            post(queue, frame, step)
         work(queue, 0, deadline)
         now = since = nanoseconds(CLOCK)
         while queue[abi.PENDING] and now <= deadline:
@@ -111,14 +142,30 @@ def walk(frame: Any) -> int:
 
 
 def serve(queue: Any, worker: int) -> int:
-    """Helps with whatever is posted. Returns, counted as asleep, when nothing has been for a while."""
+    """Helps with whatever is posted, and sleeps while nothing is. It does not return."""
+    desk = desk_of(queue, worker)
+    make_waitable(desk + abi.MUTEX, desk + abi.CONDITION)
+    while queue[abi.WORKERS]:
+        spin(queue, worker)
+        lock(desk + abi.MUTEX)
+        desk[abi.ASLEEP] = 1
+        while desk[abi.ASLEEP]:
+            wait(desk + abi.CONDITION, desk + abi.MUTEX)
+        unlock(desk + abi.MUTEX)
+        wake(queue, 2)
+    return 0
+
+
+def spin(queue: Any, worker: int) -> None:
+    """A helper that is on call stays awake through the steps of smaller teams."""
     now = since = nanoseconds(CLOCK)
+    posts = queue[abi.POSTS]
     while now - since < SPIN_NS:
-        span = queue[abi.RANGES + worker * abi.LINE]
+        span = desk_of(queue, worker)[abi.RANGE]
         if span & LOW < span >> 32:
             work(queue, worker, FOREVER)
-            since = nanoseconds(CLOCK)
+            since, posts = nanoseconds(CLOCK), queue[abi.POSTS]
         relax(now - since > POLITE_NS)
         now = nanoseconds(CLOCK)
-    fetch_add(queue + abi.ASLEEP, 1)
-    return 0
+        if now - since >= SPIN_NS and posts != queue[abi.POSTS] and worker < queue[abi.ON_CALL]:
+            since, posts = now - POLITE_NS, queue[abi.POSTS]

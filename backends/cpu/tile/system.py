@@ -1,4 +1,4 @@
-"""What the step walker needs beyond tiles: shared words, the clock, calls through an address, and the float mode."""
+"""What the step walker needs beyond tiles: shared words, the clock, sleep, indirect calls, and the float mode."""
 
 from typing import Any
 
@@ -74,6 +74,31 @@ def relax(yielding: Vec) -> None:
         call(b, "llvm.aarch64.hint", _VOID, I32(1))
     with b.if_then(yielding.scalar):
         call(b, "sched_yield", I32)
+
+
+def _pthread(name: str, first: Pointer, second: Any = None) -> None:
+    call(first.b, f"pthread_{name}", I32, first.value, *([] if second is None else [second]))
+
+
+def make_waitable(mutex: Pointer, condition: Pointer) -> None:
+    for kind, place in ("mutex", mutex), ("cond", condition):
+        _pthread(f"{kind}_init", place, place.value.type(None))
+
+
+def lock(mutex: Pointer) -> None:
+    _pthread("mutex_lock", mutex)
+
+
+def unlock(mutex: Pointer) -> None:
+    _pthread("mutex_unlock", mutex)
+
+
+def wait(condition: Pointer, mutex: Pointer) -> None:
+    _pthread("cond_wait", condition, mutex.value)
+
+
+def signal(condition: Pointer) -> None:
+    _pthread("cond_signal", condition)
 
 
 def flush_denormals(flush: Vec) -> Vec:
