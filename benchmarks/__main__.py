@@ -14,8 +14,8 @@ from benchmarks import (
     integers,
     language,
     llm_architectures,
+    many_cores,
     pytorch,
-    scaling,
     sequences,
     serving,
     streaming,
@@ -29,7 +29,7 @@ from graphkiln.backends.cpu.targets import host_target
 
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
-SUITES |= scaling.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES | gpu_plans.SUITES
+SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES | gpu_plans.SUITES
 SUITES |= llm_architectures.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 

@@ -1,7 +1,8 @@
 """`python -m benchmarks.gpu_check`: settles in under ten minutes whether the GPU path works, and writes a report.
 
 It runs from a bare checkout, with no network and without graphkiln installed. It opens the device, runs the GPU tests
-with the most telling first, and then races PyTorch. The status is 0 only if every test that could run has passed.
+with the most telling first, races PyTorch, and measures how the CPU back end scales over the machine's cores. The status
+is 0 only if every test that could run has passed.
 """
 
 import argparse
@@ -32,13 +33,13 @@ FIRST = (  # Launches and memory, then each kind of kernel, then whole graphs. T
     "tests/test_pitfalls.py",
 )
 PACKAGES = ("torch", "triton", "cuda-bindings", "numba", "numpy", "onnx", "pytest")
-_TESTS_SHARE = 0.65  # Of the time. The race has the rest, and whatever the tests leave.
+_TESTS_END, _RACES_END = 0.6, 0.85  # As shares of the time. The CPU's scaling has the rest.
 _OPEN = """
 import sys
 from graphkiln.engine.devices import open_device
 print(f"sm_{open_device(sys.argv[1]).gpu.arch}")
 """
-_NO_TESTS = 5  # pytest's status.
+SKIPPED = 5  # The status of a step that had nothing to run. It is pytest's.
 
 
 class Outcome(NamedTuple):
@@ -102,7 +103,7 @@ class Check:
                 process.wait()
             log.seek(0)
             output = log.read()
-        verdict = {0: "passed", None: "unfinished", _NO_TESTS: "skipped"}.get(status, "FAILED")
+        verdict = {0: "passed", None: "unfinished", SKIPPED: "skipped"}.get(status, "FAILED")
         return Outcome(step, verdict, time.monotonic() - start, output)
 
     def test(self, file: str, deadline: float) -> Outcome:
@@ -116,6 +117,9 @@ class Check:
     def race(self, workload: str, deadline: float) -> Outcome:
         args = "-m", "benchmarks.gpu", workload, "--device", self.device, "--rounds", "3"
         return self.python(f"race: {workload}", deadline, *args)
+
+    def cores(self, workloads: list[str], deadline: float) -> Outcome:
+        return self.python("the CPU's scaling", deadline, "-m", "benchmarks.cores", *workloads)
 
     def note(self, outcome: Outcome) -> Outcome:
         """The report is whole after each step, in case the machine is taken away."""
@@ -151,22 +155,22 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-def run(check: Check, tests: list[str], workloads: list[str] | None, seconds: float) -> None:
+def run(check: Check, tests: list[str], workloads: list[str] | None, on_cpu: list[str], seconds: float) -> None:
     start = time.monotonic()
-    end, tests_end = start + seconds, start + seconds * _TESTS_SHARE
+    tests_end, races_end, end = (start + seconds * share for share in (_TESTS_END, _RACES_END, 1))
     if check.note(check.python("open the device", tests_end, "-c", _OPEN, check.device)).verdict != "passed":
         return
     with ThreadPoolExecutor(max((os.cpu_count() or 1) * 3 // 4, 1)) as pool:  # Compiling takes most of a test's time.
         for outcome in pool.map(lambda file: check.test(file, tests_end), tests):
             check.note(outcome)
     if workloads is None:
-        listed = check.python("list the races", end, "-m", "benchmarks.gpu", "--list")
+        listed = check.python("list the races", races_end, "-m", "benchmarks.gpu", "--list")
         if listed.verdict != "passed":
             check.note(listed)
-            return
         workloads = re.findall(r"^workload: (.*)$", listed.output, re.MULTILINE)
     for workload in workloads:  # One at a time, since they are timed.
-        check.note(check.race(workload, end))
+        check.note(check.race(workload, races_end))
+    check.note(check.cores(on_cpu, end))
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -176,10 +180,11 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=540, help="for all of it; default: %(default)s")
     parser.add_argument("--tests", nargs="+", help="files or pytest's ids; default: all that use a GPU")
     parser.add_argument("--races", nargs="*", help="workloads of benchmarks.gpu; default: all")
+    parser.add_argument("--cores", nargs="+", default=[], help="those for the CPU's scaling; default: three")
     args = parser.parse_args(argv)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         check = Check(args.device, Path(folder), args.report)
-        run(check, args.tests or gpu_test_files(), args.races, args.seconds)
+        run(check, args.tests or gpu_test_files(), args.races, args.cores, args.seconds)
     print(f"{check.conclusion()}; the report is in {args.report}")
     return 0 if check.conclusion() == "passed" else 1
 

@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 import numpy as np
 
 from benchmarks import llm_engines as tasks
-from benchmarks.gguf_files import QUANTIZED, gguf_path, greedy_ids, reference
+from benchmarks.gguf_files import OTHER_TYPES, QUANTIZED, gguf_path, greedy_ids, reference
 from benchmarks.harness import OURS as FLOAT32
 from benchmarks.harness import Engine, alternating, race
 from benchmarks.llm_engines import CONTEXT, OURS, PEERS
@@ -29,41 +29,65 @@ HARD_TEXTS = [
     "  two spaces,   3 spaces  4\tand a tab\r\n\r\n\n    indented  ",
     "<|im_start|>user\nHello<|im_end|>\n",
 ]
+PHASES = {
+    "decode": lambda ids: (tasks.decode_rate, ids[:8], ids[8:136]),
+    "prefill of 256": lambda ids: (tasks.prefill_rate, ids[:256]),
+}
 
 
 def llm(threads, rounds, workloads):
+    network, tokenizer = reference()
+    speedups, (ids, expected) = {phase: [] for phase in PHASES}, _prose(network, tokenizer)
+    for kind in QUANTIZED:
+        rates = yield from _race(kind, gguf_path(kind), ids, expected, threads, rounds, speedups)
+        yield from _memory(kind, threads, median(rates["decode"][OURS]))
+    yield from _means(speedups)
+    yield from _agreement(network, tokenizer, threads)
+
+
+def llm_types(threads, rounds, workloads):
+    speedups, (ids, expected) = {"decode": []}, _prose(*reference())
+    for kind in OTHER_TYPES:
+        yield from _race(kind, gguf_path(kind, pure=True), ids, expected, threads, rounds, speedups)
+    yield from _means(speedups)
+
+
+def _prose(network, tokenizer):
+    """Tokens, and the float32 logits after the 64th and each later one."""
     import torch
 
-    network, tokenizer = reference()
     ids = tokenizer(PROSE[:4000]).input_ids[:320]
-    expected = network(torch.tensor([ids])).logits[0, 63:].numpy()
-    timed = {"decode": (tasks.decode_rate, ids[:8], ids[8:136]), "prefill of 256": (tasks.prefill_rate, ids[:256])}
-    speedups = {phase: [] for phase in timed}
-    for kind in QUANTIZED:
-        path = gguf_path(kind)
-        with ExitStack() as stack:
-            engines, divergence = {}, {}
-            for name in (OURS, *PEERS):
-                engines[name] = stack.enter_context(Engine(name, path, threads))
-                logits = engines[name].run((tasks.logits_along, ids[:64], ids[64:])).output
-                divergence[name] = _mean_kl(expected, logits)
-                engines[name].run(timed["prefill of 256"])
-            rates = {phase: {name: [] for name in engines} for phase in timed}
-            for name in alternating(list(engines), rounds):
-                for phase, request in timed.items():
-                    rates[phase][name].append(engines[name].run(request).output)
-        for phase, turns in rates.items():
-            best = max(PEERS, key=lambda name, turns=turns: median(turns[name]))
-            speedups[phase].append(median(np.divide(turns[OURS], turns[best])))
-            ours, theirs = (f"{median(turns[name]):.0f} tokens/s" for name in (OURS, best))
-            yield f"{kind}, {phase}", ours, f"{best} {theirs}", f"{speedups[phase][-1]:.2f}x faster"
-        ours, best = divergence[OURS], min(PEERS, key=divergence.get)
-        title = f"{kind}, mean KL divergence from float32 at {len(expected)} positions"
-        yield title, f"{ours:.5f}", f"{best} {divergence[best]:.5f}", f"{ours / divergence[best]:.2f}x as far"
-        yield from _memory(kind, threads, median(rates["decode"][OURS]))
+    return ids, network(torch.tensor([ids])).logits[0, 63:].numpy()
+
+
+def _race(kind, path, ids, expected, threads, rounds, speedups):
+    """Times the phases that `speedups` has, and adds to those. It returns each turn's rate."""
+    timed = {phase: PHASES[phase](ids) for phase in speedups}
+    with ExitStack() as stack:
+        engines, divergence = {}, {}
+        for name in (OURS, *PEERS):
+            engines[name] = stack.enter_context(Engine(name, path, threads))
+            logits = engines[name].run((tasks.logits_along, ids[:64], ids[64:])).output
+            divergence[name] = _mean_kl(expected, logits)
+            engines[name].run((tasks.prefill_rate, ids[:256]))
+        rates = {phase: {name: [] for name in engines} for phase in timed}
+        for name in alternating(list(engines), rounds):
+            for phase, request in timed.items():
+                rates[phase][name].append(engines[name].run(request).output)
+    for phase, turns in rates.items():
+        best = max(PEERS, key=lambda name, turns=turns: median(turns[name]))
+        speedups[phase].append(median(np.divide(turns[OURS], turns[best])))
+        ours, theirs = (f"{median(turns[name]):.0f} tokens/s" for name in (OURS, best))
+        yield f"{kind}, {phase}", ours, f"{best} {theirs}", f"{speedups[phase][-1]:.2f}x faster"
+    ours, best = divergence[OURS], min(PEERS, key=divergence.get)
+    title = f"{kind}, mean KL divergence from float32 at {len(expected)} positions"
+    yield title, f"{ours:.5f}", f"{best} {divergence[best]:.5f}", f"{ours / divergence[best]:.2f}x as far"
+    return rates
+
+
+def _means(speedups):
     for phase, found in speedups.items():
         yield f"{phase}, geometric mean", "", "the faster llama.cpp", f"{geometric_mean(found):.2f}x faster"
-    yield from _agreement(network, tokenizer, threads)
 
 
 def _mean_kl(expected, actual):
@@ -126,4 +150,4 @@ def quantize(threads, rounds, workloads):
     yield f"minilm, q8_0, least cosine of {len(batch)} sentences' embeddings", f"{least:.5f}", "float32", ""
 
 
-SUITES = {"llm": llm, "quantize": quantize}
+SUITES = {"llm": llm, "llm_types": llm_types, "quantize": quantize}

@@ -6,13 +6,19 @@ import time
 
 import pytest
 
-from benchmarks import gpu, gpu_check
+from benchmarks import cores, gpu, gpu_check
 
 
 def test_the_gpu_benchmark_checks_its_workloads_on_the_simulator(capsys):
     names = [name for name in gpu.WORKLOADS if name not in ("encoder 1x128", "encoder 64x128")]
     gpu.main([*names, "--device", "cuda-sim"])
     assert capsys.readouterr().out.count("not timed") == len(names)
+
+
+def test_the_cpus_scaling_has_a_row_for_each_number_of_threads(capsys):
+    assert [cores.thread_counts(count) for count in (1, 2, 16, 24)] == [[1], [1, 2], [1, 4, 16], [1, 4, 16, 24]]
+    assert cores.main(["encoder 1x16", "--threads", "1", "3", "--rounds", "1"]) == 0
+    assert re.findall(r"^\| encoder 1x16 \| (\d+) \|", capsys.readouterr().out, re.MULTILINE) == ["1", "3"]
 
 
 @pytest.fixture
@@ -42,7 +48,7 @@ def test_the_gpu_check_goes_on_after_a_failure_and_reports_each_step(bare, tmp_p
     assert bare("benchmarks.gpu_check", *options).returncode == 1
     report = (tmp_path / "report.md").read_text()
     verdicts = re.findall(r"^\| .*? \| (\w+) \| \d+ \|", report, re.MULTILINE)
-    assert verdicts == ["passed", "FAILED", "passed", "skipped", "passed"], report
+    assert verdicts == ["passed", "FAILED", "passed", "skipped", "passed", "skipped"], report
     assert "needs numba" in report
 
 

@@ -113,7 +113,7 @@ def simulated_ns(steps, each_step):
     return sum(replay(step) + each_step * math.log2(step.team) for step in steps)
 
 
-def scaling(threads, rounds, workloads):
+def many_cores(threads, rounds, workloads):
     each_step = median(step_cost() for _ in range(3))
     yield "a shared step of two threads, besides its tasks", f"{each_step / 1e3:.1f} µs", "", ""
     for workload in among(workloads, MINILM[1], WORKLOADS[4], RESNET, DAC, PIPER):
@@ -128,4 +128,4 @@ def scaling(threads, rounds, workloads):
         yield f"{workload}, SIMULATED on {', '.join(map(str, WORKERS))} workers", gains, "one worker", check
 
 
-SUITES = {"scaling": scaling}
+SUITES = {"many_cores": many_cores}
