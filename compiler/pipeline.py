@@ -30,6 +30,7 @@ from graphkiln.compiler.planning.schedule import Scheduled, schedule
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan.backend import Backend
 from graphkiln.ir.plan.options import DEFAULTS, Options
+from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.plan.tuning import Tuning
 
 _UNTUNED = Tuning()
@@ -55,9 +56,10 @@ GRAPH_PASSES = (
 )
 
 
-def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNED) -> Graph:
+def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNED, on_gpu: bool = False) -> Graph:
+    skipped = {find_attention: tuning.plain_attention, split_long_reductions: on_gpu}  # A GPU's kernels split rows.
     for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * bool(options.quantize)):
-        if not (tuning.plain_attention and graph_pass is find_attention):
+        if not skipped.get(graph_pass):
             with phase(graph_pass.__name__):
                 graph = graph_pass(graph)
     return (
@@ -69,7 +71,7 @@ def make_plan(
     graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning, keep: Keep | None = None
 ) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    optimized = optimize(graph, options, tuning)
+    optimized = optimize(graph, options, tuning, isinstance(backend.target, GpuTarget))
     with phase("fuse"):
         fused = fuse(optimized, tuning.stored)
     with phase("lower"):

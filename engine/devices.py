@@ -1,8 +1,9 @@
 """Devices: what a name such as "cuda:1" compiles for, and how it loads the result."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
+from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import MULTIPROCESSORS, SHARED_KB, GpuTarget, Target
 from graphkiln.ir.wiring import UNWIRED
 from graphkiln.runtime.defaults import DefaultingExecutable
@@ -48,7 +50,13 @@ class Device:
         from graphkiln.runtime.cuda.executor import CudaExecutable
 
         assert self.driver
-        return CudaExecutable(program, self.driver, threads)
+        return CudaExecutable(program, self.driver, threads, partial(_compile, self.gpu))
+
+
+def _compile(target: GpuTarget, sources: Sequence[Source]) -> dict[str, bytes]:
+    from graphkiln.engine.kernels import build_for_gpu
+
+    return build_for_gpu(target, sources)
 
 
 def open_device(name: str, precision: str = "float32", arch: str | None = None, cpu: Target | None = None) -> Device:

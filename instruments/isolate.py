@@ -43,6 +43,7 @@ def isolate(
             work=sizes(step.work),
             finest_cut=sizes(step.finest_cut),
             scratch_bytes=sizes(step.scratch_bytes),
+            reach=sizes(step.reach),
             checks=tuple(replace(check, length=sizes(check.length)) for check in step.checks),
         )
         for step in steps

@@ -16,7 +16,8 @@ from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.base.log import log
 from graphkiln.compiler.planning.place import Placed
 from graphkiln.engine import tuning_file
-from graphkiln.engine.building import build_kernels, build_program
+from graphkiln.engine.building import build_program
+from graphkiln.engine.kernels import build_kernels
 from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.session import Feeds, Handle
 from graphkiln.instruments.capture import capture

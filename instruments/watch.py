@@ -33,13 +33,13 @@ def watch(
     buffers = [replace(b, place=Place.KEPT) if number in hidden else b for number, b in enumerate(plan.buffers)]
     sources = {backend: dict.fromkeys(found) for backend, found in scheduled.sources.items()}
     steps: list[Step] = []
-    emitted = cache(lambda backend, kernel: backend.emit(kernel, backend.schedule(kernel, Knobs({"unroll": 2})))[0])
+    emitted = cache(lambda backend, kernel: backend.emit(kernel, backend.schedule(kernel, Knobs({"unroll": 2}))))
 
     def append(backend: Backend, kernel: Kernel, source: int, size: Dim, target: Buffer) -> int:
         buffers.append(target)
-        launch = emitted(backend, kernel)
-        sources[backend][launch.source] = None
-        steps.append(_launch(launch, (source, len(buffers) - 1), size, target.on_gpu))
+        for launch in emitted(backend, kernel):
+            sources[backend][launch.source] = None
+            steps.append(_launch(launch, (source, len(buffers) - 1), size, target.on_gpu))
         return len(buffers) - 1
 
     watched: dict[Node, Watched] = {}
@@ -67,11 +67,10 @@ def watch(
 
 
 def _launch(emitted: Emitted, buffers: tuple[int, int], size: Dim, on_gpu: bool) -> Launch:
-    tasks, work, scratch = (
-        dims.substitute(d, {_LENGTH: size}) for d in (emitted.tasks, emitted.work, emitted.scratch_bytes)
-    )
+    formulas = emitted.tasks, emitted.work, emitted.scratch_bytes, emitted.reach
+    tasks, work, scratch, reach = (dims.substitute(formula, {_LENGTH: size}) for formula in formulas)
     about = Description("", "watch", (), (size,), 0, 0)
-    return Launch(emitted.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), about)
+    return Launch(emitted.source.name, on_gpu, buffers, (size,), tasks, work, scratch, (), about, reach=reach)
 
 
 def _copy(dtype: DType) -> Kernel:

@@ -8,13 +8,15 @@ from graphkiln.backends.gpu import loop_schedules, schedules
 from graphkiln.backends.gpu.arithmetic import MAX_BYTE_DEPTH, Arithmetic, arithmetic_of
 from graphkiln.backends.gpu.emit import conv
 from graphkiln.backends.gpu.emit.attention import emit_attention
-from graphkiln.backends.gpu.emit.loops import emit_loops
 from graphkiln.backends.gpu.emit.matmul import emit_matmul, packed_shape
+from graphkiln.backends.gpu.emit.sorting import emit_sort
+from graphkiln.backends.gpu.emit.split_rows import emit_loops
+from graphkiln.backends.gpu.loop_schedules import LoopSchedule
 from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Scan, Scatter
+from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Scan, Scatter, Sort
 from graphkiln.ir.ops import ANCHORS, Op
 from graphkiln.ir.plan.backend import Emitted, Schedule
 from graphkiln.ir.plan.driver import Image
@@ -37,20 +39,22 @@ class GpuBackend:
             return None if short else f"a sum of over {MAX_BYTE_DEPTH:,} products of bytes could saturate on the GPU"
         if node.op in ANCHORS and node.dtype != FLOAT32:
             return f"the GPU back end has no {node.op.value} of {node.dtype}"
-        if node.op is Op.ARGSORT:
-            return "the GPU back end has no sort"
         if node.op is Op.SCATTER and (combine := node.attrs.get("combine")):
             supported = kind(node.dtype) in _ATOMICS.get(combine, "") and node.dtype.itemsize >= 4
             return None if supported else f"the GPU has no atomic {combine.value} of {node.dtype}"
         return None
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
-        return loop_schedules.choose(kernel, knobs) if isinstance(kernel, Loops) else schedules.choose(kernel, knobs)
+        if isinstance(kernel, Loops):
+            return loop_schedules.choose(kernel, knobs, self.target.multiprocessors)
+        return schedules.choose(kernel, knobs)
 
     def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
         match kernel, schedule:
-            case MapReduce() | Scan() | Scatter(), BlockSchedule():
-                return [emit_loops(kernel, schedule)]
+            case MapReduce() | Scan() | Scatter(), LoopSchedule():
+                return emit_loops(kernel, schedule)
+            case Sort(), LoopSchedule():
+                return emit_sort(kernel, schedule)
             case Matmul(), GpuMatmulSchedule():
                 return emit_matmul(kernel, schedule, self._arithmetic(kernel))
             case Conv(), BlockSchedule():
@@ -76,7 +80,7 @@ class GpuBackend:
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         if self.target.simulated:
-            return ((s, Image(s.name, s.params, 0, 0, s.text.encode()).to_bytes()) for s in sources)
+            return ((s, Image.of(s, 0, 0, s.text.encode()).to_bytes()) for s in sources)
         return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)
 
     def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:

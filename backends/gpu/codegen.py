@@ -20,6 +20,11 @@ from graphkiln.ir.plan.target import SHARED_KB, GpuTarget
 
 _MAX_WARPS = 8  # The most that leave each thread all its registers.
 _MAX_REGISTERS = 255
+_ALWAYS = {
+    # Contracted, `x * c - peak` would not be 0 where `x * c` is the peak. Products use tl.dot, and lose nothing.
+    "enable_fp_fusion": False,
+    "sanitize_overflow": False,  # Integers are meant to wrap.
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class _Compiled:
 def object_code(source: Source, target: GpuTarget) -> bytes:
     kernel = _fitting(source, target)
     threads, shared_bytes = kernel.footprint.warps * WARP, kernel.footprint.shared_bytes
-    return Image(source.name, source.params, threads, shared_bytes, kernel.cubin).to_bytes()
+    return Image.of(source, threads, shared_bytes, kernel.cubin).to_bytes()
 
 
 def assembly(source: Source, target: GpuTarget) -> bytes:
@@ -65,10 +70,9 @@ def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Com
     # Our cache keeps the result, so Triton's is a throwaway.
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as log:
         os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1", TRITON_DUMP_PTXAS_LOG="1")
-        # Contracted, `x * c - peak` would not be 0 where `x * c` is the peak. Products use tl.dot, and lose nothing.
-        compiled = triton.compile(tree, GPUTarget("cuda", target.arch, WARP), {**options, "enable_fp_fusion": False})
+        compiled = triton.compile(tree, GPUTarget("cuda", target.arch, WARP), options | _ALWAYS)
         cubin, ptx, metadata = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
-    _check_launch(ptx, metadata, len(types))
+    _check_launch(ptx, metadata, types)
     registers, spills = (
         re.findall(pattern, log.getvalue()) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill st")
     )
@@ -77,9 +81,10 @@ def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Com
     )
 
 
-def _check_launch(ptx: str, metadata: Any, params: int) -> None:
+def _check_launch(ptx: str, metadata: Any, types: list[str]) -> None:
     """We launch a kernel ourselves, so it must be what `Arguments.words` and the driver take it for."""
     declared = re.findall(r"\.param \.(\w+)", ptx.partition(".entry")[2].partition(")")[0])
-    assert declared == ["u64"] * (params + 2), f"Triton {triton.__version__} gave the kernel the parameters {declared}"
+    expected = [*("u32" if name == "i32" else "u64" for name in types), "u64", "u64"]
+    assert declared == expected, f"Triton {triton.__version__} gave the kernel the parameters {declared}"
     assert metadata.num_ctas == 1, "Triton wants a cluster launch"
     assert not metadata.global_scratch_size and not metadata.profile_scratch_size, "Triton wants scratch memory"

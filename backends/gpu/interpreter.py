@@ -8,6 +8,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -104,6 +105,7 @@ def _interpreting(function: Callable[..., Any], arguments: Arguments) -> Iterato
             patch.object(JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
             patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
             patch.object(_builder, "binary_op", _typing_comparisons(_builder.binary_op)),
+            patch.object(_builder, "options", replace(_builder.options, sanitize_overflow=False)),
             _checking("create_masked_load", 0, 1, name, [*arguments.inputs, *writable]),
             _checking("create_masked_store", 0, 2, name, writable),
             _checking("create_atomic_rmw", 1, 3, name, writable),
@@ -127,7 +129,7 @@ class Interpreted:
         assert len(words) == len(inspect.signature(self._function).parameters)
         with _interpreting(self._function, arguments):
             pairs = zip(words, self._types, strict=True)
-            args = [_tensor(np.array(word, np.uint64 if type_.is_ptr() else np.int64), type_) for word, type_ in pairs]
+            args = [_tensor(np.array(word, interpreter._get_np_dtype(type_)), type_) for word, type_ in pairs]
             _builder.set_grid_dim(programs, 1, 1)
             for program in range(programs):
                 _builder.set_grid_idx(program, 0, 0)

@@ -125,3 +125,67 @@ def checked(index: tl.tensor, length: tl.tensor, status: tl.tensor, wanted: tl.t
     tl.store(everywhere, 1, faults)
     tl.store(everywhere + 1, index, faults)
     return tl.where(outside, -1, position)
+
+
+@_jit
+def add_exactly(total: tl.tensor, lost: tl.tensor, terms: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Knuth's two-sum. `lost` collects what rounding has taken from `total`."""
+    rounded = total + terms
+    taken = rounded - total
+    return rounded, lost + ((total - (rounded - taken)) + (terms - taken))
+
+
+@_jit
+def restored(total: tl.tensor, lost: tl.tensor) -> tl.tensor:
+    """An infinite total has made `lost` NaN."""
+    return tl.where(lost == lost, total + lost, total)
+
+
+@_jit
+def ordinal(x: tl.tensor, greatest: tl.tensor) -> tl.tensor:
+    """Signed integers, of the type of `greatest`, that sort as `x` does. NaN is the greatest, and -0.0 equals 0.0."""
+    if x.dtype.is_floating():
+        bits = x.to(greatest.dtype, bitcast=True)
+        key = tl.where(x != x, greatest, tl.where(bits < 0, -(bits & greatest), bits))
+    elif x.dtype.is_int_unsigned():
+        key = x.to(greatest.dtype) ^ (-1 - greatest)
+    else:
+        key = x.to(greatest.dtype)
+    return key
+
+
+@_jit
+def rank_in_run(keys: tl.tensor) -> tl.tensor:
+    """How many of each row's keys come before each of them. Of equal keys, the first comes first."""
+    places = tl.arange(0, keys.shape[1])
+    mine, theirs = keys[:, :, None], keys[:, None, :]
+    earlier = places[None, None, :] < places[None, :, None]
+    return tl.sum(((theirs < mine) | ((theirs == mine) & earlier)).to(tl.int32), 2)
+
+
+@_jit
+def rank_in_others(
+    key: tl.tensor,
+    valid: tl.tensor,
+    run: tl.tensor,
+    row: tl.tensor,
+    width: tl.tensor,
+    kept: tl.tensor,
+    length: tl.tensor,
+    ways: tl.constexpr,
+) -> tl.tensor:
+    """How many keys come before each `key` in the sorted runs that are merged with its own, by a binary search of each.
+
+    The runs of a `row` of this `length` are `width` apart, which is a power of two, and hold up to `kept` keys.
+    """
+    mine, own = key[:, None], run[:, None]
+    other = own // ways * ways + tl.arange(0, ways)[None, :]
+    searched = valid[:, None] & (other != own) & (other <= (length - 1) // width)
+    size = tl.where(searched, tl.minimum(length - other * width, kept), 0)
+    count, step = size * 0, width
+    while step > 0:
+        inside = count + step <= size
+        theirs = tl.load(row[:, None] + (other * width + count + step - 1), inside, 0)
+        count += tl.where(inside & ((theirs < mine) | ((theirs == mine) & (other < own))), step, 0)
+        step //= 2
+    return tl.sum(count, 1)

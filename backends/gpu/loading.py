@@ -11,6 +11,7 @@ from graphkiln.backends.gpu import library
 from graphkiln.ir.dtypes import as_dtype, kind
 
 _HELD_AS = {"bool": "uint8", "bfloat16": "uint16"}
+_INTEGERS = {"length": "i64", "length32": "i32"}
 
 
 def define(name: str, text: str, math: Any = libdevice) -> Any:
@@ -30,4 +31,4 @@ def signature(params: Sequence[str]) -> list[str]:
         dtype = as_dtype(_HELD_AS.get(name, name))
         return f"*{kind(dtype) if kind(dtype) in 'iu' else 'fp'}{8 * dtype.itemsize}"
 
-    return [*("i64" if param == "length" else pointer(param) for param in params), "*fp32", "*i64"]
+    return [*(_INTEGERS.get(param) or pointer(param) for param in params), "*fp32", "*i64"]

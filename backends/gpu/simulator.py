@@ -31,9 +31,11 @@ class Simulator:
         return nullcontext()
 
     def free_bytes(self) -> int:
-        return self._capacity - sum(block.nbytes for block in self._blocks.copy().values())
+        return self._capacity - self._used()
 
-    def allocate(self, nbytes: int) -> int:
+    def allocate(self, nbytes: int) -> int | None:
+        if self._used() + nbytes > self._capacity:
+            return None
         room = np.full(nbytes + _BLOCK_ALIGNMENT, 0xFF, np.uint8)  # NaN, so that reading it unwritten shows.
         block = room[-room.ctypes.data % _BLOCK_ALIGNMENT :][:nbytes]
         self._blocks[block.ctypes.data] = block
@@ -93,6 +95,9 @@ class Simulator:
 
     def elapsed_ms(self, start: float, end: float) -> float:
         return (end - start) * 1e3
+
+    def _used(self) -> int:
+        return sum(block.nbytes for block in self._blocks.copy().values())
 
     def _checked(self, address: int, nbytes: int) -> int:
         if nbytes and not self.owns(address, nbytes):

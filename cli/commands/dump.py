@@ -56,7 +56,8 @@ def dump(
     graph = recipe.source.load(recipe.outputs).graph
     graph = graph if stage is Stage.GRAPH else recipe.wired(graph)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):
-        graph = graph if stage is Stage.GRAPH else optimize(graph, recipe.options, recipe.tuning)
+        if stage is Stage.OPTIMIZED:
+            graph = optimize(graph, recipe.options, recipe.tuning, on_gpu=bool(recipe.device.gpu))
         report = stages.drawing(graph) if form is Format.DOT else stages.graph_text(graph, with_weights=bool(output))
     elif form is Format.DOT and stage is not Stage.FUSED:
         raise GraphkilnError(f"the {stage} stage has no dot format; use graph, optimized or fused")

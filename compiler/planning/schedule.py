@@ -154,11 +154,12 @@ def launch_of(
     """If the code is that of a more general kernel, `passed` has its lengths, over the symbols of the call's own."""
     call = placed.call
     own, lengths = _lengths(call, None), _lengths(call, passed)
-    sizes = emitted.tasks, emitted.work, emitted.scratch_bytes, emitted.finest_cut
-    tasks, work, scratch, cut = (dims.substitute(size, lengths) for size in sizes)
+    formulas = emitted.tasks, emitted.work, emitted.scratch_bytes, emitted.finest_cut, emitted.reach
+    tasks, work, scratch, cut, reach = (dims.substitute(formula, lengths) for formula in formulas)
     tasks *= dims.minimum(dims.product(axis.extent for axis in call.group.axes), 1)
     name, about = emitted.source.name, describe(call, emitted, own)
-    return Launch(name, placed.on_gpu, buffers, tuple(lengths.values()), tasks, work, scratch, call.checks, about, cut)
+    integers = (*lengths.values(), *(dims.substitute(formula, lengths) for formula in emitted.arguments))
+    return Launch(name, placed.on_gpu, buffers, integers, tasks, work, scratch, call.checks, about, cut, reach)
 
 
 def shared_bytes(placed: Placed, launches: Sequence[Emitted], passed: Mapping[Symbol, Dim] | None = None) -> Dim:

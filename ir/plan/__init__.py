@@ -79,6 +79,7 @@ class Launch:
     checks: tuple[Check, ...]
     about: Description
     finest_cut: Dim = 1  # Each task may be cut in up to this many, which changes no result. See `abi.CUT`.
+    reach: Dim = 0  # A bound on the indices of a GPU kernel whose lengths are 32-bit.
 
 
 @dataclass(frozen=True)

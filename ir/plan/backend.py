@@ -25,6 +25,8 @@ class Emitted:
     scratch_bytes: Dim  # For each CPU thread. On a GPU, for the launch, and it lasts until the kernel's next one.
     shared_bytes: Dim = 0  # Of a buffer that all the kernel's launches are passed, after its params.
     finest_cut: Dim = 1  # See `Launch`.
+    reach: Dim = 0  # See `Launch`.
+    arguments: tuple[int, ...] = ()  # Passed after the lengths, so that one source can serve several launches.
 
 
 class Backend(Hashable, Protocol):

@@ -3,11 +3,14 @@
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
+
+from graphkiln.ir.plan.source import Source
 
 ALIGNMENT = 16  # Kernels are compiled for pointers that are multiples of this.
 CHECK_WORDS = 2  # A kernel's `status` has these int64s for each check: whether it failed, and a bad index.
+NARROW_REACH = 1 << 30  # 32 bits serve indices below this, with room for the lanes past an axis's end.
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class Image:
     threads: int
     shared_bytes: int
     code: bytes  # A cubin, or source for the simulator.
+    wide: Source | None = None  # If its lengths are 32-bit: the same kernel with 64, for shapes beyond their reach.
+
+    @classmethod
+    def of(cls, source: Source, threads: int, shared_bytes: int, code: bytes) -> "Image":
+        wide = replace(source, params=tuple("length" if name == "length32" else name for name in source.params))
+        return cls(source.name, source.params, threads, shared_bytes, code, None if wide == source else wide)
 
     def to_bytes(self) -> bytes:
         return json.dumps({**asdict(self), "code": None}).encode() + b"\n" + self.code
@@ -26,7 +35,10 @@ class Image:
     @classmethod
     def from_bytes(cls, data: bytes) -> "Image":
         header, _, code = data.partition(b"\n")
-        return cls(**{**json.loads(header), "code": code})
+        fields = json.loads(header)
+        if wide := fields["wide"]:
+            wide = Source(**{**wide, "params": tuple(wide["params"]), "calls": ()})
+        return cls(**{**fields, "code": code, "wide": wide})
 
 
 class Span(NamedTuple):
@@ -45,7 +57,10 @@ class Arguments:
     status: Span
 
     def words(self) -> list[int]:
-        """The kernel's parameters, all 64 bits wide. Triton adds two pointers, to scratch memory that we never need."""
+        """The kernel's parameters. A 32-bit one is read from the start of its word, which is the low half.
+
+        Triton adds two pointers, to scratch memory that we never need.
+        """
         buffers = (span.address for span in (*self.inputs, self.out))
         return [*buffers, *self.lengths, self.scratch.address, self.status.address, 0, 0]
 
@@ -59,8 +74,12 @@ class Driver(Protocol):
 
     def active(self) -> AbstractContextManager[None]: ...
 
-    def free_bytes(self) -> int: ...
-    def allocate(self, nbytes: int) -> int: ...
+    def free_bytes(self) -> int:
+        """An estimate. Where the GPU shares the host's memory, far more can often be allocated."""
+
+    def allocate(self, nbytes: int) -> int | None:
+        """None if there is not enough memory."""
+
     def free(self, address: int) -> None: ...
     def owns(self, address: int) -> bool:
         """Whether kernels on this device can use an address."""

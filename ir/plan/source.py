@@ -10,7 +10,7 @@ class Source:
 
     name: str
     text: str
-    params: tuple[str, ...]  # A dtype's name for each buffer, then "length" for each symbol.
+    params: tuple[str, ...]  # A dtype's name for each buffer, then "length" or "length32" for each symbol.
     warps: int = 0
     stages: int = 0
     calls: tuple["Source", ...] = ()  # Routines, which are compiled once for all the kernels that call them.

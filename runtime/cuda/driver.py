@@ -1,5 +1,6 @@
 """The Driver protocol over NVIDIA's driver, through `cuda-bindings`."""
 
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ _DLPACK_CUDA = 2
 _DEFAULT_SHARED_BYTES = 48 << 10  # A kernel must ask for more than this.
 
 
+class _OutOfMemoryError(GraphkilnError):
+    pass
+
+
 def _call(name: str, *args: Any) -> Any:
     try:
         status, *results = getattr(cu, name)(*args)
@@ -26,7 +31,8 @@ def _call(name: str, *args: Any) -> Any:
             raise
         raise GraphkilnError(f"the NVIDIA driver lacks {name} ({error}); update it") from None
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise GraphkilnError(f"the NVIDIA driver's {name} failed with {status.name}")
+        kind = _OutOfMemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else GraphkilnError
+        raise kind(f"the NVIDIA driver's {name} failed with {status.name}")
     return results[0] if len(results) == 1 else results
 
 
@@ -73,8 +79,11 @@ class CudaDriver:
     def free_bytes(self) -> int:
         return int(_call("cuMemGetInfo")[0])
 
-    def allocate(self, nbytes: int) -> int:
-        return int(_call("cuMemAlloc", nbytes))
+    def allocate(self, nbytes: int) -> int | None:
+        try:
+            return int(_call("cuMemAlloc", nbytes)) if nbytes <= sys.maxsize else None
+        except _OutOfMemoryError:
+            return None
 
     def free(self, address: int) -> None:
         _call("cuMemFree", address)

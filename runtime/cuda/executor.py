@@ -1,11 +1,10 @@
 """Runs a plan on a GPU: one stream, one arena, and a CUDA graph for each run of launches once it repeats."""
 
 import time
-import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
@@ -18,9 +17,11 @@ from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Launch, Place, Program, Repeat, Segment, Transfer, abi, align, arena_layout
-from graphkiln.ir.plan.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Image, Span
+from graphkiln.ir.plan.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Span
 from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
-from graphkiln.runtime.cuda.arrays import Borrowed, DeviceArray, Lease, borrow
+from graphkiln.runtime.cuda.arrays import Borrowed, borrow
+from graphkiln.runtime.cuda.kernels import Compile, Kernels
+from graphkiln.runtime.cuda.outputs import OutputPool
 from graphkiln.runtime.cuda.resources import Block, Owned
 from graphkiln.runtime.memory import address, new_output
 from graphkiln.runtime.runner import Executable, Executor, Trace
@@ -35,7 +36,7 @@ def _pack(sizes: Mapping[int, int], start: int = 0) -> tuple[dict[int, int], int
 
 
 class CudaExecutable(Executable):
-    def __init__(self, program: Program, driver: Driver, threads: int) -> None:
+    def __init__(self, program: Program, driver: Driver, threads: int, compile: Compile) -> None:
         super().__init__(plan := program.plan)
         self.driver, self.launches = driver, plan.launches(on_gpu=True)
         self.host = None
@@ -56,10 +57,8 @@ class CudaExecutable(Executable):
             for number, array in data.items():
                 driver.upload(self.data[number], address(array), array.nbytes, 0)
             driver.synchronize(0)
-            self.functions = {
-                name: Owned(driver, driver.load(Image.from_bytes(program.binaries[name])), driver.unload)
-                for name in dict.fromkeys(launch.kernel for launch in self.launches.values())
-            }
+            binaries = {launch.kernel: program.binaries[launch.kernel] for launch in self.launches.values()}
+            self.kernels = Kernels(driver, binaries, compile)
 
     def executor(self) -> "CudaExecutor":
         with self.driver.active():
@@ -76,7 +75,6 @@ class _Binding:
     addresses: dict[int, int]  # Of the arena's buffers, and of the places where host inputs and outputs are staged.
     scratch: Span
     runs: list[list[int]]  # Of steps of one kind: the GPU's launches, the CPU's, transfers, or loops with a flag.
-    spare: dict[int, list[Lease]] = field(default_factory=lambda: defaultdict(list))  # For each output.
 
 
 class CudaExecutor(Executor):
@@ -86,6 +84,7 @@ class CudaExecutor(Executor):
         self._stream = Owned(driver, driver.create_stream(), driver.destroy_stream)
         self._bindings: list[_Binding] = []  # Of the leading segments.
         self._arenas: dict[int, Block] = {}
+        self._outputs = OutputPool(driver)
         self._graphs: OrderedDict[Hashable, Owned | None] = OrderedDict()  # None: seen once.
         self._timed: list[tuple[int, int, tuple[Any, Any]]] | None = None  # While tracing: step, time queued, events.
         self._frame = None
@@ -134,8 +133,9 @@ class CudaExecutor(Executor):
                     if isinstance(output, np.ndarray):
                         driver.download(address(output), binding.addresses[number], output.nbytes, stream)
                 self._raise_fault(binding)
-            finally:
-                driver.synchronize(stream)
+            except BaseException:
+                driver.synchronize(stream)  # What is queued may still use the inputs and the outputs.
+                raise
         for current, following in executable.updates:
             self._state[current], self._state[following] = self._state[following], self._state[current]
         return {self.plan.buffers[number].name: output for number, output in outputs.items()}
@@ -206,6 +206,7 @@ class CudaExecutor(Executor):
         check_guards(segment.guards, sizes)
         if any(sizes(launch.tasks) > abi.MAX_TASKS for launch in launches):
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
+        self._executable.kernels.prepare(launches, sizes)
         if self._frame:
             self._frame.bind(number, sizes)
         nbytes = {n: max(sizes(b.nbytes), 0) for n, b in enumerate(plan.buffers) if plan.segment_of(b.nbytes) <= number}
@@ -216,7 +217,8 @@ class CudaExecutor(Executor):
         if number not in self._arenas or self._arenas[number].nbytes < end + scratch_bytes:
             self._arenas.pop(number, None)  # Free the old one first.
             self._graphs.clear()
-            self._arenas[number] = Block(self._driver, end + scratch_bytes, f"a run with {dict(sizes.symbols)}")
+            purpose = f"a run with {dict(sizes.symbols)}"
+            self._arenas[number] = Block(self._driver, end + scratch_bytes, purpose, self._outputs.empty)
         log.debug("at %s, the GPU arena takes %d bytes", dict(sizes.symbols), end + scratch_bytes)
         base, earlier = self._arenas[number].address, self._bindings[-1].addresses if number else self._executable.data
         addresses = earlier | {n: base + offset for n, offset in (offsets | staged).items()}
@@ -244,18 +246,11 @@ class CudaExecutor(Executor):
         outputs: dict[int, Any] = {}
         for number in binding.segment.outputs:
             buffer = self.plan.buffers[number]
-            shape, spare = binding.sizes.shape(buffer.shape), binding.spare[number]
-            if not on_device:
+            shape = binding.sizes.shape(buffer.shape)
+            if on_device:
+                outputs[number], moving[number] = self._outputs.new(buffer, shape)
+            else:
                 outputs[number] = new_output(buffer.name, shape, buffer.dtype)
-                continue
-            lease = (
-                spare.pop() if spare else Lease(Block(self._driver, binding.nbytes[number], f"output {buffer.name!r}"))
-            )
-            if lease.on_other_stream:
-                self._driver.synchronize(None)
-                lease.on_other_stream = False
-            outputs[number], moving[number] = DeviceArray(self._driver, lease, shape, buffer.dtype), lease.block.address
-            weakref.finalize(outputs[number], _give_back, spare, lease).atexit = False
         return outputs
 
     def _run_steps(self, binding: _Binding, moving: dict[int, int], runs: list[list[int]]) -> None:
@@ -331,7 +326,7 @@ class CudaExecutor(Executor):
             self._lasting.address + self._executable.first_check[step] * check_bytes, len(launch.checks) * check_bytes
         )
         arguments = Arguments(inputs, out, binding.sizes.shape(launch.lengths), binding.scratch, status)
-        return self._executable.functions[launch.kernel].handle, binding.sizes(launch.tasks), arguments
+        return self._executable.kernels.function(launch, binding.sizes), binding.sizes(launch.tasks), arguments
 
     def _raise_fault(self, binding: _Binding) -> None:
         """Waits for the stream, and reports the first index that was out of range."""
@@ -343,8 +338,3 @@ class CudaExecutor(Executor):
         for number in np.flatnonzero(self._status[:, 0]):
             check = self._executable.checks[number]
             raise index_error(check.origin, int(self._status[number, 1]), binding.sizes(check.length))
-
-
-def _give_back(spare: list[Lease], lease: Lease) -> None:
-    if len(spare) < 2:  # Enough for a loop that still holds its last result while it asks for the next.
-        spare.append(lease)

@@ -9,6 +9,8 @@ from typing import Any
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.plan.driver import Driver
 
+_MAX_HEADROOM = 64 << 20
+
 
 class Owned:
     """A handle, and the driver's call that releases it."""
@@ -27,11 +29,19 @@ def _release(driver: Driver, release: Callable[[Any], None], handle: Any, owner:
 class Block(Owned):
     """Device memory. `purpose` says what for, if there is not enough."""
 
-    def __init__(self, driver: Driver, nbytes: int, purpose: str) -> None:
-        if nbytes > (free := driver.free_bytes()):
+    def __init__(
+        self, driver: Driver, nbytes: int, purpose: str, make_room: Callable[[], object] | None = None
+    ) -> None:
+        """With `make_room`, it is for lengths that may grow: it is given some bytes to spare, while there are any."""
+        roomy = nbytes + min(nbytes // 4, _MAX_HEADROOM) if make_room else nbytes
+        address, self.nbytes = driver.allocate(max(roomy, 1)), roomy
+        if address is None and make_room:
+            make_room()
+            address, self.nbytes = driver.allocate(max(nbytes, 1)), nbytes
+        if address is None:
             raise GraphkilnError(
-                f"{purpose} would take {nbytes / 2**20:,.0f} MiB of GPU memory, but only {free / 2**20:,.0f} MiB "
-                "is free; free some, or use smaller inputs"
+                f"{purpose} would take {nbytes / 2**20:,.0f} MiB of GPU memory, but only "
+                f"{driver.free_bytes() / 2**20:,.0f} MiB is free; free some, or use smaller inputs"
             )
-        self.address, self.nbytes = driver.allocate(max(nbytes, 1)), nbytes
-        super().__init__(driver, self.address, driver.free)
+        self.address = address
+        super().__init__(driver, address, driver.free)

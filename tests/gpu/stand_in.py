@@ -9,7 +9,7 @@ import inspect
 import re
 import subprocess
 import traceback
-from ctypes import c_char_p, c_float, c_int, c_uint64, c_void_p
+from ctypes import c_char_p, c_float, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 from graphkiln.backends.gpu.simulator import Simulator
@@ -22,7 +22,8 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, long fla
     return 0;
 }
 """
-NO_DEVICE, INVALID_VALUE, UNKNOWN = 100, 1, 999
+NO_DEVICE, INVALID_VALUE, OUT_OF_MEMORY, UNKNOWN = 100, 1, 2, 999
+DECLARED = {"length": ("u64", ""), "length32": ("u32", "")}
 NEED_NO_CONTEXT = re.compile("cuInit|cuDevice|cuCtxPush")
 
 
@@ -110,7 +111,10 @@ class StandIn:
 
     def cuMemAlloc(self, out, nbytes):
         assert nbytes
-        put(out, self.device.allocate(nbytes))
+        if (address := self.device.allocate(nbytes)) is None:
+            return OUT_OF_MEMORY
+        put(out, address)
+        return 0
 
     def cuMemFree(self, address):
         self.device.free(address)
@@ -176,9 +180,9 @@ class StandIn:
         assert bx == int(re.search(r"\.reqntid (\d+)", ptx)[1])
         assert int(re.search(r"(\d+) bytes of shared", ptx)[1]) == shared <= function["shared"]
         declared = re.findall(r"\.param \.(\w+)( \.ptr)?", ptx.partition(".entry")[2].partition(")")[0])
-        words = [c_uint64.from_address(pointer).value for pointer in (c_uint64 * len(declared)).from_address(params)]
-        assert {width for width, _ in declared} == {"u64"}
-        assert [not pointer for _, pointer in declared] == [p == "length" for p in source.params] + [False] * 4
+        places = zip(declared, (c_uint64 * len(declared)).from_address(params), strict=True)
+        words = [{"u32": c_uint32, "u64": c_uint64}[width].from_address(place).value for (width, _), place in places]
+        assert declared == [DECLARED.get(param, ("u64", " .ptr")) for param in source.params] + [("u64", " .ptr")] * 4
         assert words[-2:] == [0, 0]
         spans = [self._rest_of_block(word) for word, (_, pointer) in zip(words[:-2], declared, strict=False) if pointer]
         lengths = [word for word, (_, pointer) in zip(words, declared, strict=True) if not pointer]

@@ -54,6 +54,7 @@ def whole_life(folder):
         1,
         0,
     )
+    assert (third["cuStreamSynchronize"], third["cuCtxSynchronize"], first["cuMemGetInfo"]) == (1, 0, 0)
     assert calls_of_a_run(np.arange(5))["cuLaunchKernel"] == 4, "a thin product is split and joined"
     with pytest.raises(gk.GraphkilnError, match="index 50 is out of range"):
         model([50])

@@ -58,6 +58,16 @@ class TestDeviceArrays:
             assert_close(y.numpy(), np.maximum(X * scale @ W, 0))
         assert len({layer(kept[1]).__cuda_array_interface__["data"] for _ in range(6)}) == 1
 
+    def test_new_shapes_reuse_the_memory_of_outputs(self, device, layer, monkeypatch):
+        inputs = {rows: to_device(device, random(rows, 24)) for rows in (20, 3, 24, 7, 0, 21)}
+        layer(inputs[20])
+        gc.collect()
+        with monkeypatch.context() as patched:
+            for method in ("allocate", "free"):
+                patched.setattr(device.driver, method, None)
+            for rows, x in inputs.items():
+                assert_close(layer(x).numpy(), np.maximum(random(rows, 24) @ W, 0))
+
     def test_an_unaligned_one_is_staged(self, device, layer):
         flat = to_device(device, np.append(f32(0), X))
         shifted = by_interface(flat, shape=X.shape, data=(flat.__cuda_array_interface__["data"][0] + 4, False))
@@ -162,6 +172,24 @@ def test_lower_precision_is_opt_in(device, rows):
 def test_too_little_memory_for_the_weights():
     with pytest.raises(gk.GraphkilnError, match="the model's weights would take 4 MiB of GPU memory, but only 1 MiB"):
         compile_for(replace(SIMULATOR, driver=Simulator(1 << 20)), graph_of(lambda x: x * random(1024, 1024), x=[]))
+
+
+def test_an_allocation_is_tried_whatever_the_driver_says_is_free():
+    class Unified(Simulator):
+        def free_bytes(self):
+            return 0
+
+    assert compile_for(replace(SIMULATOR, driver=Unified()), graph_of(lambda x: x * W, x=[]))(2).shape == W.shape
+
+
+def test_spare_outputs_and_headroom_give_way_when_memory_is_short():
+    device = replace(SIMULATOR, driver=Simulator(16_200))
+    model = compile_for(device, graph_of(lambda x: x + 1, x=["n"]))
+    x = to_device(device, random(1000))
+    for length in (700, 1000):  # The input, the output and a place to stage each then take 16,064 bytes.
+        gc.collect()
+        y = model(by_interface(x, shape=(length,))).numpy()
+        assert_close(y, random(1000)[:length] + 1)
 
 
 @pytest.mark.parametrize(

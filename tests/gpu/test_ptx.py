@@ -77,12 +77,13 @@ def test_pointwise_ops_are_never_contracted(arch):
     assert "mul.rn.f32" in ptx
 
 
-@pytest.mark.parametrize(("rows", "wide"), [(100, False), (70_000, True), ("n", True)])
-def test_offsets_are_64_bit_where_they_must_be(arch, rows, wide):
+@pytest.mark.parametrize(("rows", "wide"), [(100, False), (70_000, True), ("n", False)])
+def test_offsets_are_64_bit_where_they_always_must_be(arch, rows, wide):
     graph = graph_of(lambda table: table[-1] + 1, table=("uint8", [rows, 32768]))
     (source,) = sources_of(graph, SIMULATOR)[1]
-    assert ("tl.arange(0, 1024).to(tl.int64)" in source.text) == wide
-    assert gpu_listings(graph, arch)
+    assert (".to(tl.int64)" in source.text) == wide
+    (ptx,) = gpu_listings(graph, arch).values()
+    assert (".param .u32" in ptx) == (rows == "n")
 
 
 @pytest.mark.models

@@ -1,41 +1,46 @@
 """A Triton function while it is being written, and its index arithmetic."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from graphkiln.backends.gpu.reach import reach
 from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.backends.writer import Writer, enclosed, variable
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly
-from graphkiln.ir.expr import Load
+from graphkiln.ir.dims import Atom, Axis, Call, Dim, Symbol
+from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.kernel import Kernel, contents
 from graphkiln.ir.plan.backend import Emitted
+from graphkiln.ir.plan.driver import NARROW_REACH
 
-_NARROW = 1 << 30  # Leaves room for the lanes past an axis's end.
 _CALLS = {"min": "tl.minimum", "max": "tl.maximum", "broadcast": "broadcast"}
 
 
 class Function(Writer):
+    """Its indices are 64-bit if it is `wide`, which means that even the least lengths need that.
+
+    Otherwise they have the type of its lengths, and the same text is compiled for 32 bits or for 64.
+    """
+
     trailing_params = "scratch, status"
 
-    def __init__(self, kernel: Kernel, schedule: BlockSchedule) -> None:
+    def __init__(self, kernel: Kernel, schedule: BlockSchedule, arguments: Sequence[str] = ()) -> None:
+        """`arguments` name integers that each launch is passed after the lengths."""
         super().__init__(kernel)
         self.schedule = schedule
-        items = contents(kernel)
-        self._volume = dims.product(item.extent for item in items if isinstance(item, Axis))
-        formulas = [item for item in items if isinstance(item, Poly)] + [self._volume]
-        starts = [item.offset for item in items if isinstance(item, Load)]
-        # Indices are 32-bit only if that is provably enough.
-        self.wide = bool(self.lengths) or any(
-            abs(end) >= _NARROW for d in (*formulas, *starts) for end in dims.bounds(d)
-        )
+        self._volume = dims.product(item.extent for item in contents(kernel) if isinstance(item, Axis))
+        self.wide = typical(reach(kernel), 1) >= NARROW_REACH
+        self._may_widen = bool(self.lengths) and not self.wide
+        self._as_index = f".to({self.lengths[0]}.dtype)" if self._may_widen else ".to(tl.int64)" * self.wide
+        self.lengths += tuple(map(Symbol, arguments))
 
     def program(self) -> Dim:
-        self.line(f"program = tl.program_id(0){'.to(tl.int64)' * self.wide}")
+        self.line(f"program = tl.program_id(0){self._as_index}")
         return variable("program")
 
     def arange(self, size: int, shape: str = "") -> str:
         """`shape` is a subscript such as "[:, None]"."""
-        return f"tl.arange(0, {size}){'.to(tl.int64)' * self.wide}{shape}"
+        return f"tl.arange(0, {size}){self._as_index}{shape}"
 
     def split(self, number: Dim, axes: Sequence[Axis]) -> None:
         """Defines each axis as a digit of `number`, the last one varying fastest. No extent is 0 in a launch."""
@@ -66,4 +71,8 @@ class Function(Writer):
         return f"{'floor_div' if atom.function == '//' else 'floor_mod'}({', '.join(typed)})"
 
     def finish(self, programs: Dim, variant: str = "", scratch_bytes: Dim = 0) -> Emitted:
-        return Emitted(self.source(variant, self.schedule.warps, self.schedule.stages), programs, 0, scratch_bytes)
+        source = self.source(variant, self.schedule.warps, self.schedule.stages)
+        if not self.wide:
+            source = replace(source, params=tuple("length32" if name == "length" else name for name in source.params))
+        most = reach(self.kernel) + scratch_bytes // 4 if self._may_widen else 0
+        return Emitted(source, programs, 0, scratch_bytes, reach=most)
