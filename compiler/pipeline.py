@@ -61,7 +61,7 @@ def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNE
     for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * bool(options.quantize)):
         if not skipped.get(graph_pass):
             with phase(graph_pass.__name__):
-                graph = graph_pass(graph)
+                graph = find_attention(graph, halves=on_gpu) if graph_pass is find_attention else graph_pass(graph)
     return (
         allow_rounding(graph, options.rounding, tuning.arithmetic) if options.rounding or tuning.arithmetic else graph
     )
@@ -71,9 +71,10 @@ def make_plan(
     graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning, keep: Keep | None = None
 ) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    optimized = optimize(graph, options, tuning, isinstance(backend.target, GpuTarget))
+    on_gpu = isinstance(backend.target, GpuTarget)
+    optimized = optimize(graph, options, tuning, on_gpu)
     with phase("fuse"):
-        fused = fuse(optimized, tuning.stored)
+        fused = fuse(optimized, tuning.stored, halves=on_gpu)
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):

@@ -111,7 +111,8 @@ class Matmul(_Kernel):
     """`value` is the epilogue, in which `Product` is the sum over `k` of `a * b`. Both loads have fixed strides.
 
     If `a` is uint8 and `b` is int8, then `b` is packable, and the sums are int32. `b` may have an `indirect` that is
-    the same for a whole matrix. With a `format`, that counts the matrices of a stack.
+    the same for a whole matrix. With a `format`, that counts the matrices of a stack. On a GPU, either may be of a
+    storage type.
     """
 
     m: Axis
@@ -120,7 +121,7 @@ class Matmul(_Kernel):
     a: Load
     b: Load
     format: str = ""  # If given, `b` is the first byte of a packable row of such blocks, which holds one column.
-    rounding: str = ""  # One of ops.ROUNDINGS, if the operands may be rounded.
+    rounding: str = ""  # One of ops.ROUNDINGS or a storage type, if the operands may be rounded to that.
 
 
 @dataclass(frozen=True)

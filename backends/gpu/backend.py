@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from graphkiln.backends import workers
 from graphkiln.backends.gpu import loop_schedules, schedules
 from graphkiln.backends.gpu.arithmetic import MAX_BYTE_DEPTH, Arithmetic, arithmetic_of
+from graphkiln.backends.gpu.blocks import pack_blocks
 from graphkiln.backends.gpu.emit import conv
 from graphkiln.backends.gpu.emit.attention import emit_attention
-from graphkiln.backends.gpu.emit.matmul import emit_matmul, packed_shape
+from graphkiln.backends.gpu.emit.matmul import block_layout, emit_matmul, padded_matrix
 from graphkiln.backends.gpu.emit.sorting import emit_sort
 from graphkiln.backends.gpu.emit.split_rows import emit_loops
 from graphkiln.backends.gpu.loop_schedules import LoopSchedule
-from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
+from graphkiln.backends.gpu.schedules import BlockSchedule
+from graphkiln.backends.gpu.size_classes import TiledSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
@@ -47,7 +49,7 @@ class GpuBackend:
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
         if isinstance(kernel, Loops):
             return loop_schedules.choose(kernel, knobs, self.target.multiprocessors)
-        return schedules.choose(kernel, knobs)
+        return schedules.choose(kernel, knobs, self.target.multiprocessors)
 
     def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
         match kernel, schedule:
@@ -55,25 +57,26 @@ class GpuBackend:
                 return emit_loops(kernel, schedule)
             case Sort(), LoopSchedule():
                 return emit_sort(kernel, schedule)
-            case Matmul(), GpuMatmulSchedule():
+            case Matmul(), TiledSchedule():
                 return emit_matmul(kernel, schedule, self._arithmetic(kernel))
-            case Conv(), BlockSchedule():
+            case Conv(), TiledSchedule() | BlockSchedule():
                 return conv.emit_conv(kernel, schedule, self._arithmetic(kernel))
-            case Attention(), BlockSchedule():
-                return [emit_attention(kernel, schedule, self._arithmetic(kernel))]
+            case Attention(), TiledSchedule():
+                return emit_attention(kernel, schedule, self._arithmetic(kernel))
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
     def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
-        """The depth goes last, which tensor cores read without a transposition. All is padded to whole blocks."""
-        assert isinstance(kernel, Matmul | Conv)
-        if kernel.format if isinstance(kernel, Matmul) else kernel.depthwise:
-            return weight
-        if isinstance(kernel, Conv) and isinstance(schedule, BlockSchedule):
-            shape = conv.packed_shape(kernel, schedule)
-            turned = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)
-            return self._arithmetic(kernel).pack(turned, shape, depth_axes=2)
-        assert isinstance(kernel, Matmul) and isinstance(schedule, GpuMatmulSchedule)
-        return self._arithmetic(kernel).pack(weight.T, packed_shape(kernel, schedule), depth_axes=1)
+        """The depth of plain weights goes last, which tensor cores read without a transposition."""
+        match kernel, schedule:
+            case Matmul(format=""), TiledSchedule():
+                return self._arithmetic(kernel).pack(weight.T, padded_matrix(kernel, schedule), depth_axes=1)
+            case Matmul(), TiledSchedule():
+                return pack_blocks(weight, block_layout(kernel, schedule))
+            case Conv(), TiledSchedule():
+                shape = conv.packed_shape(kernel, schedule)
+                turned = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)
+                return self._arithmetic(kernel).pack(turned, shape, depth_axes=2)
+        return weight
 
     def _arithmetic(self, kernel: Matmul | Conv | Attention) -> Arithmetic:
         return arithmetic_of(kernel, self.target.precision)

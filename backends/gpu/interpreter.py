@@ -79,6 +79,17 @@ def _typing_comparisons(operate: Callable[..., Any]) -> Callable[..., Any]:
     return typed
 
 
+def _widening_bfloat16(dot: Callable[..., Any]) -> Callable[..., Any]:
+    """The interpreter would multiply a bfloat16's bits, as an integer."""
+
+    def widened(x: Any) -> Any:
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    return lambda a, b, *rest: dot(widened(a), widened(b), *rest)
+
+
 def _checking(method: str, pointer_at: int, mask_at: int, name: str, spans: Sequence[Span]) -> Any:
     original = getattr(_builder, method)
 
@@ -106,6 +117,7 @@ def _interpreting(function: Callable[..., Any], arguments: Arguments) -> Iterato
             patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
             patch.object(_builder, "binary_op", _typing_comparisons(_builder.binary_op)),
             patch.object(_builder, "options", replace(_builder.options, sanitize_overflow=False)),
+            patch.object(_builder, "create_dot", _widening_bfloat16(_builder.create_dot)),
             _checking("create_masked_load", 0, 1, name, [*arguments.inputs, *writable]),
             _checking("create_masked_store", 0, 2, name, writable),
             _checking("create_atomic_rmw", 1, 3, name, writable),

@@ -95,6 +95,12 @@ def less_128(codes: tl.tensor) -> tl.tensor:
 
 
 @_jit
+def level(code: tl.tensor, zero: tl.constexpr) -> tl.tensor:
+    """`code - zero` as a float, with no slow conversion: the code becomes the last places of 2**23."""
+    return (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + zero)
+
+
+@_jit
 def to_tf32(x: tl.tensor) -> tl.tensor:
     """Adds half of TF32's last place, and truncates. The sum is of floats, so NaN and infinity stay what they are."""
     leading = (x.to(tl.int32, bitcast=True) & -(1 << 23)).to(tl.float32, bitcast=True)

@@ -1,13 +1,17 @@
-"""How each kind of kernel runs on a GPU: the schedules, the heuristics that choose them, and the tuner's options.
+"""How products, convs and attention run on a GPU: the tiles that they choose from, and the tuner's options.
 
 The defaults are sized for the registers of sm_80 and the 99 KB of shared memory of sm_86. codegen.py has remedies for
 when what is fused in takes more.
 """
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 from graphkiln.backends.common import padded, volume
-from graphkiln.backends.gpu.arithmetic import multiplies_bytes
+from graphkiln.backends.gpu.arithmetic import multiplies_bytes, multiplies_halves
+from graphkiln.backends.gpu.blocks import STEP
+from graphkiln.backends.gpu.size_classes import Tile, TiledSchedule, Work, at_least
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.kernel import Attention, Conv, Matmul
@@ -18,40 +22,38 @@ MIN_DOT = 16  # The least side of a tl.dot.
 _MIN_BYTE_DEPTH = 32  # Of a tl.dot of bytes.
 _BLOCK = 1024  # Elements in a program: 8 for each thread.
 _WARPS, _STAGES = (2, 4, 8), (1, 2, 3, 4)
-_PROGRAMS = 128  # About what it takes to occupy a large GPU.
+_MAX_PARTS = 256  # More than any GPU has multiprocessors.
+_MAX_MATVEC_ROWS = 4  # Each row decodes the weights again.
+_WARP_COLUMNS = 128  # In a matvec, each thread loads a word of four neighbouring columns at once.
+
+# Rows, columns and warps, from the largest tile down. `wgmma` takes 64 rows or more.
+_MATMUL_TILES = (128, 64, 8), (64, 64, 4), (32, 32, 4)
+_CONV_TILES = _MATMUL_TILES[1:]
 
 
 @dataclass(frozen=True)
 class BlockSchedule:
-    """How a kernel runs on a GPU: each program takes a block of `rows` by `columns`."""
+    """How a kernel without a `tl.dot` runs: each program takes a block of `rows` by `columns`."""
 
-    rows: int  # Parallel points, rows of a product, or queries.
-    columns: int  # Positions of the row, columns of a product, or keys.
-    depth: int = 0  # Of a product, in one step.
+    rows: int  # Parallel points.
+    columns: int  # Positions of the row, or channels.
     warps: int = 4
     stages: int = 1  # Of the pipeline that loads ahead.
-    channels: int = 0  # Of attention's values. Wider ones take several programs, which each compute the scores.
 
 
-@dataclass(frozen=True)
-class GpuMatmulSchedule:
-    """A product of up to `thin_rows` rows has few blocks, so it takes smaller ones, and cuts its depth in `splits`."""
-
-    tall: BlockSchedule
-    thin: BlockSchedule
-    thin_rows: int
-    splits: int
-    group: int  # Blocks are numbered down this many rows first, so that those running together share their operands.
-
-
-def choose(kernel: Matmul | Conv | Attention, knobs: Knobs) -> Schedule:
+def choose(kernel: Matmul | Conv | Attention, knobs: Knobs, multiprocessors: int) -> Schedule:
+    if isinstance(kernel, Conv) and kernel.depthwise:
+        return _depthwise(kernel, knobs)
+    most_parts = knobs.pick("splits", _MAX_PARTS, powers_of_two(1, 16))
+    work = partial(Work, volume(kernel.axes), multiprocessors=multiprocessors, most_parts=most_parts)
     match kernel:
         case Matmul():
-            return _matmul(kernel, knobs)
+            return _matmul(kernel, work(kernel.m.extent, kernel.n.extent, kernel.k.extent), knobs)
         case Conv():
-            return _depthwise(kernel, knobs) if kernel.depthwise else _conv(kernel, knobs)
+            sizes = volume(kernel.positions), kernel.n.extent, kernel.k.extent
+            return _conv(kernel, work(*sizes, taps=math.prod(kernel.taps)), knobs)
         case Attention():
-            return _attention(kernel, knobs)
+            return _attention(kernel, work(kernel.query.extent, kernel.channel.extent, kernel.key.extent), knobs)
 
 
 def fitted(length: Dim, most: int, least: int = 1) -> int:
@@ -61,35 +63,50 @@ def fitted(length: Dim, most: int, least: int = 1) -> int:
     return most
 
 
+def _matmul(kernel: Matmul, work: Work, knobs: Knobs) -> TiledSchedule:
+    few_rows = 1 - at_least(work.rows, _MAX_MATVEC_ROWS + 1) if kernel.format else 0
+    choices = {"matvec": (_matvec(work, knobs), few_rows)} if few_rows != 0 else {}
+    if few_rows != 1:
+        choices |= _products(work, _MATMUL_TILES, STEP if kernel.format else _depth(kernel, knobs), knobs)
+    return work.schedule(choices)
+
+
+def _conv(kernel: Conv, work: Work, knobs: Knobs) -> TiledSchedule:
+    return work.schedule(_products(work, _CONV_TILES, _depth(kernel, knobs), knobs))
+
+
 def _depth(kernel: Matmul | Conv, knobs: Knobs) -> int:
-    k, least, usual = kernel.k.extent, MIN_DOT, 32
-    if multiplies_bytes(kernel):  # In rows of other lengths they are loaded one at a time, each into a register.
-        least, usual = _MIN_BYTE_DEPTH, 64 if k % 16 == 0 else 32
+    k, least = kernel.k.extent, _MIN_BYTE_DEPTH if multiplies_bytes(kernel) else MIN_DOT
+    # In rows of other lengths, narrow values are loaded one at a time, each into a register.
+    usual = 64 if (multiplies_bytes(kernel) or multiplies_halves(kernel)) and k % 16 == 0 else 32
     return knobs.pick("depth", fitted(k, usual, least), powers_of_two(least, fitted(k, 8 * least)))
 
 
-def _matmul(kernel: Matmul, knobs: Knobs) -> GpuMatmulSchedule:
-    n, k = kernel.n.extent, kernel.k.extent
-    columns = knobs.pick("columns", fitted(n, 64, MIN_DOT), powers_of_two(MIN_DOT, fitted(n, 256)))
-    depth = _depth(kernel, knobs)
-    splits = 1
-    if not kernel.axes and isinstance(n, int):  # Each split should still take several steps.
-        splits = max(min(_PROGRAMS // -(-n // columns), k // (4 * depth) if isinstance(k, int) else 8), 1)
-        splits = knobs.pick("splits", splits, powers_of_two(1, 16))
-    rows, stages = knobs.pick("rows", 128, (32, 64, 256)), knobs.pick("stages", 3, _STAGES)
-    tall = BlockSchedule(rows, columns, depth, knobs.pick("warps", 8, _WARPS), stages)
-    return GpuMatmulSchedule(tall, replace(tall, rows=MIN_DOT, warps=4), thin_rows=32, splits=splits, group=8)
+def _products(
+    work: Work, sides: tuple[tuple[int, int, int], ...], depth: int, knobs: Knobs
+) -> dict[str, tuple[Tile, Dim]]:
+    def tuned(tile: Tile, prefix: str) -> Tile:
+        return replace(
+            tile,
+            rows=knobs.pick(f"{prefix}rows", fitted(work.rows, tile.rows, MIN_DOT), powers_of_two(MIN_DOT, 256)),
+            columns=knobs.pick(f"{prefix}columns", tile.columns, powers_of_two(MIN_DOT, fitted(work.columns, 256))),
+            warps=knobs.pick(f"{prefix}warps", tile.warps, _WARPS),
+        )
+
+    stages = knobs.pick("stages", 3, _STAGES)
+    ladder = [Tile(rows, fitted(work.columns, most, MIN_DOT), depth, warps, stages) for rows, most, warps in sides]
+    return work.choices(ladder, tuned)
 
 
-def _conv(kernel: Conv, knobs: Knobs) -> BlockSchedule:
-    n = kernel.n.extent
-    return BlockSchedule(
-        rows=knobs.pick("rows", 64, (16, 32, 128, 256)),
-        columns=knobs.pick("columns", fitted(n, 64, MIN_DOT), powers_of_two(MIN_DOT, fitted(n, 256))),
-        depth=_depth(kernel, knobs),
-        warps=knobs.pick("warps", 4, _WARPS),
-        stages=knobs.pick("stages", 3, _STAGES),
-    )
+def _matvec(work: Work, knobs: Knobs) -> Tile:
+    """Narrow tiles occupy the GPU with no second launch. Each warp goes along the depth, as far as that lasts."""
+    widths, steps = (32, 16, 8, 4), dims.fixed(dims.ceil_div(work.depth, STEP))
+    columns = next((width for width in widths if dims.at_most(width * work.multiprocessors, work.columns)), widths[-1])
+    columns = knobs.pick("matvec_columns", columns, widths)
+    each = _WARP_COLUMNS // columns
+    warps = next((count for count in (8, 4, 2) if 3 * dims.fixed(padded(steps, count * each)) <= 4 * steps), 1)
+    warps = knobs.pick("matvec_warps", warps, (1, *_WARPS))
+    return Tile(1, columns, warps * each * STEP, warps)
 
 
 def _depthwise(kernel: Conv, knobs: Knobs) -> BlockSchedule:
@@ -103,15 +120,26 @@ def _depthwise(kernel: Conv, knobs: Knobs) -> BlockSchedule:
     return BlockSchedule(rows, columns, warps=knobs.pick("warps", 4, _WARPS))
 
 
-def _attention(kernel: Attention, knobs: Knobs) -> BlockSchedule:
-    depth, channels = kernel.depth.extent, kernel.channel.extent
-    # Rows of other lengths are loaded one element at a time, and each element's address takes registers.
-    side = 64 if depth % MIN_DOT == channels % MIN_DOT == 0 else 32
-    return BlockSchedule(
-        rows=knobs.pick("queries", 32 if kernel.v.indirect else 64, (16, 32, 64, 128)),  # A slot takes registers too.
-        columns=knobs.pick("keys", side // 2, (16, 32, 64, 128)),
-        depth=fitted(depth, side, MIN_DOT) if dims.at_most(depth, side) else 32,
-        warps=knobs.pick("warps", 4, _WARPS),
-        stages=knobs.pick("stages", 2, _STAGES),
-        channels=fitted(channels, side, MIN_DOT),
-    )
+def _attention(kernel: Attention, work: Work, knobs: Knobs) -> TiledSchedule:
+    """Values that are wider than a tile take several programs, which each compute the scores."""
+
+    def tuned(tile: Tile, prefix: str) -> Tile:
+        queries = knobs.pick(f"{prefix}queries", tile.rows, powers_of_two(MIN_DOT, 128))
+        return replace(tile, rows=queries, warps=knobs.pick(f"{prefix}warps", tile.warps, _WARPS))
+
+    side = _head_side(kernel)
+    keys, stages = knobs.pick("keys", side // 2, powers_of_two(MIN_DOT, 128)), knobs.pick("stages", 2, _STAGES)
+    heights = 32 if kernel.v.indirect else 64, MIN_DOT  # A slot takes registers too.
+    ladder = [Tile(queries, fitted(work.columns, side, MIN_DOT), keys, stages=stages) for queries in heights]
+    return work.schedule(work.choices(ladder, tuned))
+
+
+def head_step(kernel: Attention) -> int:
+    """How much of the depth of queries and keys one product takes."""
+    side = _head_side(kernel)
+    return fitted(kernel.depth.extent, side, MIN_DOT) if dims.at_most(kernel.depth.extent, side) else 32
+
+
+def _head_side(kernel: Attention) -> int:
+    """Rows of other lengths are loaded one element at a time, and each element's address takes registers."""
+    return 64 if kernel.depth.extent % MIN_DOT == kernel.channel.extent % MIN_DOT == 0 else 32

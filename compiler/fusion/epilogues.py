@@ -15,6 +15,7 @@ from graphkiln.compiler.fusion.indexing import (
     unflatten,
 )
 from graphkiln.compiler.passes.convs import is_depthwise
+from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import has_integer_weights
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.dtypes import kind
@@ -23,7 +24,8 @@ from graphkiln.ir.ops import POINTWISE, Op
 
 
 class Epilogues:
-    def __init__(self, graph: Graph, results: Collection[Node]) -> None:
+    def __init__(self, graph: Graph, results: Collection[Node], halves: bool = False) -> None:
+        self.halves = halves
         self.nodes, self.users, self.loops, self.results = graph.nodes, graph.users, graph.loops, results
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.owner: dict[Node, Group] = {}
@@ -113,7 +115,7 @@ class Epilogues:
         return user if user.op is Op.ATTENTION and user.args[1] is not scores and aligned else None
 
     def _trim(self, group: Group) -> None:
-        """A reshape at the end is left to the readers, for whom it is free."""
-        while group.root.op is Op.RESHAPE and group.root not in self.results:
+        """A reshape at the end is left to the readers, for whom it is free. So is a widening, with `halves`."""
+        while (group.root.op is Op.RESHAPE or (self.halves and widens(group.root))) and group.root not in self.results:
             del group.placed[group.root]
             (group.root,) = group.root.args

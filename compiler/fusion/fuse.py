@@ -24,6 +24,7 @@ from graphkiln.compiler.fusion.indexing import (
 )
 from graphkiln.compiler.fusion.loops import add_copies, pairs
 from graphkiln.compiler.fusion.operands import in_memory
+from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.compiler.passes.rewrite import copied
 from graphkiln.ir import dims
@@ -35,15 +36,18 @@ from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
 _MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
 
 
-def fuse(graph: Graph, stored: Mapping[str, bool] | None = None) -> Fused:
-    """`stored` overrules the cost model, by the origins of nodes."""
+def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, halves: bool = False) -> Fused:
+    """`stored` overrules the cost model, by the origins of nodes.
+
+    With `halves`, float16 and bfloat16 values stay so in memory, and anchors multiply them as they are.
+    """
     graph, bundles = bundle_results(_separate_results(add_copies(graph)))
     results = list(map(_unreshaped, graph.results))
-    fuser = _Fuser(graph, results, bundles, stored or {})
+    fuser = _Fuser(graph, results, bundles, stored or {}, halves)
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
-    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons, fuser.weighed)
+    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons, fuser.weighed, halves)
 
 
 def _unreshaped(node: Node) -> Node:
@@ -78,11 +82,11 @@ def _separate_results(graph: Graph) -> Graph:
 
 class _Fuser:
     def __init__(
-        self, graph: Graph, results: list[Node], bundles: Collection[Node], stored: Mapping[str, bool]
+        self, graph: Graph, results: list[Node], bundles: Collection[Node], stored: Mapping[str, bool], halves: bool
     ) -> None:
-        self.stored = stored
+        self.stored, self.halves = stored, halves
         self.weighed: dict[Node, bool] = {}
-        self.epilogues = Epilogues(graph, set(results))
+        self.epilogues = Epilogues(graph, set(results), halves)
         self.graph, self.bundles = graph, bundles
         self.reasons = dict.fromkeys(results, "it is a result") | dict.fromkeys(bundles, "it holds several results")
         self.operands: dict[tuple[Node, int], Operand] = {}
@@ -159,12 +163,13 @@ class _Fuser:
         """Right operands may be picked from a stack. A cache's keys and values may also be of a storage type."""
         matrix, attention = slice(-2, None), self.epilogues.owner[anchor].attention
         if anchor.op is Op.MATMUL:
-            self._read_in_place(anchor, 0, matrix)
+            self._read_in_place(anchor, 0, matrix, may_widen=self.halves)
         if rows := block_weights(anchor):
             for indices in rows.args[0].args[1:]:
                 self._keep_in_memory(indices, anchor)
         else:
-            self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=bool(attention and attention.args[2:]))
+            is_cache = bool(attention and attention.args[2:])
+            self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=self.halves or is_cache)
 
     def _read_in_place(self, reader: Node, position: int, strided: slice, **options: bool) -> None:
         operand = self.operands[reader, position] = in_memory(reader.args[position], self.reasons, strided, **options)
@@ -234,7 +239,7 @@ class _Fuser:
 
     def _refusal(self, node: Node, uses: list[tuple[Group, Site]]) -> str | None:
         """Why `node` cannot be computed where it is read, if it cannot."""
-        if node.op in GENERATORS:
+        if node.op in GENERATORS or (self.halves and widens(node)):
             return None
         if any(group.size >= MAX_NODES for group, _ in uses):
             return "the kernel that reads it is full"

@@ -81,3 +81,4 @@ class Fused:
     results: list[Node]  # For each of `graph.results`, the root of a group of its own.
     reasons: dict[Node, str]  # Why each root is written to memory instead of being fused into its readers.
     weighed: dict[Node, bool]  # The nodes that could be either stored or fused, and whether they are stored.
+    halves: bool  # See `fuse`.

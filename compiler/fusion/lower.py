@@ -10,6 +10,7 @@ from graphkiln.compiler.fusion.groups import Fused, Group, Operand
 from graphkiln.compiler.fusion.indexing import Index as Position
 from graphkiln.compiler.fusion.indexing import Site, flatten, index_of, new_axes, picks, reads, unbroadcast
 from graphkiln.compiler.passes.convs import is_depthwise
+from graphkiln.compiler.passes.halves import attention_half, common_half
 from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
@@ -54,7 +55,7 @@ def lower(fused: Fused) -> list[KernelCall]:
 
 class _Lowering:
     def __init__(self, fused: Fused, group: Group) -> None:
-        self.operands, self.group = fused.operands, group
+        self.fused, self.operands, self.group = fused, fused.operands, group
         self.params: dict[tuple[Node, bool], int] = {}
         self.checks: dict[Check, int] = {}
         self.values: dict[tuple[Node, Site], Expr] = {}
@@ -129,7 +130,7 @@ class _Lowering:
         else:
             k, a, b = self._factors(m, n, may_pack=True)
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
-        return Matmul(*common, m, n, k, a, b, form, node.attrs.get("rounding", ""))
+        return Matmul(*common, m, n, k, a, b, form, self._rounding(node))
 
     def _conv(self) -> Conv:
         group, node = self.group, self.group.conv
@@ -150,7 +151,7 @@ class _Lowering:
             *windows,
             fill,
             is_depthwise(node),
-            attrs.get("rounding", ""),
+            self._rounding(node),
         )
 
     def _attention(self) -> Attention:
@@ -178,9 +179,18 @@ class _Lowering:
             score,
             node.attrs["zero_rows"],
             limit,
-            node.attrs.get("rounding", ""),
+            self._rounding(node),
             node.attrs.get("window", 0),
         )
+
+    def _rounding(self, anchor: Node) -> str:
+        """Rounding the operands to the type that they came from loses nothing, so that goes before any other."""
+        half, scores = None, self.group.matmul
+        if self.fused.halves and anchor.op is Op.ATTENTION:
+            half = attention_half(self.fused.graph, anchor, (*(scores.args if scores else ()), anchor.args[1]))
+        elif self.fused.halves and not (anchor.op is Op.CONV and is_depthwise(anchor)):
+            half = common_half(anchor.args)
+        return str(anchor.attrs.get("rounding", "")) if half is None else half.name
 
     def _factors(self, m: Axis, n: Axis, may_pack: bool) -> tuple[Axis, Load, Load]:
         node = self.group.matmul

@@ -15,9 +15,9 @@ from graphkiln.compiler.fusion.indexing import (
     through_view,
     too_intricate,
 )
+from graphkiln.compiler.passes.halves import widens
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis
-from graphkiln.ir.dtypes import FLOAT32, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import VIEWS, Op
 
@@ -43,7 +43,7 @@ def in_memory(
             index = through_view(node, index)
         elif may_pick and not pick and (found := _through_gather(node, index, axes[strided])):
             index, pick = found
-        elif not (may_widen and node.op is Op.CAST and node.dtype == FLOAT32 and kind(node.args[0].dtype) == "s"):
+        elif not (may_widen and widens(node)):
             break
         node = node.args[0]
         offset = flatten(index, node.shape)

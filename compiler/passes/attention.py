@@ -6,16 +6,18 @@ puts them in the same kernel, whatever pointwise ops they are.
 
 from dataclasses import replace
 
+from graphkiln.compiler.passes.halves import attention_half, unrounded
 from graphkiln.compiler.passes.rewrite import rewrite_knowing, scalar
 from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import POINTWISE, Op
 
 
-def find_attention(graph: Graph) -> Graph:
+def find_attention(graph: Graph, halves: bool = False) -> Graph:
+    """With `halves`, also where a float16 or bfloat16 model rounds the weights between the two."""
     results = set(graph.results)
     private = {node for node, users in graph.users.items() if len(users) == 1 and node not in results}
-    found = {node: match for node in graph.nodes if (match := _match(node, private))}
+    found = {node: match for node in graph.nodes if (match := _match(graph, node, private, halves))}
     products = {product for scores, _ in found.values() for product in _products_behind(scores, private)}
 
     new: dict[Node, Node] = {}
@@ -31,13 +33,18 @@ def find_attention(graph: Graph) -> Graph:
     return rewrite_knowing(graph, rule)
 
 
-def _match(node: Node, private: set[Node]) -> tuple[Node, str] | None:
+def _match(graph: Graph, node: Node, private: set[Node], halves: bool) -> tuple[Node, str] | None:
     """The scores, and what becomes of rows of NaN."""
     if node.op is not Op.MATMUL or node.args[0] not in private or node.shape[:-1] != node.args[0].shape[:-1]:
         return None
-    match node.args[0]:
-        case Node(Op.WHERE, (Node(Op.NE, (a, b)), zero, weights)) if a is b is weights and scalar(zero) == 0:
-            scores, zero_rows = _softmax_operand(weights), "all"
+    rounds = halves and attention_half(graph, node, node.args) is not None
+
+    def plain(x: Node) -> Node:
+        return unrounded(x) if rounds else x
+
+    match plain(node.args[0]):
+        case Node(Op.WHERE, (Node(Op.NE, (a, b)), zero, x)) if plain(a) is plain(b) is plain(x) and scalar(zero) == 0:
+            scores, zero_rows = _softmax_operand(plain(x)), "all"
         case weights:
             scores, zero_rows = _softmax_operand(weights), "none"
     return (scores, zero_rows) if scores and scores.shape == node.args[0].shape else None

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Kernel
@@ -26,7 +26,7 @@ class Emitted:
     shared_bytes: Dim = 0  # Of a buffer that all the kernel's launches are passed, after its params.
     finest_cut: Dim = 1  # See `Launch`.
     reach: Dim = 0  # See `Launch`.
-    arguments: tuple[int, ...] = ()  # Passed after the lengths, so that one source can serve several launches.
+    arguments: Shape = ()  # Passed after the lengths, so that one source can serve several launches.
 
 
 class Backend(Hashable, Protocol):

@@ -24,7 +24,7 @@ def test_a_shape_beyond_32_bits_compiles_its_kernels_once(device, monkeypatch, t
     length = builder.input("x", "float32", ["n", 0]).shape[0]
     places = builder.arange(3 * length).reshape(3, length)
     gk.compile(builder.build({"y": places[:, -1]}), device.kind).save(tmp_path / "last.kiln")
-    model, built, build = gk.compile(tmp_path / "last.kiln"), [], kernels.build_for_gpu
+    model, built, build = gk.load(tmp_path / "last.kiln", device.kind), [], kernels.build_for_gpu
     monkeypatch.setattr(kernels, "build_for_gpu", lambda *args: built.append(args) or build(*args))
     for n, builds in [(1000, 0), (1 << 27, 0), (1 << 30, 1), (1 << 40, 1), (5, 1)]:
         assert model(np.empty((n, 0), np.float32)).tolist() == [n - 1, 2 * n - 1, 3 * n - 1]
@@ -56,7 +56,7 @@ def test_the_64_bit_twins_compile_and_agree(monkeypatch):
         (lambda x: x + 1, ["n", 1024]),
         (lambda x: x @ random(1024, 1024), ["n", 1024]),
         (lambda x: x.sum(0), ["n", 1024]),
-        (lambda x: x.transpose().reshape(-1)[1:] + 1, ["n", 1024]),
+        (lambda x: x[::-1].transpose() + 1, ["n", 1024]),
         (lambda x: x[::4096, 0] + 1, ["n", 1024]),
         (lambda x: ops.attention(x, x, x), [16, "n", 64]),
     ],

@@ -1,92 +1,140 @@
-"""Prints flash attention: a program takes a block of queries, and meets the keys a block at a time."""
+"""Prints flash attention: a program takes a tile of queries, and meets all or a part of the keys a block at a time."""
 
-from graphkiln.backends.common import ZERO_IF
+from functools import partial
+
+from graphkiln.backends.common import ZERO_IF, volume
 from graphkiln.backends.gpu.arithmetic import Arithmetic
-from graphkiln.backends.gpu.emit.function import Function
-from graphkiln.backends.gpu.emit.values import Values, cast
-from graphkiln.backends.gpu.schedules import BlockSchedule
+from graphkiln.backends.gpu.emit.operands import converted, loaded
+from graphkiln.backends.gpu.emit.parts import Parts, function_for, launches
+from graphkiln.backends.gpu.emit.values import Values
+from graphkiln.backends.gpu.schedules import head_step
+from graphkiln.backends.gpu.size_classes import SizeClass, TiledSchedule
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis
+from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
 
 
-def emit_attention(kernel: Attention, block: BlockSchedule, arithmetic: Arithmetic) -> Emitted:
-    function = Function(kernel, block)
-    values, line = Values(function), function.line
-    query, key, depth, channel = kernel.query, kernel.key, kernel.depth, kernel.channel
-    channels = block.channels
-    shallow = dims.at_most(depth.extent, block.depth)  # Then the queries are loaded once.
+def emit_attention(kernel: Attention, schedule: TiledSchedule, arithmetic: Arithmetic) -> list[Emitted]:
+    return launches(schedule, partial(_Attention, kernel, arithmetic))
 
-    def along(axis: Axis, start: str, size: int, shape: str) -> None:
-        values.lay_out(axis, f"{start}{function.arange(size, shape)}")
 
-    def along_keys(shape: str) -> None:
-        values.lay_out(key, f"first + {function.arange(block.columns, shape)}", end=end)
+class _Attention:
+    """For each query, `total` and `sums` are sums over the keys so far, of weights that are relative to its `peak`."""
 
-    def load_queries(start: str) -> None:
-        if kernel.q:
-            across = Axis("d", depth.extent)  # Triton wants a variable that outlives a loop to keep its shape.
-            along(across, start, block.depth, "[None, :]")
-            offset = dims.substitute(kernel.q.offset, {depth: dims.of(across)})
-            line(f"queries = {values.load(Load(kernel.q.dtype, kernel.q.param, offset, None, None), [query, across])}")
+    def __init__(self, kernel: Attention, arithmetic: Arithmetic, size: SizeClass) -> None:
+        self.kernel, self.arithmetic, self.tile = kernel, arithmetic, size.tile
+        self.function = function_for(kernel, size)
+        self.values, self.line = Values(self.function), self.function.line
+        self.parts = Parts(self.values, size)
+        rows = (*kernel.axes, kernel.query)
+        # Programs that differ only in their channels store the same peaks and totals.
+        self.state = {"sums": (*rows, kernel.channel), "peak": rows, "total": rows}
+        self.head_step = head_step(kernel)
+        self.shallow = dims.at_most(kernel.depth.extent, self.head_step)  # Then the queries are loaded once.
 
-    def widened(load: Load, *axes: Axis) -> str:
-        return cast(values.load(load, axes), load.dtype, FLOAT32)
+    def multiply(self) -> Emitted:
+        kernel, function, values, keys = self.kernel, self.function, self.values, self.tile.depth
+        programs = self._start((*self.parts.axes, *kernel.axes))
+        if self.shallow:
+            self._load_queries("")
+        values.hoist([kernel.score, *(x.indirect for x in (kernel.k, kernel.v) if x and x.indirect)], [kernel.key])
+        end, steps = self._keys()
+        with values.nested(), function.block(f"for step in range({self.parts.share(steps)})"):
+            self.line(f"first = {'begin + ' * bool(kernel.window)}step * {keys}")
+            values.lay_out(kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
+            self._score()
+            self._raise_peak("tl.max(scores, 1, keep_dims=True)", "scores")
+            self.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
+            values.lay_out(kernel.key, f"first + {function.arange(keys, '[:, None]')}", end=end)
+            self.line(f"values = {loaded(values, kernel.v, [kernel.key, kernel.channel], self.arithmetic)}")
+            weights = converted("weights", FLOAT32, self.arithmetic)
+            self.line(f"sums = {self.arithmetic.dot(weights, 'values', 'sums * decay')}")
+        self.parts.end(self._finish, **self.state)
+        return self.parts.launch(programs)
 
-    def multiply(start: str) -> None:
-        if kernel.k:
-            along(depth, start, block.depth, "[:, None]")
-            line(f"keys = {widened(kernel.k, depth, key)}")
-            line(f"scores = {arithmetic.dot('queries', 'keys', 'scores')}")
+    def join(self) -> Emitted:
+        """A part counts as one key, whose score is its peak."""
+        programs = self._start(self.kernel.axes)
+        with self.parts.each(**self.state) as part:
+            self.line(f"score = {part['peak']}")
+            self._raise_peak("score", "score")
+            for name in ("total", "sums"):
+                self.line(f"{name} = {name} * decay + weights * {part[name]}")
+        self._finish()
+        return self.parts.launch(programs)
 
-    grid = (
-        *kernel.axes,
-        Axis("down", dims.ceil_div(query.extent, block.rows)),
-        Axis("across", dims.ceil_div(channel.extent, channels)),
-    )
-    function.split(function.program(), grid)
-    along(query, f"down * {block.rows} + ", block.rows, "[:, None]")
-    along(channel, f"across * {channels} + ", channels, "[None, :]")
-    if shallow:
-        load_queries("")
-    line(f'peak = tl.full(({block.rows}, 1), float("-inf"), tl.float32)')
-    line(f"total = tl.zeros(({block.rows}, 1), tl.float32)")
-    line(f"sums = tl.zeros(({block.rows}, {channels}), tl.float32)")
-    values.hoist([kernel.score, *(x.indirect for x in (kernel.k, kernel.v) if x and x.indirect)], [key])
+    def _start(self, outer: tuple[Axis, ...]) -> Dim:
+        """Finds this program's tile, and returns the number of programs."""
+        kernel, rows, channels = self.kernel, self.tile.rows, self.tile.columns
+        down = Axis("down", dims.ceil_div(kernel.query.extent, rows))
+        grid = (*outer, down, Axis("across", dims.ceil_div(kernel.channel.extent, channels)))
+        self.function.split(self.function.program(), grid)
+        self._along(kernel.query, f"down * {rows} + ", rows, "[:, None]")
+        self._along(kernel.channel, f"across * {channels} + ", channels, "[None, :]")
+        self.line(f'peak = tl.full(({rows}, 1), float("-inf"), tl.float32)')
+        self.line(f"total = tl.zeros(({rows}, 1), tl.float32)")
+        self.line(f"sums = tl.zeros(({rows}, {channels}), tl.float32)")
+        return volume(grid)
 
-    begin, end = "0", function.index(key.extent)
-    if kernel.limit:
-        line(f"limit = tl.where(query_valid, tl.minimum({values.operand(kernel.limit)}, {end}), 0)")
-        line(f"{(end := 'end')} = tl.max(limit)")
-    if kernel.window:
-        line(f"oldest = tl.maximum(tl.min(tl.where(query_valid, limit, end)) - {kernel.window}, 0)")
-        line(f"{(begin := 'begin')} = oldest // {block.columns} * {block.columns}")
-    with values.nested(), function.block(f"for first in range({begin}, {end}, {block.columns})"):
-        along_keys("[None, :]")
-        line(f"scores = tl.zeros(({block.rows}, {block.columns}), tl.float32)")
-        if shallow:
-            multiply("")
+    def _along(self, axis: Axis, start: str, size: int, shape: str) -> None:
+        self.values.lay_out(axis, f"{start}{self.function.arange(size, shape)}")
+
+    def _keys(self) -> tuple[str, str]:
+        """Where the keys that the tile sees end, and how many steps they take. The parts share only those."""
+        kernel, keys, end = self.kernel, self.tile.depth, self.function.index(self.kernel.key.extent)
+        if not kernel.limit:
+            return end, self.function.index(dims.ceil_div(kernel.key.extent, keys))
+        self.line(f"limit = tl.where(query_valid, tl.minimum({self.values.operand(kernel.limit)}, {end}), 0)")
+        self.line("end = tl.maximum(tl.max(limit), 0)")
+        if kernel.window:
+            self.line(f"oldest = tl.maximum(tl.min(tl.where(query_valid, limit, end)) - {kernel.window}, 0)")
+            self.line(f"begin = oldest // {keys} * {keys}")
+        self.line(f"steps = (end{' - begin' * bool(kernel.window)} + {keys - 1}) // {keys}")
+        return "end", "steps"
+
+    def _load_queries(self, start: str) -> None:
+        if q := self.kernel.q:
+            across = Axis(
+                "d", self.kernel.depth.extent
+            )  # Triton wants a variable that outlives a loop to keep its shape.
+            self._along(across, start, self.head_step, "[None, :]")
+            q = Load(q.dtype, q.param, dims.substitute(q.offset, {self.kernel.depth: dims.of(across)}), None, None)
+            self.line(f"queries = {loaded(self.values, q, [self.kernel.query, across], self.arithmetic)}")
+
+    def _multiply_keys(self, start: str) -> None:
+        if k := self.kernel.k:
+            self._along(self.kernel.depth, start, self.head_step, "[:, None]")
+            self.line(f"keys = {loaded(self.values, k, [self.kernel.depth, self.kernel.key], self.arithmetic)}")
+            self.line(f"scores = {self.arithmetic.dot('queries', 'keys', 'scores')}")
+
+    def _score(self) -> None:
+        kernel, function = self.kernel, self.function
+        self.line(f"scores = tl.zeros(({self.tile.rows}, {self.tile.depth}), tl.float32)")
+        if self.shallow:
+            self._multiply_keys("")
         else:
-            with function.block(f"for start in range(0, {function.index(depth.extent)}, {block.depth})"):
-                load_queries("start + ")
-                multiply("start + ")
-        values.define_product(kernel.score, "scores")
+            with function.block(f"for start in range(0, {function.index(kernel.depth.extent)}, {self.head_step})"):
+                self._load_queries("start + ")
+                self._multiply_keys("start + ")
+        self.values.define_product(kernel.score, "scores")
         seen = "key < limit" if kernel.limit else "query_valid & key_valid"
-        line(f'scores = tl.where({seen}, {values.operand(kernel.score)}, float("-inf"))')
-        line("higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))")
-        line('shift = tl.where(higher == float("-inf"), 0.0, higher)  # -inf - -inf would be NaN.')
-        line("weights, decay = tl.exp(scores - shift), tl.exp(peak - shift)")
-        line("peak, total = higher, total * decay + tl.sum(weights, 1, keep_dims=True)")
-        along_keys("[:, None]")
-        line(f"values = {widened(kernel.v, key, channel)}")
-        line(f"sums = {arithmetic.dot('weights', 'values', 'sums * decay')}")
+        self.line(f'scores = tl.where({seen}, {self.values.operand(kernel.score)}, float("-inf"))')
 
-    if not dims.at_most(1, key.extent):
-        line(f"total = tl.where({function.index(key.extent)} == 0, 1.0, total)")
-    zero_if = ZERO_IF.get(kernel.zero_rows)
-    values.define_product(kernel.value, f"tl.where({zero_if}, 0.0, sums / total)" if zero_if else "sums / total")
-    values.store([query, channel])
-    return function.finish(dims.product(axis.extent for axis in grid))
+    def _raise_peak(self, highest: str, scores: str) -> None:
+        """Defines the `weights` of new scores, and the `decay` of the old ones."""
+        self.line(f"higher = tl.maximum(peak, {highest})")
+        self.line('shift = tl.where(higher == float("-inf"), 0.0, higher)  # -inf - -inf would be NaN.')
+        self.line(f"weights, decay, peak = tl.exp({scores} - shift), tl.exp(peak - shift), higher")
+
+    def _finish(self) -> None:
+        kernel = self.kernel
+        if not dims.at_most(1, kernel.key.extent):
+            self.line(f"total = tl.where({self.function.index(kernel.key.extent)} == 0, 1.0, total)")
+        zero_if = ZERO_IF.get(kernel.zero_rows)
+        self.values.define_product(
+            kernel.value, f"tl.where({zero_if}, 0.0, sums / total)" if zero_if else "sums / total"
+        )
+        self.values.store([kernel.query, kernel.channel])

@@ -5,37 +5,43 @@ read, once for each tap. If that is costly, a launch before writes it to scratch
 """
 
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from graphkiln.backends.common import padded, volume
-from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic, multiplies_bytes
+from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic, multiplies_bytes, multiplies_halves
 from graphkiln.backends.gpu.emit.function import Function
-from graphkiln.backends.gpu.emit.matmul import correction
+from graphkiln.backends.gpu.emit.matmul import correction, padded_matrix
+from graphkiln.backends.gpu.emit.operands import base, converted
+from graphkiln.backends.gpu.emit.parts import Parts, dense, function_for, launches
 from graphkiln.backends.gpu.emit.values import Values, scratch_of, type_name
 from graphkiln.backends.gpu.schedules import BlockSchedule
+from graphkiln.backends.gpu.size_classes import SizeClass, TiledSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.expr import Load, is_costly, walk
+from graphkiln.ir.dtypes import kind
+from graphkiln.ir.expr import Apply, Expr, Load, is_costly, walk
 from graphkiln.ir.kernel import Conv
+from graphkiln.ir.ops import Op
 from graphkiln.ir.plan.backend import Emitted
 
 _STAGING = BlockSchedule(1024, 1)
+_LINE = 128  # Bytes in a line of the GPU's caches.
 _MAX_UNROLLED_TAPS = 9  # Of a depthwise conv. Their loads are in flight together, and each takes registers.
 
 
-def packed_shape(kernel: Conv, block: BlockSchedule) -> tuple[int, ...]:
-    """[group, n, tap, k], padded to whole blocks."""
-    groups, n, k = volume(kernel.axes), padded(kernel.n.extent, block.columns), padded(kernel.k.extent, block.depth)
-    return Sizes({}).shape((groups, n, math.prod(kernel.taps), k))
+def packed_shape(kernel: Conv, schedule: TiledSchedule) -> tuple[int, ...]:
+    """[group, n, tap, k], padded to whole tiles."""
+    columns, depth = padded_matrix(kernel, schedule)
+    return dims.fixed(volume(kernel.axes)), columns, math.prod(kernel.taps), depth
 
 
-def emit_conv(kernel: Conv, block: BlockSchedule, arithmetic: Arithmetic) -> list[Emitted]:
-    conv = _Conv(kernel, block, arithmetic)
-    last = conv.depthwise() if kernel.depthwise else conv.dense()
-    return [_Conv(kernel, _STAGING, arithmetic).stage(), last] if conv.staged else [last]
+def emit_conv(kernel: Conv, schedule: TiledSchedule | BlockSchedule, arithmetic: Arithmetic) -> list[Emitted]:
+    staging = [_Conv(kernel, arithmetic, Function(kernel, _STAGING)).stage()] if _is_worth_staging(kernel) else []
+    if isinstance(schedule, BlockSchedule):
+        return [*staging, _Conv(kernel, arithmetic, Function(kernel, schedule)).depthwise()]
+    return [*staging, *launches(schedule, partial(_Dense, kernel, arithmetic, packed_shape(kernel, schedule)))]
 
 
 def _is_worth_staging(kernel: Conv) -> bool:
@@ -46,51 +52,38 @@ def _is_worth_staging(kernel: Conv) -> bool:
     return any(map(is_costly, exprs)) or (strided and (kernel.depthwise or multiplies_bytes(kernel)))
 
 
+def _unwidened(source: Expr) -> Expr:
+    match source:
+        case Apply(op=Op.CAST, args=(narrow,)) if kind(narrow.dtype) == "s":
+            return narrow
+    return source
+
+
 class _Conv:
-    def __init__(self, kernel: Conv, block: BlockSchedule, arithmetic: Arithmetic) -> None:
-        self.kernel, self.block, self.arithmetic = kernel, block, arithmetic
-        self.function = Function(kernel, block)
+    def __init__(self, kernel: Conv, arithmetic: Arithmetic, function: Function) -> None:
+        self.kernel, self.arithmetic, self.function = kernel, arithmetic, function
+        self.block = block = function.schedule
         self.values = Values(self.function)
-        if not kernel.depthwise:
-            self.function.dtypes[kernel.weights] = arithmetic.weights
+        self.source = _unwidened(kernel.source) if multiplies_halves(kernel) else kernel.source
         self.taps = [Axis(f"tap{number}", count) for number, count in enumerate(kernel.taps)]
         self.row = Axis("row", volume(kernel.positions))
         down, across = dims.ceil_div(self.row.extent, block.rows), dims.ceil_div(kernel.n.extent, block.columns)
         self.grid = (*kernel.axes, Axis("down", down), Axis("across", across))
         self.input_axes = (*kernel.inputs, *kernel.axes, kernel.k)
         self.staged = _is_worth_staging(kernel)
-        self.scratch = scratch_of(kernel.source.dtype)
-        self.scratch_bytes = volume(self.input_axes) * kernel.source.dtype.itemsize * self.staged
+        self.scratch = scratch_of(self.source.dtype)
+        self.scratch_bytes = volume(self.input_axes) * self.source.dtype.itemsize * self.staged
 
     def stage(self) -> Emitted:
         function, rows = self.function, self.block.rows
         self._spread("i", f"{function.program() * rows} + {function.arange(rows)}", self.input_axes)
-        function.line(f"tl.store({self.scratch} + i, {self.values.operand(self.kernel.source)}, i_valid)")
+        function.line(f"tl.store({self.scratch} + i, {self.values.operand(self.source)}, i_valid)")
         return function.finish(dims.ceil_div(volume(self.input_axes), rows), "input", self.scratch_bytes)
-
-    def dense(self) -> Emitted:
-        kernel, function, step = self.kernel, self.function, self.block.depth
-        _, width, taps, depth = shape = packed_shape(kernel, self.block)
-        part = Axis("part", depth // step)
-        column = sum((variable(axis.name) * width for axis in kernel.axes), variable("col"))
-        self._place()
-        function.line(
-            f"weights = x{kernel.weights} + ({column}) * {taps * depth} + {function.arange(step, '[:, None]')}"
-        )
-        with self.values.nested(), function.block(f"for step in range({taps * part.extent})"):
-            function.split(variable("step"), [axis for axis in (*self.taps, part) if axis.extent != 1])
-            self._find_inputs()
-            self.values.lay_out(kernel.k, f"part * {step} + " * (part.extent != 1) + function.arange(step, "[None, :]"))
-            self._read()
-            function.line(f"total = {self.arithmetic.dot('a', f'tl.load(weights + step * {step})', 'total', True)}")
-        if self.arithmetic is BYTES:
-            function.line(f"total += {correction(kernel.weights, shape, column)}")
-        return self._finish("")
 
     def depthwise(self) -> Emitted:
         """The weights stay as the graph has them, [*taps, channel], and nothing is rounded."""
         kernel, function, values = self.kernel, self.function, self.values
-        self._place()
+        programs = self._place()
         values.lay_out(kernel.k, str(kernel.n))
         if not self.staged:
             values.hoist([kernel.source], kernel.inputs)
@@ -101,10 +94,11 @@ class _Conv:
                 loops.enter_context(function.block(f"for {tap} in {'tl.static_' * unrolled}range({tap.extent})"))
             self._find_inputs()
             self._read()
-            function.line(f"b = tl.load(x{kernel.weights} + {function.index(_offset([*taps, kernel.k]))}, k_valid, 0)")
+            function.line(f"b = tl.load(x{kernel.weights} + {function.index(dense([*taps, kernel.k]))}, k_valid, 0)")
             integers = self.arithmetic is BYTES
             function.line("total += a.to(tl.int32) * b.to(tl.int32)" if integers else "total = tl.fma(a, b, total)")
-        return self._finish("depthwise")
+        self._finish()
+        return function.finish(programs, "depthwise", self.scratch_bytes)
 
     def _spread(self, name: str, positions: str, axes: tuple[Axis, ...]) -> None:
         """Lays out one block over several axes, which share its mask."""
@@ -112,15 +106,16 @@ class _Conv:
         self.function.split(dims.of(joint), axes)
         self.values.blocks |= {axis: self.values.blocks[joint] for axis in axes if axis.extent != 1}
 
-    def _place(self) -> None:
-        """Finds this program's block, and starts its sums."""
+    def _place(self, parts: tuple[Axis, ...] = ()) -> Dim:
+        """Finds this program's block, starts its sums, and returns the number of programs."""
         kernel, function, rows, columns = self.kernel, self.function, self.block.rows, self.block.columns
-        function.split(function.program(), self.grid)
+        function.split(function.program(), (*parts, *self.grid))
         self._spread("row", f"down * {rows} + {function.arange(rows, '[:, None]')}", kernel.positions)
         self.values.lay_out(kernel.n, f"across * {columns} + {function.arange(columns, '[None, :]')}")
         function.line(f"total = tl.zeros(({rows}, {columns}), {type_name(self.arithmetic.sums)})")
         if kernel.fill:
             self.values.named(kernel.fill)
+        return volume((*parts, *self.grid))
 
     def _find_inputs(self) -> None:
         """Where the present tap reads, and whether that is `inside` the input."""
@@ -137,17 +132,54 @@ class _Conv:
         kernel, function, values = self.kernel, self.function, self.values
         fill = values.operand(kernel.fill) if kernel.fill else "0"
         if self.staged:
-            place = f"{self.scratch} + {function.index(_offset(self.input_axes))}"
+            place = f"{self.scratch} + {function.index(dense(self.input_axes))}"
             function.line(f"a = tl.load({place}, inside & k_valid, {fill})")
         else:
-            function.line(f"a = tl.where(inside & k_valid, {values.operand(kernel.source)}, {fill})")
+            function.line(f"a = tl.where(inside & k_valid, {values.operand(self.source)}, {fill})")
 
-    def _finish(self, variant: str) -> Emitted:
+    def _finish(self) -> None:
         self.values.define_product(self.kernel.value, "total")
         self.values.store([self.row, *self.kernel.positions, self.kernel.n])
-        return self.function.finish(volume(self.grid), variant, self.scratch_bytes)
 
 
-def _offset(axes: Sequence[Axis]) -> Dim:
-    """In a dense array that has these axes."""
-    return sum((dims.of(axis) * volume(tuple(axes[place + 1 :])) for place, axis in enumerate(axes)), 0)
+class _Dense(_Conv):
+    """The parts of its sums lie in scratch after the staged input."""
+
+    def __init__(self, kernel: Conv, arithmetic: Arithmetic, shape: tuple[int, ...], size: SizeClass) -> None:
+        super().__init__(kernel, arithmetic, function_for(kernel, size))
+        self.shape, self.step = shape, size.tile.depth
+        self.function.dtypes[kernel.weights] = arithmetic.dtype
+        self.parts = Parts(self.values, size, arithmetic.sums, padded(self.scratch_bytes, _LINE) // 4)
+        self.results = (*kernel.axes, self.row, kernel.n)
+        self.column = sum((variable(axis.name) * shape[1] for axis in kernel.axes), variable("col"))
+
+    def multiply(self) -> Emitted:
+        kernel, function, step = self.kernel, self.function, self.step
+        *_, taps, depth = self.shape
+        piece = Axis("piece", depth // step)
+        programs = self._place(self.parts.axes)
+        first = f"{base(kernel.weights, self.arithmetic)} + ({self.column}) * {taps * depth}"
+        function.line(f"weights = {first} + {function.arange(step, '[:, None]')}")
+        with self.values.nested(), function.block(f"for step in range({self.parts.share(str(taps * piece.extent))})"):
+            function.split(variable("step"), [axis for axis in (*self.taps, piece) if axis.extent != 1])
+            self._find_inputs()
+            self.values.lay_out(
+                kernel.k, f"piece * {step} + " * (piece.extent != 1) + function.arange(step, "[None, :]")
+            )
+            self._read()
+            a, b = converted("a", self.source.dtype, self.arithmetic), f"tl.load(weights + step * {step})"
+            function.line(f"total = {self.arithmetic.dot(a, b, 'total')}")
+        self.parts.end(self._finish, total=self.results)
+        return self.parts.launch(programs)
+
+    def join(self) -> Emitted:
+        programs = self._place()
+        with self.parts.each(total=self.results) as part:
+            self.function.line(f"total += {part['total']}")
+        self._finish()
+        return self.parts.launch(programs)
+
+    def _finish(self) -> None:
+        if self.arithmetic is BYTES:
+            self.function.line(f"total += {correction(self.kernel.weights, self.shape, self.column)}")
+        super()._finish()

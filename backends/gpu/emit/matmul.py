@@ -1,23 +1,27 @@
-"""Prints matmul kernels: one for tall products, and for thin ones another, or a pair that splits the depth."""
+"""Prints matmul kernels: a program takes a tile of the result, and all or a part of the depth."""
 
 import math
+from functools import partial
 
-from graphkiln.backends.common import padded
+from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic
-from graphkiln.backends.gpu.emit.function import Function
-from graphkiln.backends.gpu.emit.values import Values, pointer, scratch_of, type_name
-from graphkiln.backends.gpu.schedules import BlockSchedule, GpuMatmulSchedule
+from graphkiln.backends.gpu.blocks import STEP, Layout
+from graphkiln.backends.gpu.emit.blocks import Decoder
+from graphkiln.backends.gpu.emit.operands import base, converted, loaded
+from graphkiln.backends.gpu.emit.parts import Parts, function_for, launches
+from graphkiln.backends.gpu.emit.values import Values, cast, pointer, type_name
+from graphkiln.backends.gpu.size_classes import SizeClass, TiledSchedule
 from graphkiln.backends.writer import enclosed, variable
 from graphkiln.ir import dims
-from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import INT32, INT64
-from graphkiln.ir.expr import Apply, Expr, Index, Load
-from graphkiln.ir.kernel import Matmul
-from graphkiln.ir.ops import Op
+from graphkiln.ir.dtypes import FLOAT32, INT32
+from graphkiln.ir.kernel import Conv, Matmul
 from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.quantized import FORMATS
+
+_GROUP = 8  # Large tiles are numbered down this many rows first, so that those running together share their operands.
+_LARGE_ROWS = 64
 
 
 def correction(weights: int, shape: tuple[int, ...], column: Dim) -> str:
@@ -25,114 +29,118 @@ def correction(weights: int, shape: tuple[int, ...], column: Dim) -> str:
     return f"tl.load({pointer(f'x{weights} + {math.prod(shape)}', INT32)} + {column})"
 
 
-def packed_shape(kernel: Matmul, schedule: GpuMatmulSchedule) -> tuple[int, ...]:
-    columns = math.lcm(schedule.tall.columns, schedule.thin.columns)
-    depth = math.lcm(schedule.tall.depth, schedule.thin.depth)
+def padded_matrix(kernel: Matmul | Conv, schedule: TiledSchedule) -> tuple[int, ...]:
+    """The columns and the depth of packed weights, which are whole tiles of every size class."""
+    columns, depth = max(tile.columns for tile in schedule.tiles), max(tile.depth for tile in schedule.tiles)
     return Sizes({}).shape((padded(kernel.n.extent, columns), padded(kernel.k.extent, depth)))
 
 
-def emit_matmul(kernel: Matmul, schedule: GpuMatmulSchedule, arithmetic: Arithmetic) -> list[Emitted]:
-    """All launches are in the plan. At any one shape, those for the other size class have no programs."""
-    is_tall = dims.minimum(dims.maximum(kernel.m.extent - schedule.thin_rows, 0), 1)
+def block_layout(kernel: Matmul, schedule: TiledSchedule) -> Layout:
+    columns, panel = padded_matrix(kernel, schedule)[0], min(tile.columns for tile in schedule.tiles)
+    return Layout(FORMATS[kernel.format], dims.fixed(kernel.k.extent), columns, panel)
 
-    def printer(block: BlockSchedule, enabled: Dim) -> _Matmul:
-        return _Matmul(kernel, schedule, block, enabled, arithmetic)
 
-    launches = [printer(schedule.tall, is_tall).whole("")]
-    if schedule.splits == 1:
-        launches.append(printer(schedule.thin, 1 - is_tall).whole("thin"))
-    else:
-        launches += [printer(schedule.thin, 1 - is_tall).split(), printer(schedule.thin, 1 - is_tall).join()]
-    return [launch for launch in launches if launch.tasks != 0]
+def emit_matmul(kernel: Matmul, schedule: TiledSchedule, arithmetic: Arithmetic) -> list[Emitted]:
+    return launches(schedule, partial(_Matmul, kernel, schedule, arithmetic))
 
 
 class _Matmul:
-    def __init__(
-        self, kernel: Matmul, schedule: GpuMatmulSchedule, block: BlockSchedule, enabled: Dim, arithmetic: Arithmetic
-    ) -> None:
-        self.kernel, self.schedule, self.block, self.enabled = kernel, schedule, block, enabled
-        self.arithmetic = arithmetic
-        self.function = Function(kernel, block)
+    def __init__(self, kernel: Matmul, schedule: TiledSchedule, arithmetic: Arithmetic, size: SizeClass) -> None:
+        self.kernel, self.schedule, self.arithmetic, self.tile = kernel, schedule, arithmetic, size.tile
+        self.function = function_for(kernel, size)
         self.values = Values(self.function)
+        self.parts = Parts(self.values, size, arithmetic.sums)
         self.packed = kernel.params[kernel.b.param].packable and not kernel.format
         if self.packed:
-            self.function.dtypes[kernel.b.param] = arithmetic.weights
-        self.down = Axis("down", dims.ceil_div(kernel.m.extent, block.rows))
-        self.across = Axis("across", dims.ceil_div(kernel.n.extent, block.columns))
-        self.part_size = schedule.thin_rows * kernel.n.extent  # Of one split's sums, in scratch.
+            self.function.dtypes[kernel.b.param] = arithmetic.dtype
+        self.results = (*kernel.axes, kernel.m, kernel.n)
 
-    def whole(self, variant: str) -> Emitted:
-        programs = self._place(self.kernel.axes)
-        self._multiply(0, self.kernel.k.extent)
-        self._finish()
-        return self.function.finish(programs, variant)
-
-    def split(self) -> Emitted:
-        """The partial sums go through memory, not atomics, so that the result is the same in every run."""
-        part, k = Axis("part", self.schedule.splits), self.kernel.k.extent
-        programs, share = self._place((part,)), padded(dims.ceil_div(k, self.schedule.splits), self.block.depth)
-        self._multiply(variable("part") * share, dims.minimum(variable("part") * share + share, k))
-        self.function.line(f"tl.store({self._partial()}, total, row_valid & col_valid)")
-        return self.function.finish(programs, "split", self.schedule.splits * self.part_size * 4)
+    def multiply(self) -> Emitted:
+        kernel = self.kernel
+        programs = self._place((*self.parts.axes, *kernel.axes))
+        if kernel.b.indirect:
+            self.values.named(kernel.b.indirect)
+        decoder = Decoder(self.values, kernel.b, block_layout(kernel, self.schedule)) if kernel.format else None
+        if decoder and self.tile.rows == 1:
+            self._matvec(decoder)
+        else:
+            self._dots(decoder)
+        self.parts.end(self._finish, total=self.results)
+        return self.parts.launch(programs)
 
     def join(self) -> Emitted:
-        programs = self._place(())
-        with self.function.block(f"for part in range({self.schedule.splits})"):
-            self.function.line(f"total += tl.load({self._partial()}, row_valid & col_valid, 0)")
+        programs = self._place(self.kernel.axes)
+        self._start(self.tile.rows)
+        with self.parts.each(total=self.results) as part:
+            self.function.line(f"total += {part['total']}")
         self._finish()
-        return self.function.finish(programs, "join", self.schedule.splits * self.part_size * 4)
-
-    def _partial(self) -> str:
-        kernel = self.kernel
-        offset = variable("part") * self.part_size + dims.of(kernel.m) * kernel.n.extent + dims.of(kernel.n)
-        return self.values.address(scratch_of(self.arithmetic.sums), offset, [kernel.m, kernel.n])
+        return self.parts.launch(programs)
 
     def _place(self, outer: tuple[Axis, ...]) -> Dim:
-        """Finds this program's block, and returns the number of programs."""
-        function, block, group = self.function, self.block, self.schedule.group
-        tile = Axis("tile", self.down.extent * self.across.extent)
-        if block is self.schedule.thin or dims.at_most(self.down.extent, group):
-            function.split(function.program(), (*outer, self.across, self.down))
+        """Finds this program's tile, and returns the number of programs."""
+        kernel, function, rows, columns = self.kernel, self.function, self.tile.rows, self.tile.columns
+        down = Axis("down", dims.ceil_div(kernel.m.extent, rows))
+        across = Axis("across", dims.ceil_div(kernel.n.extent, columns))
+        if rows < _LARGE_ROWS or dims.at_most(down.extent, _GROUP):
+            function.split(function.program(), (*outer, across, down))
         else:
-            function.split(function.program(), (*outer, tile))
-            band = enclosed(function.index(self.across.extent * group))
-            function.line(f"top = tile // {band} * {group}")
-            function.line(f"height = tl.minimum({function.index(self.down.extent)} - top, {group})")
+            function.split(function.program(), (*outer, Axis("tile", down.extent * across.extent)))
+            band = enclosed(function.index(across.extent * _GROUP))
+            function.line(f"top = tile // {band} * {_GROUP}")
+            function.line(f"height = tl.minimum({function.index(down.extent)} - top, {_GROUP})")
             function.line(f"down, across = top + tile % {band} % height, tile % {band} // height")
-        self.values.lay_out(self.kernel.m, f"down * {block.rows} + {function.arange(block.rows, '[:, None]')}")
-        self.values.lay_out(self.kernel.n, f"across * {block.columns} + {function.arange(block.columns, '[None, :]')}")
-        function.line(f"total = tl.zeros(({block.rows}, {block.columns}), {type_name(self.arithmetic.sums)})")
-        return dims.product(axis.extent for axis in (*outer, tile)) * self.enabled
+        self.values.lay_out(kernel.m, f"{variable('down') * rows} + {function.arange(rows, '[:, None]')}")
+        self.values.lay_out(kernel.n, f"across * {columns} + {function.arange(columns, '[None, :]')}")
+        return volume((*outer, down, across))
 
-    def _multiply(self, start: Dim, stop: Dim) -> None:
-        kernel, function, values, depth = self.kernel, self.function, self.values, self.block.depth
+    def _start(self, rows: int) -> None:
+        self.function.line(f"total = tl.zeros(({rows}, {self.tile.columns}), {type_name(self.arithmetic.sums)})")
+
+    def _steps(self) -> str:
+        return f"range({self.parts.share(self.function.index(dims.ceil_div(self.kernel.k.extent, self.tile.depth)))})"
+
+    def _dots(self, decoder: Decoder | None) -> None:
+        kernel, function, values, depth = self.kernel, self.function, self.values, self.tile.depth
         ragged = kernel.k.extent % depth != 0
-        if kernel.b.indirect:
-            values.named(kernel.b.indirect)
-        with function.block(f"for start in range({function.index(start)}, {function.index(stop)}, {depth})"):
-            values.lay_out(kernel.k, f"start + {function.arange(depth, '[None, :]')}", ragged)
-            function.line(f"a = {values.load(kernel.a, [kernel.m, kernel.k])}")
-            values.lay_out(kernel.k, f"start + {function.arange(depth, '[:, None]')}", ragged and not self.packed)
-            if self.packed:
-                function.line(f"b = tl.load(x{kernel.b.param} + col * {packed_shape(kernel, self.schedule)[1]} + k)")
-            elif kernel.format:
-                with values.nested():
-                    function.line(f"b = {values.operand(self._dequantized())}")
+        self._start(self.tile.rows)
+        if decoder:
+            function.line(f"j = tl.arange(0, {STEP})[:, None]")
+        with function.block(f"for step in {self._steps()}"):
+            values.lay_out(kernel.k, f"step * {depth} + {function.arange(depth, '[None, :]')}", ragged)
+            function.line(f"a = {loaded(values, kernel.a, [kernel.m, kernel.k], self.arithmetic)}")
+            if decoder:
+                decoder.load("j")
+                b = converted(decoder.value("j"), FLOAT32, self.arithmetic)
             else:
-                function.line(f"b = {values.load(kernel.b, [kernel.k, kernel.n])}")
-            function.line(f"total = {self.arithmetic.dot('a', 'b', 'total', self.packed)}")
+                values.lay_out(
+                    kernel.k, f"step * {depth} + {function.arange(depth, '[:, None]')}", ragged and not self.packed
+                )
+                b = self._packed() if self.packed else loaded(values, kernel.b, [kernel.k, kernel.n], self.arithmetic)
+            function.line(f"b = {b}")
+            function.line(f"total = {self.arithmetic.dot('a', 'b', 'total')}")
 
-    def _dequantized(self) -> Expr:
-        """Block weights stay as the file has them. Bytes that are masked off make a weight of 0."""
-        row = self.kernel.b
-        form, position = FORMATS[self.kernel.format], dims.of(self.kernel.k)
-        size = Index(INT64, self.kernel.n.extent * (self.kernel.k.extent // form.values * form.nbytes))
-        matrix = row.indirect and Apply(INT64, Op.MUL, (row.indirect, size))
-        return decoded(form, position, lambda byte: Load(row.dtype, row.param, row.offset + byte, matrix, None))
+    def _packed(self) -> str:
+        depth = padded_matrix(self.kernel, self.schedule)[1]
+        return f"tl.load({base(self.kernel.b.param, self.arithmetic)} + col * {depth} + k)"
+
+    def _matvec(self, decoder: Decoder) -> None:
+        """A thread takes a step of a few columns, and sums it in float32. No sum crosses threads until the end."""
+        kernel, function, values, steps = self.kernel, self.function, self.values, self.tile.depth // STEP
+        ragged = kernel.k.extent % self.tile.depth != 0
+        self._start(steps)
+        with function.block(f"for stretch in {self._steps()}"):
+            function.line(f"step = stretch * {steps} + {function.arange(steps, '[:, None]')}")
+            with function.block(f"for first in tl.static_range(0, {STEP}, {decoder.run})"):
+                decoder.load("first", f"step < {decoder.layout.steps}" * ragged)
+                with function.block(f"for j in tl.static_range(first, first + {decoder.run})"):
+                    values.lay_out(kernel.k, f"step * {STEP} + j", ragged)
+                    function.line(f"a = {cast(values.load(kernel.a, [kernel.m, kernel.k]), kernel.a.dtype, FLOAT32)}")
+                    function.line(f"total = tl.fma(a, {decoder.value('j')}, total)")
+        function.line("total = tl.sum(total, 0, keep_dims=True)")
 
     def _finish(self) -> None:
         if self.arithmetic is BYTES:
-            shape = packed_shape(self.kernel, self.schedule)
+            shape = padded_matrix(self.kernel, self.schedule)
             self.function.line(f"total += {correction(self.kernel.b.param, shape, variable('col'))}")
         self.values.define_product(self.kernel.value, "total")
         self.values.store([self.kernel.m, self.kernel.n])
