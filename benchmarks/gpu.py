@@ -1,11 +1,13 @@
 """`python -m benchmarks.gpu`: checks results on a GPU, then races torch eager and torch.compile. It downloads nothing.
 
 It needs the `gpu` extra and a CUDA build of PyTorch. All engines take and return device arrays, and a run is timed
-until the device is idle. `--device cuda-sim` only checks results, at small sizes, with PyTorch on the CPU.
+until the device is idle. We replay CUDA graphs, so torch.compile also runs with `mode="reduce-overhead"`, in which it
+does too. `--device cuda-sim` only checks results, at small sizes, with PyTorch on the CPU.
 """
 
 import argparse
 import time
+from functools import partial
 from statistics import geometric_mean, median
 
 import numpy as np
@@ -18,6 +20,11 @@ from benchmarks.workloads import relative_error
 from graphkiln import ops
 
 TOLERANCES = {"float32": 1e-4, "tf32": 5e-3, "float16": 5e-3}
+PEERS = {
+    "torch eager": lambda function: function,
+    "torch.compile": torch.compile,
+    "reduce-overhead": partial(torch.compile, mode="reduce-overhead"),
+}
 
 
 class Graphkiln:
@@ -110,6 +117,8 @@ def prepare(name, device, precision):
     )
     if not error <= TOLERANCES[precision]:
         raise SystemExit(f"{name}: graphkiln is off by {error:.1e}")
+    for tensor in (x, *tensors.values()):  # Or each replay of PyTorch's CUDA graphs would start by copying them.
+        torch._dynamo.mark_static_address(tensor)
     return model, lambda x: function(Torch, x, tensors), x, error
 
 
@@ -157,22 +166,23 @@ def main(argv=None):
         )
 
     print(f"{torch.cuda.get_device_name(args.device)}, torch {torch.__version__}, {args.precision}\n")
-    print("| workload | error | graphkiln | torch eager | torch.compile | speed-up |\n|---|---|---|---|---|---|")
+    print(f"| workload | error | graphkiln | {' | '.join(PEERS)} | speed-up |\n|{'---|' * (len(PEERS) + 4)}")
     torch.set_float32_matmul_precision("highest" if args.precision == "float32" else "high")
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = args.precision != "float32", True
     speedups = []
     for name in args.workloads:
         model, eager, x, error = prepare(name, args.device, args.precision)
         torch.compiler.reset()
+        engines = {"ours": model} | {peer: wrap(eager) for peer, wrap in PEERS.items()}
         with torch.autocast("cuda", torch.float16, enabled=args.precision == "float16"):
-            seconds, speedup = race({"ours": model, "eager": eager, "compiled": torch.compile(eager)}, x, args.rounds)
+            seconds, speedup = race(engines, x, args.rounds)
         speedups.append(speedup)
         print(
             f"| {name} | {error:.1e} | {' | '.join(f'{s * 1e6:.0f} us' for s in seconds)} | {speedup:.2f}x |",
             flush=True,
         )
     if len(speedups) > 1:
-        print(f"| geometric mean | | | | | {geometric_mean(speedups):.2f}x |")
+        print(f"| geometric mean |{' |' * (len(PEERS) + 2)} {geometric_mean(speedups):.2f}x |")
 
 
 if __name__ == "__main__":

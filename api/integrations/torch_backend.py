@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.compiling import compile
 from graphkiln.frontends.torch.captured import Captured
-from graphkiln.frontends.torch.tensors import as_array, extent
+from graphkiln.frontends.torch.tensors import as_array, as_real, extent
 from graphkiln.integrations.torch_weights import Specialisations
 from graphkiln.ir.plan import RANDOM_STATE, Place
 from graphkiln.ir.plan.options import Options
@@ -20,7 +20,7 @@ from graphkiln.runtime.threads import resolve_threads, usable_cores
 
 _OPTIONS = (
     "threads",
-    *(name for name in vars(Options()) if name not in ("device", "cpu_fallback", "state", "stream")),
+    *(name for name in vars(Options()) if name not in ("device", "state", "stream")),
     "tuning",
 )
 
@@ -33,7 +33,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `gk.compile` that apply to a CPU. Inductor's modes have no meaning here."""
+    """`options` are those of `gk.compile`, but the tensors decide the device. Inductor's modes have no meaning here."""
     settings = _settings(options or {})
     if _needs_gradients(module, example_inputs):
         return _refuse_gradients
@@ -62,18 +62,25 @@ class _Compiled:
     @needs_memory("compile the module")
     def __init__(self, captured: Captured, constants: Mapping[int, torch.Tensor], settings: Mapping[str, Any]) -> None:
         graph, self._feeds = captured.graph(constants)
-        self._runner = compile(graph, **settings).runner()
+        self._gpu = captured.gpu
+        self._runner = compile(graph, str(self._gpu or "cpu"), **settings).runner()
         self._random = bool(self._runner._open().plan.specs(Place.STATE))
 
     def run(self, args: Sequence[Any]) -> dict[str, Any]:
         feeds = {}
         for name, position, order in self._feeds:
             x = args[position]
-            feeds[name] = as_array(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else x
+            feeds[name] = self._feed(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else x
         if self._random:  # So that `torch.manual_seed` decides the numbers, and no two graphs draw the same.
             with self._runner._lock:
                 self._runner._open().set_state({RANDOM_STATE: as_array(torch.randint(1 << 62, [1]))})
-        return self._runner.run(feeds)
+        if self._gpu is None:
+            return self._runner.run(feeds)
+        with torch.accelerator.device_index(self._gpu.index):  # PyTorch lends only the current GPU's tensors.
+            return self._runner.run(feeds)
+
+    def _feed(self, x: torch.Tensor) -> Any:
+        return as_real(x).contiguous() if x.device == self._gpu else as_array(x)
 
 
 def _settings(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class _Frozen(Generic[T]):
     def __init__(self, tensors: Sequence[torch.Tensor], build: Callable[[], T]) -> None:
         self.key = _key(tensors)
         self._addresses, self._versions = list(map(torch.Tensor.data_ptr, tensors)), list(map(_version, tensors))
-        self._windows = [_windows(extent(x)) for x in tensors]
+        self._windows = [_windows(extent(x)) if x.is_cpu else [] for x in tensors]
         self._samples = [b"".join(windows) for windows in self._windows]
         self._all_windows = [window for windows in self._windows for window in windows]
         self._all_samples = b"".join(self._samples)
@@ -63,7 +63,10 @@ def _key(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
 
 
 def _windows(memory: range) -> list[Any]:
-    """A write through `.data`, or by a fused optimizer, leaves the version as it was. Most show in these bytes."""
+    """A write through `.data`, or by a fused optimizer, leaves the version as it was. Most show in these bytes.
+
+    The memory must be the host's.
+    """
     size = min(len(memory), _SAMPLE_BYTES)
     starts = {memory.start + (len(memory) - size) * part // 2 for part in range(3)} if size else ()
     return [(ctypes.c_char * size).from_address(start) for start in starts]

@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 
 from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.movement import viewed
-from graphkiln.frontends.torch.tensors import check_tensor, from_array, inverse, memory_order
+from graphkiln.frontends.torch.tensors import check_tensor, from_array, gpu_among, inverse, memory_order
 from graphkiln.frontends.torch.tracing import trace
 from graphkiln.ir.graph import Graph
 
@@ -30,6 +31,7 @@ class Captured:
             if isinstance(example, torch.Tensor):
                 check_tensor(f"input {name!r}", example)
         self._trace = trace(module, examples)
+        self.gpu = gpu_among(node.meta.get("val") for node in self._trace.module.graph.nodes)
         self._results: list[Node] = []
         self.finish = self._split()
         self._nodes = needed_nodes(self._trace.module.graph, self._results)
@@ -73,8 +75,8 @@ class Captured:
             self._results.append(node)
             array, example = graph.call_function(operator.getitem, (arrays, node.name)), node.meta["val"]
             if not isinstance(example, torch.Tensor):
-                return graph.call_method("item", (array,))
-            tensor = graph.call_function(from_array, (array, example.dtype))
+                return graph.call_function(_number, (array,))
+            tensor = graph.call_function(from_array, (array, example.dtype, example.device))
             return graph.call_method("permute", (tensor, inverse(order))) if (order := _order(node)) else tensor
 
         def base(node: Node) -> Node:
@@ -102,6 +104,10 @@ class Captured:
 def _order(node: Node) -> list[int] | None:
     order = memory_order(node.meta["val"]) if isinstance(node.meta["val"], torch.Tensor) else []
     return None if order == sorted(order) else order
+
+
+def _number(array: Any) -> Any:
+    return (array if isinstance(array, np.ndarray) else array.numpy()).item()
 
 
 def _write(target: torch.Tensor, value: torch.Tensor) -> None:

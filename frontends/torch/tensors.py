@@ -1,5 +1,6 @@
 """PyTorch's tensors: their dtypes, their order in memory, and that memory as NumPy arrays."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,32 +17,47 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 
 def check_tensor(name: str, x: torch.Tensor) -> None:
-    if x.device.type != "cpu":
-        raise GraphkilnError(
-            f"{name} is on the device {x.device}, but graphkiln takes PyTorch's CPU tensors only; for a GPU, export"
-            " the model on the CPU and use gk.compile(program, device='cuda')"
-        )
+    if x.device.type not in ("cpu", "cuda"):
+        raise GraphkilnError(f"{name} is on the device {x.device}, but graphkiln takes CPU and CUDA tensors only")
     if x.layout != torch.strided or x.is_nested or hasattr(x, "__tensor_flatten__"):
         raise GraphkilnError(f"{name} is sparse, nested or a wrapper of other tensors; pass a plain dense one")
 
 
+def gpu_among(values: Iterable[object]) -> torch.device | None:
+    """The GPU that any of the tensors are on."""
+    gpus = {x.device for x in values if isinstance(x, torch.Tensor) and x.device.type == "cuda"}
+    if len(gpus) > 1:
+        raise GraphkilnError(
+            f"the graph has tensors on {' and '.join(sorted(map(str, gpus)))}, but a model runs on one GPU; compile"
+            " each GPU's part on its own"
+        )
+    return next(iter(gpus), None)
+
+
+def as_real(x: torch.Tensor) -> torch.Tensor:
+    """One whose memory holds its values as they are. A complex tensor gains a last axis of 2."""
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).detach().resolve_neg()
+
+
 def as_array(x: torch.Tensor) -> Array:
-    """The same memory. A complex tensor gains a last axis of 2. `x.numpy()` would stop `x` from ever being resized."""
-    if x.is_complex():
-        x = torch.view_as_real(x.resolve_conj())
-    x = x.detach().resolve_neg()
+    """The memory of `as_real(x)`, or from a GPU a copy. `x.numpy()` would stop `x` from ever being resized."""
+    x = as_real(x).cpu()
     if x.dtype is torch.bfloat16:
         return np.from_dlpack(x.view(torch.int16)).view(as_dtype("bfloat16"))
     return np.from_dlpack(x)
 
 
-def from_array(array: Array, dtype: torch.dtype) -> torch.Tensor:
-    """The inverse of `as_array`."""
-    if dtype is torch.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(dtype)
-    if not dtype.is_complex:
-        return torch.from_numpy(array)
-    return torch.view_as_complex(torch.from_numpy(array)) if array.size else torch.empty(array.shape[:-1], dtype=dtype)
+def from_array(array: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """The inverse of `as_array`, also for an array on a GPU. It is copied only if `device` is not where it lies."""
+    if not isinstance(array, np.ndarray):
+        x = torch.from_dlpack(array)
+    elif dtype is torch.bfloat16:
+        x = torch.from_numpy(array.view(np.int16)).view(dtype)
+    else:
+        x = torch.from_numpy(array)
+    if dtype.is_complex:
+        x = torch.view_as_complex(x) if x.numel() else x.new_empty(x.shape[:-1], dtype=dtype)
+    return x.to(device)
 
 
 def memory_order(x: torch.Tensor) -> list[int]:
