@@ -4,8 +4,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCE := api backends base cli compiler engine frontends instruments ir llm runtime
 OLD_TRITON := .venv/triton-3.6
+ARM_TOOLS := $(BIN)/python -m tests.arm.tools
+ARM_QUICK := tests/arm/test_running.py tests/backends/test_micro_kernels.py::test_products_of_bytes_are_exact
+on_arm = $(BIN)/pytest -n $(JOBS) --dist worksteal --arm $(1) $(2)
+JOBS ?= auto
 
-.PHONY: demo test test-lowest test-old-triton conformance lint bench format clean
+.PHONY: demo test test-arm test-lowest test-old-triton conformance lint bench format clean
 
 demo: .venv/has-core .venv/linked
 	$(BIN)/graphkiln demo
@@ -13,6 +17,14 @@ demo: .venv/has-core .venv/linked
 test: lint $(OLD_TRITON)
 	$(BIN)/pytest -n auto --dist worksteal
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto tests/gpu/test_ptx.py tests/gpu/test_executor.py -m 'not models'
+	if $(ARM_TOOLS); then $(call on_arm,neoverse-n1,$(ARM_QUICK)); else echo "The Arm tests were skipped."; fi
+
+# The kernels on emulated Arm cores: one with sdot, and then briefly one with SVE and one with neither. See docs/arm.md.
+test-arm: .venv/has-test .venv/linked
+	$(ARM_TOOLS)
+	$(call on_arm,neoverse-n1,tests/arm tests/backends)
+	$(call on_arm,neoverse-v2,$(ARM_QUICK))
+	$(call on_arm,cortex-a72,$(ARM_QUICK))
 
 # The wheel alone, with each dependency at its lower end. `test` does the same with the newest.
 test-lowest: .venv/has-test .venv/linked

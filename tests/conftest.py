@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.gpu_check import ROOT, gpu_test_files
 from graphkiln.base.versions import OldLibraryError
+from graphkiln.engine.devices import Device
+from tests.arm import tools
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -15,6 +17,30 @@ settings.load_profile("seeded")
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("GRAPHKILN_THREADS", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arm", choices=tools.CORES, help="run the CPU's kernels on this emulated core")
+
+
+def pytest_configure(config):
+    if (core := config.option.arm) and not tools.ON_ARM:
+        from tests.arm.emulator import emulate
+
+        emulate(core, monkeypatch := pytest.MonkeyPatch())
+        config.add_cleanup(monkeypatch.undo)
+
+
+def pytest_collection_modifyitems(config, items):
+    """`--arm` leaves out the cases for GPUs, and for vectors of a width that Arm does not have."""
+
+    def foreign(item):
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        return any(isinstance(each, Device) and (each.gpu or each.cpu.vector_bytes != 16) for each in values)
+
+    if config.option.arm:
+        config.hook.pytest_deselected(items=list(filter(foreign, items)))
+        items[:] = [item for item in items if not foreign(item)]
 
 
 def pytest_ignore_collect(collection_path, config):

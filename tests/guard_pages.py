@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from functools import singledispatch
 
 from graphkiln.ir.plan import Place, abi
 from graphkiln.runtime.cpu.executor import CpuExecutor
@@ -26,11 +27,16 @@ class Fenced:
             assert _libc.mprotect(fence, mmap.PAGESIZE, 0) == 0
 
     def freeze(self):
-        assert _libc.mprotect(self.start, self.room, mmap.PROT_READ) == 0
+        assert not self.room or _libc.mprotect(self.start, self.room, mmap.PROT_READ) == 0
 
 
 def guarded_runner(model, at_end):
-    return Runner(CpuExecutor(model._session.executable, GuardedFrame(model._session.executable.code, at_end)))
+    return Runner(guarded_executor(model._session.executable, at_end))
+
+
+@singledispatch
+def guarded_executor(executable, at_end):
+    return CpuExecutor(executable, GuardedFrame(executable.code, at_end))
 
 
 class GuardedFrame(Frame):

@@ -17,13 +17,20 @@ class MicroKernel:
     left: DType
     right: DType  # In a register. Weights may be stored narrower.
     rate: float  # Of multiply-adds, over that of float32.
+    family: str = ""  # Whose instructions it uses, as LLVM's intrinsics spell it. A generic twin has none.
     needs: tuple[tuple[int, str], ...] = ()  # A width of vectors in bytes, and a feature that has it at that width.
     saturates: bool = False  # Two products are added in 16 bits, so whole bytes on both sides can be too much.
+    pieces: int = 1  # The registers over which it spreads one vector of the right operand.
 
     @property
     def word(self) -> int:
         """How many values one holds."""
         return max(4 // self.left.itemsize, 1)
+
+    @property
+    def by_lane(self) -> bool:
+        """Whether it reads its left word from one lane of a register, so that nothing has to be broadcast."""
+        return self.family == "aarch64"
 
     def runs_on(self, target: Target) -> bool:
         features = target.features.split(",")
@@ -36,11 +43,12 @@ _MADD = (64, "avx512bw"), (32, "avx2"), (16, "ssse3")
 FMA = MicroKernel("FMA", FLOAT32, FLOAT32, 1)  # It also serves any other dtype that is its own sum's.
 TABLE = (
     FMA,
-    MicroKernel("VPDPBUSD", UINT8, INT8, 3.8, _VNNI),
-    MicroKernel("SDOT", INT8, INT8, 3.8, ((16, "dotprod"),)),
-    MicroKernel("VPMADDUBSW", UINT8, INT8, 1.8, _MADD, saturates=True),
-    MicroKernel("VPDPWSSD", INT16, INT16, 2, _VNNI),
-    MicroKernel("VPMADDWD", INT16, INT16, 1.5, _MADD),
+    MicroKernel("VPDPBUSD", UINT8, INT8, 3.8, "x86", _VNNI),
+    MicroKernel("SDOT", INT8, INT8, 3.8, "aarch64", ((16, "dotprod"),)),
+    MicroKernel("VPMADDUBSW", UINT8, INT8, 1.8, "x86", _MADD, saturates=True),
+    MicroKernel("VPDPWSSD", INT16, INT16, 2, "x86", _VNNI),
+    MicroKernel("VPMADDWD", INT16, INT16, 1.5, "x86", _MADD),
+    MicroKernel("SMLAL", INT16, INT16, 0.6, "aarch64", ((16, "neon"),), pieces=2),
     # The twins run anywhere, on the same layouts.
     MicroKernel("GENERIC_I16", INT16, INT16, 0.5),
     MicroKernel("GENERIC_I8", INT8, INT8, 0.4),
@@ -90,7 +98,8 @@ class Arithmetic:
 
     def most_rows(self, registers: int, vectors: int) -> int:
         """Of a tile, beside a run of each operand and, for products in 16 bits, two of those and a vector of ones."""
-        return (registers - self.run * (vectors + 1) - (1 + self.run) * self.micro.saturates) // vectors
+        operands = self.run * (vectors * self.micro.pieces + 1)
+        return (registers - operands - (1 + self.run) * self.micro.saturates) // vectors
 
     @property
     def sums(self) -> DType:

@@ -1,5 +1,8 @@
 """The CPU families that tiles are shaped for, and the host."""
 
+import ctypes
+import re
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -12,16 +15,31 @@ AVX2 = Target("avx2", vector_bytes=32, registers=16)
 NEON = Target("neon", vector_bytes=16, registers=32)
 BASELINE = Target("baseline", vector_bytes=16, registers=16)
 
+# LLVM reports no features on macOS, and leaves `dotprod` out on Linux. Each row has the bit by which Linux reports a
+# feature, and the names of Apple's cores that have it.
+_ARM_FEATURES = {"neon": (1, r"apple-.*"), "dotprod": (20, r"apple-(m\d+|a1[3-9]|a[2-9]\d)")}
+_AT_HWCAP = 16
+
 
 def on_host(shape: Target) -> Target:
     """The tile shapes of `shape`, in the host's instructions."""
-    features = llvm.get_host_cpu_features().flatten()
-    return replace(shape, triple=llvm.get_process_triple(), cpu=llvm.get_host_cpu_name(), features=features)
+    return replace(host_target(), name=shape.name, vector_bytes=shape.vector_bytes, registers=shape.registers)
 
 
 @cache
 def host_target() -> Target:
-    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        return on_host(NEON)
-    features = llvm.get_host_cpu_features()
-    return on_host(AVX512 if features.get("avx512bw") else AVX2 if features.get("avx2") else BASELINE)
+    triple, cpu, features = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    if triple.startswith(("aarch64", "arm64")):
+        shape = NEON
+        features.update(dict.fromkeys(arm_features(cpu, _hardware_capabilities()), True))
+    else:
+        shape = AVX512 if features.get("avx512bw") else AVX2 if features.get("avx2") else BASELINE
+    return replace(shape, triple=triple, cpu=cpu, features=features.flatten())
+
+
+def arm_features(cpu: str, capabilities: int = 0) -> list[str]:
+    return [name for name, (bit, cores) in _ARM_FEATURES.items() if capabilities >> bit & 1 or re.fullmatch(cores, cpu)]
+
+
+def _hardware_capabilities() -> int:
+    return int(ctypes.CDLL(None).getauxval(_AT_HWCAP)) if sys.platform == "linux" else 0

@@ -1,6 +1,5 @@
 """The language of kernels means what Python does, and its index arithmetic what `ir.dims` does."""
 
-import ctypes
 import itertools
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.source import Source
-from graphkiln.runtime.cpu.loader import Library
+from tests.routines import call_routine
 from tests.support import HOST
 
 BODIES = {
@@ -35,17 +34,16 @@ def compiled(body):
     source = Source(name := f"{abi.ROUTINE}f", f"def {name}(x, y):\n    {body}\n", ("length", "length"))
     ((_, binary),) = CpuBackend(HOST.cpu).build([source])
     exec(source.text, scope := {})
-    library = Library([binary])
-    return scope[name], ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(library.address(name)), library
+    return scope[name], lambda pairs: call_routine(binary, name, pairs)
 
 
 @pytest.mark.parametrize("name", BODIES)
 def test_integer_code_agrees_with_python(name):
-    expected, actual, _library = compiled(BODIES[name])
+    expected, actual = compiled(BODIES[name])
     pairs = list(itertools.product(range(-17, 18), range(-4, 9)))
-    assert [actual(*pair) for pair in pairs] == [expected(*pair) for pair in pairs]
+    assert actual(pairs) == [expected(*pair) for pair in pairs]
 
 
 def test_division_by_zero_gives_zero():
-    _, actual, _library = compiled("return x // y + x % y")
-    assert [actual(x, 0) for x in (-3, 0, 5)] == [0, 0, 0]
+    _, actual = compiled("return x // y + x % y")
+    assert actual([(x, 0) for x in (-3, 0, 5)]) == [0, 0, 0]

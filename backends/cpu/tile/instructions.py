@@ -11,18 +11,45 @@ from typing import Any
 from llvmlite import ir
 
 from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel
-from graphkiln.backends.cpu.tile.vec import Vec, call, element_type, fma, opaque, select
-from graphkiln.ir.dtypes import INT8, INT16, INT32, UINT8, DType, kind
+from graphkiln.backends.cpu.tile.memory import load
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec, call, element_type, fma, on_x86, opaque, select
+from graphkiln.ir.dtypes import INT8, INT16, INT32, UINT8, DType, as_dtype, kind
 
 _MADDUBS = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _MADD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
-_SHUFFLE = {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"}
+_LOOK_UP = {
+    "x86": {128: "ssse3.pshuf.b.128", 256: "avx2.pshuf.b", 512: "avx512.pshuf.b.512"},
+    "aarch64": {128: "neon.tbl1.v16i8"},
+}
 
 
 def split(words: Vec, dtype: DType) -> Vec:
     """The values in the words."""
     count = words.lanes * words.dtype.itemsize // dtype.itemsize
     return Vec(words.b, words.b.bitcast(words.value, ir.VectorType(element_type(dtype), count)), dtype)
+
+
+def _fills_a_neon_register(x: Vec | Pointer, lanes: int) -> bool:
+    return not on_x86(x.b) and lanes * x.dtype.itemsize == 16 and x.dtype.itemsize >= 4
+
+
+def in_order(x: Vec) -> Vec:
+    """On Arm, keeps later loads after `x`. LLVM would start them early, in registers that a tile has no room for."""
+    return opaque(x) if _fills_a_neon_register(x, x.lanes) else x
+
+
+def broadcast_words(words: Pointer, count: int, lanes: int) -> list[Vec]:
+    """A tile for each of `count` neighbouring words.
+
+    Arm multiplies by a lane for free, but its load that broadcasts takes a vector pipe's turn. So there the words are
+    held as they were loaded, and loaded as floats, which never pass through a general register.
+    """
+    if not _fills_a_neon_register(words, lanes):
+        return [load(words + n, 1).splat(lanes) for n in range(count)]
+    loaded = load(words.retyped(as_dtype(f"float{8 * words.dtype.itemsize}")), count)
+    undefined = loaded.like(loaded.value.type(ir.Undefined))
+    held = opaque(loaded.shuffle([min(n, count) for n in range(lanes)], undefined))
+    return [held.bits_as(words.dtype).shuffle([n] * lanes) for n in range(count)]
 
 
 def _intrinsic(name: str, like: Vec, *args: Vec) -> Vec:
@@ -37,6 +64,18 @@ def _vpmaddwd(total: Vec, left: Vec, right: Vec) -> Vec:
     return opaque(total + _intrinsic(f"x86.{_MADD[32 * total.lanes]}", total, left, right))
 
 
+def _sdot(total: Vec, left: Vec, right: Vec) -> Vec:
+    """Only its last operand can be a lane."""
+    return in_order(_intrinsic("aarch64.neon.sdot.v4i32.v16i8", total, total, right, left))
+
+
+def _smlal(total: Vec, left: Vec, right: Vec) -> Vec:
+    """One for each half of a word. The halves of `right` are parted once for all the rows of a tile."""
+    for half in (range(0, left.lanes, 2), range(1, left.lanes, 2)):
+        total = in_order(total + _intrinsic("aarch64.neon.smull.v4i32", total, right.shuffle(half), left.shuffle(half)))
+    return total
+
+
 def _generic(total: Vec, left: Vec, right: Vec) -> Vec:
     products, word = left.convert(INT32) * right.convert(INT32), left.lanes // total.lanes
     return total + functools.reduce(operator.add, (products.shuffle(range(n, left.lanes, word)) for n in range(word)))
@@ -45,7 +84,8 @@ def _generic(total: Vec, left: Vec, right: Vec) -> Vec:
 _INSTRUCTIONS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
     "VPDPBUSD": _accumulating("x86.avx512.vpdpbusd.{}"),
     "VPDPWSSD": _accumulating("x86.avx512.vpdpwssd.{}"),
-    "SDOT": _accumulating("aarch64.neon.sdot.v4i32.v16i8"),
+    "SDOT": _sdot,
+    "SMLAL": _smlal,
     "VPMADDWD": _vpmaddwd,
 }
 
@@ -53,7 +93,7 @@ _INSTRUCTIONS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
 def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Sequence[Vec]) -> Vec:
     """Adds to each lane the products of its words. If the row saturates, they must add up within 16 bits."""
     if micro is FMA:
-        return fma(left[0], right[0], total) if kind(total.dtype) == "f" else left[0] * right[0] + total
+        return in_order(fma(left[0], right[0], total)) if kind(total.dtype) == "f" else left[0] * right[0] + total
     pairs: list[Any] = [(split(x, micro.left), split(y, micro.right)) for x, y in zip(left, right, strict=True)]
     if micro.saturates:
         return add_halves(total, functools.reduce(operator.add, (pair_sums(*pair) for pair in pairs)))
@@ -73,8 +113,8 @@ def add_halves(total: Vec, halves: Vec) -> Vec:
 def look_up(micro: MicroKernel, table: Sequence[int], words: Vec) -> Vec:
     """Replaces each byte by that entry of a table of 16. Every CPU with a row of its own can do that in one step."""
     codes = split(words, UINT8)
-    if micro.needs:
-        name = "aarch64.neon.tbl1.v16i8" if micro.name == "SDOT" else f"x86.{_SHUFFLE[8 * codes.lanes]}"
+    if micro.family:
+        name = f"{micro.family}.{_LOOK_UP[micro.family][8 * codes.lanes]}"
         found = _intrinsic(name, codes, codes.like(codes.value.type([*table] * (codes.lanes // 16))), codes)
     else:
         found = functools.reduce(lambda x, n: select(codes == n, table[n], x), range(16), codes)

@@ -13,16 +13,25 @@ from dataclasses import dataclass
 from graphkiln.backends.cpu.blocks import STEP, WORDS, Layout
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
-from graphkiln.backends.cpu.tile.instructions import add_halves, add_products, look_up, pair_sums, split
+from graphkiln.backends.cpu.tile.instructions import (
+    add_halves,
+    add_products,
+    broadcast_words,
+    in_order,
+    look_up,
+    pair_sums,
+    split,
+)
 from graphkiln.backends.cpu.tile.matrix import for_each_height
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, fma, opaque, repeat, select
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
 
 FORMAT_NUMBERS = {name.upper(): number for number, name in enumerate(FORMATS)}
 _INT16 = next(row for row in TABLE if row.name == "VPMADDWD")
+_HELD_WORDS = 2  # Of a row, in one register. The weights that they meet must stay in registers too.
 _AHEAD = 4096  # Bytes. About what memory delivers in the time that a request takes, twice over.
 
 
@@ -71,7 +80,8 @@ class _Packed:
         planes, parts = (self._starts()[1] + self.layout.scale_bytes * self.columns).retyped(INT32), []
         for plane, bit, width, place in self.layout.parts(word):
             bits = load(planes + (plane * self.columns + column), self.lanes)
-            bits = bits >> (bit - place) if bit > place else bits << (place - bit)
+            moved = split(bits, UINT8) if self.layout.micro.family == "aarch64" else bits  # x86 cannot shift bytes.
+            bits = split(moved >> (bit - place) if bit > place else moved << (place - bit), INT32)
             parts.append(bits if width == 8 else bits & (((1 << width) - 1) << place) * 0x01010101)
         codes: Vec = functools.reduce(operator.or_, parts)
         return look_up(self.layout.micro, self.layout.levels, codes) if self.layout.levels else codes
@@ -166,24 +176,42 @@ def _multiply(
         for group in range(layout.groups):
             words = [a[1] + ((steps * row + step) * layout.groups + group) * 2 for row in range(rows)]
             start = [
-                load((at + 1).retyped(INT32), 1).splat(lanes) if layout.zero else zeros(codes[0], lanes) for at in words
+                broadcast_words((at + 1).retyped(INT32), 1, lanes)[0] if layout.zero else zeros(codes[0], lanes)
+                for at in words
             ]
             totals = {(row, column): start[row] for row, column in sums}
-            add = _add_widened if layout.widened else _add_in_runs if layout.micro.saturates else _add_words
-            add(totals, w, codes, range(group * span, (group + 1) * span), columns)
+            _way_to_add(layout)(totals, w, codes, range(group * span, (group + 1) * span), columns)
+            factor = functools.cache(w.factor)  # Arm's `in_order` would keep LLVM from sharing these loads.
+            of_row = functools.cache(lambda row, n, words=words: broadcast_words(words[row] + n, 1, lanes)[0])
             for (row, column), total in sums.items():
-                scale = w.factor(0, group, column) * load(words[row], 1)
-                total.set(fma(totals[row, column].convert(FLOAT32), scale, total.get()))
+                scale = factor(0, group, column) * of_row(row, 0)
+                total.set(in_order(fma(totals[row, column].convert(FLOAT32), scale, total.get())))
                 if layout.factors == 2:
-                    total.set(fma(w.factor(1, group, column), load(words[row] + 1, 1), total.get()))
+                    total.set(in_order(fma(factor(1, group, column), of_row(row, 1), total.get())))
     for (row, column), total in sums.items():
         store(c + (row * columns.stop + column), total.get())
+
+
+def _way_to_add(layout: Layout) -> Callable[[_Totals, _Packed, Sequence[Pointer], range, range], None]:
+    if layout.micro.saturates:
+        return _add_widened if layout.widened else _add_in_runs
+    return _add_by_lane if layout.micro.by_lane else _add_words
 
 
 def _add_words(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
     for word in words:
         for place, weights, x in _meeting({column: w.codes(word, column) for column in columns}, codes, word):
             totals[place] = add_products(w.layout.micro, totals[place], [weights], [x])
+
+
+def _add_by_lane(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
+    """A few words of a row take one load. They go on the left, where a lane can be read, as both sides are signed."""
+    for start in words[::_HELD_WORDS]:
+        right = {column: [w.codes(start + n, column) for n in range(_HELD_WORDS)] for column in columns}
+        for row, line in enumerate(codes):
+            left = broadcast_words(line + start, _HELD_WORDS, w.lanes)
+            for column, weights in right.items():
+                totals[row, column] = add_products(w.layout.micro, totals[row, column], left, weights)
 
 
 def _add_widened(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:

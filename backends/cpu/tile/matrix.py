@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from graphkiln.backends.cpu.micro_kernels import FMA, TABLE, MicroKernel
 from graphkiln.backends.cpu.tile.arithmetic import cast
-from graphkiln.backends.cpu.tile.instructions import add_products
+from graphkiln.backends.cpu.tile.instructions import add_products, broadcast_words
 from graphkiln.backends.cpu.tile.memory import element, first, load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import (
     I64,
@@ -135,7 +135,7 @@ class _Tile:
         }
         for row, start in enumerate(self.rows):
             words = start + along if micro is FMA else (start + along).retyped(INT32)
-            left = [load(words + n, 1).splat(lanes) for n in range(run)]
+            left = broadcast_words(words, run, lanes)
             for column in self.columns:
                 total = self.sums[row, column]
                 total.set(add_products(micro, total.get(), left, right[column]))

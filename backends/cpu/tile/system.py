@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Vec, call
+from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Vec, call, on_x86
 from graphkiln.ir.dtypes import INT64
 
 _VOID = ir.VoidType()
@@ -12,10 +12,6 @@ _VOID = ir.VoidType()
 
 def _word(b: Any, value: Any) -> Vec:
     return Vec.of(b, value, INT64, weak=True)
-
-
-def _on_x86(b: Any) -> bool:
-    return bool(b.module.triple.startswith("x86_64"))
 
 
 def _temporary(b: Any, pointee: Any) -> Any:
@@ -68,7 +64,7 @@ def nanoseconds(clock: Vec) -> Vec:
 def relax(yielding: Vec) -> None:
     """One turn of a spin loop. `yielding` also offers the core to any thread that is waiting for one."""
     b = yielding.b
-    if _on_x86(b):
+    if on_x86(b):
         call(b, "llvm.x86.sse2.pause", _VOID)
     else:
         call(b, "llvm.aarch64.hint", _VOID, I32(1))
@@ -104,20 +100,20 @@ def signal(condition: Pointer) -> None:
 def flush_denormals(flush: Vec) -> Vec:
     """Makes this thread treat denormals as zero if `flush` is 1, or keep them if it is 0. Returns the mode before."""
     b = flush.b
-    if _on_x86(b):
+    if on_x86(b):
         register = _temporary(b, I32)
         call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
         mode = _word(b, b.zext(b.load(register), I64))
     else:
         mode = _word(b, call(b, "llvm.aarch64.get.fpcr", I64))
-    bits = 0x8040 if _on_x86(b) else 1 << 24
+    bits = 0x8040 if on_x86(b) else 1 << 24
     restore_mode(mode & ~bits | flush * bits)
     return mode
 
 
 def restore_mode(mode: Vec) -> None:
     b = mode.b
-    if _on_x86(b):
+    if on_x86(b):
         register = _temporary(b, I32)
         b.store(b.trunc(mode.scalar, I32), register)
         call(b, "llvm.x86.sse.ldmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))

@@ -31,6 +31,10 @@ def call(b: Any, name: str, result: Any, *args: Any) -> Any:
     return b.call(b.module.globals.get(name) or ir.Function(b.module, signature, name), args)
 
 
+def on_x86(b: Any) -> bool:
+    return bool(b.module.triple.startswith("x86_64"))
+
+
 def suffix(vector: Any) -> str:
     """How an intrinsic's name spells a vector type."""
     return f"v{vector.count}{vector.element.intrinsic_name}"
@@ -181,8 +185,9 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
 
 
 def opaque(x: Vec) -> Vec:
-    """Keeps LLVM from reordering a chain of integer additions, which would take more registers than x86 has."""
-    return x.like(x.b.asm(ir.FunctionType(x.value.type, [x.value.type]), "", "=v,0", [x.value], side_effect=True))
+    """Keeps LLVM from merging or reordering what makes a tile and what uses it, which would take more registers."""
+    signature, constraints = ir.FunctionType(x.value.type, [x.value.type]), "=v,0" if on_x86(x.b) else "=w,0"
+    return x.like(x.b.asm(signature, "", constraints, [x.value], side_effect=True))
 
 
 def integer(b: Any, value: int) -> Vec:
@@ -210,20 +215,24 @@ class Pointer:
 
 
 class Variable:
-    """A tile that changes in a loop or a branch. LLVM keeps it in registers."""
+    """A tile that changes in a loop or a branch. LLVM keeps it in registers.
+
+    On Arm a vector of one int64 would live in a vector register, so an index is kept as a scalar there.
+    """
 
     def __init__(self, initial: Vec) -> None:
-        self._like = initial
+        self._like, self._scalar = initial, initial.weak and initial.lanes == 1 and not on_x86(initial.b)
         with initial.b.goto_block(initial.b.function.entry_basic_block):
             initial.b.position_at_start(initial.b.block)
-            self._slot = initial.b.alloca(initial.value.type)
+            self._slot = initial.b.alloca(initial.value.type.element if self._scalar else initial.value.type)
         self.set(initial)
 
     def get(self) -> Vec:
-        return self._like.like(self._like.b.load(self._slot))
+        like, value = self._like, self._like.b.load(self._slot)
+        return Vec.of(like.b, value, like.dtype, like.weak) if self._scalar else like.like(value)
 
     def set(self, value: Vec) -> None:
-        value.b.store(value.value, self._slot)
+        value.b.store(value.scalar if self._scalar else value.value, self._slot)
 
 
 @contextmanager
