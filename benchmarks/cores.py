@@ -11,8 +11,7 @@ import numpy as np
 import torch
 
 import graphkiln as gk
-from benchmarks.conv_nets import SeededWeights
-from benchmarks.gpu import WORKLOADS, Graphkiln, Torch
+from benchmarks.gpu import WORKLOADS, Graphkiln, Torch, seeded
 from benchmarks.gpu_check import SKIPPED
 from benchmarks.harness import OURS, race
 from benchmarks.models import wrapped
@@ -31,11 +30,9 @@ def export(name, path):
     """Writes a seeded workload as an ONNX file, and returns its feeds."""
     function, shape, weight_shapes = WORKLOADS[name]
     rng = np.random.default_rng(0)
-    weights = SeededWeights(
-        (key, rng.standard_normal(s, np.float32) / (s[-2] ** 0.5 if s[1:] else 1)) for key, s in weight_shapes.items()
-    )
+    weights, x = seeded(weight_shapes, rng), rng.standard_normal(shape, np.float32)
     function(Graphkiln, gk.Builder().input("x", "float32", shape), weights)  # The convs ask for their weights.
-    tensors, x = {key: torch.from_numpy(value) for key, value in weights.items()}, rng.standard_normal(shape, np.float32)
+    tensors = {key: torch.from_numpy(value) for key, value in weights.items()}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         module = wrapped(None, lambda x: function(Torch, x, tensors))
         torch.onnx.export(module, (torch.from_numpy(x),), path, input_names=["x"], dynamo=False, opset_version=17)

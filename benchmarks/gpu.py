@@ -88,6 +88,12 @@ CONVOLUTIONAL = {
 WORKLOADS |= CONVOLUTIONAL
 
 
+def seeded(shapes, rng):
+    return SeededWeights(
+        (key, rng.standard_normal(s, np.float32) / (s[-2] ** 0.5 if s[1:] else 1)) for key, s in shapes.items()
+    )
+
+
 def prepare(name, device, precision):
     """Our model and PyTorch's function, with their input, once ours is known to be right."""
     function, shape, weight_shapes = WORKLOADS[name]
@@ -97,9 +103,7 @@ def prepare(name, device, precision):
     elif simulated:
         shape = (*[1] * (len(shape) - 2), min(shape[-2], 8), shape[-1])
     rng, where = np.random.default_rng(0), "cpu" if simulated else device
-    weights = SeededWeights(
-        (key, rng.standard_normal(s, np.float32) / (s[-2] ** 0.5 if s[1:] else 1)) for key, s in weight_shapes.items()
-    )
+    weights = seeded(weight_shapes, rng)
     x = torch.from_numpy(rng.standard_normal(shape, np.float32)).to(where)
 
     builder = gk.Builder(name)

@@ -1,8 +1,8 @@
 """`python -m benchmarks.gpu_check`: settles in under ten minutes whether the GPU path works, and writes a report.
 
 It runs from a bare checkout, with no network and without graphkiln installed. It opens the device, runs the GPU tests
-with the most telling first, races PyTorch, and measures how the CPU back end scales over the machine's cores. The status
-is 0 only if every test that could run has passed.
+with the most telling first, races PyTorch, and measures how the CPU back end scales over the machine's cores.
+The status is 0 only if every test that could run has passed.
 """
 
 import argparse

@@ -83,10 +83,10 @@ class Tokenizer:
 
     def spelling(self, id: int, special: bool = False) -> bytes:
         """The bytes that a token writes. A model may have more rows of logits than there are tokens."""
-        return self._spelling(self._tokens[id], self._kinds[id], special) if id < len(self._tokens) else b""
-
-    def _spelling(self, token: str, kind: int, special: bool) -> bytes:
-        match kind:
+        if id >= len(self._tokens):
+            return b""
+        token = self._tokens[id]
+        match self._kinds[id]:
             case Kind.NORMAL if self._byte_level:
                 return b"".join(_BYTES.get(char) or char.encode() for char in token)
             case Kind.NORMAL:

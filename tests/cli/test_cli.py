@@ -242,7 +242,7 @@ def test_generate_streams_text_and_reports_its_speed(cli, capsys, monkeypatch):
     assert "context is full" in cli(f"{line} --context 4", fails=True)
     assert "not a GGUF file" in cli("generate m.onnx Hi", fails=True)
 
-    monkeypatch.setattr("graphkiln.llm.tokenizer.Tokenizer._spelling", lambda *_: "é\x1b[2J\r\x9b\t\n".encode())
+    monkeypatch.setattr("graphkiln.llm.tokenizer.Tokenizer.spelling", lambda *_: "é\x1b[2J\r\x9b\t\n".encode())
     monkeypatch.setattr(sys, "argv", ["graphkiln", *line.split()])
     with pytest.raises(SystemExit):
         main()
