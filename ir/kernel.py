@@ -258,8 +258,13 @@ def symbols(kernel: Kernel) -> tuple[Symbol, ...]:
     return tuple(dict.fromkeys(v for v in found if isinstance(v, Symbol)))
 
 
-def substitute(kernel: K, values: Mapping[Variable, Dim], loops: Mapping[Axis, tuple[Axis, ...]]) -> K:
-    """Replaces variables in all index arithmetic, and each axis of `loops` by others wherever axes are listed."""
+def substitute(
+    kernel: K, values: Mapping[Variable, Dim], loops: Mapping[Axis, tuple[Axis, ...]], magnify: bool = True
+) -> K:
+    """Replaces variables in all index arithmetic, and each axis of `loops` by others wherever axes are listed.
+
+    `magnify` is that of `dims.recombine`.
+    """
     done: dict[Any, Any] = {}
 
     def visit(item: Any) -> Any:
@@ -268,7 +273,7 @@ def substitute(kernel: K, values: Mapping[Variable, Dim], loops: Mapping[Axis, t
         if isinstance(item, Axis):
             return loops.get(item, (item,))[0]
         if isinstance(item, Poly):
-            return dims.recombine(dims.substitute(item, values))
+            return dims.recombine(dims.substitute(item, values), magnify)
         if isinstance(item, (_Kernel, Expr)):
             if item not in done:
                 done[item] = map_fields(item, visit)

@@ -123,14 +123,18 @@ def _substitute(dim: Dim, pairs: tuple[tuple[Variable, Dim], ...]) -> Dim:
 
 
 @lru_cache(maxsize=MEMO_SIZE)
-def recombine(dim: Dim) -> Dim:
-    """Undoes splits such as `i // n * n + i % n`, which arise when an index is unflattened and flattened again."""
+def recombine(dim: Dim, magnify: bool = True) -> Dim:
+    """Undoes splits such as `i // n * n + i % n`, which arise when an index is unflattened and flattened again.
+
+    With `magnify`, it also saves a remainder at the price of large terms that cancel, which 32 bits may not hold.
+    """
     for atom in atoms(dim):
         if isinstance(atom, Call) and atom.function == "%":
             (a, b), (slope, rest) = atom.args, factor_out(dim, atom)
             joined = slope * (a - b * (a // b)) + rest
-            if count_calls(joined) < count_calls(dim):
-                return recombine(joined)
+            modest = slope == 1 or as_atom(a // b) not in atoms(joined)
+            if count_calls(joined) < count_calls(dim) and (magnify or modest):
+                return recombine(joined, magnify)
     return dim
 
 

@@ -46,7 +46,7 @@ def whole_life(folder):
     assert cuda.calls.count("cuMemcpyHtoDAsync") == 2, "each weight is uploaded"
     assert "cuFuncSetAttribute" in cuda.calls, "the tall product needs more than 48 KB"
     first, second, third = (calls_of_a_run(np.arange(40) + shift) for shift in range(3))
-    assert (first["cuLaunchKernel"], first["cuGraphLaunch"]) == (3, 0)
+    assert (first["cuLaunchKernel"], first["cuGraphLaunch"]) == (4, 0), "a small product is split and joined"
     assert (second["cuStreamBeginCapture"], second["cuGraphLaunch"]) == (1, 1)
     assert (third["cuLaunchKernel"], third["cuGraphLaunch"], third["cuMemcpyHtoDAsync"], third["cuMemAlloc"]) == (
         0,
@@ -55,7 +55,7 @@ def whole_life(folder):
         0,
     )
     assert (third["cuStreamSynchronize"], third["cuCtxSynchronize"], first["cuMemGetInfo"]) == (1, 0, 0)
-    assert calls_of_a_run(np.arange(5))["cuLaunchKernel"] == 4, "a thin product is split and joined"
+    assert calls_of_a_run(np.arange(5))["cuLaunchKernel"] == 4, "a new shape replays no graph"
     with pytest.raises(gk.GraphkilnError, match="index 50 is out of range"):
         model([50])
     with pytest.raises(gk.GraphkilnError, match=r"MiB of GPU memory, but only 1,0\d\d MiB is free"):

@@ -37,7 +37,7 @@ def _joined(kernel: K, name: str, axes: Sequence[Axis]) -> tuple[K, Axis]:
     for position, axis in enumerate(axes):
         digit = dims.of(joint) // dims.product(inner.extent for inner in axes[position + 1 :])
         digits[axis] = digit % axis.extent if position else digit
-    return substitute(kernel, digits, {axis: (joint,) * (axis is axes[0]) for axis in axes}), joint
+    return substitute(kernel, digits, {axis: (joint,) * (axis is axes[0]) for axis in axes}, magnify=False), joint
 
 
 def _combiner(combine: Op, dtype: DType) -> str:
