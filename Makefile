@@ -6,8 +6,7 @@ SOURCE := api backends base cli compiler engine frontends instruments ir llm run
 OLD_TRITON := .venv/triton-3.6
 ARM_TOOLS := $(BIN)/python -m tests.arm.tools
 ARM_QUICK := tests/arm/test_running.py tests/backends/test_micro_kernels.py::test_products_of_bytes_are_exact
-on_arm = $(BIN)/pytest -n $(JOBS) --dist worksteal --arm $(1) $(2)
-JOBS ?= auto
+on_arm = $(BIN)/pytest -n auto --dist worksteal --arm $(1) $(2)
 
 .PHONY: demo test test-arm test-lowest test-old-triton conformance lint bench format clean
 

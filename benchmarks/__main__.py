@@ -5,7 +5,6 @@ from importlib.metadata import version
 
 from benchmarks import (
     architectures,
-    arm,
     compiling,
     deploy,
     endurance,
@@ -31,7 +30,7 @@ from graphkiln.backends.cpu.targets import host_target
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
-SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | arm.SUITES
+SUITES |= gpu_plans.SUITES | llm_architectures.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

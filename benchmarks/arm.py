@@ -116,26 +116,6 @@ def _figures(product, core):
         yield name, (cycles, modelled(multiply_adds(loop), core)[1], busiest, len(spills(loop)))
 
 
-def arm(threads, rounds, workloads):
-    try:
-        tools.command(_MCA)
-    except tools.UnavailableError as error:
-        yield "Arm's loops, modelled", f"skipped, since {str(error).splitlines()[0]}", "", ""
-        return
-    for product in PRODUCTS:
-        for core in CORES:
-            for name, (cycles, bound, _, _) in _figures(product, core):
-                yield (
-                    f"{name} on {core}, modelled",
-                    f"{cycles:.1f} cycles a turn",
-                    f"its multiply pipes {bound:.1f}",
-                    f"{bound / cycles:.0%} of their bound",
-                )
-
-
-SUITES = {"arm": arm}
-
-
 def main():
     print(f"| loop, modelled | {' | '.join(CORES)} |\n|{'---|' * (1 + len(CORES))}")
     for product in PRODUCTS:

@@ -2,7 +2,7 @@
 
 The pairs of a token and an expert are dealt into tiles, each of one expert, and a product reads only its tiles'
 experts. How many tiles there are, and how tall, depends only on the number of tokens. Choosing and dealing are done by
-counting, since a GPU has no sort.
+counting, which fuses with its neighbours as a sort would not.
 """
 
 import math
