@@ -87,9 +87,8 @@ def test_format_2_holds_the_cases_of_a_model():
 
 
 def test_format_2_holds_state_and_stream():
-    runner = gk.load(
-        FIXTURES / "v2.stream.kiln"
-    ).runner()  # The steps from each value to the next, times the run's number.
+    """The model gives the steps from each value to the next, times the run's number."""
+    runner = gk.load(FIXTURES / "v2.stream.kiln").runner()
     assert [runner.run({"x": x})["y"].tolist() for x in ([1.0, 3.0], [7.0])] == [[2], [8]]
 
 
@@ -116,6 +115,15 @@ def test_a_language_model_of_format_1_gives_the_right_logits():
     assert [first, *rest] == [286, 9, 272, 314]
     llm.eval([first])
     assert_close(llm.eval(rest)[:4], f32(-0.3355918, -0.0196849, -0.0431354, -0.0975979))
+
+
+def test_a_language_model_of_format_2_has_several_sequences_a_window_and_a_cache_of_float16():
+    """As above, but the cache's rounding shows."""
+    llm = gk.LanguageModel(FIXTURES / "v2.language.kiln")
+    assert (llm.context, llm.sequences) == (32, 2)
+    llm.eval([7, 8])
+    logits = llm.sequence().eval([286, 9, 272, 314, 5])
+    assert_close(logits[:4], f32(0.204568, 0.586250, -1.653424, -0.965449), atol=1e-3)
 
 
 def test_a_pickle_of_format_1_opens_with_its_state():
