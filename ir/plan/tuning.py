@@ -11,9 +11,7 @@ class Tuning:
     kernels: Mapping[str, Choices] = field(default_factory=dict)  # By `kernel.key`.
     plain_attention: bool = False  # Leave attention as two products and a softmax.
     stored: Mapping[str, bool] = field(default_factory=dict)  # By a node's origin: against what fusion's costs say.
-    arithmetic: Mapping[str, str] = field(
-        default_factory=dict
-    )  # By layer: "float32", or a rounding. It changes results.
+    arithmetic: Mapping[str, str] = field(default_factory=dict)  # By layer: "float32" or a rounding, so it is lossy.
 
     def outside_size_classes(self) -> "Tuning":
         return replace(self, kernels={key: own for key, own in self.kernels.items() if not size_class(own)})

@@ -95,7 +95,7 @@ def kinds(graph, **options):
 @pytest.mark.parametrize(("depth", "columns"), [(1, 1), (77, 70), (1101, 5)])
 def test_products_of_bytes_are_exact(device, depth, columns):
     graph = graph_of(lambda a: product(a, at_limits(depth, columns)), a=("uint8", ["rows", depth]))
-    assert kinds(graph) == ["matmul", *(["matmul_split", "matmul_join"] if depth > 1000 else ["matmul_thin"])]
+    assert kinds(graph) == ["matmul", "matmul_small", *["matmul_join"] * (depth > 1000)]
     a = codes(130, depth)
     a[0], a[1] = 255, 0
     (y,) = check(graph, *({"a": a[:rows]} for rows in (0, 1, 19, 130)), device=device)
@@ -117,7 +117,7 @@ def test_a_sum_that_could_saturate_is_left_to_the_cpu():
     def graph(depth):
         return graph_of(lambda a: product(a, at_limits(depth, 2)), a=("uint8", [64, depth]))
 
-    assert kinds(graph(MAX_BYTE_DEPTH)) == ["matmul"]
+    assert kinds(graph(MAX_BYTE_DEPTH)) == ["matmul", "matmul_join"]
     with pytest.raises(GraphkilnError, match="could saturate"):
         plan_of(graph(MAX_BYTE_DEPTH + 1), SIMULATOR, cpu_fallback=False)
 
@@ -135,7 +135,9 @@ BYTE_CONVS = [
 @pytest.mark.parametrize("conv", BYTE_CONVS)
 def test_convs_of_bytes_are_exact(device, conv):
     graph = graph_of(conv, x=("uint8", conv.shape("batch")), fill=("uint8", []))
-    assert kinds(graph) == ["conv_depthwise" if conv.groups == conv.channels else "conv"]
+    first, *others = kinds(graph)
+    assert first == ("conv_depthwise" if conv.groups == conv.channels else "conv")
+    assert set(others) <= {"conv_small", "conv_join"}
     x = codes(*conv.shape(3))
     x[0], x[1] = 255, 0
     cases = [(x[:0], 0), (x, 255), (x[2:], 3)]
@@ -160,7 +162,7 @@ def test_a_conv_quantizes_its_input_once(device, conv):
     feeds = {"x": random(*conv.shape(2)), "scale": f32(0.01), "zero": np.array(131, np.uint8)}
     check(graph := graph_of(layer, **feeds), feeds, device=device, rtol=0, atol=0)
     assert kinds(graph)[0] == "conv_input"
-    assert len(kinds(graph)) == 2
+    assert len([kind for kind in kinds(graph) if kind != "conv_join"]) == 2
 
 
 @every_gpu
@@ -177,9 +179,9 @@ def test_bytes_use_tensor_cores_and_load_ahead(arch):
 
     graph = graph_of(layers, a=("uint8", ["m", 768]), x=("uint8", ["b", "h", "w", 64]), fill=("uint8", []))
     listings = {name: ptx for name, ptx in gpu_listings(graph, arch).items() if "_join_" not in name}
-    assert len(listings) == 3
+    assert len(listings) == 4
     for name, ptx in listings.items():
-        assert re.search(TENSOR_CORES["sm_80" if "_split_" in name else arch] + r"\S*\.s32\.s8\.s8", ptx)
+        assert re.search(TENSOR_CORES["sm_80" if "_small_" in name else arch] + r"\S*\.s32\.s8\.s8", ptx)
         assert "cp.async" in ptx
 
 
@@ -292,10 +294,10 @@ def test_rounded_products_take_one_of_tf32(arch):
     def layers(x, q):
         return x @ random(256, 64), Conv((), 64, 64, (3, 3))(q), ops.attention(q, q + 1, q + 2)
 
-    graph = graph_of(layers, x=[256, 256], q=["b", 8, "n", 64])
-    rounded, truncated = (gpu_listings(graph, arch, precision).values() for precision in ("fast", "tf32"))
-    counts = [
-        [len(re.findall(TENSOR_CORES[arch] + r"\S*\.tf32", ptx)) for ptx in each] for each in (rounded, truncated)
-    ]
-    assert counts[0] == counts[1]
-    assert np.count_nonzero(counts[0]) == 3
+    graph = graph_of(layers, x=[20_000, 256], q=[8, 8, 256, 64])
+    rounded, full = (
+        [len(re.findall(TENSOR_CORES[arch] + r"\S*\.tf32", ptx)) for ptx in gpu_listings(graph, arch, each).values()]
+        for each in ("fast", "float32")
+    )
+    assert [3 * count for count in rounded] == full
+    assert np.count_nonzero(rounded) == 3

@@ -19,11 +19,11 @@ def fixed(name, rows, columns, depth):
     return graph_of(lambda x: x @ ops.dequantize(x._builder.constant(weights), name).transpose(), x=[rows, depth])
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(576, 576), (576, 1536), (9000, 576), (64, 32768)])
+@pytest.mark.parametrize(("columns", "depth"), [(576, 576), (576, 1536), (9000, 576), (256, 32768)])
 def test_one_row_occupies_the_gpu(columns, depth):
     plan = plan_of(linear(blocks_of("q4_0", columns, depth), "q4_0"), H100)
     (name, programs), *join = running(plan, rows=1)
-    assert (name, programs >= 132, bool(join)) == ("matvec", True, columns == 64)
+    assert (name, programs >= 132, bool(join)) == ("matvec", True, columns == 256)
     assert [running(plan, rows=rows)[0][0] for rows in (4, 5, 2000)] == ["matvec", "small", "large"]
 
 

@@ -18,19 +18,21 @@ TENSOR_CORES = {"sm_80": "mma.sync", "sm_90": "wgmma"}
 OPERANDS = {"float32": ".tf32.tf32", "tf32": ".tf32.tf32", "float16": ".f16.f16"}
 
 
+def large(listings):
+    return {name: ptx for name, ptx in listings.items() if not re.search("_(small|join)_", name)}
+
+
 @pytest.mark.parametrize("precision", OPERANDS)
 def test_large_products_use_tensor_cores_and_load_ahead(arch, precision):
     graph = graph_of(lambda x, y: (ops.gelu(x @ random(768, 256) + random(256)), x @ y), x=["m", 768], y=[768, 512])
-    tall = [
-        ptx for name, ptx in gpu_listings(graph, arch, precision).items() if not re.search("_(split|join|thin)_", name)
-    ]
+    tall = large(gpu_listings(graph, arch, precision)).values()
     assert len(tall) == 2
     for ptx in tall:
         assert all(wanted in ptx for wanted in (TENSOR_CORES[arch], OPERANDS[precision], "cp.async"))
 
 
 def test_float32_takes_three_products_for_each_of_tf32(arch):
-    graph = graph_of(lambda x: x @ random(256, 64), x=[256, 256])
+    graph = graph_of(lambda x: x @ random(256, 64), x=[20_000, 256])
     (full,), (quick,) = (gpu_listings(graph, arch, precision).values() for precision in ("float32", "tf32"))
     assert full.count(OPERANDS["tf32"]) == 3 * quick.count(OPERANDS["tf32"])
 
@@ -39,8 +41,10 @@ def test_float32_takes_three_products_for_each_of_tf32(arch):
 @pytest.mark.parametrize("depth", [32, 64, 128])
 def test_attention_uses_tensor_cores(arch, depth, precision):
     graph = graph_of(ops.attention, **{name: ["b", 8, "n", depth] for name in "qkv"}, mask=["b", 1, 1, "n"])
-    (ptx,) = gpu_listings(graph, arch, precision).values()
+    listings = gpu_listings(graph, arch, precision)
+    (ptx,) = large(listings).values()
     assert TENSOR_CORES[arch] in ptx
+    assert ["mma.sync" in ptx for name, ptx in listings.items() if "_small_" in name] == [True]
 
 
 @pytest.mark.parametrize(
@@ -64,8 +68,8 @@ def test_a_kernel_gives_up_its_pipeline_to_fit_shared_memory(arch):
         scores = q @ q.swapaxes(1, 2) + a + b
         return ops.softmax(ops.where(masks[0] + masks[1] + masks[2] > 0, scores, -1e9)) @ q
 
-    square = [4, 256, 256]
-    graph = graph_of(masked, q=[4, 256, 64], a=square, b=square, **dict.fromkeys("cde", ("int64", square)))
+    square = [40, 256, 256]
+    graph = graph_of(masked, q=[40, 256, 64], a=square, b=square, **dict.fromkeys("cde", ("int64", square)))
     backend, sources = sources_of(graph, open_device("cuda", arch={"sm_80": "sm_86"}.get(arch, arch)))
     ((_, image),) = backend.build(sources)
     assert 0 < Image.from_bytes(image).shared_bytes <= 1024 * SHARED_KB[backend.target.arch]
@@ -90,5 +94,5 @@ def test_offsets_are_64_bit_where_they_always_must_be(arch, rows, wide):
 @pytest.mark.parametrize("name", ["minilm", "gpt2"])
 def test_whole_models_compile(arch, name):
     listings = gpu_listings(import_model(parse_model(model_path(name).read_bytes())), arch)
-    assert all(TENSOR_CORES[arch] in ptx for name, ptx in listings.items() if name.startswith("attention"))
+    assert all(TENSOR_CORES[arch] in ptx for name, ptx in large(listings).items() if name.startswith("attention"))
     assert len(listings) > 10

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from graphkiln import ops
+from graphkiln.engine import tuning_file
 from graphkiln.engine.devices import open_device
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan.tuning import Tuning
@@ -65,7 +66,7 @@ def test_three_kernels_occupy_the_gpu_at_every_size(graph, multiprocessors):
 
 @pytest.mark.parametrize(
     ("shape", "kernels"),
-    [((4096, 256, 512), 1), ((128, 768, 2304), 1), ((128, 384, 384), 2), ((3, 64, 64), 1)],
+    [((4096, 256, 512), 1), ((128, 768, 2304), 2), ((128, 384, 384), 2), ((3, 64, 64), 1)],
 )
 def test_a_fixed_size_compiles_only_what_runs(shape, kernels):
     rows, depth, columns = shape
@@ -135,9 +136,10 @@ def test_attention_joins_parts_that_see_no_key_or_a_nan(device):
         ({"rows": 256, "columns": 128, "stages": 2, "warps": 4, "thin_rows": 7}, [("small", 9), ("join", 6)]),
     ],
 )
-def test_knobs_bound_the_parts_and_unknown_ones_are_ignored(knobs, expected):
+def test_knobs_bound_the_parts_and_unknown_ones_are_ignored(knobs, expected, tmp_path):
     graph, x = dense(270, 70), random(5, 270)
     key = plan_of(graph, SIMULATOR).steps[0].about.key
-    model = compile_for(SIMULATOR, graph, tuning=Tuning({key: knobs}))
+    (path := tmp_path / "t.json").write_bytes(tuning_file.updated(path, SIMULATOR, "", Tuning({key: knobs})))
+    model = compile_for(SIMULATOR, graph, tuning=path)
     assert running(model._session.executable.plan, n=5) == expected
     assert_close(model(x), compile_for(SIMULATOR, graph)(x))

@@ -181,5 +181,6 @@ class _Dense(_Conv):
 
     def _finish(self) -> None:
         if self.arithmetic is BYTES:
-            self.function.line(f"total += {correction(self.kernel.weights, self.shape, self.column)}")
+            mask = self.values.mask([self.kernel.n])
+            self.function.line(f"total += {correction(self.kernel.weights, self.shape, self.column, mask)}")
         super()._finish()

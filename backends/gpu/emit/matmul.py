@@ -24,9 +24,9 @@ _GROUP = 8  # Large tiles are numbered down this many rows first, so that those 
 _LARGE_ROWS = 64
 
 
-def correction(weights: int, shape: tuple[int, ...], column: Dim) -> str:
+def correction(weights: int, shape: tuple[int, ...], column: Dim, mask: str) -> str:
     """What sums in `arithmetic.BYTES` lack. `shape` is that of the packed weights."""
-    return f"tl.load({pointer(f'x{weights} + {math.prod(shape)}', INT32)} + {column})"
+    return f"tl.load({pointer(f'x{weights} + {math.prod(shape)}', INT32)} + {column}, {mask}, 0)"
 
 
 def padded_matrix(kernel: Matmul | Conv, schedule: TiledSchedule) -> tuple[int, ...]:
@@ -140,7 +140,7 @@ class _Matmul:
 
     def _finish(self) -> None:
         if self.arithmetic is BYTES:
-            shape = padded_matrix(self.kernel, self.schedule)
-            self.function.line(f"total += {correction(self.kernel.b.param, shape, variable('col'))}")
+            shape, mask = padded_matrix(self.kernel, self.schedule), self.values.mask([self.kernel.n])
+            self.function.line(f"total += {correction(self.kernel.b.param, shape, variable('col'), mask)}")
         self.values.define_product(self.kernel.value, "total")
         self.values.store([self.kernel.m, self.kernel.n])
