@@ -132,7 +132,7 @@ def recombine(dim: Dim, magnify: bool = True) -> Dim:
         if isinstance(atom, Call) and atom.function == "%":
             (a, b), (slope, rest) = atom.args, factor_out(dim, atom)
             joined = slope * (a - b * (a // b)) + rest
-            modest = slope == 1 or as_atom(a // b) not in atoms(joined)
+            modest = slope == 1 or as_atom(a // b) not in set(atoms(joined))
             if count_calls(joined) < count_calls(dim) and (magnify or modest):
                 return recombine(joined, magnify)
     return dim
