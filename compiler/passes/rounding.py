@@ -16,7 +16,7 @@ from graphkiln.ir.dtypes import FLOAT32, kind
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.ops import ANCHORS, ROUNDINGS, Op
 
-_NEGLIGIBLE = 0.02
+_NEGLIGIBLE = 0.025
 _LENGTHS = 1, 64, 4096
 _READ = 32  # Multiply-adds in the time that a weight takes to arrive.
 
@@ -27,7 +27,7 @@ def allow_rounding(graph: Graph, rounding: str | None, chosen: Mapping[str, str]
     successors = {carried: (then,) for args in loops for carried, then in zip(args[::2], args[1::2], strict=True)}
     exact = set(post_order(_decisions(graph), lambda node: node.args + successors.get(node, ())))
     named = layers(graph)
-    negligible = _negligible(graph, list(named))
+    negligible = _negligible(graph, list(named), exact)
     wanted = {node: chosen.get(name, None if node in negligible else rounding) for node, name in named.items()}
 
     def rule(node: Node, original: Node) -> Node | None:
@@ -48,11 +48,12 @@ def layers(graph: Graph) -> dict[Node, str]:
     return found
 
 
-def _negligible(graph: Graph, anchors: list[Node]) -> set[Node]:
+def _negligible(graph: Graph, anchors: list[Node], exact: set[Node]) -> set[Node]:
     """The smallest, while together they are a sliver of the work at any length. Each would add as much error as any."""
     work = {node: np.array([typical(work_of(node), length) for length in _LENGTHS], float) for node in anchors}
     total = sum(work.values(), np.ones(len(_LENGTHS)))
-    order = sorted((node for node in anchors if not graph.loops[node]), key=lambda node: max(work[node] / total))
+    free = (node for node in anchors if not graph.loops[node] and node not in exact)
+    order = sorted(free, key=lambda node: max(work[node] / total))
     shares = accumulate(work[node] / total for node in order)
     return {node for node, share in zip(order, shares, strict=True) if max(share) < _NEGLIGIBLE}
 

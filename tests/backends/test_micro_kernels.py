@@ -9,6 +9,7 @@ from graphkiln import ops
 from graphkiln.backends.cpu import micro_kernels, targets
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.rounding import round_columns
+from graphkiln.compiler.passes.rounding import allow_rounding
 from graphkiln.engine.devices import Device
 from graphkiln.ir.dtypes import INT16
 from graphkiln.ir.interpreter import interpret
@@ -187,6 +188,17 @@ def test_what_leads_to_an_index_stays_float32():
     device = Device(replace(targets.AVX2, triple="x86_64-linux-gnu", features="+avx2"))
     routines = [called.name for source in sources_of(graph, device, precision="fast")[1] for called in source.calls]
     assert [name.split("_")[1] for name in routines] == ["fma", "round", "vpmaddwd"]
+
+
+def test_a_sliver_of_the_work_stays_float32_beside_what_must():
+    """The products behind the index are smaller still, and must not use up the sliver."""
+
+    def function(x):
+        scores = sum(x @ random(256, 12, seed=seed) for seed in range(4))
+        return ops.argmax(scores, 1), x @ random(256, 16), x @ random(256, 1024)
+
+    graph = allow_rounding(graph_of(function, x=["m", 256]), "int16", {})
+    assert [node.shape[1] for node in graph.nodes if "rounding" in node.attrs] == [1024]
 
 
 _X86, _ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
