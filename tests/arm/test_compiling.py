@@ -11,6 +11,7 @@ from tests.support import sources_of
 
 _MAC, _LINUX = "arm64-apple-darwin24.0.0", "aarch64-unknown-linux-gnu"
 _KINDS = "float32", "float32 conv", "f16", "int16", "int8", "q4_k", "q6_k"
+_SPILLS = {"q6_k, packed": 6}  # As docs/arm.md says. It joins each code from two planes.
 
 
 @pytest.mark.parametrize(
@@ -34,13 +35,14 @@ def test_sdot_is_used_though_llvm_does_not_report_it(pytestconfig, monkeypatch, 
         patch.setattr(targets, "_hardware_capabilities", lambda: capabilities)
         device = Device(targets.host_target.__wrapped__())
     backend, sources = sources_of(linear(blocks_of("q4_0", 8, 64), "q4_0"), device)
-    assert (b"\tsdot" in next(backend.disassemble(sources))[1]) == has_sdot
+    routines = [called for source in sources for called in source.calls]
+    assert {b"\tsdot" in listing for _, listing in backend.disassemble(routines)} == {has_sdot}
 
 
 @pytest.mark.parametrize(("product", "core"), [(kind, CORES[n % len(CORES)]) for n, kind in enumerate(_KINDS)])
 def test_inner_loops_do_not_spill_or_keep_indices_in_vector_registers(product, core):
-    for loops in loops_of(product, core).values():
+    for name, loops in loops_of(product, core).items():
         assert len(multiply_adds(loops[0])) >= 16
         for loop in loops:
-            assert not spills(loop)
+            assert len(spills(loop)) <= _SPILLS.get(name, 0)
             assert not [instruction for instruction in loop if instruction.startswith(("fmov", "ld1r"))]
