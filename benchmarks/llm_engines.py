@@ -16,7 +16,7 @@ class LlamaCpp:
     def __init__(self, path, threads, flash):
         import llama_cpp
 
-        options = {"n_ctx": CONTEXT, "n_batch": 512, "n_threads": threads, "n_threads_batch": threads}
+        options = {"n_ctx": CONTEXT, "n_batch": CONTEXT, "n_threads": threads, "n_threads_batch": threads}
         self.api, self.llama = llama_cpp, llama_cpp.Llama(path, **options, flash_attn=flash, verbose=False)
         self.context, self.vocabulary = self.llama.ctx, self.llama.n_vocab()
         self.held = []
