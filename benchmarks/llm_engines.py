@@ -3,11 +3,12 @@
 import time
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile, zip_longest
+from itertools import islice, takewhile
 
 import numpy as np
 
 CONTEXT, SEQUENCES = 2048, 8
+_SETTLING = 16  # Pieces. Those sequences that start first run ahead of their consumers, up to a limit.
 
 
 class LlamaCpp:
@@ -122,15 +123,15 @@ def second_turn(llm, earlier, ids):
 
 
 def batched_rate(llm, prompts, count):
-    """Of all sequences together, without drafts, once each has its first token."""
+    """Of all sequences together, without drafts, over steps in which all of them decode."""
     if isinstance(llm, LlamaCpp):
         return llm.batched_rate(prompts, count)
     with ExitStack() as stack:
         sequences = [llm, *(stack.enter_context(llm.sequence()) for _ in prompts[1:])]
-        texts = [each.generate(ids, 1 + count, draft=False) for each, ids in zip(sequences, prompts, strict=True)]
-        next(pieces := zip_longest(*texts))
+        texts = [each.generate(ids, 2 * count, draft=False) for each, ids in zip(sequences, prompts, strict=True)]
+        list(islice(pieces := zip(*texts, strict=False), _SETTLING))
         before, start = sum(each.usage.tokens for each in sequences), time.perf_counter()
-        list(pieces)
+        list(islice(pieces, count))
         return (sum(each.usage.tokens for each in sequences) - before) / (time.perf_counter() - start)
 
 
