@@ -16,7 +16,7 @@ from graphkiln.backends.cpu.schedules import (
     TiledAxis,
     line_of,
 )
-from graphkiln.backends.cpu.winograd import PAIRS
+from graphkiln.backends.cpu.winograd import PAIRS, exact_division
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32
@@ -27,6 +27,7 @@ from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs
 
 _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
+_MAX_WHOLE_POINTS = {1: 6, 2: 4}  # For bytes.
 _MAX_TAPS = 16
 _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
 _TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
@@ -116,14 +117,19 @@ def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: i
         yield _Method(0, plain, costs.in_even_blocks(how, run * channels, most, lanes), run)
     if not options.winograd or (left != FLOAT32 and left == right.dtype):
         return
-    # The exact transform of bytes gives up to four times the sums, which must fit.
-    fits = math.prod(kernel.taps) * channels * 255 * 128 * 4 < 2**31
     most_rounded = 4 if kernel.rounding.endswith("/w4") else _MAX_ROUNDED_POINTS
     for points, tiling in _transforms(plain).items():
         depth = line_of(tiling).segments * channels
         for how in costs.choices(left, right, kernel.rounding, target, least_bytes=2):
-            if not how.on_integers or (points <= most_rounded if how.scaled else points == 4 and fits):
+            if not how.on_integers or (points <= most_rounded if how.scaled else _is_exact(points, tiling, channels)):
                 yield _Method(points, tiling, costs.in_even_blocks(how, depth, most, lanes), 1)
+
+
+def _is_exact(points: int, tiling: Sequence[TiledAxis], channels: int) -> bool:
+    """Whether bytes can take a transform: the transformed taps must fit int16, and the shifted sums int32."""
+    axes = sum(tiled.outputs > 1 for tiled in tiling)
+    largest = math.prod(tiled.taps for tiled in tiling) * channels * 255 * 128
+    return points <= _MAX_WHOLE_POINTS[axes] and largest << exact_division(points, axes)[1] < 2**31
 
 
 def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:

@@ -87,16 +87,15 @@ def _with_spills(packed: Array, depth: int, columns: int, how: Arithmetic) -> Ar
 def _pieces_of(weight: Array, schedule: ConvSchedule) -> Callable[[Array], Array]:
     """What makes [piece, depth, n] of some of the filters. Winograd's method enlarges them, so never of all at once.
 
-    Its pieces are its points, worked out in float64. Integers are doubled for each axis, and so stay whole.
+    Its pieces are its points, worked out in float64.
     """
     channels = weight.shape[-2]
     if not schedule.points:
         return lambda part: part.reshape(-1, schedule.run * channels, part.shape[-1])
     matrix, segments = np.ones((1, 1)), 1
     for tiled in (tiled for tiled in schedule.tiling if tiled.outputs > 1):
-        block = tap_transform(schedule.points, tiled.segment_taps)
+        block = tap_transform(schedule.points, tiled.segment_taps, weight.dtype)
         each = np.kron(np.eye(segments := tiled.segments), block).reshape(segments, schedule.points, -1)
-        each = each if weight.dtype == FLOAT32 else 2 * each
         matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : tiled.taps])
 
     @np.errstate(all="ignore")

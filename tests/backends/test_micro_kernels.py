@@ -1,5 +1,6 @@
 """Every row of the table of micro-kernels that this CPU can run, and the generic twins of the rest."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -75,6 +76,19 @@ def test_winograd_on_bytes_is_exact(monkeypatch):
     w, x = codes(3, 3, 96, 80, dtype=np.int8), codes(1, 21, 18, 96, dtype=np.uint8)
     graph, device = graph_of(lambda x: byte_conv(x, w, x[0, 0, 0, 0]), x=x), Device(replace(HOST.cpu, name="words"))
     assert "to_points" in sources_of(graph, device)[1][-1].text
+    check(graph, {"x": x}, {"x": np.full_like(x, 255)}, device=device)
+
+
+@pytest.mark.parametrize(
+    ("taps", "channels", "points"), [(3, 200, 6), (7, 131, 6), (11, 747, 6), (11, 748, None), (5, 1700, 4)]
+)
+def test_winograd_on_a_signal_of_bytes_is_exact_up_to_the_largest_sums(monkeypatch, taps, channels, points):
+    monkeypatch.setattr(micro_kernels, "TABLE", [row for row in TABLE if row.left.itemsize > 1])
+    w, x = codes(taps, channels, 96, dtype=np.int8), codes(1, 241, channels, dtype=np.uint8)
+    w[..., 0], w[..., -1] = 127, -128
+    graph, device = graph_of(lambda x: byte_conv(x, w, x[0, 0, 0]), x=x), Device(replace(HOST.cpu, name="words"))
+    found = re.search(r"to_points.*, (\d+), \d+\)", sources_of(graph, device)[1][-1].text)
+    assert (found and int(found[1])) == points
     check(graph, {"x": x}, {"x": np.full_like(x, 255)}, device=device)
 
 

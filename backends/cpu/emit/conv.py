@@ -22,10 +22,11 @@ from graphkiln.backends.cpu.emit.panels import (
 )
 from graphkiln.backends.cpu.emit.staging import Block, strides_of, weighted
 from graphkiln.backends.cpu.schedules import ConvSchedule
+from graphkiln.backends.cpu.winograd import exact_division
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT64
+from graphkiln.ir.dtypes import FLOAT32, INT32, INT64
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.plan.backend import Emitted
 
@@ -160,7 +161,7 @@ class _Direct(_Conv):
 class _Winograd(_Conv):
     """A row of the product is a tile of positions, and each point of the transform is one piece of it.
 
-    Floats are rounded after the transform. Bytes are transformed exactly, in int16; see `winograd.tap_transform`.
+    Floats are rounded after the transform. Bytes are transformed exactly, in int16; see `winograd.WHOLE_PAIRS`.
     """
 
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
@@ -208,7 +209,10 @@ class _Winograd(_Conv):
         with function.loop("point", 0, self.pieces) as point:
             a = Matrix("points", self.left, point * self.pitch, self.point_stride)
             self._multiply(Matrix("products", self.sums, point * self.width, self.product_stride), a, rows, point)
-        exact = self.how.on_integers and not self.how.scaled
+        product = "{}"
+        if self.sums == INT32:
+            factor, shift = exact_division(points, len(self.transformed))
+            product = f"{{}}{f' * {factor}' * (factor != 1)} >> {shift}"
         with self._tiles() as (tile, index):
             with function.loop("j", 0, self.columns, lanes) as j:
                 source = self._grid("products", tile * self.product_stride + j, points, self.width)
@@ -218,4 +222,4 @@ class _Winograd(_Conv):
             with self.loops("p", sides) as within:
                 along = [first + t + p for first, t, p in zip(self.firsts, index, within, strict=True)]
                 sums = Matrix("sums", self.sums, weighted(within, strides_of(sides, self.width)), 0)
-                self.finish(along, sums, f"{{}} >> {len(self.transformed)}" if exact else "{}")
+                self.finish(along, sums, product)

@@ -8,14 +8,15 @@ from typing import Any
 
 from graphkiln.backends.cpu.tile.memory import load, store
 from graphkiln.backends.cpu.tile.vec import Pointer, Vec, fma
-from graphkiln.backends.cpu.winograd import PAIRS, even_polynomial
+from graphkiln.backends.cpu.winograd import even_polynomial, pairs_for
+from graphkiln.ir.dtypes import kind
 
 Grid = tuple[Any, ...]
 
 
 def to_points(target: Grid, source: Grid, points: int, lanes: int) -> None:
     def transform(inputs: Sequence[Vec]) -> list[Vec]:
-        pairs, whole = PAIRS[points], even_polynomial(PAIRS[points])
+        whole = even_polynomial(pairs := pairs_for(points, inputs[0].dtype))
         result = [_weighted(inputs[::2], whole)]
         for p in pairs:
             others = even_polynomial(tuple(q for q in pairs if q != p))
@@ -34,20 +35,25 @@ def from_points(target: Grid, source: Grid, points: int, outputs: int, lanes: in
         result = []
         for power in range(outputs):
             ends = [zero] * (power == 0) + [infinity] * (power == outputs - 1)
-            result.append(
-                _weighted([*halves[power % 2], *ends], [*(p**power for p in PAIRS[points]), *[1] * len(ends)])
-            )
+            powers = (p**power for p in pairs_for(points, zero.dtype))
+            result.append(_weighted([*halves[power % 2], *ends], [*powers, *[1] * len(ends)]))
         return result
 
     _along_each_axis(transform, target, source, points, lanes)
 
 
 def _weighted(terms: Sequence[Vec], weights: Sequence[float]) -> Vec:
+    whole = kind(terms[0].dtype) != "f"
+    weights, scaled = (list(map(round, weights)), _multiply_add) if whole else (weights, fma)
     (weight, total), *rest = sorted(zip(weights, terms, strict=True), key=lambda pair: pair[0] != 1)
     total = total if weight == 1 else total * weight
     for weight, term in rest:
-        total = total + term if weight == 1 else total - term if weight == -1 else fma(term, weight, total)
+        total = total + term if weight == 1 else total - term if weight == -1 else scaled(term, weight, total)
     return total
+
+
+def _multiply_add(x: Vec, factor: float, total: Vec) -> Vec:
+    return x * factor + total
 
 
 def _along_each_axis(
