@@ -92,20 +92,20 @@ def replay(step):
     return end
 
 
-def step_cost():
-    """The nanoseconds that two threads take over a shared step besides its tasks: posting, claiming and waiting."""
+def step_cost(steps=200):
+    """The nanoseconds that two threads take over a shared step besides its tasks: posting, claiming and waiting.
+
+    The steps are far too small to be worth sharing, so that the noise in their tasks' time does not hide that cost.
+    """
     builder = gk.Builder()
-    x = builder.input("x", "float32", [12, 128])
+    x = builder.input("x", "float32", [2, 128])
     weight = builder.constant(np.eye(128, dtype=np.float32))
-    for _ in range(200):
+    for _ in range(steps):
         x = gk.ops.relu(x @ weight)
-    model, feeds = gk.compile(builder.build({"y": x}), threads=2), {"x": np.ones((12, 128), np.float32)}
-    steps = timed_tasks(model, feeds, 5)
-    return max(_median_ns(model, feeds) - sum(map(replay, steps)), 0) / len(steps)
-
-
-def _median_ns(model, feeds):
-    return model.benchmark(feeds, 20, 50).median_ms * 1e6
+    graph, feeds = builder.build({"y": x}), {"x": np.ones((2, 128), np.float32)}
+    with mock.patch("graphkiln.runtime.cpu.sizing._WORKER_SHARE", 1):
+        one, two = (gk.compile(graph, threads=count).benchmark(feeds, 20, 200).median_ms for count in (1, 2))
+    return (two - one / 2) * 1e6 / steps
 
 
 def simulated_ns(steps, each_step):
