@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, fastest
-from graphkiln.ir.dtypes import INT8, INT16, UINT8, DType
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, UINT8, DType
 from graphkiln.ir.kernel import Param
 from graphkiln.ir.plan.target import Target
 
@@ -30,7 +30,8 @@ def choices(left: DType, right: Param, rounding: str, target: Target, least_byte
 
 
 def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithmetic:
-    """Those of integers are whole tiles of `round_rows`."""
+    """`most` is as deep as a slice of the weights may be before they are rounded. Integers come in pairs of vectors."""
+    most *= FLOAT32.itemsize // how.weights.itemsize if how.scaled else 1
     even, unit = -(-depth // -(-depth // min(most, how.block))), 2 * lanes if how.on_integers else 1
     return replace(how, block=-(-even // unit) * unit)
 

@@ -7,7 +7,7 @@ along the depth as fit the lane. A word of the left operand is broadcast, so no 
 from dataclasses import dataclass
 
 from graphkiln.ir.dims import Dim, ceil_div
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType, kind
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from graphkiln.ir.plan.target import Target
 
 
@@ -71,7 +71,8 @@ class Arithmetic:
     """How a product is computed, a *block* of its depth at a time.
 
     A block of a panel is its words. Before them come a float32 scale for each column if it is `scaled`, and before
-    those an int32 from which each sum starts, if there is a `shift`. A block of a row has its scale just before it.
+    those each column's sum if the left operand is `off_centre`. A block of a row has its scale just before it, and its
+    zero point before that.
 
     Under a micro-kernel that saturates, the few weights that could make it do so are taken out of their words, and
     put in *spills* after all the panels; see spills.py. Two int32 before a block's words find its spills.
@@ -106,10 +107,13 @@ class Arithmetic:
         return FLOAT32 if self.scaled else INT32
 
     @property
-    def shift(self) -> int:
-        """What is added to the left operand's codes, to give them the sign that the instruction takes."""
-        unsigned = kind(self.micro.left) == "u"
-        return 128 * unsigned if self.scaled else -128 * (self.micro.left == INT8)
+    def off_centre(self) -> bool:
+        """Whether 0 is some other code in the left operand, so that a multiple of each column's sum must be taken off.
+
+        Floats that are rounded to bytes have a zero point, which spends the codes on the side where the values are.
+        Bytes that were given are moved down by 128 if the instruction takes signed ones.
+        """
+        return self.micro.left.itemsize == 1 if self.scaled else self.micro.left == INT8
 
     @property
     def row_header(self) -> int:
@@ -117,7 +121,7 @@ class Arithmetic:
 
     def panel_header(self, columns: int) -> int:
         return (
-            _HEADER if self.micro.saturates else (self.scaled + bool(self.shift)) * 4 * columns // self.weights.itemsize
+            _HEADER if self.micro.saturates else (self.scaled + self.off_centre) * 4 * columns // self.weights.itemsize
         )
 
     def row_length(self, depth: Dim) -> Dim:

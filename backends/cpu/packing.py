@@ -63,9 +63,9 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
         block, scale = part[..., start : start + how.block, :], None
         if how.scaled:
             block, scale = round_columns(block, how.weights)
-        first = block.sum(-2, INT32, keepdims=True) * -how.shift if how.shift else None
+        sums = block.sum(-2, INT32, keepdims=True).astype(how.sums) if how.off_centre else None
         words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
-        present = (np.ascontiguousarray(each) for each in (first, scale, words) if each is not None)
+        present = (np.ascontiguousarray(each) for each in (sums, scale, words) if each is not None)
         pieces += [np.zeros((*outer, how.panel_header(columns)), how.weights)] * how.micro.saturates
         pieces += [each.reshape(*outer, -1).view(how.weights) for each in present]
     return np.concatenate(pieces, -1)

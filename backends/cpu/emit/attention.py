@@ -180,7 +180,7 @@ class _Attention(Queries):
             return rows
         pitch = odd_lines(how.row_length(how.block) + 2 * self.tile.lanes, INT16)
         rounded = Matrix(self.function.scratch(name, INT16, most * pitch), INT16, 0, pitch)
-        round_rows(self.function, rounded, rows, count, depth, how, self.tile.lanes)
+        round_rows(self.function, rounded, rows, count, most, depth, how, self.tile.lanes)
         return rounded.at(0, how.row_header)
 
     def _pack(self, key0: Dim, keys: Dim, start: Dim) -> tuple[Panels, Panels]:

@@ -131,7 +131,7 @@ class _Direct(_Conv):
             row = Matrix(self.function.scratch("unrounded", FLOAT32, self.channels + self.lanes), FLOAT32, 0, 0)
 
             def put(place: Matrix) -> None:
-                round_rows(self.function, place, row, 1, self.channels, self.how, self.lanes)
+                round_rows(self.function, place, row, 1, 1, self.channels, self.how, self.lanes)
 
         self.stage(0, self.channels, (row, put) if self.how.scaled else None)
         with self._tiles() as (tile, index):
@@ -173,7 +173,7 @@ class _Winograd(_Conv):
         self.input_lanes = lanes_along(self.channels, self.lanes, self.input)
         self.unrounded = -(-(self.depth + -self.channels % self.lanes) // self.lanes) * self.lanes
         self.pitch = self._rounded_pitch() if self.how.scaled else self.unrounded  # Of one point of one tile.
-        self.point_stride = odd_lines(self.pieces * self.pitch + 2 * self.lanes * self.how.scaled, self.left)
+        self.point_stride = odd_lines(self.pieces * self.pitch, self.left)
         self.product_stride = odd_lines(self.pieces * self.width, self.sums)
 
     def _lay_out(self) -> None:
@@ -201,7 +201,7 @@ class _Winograd(_Conv):
                 grid = self._grid(target.pointer, at, points, dims.fixed(target.row_stride))
                 function.line(f"to_points({grid}, ({offset('staged', start)}, {strides}), {points}, {lanes})")
             if self.how.scaled:
-                round_rows(function, rows, target, self.pieces, self.depth, self.how, self.lanes)
+                round_rows(function, rows, target, self.pieces, self.pieces, self.depth, self.how, self.lanes)
 
     def _compute(self) -> None:
         function, points, lanes = self.function, self.schedule.points, self.lanes

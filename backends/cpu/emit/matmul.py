@@ -83,7 +83,8 @@ def _stage_rows(function: Function, kernel: Matmul, schedule: MatmulSchedule, ta
     rows = Matrix(function.scratch("staged", left, schedule.block_rows * pitch), left, -task.top * pitch, pitch)
     with function.unless_tagged(variable("task") // task.panels):
         if how.scaled and source.column_stride == 1:
-            round_rows(function, rows.at(task.top, 0), source.at(task.top, 0), task.count, k, how, lanes)
+            target, source = rows.at(task.top, 0), source.at(task.top, 0)
+            round_rows(function, target, source, task.count, schedule.block_rows, k, how, lanes)
             return rows
         with values.loop(kernel.m, task.top, task.top + task.count):
             row = rows.at(dims.of(kernel.m), 0)
@@ -92,7 +93,7 @@ def _stage_rows(function: Function, kernel: Matmul, schedule: MatmulSchedule, ta
                 value = staged_as(values.tile(kernel.a), kernel.a.dtype, dense.dtype)
                 function.line(f"store({dense.at(0, dims.of(kernel.k)).address}, {value})")
             if how.scaled:
-                round_rows(function, row, dense, 1, k, how, lanes)
+                round_rows(function, row, dense, 1, 1, k, how, lanes)
     return rows
 
 

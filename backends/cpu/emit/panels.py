@@ -164,7 +164,7 @@ def dot(
     body = f"dot({', '.join(f'({x})' for x in operands)}, {passed('rows', rows)}, {passed('depth', depth)}"
     body += f", max_rows={tile.rows}, columns={tile.columns}, lanes={tile.lanes}, add={passed('add', add)} != 0"
     if arithmetic and arithmetic.on_integers:
-        body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, shifted={arithmetic.shift != 0:d}"
+        body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, off_centre={arithmetic.off_centre:d}"
         body += f", run={arithmetic.run}"
     if shifts:
         table, pieces, down = passed("shifts", shifts[0], INT64), passed("pieces", shifts[1]), passed("step", shifts[2])
@@ -174,10 +174,11 @@ def dot(
 
 
 def round_rows(
-    function: Function, target: Matrix, source: Matrix, rows: Dim, depth: Dim, how: Arithmetic, lanes: int
+    function: Function, target: Matrix, source: Matrix, rows: Dim, most: int, depth: Dim, how: Arithmetic, lanes: int
 ) -> None:
-    """Makes a left operand of float32 rows, which must be dense."""
-    shape = f"micro={how.micro.name}, block={how.block}, lanes={2 * lanes}"
+    """Makes a left operand of up to `most` float32 rows, which must be dense."""
+    group = min((4, 3, 2, 1), key=lambda n: -(-(rows if isinstance(rows, int) else most) // n) * (n + 2))
+    shape = f"micro={how.micro.name}, block={how.block}, lanes={lanes}, group={group}"
     function.call(
         f"round_to_{target.dtype}",
         f"round_rows((target, target_stride), (source, source_stride), rows, depth, {shape})",
@@ -203,7 +204,7 @@ def round_panel(function: Function, target: Matrix, source: Matrix, depth: Dim, 
 
 
 def staged_as(value: str, dtype: DType, target: DType) -> str:
-    """A left operand's value in the type of its scratch. Bytes become signed by `Arithmetic.shift`."""
+    """A left operand's value in the type of its scratch. Bytes that become signed move down by 128."""
     if dtype == target:
         return value
     return f"{TYPE_NAMES[target.name]}({f'({value}) ^ 128' if target == INT8 else value})"

@@ -1,7 +1,7 @@
 """Operations on tiles that are more than one instruction: conversions, safe integer division, and reductions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -39,6 +39,18 @@ def fold(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
     while (half := x.lanes // 2) >= 1:
         x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
     return x
+
+
+def fold_each(tiles: Sequence[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """Lane `n` of the result is `fold` of tile `n`. There may be as many tiles as lanes, and they share each step."""
+    tiles = [*tiles, *tiles[-1:] * ((1 << (len(tiles) - 1).bit_length()) - len(tiles))]
+    run = tiles[0].lanes  # Of the lanes that belong to one result.
+    while run := run // 2:
+        places = range(tiles[0].lanes * min(len(tiles), 2))
+        low, high = ([n for n in places if n & run == side] for side in (0, run))
+        pairs = zip(tiles[::2], tiles[1::2] or tiles, strict=True)
+        tiles = [combine(x.shuffle(low, y), x.shuffle(high, y)) for x, y in pairs]
+    return tiles[0]
 
 
 # Integer division never traps, not even in the zero-filled lanes past a tensor's end.

@@ -40,7 +40,7 @@ def dot(
     add: Vec,
     micro: int = 0,
     scaled: int = 0,
-    shifted: int = 0,
+    off_centre: int = 0,
     run: int = 1,
     ahead: Rows | None = None,
     shifts: tuple[Pointer, Vec, Vec] | None = None,
@@ -54,7 +54,7 @@ def dot(
     """
     for count in for_each_height(rows, max_rows):
         tile = _Tile(TABLE[micro], a, b, count, range(0, columns, lanes))
-        tile.start(c[0], bool(scaled), bool(shifted))
+        tile.start(c[0], bool(scaled), bool(off_centre))
         if shifts is None:
             tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
         else:
@@ -62,7 +62,7 @@ def dot(
                 tile.multiply(depth, run, None, count == max_rows, element(shifts[0], piece), piece * shifts[2])
         if tile.micro.saturates:
             tile.add_spills()
-        tile.finish(c, add, bool(scaled))
+        tile.finish(c, add, bool(scaled), bool(off_centre))
 
 
 def for_each_height(rows: Vec, most: int) -> Iterator[int]:
@@ -89,10 +89,13 @@ class _Tile:
     def _header(self, dtype: DType, back: int, column: int) -> Vec:
         return load(self.b[0].retyped(dtype) + (column - back * self.columns.stop), self.lanes)
 
-    def start(self, c: Pointer, scaled: bool, shifted: bool) -> None:
+    def _of_row(self, row: int, back: int) -> Vec:
+        return load(self.rows[row].retyped(FLOAT32) + -back, 1)
+
+    def start(self, c: Pointer, scaled: bool, off_centre: bool) -> None:
         for column in self.columns:
             zero = zeros(c.retyped(INT32) if scaled else c, self.lanes)
-            first = self._header(INT32, 1 + scaled, column) if shifted else zero
+            first = self._header(INT32, 1, column) * 128 if off_centre and not scaled else zero
             self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
 
     def multiply(
@@ -140,7 +143,7 @@ class _Tile:
                 total = self.sums[row, column]
                 total.set(add_products(micro, total.get(), left, right[column]))
 
-    def finish(self, c: Rows, add: Vec, scaled: bool) -> None:
+    def finish(self, c: Rows, add: Vec, scaled: bool, off_centre: bool) -> None:
         """What `c` holds is added last, so that a deep product is a sum of short sums, which drifts far less."""
         with add.b.if_else(add.scalar) as sides:
             for side, adding in zip(sides, (True, False), strict=True):
@@ -148,11 +151,16 @@ class _Tile:
                     for (row, column), total in sorted(self.sums.items()):
                         place, value = c[0] + c[1] * row + column, total.get()
                         if scaled:
-                            value = value.convert(FLOAT32) * self._header(FLOAT32, 1, column)
-                            scale = load(self.rows[row].retyped(FLOAT32) + -1, 1)
+                            value, scale = self._in_steps(value, row, column, off_centre), self._of_row(row, 1)
+                            value *= self._header(FLOAT32, 1, column)
                             store(place, fma(value, scale, load(place, self.lanes)) if adding else value * scale)
                         else:
                             store(place, value + load(place, self.lanes) if adding else value)
+
+    def _in_steps(self, total: Vec, row: int, column: int, off_centre: bool) -> Vec:
+        """Of the two scales. A block's sums of bytes are under 2**24, so taking off the zero point is exact."""
+        total = total.convert(FLOAT32)
+        return fma(-self._header(FLOAT32, 2, column), self._of_row(row, 2), total) if off_centre else total
 
 
 def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int, whole: int = 0) -> None:

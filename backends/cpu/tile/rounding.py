@@ -2,67 +2,93 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 
 from graphkiln.backends.cpu.micro_kernels import TABLE, Arithmetic
 from graphkiln.backends.cpu.rounding import MAX_NORM
-from graphkiln.backends.cpu.tile.arithmetic import fold, larger
+from graphkiln.backends.cpu.tile.arithmetic import UINT32, fold_each, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import split
 from graphkiln.backends.cpu.tile.matrix import Rows
 from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
-from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, fma, repeat, select
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32
+from graphkiln.backends.cpu.tile.vec import Operand, Pointer, Variable, Vec, fma, repeat, select
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, DType, extremes
 
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
+_STEPS = 254  # From the least of a block of bytes to the greatest. Each of the two may round outwards.
 _SAFE = 1e15  # Within this factor of 1, a square neither overflows nor vanishes.
 
 
 class _Size:
-    """The greatest magnitude and the sum of squares, lane by lane. As bits, a NaN is greater than any number."""
+    """What decides a block's scale, lane by lane. It compares floats as bits, where a NaN is beyond any number.
+
+    For int16 that is the greatest magnitude and the sum of squares. For bytes it is the extreme on each side of zero.
+    """
 
     def __init__(self, like: Vec, wide: bool) -> None:
-        self.peak, self.squares, self.wide = Variable(like.bits_as(INT32)), Variable(like), wide
+        self.wide, self.peak = wide, Variable(like.bits_as(INT32))
+        self.other = Variable(like if wide else (-like).bits_as(UINT32))
 
     def add(self, x: Vec) -> None:
-        self.peak.set(larger(self.peak.get(), abs(x).bits_as(INT32)))
-        if self.wide:
-            self.squares.set(fma(x, x, self.squares.get()))
-
-    def scale(self, depth: int, across_lanes: bool) -> Vec:
-        peak, squares = self.peak.get(), self.squares.get()
-        if across_lanes:
-            peak, squares = fold(peak, larger), fold(squares, operator.add)
-        peak = peak.bits_as(FLOAT32)
-        if not self.wide:
-            return peak * (1 / 127)
-        safe = (peak < _SAFE) & (peak > 1 / _SAFE)
-        by_norm = select(safe, squares.intrinsic("sqrt") * (1 / MAX_NORM), peak * (math.sqrt(depth) / MAX_NORM))
-        return larger(by_norm, peak * (1 / 32767))
+        self.peak.set(larger(self.peak.get(), (abs(x) if self.wide else x).bits_as(INT32)))
+        self.other.set(fma(x, x, self.other.get()) if self.wide else larger(self.other.get(), x.bits_as(UINT32)))
 
 
-def _codes(x: Vec, inverse: Vec, shift: int = 0) -> Vec:
+def _wide_scale(peak: Vec, squares: Vec, depth: int) -> Vec:
+    peak = peak.bits_as(FLOAT32)
+    safe = (peak < _SAFE) & (peak > 1 / _SAFE)
+    by_norm = select(safe, squares.intrinsic("sqrt") * (1 / MAX_NORM), peak * (math.sqrt(depth) / MAX_NORM))
+    return larger(by_norm, peak * (1 / 32767))
+
+
+def _codes(x: Vec, inverse: Vec, zero: Operand = 0) -> Vec:
     """In the low bits. Under a scale that is not finite they are junk, and their sums come to NaN or an infinity."""
-    return fma(x, inverse, _ROUNDER + shift).bits_as(INT32)
+    return fma(x, inverse, zero + _ROUNDER).bits_as(INT32)
 
 
-def round_rows(target: Rows, source: Rows, rows: Vec, depth: Vec, micro: int, block: int, lanes: int) -> None:
-    """Makes a left operand. It may write junk up to `lanes` past a row's end."""
-    layout = Arithmetic(TABLE[micro], INT8, block, scaled=True)
+def _scales_and_zeros(sizes: Sequence[_Size], dtype: DType, depth: int) -> tuple[Vec, Vec]:
+    """A lane for each block. Its zero point is the code that stands for 0, as a float."""
+    peak, others = fold_each([size.peak.get() for size in sizes], larger), [size.other.get() for size in sizes]
+    if dtype == INT16:
+        return (scale := _wide_scale(peak, fold_each(others, operator.add), depth)), scale.full(0)
+    below = -fold_each(others, larger).bits_as(FLOAT32)
+    scale = peak.bits_as(FLOAT32) * (1 / _STEPS) + below * (1 / _STEPS)
+    return scale, ((_codes(below, scale.full(1) / scale) & 255) + int(extremes(dtype)[0])).convert(FLOAT32)
 
-    def each_tile(start: Pointer, count: Vec, use: Callable[[Vec, Vec], None]) -> None:
-        with repeat(count / lanes) as tile:
-            use(tile * lanes, load(start + tile * lanes, lanes))
-        with count.b.if_then(((rest := count & lanes - 1) != 0).scalar):
-            use(count - rest, load(start + (count - rest), lanes, first(rest, lanes)))
 
-    with repeat(rows) as row, repeat((depth + (block - 1)) / block) as number:
-        start, left = source[0] + source[1] * row + number * block, depth - number * block
-        codes = target[0] + target[1] * row + (number * (block + layout.row_header) + layout.row_header)
-        count, size = select(left < block, left, block), _Size(zeros(start, lanes), codes.dtype == INT16)
-        each_tile(start, count, lambda _, x: size.add(x))
-        store(codes.retyped(FLOAT32) + -1, scale := size.scale(block, across_lanes=True))
+def round_rows(
+    target: Rows, source: Rows, rows: Vec, depth: Vec, micro: int, block: int, lanes: int, group: int
+) -> None:
+    """Makes a left operand. It may write junk to the end of a row's last vector.
+
+    A `group` of rows shares the long wait for a fold, a square root and a division. The last row fills up a short one.
+    """
+    dtype, header = TABLE[micro].left, Arithmetic(TABLE[micro], INT8, block, scaled=True).row_header
+    with repeat((rows + (group - 1)) / group) as turn, repeat((depth + (block - 1)) / block) as number:
+        members = [minimum(turn * group + n, rows - 1) for n in range(group)]
+        floats = [source[0] + (source[1] * row + number * block) for row in members]
+        codes = [target[0] + (target[1] * row + number * (block + header) + header) for row in members]
+        count = minimum(depth - number * block, depth.full(block))
+        sizes = [_Size(zeros(source[0], lanes), wide=dtype == INT16) for _ in members]
+        for _, tiles in _side_by_side(floats, count, lanes):
+            for size, x in zip(sizes, tiles, strict=True):
+                size.add(x)
+        scale, zero = _scales_and_zeros(sizes, dtype, block)
         inverse = scale.full(1) / scale
-        each_tile(start, count, lambda k, x: store(codes + k, _codes(x, inverse, layout.shift).convert(codes.dtype)))
+        for n, start in enumerate(codes):
+            store(start.retyped(FLOAT32) + -1, scale.shuffle([n]))
+            if dtype != INT16:
+                store(start.retyped(FLOAT32) + -2, zero.shuffle([n]))
+        for k, tiles in _side_by_side(floats, count, lanes):
+            for n, (start, x) in enumerate(zip(codes, tiles, strict=True)):
+                store(start + k, _codes(x, inverse.shuffle([n]), zero.shuffle([n])).convert(dtype))
+
+
+def _side_by_side(rows: Sequence[Pointer], count: Vec, lanes: int) -> Iterator[tuple[Vec, list[Vec]]]:
+    """A loop along rows. It yields a place and each row's tile there, once for whole tiles and once for the rest."""
+    with repeat(count / lanes) as tile:
+        yield tile * lanes, [load(row + tile * lanes, lanes) for row in rows]
+    with count.b.if_then(((rest := count & lanes - 1) != 0).scalar):
+        yield count - rest, [load(row + (count - rest), lanes, first(rest, lanes)) for row in rows]
 
 
 def round_panel(target: Pointer, source: Rows, depth: Vec, block: int, columns: int, lanes: int) -> None:
@@ -71,7 +97,8 @@ def round_panel(target: Pointer, source: Rows, depth: Vec, block: int, columns: 
         start, size = source[0] + vector * lanes, _Size(zeros(source[0], lanes), wide=True)
         with repeat(depth) as k:
             size.add(load(start + source[1] * k, lanes))
-        store(target.retyped(FLOAT32) + (vector * lanes - columns), scale := size.scale(block, across_lanes=False))
+        scale = _wide_scale(size.peak.get(), size.other.get(), block)
+        store(target.retyped(FLOAT32) + (vector * lanes - columns), scale)
         inverse = scale.full(1) / scale
         with repeat((depth + 1) >> 1) as word:
             even = load(start + source[1] * (word * 2), lanes)
