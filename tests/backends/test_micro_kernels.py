@@ -143,6 +143,18 @@ def test_rounded_products_at_the_extremes(device, precision):
     assert run(x[:0]).shape == (0, 150)
 
 
+def test_bytes_are_spent_on_the_side_of_zero_where_the_values_are(device):
+    w = np.clip(np.rint(random(128, 64) * 40), -127, 127)
+    w[0] = 127  # So the weights are rounded exactly.
+    x = np.random.default_rng(0).integers(0, 255, (7, 128)).astype(np.float32)
+    x[:, :2] = 0, 254
+    x -= np.float32([0, 254, 1, 100, 127, 200, 253])[:, None]
+    y = rounded(graph_of(lambda x: x @ w, x=["m", 128]), device, "int8")(x)
+    if micro_kernels.fastest(device.cpu).left != INT16:
+        np.testing.assert_allclose(y, x @ w, rtol=1e-6)
+    assert error_of(y, graph_of(lambda x: x @ w, x=["m", 128]), x).max() < BOUNDS["fast"]
+
+
 def test_rounding_is_what_numpy_makes_of_it():
     w, x = random(192, 64), random(9, 192)
     (a, a_scale), (b, b_scale) = round_columns(x.T, INT16), round_columns(w, INT16)

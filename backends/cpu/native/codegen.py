@@ -34,7 +34,8 @@ def assembly(source: Source, target: Target) -> bytes:
 def _optimised(source: Source, target: Target) -> Any:
     module = ir.Module(source.name)
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
-    module.native_half = target.native_half  # For the micro-kernels.
+    # For the micro-kernels.
+    module.native_half, module.has_zmm = target.native_half, "+avx512f" in target.features.split(",")
     if source.name == abi.WALKER:
         names: dict[Any, Any] = OPERATORS | vars(walker)
         _export(module, syntax_tree(walker.walk), names, [_WORDS], _in_registers)

@@ -34,8 +34,9 @@ def _fills_a_neon_register(x: Vec | Pointer, lanes: int) -> bool:
 
 
 def in_order(x: Vec) -> Vec:
-    """On Arm, keeps later loads after `x`. LLVM would start them early, in registers that a tile has no room for."""
-    return opaque(x) if _fills_a_neon_register(x, x.lanes) else x
+    """Keeps later loads after `x`. With 32 registers, LLVM would start them early, and spill a tile's sums for them."""
+    fills_a_zmm_register = x.b.module.has_zmm and x.lanes * x.dtype.itemsize == 64 and x.dtype.itemsize >= 4
+    return opaque(x) if fills_a_zmm_register or _fills_a_neon_register(x, x.lanes) else x
 
 
 def broadcast_words(words: Pointer, count: int, lanes: int) -> list[Vec]:
@@ -57,7 +58,7 @@ def _intrinsic(name: str, like: Vec, *args: Vec) -> Vec:
 
 
 def _accumulating(name: str) -> Callable[[Vec, Vec, Vec], Vec]:
-    return lambda total, left, right: _intrinsic(name.format(32 * total.lanes), total, total, left, right)
+    return lambda total, left, right: in_order(_intrinsic(name.format(32 * total.lanes), total, total, left, right))
 
 
 def _vpmaddwd(total: Vec, left: Vec, right: Vec) -> Vec:

@@ -181,7 +181,7 @@ def _multiply(
             ]
             totals = {(row, column): start[row] for row, column in sums}
             _way_to_add(layout)(totals, w, codes, range(group * span, (group + 1) * span), columns)
-            factor = functools.cache(w.factor)  # Arm's `in_order` would keep LLVM from sharing these loads.
+            factor = functools.cache(w.factor)  # `in_order` would keep LLVM from sharing these loads.
             of_row = functools.cache(lambda row, n, words=words: broadcast_words(words[row] + n, 1, lanes)[0])
             for (row, column), total in sums.items():
                 scale = factor(0, group, column) * of_row(row, 0)

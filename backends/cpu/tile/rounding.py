@@ -9,7 +9,7 @@ from graphkiln.backends.cpu.rounding import MAX_NORM
 from graphkiln.backends.cpu.tile.arithmetic import UINT32, fold_each, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import split
 from graphkiln.backends.cpu.tile.matrix import Rows
-from graphkiln.backends.cpu.tile.memory import first, load, store, zeros
+from graphkiln.backends.cpu.tile.memory import first, load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import Operand, Pointer, Variable, Vec, fma, repeat, select
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, DType, extremes
 
@@ -69,9 +69,10 @@ def round_rows(
         codes = [target[0] + (target[1] * row + number * (block + header) + header) for row in members]
         count = minimum(depth - number * block, depth.full(block))
         sizes = [_Size(zeros(source[0], lanes), wide=dtype == INT16) for _ in members]
-        for _, tiles in _side_by_side(floats, count, lanes):
-            for size, x in zip(sizes, tiles, strict=True):
+        for k, tiles in _side_by_side(floats, count, lanes):
+            for size, start, x in zip(sizes, floats, tiles, strict=True):
                 size.add(x)
+                prefetch(start + (source[1] * group + k))
         scale, zero = _scales_and_zeros(sizes, dtype, block)
         inverse = scale.full(1) / scale
         for n, start in enumerate(codes):
