@@ -43,7 +43,7 @@ def fold(x: Vec, combine: Callable[[Vec, Vec], Vec]) -> Vec:
 
 def fold_each(tiles: Sequence[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
     """Lane `n` of the result is `fold` of tile `n`. There may be as many tiles as lanes, and they share each step."""
-    tiles = [*tiles, *tiles[-1:] * ((1 << (len(tiles) - 1).bit_length()) - len(tiles))]
+    tiles = [*tiles, *[tiles[-1]] * ((1 << (len(tiles) - 1).bit_length()) - len(tiles))]
     run = tiles[0].lanes  # Of the lanes that belong to one result.
     while run := run // 2:
         places = range(tiles[0].lanes * min(len(tiles), 2))
