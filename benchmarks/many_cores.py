@@ -37,9 +37,13 @@ class Step(NamedTuple):
         return max(self.cold[task] - max(saved, 0), self.cold[task] / 2)
 
 
-def timed_tasks(model, feeds, rounds):
-    """The steps of one run, as they are shared out for the model's threads. All their tasks run on this one."""
-    runner, runs = model.runner(), {True: [], False: []}
+def timed_tasks(models, feeds, rounds):
+    """For each model, the steps of one run, as they are shared out for its threads. All their tasks run on this one.
+
+    The models take turns, so that a slow spell of the machine falls on all of them.
+    """
+    runners = [model.runner() for model in models]
+    runs = {(runner, warm): [] for runner in runners for warm in (True, False)}
 
     def one_by_one(frame, start, stop):
         words, scratch = frame.words, ctypes.c_int64.from_address(frame.words[abi.SCRATCH])
@@ -55,15 +59,19 @@ def timed_tasks(model, feeds, rounds):
             steps.append((frame.code.launches[number].kernel, row[abi.TEAM], times))
 
     with mock.patch.object(Frame, "run", one_by_one):
-        for warm in (True, False) * rounds:
-            runs[warm].append(steps := [])
+        for runner, warm in [*runs] * rounds:
+            runs[runner, warm].append(steps := [])
             runner.run(feeds)
     call = _call_cost()
 
-    def least(warm, number):
-        return np.maximum(np.min([steps[number][2] for steps in runs[warm]], 0) - call, 0)
+    def least(runner, number):
+        times = (np.min([steps[number][2] for steps in runs[runner, warm]], 0) for warm in (True, False))
+        return (np.maximum(each - call, 0) for each in times)
 
-    return [Step(kernel, team, least(True, n), least(False, n)) for n, (kernel, team, _) in enumerate(steps)]
+    return [
+        [Step(kernel, team, *least(runner, n)) for n, (kernel, team, _) in enumerate(runs[runner, True][0])]
+        for runner in runners
+    ]
 
 
 def _call_cost():
@@ -118,12 +126,10 @@ def many_cores(threads, rounds, workloads):
     yield "a shared step of two threads, besides its tasks", f"{each_step / 1e3:.1f} µs", "", ""
     for workload in among(workloads, MINILM[1], WORKLOADS[4], RESNET, DAC, PIPER):
         path, feeds = model_path(workload.model), workload.feeds()
-        one, two, *many = (
-            simulated_ns(timed_tasks(gk.compile(path, threads=count), feeds, min(rounds, 3)), each_step)
-            for count in (1, 2, *WORKERS)
-        )
-        real = [gk.compile(path, threads=count).benchmark(feeds, 2, 7).median_ms for count in (1, 2)]
-        check = f"2 workers {one / two:.2f}x, and measured {real[0] / real[1]:.2f}x"
+        models = [gk.compile(path, threads=count) for count in (1, 2, *WORKERS)]
+        one, two, *many = (simulated_ns(steps, each_step) for steps in timed_tasks(models, feeds, rounds))
+        turns = ([model.benchmark(feeds, 2, 5).median_ms for model in models[:2]] for _ in range(rounds))
+        check = f"2 workers {one / two:.2f}x, and measured {median(alone / pair for alone, pair in turns):.2f}x"
         gains = ", ".join(f"{one / each:.1f}x" for each in many)
         yield f"{workload}, SIMULATED on {', '.join(map(str, WORKERS))} workers", gains, "one worker", check
 

@@ -35,14 +35,14 @@ class Formulas:
     def listed(self, values: Iterable[str]) -> str:
         return self.let(f"({''.join(f'{value}, ' for value in values)})")
 
-    def compile(self, result: str) -> Callable[[Mapping[str, int]], Any]:
-        """The function takes the values of the symbols."""
+    def compile(self, result: str, *helpers: Callable[..., int]) -> Callable[[Mapping[str, int]], Any]:
+        """The function takes the values of the symbols. The formulas may call the helpers by name."""
         lines = [
             "def evaluate(symbols):",
             *(f"{name} = {text}" for text, name in self._names.items()),
             f"return {result}",
         ]
-        scope: dict[str, Callable[[Mapping[str, int]], Any]] = {}
+        scope: dict[str, Callable[..., Any]] = {helper.__name__: helper for helper in helpers}
         exec("\n    ".join(lines), scope)
         return scope["evaluate"]
 

@@ -1,6 +1,7 @@
 """The numbers that follow from a segment's lengths. A decoder's change at every token, so this is compiled."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,14 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT, Launch, Plan, Repeat, Segment, abi
 
 _WORKER_SHARE = 75_000  # Multiply-adds. For less than about this, passing work and its data to another core costs more.
-_TASKS_EACH = 3  # With fewer tasks for each worker, much of a team would be idle while the last ones end.
+_REPEATED = 0.03  # The share of a task that each of its pieces does again, such as loading the weights.
+
+
+@lru_cache(4096)
+def best_cut(tasks: int, team: int, finest: int) -> int:
+    """Into how many pieces to cut each task, so that the team's last round of them ends soonest."""
+    cuts = range(1, min(finest, team) + 1)
+    return min(cuts, key=lambda cut: -(-tasks * cut // team) * (1 / cut + _REPEATED), default=1)
 
 
 class Sized(NamedTuple):
@@ -56,20 +64,20 @@ class Sizing:
             formulas.listed(formulas.listed(map(formulas, plan.buffers[n].shape)) for n in segment.outputs),
             formulas.listed(self._numbers),
         )
-        self._evaluate: Callable[[Mapping[str, int]], tuple[object, ...]] = formulas.compile(formulas.listed(results))
+        self._evaluate = formulas.compile(formulas.listed(results), best_cut)
 
     def __call__(self, symbols: Mapping[str, int]) -> Sized:
         return Sized._make(self._evaluate(symbols))
 
     def _share_out(self, step: Launch, threads: int) -> tuple[str, str, str]:
-        """A step's tasks, its team, and its cut. One or two workers never need a cut, and are spared its formula."""
+        """A step's tasks, its team, and its cut. Tasks are sized for two workers, who are spared the cut's formula."""
         formulas, cut = self._formulas, "1"
         tasks, let = formulas(step.tasks), formulas.let
         if threads == 1:
             return tasks, "1", cut
         team = let(f"min({formulas(step.work)} // {_WORKER_SHARE}, {threads})")
         if step.finest_cut != 1 and threads > 2:
-            cut = let(f"max(min(-(-{_TASKS_EACH} * ({team} - 1) // max({tasks}, 1)), {formulas(step.finest_cut)}), 1)")
+            cut = let(f"best_cut({tasks}, {team}, {formulas(step.finest_cut)})")
             tasks = let(f"{tasks} * {cut}")
         return tasks, let(f"max(min({team}, {tasks}), 1)"), cut
 

@@ -10,6 +10,7 @@ import graphkiln as gk
 from graphkiln.ir.plan import Place, abi
 from graphkiln.ir.quantized import quantize_q8_0
 from graphkiln.runtime.cpu.pool import pool_of
+from graphkiln.runtime.cpu.sizing import best_cut
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 from tests.support import assert_close, dense_model, graph_of, random
 
@@ -169,10 +170,18 @@ def test_tasks_are_cut_for_many_threads_and_no_result_changes(function, shape):
     assert (after[:, abi.TEAM] <= after[:, abi.TASKS]).all()
 
 
+@pytest.mark.parametrize(
+    ("tasks", "team", "finest", "cut"),
+    [(4, 16, 9, 4), (12, 16, 8, 4), (6, 16, 3, 2), (48, 16, 8, 1), (1000, 16, 8, 1), (0, 16, 8, 1), (5, 0, 8, 1)],
+)
+def test_a_cut_fills_the_rounds_of_a_team(tasks, team, finest, cut):
+    assert best_cut(tasks, team, finest) == cut
+
+
 def test_a_team_fits_its_work_and_every_member_wakes():
     runner = gk.compile(dense_model(W), threads=7).runner()
     frame = runner._executor._frame
-    for rows, team in (1, 2), (8, 4), (3000, 7):
+    for rows, team in (1, 2), (13, 6), (3000, 7):
         runner.run({"x": random(rows, 128)})
         assert frame._steps[0, abi.TEAM] == frame.words[abi.WIDEST] == team
     asleep, deadline = pool_of(frame.code.walker, 7)._queue[abi.DESKS + abi.ASLEEP :: abi.DESK_WORDS], time.time() + 60
