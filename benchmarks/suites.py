@@ -64,8 +64,10 @@ def kokoro_errors(workload, threads):
     for name, half in zip(("up to its STFT", "after its STFT"), kokoro_halves(workload.model), strict=True):
         with Engine(OURS, half, threads) as ours, Engine(PEERS[0], half, threads) as peer:
             actual, expected = ours.run(feeds).output, peer.run(feeds).output
-        error = f"{relative_error(actual, expected):.1e}" if actual.shape == expected.shape else "another length"
-        yield f"{workload} {name}, relative L2 error", error, PEERS[0], ""
+        if actual.shape != expected.shape:  # The peer's spectrum would not fit our durations in the second half.
+            yield f"{workload} {name}, shape", str(actual.shape), f"{PEERS[0]} {expected.shape}", ""
+            return
+        yield f"{workload} {name}, relative L2 error", f"{relative_error(actual, expected):.1e}", PEERS[0], ""
         feeds |= {SPECTRUM: expected}
 
 
