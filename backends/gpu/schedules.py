@@ -11,9 +11,11 @@ from functools import partial
 from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.arithmetic import multiplies_bytes, multiplies_halves
 from graphkiln.backends.gpu.blocks import STEP
+from graphkiln.backends.gpu.footprint import WARP
 from graphkiln.backends.gpu.size_classes import Tile, TiledSchedule, Work, at_least
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Attention, Conv, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.tuning import Knobs, powers_of_two
@@ -25,9 +27,10 @@ _WARPS, _STAGES = (2, 4, 8), (1, 2, 3, 4)
 _MAX_PARTS = 256  # More than any GPU has multiprocessors.
 _MAX_MATVEC_ROWS = 4  # Each row decodes the weights again.
 _WARP_COLUMNS = 128  # In a matvec, each thread loads a word of four neighbouring columns at once.
+_EPILOGUE_REGISTERS = 160  # Of a thread's 255, those that an epilogue's loads can take.
 
-# Rows, columns and warps, from the largest tile down. `wgmma` takes 64 rows or more.
-_MATMUL_TILES = (128, 64, 8), (64, 64, 4), (32, 32, 4)
+Sides = tuple[tuple[int, int, int], ...]  # Rows, columns and warps, from the largest tile down.
+_MATMUL_TILES: Sides = (128, 64, 8), (64, 64, 4), (64, 64, 8), (32, 32, 4)  # `wgmma` takes 64 rows or more.
 _CONV_TILES = _MATMUL_TILES[1:]
 
 
@@ -67,12 +70,22 @@ def _matmul(kernel: Matmul, work: Work, knobs: Knobs) -> TiledSchedule:
     few_rows = 1 - at_least(work.rows, _MAX_MATVEC_ROWS + 1) if kernel.format else 0
     choices = {"matvec": (_matvec(work, knobs), few_rows)} if few_rows != 0 else {}
     if few_rows != 1:
-        choices |= _products(work, _MATMUL_TILES, STEP if kernel.format else _depth(kernel, knobs), knobs)
+        sides = _roomy(_MATMUL_TILES, kernel, (kernel.m,))
+        choices |= _products(work, sides, STEP if kernel.format else _depth(kernel, knobs), knobs)
     return work.schedule(choices)
 
 
 def _conv(kernel: Conv, work: Work, knobs: Knobs) -> TiledSchedule:
-    return work.schedule(_products(work, _CONV_TILES, _depth(kernel, knobs), knobs))
+    return work.schedule(_products(work, _roomy(_CONV_TILES, kernel, kernel.positions), _depth(kernel, knobs), knobs))
+
+
+def _roomy(sides: Sides, kernel: Matmul | Conv, row_axes: tuple[Axis, ...]) -> Sides:
+    """The tiles that leave registers for the epilogue's loads, which are all issued early. The smallest is kept."""
+    varying = [dims.variables(load.offset) for load in walk(kernel.value) if isinstance(load, Load)]
+    operands = sum(kernel.n in axes and any(row in axes for row in row_axes) for axes in varying)
+    each = operands * (1 if kernel.n.extent % 4 == 0 else 3)  # Loaded one at a time, a value has an address too.
+    fit = [(m, n, warps) for m, n, warps in sides[:-1] if each * m * n <= _EPILOGUE_REGISTERS * warps * WARP]
+    return (*fit, sides[-1])
 
 
 def _depth(kernel: Matmul | Conv, knobs: Knobs) -> int:
@@ -82,9 +95,7 @@ def _depth(kernel: Matmul | Conv, knobs: Knobs) -> int:
     return knobs.pick("depth", fitted(k, usual, least), powers_of_two(least, fitted(k, 8 * least)))
 
 
-def _products(
-    work: Work, sides: tuple[tuple[int, int, int], ...], depth: int, knobs: Knobs
-) -> dict[str, tuple[Tile, Dim]]:
+def _products(work: Work, sides: Sides, depth: int, knobs: Knobs) -> dict[str, tuple[Tile, Dim]]:
     def tuned(tile: Tile, prefix: str) -> Tile:
         return replace(
             tile,

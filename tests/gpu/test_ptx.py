@@ -75,6 +75,19 @@ def test_a_kernel_gives_up_its_pipeline_to_fit_shared_memory(arch):
     assert 0 < Image.from_bytes(image).shared_bytes <= 1024 * SHARED_KB[backend.target.arch]
 
 
+@pytest.mark.parametrize(("count", "columns"), [(5, 1024), (10, 1024), (31, 1024), (1, 1023), (3, 1023)])
+@pytest.mark.parametrize("anchor", ["product", "conv"])
+def test_an_epilogue_of_many_operands_does_not_spill(arch, anchor, count, columns):
+    def function(x, *others):
+        if anchor == "product":
+            return sum(others, x @ random(96, columns))
+        return sum(others, ops.conv(x[None].swapaxes(1, 2), random(columns, 96, 3), padding=1)[0].swapaxes(0, 1))
+
+    others = {f"y{number}": ["m", columns] for number in range(count)}
+    listings = gpu_listings(graph_of(function, x=["m", 96], **others), arch)
+    assert any("mma" in ptx for ptx in listings.values())
+
+
 def test_pointwise_ops_are_never_contracted(arch):
     (ptx,) = gpu_listings(graph_of(lambda x: (y := x * 1.7e10) - y.max(), x=[64]), arch).values()
     assert "fma" not in ptx
