@@ -9,6 +9,7 @@ from graphkiln.engine.progress import shown_if_slow
 from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.session import Session, Sessions
 from graphkiln.engine.specialising import Specialiser
+from graphkiln.ir import memo
 from graphkiln.ir.plan import Program
 from graphkiln.ir.signature import Apart, SharedLengthError
 from graphkiln.ir.undecided import UndecidedError
@@ -60,4 +61,5 @@ def _compile(recipe: Recipe) -> tuple[Program, dict[str, str], int]:
         program, compiled = build_program(recipe.plan(recipe.wired(imported.graph), weights.keep), cache, progress)
         with phase("save"):
             program = weights.save(recipe.key(imported.digest), program, imported.dependencies)
-        return program, imported.dependencies, compiled
+    memo.forget()
+    return program, imported.dependencies, compiled

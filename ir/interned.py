@@ -3,21 +3,18 @@
 import os
 import threading
 from dataclasses import fields
-from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
+
+from graphkiln.ir.memo import memo
 
 _table: WeakValueDictionary[tuple[object, ...], Any] = WeakValueDictionary()
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
-# How many results each memo of the algebra keeps. That covers the work on a few layers, which later ones repeat,
-# and stays small in a server that compiles model after model.
-MEMO_SIZE = 4096
-
 
 class _Interning(type):
-    @lru_cache(maxsize=MEMO_SIZE)  # noqa: B019  It keeps recent values alive, and with them their cached properties.
+    @memo  # It keeps recent values alive, and with them their cached properties.
     def __call__(cls, *values: object) -> Any:
         with _lock:
             if (found := _table.get(key := (cls, *values))) is None:

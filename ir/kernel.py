@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln.base.digest import digest
@@ -16,6 +16,7 @@ from graphkiln.ir.dims import Axis, Dim, Poly, Shape, Symbol, Variable
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.expr import Expr, Load, Reduce, walk
 from graphkiln.ir.graph import post_order
+from graphkiln.ir.memo import memo
 from graphkiln.ir.ops import Op
 
 
@@ -221,13 +222,13 @@ def _children(item: Any) -> list[Any]:
     return [part for v in values for part in (v if isinstance(v, tuple) else (v,)) if isinstance(part, _CONTENT)]
 
 
-@lru_cache(maxsize=256)
+@memo
 def contents(kernel: Kernel) -> tuple[Expr | Axis | Poly, ...]:
     """Every expression, axis and symbolic dim of a kernel, each after its own parts."""
     return tuple(post_order(_children(kernel), _children))
 
 
-@lru_cache(maxsize=256)
+@memo
 def key(kernel: Kernel) -> str:
     """A name for what a kernel computes, whatever its schedule. Tuning files use it.
 

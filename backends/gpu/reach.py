@@ -1,18 +1,17 @@
 """How large the integers of a kernel's index arithmetic can become, which decides whether 32 bits hold them."""
 
 import math
-from functools import lru_cache
 
 from graphkiln.backends.common import volume
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly, Symbol
 from graphkiln.ir.dims.poly import Monomial, collect, terms_of
 from graphkiln.ir.expr import Load
-from graphkiln.ir.interned import MEMO_SIZE
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, Scatter, Sort, contents
+from graphkiln.ir.memo import memo
 
 
-@lru_cache(maxsize=256)
+@memo
 def reach(kernel: Kernel) -> Dim:
     """A formula of the kernel's lengths that no index exceeds in magnitude.
 
@@ -56,7 +55,7 @@ def _with_arguments(formula: Dim) -> list[Dim]:
     return [formula, *(part for call in dict.fromkeys(calls) for arg in call.args for part in _with_arguments(arg))]
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _magnitude(formula: Dim) -> Dim:
     """A bound that has no axes, and in which no term is negative."""
     return sum((abs(c) * dims.product(map(_atom_magnitude, atoms)) for atoms, c in terms_of(formula)), 0)

@@ -1,6 +1,5 @@
 """Puts a kernel's loops in a normal form: as few as its strides allow, free of division and of the model's names."""
 
-from functools import lru_cache
 from itertools import pairwise
 
 from graphkiln.ir import dims
@@ -18,9 +17,10 @@ from graphkiln.ir.kernel import (
     substitute,
     symbols,
 )
+from graphkiln.ir.memo import memo
 
 
-@lru_cache(maxsize=256)  # Layers repeat.
+@memo  # Layers repeat.
 def normalise(kernel: Kernel) -> tuple[Kernel, Shape]:
     """Also returns the model's lengths for which the new kernel's symbols stand."""
     kernel = substitute(kernel, {}, {axis: () for run in _runs(kernel) for axis in run if axis.extent == 1})

@@ -3,12 +3,12 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import accumulate, pairwise
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.graph import Node
+from graphkiln.ir.memo import memo
 from graphkiln.ir.ops import POINTWISE, Op
 
 Index = tuple[Dim, ...]
@@ -104,7 +104,7 @@ def through_view(view: Node, index: Index) -> Index:
     return tuple(start + step * position for start, step, position in slices)
 
 
-@lru_cache(maxsize=1024)
+@memo
 def _matching_runs(new: Shape, old: Shape) -> list[tuple[slice, slice]]:
     """Cuts a reshape wherever its two shapes have had the same number of elements, or have as many left.
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache
 
 from graphkiln.ir.dims.poly import (
     Atom,
@@ -44,7 +43,7 @@ from graphkiln.ir.dims.poly import (
     without_factor,
 )
 from graphkiln.ir.dims.samples import ever_negative
-from graphkiln.ir.interned import MEMO_SIZE
+from graphkiln.ir.memo import memo
 
 __all__ = [
     "FUNCTIONS", "Atom", "Axis", "Call", "Dim", "Poly", "Shape", "Symbol", "Variable", "as_atom", "at_most", "atoms",
@@ -89,7 +88,7 @@ def ones_together(a: Dim, b: Dim) -> bool:
     return a == b or _may_be_one(a) == _may_be_one(b)
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _may_be_one(dim: Dim) -> frozenset[Dim]:
     """The parts of a minimum that can make it less than 2. Any other dim is its own only part."""
     return frozenset(part for part in _arguments("min", dim) if not at_most(2, part))
@@ -110,7 +109,7 @@ def substitute(dim: Dim, values: Mapping[Variable, Dim]) -> Dim:
     return _substitute(dim, pairs) if pairs else dim
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _substitute(dim: Dim, pairs: tuple[tuple[Variable, Dim], ...]) -> Dim:
     values = dict(pairs)
 
@@ -122,7 +121,7 @@ def _substitute(dim: Dim, pairs: tuple[tuple[Variable, Dim], ...]) -> Dim:
     return map_atoms(dim, replaced)
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def recombine(dim: Dim, magnify: bool = True) -> Dim:
     """Undoes splits such as `i // n * n + i % n`, which arise when an index is unflattened and flattened again.
 
@@ -158,7 +157,7 @@ def _arguments(function: str, dim: Dim) -> tuple[Dim, ...]:
     return atom.args if isinstance(atom, Call) and atom.function == function else (dim,)
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _extremum(function: str, args: Shape) -> Dim:
     def beats(a: Dim, b: Dim) -> bool:
         return at_most(a, b) if function == "min" else at_most(b, a)
@@ -200,7 +199,7 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     return _divide(a, b)
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if isinstance(b, int) and b < 0:
         quotient, rest = divide(-a, -b)
@@ -225,7 +224,7 @@ _PROOF_DEPTH = 8
 _PROOF_CASES = 2**_PROOF_DEPTH  # They are shared out among the branches of a proof.
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], tuple[Dim, ...]]:
     """Symbolic limits on one side of an atom, and whether a proof needs `any` of them or `all`."""
     match atom:
@@ -247,7 +246,7 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
     return any, ((int(end),) if math.isfinite(end) else ())
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _never_negative(dim: Dim, depth: int, cases: int) -> bool:
     """Replaces one atom at a time by its limit on the side that makes `dim` smaller."""
     low, high = bounds(dim)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TypeAlias
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.ir.interned import MEMO_SIZE, Interned
+from graphkiln.ir.interned import Interned
+from graphkiln.ir.memo import memo
 
 # A short formula can expand exponentially. These are far above what real models need.
 _MAX_TERMS = 4096
@@ -136,7 +137,7 @@ Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def of(atom: Atom) -> Poly:
     return Poly((((atom,), 1),))
 
@@ -192,7 +193,7 @@ def content(dim: Dim) -> int:
     return math.gcd(*(coefficient for _, coefficient in terms_of(dim)))
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def by_axes(dim: Dim) -> tuple[Dim, tuple[tuple[Monomial, Dim], ...]]:
     """The part of `dim` that no axis changes, and the factor of each product of atoms that one does change."""
     groups: dict[Monomial, list[Term]] = {}
@@ -203,7 +204,7 @@ def by_axes(dim: Dim) -> tuple[Dim, tuple[tuple[Monomial, Dim], ...]]:
     return start, tuple((varying, collect(groups[varying])) for varying in sorted(groups, key=_monomial_order))
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def linear(dim: Dim, variable: Variable) -> tuple[Dim, Dim] | None:
     """`(slope, rest)` such that `dim == slope * variable + rest`, if neither then depends on the variable."""
     slope, rest = factor_out(dim, variable)
@@ -215,7 +216,7 @@ def stride(dim: Dim, variable: Variable) -> Dim | None:
     return split[0] if split else None
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def count_calls(dim: Dim, over: type = object) -> int:
     """How many calls it takes to evaluate `dim` as it is printed, of those that depend on a variable of type `over`."""
     calls = (atom for atom in set(atoms(dim)) if isinstance(atom, Call))
@@ -243,7 +244,7 @@ def _order(atom: Atom) -> tuple[bool, str]:
     return isinstance(atom, Symbol), str(atom)
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _monomial_order(monomial: Monomial) -> tuple[bool, list[tuple[bool, str]]]:
     return not monomial, [_order(atom) for atom in monomial]
 
@@ -264,7 +265,7 @@ def _from_ordered(terms: Sequence[Term]) -> Dim:
     return Poly(tuple(terms)) if terms[0][0] else terms[0][1]
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _add(a: Poly, b: Dim) -> Dim:
     if isinstance(b, Poly):
         return collect(a.terms + b.terms)
@@ -272,7 +273,7 @@ def _add(a: Poly, b: Dim) -> Dim:
     return Poly((a.terms[:-1] if constant else a.terms) + terms_of(constant + b))
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _multiply(a: Poly, b: Dim) -> Dim:
     limit_size(len(a.terms) * len(terms_of(b)), _MAX_TERMS, "terms")
     if isinstance(b, int):
@@ -310,7 +311,7 @@ def without_factor(dim: Dim, factor: Dim) -> Dim:
     return slope if rest == 0 else dim
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _monomial_bounds(monomial: Monomial) -> tuple[float, float]:
     ends: tuple[float, float] = 1, 1
     for atom in monomial:
@@ -319,7 +320,7 @@ def _monomial_bounds(monomial: Monomial) -> tuple[float, float]:
     return ends
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def atom_bounds(atom: Atom) -> tuple[float, float]:
     if isinstance(atom, Symbol):
         return 0, math.inf

@@ -2,10 +2,9 @@
 
 import zlib
 from collections.abc import Callable
-from functools import lru_cache
 
 from graphkiln.ir.dims.poly import Atom, Axis, Dim, Symbol
-from graphkiln.ir.interned import MEMO_SIZE
+from graphkiln.ir.memo import memo
 
 # At each sample point, a symbol is below one of these limits. Its name picks the value, so that symbols differ.
 _LIMITS = (1, 3, 13, 1009, 1009, 1_000_003)
@@ -38,7 +37,7 @@ def _value(dim: Dim, point: int) -> int | None:
     return total
 
 
-@lru_cache(maxsize=MEMO_SIZE)
+@memo
 def _atom_values(atom: Atom) -> list[int | None]:
     return [_atom_value(atom, point) for point in range(len(_LIMITS))]
 

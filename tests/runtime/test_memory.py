@@ -14,7 +14,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln.backends import workers
-from graphkiln.ir import interned, kernel
+from graphkiln.ir import interned, memo
 from graphkiln.runtime.cpu.pool import load_walker
 from graphkiln.runtime.storage.cache import Cache
 from tests.support import assert_close, dense_model, graph_of, plan_of, random
@@ -93,7 +93,7 @@ def test_200_rounds_of_compile_and_close():
             model = gk.compile(graph, threads=2)
             assert_close(model(x)[:2], np.maximum(x[:2] @ weight, floor), atol=1e-3)
             model.close()
-        forget_bounded_caches()
+        collect()
 
     rounds(5)
     before, walkers = held(), load_walker.cache_info().currsize
@@ -103,20 +103,18 @@ def test_200_rounds_of_compile_and_close():
     assert traced_growth(lambda: rounds(5)) < W.nbytes / 2
 
 
-def forget_bounded_caches():
-    """The compiler's memos. One without a limit is left as it is, so that its growth shows."""
-    for memo in [item for item in gc.get_objects() if type(item) is type(kernel.key)]:
-        if memo.__module__.startswith(("graphkiln.ir", "graphkiln.compiler")) and memo.cache_info().maxsize:
-            memo.cache_clear()
+def collect():
     while gc.collect():  # An interned value holds its parts until it has gone.
         pass
 
 
 def test_interned_values_go_with_their_plan():
-    forget_bounded_caches()
+    memo.forget()
+    collect()
     before = len(interned._table)
     plan_of(graph_of(lambda q: gk.ops.attention(q, q[::3], q[::3]).cumsum(0)[1::7], q=["never_seen", 24]))
-    forget_bounded_caches()
+    memo.forget()
+    collect()
     assert len(interned._table) <= before
 
 
