@@ -81,8 +81,8 @@ def _conv(kernel: Conv, work: Work, knobs: Knobs) -> TiledSchedule:
 
 def _roomy(sides: Sides, kernel: Matmul | Conv, row_axes: tuple[Axis, ...]) -> Sides:
     """The tiles that leave registers for the epilogue's loads, which are all issued early. The smallest is kept."""
-    varying = [dims.variables(load.offset) for load in walk(kernel.value) if isinstance(load, Load)]
-    operands = sum(kernel.n in axes and any(row in axes for row in row_axes) for axes in varying)
+    loads = (expr for expr in walk(kernel.value) if isinstance(expr, Load))
+    operands = sum(kernel.n in load.axes and not load.axes.isdisjoint(row_axes) for load in loads)
     each = operands * (1 if kernel.n.extent % 4 == 0 else 3)  # Loaded one at a time, a value has an address too.
     fit = [(m, n, warps) for m, n, warps in sides[:-1] if each * m * n <= _EPILOGUE_REGISTERS * warps * WARP]
     return (*fit, sides[-1])
