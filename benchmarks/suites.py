@@ -186,7 +186,7 @@ def call(threads, rounds, workloads):
 
 
 def chain(threads, rounds, workloads):
-    """Builds and compiles chains from an empty cache. No two kernels are alike, so every one is compiled."""
+    """Builds and compiles chains from an empty cache. Each step has a constant of its own."""
     per_node = {}
     for nodes in (7_500, 15_000, 30_000):
         with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, GRAPHKILN_CACHE_DIR=cache):
