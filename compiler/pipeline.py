@@ -1,6 +1,8 @@
 """The order of the passes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from graphkiln.base.log import phase
 from graphkiln.compiler.fusion.fuse import fuse
@@ -28,53 +30,57 @@ from graphkiln.compiler.planning.memory import plan_memory
 from graphkiln.compiler.planning.place import place
 from graphkiln.compiler.planning.schedule import Scheduled, schedule
 from graphkiln.ir.graph import Graph
-from graphkiln.ir.plan.backend import Backend
+from graphkiln.ir.plan.backend import PLAIN, Backend, Capabilities
 from graphkiln.ir.plan.options import DEFAULTS, Options
-from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.plan.tuning import Tuning
 
 _UNTUNED = Tuning()
-GRAPH_PASSES = (
-    fold_constants,
-    simplify,
-    merge_duplicates,
-    keep_codes,
-    multiply_codes,
-    find_attention,
-    choose_layouts,
-    requantize,
-    fold_batch_norm,
-    rewrite_convs,
-    find_ranges_by_rows,
-    reshape_work,
-    split_long_reductions,
-    sort_only_what_is_read,
-    simplify,
-    merge_duplicates,
-    flush_weights,
-    pack_codes,
-)
 
 
-def optimize(graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNED, on_gpu: bool = False) -> Graph:
-    skipped = {find_attention: tuning.plain_attention, split_long_reductions: on_gpu}  # A GPU's kernels split rows.
-    for graph_pass in (*GRAPH_PASSES, *[quantize_weights] * bool(options.quantize)):
-        if not skipped.get(graph_pass):
-            with phase(graph_pass.__name__):
-                graph = find_attention(graph, halves=on_gpu) if graph_pass is find_attention else graph_pass(graph)
-    return (
-        allow_rounding(graph, options.rounding, tuning.arithmetic) if options.rounding or tuning.arithmetic else graph
-    )
+def graph_passes(
+    options: Options = DEFAULTS, tuning: Tuning = _UNTUNED, capabilities: Capabilities = PLAIN
+) -> list[Callable[[Graph], Graph]]:
+    return [
+        fold_constants,
+        simplify,
+        merge_duplicates,
+        keep_codes,
+        multiply_codes,
+        partial(find_attention, halves=capabilities.multiplies_halves, disabled=tuning.plain_attention),
+        choose_layouts,
+        requantize,
+        fold_batch_norm,
+        rewrite_convs,
+        find_ranges_by_rows,
+        reshape_work,
+        partial(split_long_reductions, capabilities=capabilities),
+        sort_only_what_is_read,
+        simplify,
+        merge_duplicates,
+        flush_weights,
+        pack_codes,
+        partial(quantize_weights, format=options.quantize),
+        partial(allow_rounding, rounding=options.rounding, chosen=tuning.arithmetic),
+    ]
+
+
+def optimize(
+    graph: Graph, options: Options = DEFAULTS, tuning: Tuning = _UNTUNED, capabilities: Capabilities = PLAIN
+) -> Graph:
+    for graph_pass in graph_passes(options, tuning, capabilities):
+        function = graph_pass.func if isinstance(graph_pass, partial) else graph_pass
+        with phase(function.__name__):
+            graph = graph_pass(graph)
+    return graph
 
 
 def make_plan(
     graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning, keep: Keep | None = None
 ) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    on_gpu = isinstance(backend.target, GpuTarget)
-    optimized = optimize(graph, options, tuning, on_gpu)
+    optimized = optimize(graph, options, tuning, backend.capabilities)
     with phase("fuse"):
-        fused = fuse(optimized, tuning.stored, halves=on_gpu)
+        fused = fuse(optimized, tuning.stored, backend.capabilities)
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):

@@ -1,35 +1,39 @@
 """From a graph to a program: runs the passes, and compiles the kernels that the cache does not have."""
 
 from graphkiln.backends import workers
-from graphkiln.backends.cpu import backend as cpu
-from graphkiln.backends.gpu import backend as gpu
+from graphkiln.backends.cpu.backend import CpuBackend
+from graphkiln.backends.gpu.backend import GpuBackend
 from graphkiln.base.log import log
 from graphkiln.compiler.pipeline import make_plan
 from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.engine.devices import Device
-from graphkiln.engine.kernels import build_kernels, has_walker, processes
+from graphkiln.engine.kernels import build_kernels, has_runtime, processes
 from graphkiln.engine.progress import Progress
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Program
+from graphkiln.ir.plan.backend import Backend
 from graphkiln.ir.plan.options import DEFAULTS, Options
 from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.runtime.storage.cache import Cache
 
 
+def backend_for(device: Device, options: Options = DEFAULTS) -> Backend:
+    return GpuBackend(device.gpu, processes()) if device.gpu else CpuBackend(device.cpu, processes(), options)
+
+
 def plan_for(
     graph: Graph, device: Device, options: Options = DEFAULTS, tuning: Tuning | None = None, keep: Keep | None = None
 ) -> Scheduled:
-    host = cpu.CpuBackend(device.cpu, processes(), options)
-    home = gpu.GpuBackend(device.gpu, processes()) if device.gpu else host
-    fallback = host if device.gpu and options.cpu_fallback else None
-    return make_plan(graph, home, fallback, options, tuning or Tuning(), keep)
+    fallback = CpuBackend(device.cpu, processes(), options) if options.cpu_fallback else None
+    return make_plan(graph, backend_for(device, options), fallback, options, tuning or Tuning(), keep)
 
 
 def warm_up(device: Device, cache: Cache) -> None:
     """A new cache means that kernels must be compiled, so the processes for that start while the model is read."""
-    if device.gpu is None and not has_walker(device.cpu, cache):
-        workers.warm_up(cpu.CODEGEN, processes())
+    backend = backend_for(device)
+    if not has_runtime(backend, cache):
+        workers.warm_up(backend.codegen, processes())
 
 
 def build_program(scheduled: Scheduled, cache: Cache, progress: Progress | None = None) -> tuple[Program, int]:

@@ -2,22 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from graphkiln.backends.cpu import backend as cpu
-from graphkiln.backends.gpu import backend as gpu
+from graphkiln.backends.gpu.backend import GpuBackend
 from graphkiln.base.digest import digest
 from graphkiln.base.log import log, phase
-from graphkiln.base.versions import require_version
 from graphkiln.engine.progress import Progress
-from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.backend import Backend
 from graphkiln.ir.plan.source import Source, with_routines
-from graphkiln.ir.plan.target import GpuTarget, Target
+from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import kernel_fingerprint
 from graphkiln.runtime.threads import usable_cores
 
 _MAX_PROCESSES = 8
-_WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
 
 
 def build_kernels(
@@ -27,36 +23,36 @@ def build_kernels(
     binaries: dict[str, bytes] = {}
     missing: dict[Backend, list[Source]] = {}
     for backend, own in sources.items():
-        needed = with_routines(own) + [_WALKER] * isinstance(backend.target, Target)
-        binaries |= {s.name: found for s in needed if (found := cache.get("kernels", _key(s, backend.target)))}
-        missing[backend] = [source for source in needed if source.name not in binaries]
+        missing[backend] = []
+        for source in (*with_routines(own), *backend.runtime_sources):
+            if binary := cache.get("kernels", _key(source, backend)):
+                binaries[source.name] = binary
+            else:
+                missing[backend].append(source)
     cached, total = set(binaries), sum(map(len, missing.values()))
     log.debug("%d kernels are in the cache, and %d are not", len(cached), total)
     report = progress or (lambda done, total: None)
     with phase("compile"):
         report(0, total)
         for backend, own in missing.items():
-            if own and isinstance(backend.target, Target):
-                require_version("numba")
             for source, binary in backend.build(own):
-                cache.put("kernels", _key(source, backend.target), binary)
+                cache.put("kernels", _key(source, backend), binary)
                 binaries[source.name] = binary
                 report(len(binaries) - len(cached), total)
     return binaries, binaries.keys() - cached
 
 
 def build_for_gpu(target: GpuTarget, sources: Sequence[Source]) -> dict[str, bytes]:
-    return build_kernels({gpu.GpuBackend(target, processes()): sources}, Cache())[0]
+    return build_kernels({GpuBackend(target, processes()): sources}, Cache())[0]
 
 
-def has_walker(target: Target, cache: Cache) -> bool:
-    return cache.get("kernels", _key(_WALKER, target)) is not None
+def has_runtime(backend: Backend, cache: Cache) -> bool:
+    return all(cache.get("kernels", _key(source, backend)) for source in backend.runtime_sources)
 
 
 def processes() -> int:
     return min(usable_cores(), _MAX_PROCESSES)
 
 
-def _key(source: Source, target: Target | GpuTarget) -> str:
-    codegen = gpu.CODEGEN if isinstance(target, GpuTarget) else cpu.CODEGEN
-    return digest(kernel_fingerprint(codegen, target), repr(source))
+def _key(source: Source, backend: Backend) -> str:
+    return digest(kernel_fingerprint(backend.codegen, backend.target), repr(source))

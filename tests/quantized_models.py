@@ -9,13 +9,13 @@ from onnx import helper
 from onnxruntime import quantization
 
 from graphkiln.compiler.fusion.fuse import fuse
-from graphkiln.compiler.pipeline import GRAPH_PASSES
+from graphkiln.compiler.pipeline import graph_passes
 from graphkiln.ir.verify import verify
 from tests.support import onnx_model, random
 
 
 def optimized(graph):
-    for graph_pass in GRAPH_PASSES:
+    for graph_pass in graph_passes():
         verify(graph := graph_pass(graph))
     return graph
 

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 import graphkiln as gk
 from graphkiln.backends.cpu import targets
-from graphkiln.compiler.pipeline import GRAPH_PASSES
+from graphkiln.compiler.pipeline import graph_passes
 from graphkiln.compiling import model_of
 from graphkiln.engine.building import plan_for
 from graphkiln.engine.devices import Device, open_device
@@ -120,7 +120,7 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
 def check(graph, *cases, device=HOST, **tolerance):
     """Runs each case, on a CPU also on guard pages, against the interpreter. Returns the last case's outputs."""
     stage = graph
-    for graph_pass in GRAPH_PASSES:
+    for graph_pass in graph_passes():
         verify(stage := graph_pass(stage))
     model = compile_for(device, graph, threads=2)
     runners = [model.runner()]

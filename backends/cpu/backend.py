@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
@@ -28,22 +29,26 @@ from graphkiln.backends.cpu.schedules import (
     MatmulSchedule,
     TurnedSchedule,
 )
+from graphkiln.base.versions import require_version
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort
-from graphkiln.ir.plan.backend import Emitted, Schedule
+from graphkiln.ir.plan import abi
+from graphkiln.ir.plan.backend import Capabilities, Emitted, Schedule
 from graphkiln.ir.plan.options import DEFAULTS, Options
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs
 from graphkiln.ir.quantized import FORMATS
 
-CODEGEN = "graphkiln.backends.cpu.native.codegen"
-
 
 @dataclass(frozen=True)
 class CpuBackend:
+    capabilities: ClassVar[Capabilities] = Capabilities(shares_kernels=True)
+    codegen: ClassVar[str] = "graphkiln.backends.cpu.native.codegen"
+    runtime_sources: ClassVar[tuple[Source, ...]] = (Source(abi.WALKER, "", ()),)  # The code generator has its text.
+
     target: Target
     processes: int = 1
     options: Options = DEFAULTS
@@ -93,7 +98,9 @@ class CpuBackend:
         raise TypeError(f"a {type(kernel).__name__} has no weights to pack")
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
-        return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)
+        if sources:
+            require_version("numba")
+        return workers.build(self.codegen, "object_code", sources, self.target, self.processes)
 
     def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
-        return workers.build(CODEGEN, "assembly", sources, self.target, self.processes)
+        return workers.build(self.codegen, "assembly", sources, self.target, self.processes)

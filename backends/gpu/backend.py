@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from graphkiln.backends import workers
 from graphkiln.backends.gpu import loop_schedules, schedules
@@ -20,18 +21,24 @@ from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Scan, Scatter, Sort
 from graphkiln.ir.ops import ANCHORS, Op
-from graphkiln.ir.plan.backend import Emitted, Schedule
+from graphkiln.ir.plan.backend import Capabilities, Emitted, Schedule
 from graphkiln.ir.plan.driver import Image
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.plan.tuning import Knobs
 
-CODEGEN = "graphkiln.backends.gpu.codegen"
 _ATOMICS = {Op.ADD: "iuf", Op.MIN: "iu", Op.MAX: "iu"}  # Triton's float minimum and maximum lose NaN.
 
 
 @dataclass(frozen=True)
 class GpuBackend:
+    # It shares no kernels, because constants in the source are what allows 32-bit indices and wide loads.
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        has_device_memory=True, multiplies_halves=True, splits_reductions=True
+    )
+    codegen: ClassVar[str] = "graphkiln.backends.gpu.codegen"
+    runtime_sources: ClassVar[tuple[Source, ...]] = ()
+
     target: GpuTarget
     processes: int = 1
 
@@ -84,7 +91,7 @@ class GpuBackend:
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
         if self.target.simulated:
             return ((s, Image.of(s, 0, 0, s.text.encode()).to_bytes()) for s in sources)
-        return workers.build(CODEGEN, "object_code", sources, self.target, self.processes)
+        return workers.build(self.codegen, "object_code", sources, self.target, self.processes)
 
     def disassemble(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:
-        return workers.build(CODEGEN, "assembly", sources, self.target, self.processes)
+        return workers.build(self.codegen, "assembly", sources, self.target, self.processes)

@@ -49,6 +49,7 @@ def dump(
     """Show a model at one stage of compiling."""
     from graphkiln.cli import stages
     from graphkiln.compiler.pipeline import optimize
+    from graphkiln.engine.building import backend_for
 
     if output:
         options.refuse_overwriting(output, [path])
@@ -57,7 +58,7 @@ def dump(
     graph = graph if stage is Stage.GRAPH else recipe.wired(graph)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):
         if stage is Stage.OPTIMIZED:
-            graph = optimize(graph, recipe.options, recipe.tuning, on_gpu=bool(recipe.device.gpu))
+            graph = optimize(graph, recipe.options, recipe.tuning, backend_for(recipe.device).capabilities)
         report = stages.drawing(graph) if form is Format.DOT else stages.graph_text(graph, with_weights=bool(output))
     elif form is Format.DOT and stage is not Stage.FUSED:
         raise GraphkilnError(f"the {stage} stage has no dot format; use graph, optimized or fused")

@@ -21,11 +21,12 @@ from graphkiln.ir.dims import Axis
 from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, Op
+from graphkiln.ir.plan.backend import PLAIN, Capabilities
 
 
 class Epilogues:
-    def __init__(self, graph: Graph, results: Collection[Node], halves: bool = False) -> None:
-        self.halves = halves
+    def __init__(self, graph: Graph, results: Collection[Node], capabilities: Capabilities = PLAIN) -> None:
+        self.capabilities = capabilities
         self.nodes, self.users, self.loops, self.results = graph.nodes, graph.users, graph.loops, results
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.owner: dict[Node, Group] = {}
@@ -115,7 +116,9 @@ class Epilogues:
         return user if user.op is Op.ATTENTION and user.args[1] is not scores and aligned else None
 
     def _trim(self, group: Group) -> None:
-        """A reshape at the end is left to the readers, for whom it is free. So is a widening, with `halves`."""
-        while (group.root.op is Op.RESHAPE or (self.halves and widens(group.root))) and group.root not in self.results:
+        while self._is_free_for_readers(group.root) and group.root not in self.results:
             del group.placed[group.root]
             (group.root,) = group.root.args
+
+    def _is_free_for_readers(self, node: Node) -> bool:
+        return node.op is Op.RESHAPE or (self.capabilities.multiplies_halves and widens(node))

@@ -32,22 +32,20 @@ from graphkiln.ir.dims import Axis, Shape
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
+from graphkiln.ir.plan.backend import PLAIN, Capabilities
 
 _MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
 
 
-def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, halves: bool = False) -> Fused:
-    """`stored` overrules the cost model, by the origins of nodes.
-
-    With `halves`, float16 and bfloat16 values stay so in memory, and anchors multiply them as they are.
-    """
+def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, capabilities: Capabilities = PLAIN) -> Fused:
+    """`stored` overrules the cost model, by the origins of nodes."""
     graph, bundles = bundle_results(_separate_results(add_copies(graph)))
     results = list(map(_unreshaped, graph.results))
-    fuser = _Fuser(graph, results, bundles, stored or {}, halves)
+    fuser = _Fuser(graph, results, bundles, stored or {}, capabilities)
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
-    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons, fuser.weighed, halves)
+    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons, fuser.weighed, capabilities)
 
 
 def _unreshaped(node: Node) -> Node:
@@ -82,11 +80,16 @@ def _separate_results(graph: Graph) -> Graph:
 
 class _Fuser:
     def __init__(
-        self, graph: Graph, results: list[Node], bundles: Collection[Node], stored: Mapping[str, bool], halves: bool
+        self,
+        graph: Graph,
+        results: list[Node],
+        bundles: Collection[Node],
+        stored: Mapping[str, bool],
+        capabilities: Capabilities,
     ) -> None:
-        self.stored, self.halves = stored, halves
+        self.stored, self.capabilities = stored, capabilities
         self.weighed: dict[Node, bool] = {}
-        self.epilogues = Epilogues(graph, set(results), halves)
+        self.epilogues = Epilogues(graph, set(results), capabilities)
         self.graph, self.bundles = graph, bundles
         self.reasons = dict.fromkeys(results, "it is a result") | dict.fromkeys(bundles, "it holds several results")
         self.operands: dict[tuple[Node, int], Operand] = {}
@@ -163,13 +166,14 @@ class _Fuser:
         """Right operands may be picked from a stack. A cache's keys and values may also be of a storage type."""
         matrix, attention = slice(-2, None), self.epilogues.owner[anchor].attention
         if anchor.op is Op.MATMUL:
-            self._read_in_place(anchor, 0, matrix, may_widen=self.halves)
+            self._read_in_place(anchor, 0, matrix, may_widen=self.capabilities.multiplies_halves)
         if rows := block_weights(anchor):
             for indices in rows.args[0].args[1:]:
                 self._keep_in_memory(indices, anchor)
         else:
             is_cache = bool(attention and attention.args[2:])
-            self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=self.halves or is_cache)
+            may_widen = self.capabilities.multiplies_halves or is_cache
+            self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=may_widen)
 
     def _read_in_place(self, reader: Node, position: int, strided: slice, **options: bool) -> None:
         operand = self.operands[reader, position] = in_memory(reader.args[position], self.reasons, strided, **options)
@@ -239,7 +243,7 @@ class _Fuser:
 
     def _refusal(self, node: Node, uses: list[tuple[Group, Site]]) -> str | None:
         """Why `node` cannot be computed where it is read, if it cannot."""
-        if node.op in GENERATORS or (self.halves and widens(node)):
+        if node.op in GENERATORS or (self.capabilities.multiplies_halves and widens(node)):
             return None
         if any(group.size >= MAX_NODES for group, _ in uses):
             return "the kernel that reads it is full"

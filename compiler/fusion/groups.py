@@ -6,6 +6,7 @@ from graphkiln.compiler.fusion.indexing import Index, Site, grouped_index, index
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.graph import Graph, Node, post_order
+from graphkiln.ir.plan.backend import Capabilities
 
 MAX_NODES = 96  # In one kernel. Compile time grows faster than a kernel's size, and registers run out.
 
@@ -81,4 +82,4 @@ class Fused:
     results: list[Node]  # For each of `graph.results`, the root of a group of its own.
     reasons: dict[Node, str]  # Why each root is written to memory instead of being fused into its readers.
     weighed: dict[Node, bool]  # The nodes that could be either stored or fused, and whether they are stored.
-    halves: bool  # See `fuse`.
+    capabilities: Capabilities  # Of the back end that the groups were made for.

@@ -186,9 +186,9 @@ class _Lowering:
     def _rounding(self, anchor: Node) -> str:
         """Rounding the operands to the type that they came from loses nothing, so that goes before any other."""
         half, scores = None, self.group.matmul
-        if self.fused.halves and anchor.op is Op.ATTENTION:
+        if self.fused.capabilities.multiplies_halves and anchor.op is Op.ATTENTION:
             half = attention_half(self.fused.graph, anchor, (*(scores.args if scores else ()), anchor.args[1]))
-        elif self.fused.halves and not (anchor.op is Op.CONV and is_depthwise(anchor)):
+        elif self.fused.capabilities.multiplies_halves and not (anchor.op is Op.CONV and is_depthwise(anchor)):
             half = common_half(anchor.args)
         return str(anchor.attrs.get("rounding", "")) if half is None else half.name
 

@@ -13,8 +13,10 @@ from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import POINTWISE, Op
 
 
-def find_attention(graph: Graph, halves: bool = False) -> Graph:
+def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -> Graph:
     """With `halves`, also where a float16 or bfloat16 model rounds the weights between the two."""
+    if disabled:
+        return graph
     results = set(graph.results)
     private = {node for node, users in graph.users.items() if len(users) == 1 and node not in results}
     found = {node: match for node in graph.nodes if (match := _match(graph, node, private, halves))}

@@ -1,6 +1,6 @@
 """Finds the products that a model has in float16 or bfloat16, which front ends write as casts around float32.
 
-Tensor cores multiply such operands exactly and sum in float32, so on a GPU the casts need never be made.
+Tensor cores multiply such operands exactly and sum in float32, so a back end that has them need never make the casts.
 """
 
 from collections.abc import Iterable

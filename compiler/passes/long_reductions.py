@@ -8,6 +8,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.ops import Op, identity
+from graphkiln.ir.plan.backend import Capabilities
 
 _LONG, _PARTS = 1 << 16, 64
 _NARROW, _TALL = 1024, 2048
@@ -15,7 +16,7 @@ _BANDS, _LOWEST_BAND = 32, 128
 _STREAMS = 8
 
 
-def split_long_reductions(graph: Graph) -> Graph:
+def split_long_reductions(graph: Graph, capabilities: Capabilities) -> Graph:
     def rule(node: Node, original: Node) -> Node | None:
         if node.op is not Op.REDUCE or node.args[0].op is Op.REDUCE:
             return None
@@ -23,7 +24,7 @@ def split_long_reductions(graph: Graph) -> Graph:
             return None if dims.as_atom(node.args[0].size) and _goes_back(graph, original) else _in_parts(node)
         return _in_bands(node, lambda: _goes_back(graph, original))
 
-    return rewrite_knowing(graph, rule)
+    return graph if capabilities.splits_reductions else rewrite_knowing(graph, rule)
 
 
 def _goes_back(graph: Graph, reduction: Node) -> bool:

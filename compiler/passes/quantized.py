@@ -38,8 +38,8 @@ def has_integer_weights(matmul: Node) -> bool:
     return "sums" in matmul.attrs or block_weights(matmul) is not None
 
 
-def quantize_weights(graph: Graph) -> Graph:
-    """To q8_0. A matrix is left alone if its depth is not whole blocks, or a float16 scale cannot reach its values."""
+def quantize_weights(graph: Graph, format: str | None) -> Graph:
+    """A matrix is left alone if its depth is not whole blocks, or a float16 scale cannot reach its values."""
     done: dict[Node, Node] = {}
 
     def rule(node: Node) -> Node | None:
@@ -56,4 +56,4 @@ def quantize_weights(graph: Graph) -> Graph:
             done[b] = make(Op.PERMUTE, make(Op.DEQUANTIZE, blocks, format="q8_0"), axes=(1, 0))
         return make(Op.MATMUL, node.args[0], done[b], origin=node.origin)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule) if format == "q8_0" else graph

@@ -23,6 +23,8 @@ _READ = 32  # Multiply-adds in the time that a weight takes to arrive.
 
 def allow_rounding(graph: Graph, rounding: str | None, chosen: Mapping[str, str]) -> Graph:
     """`chosen` has, for some of the `layers`, a rounding or "float32" in place of the one for all."""
+    if not rounding and not chosen:
+        return graph
     loops = (node.args for node in graph.nodes if node.op is Op.LOOP)
     successors = {carried: (then,) for args in loops for carried, then in zip(args[::2], args[1::2], strict=True)}
     exact = set(post_order(_decisions(graph), lambda node: node.args + successors.get(node, ())))

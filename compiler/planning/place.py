@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.ir.plan.backend import Backend
-from graphkiln.ir.plan.target import GpuTarget
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Placed:
 
     @property
     def on_gpu(self) -> bool:
-        return isinstance(self.backend.target, GpuTarget)
+        return self.backend.capabilities.has_device_memory
 
 
 def place(calls: list[KernelCall], backend: Backend, fallback: Backend | None) -> list[Placed]:

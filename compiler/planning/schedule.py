@@ -22,7 +22,6 @@ from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
 from graphkiln.ir.plan.backend import Backend, Emitted
 from graphkiln.ir.plan.source import Source
-from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.plan.tuning import Tuning, size_class
 
 
@@ -40,7 +39,7 @@ class Scheduled:
 def schedule(
     original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning, keep: Keep | None
 ) -> Scheduled:
-    scheduler = _Scheduler(fused, calls, isinstance(home.target, GpuTarget), tuning, keep)
+    scheduler = _Scheduler(fused, calls, home.capabilities.has_device_memory, tuning, keep)
     for node in scheduler.order:
         scheduler.add(node)
     sources: dict[Backend, dict[Source, None]] = defaultdict(dict)

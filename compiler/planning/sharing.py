@@ -14,7 +14,6 @@ from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.expr import Const, Expr, Load
 from graphkiln.ir.kernel import Kernel, Param, key, symbols
 from graphkiln.ir.plan.backend import Backend, Emitted, Schedule
-from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning
 
 
@@ -35,8 +34,7 @@ def implement(kernels: Sequence[Kernel], backend: Backend, tuning: Tuning) -> di
     for kernel in kernels:
         knobs = Knobs(tuning.kernels.get(key(kernel)))
         schedules[kernel] = backend.schedule(kernel, knobs)
-        # On a GPU, baked numbers are what allows 32-bit indices and wide loads.
-        pattern, holes = (kernel, []) if isinstance(backend.target, GpuTarget) else _pattern(kernel)
+        pattern, holes = _pattern(kernel) if backend.capabilities.shares_kernels else (kernel, [])
         families[pattern, tuple(knobs.values.items())][kernel] = holes
     shared: dict[Kernel, Implementation] = {}
     for (_, choices), family in families.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import ClassVar, Protocol, TypeAlias
 
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dtypes import Array
@@ -29,7 +29,24 @@ class Emitted:
     arguments: Shape = ()  # Passed after the lengths, so that one source can serve several launches.
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a back end can do. The passes ask this, and never which back end they work for."""
+
+    has_device_memory: bool = False  # Its kernels read and write memory that is not the host's.
+    multiplies_halves: bool = False  # Its anchors read float16 and bfloat16 as they are, and sum in float32.
+    splits_reductions: bool = False  # Its kernels cut a long reduction into parts by themselves.
+    shares_kernels: bool = False  # A kernel is no slower when its offsets, sizes and scalars are arguments.
+
+
+PLAIN = Capabilities()
+
+
 class Backend(Hashable, Protocol):
+    capabilities: ClassVar[Capabilities]
+    codegen: ClassVar[str]  # The module that turns its sources into binaries.
+    runtime_sources: ClassVar[tuple[Source, ...]]  # What the runtime needs of it besides a plan's kernels.
+
     @property
     def target(self) -> Target | GpuTarget: ...
 

@@ -7,7 +7,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln.backends import workers
-from graphkiln.backends.cpu.backend import CODEGEN
+from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.runtime.storage import fingerprint
 from tests.support import assert_close, graph_of, python, random, sources_of
 
@@ -35,9 +35,9 @@ def test_a_process_that_is_killed_twice_is_an_error_that_opens_with_the_cause(em
 
 
 def test_a_kernels_key_covers_the_code_generator_and_no_pass():
-    script = f"import sys, {CODEGEN}; print(*sys.modules)"
+    script = f"import sys, {CpuBackend.codegen}; print(*sys.modules)"
     loaded = {name for name in python(script).split() if name.startswith("graphkiln.backends.cpu.")}
-    covered = set(fingerprint.imported_by(CODEGEN))
+    covered = set(fingerprint.imported_by(CpuBackend.codegen))
     assert loaded - covered == {"graphkiln.backends.cpu.native", "graphkiln.backends.cpu.tile"}  # Only docstrings.
     assert not any(word in name for name in covered for word in ("compiler", "frontends", "emit", "runtime"))
 
