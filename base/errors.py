@@ -13,6 +13,10 @@ class ScopeTakenError(GraphkilnError):
     """A model has one scope at a time."""
 
 
+class NonFiniteError(GraphkilnError):
+    """A fast path met a value that it would spread to outputs that do not read it. The plain program must run."""
+
+
 def out_of_memory(task: str, error: Exception) -> GraphkilnError:
     return GraphkilnError(f"there is not enough memory to {task}" + f" ({error!s:.200})" * bool(str(error)))
 

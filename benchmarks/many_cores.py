@@ -1,7 +1,7 @@
 """Many cores, simulated: a run's tasks are timed one by one, and then replayed on any number of workers.
 
-The replay follows the walker's rules for teams, ranges and stealing. It ignores memory bandwidth, and what it costs one
-core to read another's results.
+The replay follows the dispatcher's rules for teams, ranges and stealing. It ignores memory bandwidth, and what it costs
+one core to read another's results.
 """
 
 import ctypes

@@ -17,7 +17,7 @@ from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Place, Plan, Repeat, Transfer, arena_layout, peak_live_bytes
-from graphkiln.ir.plan.source import with_routines
+from graphkiln.ir.plan.source import with_micro_kernels
 from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.text.printer import node_ids, to_text
@@ -169,7 +169,7 @@ def launches(scheduled: Scheduled, lengths: Sequence[str]) -> Report:
 def code(scheduled: Scheduled, assembly: bool) -> Report:
     texts: dict[str, str] = {}
     for backend, kernels in scheduled.sources.items():
-        sources = with_routines(kernels)
+        sources = with_micro_kernels(kernels)
         texts |= {source.name: source.text for source in sources}
         if assembly:
             texts |= {source.name: text.decode() for source, text in backend.disassemble(sources)}

@@ -8,7 +8,7 @@ from graphkiln.compiler.pipeline import make_plan
 from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.engine.devices import Device
-from graphkiln.engine.kernels import build_kernels, has_walker, processes
+from graphkiln.engine.kernels import build_kernels, has_dispatcher, processes
 from graphkiln.engine.progress import Progress
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Program
@@ -28,7 +28,7 @@ def plan_for(
 
 def warm_up(device: Device, cache: Cache) -> None:
     """A new cache means that kernels must be compiled, so the processes for that start while the model is read."""
-    if device.gpu is None and not has_walker(device.cpu, cache):
+    if device.gpu is None and not has_dispatcher(device.cpu, cache):
         workers.warm_up(cpu.CODEGEN, processes())
 
 

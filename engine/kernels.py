@@ -10,14 +10,14 @@ from graphkiln.base.versions import require_version
 from graphkiln.engine.progress import Progress
 from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.backend import Backend
-from graphkiln.ir.plan.source import Source, with_routines
+from graphkiln.ir.plan.source import Source, with_micro_kernels
 from graphkiln.ir.plan.target import GpuTarget, Target
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import kernel_fingerprint
 from graphkiln.runtime.threads import usable_cores
 
 _MAX_PROCESSES = 8
-_WALKER = Source(abi.WALKER, "", ())  # The CPU back end has its text.
+_DISPATCHER = Source(abi.DISPATCHER, "", ())  # The CPU back end has its text.
 
 
 def build_kernels(
@@ -27,7 +27,7 @@ def build_kernels(
     binaries: dict[str, bytes] = {}
     missing: dict[Backend, list[Source]] = {}
     for backend, own in sources.items():
-        needed = with_routines(own) + [_WALKER] * isinstance(backend.target, Target)
+        needed = with_micro_kernels(own) + [_DISPATCHER] * isinstance(backend.target, Target)
         binaries |= {s.name: found for s in needed if (found := cache.get("kernels", _key(s, backend.target)))}
         missing[backend] = [source for source in needed if source.name not in binaries]
     cached, total = set(binaries), sum(map(len, missing.values()))
@@ -49,8 +49,8 @@ def build_for_gpu(target: GpuTarget, sources: Sequence[Source]) -> dict[str, byt
     return build_kernels({gpu.GpuBackend(target, processes()): sources}, Cache())[0]
 
 
-def has_walker(target: Target, cache: Cache) -> bool:
-    return cache.get("kernels", _key(_WALKER, target)) is not None
+def has_dispatcher(target: Target, cache: Cache) -> bool:
+    return cache.get("kernels", _key(_DISPATCHER, target)) is not None
 
 
 def processes() -> int:

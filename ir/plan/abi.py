@@ -2,17 +2,17 @@
 
 A kernel's entry point is `void (frame, slots, task, scratch)`: its i-th argument is `frame[slots[i]]`.
 The first word of `scratch` is -1 unless this thread's last task was of the same step, so a kernel can keep work there.
-The walker has two: `walk(frame)`, for the thread that called the model, and `serve(queue, worker)`, for the pool's.
+The dispatcher has two: `walk(frame)`, for the thread that called the model, and `serve(queue, worker)`, for the pool's.
 """
 
 from typing import Final
 
-WALKER: Final = "walker"  # Its name among a program's binaries.
-ROUTINE: Final = "micro_"  # How the name of a function starts that kernels call, with its arguments in registers.
+DISPATCHER: Final = "dispatcher"  # Its name among a program's binaries.
+MICRO_KERNEL: Final = "micro_"  # How the name of a function starts that kernels call, with its arguments in registers.
 LINE: Final = 16  # Words that different threads write are kept this far apart.
 
 # A frame: one runner's view of one run.
-STATUS: Final = 0  # 0, CANCELLED, or 1 + the number of the check that failed.
+STATUS: Final = 0  # 0, CANCELLED, NON_FINITE, or 1 + the number of the check that failed.
 BAD_INDEX: Final = 1
 SCRATCH: Final = 2
 SCRATCH_STRIDE: Final = 3
@@ -30,6 +30,7 @@ CUT: Final = LINE + 6  # That step's. Its kernel reads this.
 VALUES: Final = 2 * LINE  # Buffer addresses, then lengths.
 
 CANCELLED: Final = -1
+NON_FINITE: Final = -2  # A fast path gives way. See `NonFiniteError`.
 
 # A row of the step table.
 ENTRY: Final = 0
@@ -53,14 +54,14 @@ POSTS: Final = 3  # Counts the steps.
 ON_CALL: Final = 4  # The run's `WIDEST`. Those workers stay awake while steps are posted.
 WORKERS: Final = 5
 PENDING: Final = LINE
-DESKS: Final = 2 * LINE  # One for each worker.
+WORKER_QUEUES: Final = 2 * LINE  # One for each worker.
 
-# A worker's desk.
+# A worker queue.
 RANGE: Final = 0  # Its unclaimed tasks, as `end << 32 | first`.
 ASLEEP: Final = 1
 MUTEX: Final = LINE  # Room for any system's `pthread_mutex_t`,
 CONDITION: Final = LINE + 8  # and `pthread_cond_t`.
-DESK_WORDS: Final = 2 * LINE
+WORKER_QUEUE_WORDS: Final = 2 * LINE
 
 MAX_TASKS: Final = (1 << 31) - 1
 

@@ -48,6 +48,10 @@ class Options:
             full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd), state=state, stream=stream
         )
 
+    def plain(self) -> "Options":
+        """Without the fast paths that may give way, so that the program never raises `NonFiniteError`."""
+        return replace(self, winograd=False)
+
     def on_cpu(self) -> "Options":
         """With those that only a GPU heeds at their defaults."""
         return replace(

@@ -13,8 +13,8 @@ class Source:
     params: tuple[str, ...]  # A dtype's name for each buffer, then "length" or "length32" for each symbol.
     warps: int = 0
     stages: int = 0
-    calls: tuple["Source", ...] = ()  # Routines, which are compiled once for all the kernels that call them.
+    calls: tuple["Source", ...] = ()  # Micro-kernels, which are compiled once for all the kernels that call them.
 
 
-def with_routines(sources: Sequence[Source]) -> list[Source]:
+def with_micro_kernels(sources: Sequence[Source]) -> list[Source]:
     return [*sources, *dict.fromkeys(called for source in sources for called in source.calls)]

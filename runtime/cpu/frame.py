@@ -1,4 +1,4 @@
-"""A plan's CPU steps: their linked code, and the frame through which the walker runs them."""
+"""A plan's CPU steps: their linked code, and the frame through which the dispatcher runs them."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, NonFiniteError
 from graphkiln.base.log import log
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
@@ -14,7 +14,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
-from graphkiln.runtime.cpu.pool import Pool, load_walker, new_queue, pool_of
+from graphkiln.runtime.cpu.pool import Pool, load_dispatcher, new_queue, pool_of
 from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
@@ -32,12 +32,12 @@ class Code:
             for number, array in program.data.items()
             if not plan.buffers[number].on_gpu
         }
-        self.walker = load_walker(program.binaries[abi.WALKER])
+        self.dispatcher = load_dispatcher(program.binaries[abi.DISPATCHER])
         self.repeats = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Repeat)}
         rows, steps = list(self.launches), self.launches.values()
         kernels = dict.fromkeys(step.kernel for step in steps)
-        routines = (name for name in program.binaries if name.startswith(abi.ROUTINE))
-        self._library = Library(program.binaries[name] for name in (*kernels, *routines))
+        micro_kernels = (name for name in program.binaries if name.startswith(abi.MICRO_KERNEL))
+        self._library = Library(program.binaries[name] for name in (*kernels, *micro_kernels))
 
         # A frame holds each buffer's address and then each distinct length. A step's slots are positions in it.
         lengths = dict.fromkeys(length for step in steps for length in step.lengths)
@@ -61,7 +61,7 @@ class Code:
 
 
 class Frame:
-    """Working memory, and the words that the walker reads. Buffer `n` is at the address in `words[abi.VALUES + n]`."""
+    """Working memory, and the dispatcher's words. Buffer `n` is at the address in `words[abi.VALUES + n]`."""
 
     def __init__(self, code: Code) -> None:
         self.code, self.sizes = code, Sizes({})
@@ -113,7 +113,7 @@ class Frame:
         if words[abi.STATUS]:  # The last run may have stopped inside a loop.
             self._steps[list(self.code.repeats), abi.ITERATION] = 0
         words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
-        pool = pool_of(self.code.walker, self.code.threads) if words[abi.WIDEST] > 1 else None
+        pool = pool_of(self.code.dispatcher, self.code.threads) if words[abi.WIDEST] > 1 else None
         if pool is None or not pool.lock.acquire(blocking=False):
             self._walk(None)
         else:
@@ -121,12 +121,14 @@ class Frame:
                 self._walk(pool)
             finally:
                 pool.lock.release()
+        if words[abi.STATUS] == abi.NON_FINITE:
+            raise NonFiniteError("Winograd's method met a NaN, an infinity or a huge value; use winograd=False")
         if words[abi.STATUS]:
             check = self.code.launches[words[abi.STEP] - 1].checks[words[abi.STATUS] - 1]
             raise index_error(check.origin, words[abi.BAD_INDEX], self.sizes(check.length))
 
     def _walk(self, pool: Pool | None) -> None:
-        words, walk = self.words, self.code.walker.walk
+        words, walk = self.words, self.code.dispatcher.walk
         words[abi.POOL_QUEUE] = pool.queue if pool else words[abi.OWN_QUEUE]
         try:
             while walk(self._address) == abi.PAUSED:

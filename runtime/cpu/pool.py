@@ -1,4 +1,4 @@
-"""The threads that help with a run, and the calls into the step walker."""
+"""The threads that help with a run, and the calls into the dispatcher."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _WORD = ctypes.c_int64
 _keep_forever = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
-class Walker:
+class Dispatcher:
     """The native entry points. Both release the GIL."""
 
     def __init__(self, binary: bytes) -> None:
@@ -25,12 +25,12 @@ class Walker:
 
 
 @cache
-def load_walker(binary: bytes) -> Walker:
-    return Walker(binary)
+def load_dispatcher(binary: bytes) -> Dispatcher:
+    return Dispatcher(binary)
 
 
 def new_queue(workers: int) -> Array:
-    queue = allocate_words(abi.DESKS + workers * abi.DESK_WORDS)
+    queue = allocate_words(abi.WORKER_QUEUES + workers * abi.WORKER_QUEUE_WORDS)
     queue[abi.WORKERS] = workers
     return queue
 
@@ -41,20 +41,20 @@ class Pool:
     A helper never leaves native code. It spins while there is work about, and otherwise sleeps.
     """
 
-    def __init__(self, walker: Walker, threads: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, threads: int) -> None:
         self.lock = threading.Lock()
-        self._walker, self._queue = walker, new_queue(threads)
+        self._dispatcher, self._queue = dispatcher, new_queue(threads)
         self.queue = address(self._queue)
         _keep_forever(self)  # A helper may still be spinning while the interpreter shuts down.
         for worker in range(1, threads):
             name = f"graphkiln-{worker}"
-            threading.Thread(target=walker.serve, args=(self.queue, worker), name=name, daemon=True).start()
+            threading.Thread(target=dispatcher.serve, args=(self.queue, worker), name=name, daemon=True).start()
 
 
 @cache
 @needs_memory("start the model's threads")
-def pool_of(walker: Walker, threads: int) -> Pool:
-    return Pool(walker, threads)
+def pool_of(dispatcher: Dispatcher, threads: int) -> Pool:
+    return Pool(dispatcher, threads)
 
 
 os.register_at_fork(after_in_child=pool_of.cache_clear)  # Threads do not survive a fork.

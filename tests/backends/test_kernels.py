@@ -176,11 +176,11 @@ def test_results_do_not_depend_on_the_thread_count():
 def test_the_micro_kernel_fits_each_familys_registers(target, instruction):
     backend, (source,) = sources_of(graph_of(lambda x: ops.gelu(x @ random(64, 96)), x=["m", 64]), Device(target))
     (source,) = source.calls
-    listings = {s.name: text.decode() for s, text in backend.disassemble([source, Source(abi.WALKER, "", ())])}
+    listings = {s.name: text.decode() for s, text in backend.disassemble([source, Source(abi.DISPATCHER, "", ())])}
     loop = max(listings[source.name].split(".LBB"), key=lambda block: block.count("vfmadd231") + block.count("fmla"))
     assert instruction in loop
     assert not any(stack in loop for stack in ("(%rsp)", "[sp"))
-    assert ("fpcr" if target.name == "neon" else "mxcsr") in listings[abi.WALKER].lower()
+    assert ("fpcr" if target.name == "neon" else "mxcsr") in listings[abi.DISPATCHER].lower()
 
 
 def test_a_kernel_that_fails_to_compile_is_reported():

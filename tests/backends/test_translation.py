@@ -31,7 +31,7 @@ BODIES = {
 
 
 def compiled(body):
-    source = Source(name := f"{abi.ROUTINE}f", f"def {name}(x, y):\n    {body}\n", ("length", "length"))
+    source = Source(name := f"{abi.MICRO_KERNEL}f", f"def {name}(x, y):\n    {body}\n", ("length", "length"))
     ((_, binary),) = CpuBackend(HOST.cpu).build([source])
     exec(source.text, scope := {})
     return scope[name], lambda pairs: call_routine(binary, name, pairs)

@@ -15,7 +15,7 @@ import pytest
 import graphkiln as gk
 from graphkiln.backends import workers
 from graphkiln.ir import interned, memo
-from graphkiln.runtime.cpu.pool import load_walker
+from graphkiln.runtime.cpu.pool import load_dispatcher
 from graphkiln.runtime.storage.cache import Cache
 from tests.support import assert_close, dense_model, graph_of, plan_of, random
 
@@ -96,10 +96,10 @@ def test_200_rounds_of_compile_and_close():
         collect()
 
     rounds(5)
-    before, walkers = held(), load_walker.cache_info().currsize
+    before, dispatchers = held(), load_dispatcher.cache_info().currsize
     rounds(200)
     assert_flat(before, held())
-    assert load_walker.cache_info().currsize == walkers
+    assert load_dispatcher.cache_info().currsize == dispatchers
     assert traced_growth(lambda: rounds(5)) < W.nbytes / 2
 
 

@@ -141,12 +141,12 @@ def test_a_child_compiles_while_its_parent_does(tmp_path):
 def test_ctrl_c_stops_a_run_and_the_model_carries_on():
     """The second time, it is pressed again while the first is being handled."""
     script = """
-    walker = executor._frame.code.walker
-    def impatient(frame, walk=walker.walk, presses=[KeyboardInterrupt]):
+    dispatcher = executor._frame.code.dispatcher
+    def impatient(frame, walk=dispatcher.walk, presses=[KeyboardInterrupt]):
         if executor._words[abi.STATUS] == abi.CANCELLED and presses:
             raise presses.pop()
         return walk(frame)
-    for walker.walk in (walker.walk, impatient):
+    for dispatcher.walk in (dispatcher.walk, impatient):
         start(when, in_a_run, interrupt)
         try:
             model(BIG)

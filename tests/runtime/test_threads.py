@@ -94,9 +94,9 @@ def test_idle_helpers_sleep_and_are_woken():
     model, x = gk.compile(dense_model(W), threads=5), random(500, 128)
     for _ in range(3):
         assert_close(model(x), np.maximum(x @ W, 0))
-        queue, deadline = pool_of(model._session.executable.code.walker, 5)._queue, time.monotonic() + 30
+        queue, deadline = pool_of(model._session.executable.code.dispatcher, 5)._queue, time.monotonic() + 30
         time.sleep(0.05)
-        while queue[abi.DESKS + abi.ASLEEP :: abi.DESK_WORDS].sum() != 4:
+        while queue[abi.WORKER_QUEUES + abi.ASLEEP :: abi.WORKER_QUEUE_WORDS].sum() != 4:
             assert time.monotonic() < deadline
 
 
@@ -184,7 +184,10 @@ def test_a_team_fits_its_work_and_every_member_wakes():
     for rows, team in (1, 2), (13, 6), (3000, 7):
         runner.run({"x": random(rows, 128)})
         assert frame._steps[0, abi.TEAM] == frame.words[abi.WIDEST] == team
-    asleep, deadline = pool_of(frame.code.walker, 7)._queue[abi.DESKS + abi.ASLEEP :: abi.DESK_WORDS], time.time() + 60
+    asleep, deadline = (
+        pool_of(frame.code.dispatcher, 7)._queue[abi.WORKER_QUEUES + abi.ASLEEP :: abi.WORKER_QUEUE_WORDS],
+        time.time() + 60,
+    )
     while asleep.sum() != 6:
         assert time.time() < deadline
     helped = np.zeros(7, bool)

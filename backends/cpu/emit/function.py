@@ -28,7 +28,7 @@ class Function(Writer):
         super().__init__(kernel)
         self._scratch: Dim = 0
         self._finest_cut: Dim = 1
-        self._routines: dict[Source, None] = {}
+        self._micro_kernels: dict[Source, None] = {}
 
     @contextmanager
     def loop(self, name: str, start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
@@ -119,18 +119,18 @@ class Function(Writer):
             self.line(f"prefetch_to_write({offset('out', dims.substitute(self.kernel.offset, at))}, {count})")
 
     def call(self, name: str, body: str, **args: tuple[DType | None, Dim | str]) -> None:
-        """Calls a routine. Each argument is a pointer with its dtype, or an integer with None.
+        """Calls a micro-kernel. Each argument is a pointer with its dtype, or an integer with None.
 
-        A routine is compiled once for all its callers. And were it inlined, a micro-kernel would lose registers to the
+        A micro-kernel is compiled once for all its callers. If it were inlined, it would lose registers to the
         constants that LLVM hoists out of an epilogue, and spill its sums.
         """
         params = tuple("length" if dtype is None else dtype.name for dtype, _ in args.values())
         rest = f"({', '.join(args)}):\n    {body}\n"
-        name = f"{abi.ROUTINE}{name}_{digest(rest, *params)[:6]}"
-        self._routines[Source(name, f"def {name}{rest}", params)] = None
+        name = f"{abi.MICRO_KERNEL}{name}_{digest(rest, *params)[:6]}"
+        self._micro_kernels[Source(name, f"def {name}{rest}", params)] = None
         self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
 
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
         """`tasks` are those before any cut."""
-        source, uncut = replace(self.source(), calls=tuple(self._routines)), dims.substitute(tasks, {_CUT: 1})
+        source, uncut = replace(self.source(), calls=tuple(self._micro_kernels)), dims.substitute(tasks, {_CUT: 1})
         return Emitted(source, uncut, work, self._scratch, finest_cut=self._finest_cut)

@@ -9,11 +9,11 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 from numba.core import types
 
-from graphkiln.backends.cpu.native import walker
+from graphkiln.backends.cpu.native import dispatcher
 from graphkiln.backends.cpu.native.lowering import lower
 from graphkiln.backends.cpu.native.primitives import PointerType
 from graphkiln.backends.cpu.native.translation import syntax_tree
-from graphkiln.backends.cpu.native.vocabulary import OPERATORS, routine, vocabulary
+from graphkiln.backends.cpu.native.vocabulary import OPERATORS, micro_kernel, vocabulary
 from graphkiln.backends.cpu.tile.vec import I64
 from graphkiln.ir.dtypes import INT64, UINT8, as_dtype
 from graphkiln.ir.plan import abi
@@ -36,14 +36,14 @@ def _optimised(source: Source, target: Target) -> Any:
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     # For the micro-kernels.
     module.native_half, module.has_zmm = target.native_half, "+avx512f" in target.features.split(",")
-    if source.name == abi.WALKER:
-        names: dict[Any, Any] = OPERATORS | vars(walker)
-        _export(module, syntax_tree(walker.walk), names, [_WORDS], _in_registers)
-        _export(module, syntax_tree(walker.serve), names, [_WORDS, types.int64], _in_registers)
+    if source.name == abi.DISPATCHER:
+        names: dict[Any, Any] = OPERATORS | vars(dispatcher)
+        _export(module, syntax_tree(dispatcher.walk), names, [_WORDS], _in_registers)
+        _export(module, syntax_tree(dispatcher.serve), names, [_WORDS, types.int64], _in_registers)
     else:
-        names = {**vocabulary(target.native_half), **{called.name: routine(called.name) for called in source.calls}}
+        names = vocabulary(target.native_half) | {called.name: micro_kernel(called.name) for called in source.calls}
         params = [types.int64 if param == "length" else PointerType(as_dtype(param)) for param in source.params]
-        if source.name.startswith(abi.ROUTINE):
+        if source.name.startswith(abi.MICRO_KERNEL):
             _export(module, syntax_tree(source.text), names, params, _in_registers)
         else:
             params += [types.int64, PointerType(UINT8), _WORDS]

@@ -23,7 +23,7 @@ from graphkiln.backends.cpu.tile import (
     system,
     winograd,
 )
-from graphkiln.backends.cpu.tile.vec import Pointer, Vec, call_routine, select
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec, call_micro_kernel, select
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.ir.dtypes import KINDS, as_dtype
 
@@ -95,7 +95,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS
 _CONSTANTS |= {row.name: number for number, row in enumerate(TABLE)}
 _COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
-# A kernel's subscripts are typed, and unlike the walker's not atomic.
+# A kernel's subscripts are typed, and unlike the dispatcher's not atomic.
 _COMMON |= {operator.getitem: Primitive(memory.element), operator.setitem: Primitive(memory.set_element)}
 _COMMON |= {function.__name__: function for function in pairs.FUNCTIONS}
 
@@ -118,10 +118,10 @@ def vocabulary(native_half: bool) -> dict[object, Any]:
 
 
 @cache
-def routine(name: str) -> Primitive:
+def micro_kernel(name: str) -> Primitive:
     """A call of another generated function, which is linked in later."""
 
     def call(*args: Vec | Pointer) -> None:
-        call_routine(name, *args)
+        call_micro_kernel(name, *args)
 
     return Primitive(call)

@@ -1,4 +1,4 @@
-"""What the step walker needs beyond tiles: shared words, the clock, sleep, indirect calls, and the float mode."""
+"""What the dispatcher needs beyond tiles: shared words, the clock, sleep, indirect calls, and the float mode."""
 
 from typing import Any
 

@@ -264,6 +264,6 @@ def branch(condition: Vec, usual: Callable[[], Vec], otherwise: Callable[[], Vec
     return arrivals[0][0].like(phi)
 
 
-def call_routine(name: str, *args: Vec | Pointer) -> None:
+def call_micro_kernel(name: str, *args: Vec | Pointer) -> None:
     b = args[0].b
     call(b, name, I64, *(b.ptrtoint(x.value, I64) if isinstance(x, Pointer) else x.convert(INT64).scalar for x in args))

@@ -1,4 +1,4 @@
-"""The step walker: the native code that runs a plan's steps on several threads. ir/plan/abi.py lays out its memory.
+"""The dispatcher: the native code that runs a plan's steps on several threads. ir/plan/abi.py lays out its memory.
 
 The calling thread leads. It posts a step's tasks in a task queue, as one range for each worker of the step's team, and
 takes its own. A thread takes tasks from the front of its range, and then from the back of others', so that neighbouring
@@ -49,8 +49,8 @@ def stamp(frame: Any, row: int, ends: int) -> None:
 
 
 @Primitive
-def desk_of(queue: Pointer, worker: Vec) -> Pointer:
-    return queue + (worker * abi.DESK_WORDS + abi.DESKS)
+def worker_queue(queue: Pointer, worker: Vec) -> Pointer:
+    return queue + (worker * abi.WORKER_QUEUE_WORDS + abi.WORKER_QUEUES)
 
 
 def post(queue: Any, frame: Any, step: Any) -> None:
@@ -61,8 +61,8 @@ def post(queue: Any, frame: Any, step: Any) -> None:
     sleepers = 0
     for worker in range(team):
         first, end = -(-worker * tasks // team), -(-(worker + 1) * tasks // team)
-        desk_of(queue, worker)[abi.RANGE] = end << 32 | first
-        sleepers += desk_of(queue, worker)[abi.ASLEEP]
+        worker_queue(queue, worker)[abi.RANGE] = end << 32 | first
+        sleepers += worker_queue(queue, worker)[abi.ASLEEP]
     if sleepers:
         wake(queue, 1)
 
@@ -71,11 +71,11 @@ def wake(queue: Any, count: int) -> None:
     """Wakes that many of the helpers on call. Each wakes two more, so that no thread makes many system calls."""
     left = count
     for worker in range(1, min(queue[abi.ON_CALL], queue[abi.WORKERS])):
-        desk = desk_of(queue, worker)
-        if left and desk[abi.ASLEEP] and exchange(desk + abi.ASLEEP, 0):
-            lock(desk + abi.MUTEX)  # By now it is waiting, or else it will see the flag.
-            unlock(desk + abi.MUTEX)
-            signal(desk + abi.CONDITION)
+        other = worker_queue(queue, worker)
+        if left and other[abi.ASLEEP] and exchange(other + abi.ASLEEP, 0):
+            lock(other + abi.MUTEX)  # By now it is waiting, or else it will see the flag.
+            unlock(other + abi.MUTEX)
+            signal(other + abi.CONDITION)
             left -= 1
 
 
@@ -84,7 +84,7 @@ def work(queue: Any, worker: int, deadline: int) -> None:
     team = max(queue[abi.JOB_TEAM], worker + 1)
     finished = turn = 0
     while turn < team:
-        cell = desk_of(queue, (worker + turn) % team) + abi.RANGE
+        cell = worker_queue(queue, (worker + turn) % team) + abi.RANGE
         span = cell[0]
         first, end = span & LOW, span >> 32
         if first >= end:
@@ -143,15 +143,15 @@ def walk(frame: Any) -> int:
 
 def serve(queue: Any, worker: int) -> int:
     """Helps with whatever is posted, and sleeps while nothing is. It does not return."""
-    desk = desk_of(queue, worker)
-    make_waitable(desk + abi.MUTEX, desk + abi.CONDITION)
+    own = worker_queue(queue, worker)
+    make_waitable(own + abi.MUTEX, own + abi.CONDITION)
     while queue[abi.WORKERS]:
         spin(queue, worker)
-        lock(desk + abi.MUTEX)
-        desk[abi.ASLEEP] = 1
-        while desk[abi.ASLEEP]:
-            wait(desk + abi.CONDITION, desk + abi.MUTEX)
-        unlock(desk + abi.MUTEX)
+        lock(own + abi.MUTEX)
+        own[abi.ASLEEP] = 1
+        while own[abi.ASLEEP]:
+            wait(own + abi.CONDITION, own + abi.MUTEX)
+        unlock(own + abi.MUTEX)
         wake(queue, 2)
     return 0
 
@@ -161,7 +161,7 @@ def spin(queue: Any, worker: int) -> None:
     now = since = nanoseconds(CLOCK)
     posts = queue[abi.POSTS]
     while now - since < SPIN_NS:
-        span = desk_of(queue, worker)[abi.RANGE]
+        span = worker_queue(queue, worker)[abi.RANGE]
         if span & LOW < span >> 32:
             work(queue, worker, FOREVER)
             since, posts = nanoseconds(CLOCK), queue[abi.POSTS]
