@@ -5,7 +5,8 @@ import numpy as np
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, DType, Scalar, kind
-from graphkiln.ir.expr import Load, Reduce
+from graphkiln.ir.expr import Apply, Index, Load, Reduce, walk
+from graphkiln.ir.kernel import Attention
 from graphkiln.ir.ops import Op
 
 _MAX_FLOAT32_TERMS = 1024  # In one lane of a running sum.
@@ -18,6 +19,13 @@ def accumulator_type(reduction: Reduce, length: Dim, lanes: int) -> DType:
     """A long float32 sum is kept in float64, or its later terms would be rounded away."""
     short = dims.at_most(length, _MAX_FLOAT32_TERMS * lanes)
     return FLOAT64 if reduction.dtype == FLOAT32 and reduction.combine is Op.ADD and not short else reduction.dtype
+
+
+def has_mask(kernel: Attention) -> bool:
+    """Whether a query may not see some keys. Their scores are -inf, and their values must not reach it."""
+    exprs = walk(kernel.score)
+    biased = any(isinstance(expr, Load | Index) and kernel.key in expr.axes for expr in exprs)
+    return bool(kernel.limit) or biased or any(isinstance(expr, Apply) and expr.op is Op.WHERE for expr in exprs)
 
 
 def matrix_layout(load: Load, rows: Axis, columns: Axis) -> tuple[Dim, Dim, Dim]:

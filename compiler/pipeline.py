@@ -10,7 +10,6 @@ from graphkiln.compiler.passes.attention import find_attention
 from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
-from graphkiln.compiler.passes.denormals import flush_weights, needs_denormals
 from graphkiln.compiler.passes.fold import fold_constants
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
@@ -51,7 +50,6 @@ GRAPH_PASSES = (
     sort_only_what_is_read,
     simplify,
     merge_duplicates,
-    flush_weights,
     pack_codes,
 )
 
@@ -80,4 +78,4 @@ def make_plan(
     with phase("schedule"):
         scheduled = schedule(graph, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):
-        return replace(scheduled, plan=replace(plan_memory(scheduled.plan), keeps_denormals=needs_denormals(optimized)))
+        return replace(scheduled, plan=plan_memory(scheduled.plan))

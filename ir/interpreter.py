@@ -230,12 +230,16 @@ def _attend(zero_rows: str, window: int | None, scores: Array, values: Array, le
         seen: Any = np.arange(scores.shape[-1]) < lengths[..., None]
         if window:
             seen &= np.arange(scores.shape[-1]) >= lengths[..., None] - window
-        scores, values = np.where(seen, scores, -np.inf), np.where(seen.any(-2)[..., None], values, 0)
+        scores = np.where(seen, scores, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak, dtype=FLOAT64)
     weights /= weights.sum(-1, keepdims=True)
     zeroed = {"none": False, "masked": peak == -np.inf, "all": ~np.isfinite(peak)}[zero_rows]
-    return np.where(zeroed, 0, weights @ values)
+    sums = weights @ np.where(np.isfinite(values), values, 0)
+    if not np.isfinite(values).all():  # Those reach only the queries that see them. A NaN is an infinity of each sign.
+        for infinity, found in (np.inf, ~(values < np.inf)), (-np.inf, ~(values > -np.inf)):
+            sums += np.where((scores != -np.inf) @ found, infinity, 0)
+    return np.where(zeroed, 0, sums)
 
 
 def _convolve(node: Node, x: Array, w: Array, sizes: Sizes, fill: Array | int = 0) -> Array:

@@ -291,11 +291,3 @@ def test_tuning_leaves_the_state_alone(device, tmp_path):
     model = compile_for(device, builder.build({"y": stepped}))
     assert gk.tune(model, {"step": f32(1)}, 0.2, path=tmp_path / "tuning.json").kernels
     assert model(f32(1)) == 1
-
-
-@pytest.mark.parametrize("threads", [1, 2])
-def test_denormals_count_as_zero_only_inside_a_run(threads):
-    """That is what keeps denormal weights from slowing a run."""
-    model = gk.compile(graph_of(lambda x: x @ np.full((256, 256), 1e-40, "f") * 1e30, x=[256, 256]), threads=threads)
-    assert not model(np.ones((256, 256), "f")).any()
-    assert np.float32(1e-40) * np.float32(1e30) > 0

@@ -18,9 +18,10 @@ from graphkiln.backends.cpu.schedules import (
 )
 from graphkiln.backends.cpu.winograd import PAIRS, exact_division
 from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.expr import Load
+from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
@@ -32,13 +33,13 @@ _MAX_TAPS = 16
 _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
 _TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
 _TYPICAL_CHUNK = 50_000_000  # Multiplies of one conv in a stream. A codec's layers take about this many for two frames.
-_TASKS = 8  # Blocks shrink, within reason, until there are this many,
-_REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
-_BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second-level cache,
-_RESIDENT_BYTES = 512 << 10  # and so do all of a conv's weights, from one block to the next.
+_TASKS = 8  # Blocks shrink, within reason, until there are this many.
+_REREAD_BYTES = 3 << 20  # They do not shrink if each would read more weights than this.
+_BLOCK_BYTES = 640 << 10  # A block of input up to this size stays in the second-level cache.
+_RESIDENT_BYTES = 512 << 10  # Weights up to this size stay there from one block to the next.
 _MAX_ROUNDED_POINTS = 8  # With more, a transform would magnify the error of int16 past that of float16.
-# Of a depthwise block that is staged, and of one that is read in place.
-_DEPTHWISE_BYTES, _DEPTHWISE_CHANNELS = (48 << 10, 64 << 10), (64, 192)
+_STAGED_DEPTHWISE = 48 << 10, 64  # The bytes and the channels of a depthwise block that is staged.
+_IN_PLACE_DEPTHWISE = 64 << 10, 192  # The same, for one that is read in place.
 _DEPTHWISE_RUN = 7
 
 
@@ -66,39 +67,43 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     tile = replace(tile, rows=min(tile.rows, most if points else min(most, MAX_ADDRESSED_ROWS)))
 
     depth_bytes = _products(tiling, points) * channels * how.weights.itemsize
-    resident = (weight_bytes := depth_bytes * panels * tile.columns) <= _RESIDENT_BYTES
-    rows = (48 if resident else 64) if points else 256 if resident else 128
-    if thin := min(costs.SLICE_BYTES // (depth_bytes * tile.columns), panels) * (not points and not how.on_integers):
-        wide = knobs.pick("panels", max(n for n in (1, 2, 4, 8) if n <= thin), (n for n in (1, 2, 4, 8) if n <= thin))
+    weight_bytes = depth_bytes * panels * tile.columns
+    resident_rows, streamed_rows = (48, 64) if points else (256, 128)
+    rows = resident_rows if weight_bytes <= _RESIDENT_BYTES else streamed_rows
+    widths = [n for n in (1, 2, 4, 8) if n <= panels]
+    thin_widths = [n for n in widths if n * depth_bytes * tile.columns <= costs.SLICE_BYTES]
+    if thin_widths and not points and not how.on_integers:
+        wide = knobs.pick("panels", max(thin_widths), thin_widths)
         rows = knobs.pick("block", max(min(rows // wide, _tiles(tiling, typical) // _TASKS), 64), (32, 64, 128, 256))
         return ConvSchedule(tile, tuple(_blocked(tiling, rows, tile.rows)), wide, how, 0, run, thin=True)
     if weight_bytes <= _REREAD_BYTES and panels < _TASKS // 2:
         rows = min(rows, max(_tiles(tiling, typical) * panels // _TASKS, 24 if points else 64))
     tiling = _blocked(tiling, knobs.pick("block", rows, (16, 24, 32, 48, 64, 96, 128, 256, 512)), tile.rows)
     # A block that the cache cannot hold is read again for each task, so tasks are made wider.
-    spilled = points and math.prod(tiled.tiles for tiled in tiling) * depth_bytes > _BLOCK_BYTES
-    wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if spilled else 1, (n for n in (1, 2, 4, 8) if n <= panels))
+    uncached = points and math.prod(tiled.tiles for tiled in tiling) * depth_bytes > _BLOCK_BYTES
+    wide = knobs.pick("panels", min(4, max(panels // 4, 1)) if uncached else 1, widths)
     return ConvSchedule(tile, tuple(tiling), wide, how, points, run)
 
 
 def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSchedule:
     lanes, tiling = target.lanes(FLOAT32), _tiling(kernel)
     needed, line = -(-dims.fixed(kernel.n.extent) // lanes), line_of(tiling)
-    source = kernel.source
-    dense = (
-        isinstance(source, Load) and not (source.mask or source.indirect) and dims.stride(source.offset, kernel.k) == 1
-    )
-    in_place = dense and source.dtype == FLOAT32 and kernel.n.extent % lanes == 0
-    widths = [
-        n for n in range(min(_DEPTHWISE_CHANNELS[in_place] // lanes, needed), 0, -1) if not (in_place and needed % n)
-    ]
+    in_place = _is_dense_load(kernel.source, kernel.k) and kernel.n.extent % lanes == 0
+    block_bytes, channels = _IN_PLACE_DEPTHWISE if in_place else _STAGED_DEPTHWISE
+    widths = [n for n in range(min(channels // lanes, needed), 0, -1) if not in_place or needed % n == 0]
     width = lanes * knobs.pick("vectors", min(widths, key=lambda n: -needed % n / needed + 0.5 / n), widths)
-    positions = _DEPTHWISE_BYTES[in_place] // (width * FLOAT32.itemsize * math.prod(kernel.strides))
+    positions = block_bytes // (width * FLOAT32.itemsize * math.prod(kernel.strides))
     tiling = _blocked(tiling, knobs.pick("block", max(positions, 48), (32, 64, 128, 256, 512, 1024)), 1)
     length = line_of(tiling).tiles
     run = max(n for n in range(1, _DEPTHWISE_RUN + 1) if line.taps % n == 0) if line.dilation == 1 else 1
     outputs = min(range(8, 3, -1), key=lambda n: -(-length // n) * (n + 2))
     return DepthwiseSchedule(tuple(tiling), width, lanes, outputs, run, in_place)
+
+
+def _is_dense_load(source: Expr, channels: Axis) -> bool:
+    if not isinstance(source, Load) or source.mask or source.indirect:
+        return False
+    return source.dtype == FLOAT32 and dims.stride(source.offset, channels) == 1
 
 
 def _typical(kernel: Conv, options: Options) -> Sizes:
@@ -172,7 +177,8 @@ def _transforms(tiling: Sequence[TiledAxis]) -> dict[int, list[TiledAxis]]:
     may_split = len(tapped) == 1 and tapped[0].axis == tiling[-1].axis
     for points in (n for n in PAIRS if n <= _MAX_POINTS[len(tapped)] and taps <= _MAX_TAPS):
         outputs = {segments: points + 1 - -(-taps // segments) for segments in ((1, 2, 3) if may_split else (1,))}
-        if usable := [segments for segments in outputs if outputs[segments] > 1 and taps >= 2 * segments]:
+        usable = [segments for segments in outputs if outputs[segments] > 1 and taps >= 2 * segments]
+        if usable:
             best = min(usable, key=lambda segments: segments / outputs[segments])
             found[points] = [replace(c, outputs=outputs[best], segments=best) if c.taps > 1 else c for c in tiling]
     return found
@@ -183,7 +189,7 @@ def _tiles(tiling: Sequence[TiledAxis], sizes: Sizes) -> int:
 
 
 def _products(tiling: Sequence[TiledAxis], points: int) -> int:
-    """For one tile, one channel and one filter."""
+    """The number of multiplies for one tile, one channel and one filter."""
     return math.prod(points * tiled.segments if tiled.outputs > 1 else tiled.taps for tiled in tiling)
 
 
@@ -206,11 +212,12 @@ def _blocked(tiling: Sequence[TiledAxis], rows: int, unit: int) -> list[TiledAxi
         room = max(rows // unit, 1) if tiled.axis == line.axis and tiled is not line else rows
         if tiled is line and line.axis > 1:  # In an image, a block that is nearly square has the least halo.
             room = min(room, math.isqrt(2 * rows) + 1)
-        if isinstance(total := dims.ceil_div(tiled.length, tiled.outputs), int):
+        total = dims.ceil_div(tiled.length, tiled.outputs)
+        if isinstance(total, int):
             tiles = -(-total // max(round(total / room), 1))
-        elif tiled is line and line.axis == 1:  # A signal is long,
+        elif tiled is line and line.axis == 1:  # A signal is long.
             tiles = -(-room // unit) * unit
-        else:  # but the side of an image may not be.
+        else:  # The side of an image may be short.
             tiles = min(room, 16)
         blocked.append(replace(tiled, tiles=max(min(tiles, _MAX_SPAN // tiled.stride), 1)))
         rows = max(round(rows / blocked[-1].tiles), 1)

@@ -12,7 +12,7 @@ from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.microsoft import join_heads, rotated, split_heads
 from graphkiln.frontends.onnx.options import expect_entries, of_rank, supporting
 from graphkiln.frontends.ops.arrays import from_start, narrow
-from graphkiln.frontends.ops.basic import attend, like, positions
+from graphkiln.frontends.ops.basic import attend, like, positions, with_mask
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -44,10 +44,9 @@ class _Heads:
         if scale is None or (scale == 0 and call.proto.domain == "com.microsoft"):
             scale = 1 / ops.sqrt(like(q, q.shape[-1]))
         scaled = q @ like(q, self.grouped(self.k)).swapaxes(-1, -2) * scale
-        masked = capped = ops.tanh(scaled / cap) * cap if (cap := call.attr("softcap", 0.0)) > 0 else scaled
-        for mask in (self.grouped(mask) for mask in masks if mask is not None):
-            masked = ops.where(mask, masked, -math.inf) if mask.dtype == BOOL else masked + like(q, mask)
-        return [scaled, capped, masked]
+        capped = ops.tanh(scaled / cap) * cap if (cap := call.attr("softcap", 0.0)) > 0 else scaled
+        grouped = (self.grouped(mask) for mask in masks if mask is not None)
+        return [scaled, capped, functools.reduce(with_mask, grouped, capped)]
 
     def grouped(self, x: Tensor) -> Tensor:
         """Gives the heads that share their keys an axis of their own, over which the keys broadcast."""

@@ -186,9 +186,16 @@ def attention(
     if mask is None and lengths is None and window is None:
         return softmax(scores) @ like(q, v)
     if mask is not None:
-        (mask,) = builder._lift([mask])
-        scores = where(mask, scores, -math.inf) if kind(mask.dtype) == "b" else scores + like(q, mask)
+        scores = with_mask(scores, *builder._lift([mask]))
     return attend(scores, like(q, v), lengths, window)
+
+
+def with_mask(scores: Tensor, mask: Tensor) -> Tensor:
+    """A bool mask keeps scores, and any other is added to them. Its -inf hides even a score that is NaN."""
+    if kind(mask.dtype) == "b":
+        return where(mask, scores, -math.inf)
+    bias = like(scores, mask)
+    return where(bias == -math.inf, -math.inf, scores + bias)
 
 
 def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None, window: int | None = None) -> Tensor:

@@ -147,7 +147,6 @@ class Plan:
     lengths: tuple[Length, ...] = ()
     wiring: Wiring = UNWIRED
     defaults: tuple[Default, ...] = ()
-    keeps_denormals: bool = False  # Otherwise a CPU counts them as zero, since they are slow on many.
 
     def segment_of(self, *sizes: Dim) -> int:
         """The first segment in which these are known."""

@@ -70,7 +70,6 @@ class Frame:
         self._words = allocate_words(code.frame_words)
         self.words, self._address = self._words.data.cast("B").cast("q"), address(self._words)
         self.words[abi.STEPS], self.words[abi.OWN_QUEUE] = address(self._steps), address(self._queue)
-        self.words[abi.KEEPS_DENORMALS] = code.plan.keeps_denormals
         for number, array in code.data.items():
             if code.plan.buffers[number].place is Place.WEIGHT:
                 self.words[abi.VALUES + number] = address(array)

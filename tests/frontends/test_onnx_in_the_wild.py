@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 import graphkiln as gk
 from graphkiln.ir.plan import Repeat
-from tests.support import assert_close, every_cpu, f32, graph_of, plan_of, random, run
+from tests.support import assert_close, every_cpu, f32, random, run
 
 
 def model_of(text, opset=18, **constants):
@@ -81,12 +81,6 @@ def test_a_denormal_scalar_is_honoured(device, dtype, small, least):
     logs, ratios = run(lambda p: (gk.ops.log(p + small), p / (p + least)), p, device=device)
     assert_close(logs[-2:], np.log(np.array([small, 1], dtype)))
     assert ratios[-2:].tolist() == [0, 1]
-
-
-def test_denormal_weights_still_count_as_zero_beside_one():
-    graph = graph_of(lambda x: x @ np.full((8, 8), 1e-40, "f") * 1e30 + 1e-40, x=[2, 8])
-    assert plan_of(graph).keeps_denormals
-    assert (gk.compile(graph)(np.ones((2, 8), "f")) == np.float32(1e-40)).all()
 
 
 DECODE = """m (int64[1] start) => (int64[?] tokens, int64[?] sums) {{

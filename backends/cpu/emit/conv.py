@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.function import offset
+from graphkiln.backends.cpu.emit.names import typed
 from graphkiln.backends.cpu.emit.panels import (
     IndirectionBuffer,
     Matrix,
@@ -28,7 +30,11 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT32, INT64
 from graphkiln.ir.kernel import Conv
+from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.backend import Emitted
+
+# Winograd's method gives way if a tile's sum of squares is this many times both 1 and that of one of its positions.
+_ENERGY_RATIO = 2.0**20
 
 
 def emit_conv(kernel: Conv, schedule: ConvSchedule) -> Emitted:
@@ -36,15 +42,14 @@ def emit_conv(kernel: Conv, schedule: ConvSchedule) -> Emitted:
 
 
 class _Conv(Block, ABC):
-    pieces: int  # The weights are this many matrices,
-    depth: int  # each this deep.
+    pieces: int  # How many matrices the weights are.
+    depth: int  # The depth of each.
 
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
         super().__init__(kernel, schedule.tiling, schedule.panels * schedule.tile.columns, schedule.tile.lanes)
         self.schedule, self.tile, self.how = schedule, schedule.tile, schedule.arithmetic
-        self.left, self.sums = (
-            (self.how.micro.left, self.how.sums) if self.how.on_integers else [kernel.source.dtype] * 2
-        )
+        self.left = self.how.micro.left if self.how.on_integers else kernel.source.dtype
+        self.sums = self.how.sums if self.how.on_integers else kernel.source.dtype
         self.channels = dims.fixed(kernel.k.extent)
         self.capacity = math.prod(tiled.tiles for tiled in self.tiling)
         self.function.dtypes[kernel.weights] = self.how.weights
@@ -75,7 +80,7 @@ class _Conv(Block, ABC):
             self.function.line("tile += 1")
 
     def _row_tiles(self) -> RowTiles:
-        """Each prefetches its share of the block of weights that comes next."""
+        """Each tile prefetches its share of the block of weights that comes next."""
         rows = RowTiles(self.function, self.function.let("count", dims.product(self.counts)), self.tile.rows)
         self.function.line(f"share = {dims.ceil_div(self.tile.columns, rows.count)}")
         return rows
@@ -84,7 +89,7 @@ class _Conv(Block, ABC):
         return sum((variable(axis.name) for axis in self.kernel.axes), 0) * self.chunks + variable("chunk")
 
     def _multiply(self, c: Matrix, a: Matrix | IndirectionBuffer, rows: RowTiles, piece: Dim, before: Dim = 0) -> None:
-        """By one piece of the weights, a block of a panel at a time. It adds to `c` if `before` is positive."""
+        """Multiplies by one piece of the weights, a block at a time. It adds to `c` if `before` is positive."""
         function, how, depth, columns = self.function, self.how, self.depth, self.tile.columns
         with ExitStack() as loops:
             j = 0 if self.width == columns else loops.enter_context(function.loop("j", 0, self.columns, columns))
@@ -100,8 +105,8 @@ class _Conv(Block, ABC):
             dot(function, c.at(row0, j), a.at(row0, how.in_row(k0)), weights, height, part, self.tile, how, add, ahead)
 
     def _rounded_pitch(self) -> int:
-        """Of a row that `round_rows` writes."""
-        return -(-dims.fixed(self.how.row_length(self.depth)) // self.lanes) * self.lanes
+        """The room for a row that `round_rows` writes."""
+        return dims.fixed(padded(self.how.row_length(self.depth), self.lanes))
 
 
 class _Direct(_Conv):
@@ -127,13 +132,7 @@ class _Direct(_Conv):
             self.function.scratch("shifts", INT64, self.pieces)
 
     def _prepare(self) -> None:
-        if self.how.scaled:
-            row = Matrix(self.function.scratch("unrounded", FLOAT32, self.channels + self.lanes), FLOAT32, 0, 0)
-
-            def put(place: Matrix) -> None:
-                round_rows(self.function, place, row, 1, 1, self.channels, self.how, self.lanes)
-
-        self.stage(0, self.channels, (row, put) if self.how.scaled else None)
+        self.stage(0, self.channels, self.how if self.how.scaled else None)
         with self._tiles() as (tile, index):
             read = [position * tiled.stride for position, tiled in zip(index, self.tiling, strict=True)]
             self.function.line(f"starts[{tile}] = {weighted(read, self.strides)}")
@@ -143,19 +142,24 @@ class _Direct(_Conv):
 
     def _compute(self) -> None:
         rows, sums = self._row_tiles(), Matrix("sums", self.sums, 0, self.width)
-        if self.schedule.thin:
-            columns, step = self.tile.columns, self.schedule.panels * self.depth
-            weights = Matrix(f"x{self.kernel.weights}", self.how.weights, 0, columns)
-            with rows.each() as (row0, height), self.function.loop("j", 0, self.columns, columns) as j:
-                a = IndirectionBuffer("staged", self.left, 0, "starts").at(row0, 0)
-                b = weights.at(self._chunk() * self.pieces * step + j // columns * self.depth, 0)
-                shifts = "shifts", self.pieces, step
-                dot(self.function, sums.at(row0, j), a, b, height, self.depth, self.tile, shifts=shifts)
-        else:
-            with self._taps() as (piece, shift):
-                self._multiply(sums, IndirectionBuffer("staged", self.left, shift, "starts"), rows, piece, before=piece)
-        with self._tiles() as (tile, index):
-            self.finish([first + t for first, t in zip(self.firsts, index, strict=True)], sums.at(tile, 0))
+        staged = IndirectionBuffer("staged", self.left, 0, "starts")
+        with self.function.flushing_denormals():
+            if self.schedule.thin:
+                self._multiply_all_taps(sums, staged, rows)
+            else:
+                with self._taps() as (piece, shift):
+                    self._multiply(sums, staged.at(0, shift), rows, piece, before=piece)
+        with self._tiles() as (tile, index), self.at_output([a + b for a, b in zip(self.firsts, index, strict=True)]):
+            self.epilogue(sums.at(tile, 0))
+
+    def _multiply_all_taps(self, c: Matrix, a: IndirectionBuffer, rows: RowTiles) -> None:
+        """The sums stay in registers from one piece to the next."""
+        columns, step = self.tile.columns, self.schedule.panels * self.depth
+        weights = Matrix(f"x{self.kernel.weights}", self.how.weights, 0, columns)
+        with rows.each() as (row0, height), self.function.loop("j", 0, self.columns, columns) as j:
+            b = weights.at(self._chunk() * self.pieces * step + j // columns * self.depth, 0)
+            shifts = "shifts", self.pieces, step
+            dot(self.function, c.at(row0, j), a.at(row0, 0), b, height, self.depth, self.tile, shifts=shifts)
 
 
 class _Winograd(_Conv):
@@ -171,7 +175,7 @@ class _Winograd(_Conv):
         self.depth = self.tiling[self.line].segments * self.channels
         self.input = FLOAT32 if self.how.scaled else self.left
         self.input_lanes = lanes_along(self.channels, self.lanes, self.input)
-        self.unrounded = -(-(self.depth + -self.channels % self.lanes) // self.lanes) * self.lanes
+        self.unrounded = dims.fixed(padded(self.depth + -self.channels % self.lanes, self.lanes))
         self.pitch = self._rounded_pitch() if self.how.scaled else self.unrounded  # Of one point of one tile.
         self.point_stride = odd_lines(self.pieces * self.pitch, self.left)
         self.product_stride = odd_lines(self.pieces * self.width, self.sums)
@@ -179,7 +183,7 @@ class _Winograd(_Conv):
     def _lay_out(self) -> None:
         products = self.capacity * self.product_stride * self.sums.itemsize // self.input.itemsize
         self.lay_out(self.input, self.channels, least=products)
-        self.function.alias("products", self.sums, "staged", "It is spent once transformed, and the cache is tight.")
+        self.function.alias("products", self.sums, "staged", "The input is transformed by now, so reuse its room.")
         self.function.scratch("points", self.left, self.capacity * self.point_stride)
         self.function.scratch("sums", self.sums, math.prod(tiled.outputs for tiled in self.tiling) * self.width)
 
@@ -190,7 +194,7 @@ class _Winograd(_Conv):
         function, points, lanes, line = self.function, self.schedule.points, self.input_lanes, self.tiling[self.line]
         strides = ", ".join(str(self.strides[c]) for c in self.transformed)
         self.stage(0, self.channels)
-        with self._tiles() as (tile, index):
+        with function.flushing_denormals(), self._tiles() as (tile, index):
             rows = target = Matrix("points", self.left, tile * self.point_stride, self.pitch)
             if self.how.scaled:
                 name = function.scratch("unrounded", FLOAT32, self.pieces * self.unrounded)
@@ -204,22 +208,42 @@ class _Winograd(_Conv):
                 round_rows(function, rows, target, self.pieces, self.pieces, self.depth, self.how, self.lanes)
 
     def _compute(self) -> None:
-        function, points, lanes = self.function, self.schedule.points, self.lanes
-        rows, outputs = self._row_tiles(), self.tiling[self.transformed[0]].outputs
-        with function.loop("point", 0, self.pieces) as point:
+        function, rows, sides = self.function, self._row_tiles(), [tiled.outputs for tiled in self.tiling]
+        with function.flushing_denormals(), function.loop("point", 0, self.pieces) as point:
             a = Matrix("points", self.left, point * self.pitch, self.point_stride)
             self._multiply(Matrix("products", self.sums, point * self.width, self.product_stride), a, rows, point)
-        product = "{}"
-        if self.sums == INT32:
-            factor, shift = exact_division(points, len(self.transformed))
-            product = f"{{}}{f' * {factor}' * (factor != 1)} >> {shift}"
         with self._tiles() as (tile, index):
-            with function.loop("j", 0, self.columns, lanes) as j:
-                source = self._grid("products", tile * self.product_stride + j, points, self.width)
-                target = self._grid("sums", j, outputs, self.width)
-                function.line(f"from_points({target}, {source}, {points}, {outputs}, {lanes})")
-            sides = [tiled.outputs for tiled in self.tiling]
+            self._transform_back(tile)
             with self.loops("p", sides) as within:
                 along = [first + t + p for first, t, p in zip(self.firsts, index, within, strict=True)]
                 sums = Matrix("sums", self.sums, weighted(within, strides_of(sides, self.width)), 0)
-                self.finish(along, sums, product)
+                with self.at_output(along):
+                    if self.sums == INT32:
+                        factor, shift = exact_division(self.schedule.points, len(self.transformed))
+                        self.epilogue(sums, f"{{}} * {factor} >> {shift}")
+                    else:
+                        self._give_way_if_swamped(sums)
+                        self.epilogue(sums)
+
+    def _transform_back(self, tile: Dim) -> None:
+        """Makes a tile's sums of its products. In each lane, `energy` is the sum of their squares."""
+        function, points, lanes = self.function, self.schedule.points, self.lanes
+        outputs = self.tiling[self.transformed[0]].outputs
+        function.line(f"energy = fill({typed(0, self.sums)}, {lanes})")
+        with function.loop("j", 0, self.columns, lanes) as j:
+            source = self._grid("products", tile * self.product_stride + j, points, self.width)
+            target = self._grid("sums", j, outputs, self.width)
+            function.line(f"energy = energy + from_points({target}, {source}, {points}, {outputs}, {lanes})")
+        if self.sums != INT32:
+            function.line(f"large = holds(anywhere(~(energy < {_ENERGY_RATIO})))")
+
+    def _give_way_if_swamped(self, sums: Matrix) -> None:
+        """The transform mixes a tile's positions. So each gets a NaN of the others, and their rounding errors too."""
+        function, lanes = self.function, self.lanes
+        with function.block("if large"):
+            function.line(f"own = fill(f32(0.0), {lanes})")
+            with function.loop("j", 0, self.columns, lanes) as j:
+                function.line(f"part = load({sums.at(0, j).address}, {lanes})")
+                function.line("own = own + part * part")
+            with function.block(f"if not holds(anywhere(own * {_ENERGY_RATIO} > reduce_add(energy)))"):
+                function.line(f"status[{abi.STATUS}] = {abi.NON_FINITE}  # The plain program runs instead.")

@@ -17,7 +17,7 @@ from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.plan.backend import Emitted
 
-_COST = 4  # Of a tap, in a dense product's multiply-adds.
+_COST = 4  # A tap takes as long as this many multiply-adds of a dense product.
 
 
 def emit_depthwise(kernel: Conv, schedule: DepthwiseSchedule) -> Emitted:
@@ -46,9 +46,8 @@ class _Depthwise(Block):
         with self.loops("tap", self.runs) as index:
             steps = (t.dilation * (schedule.run if on else 1) for t, on in zip(tiling, self.on_line, strict=True))
             reach = [at * step for at, step in zip(index, steps, strict=True)]
-            function.line(
-                f"starts[{weighted(index, strides_of(self.runs, 1))}] = {weighted(reach, self.table_strides)}"
-            )
+            run = weighted(index, strides_of(self.runs, 1))
+            function.line(f"starts[{run}] = {weighted(reach, self.table_strides)}")
         with self.loops("t", [1 if on else n for on, n in zip(self.on_line, self.counts, strict=True)]) as index:
             read = [at * tiled.stride for at, tiled in zip(index, tiling, strict=True)]
             shape = f"outputs={schedule.outputs}, run={schedule.run}, stride={line.stride}, lanes={self.lanes}"
@@ -65,13 +64,14 @@ class _Depthwise(Block):
             )
             with self.loops("p", [self.counts[self.line]]) as (position,):
                 index[self.line] = position
-                self.finish([first + at for first, at in zip(self.firsts, index, strict=True)], sums.at(position, 0))
+                with self.at_output([first + at for first, at in zip(self.firsts, index, strict=True)]):
+                    self.epilogue(sums.at(position, 0))
         return function.finish(self.tasks, self.work(taps * _COST))
 
     def _find_inputs(self) -> str:
         """Fills the table, and returns the pointer from which it counts."""
         function, kernel, load = self.function, self.kernel, self.kernel.source
-        spans = [span + self.spare * on for span, on in zip(self.spans, self.on_line, strict=True)]
+        spans = [span + self.spare if on else span for span, on in zip(self.spans, self.on_line, strict=True)]
         if not self.schedule.in_place:
             self.lay_out(FLOAT32, self.width, spare=self.spare)
             self.stage(self.col0, self.col0 + self.columns)
@@ -85,7 +85,6 @@ class _Depthwise(Block):
         function.line(f"padding = distance(x{load.param}, zeros)")
         with self.loops("s", spans) as index:
             place = dims.substitute(load.offset, {kernel.k: self.col0})
-            function.line(
-                f"places[{weighted(index, self.table_strides)}] = {place} if {self.locate_input(index)} else padding"
-            )
+            inside = self.locate_input(index)
+            function.line(f"places[{weighted(index, self.table_strides)}] = {place} if {inside} else padding")
         return f"x{load.param}"

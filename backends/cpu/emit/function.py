@@ -11,7 +11,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Symbol, Variable
 from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.expr import Load
-from graphkiln.ir.kernel import Kernel
+from graphkiln.ir.kernel import Kernel, Loops
 from graphkiln.ir.plan import ALIGNMENT, abi
 from graphkiln.ir.plan.backend import Emitted
 from graphkiln.ir.plan.source import Source
@@ -29,10 +29,13 @@ class Function(Writer):
         self._scratch: Dim = 0
         self._finest_cut: Dim = 1
         self._micro_kernels: dict[Source, None] = {}
+        self._flushing = False
 
     @contextmanager
     def loop(self, name: str, start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
-        bounds = [start, stop, step] if step != 1 else [start, stop] if start != 0 else [stop]
+        bounds = [stop] if start == 0 else [start, stop]
+        if step != 1:
+            bounds = [start, stop, step]
         with self.block(f"for {name} in range({', '.join(map(str, bounds))})"):
             yield variable(name)
 
@@ -50,19 +53,19 @@ class Function(Writer):
             self.line(f"{axis} = {digit % axis.extent if position else digit}")
 
     def cut(self, finest: Dim) -> Dim:
-        """Into how many each task is cut in this run. The runtime cuts them if there are too few for its threads."""
-        self._finest_cut = finest = dims.maximum(finest, 1)
-        if finest == 1:
+        """The number of pieces that each task is cut into. The runtime chooses it, to give all its threads work."""
+        self._finest_cut = dims.maximum(finest, 1)
+        if self._finest_cut == 1:
             return 1
         self.line(f"{_CUT} = status[{abi.CUT}]")
         return dims.of(_CUT)
 
     def share(self, name: str, block: Axis, units: Dim) -> tuple[Dim, Dim]:
-        """The first of a block's even share of some units, and the first of the next block's."""
+        """Shares some units evenly among blocks, and returns where this block's share starts and stops."""
         if block.extent == 1:
             return 0, units
-        ends = (units * (variable(block.name) + step) // block.extent for step in (0, 1))
-        start, stop = (self.let(f"{name}_{word}", end) for word, end in zip(("start", "stop"), ends, strict=True))
+        start = self.let(f"{name}_start", units * variable(block.name) // block.extent)
+        stop = self.let(f"{name}_stop", units * (variable(block.name) + 1) // block.extent)
         return start, stop
 
     @contextmanager
@@ -104,7 +107,7 @@ class Function(Writer):
 
     @contextmanager
     def unless_tagged(self, what: Dim) -> Iterator[None]:
-        """A block that fills scratch for all tasks with the same `what`. It is skipped if the thread's last one had."""
+        """A block that fills scratch for all tasks with the same `what`. It is skipped if scratch holds that."""
         with self.block(f"if tag[0] != {what}"):
             self.line(f"tag[0] = {what}")
             yield
@@ -118,6 +121,21 @@ class Function(Writer):
         if dims.stride(self.kernel.offset, along) == 1:
             self.line(f"prefetch_to_write({offset('out', dims.substitute(self.kernel.offset, at))}, {count})")
 
+    @contextmanager
+    def flushing_denormals(self) -> Iterator[None]:
+        """Part of a product, in which denormals count as zero. No fused op may be computed within it.
+
+        Each call of a micro-kernel is such a part. One that spans a loop of calls saves changes of mode.
+        """
+        if self._flushing or isinstance(self.kernel, Loops):
+            yield
+            return
+        self.line("flush_denormals(True)")
+        self._flushing = True
+        yield
+        self._flushing = False
+        self.line("flush_denormals(False)")
+
     def call(self, name: str, body: str, **args: tuple[DType | None, Dim | str]) -> None:
         """Calls a micro-kernel. Each argument is a pointer with its dtype, or an integer with None.
 
@@ -128,7 +146,8 @@ class Function(Writer):
         rest = f"({', '.join(args)}):\n    {body}\n"
         name = f"{abi.MICRO_KERNEL}{name}_{digest(rest, *params)[:6]}"
         self._micro_kernels[Source(name, f"def {name}{rest}", params)] = None
-        self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
+        with self.flushing_denormals():
+            self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
 
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
         """`tasks` are those before any cut."""

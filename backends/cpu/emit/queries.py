@@ -18,7 +18,7 @@ from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.kernel import Attention, Param
 from graphkiln.ir.plan.backend import Emitted
 
-_LEAST_QUERIES = 24  # In a task that is cut, which packs the keys for itself.
+_LEAST_QUERIES = 24  # A task is not cut finer than this, since each piece packs the keys for itself.
 
 
 class Running(NamedTuple):
@@ -45,7 +45,7 @@ class Queries:
         queries, rows = kernel.query.extent, math.gcd(self.tile.rows, schedule.block_queries)
         tiles, self.blocks = dims.ceil_div(queries, rows), dims.ceil_div(queries, schedule.block_queries)
         block = Axis("block", self.blocks * function.cut(queries // (self.blocks * _LEAST_QUERIES)))
-        self.grid = (*kernel.axes, *[self.part] * task_for_each_part, block)
+        self.grid = (*kernel.axes, self.part, block) if task_for_each_part else (*kernel.axes, block)
         function.split(variable("task"), self.grid)
         start, stop = function.share("tile", block, tiles)
         self.top = function.let("top", start * rows)
@@ -64,7 +64,7 @@ class Queries:
         return Running(rows("maxima", 1), rows("totals", self.span), rows("sums", self.width))
 
     def of_part(self, matrix: Dim) -> Running:
-        """In the shared buffer, which has a matrix for each part of each head."""
+        """A part's rows are in the shared buffer, which has a matrix for each part of each head."""
         pitch = self.width + 2 * self.span
         sums = Matrix(f"x{len(self.kernel.params) - 1}", self.dtype, matrix * self.kernel.query.extent * pitch, pitch)
         return Running(sums.at(0, self.width + self.span), sums.at(0, self.width), sums)
@@ -115,7 +115,7 @@ def emit_join(kernel: Attention, schedule: AttentionSchedule) -> Emitted:
 
     block.clear(whole)
     with function.loop("query", block.top, block.bottom) as query:
-        oldest = f"max({block.limit(query)} - {kernel.window}, 0) // {size}, " * bool(kernel.window)
+        oldest = f"max({block.limit(query)} - {kernel.window}, 0) // {size}, " if kernel.window else ""
         each_part = f"for part in range({oldest}({block.limit(query)} + {size - 1}) // {size})"
         running_max = f"load({part.maxima.at(query, 0).address}, 1)"
         function.line(f"peak = {typed(-math.inf, block.dtype)}")

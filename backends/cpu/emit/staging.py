@@ -5,19 +5,20 @@ channels-last, whatever it was. The sums go on to the epilogue without leaving t
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from graphkiln.backends.cpu.access import crossing_loads
 from graphkiln.backends.cpu.emit.function import Function, offset
-from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, staged_as
+from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, round_rows, staged_as
 from graphkiln.backends.cpu.emit.turning import Span, Turned
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.micro_kernels import Arithmetic
 from graphkiln.backends.cpu.schedules import TiledAxis, line_of
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir.dtypes import FLOAT32, DType
 from graphkiln.ir.expr import const
 from graphkiln.ir.kernel import Conv
 
@@ -42,10 +43,10 @@ class Block:
         self.values = Values(self.function)
         self.chunks = -(-dims.fixed(kernel.n.extent) // width)
         self.line = tiling.index(line_of(tiling))
-        self.firsts: list[Dim] = []  # For each tiled axis, the block's first position,
-        self.counts: list[Dim] = []  # and how many tiles it has.
+        self.firsts: list[Dim] = []  # The block's first position along each tiled axis.
+        self.counts: list[Dim] = []  # How many tiles it has along each.
         self.plain_line = self.line == len(tiling) - 1  # It is not cut into phases.
-        self.few = dims.at_most(kernel.k.extent, _FEW_CHANNELS) and self.plain_line and not kernel.depthwise
+        self.is_stem = dims.at_most(kernel.k.extent, _FEW_CHANNELS) and self.plain_line and not kernel.depthwise
         self.function.tag_scratch()
         self.tasks = self._place()
         self.spans = [tiled.span(count) for tiled, count in zip(tiling, self.counts, strict=True)]  # Of the input.
@@ -56,9 +57,10 @@ class Block:
         totals = [dims.ceil_div(tiled.length, tiled.outputs) for tiled in self.tiling]
         counts = [dims.ceil_div(total, tiled.tiles) for total, tiled in zip(totals, self.tiling, strict=True)]
         # The outermost axis is cut, so that lines stay long.
-        for c in [c for c, tiled in enumerate(self.tiling) if tiled.axis and tiled.tiles > 1][:1]:
+        outermost = next((c for c, tiled in enumerate(self.tiling) if tiled.axis and tiled.tiles > 1), None)
+        if outermost is not None:
             most = math.prod(tiled.tiles for tiled in self.tiling if tiled.axis) // _LEAST_TILES
-            counts[c] *= function.cut(dims.minimum(totals[c] // counts[c], most))
+            counts[outermost] *= function.cut(dims.minimum(totals[outermost] // counts[outermost], most))
         blocks = [Axis(f"block{c}", count) for c, count in enumerate(counts)]
         grid = (*self.kernel.axes, *(axis for axis in blocks if axis.extent != 1), Axis("chunk", self.chunks))
         function.split(variable("task"), grid)
@@ -72,9 +74,13 @@ class Block:
         return dims.product(axis.extent for axis in grid)
 
     def lay_out(self, dtype: DType, pitch: int, spare: int = 0, least: int = 0) -> None:
-        """A line is dense, so that neighbouring taps are one run. Two whole tiles, and `spare` positions, may be stored
-        or read past its end."""
-        spans, spare = [dims.fixed(tiled.span(tiled.tiles)) for tiled in self.tiling], max(spare, self.lanes * self.few)
+        """Sets aside room for the staged input, of at least `least` elements.
+
+        A line is dense, so neighbouring taps are one run. Two vectors and `spare` positions past its end may be used.
+        """
+        spans = [dims.fixed(tiled.span(tiled.tiles)) for tiled in self.tiling]
+        if self.is_stem:
+            spare = max(spare, self.lanes)
         line = ((spans.pop(self.line) + spare) * pitch // self.lanes + 3) * self.lanes
         self.strides, self.dtype = strides_of(spans, line), dtype
         self.strides.insert(self.line, pitch)
@@ -95,24 +101,26 @@ class Block:
             parts = (at * tiled.step for tiled, at in zip(self.tiling, along, strict=True) if tiled.axis == number)
             self.function.line(f"{axis} = {sum(parts, -pad)}")
 
-    def stage(self, start: Dim, stop: Dim, through: tuple[Matrix, Callable[[Matrix], None]] | None = None) -> None:
-        """The channels from `start` up to `stop`. They may go `through` a row, and a function that puts it in place."""
+    def stage(self, start: Dim, stop: Dim, rounding: Arithmetic | None = None) -> None:
+        """Stages the channels from `start` up to `stop`. With a `rounding`, each position has scales of its own."""
         kernel, function, values = self.kernel, self.function, self.values
-        if self.few and not through:
+        if self.is_stem and not rounding:
             self._stage_along_lines()
             return
-        channels, place = dims.fixed(kernel.k.extent), Matrix("place", self.dtype, 0, 0)
-        row = through[0] if through else place
+        channels = dims.fixed(kernel.k.extent)
+        row = place = Matrix("place", self.dtype, 0, 0)
+        if rounding:
+            row = Matrix(function.scratch("unrounded", FLOAT32, channels + self.lanes), FLOAT32, 0, 0)
         lanes = min(self.lanes, 1 << (channels - 1).bit_length())
         lanes = lanes if kernel.depthwise else lanes_along(channels, lanes, row.dtype)
         target = row.at(0, dims.of(kernel.k) - start).address
         crossing = crossing_loads(kernel.source, kernel.k, kernel.inputs[-1]) if self.plain_line else []
         own = Span(kernel.k, start, stop, self.width if kernel.depthwise else channels)
-        turned = Turned(values, crossing, own, self._inside_line()[1], self.lanes)  # What is channels-first.
+        transposed = Turned(values, crossing, own, self._inside_line()[1], self.lanes)  # The channels-first loads.
         with self.loops("s", self.spans[:-1]) as outer:
-            if turned.blocks:
+            if transposed.blocks:
                 with function.block(f"if {self.locate_input(outer)}"):
-                    turned.fill()
+                    transposed.fill()
             with self.loops("u", self.spans[-1:]) as inner:
                 header = f"if {self.locate_input(outer + inner)}"
                 function.line(f"place = {offset('staged', weighted(outer + inner, self.strides))}")
@@ -121,14 +129,14 @@ class Block:
                         values.hoist([source], [kernel.k])
                         with values.loop(kernel.k, start, stop, lanes, over=[source]):
                             if inside:
-                                turned.read()
+                                transposed.read()
                             function.line(f"store({target}, {staged_as(values.tile(source), source.dtype, row.dtype)})")
-                if through:
-                    through[1](place)
+                if rounding:
+                    round_rows(function, place, row, 1, 1, channels, rounding, self.lanes)
 
     def locate_input(self, index: Sequence[Dim]) -> str:
         """Defines a position of the input, or without its last axis a line. Returns the test that it is inside."""
-        axes = self.kernel.inputs[: None if len(index) == len(self.tiling) else -1]
+        axes = self.kernel.inputs if len(index) == len(self.tiling) else self.kernel.inputs[:-1]
         along = [
             first * tiled.stride + at for first, tiled, at in zip(self.firsts, self.tiling, [*index, 0], strict=False)
         ]
@@ -142,9 +150,10 @@ class Block:
         return first, Span(axis, dims.maximum(first, 0), dims.minimum(first + self.spans[-1], axis.extent), most)
 
     def _stage_along_lines(self) -> None:
-        """For a stem. Its few channels would not fill the lanes, so those go along the line, and are interleaved."""
+        """A stem's few channels would not fill the lanes. So the lanes go along the line, and are then interleaved."""
         kernel, function, values, lanes = self.kernel, self.function, self.values, self.lanes
-        (first, line), source, channels = self._inside_line(), kernel.source, dims.fixed(kernel.k.extent)
+        first, line = self._inside_line()
+        source, channels = kernel.source, dims.fixed(kernel.k.extent)
         fill = kernel.fill or const(0, source.dtype)
         function.scratch("parts", self.dtype, channels * lanes)
         with values.nested():
@@ -168,20 +177,25 @@ class Block:
                 function.line(f"done = {line.stop - first}")
             pad(variable("done"), self.spans[-1])
 
-    def finish(self, along: Sequence[Dim], sums: Matrix, product: str = "{}") -> None:
-        """The epilogue of one position. `product` is what the sums stand for."""
-        kernel, function, values = self.kernel, self.function, self.values
-        self._locate(kernel.positions, along, [0] * len(kernel.positions))
-        ragged = {kernel.positions[tiled.axis]: None for tiled in self.tiling if tiled.step * tiled.outputs > 1}
+    @contextmanager
+    def at_output(self, along: Sequence[Dim]) -> Iterator[None]:
+        """Defines a position of the output. The block is skipped if a last tile or phase puts that past the end."""
+        positions = self.kernel.positions
+        self._locate(positions, along, [0] * len(positions))
+        ragged = dict.fromkeys(positions[tiled.axis] for tiled in self.tiling if tiled.step * tiled.outputs > 1)
+        inside = " and ".join(f"{axis} < {axis.extent}" for axis in ragged)
+        with self.function.block(f"if {inside}") if ragged else nullcontext():
+            yield
+
+    def epilogue(self, sums: Matrix, product: str = "{}") -> None:
+        """Finishes the present position. `product` is the format that makes the conv's result of the sums."""
+        kernel, values = self.kernel, self.values
         lanes = epilogue_lanes(kernel.value, kernel.n, self.width, self.lanes)
-        with ExitStack() as inside:
-            if ragged:
-                inside.enter_context(function.block("if " + " and ".join(f"{axis} < {axis.extent}" for axis in ragged)))
-            values.hoist([kernel.value], [kernel.n])
-            with values.loop(kernel.n, self.col0, self.col0 + self.columns, lanes, over=[kernel.value]):
-                place = sums.at(0, dims.of(kernel.n) - self.col0).address
-                values.define_product(kernel.value, product.format(f"load({place}, {lanes})"))
-                values.store()
+        values.hoist([kernel.value], [kernel.n])
+        with values.loop(kernel.n, self.col0, self.col0 + self.columns, lanes, over=[kernel.value]):
+            place = sums.at(0, dims.of(kernel.n) - self.col0).address
+            values.define_product(kernel.value, product.format(f"load({place}, {lanes})"))
+            values.store()
 
     def work(self, depth: int) -> Dim:
         kernel = self.kernel

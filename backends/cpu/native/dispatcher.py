@@ -20,14 +20,14 @@ from graphkiln.ir.plan import abi
 address_of = Primitive(system.address_of)
 compare_exchange = Primitive(system.compare_exchange)
 exchange = Primitive(system.exchange)
+exchange_mode = Primitive(system.exchange_mode)
 fetch_add = Primitive(system.fetch_add)
-flush_denormals = Primitive(system.flush_denormals)
 invoke = Primitive(system.invoke)
 lock = Primitive(system.lock)
 make_waitable = Primitive(system.make_waitable)
 nanoseconds = Primitive(system.nanoseconds)
 relax = Primitive(system.relax)
-restore_mode = Primitive(system.restore_mode)
+set_mode = Primitive(system.set_mode)
 signal = Primitive(system.signal)
 unlock = Primitive(system.unlock)
 wait = Primitive(system.wait)
@@ -95,8 +95,6 @@ def work(queue: Any, worker: int, deadline: int) -> None:
             if not finished:
                 stamp(frame, worker + 1, 0)
                 words(scratch)[0] = -1
-                if worker:
-                    flush_denormals(1 - frame[abi.KEEPS_DENORMALS])
             if frame[abi.STATUS] == 0:
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
             finished += 1
@@ -109,7 +107,7 @@ def work(queue: Any, worker: int, deadline: int) -> None:
 
 def walk(frame: Any) -> int:
     """Carries a run on from where it is. See `abi.DONE` for the result."""
-    mode = flush_denormals(1 - frame[abi.KEEPS_DENORMALS])
+    callers_mode = exchange_mode(system.STANDARD_MODE)
     deadline = nanoseconds(CLOCK) + SLICE_NS
     result = abi.DONE
     while frame[abi.STEP] < frame[abi.N_STEPS] and (frame[abi.STATUS] == 0 or frame[abi.POSTED]):
@@ -137,12 +135,13 @@ def walk(frame: Any) -> int:
         stamp(frame, 0, 1)
         frame[abi.STEP] += 1
         frame[abi.POSTED] = 0
-    restore_mode(mode)
+    set_mode(callers_mode)
     return result
 
 
 def serve(queue: Any, worker: int) -> int:
     """Helps with whatever is posted, and sleeps while nothing is. It does not return."""
+    set_mode(system.STANDARD_MODE)  # A thread starts in the mode of the one that made it.
     own = worker_queue(queue, worker)
     make_waitable(own + abi.MUTEX, own + abi.CONDITION)
     while queue[abi.WORKERS]:

@@ -86,7 +86,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
             memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.transpose,
-            winograd.to_points, winograd.from_points,
+            winograd.to_points, winograd.from_points, system.flush_denormals,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
             integers.quantize, integers.unpack_panel, integers.integer_dot,
         )

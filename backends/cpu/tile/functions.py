@@ -64,7 +64,7 @@ def _nearest_power(x: Vec) -> tuple[Vec, Vec]:
 
 @_float32_only
 def exp(x: Vec) -> Vec:
-    x = _clamp(x, -104, 89)
+    x = _clamp(x, -176, 89)  # At the low end a power of two has the bits of 0, so a mask causes no slow underflow.
     whole, n = _nearest_power(x)
     r = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))  # |r| <= log(2) / 2
     series = _polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602))
@@ -190,7 +190,7 @@ def _wide_expm1_parts(x: Vec) -> tuple[Vec, Vec]:
 
 
 def _wide_exp(x: Vec) -> Vec:
-    n, m = _wide_expm1_parts(_clamp(x, -746, 710))
+    n, m = _wide_expm1_parts(_clamp(x, -1418, 710))  # As in `exp`.
     half = (n * 0.5).intrinsic("floor")
     return (m + 1) * _wide_power_of_two(half) * _wide_power_of_two(n - half)
 

@@ -43,9 +43,8 @@ def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> N
     """One step of a row. A NaN or an infinity shows in the scale."""
     layout = _layout(form, micro)
     scale = fold(abs(x).bits_as(INT32), larger).bits_as(FLOAT32) / 127
-    rounded = select((scale > 0) & (scale < float("inf")), (x * (scale.full(1) / scale)).intrinsic("rint"), 0).convert(
-        INT32
-    )
+    invertible = (scale >= 2.0**-126) & (scale < float("inf"))
+    rounded = select(invertible, (x * (scale.full(1) / scale)).intrinsic("rint"), 0).convert(INT32)
     order = [word + place for word in range(0, STEP, 4) for place in (0, 2, 1, 3)]
     store(codes, rounded.convert(INT16).shuffle(order) if layout.widened else rounded.convert(INT8))
     for group, start in enumerate(range(0, STEP, layout.form.group)):

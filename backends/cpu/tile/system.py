@@ -4,10 +4,15 @@ from typing import Any
 
 from llvmlite import ir
 
-from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Vec, call, on_x86
+from graphkiln.backends.cpu.tile.vec import I8, I32, I64, Pointer, Vec, call, integer, on_x86, select
 from graphkiln.ir.dtypes import INT64
 
 _VOID = ir.VoidType()
+
+# A floating-point mode is the bits in which the control register differs from IEEE 754's defaults.
+STANDARD_MODE = 0
+_FLUSHING = 0x8040
+_STANDARD_MXCSR = 0x1FBF  # The exception flags are set already, since to raise one is slow on some cores.
 
 
 def _word(b: Any, value: Any) -> Vec:
@@ -97,25 +102,30 @@ def signal(condition: Pointer) -> None:
     _pthread("cond_signal", condition)
 
 
-def flush_denormals(flush: Vec) -> Vec:
-    """Makes this thread treat denormals as zero if `flush` is 1, or keep them if it is 0. Returns the mode before."""
-    b = flush.b
-    if on_x86(b):
-        register = _temporary(b, I32)
-        call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
-        mode = _word(b, b.zext(b.load(register), I64))
-    else:
-        mode = _word(b, call(b, "llvm.aarch64.get.fpcr", I64))
-    bits = 0x8040 if on_x86(b) else 1 << 24
-    restore_mode(mode & ~bits | flush * bits)
-    return mode
-
-
-def restore_mode(mode: Vec) -> None:
+def exchange_mode(mode: Vec) -> Vec:
+    """Sets this thread's floating-point mode, and returns the mode before."""
     b = mode.b
     if on_x86(b):
         register = _temporary(b, I32)
-        b.store(b.trunc(mode.scalar, I32), register)
+        call(b, "llvm.x86.sse.stmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
+        before = _word(b, b.zext(b.load(register), I64)) ^ _STANDARD_MXCSR
+    else:
+        before = _word(b, call(b, "llvm.aarch64.get.fpcr", I64))
+    set_mode(mode)
+    return before
+
+
+def set_mode(mode: Vec) -> None:
+    b = mode.b
+    if on_x86(b):
+        register = _temporary(b, I32)
+        b.store(b.trunc((mode ^ _STANDARD_MXCSR).scalar, I32), register)
         call(b, "llvm.x86.sse.ldmxcsr", _VOID, b.bitcast(register, I8.as_pointer()))
     else:
         call(b, "llvm.aarch64.set.fpcr", _VOID, mode.scalar)
+
+
+def flush_denormals(flush: Vec) -> None:
+    """Starts or stops counting denormals as zero. Arm keeps them: there they are fast, and a change of mode is slow."""
+    if on_x86(flush.b):
+        set_mode(select(flush, integer(flush.b, _FLUSHING), STANDARD_MODE))

@@ -3,11 +3,12 @@
 A grid is a tuple: a pointer, and a stride for each transformed axis.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphkiln.backends.cpu.tile.memory import load, store
-from graphkiln.backends.cpu.tile.vec import Pointer, Vec, fma
+from graphkiln.backends.cpu.tile.vec import Operand, Pointer, Vec, fma
 from graphkiln.backends.cpu.winograd import even_polynomial, pairs_for
 from graphkiln.ir.dtypes import kind
 
@@ -16,7 +17,8 @@ Grid = tuple[Any, ...]
 
 def to_points(target: Grid, source: Grid, points: int, lanes: int) -> None:
     def transform(inputs: Sequence[Vec]) -> list[Vec]:
-        whole = even_polynomial(pairs := pairs_for(points, inputs[0].dtype))
+        pairs = pairs_for(points, inputs[0].dtype)
+        whole = even_polynomial(pairs)
         result = [_weighted(inputs[::2], whole)]
         for p in pairs:
             others = even_polynomial(tuple(q for q in pairs if q != p))
@@ -27,38 +29,42 @@ def to_points(target: Grid, source: Grid, points: int, lanes: int) -> None:
     _along_each_axis(transform, target, source, points, lanes)
 
 
-def from_points(target: Grid, source: Grid, points: int, outputs: int, lanes: int) -> None:
+def from_points(target: Grid, source: Grid, points: int, outputs: int, lanes: int) -> Vec:
+    """Returns the sum of the outputs' squares."""
+
     def transform(products: Sequence[Vec]) -> list[Vec]:
         zero, *middle, infinity = products
         pairs = list(zip(middle[::2], middle[1::2], strict=True))
         halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
         result = []
         for power in range(outputs):
-            ends = [zero] * (power == 0) + [infinity] * (power == outputs - 1)
+            ends = {0: [zero], outputs - 1: [infinity]}.get(power, [])
             powers = (p**power for p in pairs_for(points, zero.dtype))
             result.append(_weighted([*halves[power % 2], *ends], [*powers, *[1] * len(ends)]))
         return result
 
-    _along_each_axis(transform, target, source, points, lanes)
+    first, *others = _along_each_axis(transform, target, source, points, lanes)
+    return functools.reduce(lambda total, x: _multiply_add(x, x, total), others, first * first)
 
 
 def _weighted(terms: Sequence[Vec], weights: Sequence[float]) -> Vec:
-    whole = kind(terms[0].dtype) != "f"
-    weights, scaled = (list(map(round, weights)), _multiply_add) if whole else (weights, fma)
     (weight, total), *rest = sorted(zip(weights, terms, strict=True), key=lambda pair: pair[0] != 1)
     total = total if weight == 1 else total * weight
     for weight, term in rest:
-        total = total + term if weight == 1 else total - term if weight == -1 else scaled(term, weight, total)
+        if abs(weight) == 1:
+            total = total + term if weight > 0 else total - term
+        else:
+            total = _multiply_add(term, weight, total)
     return total
 
 
-def _multiply_add(x: Vec, factor: float, total: Vec) -> Vec:
-    return x * factor + total
+def _multiply_add(x: Vec, factor: Operand, total: Vec) -> Vec:
+    return fma(x, factor, total) if kind(x.dtype) == "f" else x * factor + total
 
 
 def _along_each_axis(
     transform: Callable[[Sequence[Vec]], list[Vec]], target: Grid, source: Grid, points: int, lanes: int
-) -> None:
+) -> list[Vec]:
     def step(grid: Grid, index: Sequence[int]) -> Pointer:
         pointer: Pointer = grid[0]
         for stride, position in zip(grid[1:], index, strict=True):
@@ -73,5 +79,7 @@ def _along_each_axis(
         lines = {inner: transform([part[inner] for part in parts]) for inner in parts[0]}
         return {(position, *inner): x for inner, line in lines.items() for position, x in enumerate(line)}
 
-    for index, value in transformed(()).items():
+    results = transformed(())
+    for index, value in results.items():
         store(step(target, index), value)
+    return list(results.values())

@@ -1,8 +1,10 @@
 """Prints flash attention: a program takes a tile of queries, and meets all or a part of the keys a block at a time."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
-from graphkiln.backends.common import ZERO_IF, volume
+from graphkiln.backends.common import ZERO_IF, has_mask, volume
 from graphkiln.backends.gpu.arithmetic import Arithmetic
 from graphkiln.backends.gpu.emit.operands import converted, loaded
 from graphkiln.backends.gpu.emit.parts import Parts, function_for, launches
@@ -36,24 +38,48 @@ class _Attention:
         self.shallow = dims.at_most(kernel.depth.extent, self.head_step)  # Then the queries are loaded once.
 
     def multiply(self) -> Emitted:
-        kernel, function, values, keys = self.kernel, self.function, self.values, self.tile.depth
+        kernel, function, values = self.kernel, self.function, self.values
         programs = self._start((*self.parts.axes, *kernel.axes))
         if self.shallow:
             self._load_queries("")
         values.hoist([kernel.score, *(x.indirect for x in (kernel.k, kernel.v) if x and x.indirect)], [kernel.key])
         end, steps = self._keys()
-        with values.nested(), function.block(f"for step in range({self.parts.share(steps)})"):
-            self.line(f"first = {'begin + ' * bool(kernel.window)}step * {keys}")
-            values.lay_out(kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
-            self._score()
+        with self._each_block(end, steps):
             self._raise_peak("tl.max(scores, 1, keep_dims=True)", "scores")
             self.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
-            values.lay_out(kernel.key, f"first + {function.arange(keys, '[:, None]')}", end=end)
-            self.line(f"values = {loaded(values, kernel.v, [kernel.key, kernel.channel], self.arithmetic)}")
+            self._load_values(end)
             weights = converted("weights", FLOAT32, self.arithmetic)
             self.line(f"sums = {self.arithmetic.dot(weights, 'values', 'sums * decay')}")
+        if has_mask(kernel):
+            with function.block('if tl.min((tl.abs(sums) < float("inf")).to(tl.int32)) == 0'):
+                self._sum_seen_values(end, steps)
         self.parts.end(self._finish, **self.state)
         return self.parts.launch(programs)
+
+    @contextmanager
+    def _each_block(self, end: str, steps: str, options: str = "") -> Iterator[None]:
+        """A loop over this part's blocks of keys, which defines their `scores`."""
+        function, keys = self.function, self.tile.depth
+        with self.values.nested(), function.block(f"for step in tl.range({self.parts.share(steps)}{options})"):
+            self.line(f"first = begin + step * {keys}" if self.kernel.window else f"first = step * {keys}")
+            self.values.lay_out(self.kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
+            self._score()
+            yield
+
+    def _load_values(self, end: str) -> None:
+        kernel = self.kernel
+        self.values.lay_out(kernel.key, f"first + {self.function.arange(self.tile.depth, '[:, None]')}", end=end)
+        self.line(f"values = {loaded(self.values, kernel.v, [kernel.key, kernel.channel], self.arithmetic)}")
+
+    def _sum_seen_values(self, end: str, steps: str) -> None:
+        """A masked key has the weight 0, but 0 times a NaN is NaN. So this sums the finite values apart from others."""
+        self.line("sums = tl.zeros_like(sums)")
+        with self._each_block(end, steps, ", num_stages=1"):
+            self._load_values(end)
+            self.line('sums += non_finite_sums(scores != float("-inf"), values)')
+            self.line('weights = tl.exp(scores - tl.where(peak == float("-inf"), 0.0, peak))')
+            weights = converted("weights", FLOAT32, self.arithmetic)
+            self.line(f"sums = {self.arithmetic.dot(weights, 'finite_or_zero(values)', 'sums')}")
 
     def join(self) -> Emitted:
         """A part counts as one key, whose score is its peak."""

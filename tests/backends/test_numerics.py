@@ -1,0 +1,219 @@
+"""Denormals count as zero only inside products, and a NaN or a huge value reaches only the outputs that read it."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from numpy import inf, nan
+from numpy.testing import assert_array_equal
+from onnx import helper
+
+import graphkiln as gk
+from graphkiln import ops
+from graphkiln.base.errors import NonFiniteError
+from graphkiln.ir.interpreter import interpret
+from tests.support import (
+    CPUS,
+    assert_close,
+    check,
+    compile_for,
+    every_backend,
+    every_cpu,
+    every_gpu,
+    every_target,
+    f32,
+    graph_of,
+    onnx_model,
+    random,
+    run,
+    sources_of,
+)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@every_backend
+@pytest.mark.parametrize(("dtype", "exponent"), [("float32", -95), ("float64", -720)])
+def test_pointwise_ops_keep_denormals(device, dtype, exponent):
+    def each(x, tiny):
+        logs = ops.log(ops.exp(x)), ops.log(tiny), ops.log(ops.softmax(ops.concat([x, x * 0])))[:3]
+        tests = tiny > 0, tiny.astype("bool"), tiny.astype("float64") != 0
+        return *logs, *tests, ops.log(2 ** (x * 1.44)), tiny / (tiny + tiny), ops.log(tiny.sum()), ops.log(tiny.max())
+
+    x = np.array([0, -1, -2], dtype) + exponent
+    results = run(each, x, np.exp(x), device=device, rtol=1e-4)
+    assert_close(results[0], x, rtol=1e-4)
+    assert np.all(results[3:6])
+
+
+@every_cpu
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_of_a_mask_is_zero(device, dtype):
+    x = np.array([-inf, -1e30, -1e4, -1418.4, -1417, -800, -176.4, -175, -110], dtype)
+    assert_array_equal(run(ops.exp, x, device=device) == 0, np.exp(x) == 0)
+
+
+_PRODUCTS = {
+    "matmul": lambda x: x @ (random(40, 40) / 9),
+    "conv": lambda x: ops.conv(x, random(32, 32, 3) / 9, stride=2),
+    "winograd": lambda x: ops.conv(x, random(32, 32, 3) / 9),
+    "depthwise": lambda x: ops.conv(x, random(32, 1, 11) / 9, groups=32),
+    "attention": lambda x: ops.attention(x, x, x),
+}
+
+
+@pytest.mark.parametrize("product", _PRODUCTS)
+def test_ops_that_are_fused_with_a_product_keep_denormals(product):
+    def fused(tiny):
+        return ops.log(ops.exp(_PRODUCTS[product](ops.log(tiny) + 90) * 0.1 - 90))
+
+    assert np.isfinite(run(fused, np.exp(random(2, 32, 40) - 90), rtol=1e-4)).all()
+
+
+def test_a_bias_of_attention_keeps_denormals():
+    q, prior = random(20, 8), np.exp(random(20, 20) - 92)
+    run(lambda q, prior: ops.attention(q, q, q, ops.log(prior)), q, prior, atol=1e-4)
+
+
+@pytest.mark.skipif(not CPUS[0].cpu.triple.startswith("x86_64"), reason="other CPUs keep denormals in products too")
+@pytest.mark.parametrize("product", _PRODUCTS)
+def test_denormals_count_as_zero_in_a_product(product):
+    """That is what keeps them from slowing it."""
+    x = np.full((2, 32, 40), 1e-39, "f")
+    model = gk.compile(graph_of(lambda x: _PRODUCTS[product](x) * 1e30 + 1e-40, x=x))
+    assert (model(x) == np.float32(1e-40)).all()
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_run_neither_uses_nor_changes_the_callers_mode(threads):
+    libm, toward_zero = ctypes.CDLL(None), 0xC00 if CPUS[0].cpu.triple.startswith("x86_64") else 0xC00000
+    x = random(256, 256)
+    model = gk.compile(graph_of(lambda x: x @ x / 3, x=x), threads=threads)
+    expected, one, three = model(x), f32(1), f32(3)
+    assert libm.fesetround(toward_zero) == 0
+    try:
+        actual, third = model(x), one / three
+    finally:
+        libm.fesetround(0)
+    assert_array_equal(actual, expected)
+    assert third < one / three
+    assert np.float32(1e-40) * np.float32(1e30) > 0
+
+
+def causal_conv(taps, dilation=1):
+    w = random(64, 64, *taps) / 20
+    padding = [((n - 1) * dilation, 0) for n in taps]
+    return lambda x: ops.conv(x, w, padding=padding, dilation=dilation)
+
+
+@pytest.mark.parametrize("precision", ["float32", "fast", "int8"])
+@pytest.mark.parametrize(("shape", "taps", "dilation"), [((400,), (3,), 1), ((400,), (11,), 3), ((30, 30), (3, 3), 1)])
+def test_what_lies_ahead_does_not_reach_a_causal_conv(shape, taps, dilation, precision):
+    x = random(1, 64, *shape)
+    graph = graph_of(causal_conv(taps, dilation), x=x)
+    model, expected = gk.compile(graph, precision=precision), interpret(graph, {"x": x})["y0"][..., :17]
+    for ahead in nan, inf, -inf, 3e38, 1e20, 1e6:
+        x[..., 17:] = ahead
+        y = model(x)
+        assert relative_error(y[..., :17], expected) < {"float32": 1e-5, "fast": 3e-3, "int8": 2e-2}[precision]
+        assert np.isfinite(ahead) or not np.isfinite(y[..., 17:]).any()
+
+
+@every_cpu
+def test_winograd_gives_way_only_when_it_must(device):
+    graph = graph_of(causal_conv((3, 3)), x=[1, 64, "h", "w"])
+    assert "from_points" in sources_of(graph, device)[1][0].text
+    model, x = compile_for(device, graph), random(1, 64, 21, 19)
+    after_silence = x * (np.arange(19) > 6)
+    for ordinary in x, x * 1e9, x * 1e-20, x * 0, after_silence * 30:
+        run_as_planned(model, ordinary)
+    x[0, 5, 20, 18] = nan
+    with pytest.raises(NonFiniteError):
+        run_as_planned(model, x)
+
+
+def run_as_planned(model, x):
+    return model(x)
+
+
+_KEYS = 150
+_CAUSAL = np.tri(_KEYS, dtype=bool)
+_MASKS = {
+    "bool": lambda q, k, v, seen: ops.attention(q, k, v, seen),
+    "added": lambda q, k, v, seen: ops.attention(q, k, v, ops.where(seen, 0.0, -inf)),
+    "lengths": lambda q, k, v, seen: ops.attention(q, k, v, lengths=seen.astype("int64").sum(-1)),
+    "spelled out": lambda q, k, v, seen: ops.softmax(ops.where(seen, q @ k.swapaxes(-1, -2) * 0.125, -inf)) @ v,
+}
+
+
+def masked_attention(mask, channels=64, dtype="float32"):
+    shapes = {"q": ["n", 64], "k": [_KEYS, 64], "v": [_KEYS, channels]}
+    floats = {name: (dtype, shape) for name, shape in shapes.items()}
+    return graph_of(_MASKS[mask], **floats, seen=("bool", ["n", _KEYS]))
+
+
+@every_backend
+@pytest.mark.parametrize("mask", _MASKS)
+def test_a_masked_nan_reaches_no_query(device, mask):
+    q, k, v = (random(_KEYS, width, seed=seed) for seed, width in enumerate((64, 64, 20)))
+    clean = interpret(masked_attention("bool", 20), {"q": q, "k": k, "v": v, "seen": _CAUSAL})["y0"]
+    v[40, 0], v[50, 1], v[60, 2], v[135, 1], k[140], v[140] = nan, inf, -inf, -inf, nan, nan
+    clean[40:, 0], clean[50:, 1], clean[60:, 2], clean[135:, 1], clean[140:] = nan, inf, -inf, nan, nan
+    model = compile_for(device, masked_attention(mask, 20))
+    for rows in np.s_[::3], [139], [39, 55, 149]:
+        assert_close(model(q[rows], k, v, _CAUSAL[rows]), clean[rows])
+
+
+@every_target
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_what_has_left_the_window_reaches_no_query(device, dtype):
+    def attend(q, cache, lengths):
+        return ops.attention(q, cache.astype("float32"), cache.astype("float32"), lengths=lengths, window=30)
+
+    cache = random(600, 32, dtype=dtype)
+    cache[[3, 269, 301, 599]] = np.array([[nan], [inf], [nan], [-inf]])
+    feeds = {"q": random(5, 32), "cache": cache, "lengths": np.array([0, 3, 34, 300, 599])}
+    graph = graph_of(attend, q=["n", 32], cache=cache, lengths=("int64", ["n"]))
+    assert np.isfinite(check(graph, feeds, device=device)[0]).all()
+
+
+def test_a_nan_that_is_seen_is_kept_however_small_its_weight():
+    graph = graph_of(lambda s, v: ops.basic.attend(s, v), s=[2, 2], v=[2, 1])
+    (y,) = check(graph, {"s": f32([0, -1e4], [0, -inf]), "v": f32([1], [nan])})
+    assert_array_equal(y, [[nan], [1]])
+
+
+@every_backend
+def test_a_float_mask_of_onnx_hides_keys_and_values(device):
+    q, k, v = (random(1, 2, 6, 8, seed=seed) for seed in range(3))
+    k[:, :, 4:], v[:, :, 4:] = nan, inf
+    feeds = {"q": q, "k": k, "v": v, "mask": np.tile(f32(0, 1, 0, 0, -inf, -inf), (6, 1))}
+    model = compile_for(device, onnx_model([helper.make_node("Attention", list(feeds), ["y"])], feeds, ["y"], opset=23))
+    weights = np.exp(q @ k[:, :, :4].swapaxes(2, 3) * f32(8**-0.5) + feeds["mask"][:, :4])
+    assert_close(model(**feeds), weights / weights.sum(3, keepdims=True) @ v[:, :, :4])
+
+
+@every_gpu
+@pytest.mark.parametrize(("dtype", "precision"), [("float16", None), ("bfloat16", None), ("float32", "float16")])
+def test_a_masked_value_that_is_infinite_in_16_bits_reaches_no_query(device, dtype, precision):
+    q, k, v = (random(_KEYS, 64, seed=seed, dtype=dtype) for seed in range(3))
+    model = compile_for(device, masked_attention("bool", dtype=dtype), precision=precision)
+    expected = model(q[:20], k, v, _CAUSAL[:20])
+    v[20:] = 1e6 if precision else inf
+    assert_close(model(q[:20], k, v, _CAUSAL[:20]), expected, atol=1e-2)
+
+
+@every_cpu
+@pytest.mark.parametrize("mask", ["bool", "added", "spelled out"])
+def test_masked_keys_and_values_do_not_coarsen_the_rounding_of_others(device, mask):
+    graph = masked_attention(mask)
+    model = compile_for(device, graph, precision="fast")
+    q, k, v = (random(_KEYS, 64, seed=seed) for seed in range(3))
+    expected = interpret(graph, {"q": q, "k": k, "v": v, "seen": _CAUSAL})["y0"][:100]
+    usual = relative_error(model(q, k, v, _CAUSAL)[:100], expected)
+    assert usual < 3e-4
+    for factor in 0, 30, 1e4, 1e30, 5e37, inf, nan:
+        scales = np.where(np.arange(_KEYS) < 100, 1, factor).astype("f")[:, None]
+        assert relative_error(model(q, k * scales, v * scales, _CAUSAL)[:100], expected) < 1.5 * usual + 1e-6
