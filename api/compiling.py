@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
-from graphkiln.engine.loading import open_sessions
+from graphkiln.engine.programs import Programs
+from graphkiln.engine.session import Session
 from graphkiln.engine.opening import open_saved
 from graphkiln.engine.recipe import Recipe, make_recipe
 from graphkiln.engine.tuning_file import PathLike
@@ -44,15 +45,12 @@ def compile(
     `tuning` names a tuning file to use in place of the user's own.
     With `winograd=False`, the CPU computes every convolution by the direct method. `quantize="q8_0"` stores the large
     constant matrices of products in 8 bits.
-    `state` ties outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time
+    `state` binds outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time
     axes: of inputs, which then come in chunks, or of outputs, for `Model.iterate`.
     A `.kiln` has its own values for the options that are left as None.
     """
     options = Options(device, precision, cpu_fallback, winograd, quantize, cast(Any, state), cast(Any, stream))
-    model = model_of(make_recipe(source, options, threads, outputs, tuning))
-    if stream:
-        model._pieces()  # Now, so that what cannot stream is refused here.
-    return model
+    return model_of(make_recipe(source, options, threads, outputs, tuning))
 
 
 @needs_memory("load the model")
@@ -67,4 +65,4 @@ def load(path: PathLike, device: str | None = None, threads: int | None = None) 
 
 
 def model_of(recipe: Recipe) -> Model:
-    return Model(open_sessions(recipe, standing_observers()))
+    return Model(Session(Programs(recipe, standing_observers())))

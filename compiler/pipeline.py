@@ -12,7 +12,6 @@ from graphkiln.compiler.passes.attention import find_attention
 from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
-from graphkiln.compiler.passes.denormals import flush_weights, needs_denormals
 from graphkiln.compiler.passes.fold import fold_constants
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
@@ -58,7 +57,6 @@ def graph_passes(
         sort_only_what_is_read,
         simplify,
         merge_duplicates,
-        flush_weights,
         pack_codes,
         partial(quantize_weights, format=options.quantize),
         partial(allow_rounding, rounding=options.rounding, chosen=tuning.arithmetic),
@@ -89,4 +87,4 @@ def make_plan(
     with phase("schedule"):
         scheduled = schedule(graph, states, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):
-        return replace(scheduled, plan=replace(plan_memory(scheduled.plan), keeps_denormals=needs_denormals(optimized)))
+        return replace(scheduled, plan=plan_memory(scheduled.plan))

@@ -7,7 +7,7 @@ from graphkiln.base.digest import digest
 from graphkiln.base.log import log, phase
 from graphkiln.engine.progress import Progress
 from graphkiln.ir.plan.backend import Backend
-from graphkiln.ir.plan.source import Source, with_routines
+from graphkiln.ir.plan.source import Source, with_micro_kernels
 from graphkiln.ir.plan.target import GpuTarget
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import kernel_fingerprint
@@ -24,7 +24,7 @@ def build_kernels(
     missing: dict[Backend, list[Source]] = {}
     for backend, own in sources.items():
         missing[backend] = []
-        for source in (*with_routines(own), *backend.runtime_sources):
+        for source in (*with_micro_kernels(own), *backend.runtime_sources):
             if binary := cache.get("kernels", _key(source, backend)):
                 binaries[source.name] = binary
             else:

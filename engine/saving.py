@@ -9,13 +9,13 @@ from typing import Any
 from graphkiln.base.digest import as_bytes
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.release import VERSION
+from graphkiln.compiler.stateful.pairs import find_pairs
 from graphkiln.engine import tuning_file
 from graphkiln.engine.host import host
 from graphkiln.engine.kiln import graph_digest, machine
-from graphkiln.engine.recipe import Recipe
-from graphkiln.engine.session import Session, Sessions
+from graphkiln.engine.programs import Compiled, Programs
 from graphkiln.engine.sources import SUFFIX
-from graphkiln.engine.specialising import Fork, Specialiser
+from graphkiln.engine.cases import Case, Fork
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
@@ -26,75 +26,93 @@ from graphkiln.runtime.storage.fingerprint import own_fingerprint
 from graphkiln.runtime.storage.programs import add_program
 
 
-def save(sessions: Sessions, name: str) -> None:
+def save(programs: Programs, name: str) -> None:
     if "\0" in name or name.endswith(os.sep):  # pathlib would drop the slash, and write a file with a folder's name.
         raise GraphkilnError(f"cannot write {name!r:.200}, which is not the name of a file")
     path = Path(name)
     try:
         if path.exists() and not (path.is_file() and _replaceable(path)):
             raise GraphkilnError(f"{path} exists, and is not a .kiln file; choose another name")
-        replace_file(path, pack(sessions))
+        replace_file(path, pack(programs))
     except OSError as error:
         raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
 
 
-def pack(sessions: Sessions) -> Iterator[bytes | memoryview]:
+def pack(programs: Programs) -> Iterator[bytes | memoryview]:
     """The bytes of a `.kiln`."""
-    packer = Packer()
-    if not isinstance(sessions, Specialiser):
-        recipe, plan = sessions.sole().recipe, sessions.sole().executable.plan
-        newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or plan.defaults
-        return packer.chunks(_manifest(recipe, packer), version=2 if newer else 1)
-    if not sessions.root.sessions():
-        raise GraphkilnError(f"{sessions.root.undecided}; run it on each case that you want saved, and then save it")
-    return packer.chunks(_cases(sessions.root, packer), version=2)
+    recipe, writer = programs.recipe, _Writer(programs)
+    manifest, root = writer.manifest(Case()), programs.entry(Case())
+    if manifest is None:
+        assert isinstance(root, Fork)
+        raise GraphkilnError(f"{root.undecided}; run it on each case that you want saved, and then save it")
+    newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic
+    newer = newer or isinstance(root, Fork) or root.executable.defaults
+    return writer.packer.chunks(manifest, version=2 if newer else 1)
 
 
-def _cases(fork: Fork | Session, packer: Packer) -> dict[str, Any]:
-    if isinstance(fork, Session):
-        return _manifest(fork.recipe, packer)
-    question, served = fork.undecided.question, fork.branches.copy().items()
+class _Writer:
+    def __init__(self, programs: Programs) -> None:
+        self.packer, self._entries = Packer(), programs.entries
+        self._compiled = [entry for entry in self._entries.values() if isinstance(entry, Compiled)]
+        self._kernels = [key for each in self._compiled for key in each.executable.plan.kernel_keys]
+
+    def manifest(self, case: Case) -> dict[str, Any] | None:
+        """With those of the cases that follow from it. There is none for a question that no run has answered."""
+        entry = self._entries[case]
+        others = [other for other in self._entries if other == Case(other.unshared, other.answers) != case]
+        variants = [other for other in others if not other.answers and Case(other.unshared[:-1]) == case]
+        cases = [other for other in others if other.answers and other._replace(answers=other.answers[:-1]) == case]
+        listed = [{"unshared": each.unshared[-1], "then": then} for each in variants if (then := self.manifest(each))]
+        extra = {"variants": listed} if listed else {}
+        if isinstance(entry, Compiled):
+            return self._of_graph(entry) | extra
+        answered = [{"answer": each.answers[-1], "then": then} for each in cases if (then := self.manifest(each))]
+        return _question(entry) | {"cases": answered} | extra if answered or listed else None
+
+    def _of_graph(self, whole: Compiled) -> dict[str, Any]:
+        """The parts of a stream and the plain programs come from the same graph."""
+        recipe, device, packer = whole.recipe, whole.recipe.device, self.packer
+        own = [each.recipe for each in self._compiled if Case(each.case.unshared, each.case.answers) == whole.case]
+        try:
+            graph, programs = recipe.imported().graph, [each.program() for each in own]
+        except GraphkilnError as error:
+            raise GraphkilnError(
+                f"saving or pickling a model needs the source that it was compiled from: {error}"
+            ) from None
+        pairs = find_pairs(graph, recipe.options.state) if recipe.options.state else {}
+        state = tuple(pairs.items()) or None
+        stored = [
+            replace(each, options=replace(each.options, state=state), tuning=each.tuning.only(self._kernels))
+            for each in own
+        ]
+        # The programs come first, so that what a load reads is all in one piece.
+        parts = {each.identity: add_program(packer, program) for each, program in zip(stored, programs, strict=True)}
+        text, tuning = _add_graph(packer, graph), recipe.tuning.only(self._kernels)
+        manifest: dict[str, Any] = {
+            "release": VERSION,
+            "program": {
+                "parts": parts,
+                "code": own_fingerprint(),
+                "cpu": asdict(device.cpu),
+                "machine": machine() if device.cpu == host() else None,
+            },
+            "graph": text,
+            "source_ops": packer.add_json(dict(graph.source_ops)),
+            "options": asdict(replace(recipe.options, device=device.kind, state=state)),
+            "tuning": {tuning_file.hardware_of(device): tuning_file.section_with({}, graph_digest(text), tuning)},
+        }
+        if (language := recipe.source.language) and recipe.outputs is None:
+            manifest["language"] = language.cache | {"tokenizer": packer.add(language.tokenizer())}
+        return manifest
+
+
+def _question(fork: Fork) -> dict[str, Any]:
+    question, inputs = fork.question, fork.undecided.inputs
     return {
         "question": asdict(question) if isinstance(question, OfInput) else {"wanted": "length", "name": str(question)},
-        "inputs": [
-            {"name": x.name, "dtype": x.dtype.name, "shape": list(map(str, x.shape))} for x in fork.undecided.inputs
-        ],
+        "inputs": [{"name": x.name, "dtype": x.dtype.name, "shape": list(map(str, x.shape))} for x in inputs],
         "outputs": list(fork.undecided.outputs),
-        "cases": [
-            {"answer": a, "then": _cases(then, packer)}
-            for a, then in served
-            if isinstance(then, Session) or then.sessions()
-        ],
     }
-
-
-def _manifest(recipe: Recipe, packer: Packer) -> dict[str, Any]:
-    device = recipe.device
-    try:
-        graph, program = recipe.source_graph(), recipe.program()
-    except GraphkilnError as error:
-        raise GraphkilnError(
-            f"saving or pickling a model needs the source that it was compiled from: {error}"
-        ) from None
-    keys = {step.about.key for on_gpu in (False, True) for step in program.plan.launches(on_gpu).values()}
-    tuning = replace(recipe.tuning, kernels={k: choices for k, choices in recipe.tuning.kernels.items() if k in keys})
-    manifest: dict[str, Any] = {
-        "release": VERSION,
-        "program": {
-            "part": add_program(packer, program),  # First, so that what a load reads is all in one piece.
-            "code": own_fingerprint(),
-            "for": replace(recipe, tuning=tuning).identity,
-            "cpu": asdict(device.cpu),
-            "machine": machine() if device.cpu == host() else None,
-        },
-        "graph": (text := _add_graph(packer, graph)),
-        "source_ops": packer.add_json(dict(graph.source_ops)),
-        "options": asdict(replace(recipe.options, device=device.kind)),
-        "tuning": {tuning_file.hardware_of(device): tuning_file.section_with({}, graph_digest(text), tuning)},
-    }
-    if (language := recipe.source.language) and recipe.outputs is None:
-        manifest["language"] = language.cache | {"tokenizer": packer.add(language.tokenizer())}
-    return manifest
 
 
 def _add_graph(packer: Packer, graph: Graph) -> str:

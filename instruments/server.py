@@ -64,9 +64,9 @@ class ScopeServer:
 
 def serve_scope(model: object, port: int = 0) -> ScopeServer:
     """Show the runs of `model` at the returned server's `url`, from a background thread. Port 0 takes any free one."""
-    if not isinstance(model := getattr(model, "_model", model), Handle):  # A language model has one inside.
+    if not isinstance(model := getattr(model, "model", model), Handle):  # A language model has one inside.
         raise GraphkilnError(f"serve_scope takes a compiled model or a language model, not a {type(model).__name__}")
-    if model._session.closed:
+    if model.session.programs.closed:
         raise GraphkilnError("the model is closed")
     return ScopeServer(model, port)
 
@@ -123,9 +123,9 @@ class Viewer:
                 begun = True
                 _tell(reader, f"Compiling kernels: {done} of {total}…" if total else "Planning the scope…")
 
-        session = self._model._session
+        programs = self._model.session.programs
         try:
-            scope = open_scope(session, query.get("filter"), query.get("mode", "values"), self.views, progress)
+            scope = open_scope(programs, query.get("filter"), query.get("mode", "values"), self.views, progress)
         except GraphkilnError as error:
             status = HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, ScopeTakenError) else HTTPStatus.BAD_REQUEST
             return _tell(reader, f"!{error}") if begun else _refuse(reader, status, str(error))
@@ -134,10 +134,10 @@ class Viewer:
                 _begin(reader, HTTPStatus.OK, "text/event-stream")
             if "progress" in query:
                 _tell(reader, "Waiting for the model to run…")
-            while not (reader.has_left() or scope._closed):
+            while not (reader.has_left() or scope.closed):
                 if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
                     reader.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
-        if session.closed:
+        if programs.closed:
             self.views.clear()
         return None
 

@@ -18,8 +18,12 @@ from graphkiln.compiler.planning.place import Placed
 from graphkiln.engine import tuning_file
 from graphkiln.engine.building import build_program
 from graphkiln.engine.kernels import build_kernels
+from graphkiln.engine.loading import load
+from graphkiln.engine.programs import Compiled
+from graphkiln.runtime.memory import HOST_MEMORY
 from graphkiln.engine.recipe import Recipe
-from graphkiln.engine.session import Feeds, Handle
+from graphkiln.engine.session import Handle, Session
+from graphkiln.instruments.calls import Call, calls_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import disagreement
 from graphkiln.instruments.isolate import isolate
@@ -30,7 +34,7 @@ from graphkiln.ir import kernel
 from graphkiln.ir.graph import Node
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning, around
-from graphkiln.runtime.runner import Executable, Executor
+from graphkiln.runtime.executor import Executable, Executor, Feeds
 from graphkiln.runtime.storage.atomic import write_file
 from graphkiln.runtime.storage.cache import Cache
 
@@ -105,22 +109,50 @@ def run_tuner(
         raise GraphkilnError(f"the budget must be a positive number of seconds, not {budget_s!r}")
     cases = list(feeds) if isinstance(feeds, list | tuple) and feeds else [cast(Feeds, feeds)]
     if tolerance is None and comparator is None:
-        return Tuner(model, cases[0], budget_s, _writable(path), report).run()
+        return _tune_schedules(model.session, cases, budget_s, _writable(path), report)
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < math.inf):
         raise GraphkilnError(f"the tolerance must be a positive number, not {tolerance!r}")
     if len(cases) < 2:
         raise GraphkilnError("a tolerance takes two cases or more, since some are kept back to check the result")
-    session, target = model._session, _writable(path) if path else None
+    session, target = model.session, _writable(path) if path else None
     if target and target.resolve() == tuning_file.default_path().resolve():
         raise GraphkilnError(f"choices that change results never go to {target}, which all compiles read")
     found = ToleranceSearch(session, cases, tolerance or math.inf, comparator, report).run(budget_s)
-    if target := None if _is_simulated(session.recipe) else target:
-        write_file(
-            target, tuning_file.updated(target, session.recipe.device, session.recipe.source.digest, found.tuning)
-        )
-    session.adopt(found.executable, replace(session.recipe, tuning=found.tuning))
+    if _is_simulated(session.programs.recipe):
+        target = None
+    _adopt(session, found.tuning, target)
     times, plain = (found.before_ms, found.after_ms), found.tuning.plain_attention
     return TuningResult(*times, (), plain, len(found.tried), target, False, found.layers, found.error, found.tried)
+
+
+def _tune_schedules(session: Session, cases: Sequence[Feeds], budget_s: float, path: Path, report: Report) -> TuningResult:
+    """Each program that the cases use gets an equal share of the budget, and starts from what the others have found."""
+    recipe, calls, results = session.programs.recipe, calls_of(session, cases), list[TuningResult]()
+    tuning = recipe.tuning
+    for call in calls:
+        tuning, result = Tuner(call, tuning, budget_s / len(calls), report).run()
+        results.append(result)
+        if result.interrupted:
+            break
+    if tuning != recipe.tuning:
+        _adopt(session, tuning, path)
+    return TuningResult(
+        sum(result.before_ms for result in results),
+        sum(result.after_ms for result in results),
+        tuple(each for result in results for each in result.kernels),
+        tuning.plain_attention,
+        sum(result.candidates for result in results),
+        path if tuning != recipe.tuning else None,
+        results[-1].interrupted,
+    )
+
+
+def _adopt(session: Session, tuning: Tuning, path: Path | None) -> None:
+    recipe = session.programs.recipe
+    if path:
+        saved = replace(tuning, arithmetic={}) if path == tuning_file.default_path() else tuning
+        write_file(path, tuning_file.updated(path, recipe.device, recipe.source.digest, saved))
+    session.programs.adopt(tuning)
 
 
 def _writable(named: tuning_file.PathLike | None) -> Path:
@@ -141,17 +173,21 @@ def _is_simulated(recipe: Recipe) -> bool:
 
 
 class Tuner:
-    def __init__(self, model: Handle, feeds: Feeds, budget_s: float, path: Path, report: Report) -> None:
-        self.session, self.feeds, self.budget_s, self.report = model._session, feeds, budget_s, report
+    """Searches the schedules of one program."""
+
+    def __init__(self, call: Call, tuning: Tuning, budget_s: float, report: Report) -> None:
+        self.recipe, self.cache = replace(call.program.recipe, tuning=tuning), Cache()
+        if tuning != call.program.recipe.tuning:
+            call = replace(call, program=Compiled(call.program.case, *load(self.recipe, first=False)))
+        self.call, self.budget_s, self.report = call, budget_s, report
         self.deadline = time.monotonic() + budget_s * _SEARCH_SHARE
-        self.recipe, self.cache, self.path = self.session.recipe, Cache(), path
-        self.state, self.captured = self.session.private_runner()._state(), capture(self.session, feeds)
+        self.captured = capture(call)
         self.keys = {step: kernel.key(placed.call.kernel) for step, placed in self.captured.scheduled.steps.items()}
         self.found: dict[str, Choices] = {}
         self.candidates = 0
 
-    def run(self) -> TuningResult:
-        original, interrupted = self.session.executable, False
+    def run(self) -> tuple[Tuning, TuningResult]:
+        original, interrupted = self.call.program.executable, False
         before = self._kernel_times(original)
         try:
             self._search(before)
@@ -160,10 +196,7 @@ class Tuner:
         self.report("confirming on the whole model")
         tuning, executable, speedup = self._confirm(original, sum(before.values()), before, interrupted)
 
-        if kept := executable is not original and not _is_simulated(self.recipe):
-            saved = replace(tuning, arithmetic={}) if self.path == tuning_file.default_path() else tuning
-            write_file(self.path, tuning_file.updated(self.path, self.recipe.device, self.recipe.source.digest, saved))
-            self.session.adopt(executable, replace(self.recipe, tuning=tuning))
+        kept = executable is not original and not _is_simulated(self.recipe)
         comparable = kept and replace(tuning, kernels={}) == replace(self.recipe.tuning, kernels={})
         after = self._kernel_times(executable) if comparable else before
         tuning, total = tuning if kept else self.recipe.tuning, sum(before.values())
@@ -172,9 +205,7 @@ class Tuner:
             for key, ms in before.items()
         )
         after_ms = total / speedup if kept else total
-        return TuningResult(
-            total, after_ms, kernels, tuning.plain_attention, self.candidates, self.path if kept else None, interrupted
-        )
+        return tuning, TuningResult(total, after_ms, kernels, tuning.plain_attention, self.candidates, None, interrupted)
 
     # The search, one kernel at a time
 
@@ -214,20 +245,21 @@ class Tuner:
         isolated = [isolate(placed, choices, self.captured.sizes, self.captured) for choices in variants]
         needed = list(dict.fromkeys(source for _, _, sources in isolated for source in sources))
         binaries, _ = build_kernels({placed.backend: needed}, self.cache)
-        device = device if placed.on_gpu else replace(device, gpu=None)
+        device = device if placed.on_gpu else replace(device, gpu=None, driver=None)
 
-        def load(program: Program) -> Executable | None:
+        def loaded(program: Program) -> Executable | None:
             try:
                 return device.load(program, self.recipe.threads)
             except GraphkilnError as error:
                 log.debug("a candidate for %s was not loaded: %s", key, error)
                 return None
 
-        return [load(Program(plan, data, binaries)) for plan, data, _ in isolated]
+        return [loaded(Program(plan, data, binaries)) for plan, data, _ in isolated]
 
     def _beats(self, rival: Executable, leader: Executable, key: str) -> bool:
         self.candidates += 1
-        executors, dtype = [each.executor() for each in (leader, rival)], self._placed(key).call.group.root.dtype
+        executors = [each.executor() for each in (leader, rival)]
+        memory = self.recipe.device.memory if leader.plan.on_gpu else HOST_MEMORY
         spare = leader.executor()
         repeats = min(math.ceil(_TURN_MS / min(spare.time(lambda: spare.run({})) for _ in range(2))), 200)
 
@@ -237,8 +269,8 @@ class Tuner:
             return executor
 
         def agree(a: Executor, b: Executor) -> bool:
-            (expected,), (actual,) = (executor.state().values() for executor in (a, b))
-            return disagreement(actual.view(dtype), expected.view(dtype), _TOLERANCE) is None
+            expected, actual = (each.state[each.plan.states[-1].name].on_host(memory) for each in (a, b))
+            return disagreement(actual, expected, _TOLERANCE) is None
 
         ours, theirs = (partial(repeated, executor) for executor in executors)
         options: dict[str, Any] = {
@@ -264,8 +296,8 @@ class Tuner:
 
     def _kernel_times(self, executable: Executable) -> dict[str, float]:
         """Milliseconds by kernel, most first. Transfers are left out."""
-        executor = self._executor(executable)
-        trace = median_trace([executor.trace(self.feeds)[1] for _ in executor.repeats(5)])
+        executor = self.call.executor(executable)
+        trace = median_trace([executor.trace(self.call.feeds)[1] for _ in executor.repeats(5)])
         launches = {**trace.plan.launches(on_gpu=False), **trace.plan.launches(on_gpu=True)}
         times: dict[str, float] = defaultdict(float)
         for step, launch in launches.items():
@@ -324,9 +356,9 @@ class Tuner:
 
     def _race(self, leader: Executable, rival: Executable, runs: int) -> Verdict:
         def running(executable: Executable) -> Callable[[], dict[str, Any]]:
-            executor = self._executor(executable)
+            executor = self.call.executor(executable)
             repeats = executor.repeats(runs + 1)
-            return lambda: (next(repeats), executor.run(self.feeds))[1]
+            return lambda: (next(repeats), executor.run(self.call.feeds))[1]
 
         def agree(a: dict[str, Any], b: dict[str, Any]) -> bool:
             return not any(disagreement(b[name], a[name], _TOLERANCE) for name in a)
@@ -336,8 +368,3 @@ class Tuner:
         if verdict.error:
             log.warning("a tuned plan was refused: %s", verdict.detail)
         return verdict
-
-    def _executor(self, executable: Executable) -> Executor:
-        executor = executable.executor()
-        executor.set_state(self.state)
-        return executor

@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -56,13 +58,13 @@ class DeviceArray:
 
     def __init__(self, driver: Driver, lease: Lease, shape: tuple[int, ...], dtype: DType) -> None:
         self._driver, self._lease = driver, lease
-        self.shape, self.dtype = shape, dtype
+        self.shape, self.dtype, self.address = shape, dtype, lease.block.address
 
     def numpy(self) -> Array:
         """A copy on the host."""
         array = np.empty(self.shape, self.dtype)
         with self._driver.active():
-            self._driver.download(address(array), self._lease.block.address, array.nbytes, 0)
+            self._driver.download(address(array), self.address, array.nbytes, 0)
             self._driver.synchronize(0)
         return array
 
@@ -88,7 +90,7 @@ class DeviceArray:
             raise BufferError("a graphkiln array is exported only in place; use its numpy() for a copy on the host")
         self._lease.on_other_stream |= stream not in _DEFAULT_STREAMS
         interface = self._interface(np.dtype(f"u{self.dtype.itemsize}"))
-        interface["data"] = self._lease.block.address, False  # Even if it is empty, or NumPy would allocate.
+        interface["data"] = self.address, False  # Even if it is empty, or NumPy would allocate.
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).__dlpack__()
         tensor = _DLTensor.inside(capsule)
         tensor.device_type, tensor.device_id = self.__dlpack_device__()
@@ -99,8 +101,42 @@ class DeviceArray:
         return f"<DeviceArray {format_type(self.dtype, self.shape)}>"
 
     def _interface(self, dtype: DType) -> dict[str, Any]:
-        start = self._lease.block.address if math.prod(self.shape) else 0
+        start = self.address if math.prod(self.shape) else 0
         return {"version": 3, "shape": self.shape, "typestr": dtype.str, "data": (start, False)}
+
+
+class DeviceMemory:
+    """State on a GPU."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        with self._driver.active():
+            block = Block(self._driver, math.prod(shape) * dtype.itemsize, f"state {name!r}")
+            if block.nbytes:
+                self._driver.clear(block.address, block.nbytes, 0)
+                self._driver.synchronize(0)
+        return DeviceArray(self._driver, Lease(block), shape, dtype)
+
+    def copy_of(self, name: str, array: Array) -> DeviceArray:
+        copy = self.zeros(name, array.shape, array.dtype)
+        self._upload(copy, np.ascontiguousarray(array))
+        return copy
+
+    def on_host(self, array: DeviceArray) -> Array:
+        return array.numpy()
+
+    @contextmanager
+    def editing(self, array: DeviceArray) -> Iterator[Array]:
+        copy = array.numpy()
+        yield copy
+        self._upload(array, copy)
+
+    def _upload(self, target: DeviceArray, source: Array) -> None:
+        with self._driver.active():
+            self._driver.upload(target.address, address(source), source.nbytes, 0)
+            self._driver.synchronize(0)
 
 
 @dataclass(frozen=True)
@@ -118,7 +154,7 @@ def borrow(driver: Driver, spec: TensorSpec, value: Any, stream: int) -> Borrowe
         return None
     try:
         if isinstance(value, DeviceArray):
-            found, dtype, strides = Borrowed(value._lease.block.address, value.shape, value), value.dtype, None
+            found, dtype, strides = Borrowed(value.address, value.shape, value), value.dtype, None
         elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_ON_GPU:
             found, dtype, strides = _from_dlpack(value.__dlpack__(stream=stream))
         elif hasattr(value, "__cuda_array_interface__"):

@@ -18,13 +18,14 @@ from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Launch, Place, Program, Repeat, Segment, Transfer, abi, align, arena_layout
 from graphkiln.ir.plan.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Span
-from graphkiln.ir.signature import as_input, bind_symbols, check_names, index_error
-from graphkiln.runtime.cuda.arrays import Borrowed, borrow
+from graphkiln.ir.signature import as_input, check_names, index_error
+from graphkiln.runtime.cuda.arrays import Borrowed, DeviceMemory, borrow
 from graphkiln.runtime.cuda.kernels import Compile, Kernels
 from graphkiln.runtime.cuda.outputs import OutputPool
 from graphkiln.runtime.cuda.resources import Block, Owned
 from graphkiln.runtime.memory import address, new_output
-from graphkiln.runtime.runner import Executable, Executor, Trace
+from graphkiln.runtime.executor import Executable, Executor, Trace
+from graphkiln.runtime.state import journal_steps
 
 _MAX_GRAPHS = 32  # For each runner. A graph is for one shape, and one set of input, output and state addresses.
 
@@ -37,8 +38,9 @@ def _pack(sizes: Mapping[int, int], start: int = 0) -> tuple[dict[int, int], int
 
 class CudaExecutable(Executable):
     def __init__(self, program: Program, driver: Driver, threads: int, compile: Compile) -> None:
-        super().__init__(plan := program.plan)
-        self.driver, self.launches = driver, plan.launches(on_gpu=True)
+        super().__init__(program, DeviceMemory(driver))
+        plan = program.plan
+        self.driver, self.launches, self.journals = driver, plan.launches(on_gpu=True), journal_steps(plan)
         self.host = None
         if plan.launches(on_gpu=False):
             from graphkiln.runtime.cpu.frame import Code
@@ -49,7 +51,8 @@ class CudaExecutable(Executable):
         first_checks = accumulate((len(launch.checks) for launch in self.launches.values()), initial=0)
         self.first_check = dict(zip(self.launches, first_checks, strict=False))
 
-        data = {n: np.ascontiguousarray(array) for n, array in program.data.items() if plan.buffers[n].on_gpu}
+        weights = (number for number, buffer in plan.placed(Place.WEIGHT).items() if buffer.on_gpu)
+        data = {number: np.ascontiguousarray(program.data[number]) for number in weights}
         offsets, total = _pack({number: array.nbytes for number, array in data.items()})
         with driver.active():
             self._weights = Block(driver, total, "the model's weights")
@@ -74,12 +77,14 @@ class _Binding:
     nbytes: dict[int, int]  # Of the buffers whose size is known by now.
     addresses: dict[int, int]  # Of the arena's buffers, and of the places where host inputs and outputs are staged.
     scratch: Span
-    runs: list[list[int]]  # Of steps of one kind: the GPU's launches, the CPU's, transfers, or loops with a flag.
+    runs: list[list[int]]  # Of steps of one kind: launches on a device, journals, transfers, or loops with a flag.
 
 
 class CudaExecutor(Executor):
+    executable: CudaExecutable
+
     def __init__(self, executable: CudaExecutable) -> None:
-        self._executable, self.plan = executable, executable.plan
+        super().__init__(executable)
         self._driver = driver = executable.driver
         self._stream = Owned(driver, driver.create_stream(), driver.destroy_stream)
         self._bindings: list[_Binding] = []  # Of the leading segments.
@@ -94,41 +99,34 @@ class CudaExecutor(Executor):
             self._frame = Frame(executable.host)
 
         self._status = np.zeros((len(executable.checks), CHECK_WORDS), np.int64)
-        states = {**self.plan.placed(Place.STATE), **self.plan.placed(Place.NEXT_STATE)}
-        self._state_bytes = {number: Sizes({})(buffer.nbytes) for number, buffer in states.items()}
-        offsets, total = _pack(self._state_bytes, start=align(self._status.nbytes))
-        self._lasting = Block(driver, total, "the model's state")  # The status words come first.
-        self._state = {number: self._lasting.address + offset for number, offset in offsets.items()}
-        self.reset()
-
-    def reset(self) -> None:
-        with self._driver.active():
-            for number in self.plan.placed(Place.STATE):
-                if initial := self._executable.data.get(number):
-                    self._driver.copy(self._state[number], initial, self._state_bytes[number], self._stream.handle)
-                elif self._state_bytes[number]:
-                    self._driver.clear(self._state[number], self._state_bytes[number], self._stream.handle)
+        self._status_words = Block(driver, self._status.nbytes, "the status of a run")
+        self._begun = 0  # Steps, of the present run. A journal is whole before any later step counts.
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs stay on the device if any input came from there."""
-        executable, driver, stream = self._executable, self._driver, self._stream.handle
-        check_names(executable.inputs, feeds)
+        executable, driver, stream = self.executable, self._driver, self._stream.handle
+        self._before, self._begun = None, 0
+        feeds = executable.with_defaults(feeds)
+        check_names(executable.specs, feeds)
         with driver.active():
-            inputs = [borrow(driver, s, feeds[s.name], stream) for s in executable.inputs]
-            arrays = [x or as_input(s, feeds[s.name]) for s, x in zip(executable.inputs, inputs, strict=True)]
-            binding = self._bind(0, bind_symbols(executable.inputs, [array.shape for array in arrays]))
-            moving = dict(self._state)  # The addresses that may differ from the last run's.
+            inputs = [borrow(driver, s, feeds[s.name], stream) for s in executable.specs]
+            arrays = [x or as_input(s, feeds[s.name]) for s, x in zip(executable.specs, inputs, strict=True)]
+            state, sizes = executable.keeper.prepare(self.state, [array.shape for array in arrays])
+            binding = self._bind(0, sizes)
+            # The addresses that may differ from the last run's.
+            moving = {number: state[name].array.address for name, number in executable.keeper.buffers.items()}
             outputs: dict[int, Any] = dict.fromkeys(self.plan.placed(Place.OUTPUT))
+            self._written, self._before = state, self.state
             try:
                 self._take_inputs(binding, moving, arrays)
                 if self._status.size:
-                    driver.clear(self._lasting.address, self._status.nbytes, stream)
+                    driver.clear(self._status_words.address, self._status.nbytes, stream)
                 for segment, binding in enumerate(self._bindings):  # It grows as lengths arrive.
                     outputs |= self._make_outputs(binding, moving, on_device=any(inputs))
                     self._run_steps(binding, moving, binding.runs)
                     if length := binding.segment.ends_with:
                         self._raise_fault(binding)
-                        self.measure(length, binding.sizes, partial(self._bind, segment + 1))
+                        self._measure(length, binding.sizes, partial(self._bind, segment + 1))
                 for number, output in outputs.items():
                     if isinstance(output, np.ndarray):
                         driver.download(address(output), binding.addresses[number], output.nbytes, stream)
@@ -136,8 +134,8 @@ class CudaExecutor(Executor):
             except BaseException:
                 driver.synchronize(stream)  # What is queued may still use the inputs and the outputs.
                 raise
-        for current, following in executable.updates:
-            self._state[current], self._state[following] = self._state[following], self._state[current]
+        next_states = {buffer.name: outputs.pop(n) for n, buffer in self.plan.placed(Place.NEXT_STATE).items()}
+        self.state = executable.keeper.advance(state, next_states, binding.sizes)
         return {self.plan.buffers[number].name: output for number, output in outputs.items()}
 
     def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
@@ -172,19 +170,19 @@ class CudaExecutor(Executor):
     def read(self, first: int, last: int) -> Array:
         if self._frame and not self.plan.buffers[first].on_gpu:
             return self._frame.read(first, last)
-        addresses, sizes = (
-            (self._bindings[-1].addresses, self._bindings[-1].sizes) if self._bindings else ({}, Sizes({}))
-        )
-        start, end = (self._state[number] if number in self._state else addresses[number] for number in (first, last))
+        addresses, sizes = self._bindings[-1].addresses, self._sizes()
+        start, end = addresses[first], addresses[last]
         data = np.empty(end - start + sizes(self.plan.buffers[last].nbytes), np.uint8)
         with self._driver.active():
             self._driver.download(address(data), start, len(data), self._stream.handle)
             self._driver.synchronize(self._stream.handle)
         return data
 
-    def write(self, state: int, data: Array) -> None:
-        with self._driver.active():
-            self._driver.upload(self._state[state], address(data), data.nbytes, self._stream.handle)
+    def _sizes(self) -> Sizes:
+        return self._bindings[-1].sizes
+
+    def _steps_begun(self) -> int:
+        return self._begun
 
     @contextmanager
     def _timing(self, step: int) -> Iterator[None]:
@@ -201,17 +199,18 @@ class CudaExecutor(Executor):
         if number < len(self._bindings) and self._bindings[number].sizes.symbols == sizes.symbols:
             return self._bindings[number]
         del self._bindings[number:]
-        plan, segment, on_gpu = self.plan, self.plan.segments[number], self._executable.launches
+        plan, segment, on_gpu = self.plan, self.plan.segments[number], self.executable.launches
         launches = [on_gpu[step] for step in segment.steps if step in on_gpu]
         check_guards(segment.guards, sizes)
         if any(sizes(launch.tasks) > abi.MAX_TASKS for launch in launches):
             raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
-        self._executable.kernels.prepare(launches, sizes)
+        self.executable.kernels.prepare(launches, sizes)
         if self._frame:
             self._frame.bind(number, sizes)
         nbytes = {n: max(sizes(b.nbytes), 0) for n, b in enumerate(plan.buffers) if plan.segment_of(b.nbytes) <= number}
         offsets, end = arena_layout(plan, sizes, on_gpu=True, segment=segment)
-        ports = [*(() if number else plan.placed(Place.INPUT)), *segment.outputs]
+        ports = [n for n in segment.outputs if plan.buffers[n].place is Place.OUTPUT]
+        ports += () if number else plan.placed(Place.INPUT)
         staged, end = _pack({n: nbytes[n] for n in ports}, end)
         scratch_bytes = max((sizes(launch.scratch_bytes) for launch in launches), default=0)
         if number not in self._arenas or self._arenas[number].nbytes < end + scratch_bytes:
@@ -220,17 +219,17 @@ class CudaExecutor(Executor):
             purpose = f"a run with {dict(sizes.symbols)}"
             self._arenas[number] = Block(self._driver, end + scratch_bytes, purpose, self._outputs.empty)
         log.debug("at %s, the GPU arena takes %d bytes", dict(sizes.symbols), end + scratch_bytes)
-        base, earlier = self._arenas[number].address, self._bindings[-1].addresses if number else self._executable.data
+        base, earlier = self._arenas[number].address, self._bindings[-1].addresses if number else self.executable.data
         addresses = earlier | {n: base + offset for n, offset in (offsets | staged).items()}
         runs = self._runs(segment.steps, sizes)
         self._bindings.append(_Binding(segment, sizes, nbytes, addresses, Span(base + end, scratch_bytes), runs))
         return self._bindings[-1]
 
     def _runs(self, steps: range, sizes: Sizes) -> list[list[int]]:
-        plan, on_gpu = self.plan, self._executable.launches
-        return [
-            list(run) for _, run in groupby(plan.unrolled(steps, sizes), lambda n: (type(plan.steps[n]), n in on_gpu))
-        ]
+        def kind(step: int) -> Hashable:
+            return type(self.plan.steps[step]), step in self.executable.launches, step in self.executable.journals
+
+        return [list(run) for _, run in groupby(self.plan.unrolled(steps, sizes), kind)]
 
     def _take_inputs(self, binding: _Binding, moving: dict[int, int], arrays: Sequence[Array | Borrowed]) -> None:
         for number, array in zip(self.plan.placed(Place.INPUT), arrays, strict=True):
@@ -247,7 +246,7 @@ class CudaExecutor(Executor):
         for number in binding.segment.outputs:
             buffer = self.plan.buffers[number]
             shape = binding.sizes.shape(buffer.shape)
-            if on_device:
+            if on_device or buffer.place is Place.NEXT_STATE:
                 outputs[number], moving[number] = self._outputs.new(buffer, shape)
             else:
                 outputs[number] = new_output(buffer.name, shape, buffer.dtype)
@@ -255,7 +254,8 @@ class CudaExecutor(Executor):
 
     def _run_steps(self, binding: _Binding, moving: dict[int, int], runs: list[list[int]]) -> None:
         for steps in runs:
-            on_gpu = steps[0] in self._executable.launches
+            self._begun = max(self._begun, steps[-1] + 1)
+            on_gpu = steps[0] in self.executable.launches
             if isinstance(self.plan.steps[steps[0]], Transfer):
                 for step in steps:
                     with self._timing(step):
@@ -265,7 +265,7 @@ class CudaExecutor(Executor):
                     self._repeat(binding, moving, step)
             elif on_gpu and self._timed is not None:
                 for step in steps:
-                    if (launch := self._prepare(binding, moving, step, self._executable.launches[step]))[1]:
+                    if (launch := self._prepare(binding, moving, step, self.executable.launches[step]))[1]:
                         with self._timing(step):
                             self._driver.launch(*launch, self._stream.handle)
             elif on_gpu:
@@ -300,7 +300,7 @@ class CudaExecutor(Executor):
         """Launches one by one the first time, captures a graph the second, and replays that from then on."""
         driver, key = self._driver, (steps[0], len(steps), *binding.sizes.symbols.values(), *moving.items())
         if (graph := self._graphs.get(key)) is None:
-            launches = [self._prepare(binding, moving, step, self._executable.launches[step]) for step in steps]
+            launches = [self._prepare(binding, moving, step, self.executable.launches[step]) for step in steps]
             launches = [launch for launch in launches if launch[1]]
             if key in self._graphs and launches:
                 with suppress(GraphkilnError):  # Another library's thread may spoil it. The next run tries again.
@@ -323,18 +323,18 @@ class CudaExecutor(Executor):
         )
         check_bytes = 8 * CHECK_WORDS
         status = Span(
-            self._lasting.address + self._executable.first_check[step] * check_bytes, len(launch.checks) * check_bytes
+            self._status_words.address + self.executable.first_check[step] * check_bytes, len(launch.checks) * check_bytes
         )
         arguments = Arguments(inputs, out, binding.sizes.shape(launch.lengths), binding.scratch, status)
-        return self._executable.kernels.function(launch, binding.sizes), binding.sizes(launch.tasks), arguments
+        return self.executable.kernels.function(launch, binding.sizes), binding.sizes(launch.tasks), arguments
 
     def _raise_fault(self, binding: _Binding) -> None:
         """Waits for the stream, and reports the first index that was out of range."""
         if self._status.size:
             self._driver.download(
-                address(self._status), self._lasting.address, self._status.nbytes, self._stream.handle
+                address(self._status), self._status_words.address, self._status.nbytes, self._stream.handle
             )
         self._driver.synchronize(self._stream.handle)
         for number in np.flatnonzero(self._status[:, 0]):
-            check = self._executable.checks[number]
+            check = self.executable.checks[number]
             raise index_error(check.origin, int(self._status[number, 1]), binding.sizes(check.length))
