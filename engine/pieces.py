@@ -49,8 +49,11 @@ class Pieces:
     def _split(self, outputs: dict[str, Any], size: int) -> Iterator[dict[str, Any]]:
         """A value with no time axis is in every piece."""
         longest = max(outputs[name].shape[axis] for name, axis in self._axes.items())
-        count = max(round(longest / size), longest > 0)
-        parts = {name: np.array_split(np.asarray(outputs[name]), count or 1, axis) for name, axis in self._axes.items()}
+        timed = {each.input: each.axis for each in self._rest.executable.plan.wiring.output_axes}
+        if not any(outputs[name].shape[axis] for name, axis in timed.items()):
+            return iter(())
+        count = max(round(longest / size), 1)
+        parts = {name: np.array_split(np.asarray(outputs[name]), count, axis) for name, axis in timed.items()}
         return (outputs | {name: each[number] for name, each in parts.items()} for number in range(count))
 
     def close(self) -> None:

@@ -46,6 +46,7 @@ class Wiring:
     started: str = ""  # A bool input that is true in all runs but the first.
     streamed: tuple[Streamed, ...] = ()
     delay: int = 0  # In positions of the input: by how many a stream's output may lag.
+    output_axes: tuple[Streamed, ...] = ()  # The time axis of each output that has one.
 
     @property
     def own_inputs(self) -> set[str]:

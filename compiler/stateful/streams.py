@@ -1,105 +1,199 @@
 """The two kinds of streaming: a model that takes its input in chunks, and one that gives its output in pieces."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.passes.attention import find_attention
 from graphkiln.compiler.passes.convs import fold_explicit_padding
 from graphkiln.compiler.passes.cse import merge_duplicates
-from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing
+from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing, stretched
 from graphkiln.compiler.passes.rounding import work_of
 from graphkiln.compiler.passes.simplify import simplify
-from graphkiln.compiler.stateful.cuts import Window
 from graphkiln.compiler.stateful.nodes import length_input, length_value, with_length
-from graphkiln.compiler.stateful.probes import Probes
+from graphkiln.compiler.stateful.positions import Positions
 from graphkiln.compiler.stateful.recurrences import add_loop, add_scan
-from graphkiln.compiler.stateful.streamer import Stream, Streamer
-from graphkiln.compiler.stateful.ties import tie
-from graphkiln.compiler.stateful.timeline import CannotStreamError, Ready, Timeline
+from graphkiln.compiler.stateful.slice_rules import Window
+from graphkiln.compiler.stateful.streamer import Stream, Streamer, with_dims
+from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, IrregularLengthError, Ready, Timeline
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Symbol
+from graphkiln.ir.dims import Call, Dim, Symbol
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import typical
+from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import ANCHORS, Op
-from graphkiln.ir.wiring import LENGTH, PACE, SIZE, Streamed, Wiring
+from graphkiln.ir.wiring import LENGTH, PACE, SIZE, Streamed
 
 _LEAST_SHARE = 0.1  # Of a model's products, that pieces must put off to be worth the name.
+# Whether a guard holds, from its left side less its right, and its left side less 1.
+_HOLDS = {
+    "==": lambda gap, _: gap == 0,
+    "!=": lambda gap, _: gap != 0,
+    "<=": lambda gap, _: gap <= 0,
+    "->": lambda gap, excess: (gap == 0) | (excess == 0),
+}
 
 _rules = Rules()
 _rules.on(Op.CONV)(fold_explicit_padding)
 
 
-def _prepared(graph: Graph, symbol: Symbol) -> Graph:
-    probes = Probes(graph, Timeline(symbol))
-    graph = rewrite_knowing(graph, lambda _, original: probes.fixed(original))
-    return rewrite(find_attention(merge_duplicates(simplify(graph))), _rules)
+def _prepared(graph: Graph, time: Timeline) -> tuple[Graph, list[Guard]]:
+    """The graph in the form that streams best, and the guard on the signal's length, if it has a greatest."""
+    stops = {}
+    for guard in graph.guards:
+        gap = guard.left - guard.right
+        if time.varies(gap):
+            with suppress(IrregularLengthError):
+                stops[time.until(_HOLDS[guard.relation], gap, guard.left - 1)] = guard.origin
+    stop, longest = min(stops, default=ENDLESS), []
+    if 0 < stop < ENDLESS:
+        graph, longest = _without_idle_clamps(graph, time, stop), [Guard(time.length, "<=", stop - 1, stops[stop])]
+    positions = Positions(graph, time)
+    graph = rewrite_knowing(graph, lambda _, original: _as_constant(original, positions))
+    return rewrite(find_attention(merge_duplicates(simplify(graph))), _rules), longest
+
+
+def _without_idle_clamps(graph: Graph, time: Timeline, stop: int) -> Graph:
+    """In a model that runs only on lengths below `stop`, a table's slice of `min(t, rows)` is as long as the signal."""
+
+    def plain(dim: Dim) -> Dim:
+        return dims.map_atoms(dim, plain_atom) if time.varies(dim) else dim
+
+    def plain_atom(atom: dims.Atom) -> Dim:
+        if not isinstance(atom, Call):
+            return dims.of(atom)
+        args = list(map(plain, atom.args))
+        with suppress(IrregularLengthError):
+            for arg in args:
+                if time.agree(arg, dims.of(atom), stop):
+                    return arg
+        return dims.FUNCTIONS[atom.function](*args)
+
+    new: dict[Node, Node] = {}
+    for node in graph.nodes:
+        is_kept = node.op is Op.INPUT or not (node.args or node.symbolic)
+        new[node] = (
+            node
+            if is_kept
+            else make(node.op, *map(new.__getitem__, node.args), origin=node.origin, **with_dims(node, plain))
+        )
+    parts = {part: getattr(graph, part) for part in ("outputs", "updates", "names", "lengths")}
+    changed = {part: {key: new[x] for key, x in nodes.items() if x in new} for part, nodes in parts.items()}
+    return replace(graph, assumed=graph.guards, **changed)  # type: ignore[arg-type]
+
+
+def _as_constant(node: Node, positions: Positions) -> Node | None:
+    """A pick or a running sum of positions may be one number, however long the signal.
+
+    transformers, for one, looks for where its positions start again, to mask sequences that are packed together.
+    """
+    if node in positions.data or node.op not in (Op.SLICE, Op.SCAN) or not positions.time.axes(node.args[0]):
+        return None
+    if node.op is Op.SCAN:
+        value = 0 if positions.constant(node.args[0]) == 0 else None
+    else:
+        value = positions.constant(node) if node.size == 1 else None
+    return None if value is None else stretched(Maker(node).constant(value, node.dtype), node)
+
+
+@contextmanager
+def _refusing(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except IrregularLengthError as error:
+        raise CannotStreamError(node, str(error)) from None
 
 
 def _advance(streamer: Streamer, node: Node) -> None:
     """Sees the nodes in order."""
-    needed = streamer.note(node)
-    if node.op is Op.LOOP and node in streamer.timed and not streamer.graph.loops[node] and not streamer.sources(node):
-        add_loop(streamer, node)
-    elif needed and node not in streamer.streams and not streamer.graph.loops[node] and node.op is not Op.LOOP:
-        runs_on = node.op is Op.SCAN and node.attrs["axis"] in streamer.time.axes(node)
-        (add_scan if runs_on else Streamer.add)(streamer, node)
+    is_stream = streamer.note(node)
+    if streamer.graph.loops[node] or node in streamer.streams:
+        return
+    with _refusing(node):
+        if node.op is Op.LOOP:
+            if node in streamer.timed and not streamer.given(node):
+                add_loop(streamer, node)
+        elif is_stream and node.op is Op.SCAN and node.attrs["axis"] in streamer.time.axes(node):
+            add_scan(streamer, node)
+        elif is_stream:
+            streamer.add(node)
 
 
-def _result(streamer: Streamer, node: Node) -> tuple[Node, int]:
-    """What a run returns of a value, and its delay."""
-    if node not in streamer.timed:
-        return streamer.whole(node), 0
-    if len(streamer.time.axes(node)) > 1 or node in streamer.cuts.folds:
-        raise CannotStreamError(node, "an output needs one time axis, and nothing else in it")
-    ready = streamer.time.earliest(streamer.ready(node, axis := streamer.sole_axis(node)))
-    fresh = streamer.window(node, axis, streamer.window_of(ready, node.shape[axis]))
-    return fresh, streamer.time.delay(ready, node.shape[axis])
+def _results(streamer: Streamer, asked: Mapping[str, int]) -> tuple[dict[str, Node], list[Streamed], int]:
+    """What a run returns of each output, the time axis of those that have one, and the greatest delay."""
+    results, timed, delay = {}, [], 0
+    for name, node in streamer.graph.outputs.items():
+        axes = streamer.time.axes(node)
+        if node not in streamer.timed or not (axes or streamer.rules.ends_unseen):
+            results[name] = streamer.whole(node)
+            continue
+        if (len(axes) > 1 and not streamer.given(node)) or node in streamer.rules.merges:
+            raise CannotStreamError(node, "an output needs one time axis, and nothing else in it")
+        axis = asked.get(name, streamer.sole_axis(node))
+        with _refusing(node):
+            ready = streamer.time.earliest(streamer.ready(node, axis))
+            results[name] = streamer.window(node, axis, streamer.window_of(ready, node.shape[axis]))
+            delay = max(delay, streamer.time.delay(ready, node.shape[axis]))
+        timed.append(Streamed(name, axis))
+    return results, timed, delay
 
 
-def _finished(streamer: Streamer, base: Graph, streamed: list[Streamed]) -> Graph:
-    """`base` has the new inputs, and the outputs as they were."""
-    results = {name: _result(streamer, node) for name, node in base.outputs.items()}
-    outputs = {name: node for name, (node, _) in results.items()}
-    outputs |= {f"{name}.next": node for name, node in streamer.tied.items()}
-    wiring = Wiring(streamed=tuple(streamed), delay=max(delay for _, delay in results.values()))
-    found = {name: streamer.streams[x].fresh if x in streamer.streams else x for name, x in base.names.items()}
-    graph = replace(base, inputs=(*base.inputs, *streamer.inputs), outputs=outputs, wiring=wiring)
-    kept = set(graph.nodes)
-    graph = replace(graph, names={name: node for name, node in found.items() if node in kept})
-    return tie(graph, {name: f"{name}.next" for name in streamer.tied}, streamer.caches, streamer.most)
+def _finished(streamer: Streamer, graph: Graph, inputs: list[Streamed], outputs: list[Streamed], delay: int) -> Graph:
+    """Gives the source model's names to the values of a run, and binds the state."""
+    kept = set(post_order((*graph.inputs, *graph.results, *streamer.state.updates.values()), lambda node: node.args))
+    found = {name: streamer.streams[x].fresh if x in streamer.streams else x for name, x in graph.names.items()}
+    names = {name: node for name, node in found.items() if node in kept}
+    return streamer.state.bind(replace(graph, names=names), inputs, outputs, delay)
 
 
 def stream_inputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> Graph:
     """With `caches`, attention's keys and values grow in place."""
     inputs = {node.attrs["name"]: node for node in graph.inputs}
-    symbol = _time_symbol("input", {name: inputs[name].shape[axis] for name, axis in axes.items()})
-    streamer = Streamer(graph := _prepared(graph, symbol), symbol, caches)
-    time, now = streamer.time, streamer.seen + streamer.chunk
+    time = Timeline(_time_symbol("input", {name: inputs[name].shape[axis] for name, axis in axes.items()}))
+    graph, longest = _prepared(graph, time)
+    streamer = Streamer(graph, Positions(graph, time), caches)
+    state = streamer.state
     for name, node in inputs.items():
         if time.axes(node) != ([axes[name]] if name in axes else []):
             raise GraphkilnError(
-                f"stream: input {name!r} has the length {symbol} too, so it needs one axis in `stream`"
+                f"stream: input {name!r} has the length {time.symbol} too, so it needs one axis in `stream`"
             )
         if name in axes:
-            shape = with_length(node.shape, axes[name], streamer.chunk)
-            inputs[name] = fresh = make(Op.INPUT, name=name, dtype=node.dtype, shape=shape)
-            window = Window(streamer.seen, streamer.chunk)
-            streamer.streams[node] = Stream(axes[name], Ready(dims.of(symbol)), window, fresh)
+            shape = with_length(node.shape, axes[name], state.chunk)
+            inputs[name] = make(Op.INPUT, name=name, dtype=node.dtype, shape=shape)
+            streamer.streams[node] = Stream(
+                axes[name], Ready(time.length), Window(state.seen, state.chunk), inputs[name]
+            )
     for node in graph.nodes:
         _advance(streamer, node)
-    for node in (node for node in (*graph.lengths.values(), *graph.updates.values()) if node in streamer.timed):
-        raise CannotStreamError(node, "a length or a state is computed from the whole signal")
+    for node in (*graph.lengths.values(), *graph.updates.values()):
+        if node in streamer.timed:
+            raise CannotStreamError(node, "a length or a state is computed from the whole signal")
 
-    def at_the_end(guard: Guard) -> Guard:
-        if not (time.varies(guard.left) or time.varies(guard.right)):
-            return guard
-        ends = (time.put(guard.left, now), guard.relation, time.put(guard.right, now))
-        return Guard(*ends, guard.origin).under([streamer.final])
+    def so_far(guard: Guard) -> Guard:
+        return replace(guard, left=time.at(guard.left, streamer.now), right=time.at(guard.right, streamer.now))
 
-    base = replace(graph, inputs=tuple(inputs.values()), assumed=tuple(map(at_the_end, graph.guards)))
-    return _finished(streamer, base, [Streamed(name, axis) for name, axis in axes.items()])
+    at_the_end = (guard if so_far(guard) == guard else so_far(guard).under([state.final]) for guard in graph.guards)
+    results, timed, delay = _results(streamer, {})
+    updates = {own: _once_a_signal(own, update, state.final) for own, update in graph.updates.items()}
+    guards = (*map(so_far, longest), *at_the_end)
+    graph = replace(graph, inputs=tuple(inputs.values()), outputs=results, updates=updates, assumed=guards)
+    graph = _finished(streamer, graph, [Streamed(name, axis) for name, axis in axes.items()], timed, delay)
+    for node in graph.nodes:
+        if any(map(time.varies, node.symbolic)):
+            raise CannotStreamError(node, "what it reads depends on the length of the whole signal")
+    return graph
+
+
+def _once_a_signal(state: Node, update: Node, final: Dim) -> Node:
+    """The model's own state, such as the count that seeds its noise, moves on as it would in one whole run."""
+    if state.attrs.get("in_place"):
+        raise CannotStreamError(update, "it writes a state in place, which would happen again with every chunk")
+    new = Maker(update)
+    return new(Op.WHERE, new.cast(length_value(final), BOOL), update, state)
 
 
 def _time_symbol(kind: str, lengths: Mapping[str, Dim]) -> Symbol:
@@ -117,70 +211,55 @@ def stream_outputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> tuple
 
     Those include each length that the rest needs, by its own name, and the signal's as `PACE`.
     """
-    symbol = _time_symbol("output", {name: graph.outputs[name].shape[axis] for name, axis in axes.items()})
-    graph, total = _prepared(graph, symbol), dims.symbol(f"{symbol}_total")
-    whole, refusals = _needed_whole(graph, symbol, caches)
+    time = Timeline(_time_symbol("output", {name: graph.outputs[name].shape[axis] for name, axis in axes.items()}))
+    graph, _ = _prepared(graph, time)
+    positions, total = Positions(graph, time), dims.symbol(f"{time.symbol}_total")
+    whole = set(post_order((*graph.lengths.values(), *graph.updates.values()), lambda node: node.args))
     handed: dict[Node, Node] = {}
 
-    def source(node: Node) -> Node | None:
+    def given(node: Node) -> Node | None:
         if node in whole and node not in handed:
-            shape = tuple(dims.substitute(dim, {symbol: total}) for dim in node.shape)
+            shape = tuple(time.at(dim, total) for dim in node.shape)
             handed[node] = make(Op.INPUT, name=f"graphkiln.value{len(handed)}", dtype=node.dtype, shape=shape)
-        return handed.get(node)
+        return handed[node] if node in whole else None
 
-    streamer = Streamer(graph, symbol, caches, total, source)
+    refusals = _find_whole(Streamer(graph, positions, caches, total, given), whole)
+    streamer = Streamer(graph, positions, caches, total, given)
     for node in graph.nodes:
         _advance(streamer, node)
-    products = {node: typical(work_of(node)) for node in graph.nodes if node.op in ANCHORS and streamer.time.axes(node)}
+    products = {node: typical(work_of(node)) for node in graph.nodes if node.op in ANCHORS and time.axes(node)}
     if refusals and sum(products[node] for node in products.keys() - whole) <= _LEAST_SHARE * sum(products.values()):
         raise refusals[-1]
 
-    pace = length_input(PACE, streamer.chunk)
-    roots = [*(_result(streamer, node)[0] for node in graph.outputs.values()), *streamer.tied.values()]
-    nodes = set(post_order(roots, lambda node: node.args))
+    results, timed, delay = _results(streamer, axes)
+    nodes = set(post_order((*results.values(), *streamer.state.updates.values()), lambda node: node.args))
     used = {old: node for old, node in handed.items() if node in nodes}
-    own = {v for node in (pace, *streamer.inputs) for v in dims.variables(node.shape[0])} | _cache_lengths(streamer)
-    symbols = sorted({v for node in nodes for dim in node.symbolic for v in dims.variables(dim)} - own, key=str)
-    lengths = [length_input(f"{LENGTH}{each}", dims.of(each)) for each in symbols]
-    rest = Graph(graph.name, (pace, *used.values(), *lengths), graph.outputs, {}, graph.names, (), graph.source_ops)
-    outputs = {node.attrs["name"]: old for old, node in used.items()} | {PACE: length_value(dims.of(symbol))}
+    symbols = {dims.of(v) for node in nodes for dim in node.symbolic for v in dims.variables(dim)}
+    lengths = [length_input(f"{LENGTH}{each}", each) for each in sorted(symbols - streamer.state.symbols, key=str)]
+    inputs = (length_input(PACE, streamer.state.chunk), *used.values(), *lengths)
+    rest = Graph(graph.name, inputs, results, {}, graph.names, (), graph.source_ops)
+    outputs = {node.attrs["name"]: old for old, node in used.items()} | {PACE: length_value(time.length)}
     for node in lengths:
-        outputs[node.attrs["name"]] = length_value(dims.of(symbol) if node.shape[0] == total else node.shape[0])
+        outputs[node.attrs["name"]] = length_value(time.length if node.shape[0] == total else node.shape[0])
     sizes = {f"{SIZE}{name}": length_value(graph.outputs[name].shape[axis]) for name, axis in axes.items()}
     first = replace(graph, outputs=outputs | sizes, assumed=graph.guards)
-    return first, _finished(streamer, rest, [Streamed(PACE, 0)])
+    return first, _finished(streamer, rest, [Streamed(PACE, 0)], timed, delay)
 
 
-def _cache_lengths(streamer: Streamer) -> set[dims.Variable]:
-    prefix = f"{streamer.time.symbol}_kept"
-    return {
-        v for node in streamer.inputs for dim in node.shape for v in dims.variables(dim) if v.name.startswith(prefix)
-    }
-
-
-def _needed_whole(graph: Graph, symbol: Symbol, caches: bool) -> tuple[set[Node], list[CannotStreamError]]:
-    """The values of data that cannot stream, those that have no time, and all that these are computed from."""
-    whole: set[Node] = set(post_order((*graph.lengths.values(), *graph.updates.values()), lambda node: node.args))
-    refusals: list[CannotStreamError] = []
-    total = dims.symbol(f"{symbol}_total")
-
-    def stand_in(node: Node) -> Node | None:
-        if node not in whole:
-            return None
-        shape = tuple(dims.substitute(dim, {symbol: total}) for dim in node.shape)
-        return make(Op.INPUT, name="whole", dtype=node.dtype, shape=shape)
-
-    streamer = Streamer(graph, symbol, caches, total, stand_in)
+def _find_whole(trial: Streamer, whole: set[Node]) -> list[CannotStreamError]:
+    """Adds to `whole` the values that cannot stream, the data that has no time, and the data behind these."""
+    graph, data, refusals = trial.graph, trial.positions.data, []
     for node in graph.nodes:
-        whole |= {node} if node.op in (Op.INPUT, Op.STATE) or (node.op is Op.FINAL and node.args[0] in whole) else set()
+        if node.op in (Op.INPUT, Op.STATE) or (node.op is Op.FINAL and node.args[0] in whole):
+            whole.add(node)
         try:
-            _advance(streamer, node)
+            _advance(trial, node)
         except CannotStreamError as refusal:
             whole.add(node)
             refusals.append(refusal)
-        if node not in streamer.timed and streamer.probes.is_data(node) and not graph.loops[node]:
+        if node not in trial.timed and node in data and not graph.loops[node]:
             whole.add(node)
     behind = post_order(whole, lambda node: node.args)
-    return {
-        node for node in behind if streamer.probes.is_data(node) or (node in whole and node in streamer.timed)
-    }, refusals
+    whole &= trial.timed
+    whole |= data.intersection(behind)
+    return refusals

@@ -50,7 +50,7 @@ __all__ = [
     "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide",
     "factor_out", "fixed",
     "linear", "map_atoms", "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute",
-    "symbol", "variables", "without_factor",
+    "symbol", "terms_of", "variables", "without_factor",
 ]  # fmt: skip
 
 _MAX_ARGUMENTS = 64  # Of a min or a max. Far above what real models need: each new one is compared with all the others.
