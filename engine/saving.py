@@ -11,11 +11,11 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.release import VERSION
 from graphkiln.compiler.stateful.pairs import find_pairs
 from graphkiln.engine import tuning_file
+from graphkiln.engine.cases import Case, Fork
 from graphkiln.engine.host import host
 from graphkiln.engine.kiln import graph_digest, machine
 from graphkiln.engine.programs import Compiled, Programs
 from graphkiln.engine.sources import SUFFIX
-from graphkiln.engine.cases import Case, Fork
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
@@ -45,8 +45,8 @@ def pack(programs: Programs) -> Iterator[bytes | memoryview]:
     if manifest is None:
         assert isinstance(root, Fork)
         raise GraphkilnError(f"{root.undecided}; run it on each case that you want saved, and then save it")
-    newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic
-    newer = newer or isinstance(root, Fork) or root.executable.defaults
+    has_cases_or_defaults = isinstance(root, Fork) or root.executable.defaults
+    newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or has_cases_or_defaults
     return writer.packer.chunks(manifest, version=2 if newer else 1)
 
 

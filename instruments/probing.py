@@ -1,10 +1,9 @@
 """`gk.probe`: is a candidate right, and really faster?"""
 
-import itertools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -14,12 +13,12 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.session import Handle, Session
 from graphkiln.instruments.calls import call_of
-from graphkiln.runtime.executor import Executor
 from graphkiln.instruments.seeding import seeded_input
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.plan.driver import Driver
+from graphkiln.runtime.executor import Executor
 
 Feeds = Mapping[str, Any]
 DEFAULT_LENGTH = 8
@@ -112,7 +111,9 @@ def _seeded(model: Session, lengths: Mapping[str, int]) -> list[Feeds]:
 
 
 def _drivers(models: Sequence[Session], min_free_bytes: int) -> list[Driver]:
-    drivers = [driver for model in models if not model.programs.closed and (driver := model.programs.recipe.device.driver)]
+    drivers = [
+        driver for model in models if not model.programs.closed and (driver := model.programs.recipe.device.driver)
+    ]
     for driver in drivers:
         with driver.active():
             if (free := driver.free_bytes()) < min_free_bytes:

@@ -13,10 +13,10 @@ from pathlib import Path
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.forks import fork_safe
 from graphkiln.base.log import log
-from graphkiln.ir.plan import Launch, Transfer
-from graphkiln.ir.text.syntax import format_shape
 from graphkiln.engine.programs import Observer
 from graphkiln.engine.runner import Runner
+from graphkiln.ir.plan import Launch, Transfer
+from graphkiln.ir.text.syntax import format_shape
 from graphkiln.runtime.executor import Trace
 
 _TOP_SHAPES = 40

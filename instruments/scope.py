@@ -13,13 +13,13 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.forks import fork_safe
+from graphkiln.engine.programs import Compiled
+from graphkiln.engine.runner import Runner
 from graphkiln.ir.dims import Shape
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.plan import ALIGNMENT, SUMMARY, Launch, Place, Watched
 from graphkiln.ir.signature import suggest
-from graphkiln.engine.programs import Compiled
-from graphkiln.engine.runner import Runner
 from graphkiln.runtime.executor import Executable, Trace
 
 MAX_WAITING = 32
@@ -101,8 +101,14 @@ class Scope:
                 for entry in _captured(self._built[executor.executable]):
                     if entry.name == name and entry.watched:
                         flat = executor.read(entry.watched.value, entry.watched.value).view(entry.dtype)
-                        return entry.view(flat, trace.sizes) if entry.view else flat.reshape(trace.sizes.shape(entry.shape))
-        raise GraphkilnError(f"the scope has no {name!r}: it is closed, or its latest run, if any, did not succeed or did not compute that")
+                        return (
+                            entry.view(flat, trace.sizes)
+                            if entry.view
+                            else flat.reshape(trace.sizes.shape(entry.shape))
+                        )
+        raise GraphkilnError(
+            f"the scope has no {name!r}: it is closed, or its latest run, if any, did not succeed or did not compute that"
+        )
 
     def close(self) -> None:
         """Switches the model back to its own plan, and frees the captured values."""

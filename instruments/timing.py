@@ -7,8 +7,8 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.session import Session
 from graphkiln.instruments.calls import call_of
-from graphkiln.runtime.executor import Feeds
 from graphkiln.instruments.profile import Profile, make_profile, median_trace
+from graphkiln.runtime.executor import Feeds
 
 
 @dataclass(frozen=True)

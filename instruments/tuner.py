@@ -20,7 +20,6 @@ from graphkiln.engine.building import build_program
 from graphkiln.engine.kernels import build_kernels
 from graphkiln.engine.loading import load
 from graphkiln.engine.programs import Compiled
-from graphkiln.runtime.memory import HOST_MEMORY
 from graphkiln.engine.recipe import Recipe
 from graphkiln.engine.session import Handle, Session
 from graphkiln.instruments.calls import Call, calls_of
@@ -35,6 +34,7 @@ from graphkiln.ir.graph import Node
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning, around
 from graphkiln.runtime.executor import Executable, Executor, Feeds
+from graphkiln.runtime.memory import HOST_MEMORY
 from graphkiln.runtime.storage.atomic import write_file
 from graphkiln.runtime.storage.cache import Cache
 
@@ -125,7 +125,9 @@ def run_tuner(
     return TuningResult(*times, (), plain, len(found.tried), target, False, found.layers, found.error, found.tried)
 
 
-def _tune_schedules(session: Session, cases: Sequence[Feeds], budget_s: float, path: Path, report: Report) -> TuningResult:
+def _tune_schedules(
+    session: Session, cases: Sequence[Feeds], budget_s: float, path: Path, report: Report
+) -> TuningResult:
     """Each program that the cases use gets an equal share of the budget, and starts from what the others have found."""
     recipe, calls, results = session.programs.recipe, calls_of(session, cases), list[TuningResult]()
     tuning = recipe.tuning
@@ -205,7 +207,9 @@ class Tuner:
             for key, ms in before.items()
         )
         after_ms = total / speedup if kept else total
-        return tuning, TuningResult(total, after_ms, kernels, tuning.plain_attention, self.candidates, None, interrupted)
+        return tuning, TuningResult(
+            total, after_ms, kernels, tuning.plain_attention, self.candidates, None, interrupted
+        )
 
     # The search, one kernel at a time
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.session import Session
-from graphkiln.runtime.executor import Feeds
 from graphkiln.instruments.checking import relative_error
 from graphkiln.instruments.scoping import open_scope
 from graphkiln.ir.dtypes import as_dtype, kind
+from graphkiln.runtime.executor import Feeds
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """A runner that puts every buffer against a page that cannot be touched, so that a stray access ends the process."""
 
+import copy
 import ctypes
 import mmap
-from functools import singledispatch
+from functools import cache, partial, singledispatch
 
+from graphkiln.engine.programs import View
+from graphkiln.engine.runner import Runner
 from graphkiln.ir.plan import Place, abi
 from graphkiln.runtime.cpu.executor import CpuExecutor
 from graphkiln.runtime.cpu.frame import Frame
-from graphkiln.runtime.runner import Runner
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -31,7 +33,13 @@ class Fenced:
 
 
 def guarded_runner(model, at_end):
-    return Runner(guarded_executor(model._session.executable, at_end))
+    @cache
+    def guarded(program):
+        executable = copy.copy(program.executable)
+        executable.executor = partial(guarded_executor, executable, at_end)
+        return executable
+
+    return Runner(model.session.programs, view=View(guarded))
 
 
 @singledispatch

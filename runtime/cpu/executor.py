@@ -13,8 +13,8 @@ from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.plan import Length, Place, Program, abi
 from graphkiln.ir.signature import check_feeds, symbol_binder
 from graphkiln.runtime.cpu.frame import Code, Frame
-from graphkiln.runtime.memory import HOST_MEMORY, address, new_output, new_state
 from graphkiln.runtime.executor import Executable, Executor, Trace
+from graphkiln.runtime.memory import HOST_MEMORY, address, new_output, new_state
 from graphkiln.runtime.state import Lengths, Values
 
 _READY = 0x101  # NumPy's flags for C order and alignment.
@@ -170,4 +170,6 @@ class CpuExecutor(Executor):
         ports = list(zip(self.executable.output_ports[number], shapes, strict=True))
         outputs = [(port, shape) for port, shape in ports if port[1] not in next_states]
         states = [(port, shape) for port, shape in ports if port[1] in next_states]
-        self._bindings.append(_Binding(sizes, outputs, states, segment.steps.start, segment.steps.stop, segment.ends_with))
+        self._bindings.append(
+            _Binding(sizes, outputs, states, segment.steps.start, segment.steps.stop, segment.ends_with)
+        )

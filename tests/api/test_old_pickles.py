@@ -104,7 +104,7 @@ def test_a_stream_carries_on_to_its_flush():
     whole = interpret(graph, {"x": np.concatenate([step["x"] for step in steps], 2)})["y0"]
     given = 78  # The positions of output that had come before the pickle.
     pieces = [model.run(step)["y0"] for step in steps[BEFORE:]]
-    rest = model._session.stateful.flush()["y0"]
+    rest = model.session.shared.flush()["y0"]
     assert rest.size
     assert_close(np.concatenate([*pieces, rest], 2), whole[..., given:])
 
@@ -112,7 +112,7 @@ def test_a_stream_carries_on_to_its_flush():
 def test_a_stream_can_be_flushed_at_once():
     model, (graph, _, steps) = unpickled("v2.codec"), codec()
     whole = interpret(graph, {"x": np.concatenate([step["x"] for step in steps[:BEFORE]], 2)})["y0"]
-    assert_close(model._session.stateful.flush()["y0"], whole[..., 78:])
+    assert_close(model.session.shared.flush()["y0"], whole[..., 78:])
 
 
 @pytest.mark.parametrize("make", [table, noise])

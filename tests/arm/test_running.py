@@ -23,7 +23,7 @@ def test_the_core_that_was_asked_for_is_compiled_for_and_its_sdot_is_found(pytes
 def test_a_second_thread_wakes_takes_tasks_and_changes_no_bit():
     weights, x = random(128, 128) / 10, random(400, 128)
     graph = graph_of(lambda x: ops.softmax(ops.relu(x @ weights) @ weights), x=["n", 128])
-    alone, executor = gk.compile(graph, threads=1)(x), gk.compile(graph, threads=2)._session.executable.executor()
+    alone, executor = gk.compile(graph, threads=1)(x), gk.compile(graph, threads=2).session.executable.executor()
     assert_close(alone, interpret(graph, {"x": x})["y0"])
     for _ in range(3):
         time.sleep(0.05)  # The helper falls asleep.

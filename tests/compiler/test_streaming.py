@@ -11,7 +11,7 @@ import graphkiln as gk
 from benchmarks.models import model_path
 from benchmarks.workloads import Workload, relative_error
 from graphkiln import ops
-from graphkiln.compiler.stateful.wire import wire
+from graphkiln.compiler.stateful.applying import apply_options
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.plan.options import Options
@@ -115,7 +115,7 @@ def test_each_layer(name):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("STACKS", 40))))
 def test_random_stacks(seed):
     graph, x = stack(seed), random(1 + seed % 2, CHANNELS, 120 + seed % 7)
-    verify(wire(graph, Options(stream={"x": 2}).settled(), in_place=True))
+    verify(apply_options(graph, Options(stream={"x": 2}).settled()))
     check_stream(graph, x, interpret(graph, {"x": x})["y0"])
 
 
@@ -175,7 +175,7 @@ def test_a_window_bounds_the_cache():
     runner = gk.compile(stack(0, ["attention"]), stream={"x": 2}).runner()
     for _ in range(300):
         runner.run({"x": random(1, CHANNELS, 3)})
-    assert max(max(value.shape, default=0) for value in runner._state().values()) <= 64
+    assert max(max(value.shape, default=0) for value in runner.state().values()) <= 64
 
 
 @pytest.mark.parametrize(

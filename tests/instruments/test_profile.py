@@ -8,7 +8,7 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.instruments.profile import make_profile
-from graphkiln.runtime.runner import Trace
+from graphkiln.runtime.executor import Trace
 from tests.support import SIMULATOR, compile_for, dense_model, every_backend, graph_of, python, random
 
 W = random(64, 96)
@@ -43,7 +43,7 @@ def test_each_threads_work_lies_inside_its_own_step():
     """So no step can be charged for its neighbour's time."""
     _, trace = (
         gk.compile(graph_of(layers, x=["n", 64]), threads=3)
-        ._session.executable.executor()
+        .session.executable.executor()
         .trace({"x": random(9000, 64)})
     )
     assert (np.diff(trace.steps.ravel()) >= 0).all()
@@ -55,7 +55,7 @@ def test_each_threads_work_lies_inside_its_own_step():
 
 
 def test_a_heavy_step_between_light_ones_gets_the_time():
-    _, real = gk.compile(graph_of(layers, x=[4, 64]))._session.executable.executor().trace({"x": random(4, 64)})
+    _, real = gk.compile(graph_of(layers, x=[4, 64])).session.executable.executor().trace({"x": random(4, 64)})
     profile = make_profile(Trace(real.plan, real.sizes, np.array([[[10, 20], [25, 1005], [1005, 1015]]]) * 1000))
     assert [(row.name, row.calls, row.percent) for row in profile.by_op[:1]] == [("matmul", 1, pytest.approx(98))]
 

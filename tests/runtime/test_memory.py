@@ -71,11 +71,11 @@ def test_100_000_runs_over_1_000_shapes():
             assert y[-1, -1] == pytest.approx(1 / x.shape[1])
 
     run(inputs[-10:], 1)
-    before, arenas = held(), list(model._session._idle[0]._executor._frame._arenas)
+    before, arenas = held(), list(model.session._idle[0]._executor._frame._arenas)
     for _ in range(4):
         run(inputs, 25)
     assert_flat(before, held())
-    assert all(now is then for now, then in zip(model._session._idle[0]._executor._frame._arenas, arenas, strict=True))
+    assert all(now is then for now, then in zip(model.session._idle[0]._executor._frame._arenas, arenas, strict=True))
     assert traced_growth(lambda: run(inputs[::5], 2)) < 2000
 
 
@@ -132,8 +132,8 @@ def test_close_frees_the_arena_the_weights_and_the_code_at_once(tmp_path, start)
         runner = model.runner()
         model(x := random(9, 200)), runner.run({"x": x})
         code, frames = (
-            model._session.executable.code,
-            [each._executor._frame for each in (runner, *model._session._idle)],
+            model.session.executable.code,
+            [each._executor._frame for each in (runner, *model.session._idle)],
         )
         parts = [code._library, *code.data.values(), *(part for f in frames for part in (*f._arenas, f._scratch))]
         alive = list(map(weakref.ref, parts))

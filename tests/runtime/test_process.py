@@ -15,7 +15,9 @@ builder = gk.Builder()
 x, runs = builder.input("x", "float32", ["n", "n"]), builder.state("runs", np.int64(0))
 builder.update(runs, runs + 1)
 model = gk.compile(builder.build({"y": x @ x @ x @ x, "runs": runs}), threads=3)
-executor, BIG = model._session.stateful._executor, np.zeros((6000, 6000), "f")
+model(np.ones((1, 1), "f"))
+model.session.shared.reset()
+(executor,), BIG = model.session.shared._executors.values(), np.zeros((6000, 6000), "f")
 
 def count():
     y, runs = model(np.ones((200, 200), "f"))
@@ -82,7 +84,7 @@ def test_a_fork_while_another_thread_holds_every_lock():
     scope, held = model.scope(mode="kernels"), threading.Event()
     def hold():
         of_a_property = getattr(Graph.nodes, "lock", threading.Lock())
-        own = model._session._lock, model._session.stateful._lock
+        own = model.session.programs.lock, model.session.shared.lock
         with own[0], own[1], scope._changed, workers._pool.lock, syntax._parsing, of_a_property:
             held.set()
             threading.Event().wait()
@@ -95,22 +97,27 @@ def test_a_fork_while_another_thread_holds_every_lock():
 
 
 def test_a_fork_while_other_threads_open_and_close_a_scope():
-    """Both wait for the runner, as they would for a long run."""
+    """The one is compiling, and the other waits for the runner, as it would for a long run."""
     script = """
-    runner, waiting = model._session.stateful, threading.Event()
-    def switch(*args, switch=runner._switch):
-        waiting.set()
-        switch(*args)
+    from graphkiln.instruments import scoping
+    runner, waiting, forked = model.session.shared, threading.Event(), threading.Event()
+    def pausing(function):
+        def paused(*args):
+            if threading.current_thread() is not threading.main_thread():
+                waiting.set()
+                forked.wait()
+            return function(*args)
+        return paused
     def watched():
         with model.scope(mode="kernels") as scope:
             return count(), scope.next_frame()["seq"]
-    runner._switch, scopes = switch, []
+    scoping.instrument, runner.release, scopes = pausing(scoping.instrument), pausing(runner.release), []
     for action in (lambda: scopes.append(model.scope(mode="kernels")), lambda: scopes[0].close()):
-        waiting.clear()
-        with runner._lock:
-            (thread := threading.Thread(target=action)).start()
-            waiting.wait()
-            in_a_child(watched)
+        waiting.clear(), forked.clear()
+        (thread := threading.Thread(target=action)).start()
+        waiting.wait()
+        in_a_child(watched)
+        forked.set()
         thread.join()
     """
     assert run(script) == "(0, 0) (0, 0)"

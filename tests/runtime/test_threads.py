@@ -37,13 +37,13 @@ def test_callers_share_weights_and_not_arenas():
         frames.append(runner._executor._frame)
         together.wait(60)
 
-    model._session.observers = (meet,)
+    model.session.observers = (meet,)
     inputs = [random(50, 128, seed=seed) for seed in range(8)]
     with ThreadPoolExecutor(8) as callers:
         for x, y in zip(inputs, callers.map(model, inputs), strict=True):
             assert_close(y, np.maximum(x @ W, 0) @ W.T, atol=1e-4)
     for place, copies in ((Place.WEIGHT, 1), (Place.ARENA, 8)):
-        buffers = model._session.executable.plan.placed(place)
+        buffers = model.session.executable.plan.placed(place)
         assert {len({frame.words[abi.VALUES + number] for frame in frames}) for number in buffers} == {copies}
 
 
@@ -94,7 +94,7 @@ def test_idle_helpers_sleep_and_are_woken():
     model, x = gk.compile(dense_model(W), threads=5), random(500, 128)
     for _ in range(3):
         assert_close(model(x), np.maximum(x @ W, 0))
-        queue, deadline = pool_of(model._session.executable.code.dispatcher, 5)._queue, time.monotonic() + 30
+        queue, deadline = pool_of(model.session.executable.code.dispatcher, 5)._queue, time.monotonic() + 30
         time.sleep(0.05)
         while queue[abi.WORKER_QUEUES + abi.ASLEEP :: abi.WORKER_QUEUE_WORDS].sum() != 4:
             assert time.monotonic() < deadline
