@@ -1,9 +1,12 @@
-"""Reading a user's file: its text, and its name in errors."""
+"""Reading a user's file: its text, its name in errors, and the files that belong with it."""
 
 import codecs
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from graphkiln.base.digest import digest_file
 from graphkiln.base.errors import GraphkilnError, out_of_memory
 
 
@@ -29,3 +32,35 @@ def decode_text(data: bytes) -> str:
         return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise GraphkilnError(f"byte {error.start} is not UTF-8 text") from None
+
+
+def stamp_of(file: int | Path) -> tuple[int, ...]:
+    """What every write changes. A writer can put the time of modification back, but not that of the change."""
+    try:
+        status = os.stat(file)  # noqa: PTH116 (it may be a descriptor)
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Folder:
+    """A model's file and those that it names. Each must stay as it was when it was first asked for."""
+
+    def __init__(self, model: Path, digest: str) -> None:
+        self.path, self._digests = model.parent, {model.name: digest}
+        self._stamps: dict[str, tuple[int, ...]] = {}
+        # A hub's cache links a model and its data into one other folder.
+        self._homes = model.parent.resolve(), model.resolve().parent
+
+    def digest_of(self, name: str) -> str:
+        """Ask again after reading the file, since it may have changed meanwhile."""
+        target = Path(os.path.realpath(self.path / name))
+        if not any(target.is_relative_to(home) for home in self._homes):
+            raise GraphkilnError(f"{name!r} links out of the model's folder; if you trust it, copy it there")
+        if (stamp := stamp_of(target)) != self._stamps.get(name):
+            with target.open("rb", buffering=0) as file:
+                found = digest_file(file)
+            if found != self._digests.setdefault(name, found):
+                raise GraphkilnError(f"{name!r} has changed since the model was opened; compile it again")
+            self._stamps[name] = stamp
+        return self._digests[name]

@@ -14,6 +14,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli.terminal import note
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.text.syntax import format_type
+from graphkiln.runtime.storage.atomic import writing
 
 SAMPLE_RATE = 24_000  # Of most neural codecs and voices.
 _FULL_SCALE = 1 << 15
@@ -55,7 +56,7 @@ def encode_wav(name: str, array: Array, sample_rate: int) -> bytes:
 def written_as_they_come(
     path: Path, name: str, pieces: Iterable[Array], axis: int, sample_rate: int
 ) -> Iterator[Array]:
-    """Passes pieces on once they are in the file, which may be a pipe. It is not touched before the first is made."""
+    """Passes pieces on once they are written. A pipe gets each at once, and a file appears when it is whole."""
     loud = total = 0
     with contextlib.ExitStack() as stack:
         wav = None
@@ -63,7 +64,7 @@ def written_as_they_come(
             codes, clipped = _codes(name, _as_signal(name, piece, axis), total)
             loud, total = loud + clipped, total + codes.size
             if wav is None:
-                file = stack.enter_context(path.open("wb"))
+                file = stack.enter_context(writing(path))
                 stack.callback(_finish, wav := wave.open(file, "wb"), file.seekable())  # noqa: SIM115
                 wav.setparams((codes.shape[1], 2, sample_rate, _UNKNOWN_SIZE // codes.shape[1] // 2 + 1, "NONE", ""))
             wav.writeframesraw(codes.tobytes())
@@ -74,7 +75,7 @@ def written_as_they_come(
 
 def _finish(wav: wave.Wave_write, seekable: bool) -> None:
     """The true length goes into the header, but for a pipe."""
-    with contextlib.suppress(*[OSError] * (not seekable)):
+    with contextlib.nullcontext() if seekable else contextlib.suppress(OSError):
         wav.close()
 
 

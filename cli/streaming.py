@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli.audio import written_as_they_come
 from graphkiln.cli.tensor_files import write_arrays
 from graphkiln.ir import dims
@@ -27,11 +26,8 @@ def run_in_pieces(
         pieces, axes = model.iterate(feeds, size or _PIECE, seed=seed), dict(model._session.recipe.options.stream or ())
     if output and output.suffix.lower() == ".wav" and axes:
         ((name, axis),) = axes.items()
-        try:
-            kept = list(written_as_they_come(output, name, (piece[name] for piece in pieces), axis, sample_rate))
-        except OSError as error:
-            raise GraphkilnError(f"cannot write {output}: {error.strerror}") from None
-        return {name: np.concatenate(kept, axis)}
+        if kept := list(written_as_they_come(output, name, (piece[name] for piece in pieces), axis, sample_rate)):
+            return {name: np.concatenate(kept, axis)}
     if not (listed := list(pieces)):
         listed = [model.runner(seed).run(feeds)]
     results = listed[-1] | {name: np.concatenate([each[name] for each in listed], axis) for name, axis in axes.items()}

@@ -4,6 +4,7 @@ from graphkiln.backends import workers
 from graphkiln.backends.cpu import backend as cpu
 from graphkiln.backends.gpu import backend as gpu
 from graphkiln.base.log import log
+from graphkiln.base.mapping import check_files
 from graphkiln.compiler.pipeline import make_plan
 from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.schedule import Scheduled
@@ -23,7 +24,9 @@ def plan_for(
     host = cpu.CpuBackend(device.cpu, processes(), options)
     home = gpu.GpuBackend(device.gpu, processes()) if device.gpu else host
     fallback = host if device.gpu and options.cpu_fallback else None
-    return make_plan(graph, home, fallback, options, tuning or Tuning(), keep)
+    scheduled = make_plan(graph, home, fallback, options, tuning or Tuning(), keep)
+    check_files(node.attrs.get("value") for node in graph.nodes)
+    return scheduled
 
 
 def warm_up(device: Device, cache: Cache) -> None:

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.mapping import check_files
 from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
@@ -38,6 +39,7 @@ class Device:
 
     def load(self, program: Program, threads: int) -> Executable:
         executable = self._load(program, threads)
+        check_files(program.data.values())  # The device may have copied them.
         if program.plan.defaults:
             executable = DefaultingExecutable(executable)
         return executable if program.plan.wiring == UNWIRED else TiedExecutable(executable)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.digest import digest, digest_array, digest_bytes, digest_file
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.base.reading import decode_text, reading
+from graphkiln.base.reading import Folder, decode_text, reading
 from graphkiln.engine.hub import SCHEME, HubFile
-from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, digest_path, select
+from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, select
 from graphkiln.ir.signature import Apart
 from graphkiln.ir.undecided import Answer, OfInput, Question
 from graphkiln.runtime.storage.archive import MAGIC
@@ -39,30 +39,37 @@ class ModelFile:
 
     def source(self, **cache: Any) -> ModelSource:
         """`cache` has the fields of a `Language` that are not to be the default."""
+        folder = Folder(self.path, self.digest)
         if not self.is_gguf:
-            return _with_variants(self.digest, partial(_load_file, self.path, self.given), self.path.parent)
+            return _with_variants(self.digest, partial(_load_file, self, folder), folder)
 
         language = Language(self.tokenizer_json, **cache)
         # Two split models may have equal first parts. Then only their names tell which later parts are whose.
         name = [self.path.name] if _FIRST_PART in self.path.name else []
-
-        def key(content: str) -> str:
-            return digest(content, str(language.cache), *name)
+        key = digest(self.digest, str(language.cache), *name)
 
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.gguf.decoder import import_gguf
 
-            parts: dict[str, Path] = {}
+            parts: dict[str, str] = {}
 
             def locate(part: str) -> Path:
-                return parts.setdefault(part, _beside(self.path, self.given, part))
+                self.download_beside(part)
+                parts[part] = folder.digest_of(part)
+                return folder.path / part
 
             with reading(self.given):
                 graph = select(import_gguf(self.path, **language.cache, locate=locate), outputs)
-                dependencies = {part: digest_path(path) for part, path in parts.items()}
-                return Imported(graph, key(digest_path(self.path)), dependencies)
+                for part in (self.path.name, *parts):
+                    folder.digest_of(part)
+                return Imported(graph, key, parts)
 
-        return ModelSource(key(self.digest), load, self.path.parent, language)
+        return ModelSource(key, load, folder, language)
+
+    def download_beside(self, name: str) -> None:
+        """If this file came from the hub, so does one that belongs with it."""
+        if isinstance(self.given, HubFile):
+            self.given.sibling(name, self.path).download()
 
     def tokenizer_json(self) -> bytes:
         """Parsing a GGUF file takes seconds and much memory, so this is cached."""
@@ -72,8 +79,7 @@ class ModelFile:
 
             with reading(self.given):
                 entry = json.dumps(GgufFile(self.path).section("tokenizer.")).encode()
-                if digest_path(self.path) != self.digest:
-                    raise GraphkilnError("the file changed while it was being read")
+                Folder(self.path, self.digest).digest_of(self.path.name)  # It raises if the file has changed.
             cache.put("models", key, entry)
         return entry
 
@@ -85,13 +91,6 @@ def _locate(source: str | os.PathLike[str]) -> tuple[Path, Path | HubFile]:
     if text.startswith(SCHEME):
         return (remote := HubFile.parse(text)).download(), remote
     return Path(text), Path(text)
-
-
-def _beside(path: Path, given: Path | HubFile, name: str) -> Path:
-    """A file that belongs with another. If that came from the hub, so does this one."""
-    if isinstance(given, HubFile):
-        given.sibling(name, path).download()
-    return path.parent / name
 
 
 def open_file(source: str | os.PathLike[str]) -> ModelFile:
@@ -172,7 +171,7 @@ def _of_proto(model: Any) -> ModelSource:
 
 
 def _with_variants(
-    key: str, read: Callable[[Outputs, _Answers], Imported], folder: Path | None = None, apart: Apart = ()
+    key: str, read: Callable[[Outputs, _Answers], Imported], folder: Folder | None = None, apart: Apart = ()
 ) -> ModelSource:
     def own(key: str) -> str:
         return digest(key, repr(apart)) if apart else key
@@ -184,24 +183,24 @@ def _with_variants(
     return ModelSource(own(key), load, folder, with_apart=None if apart else partial(_with_variants, key, read, folder))
 
 
-def _load_file(path: Path, given: Path | HubFile, outputs: Outputs, answers: _Answers) -> Imported:
-    with reading(given):
-        data = path.read_bytes()
-        key = digest_bytes(data)
-        if path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
+def _load_file(file: ModelFile, folder: Folder, outputs: Outputs, answers: _Answers) -> Imported:
+    with reading(file.given):
+        data = file.path.read_bytes()
+        if digest_bytes(data) != file.digest:
+            raise GraphkilnError("the file has changed since the model was opened; compile it again")
+        if file.path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
             from graphkiln.ir.text.parser import from_text
 
             if answers:
                 raise GraphkilnError("in a .gkir file, axes with one name have one length")
-            return Imported(select(from_text(decode_text(data)), outputs), key)
+            return Imported(select(from_text(decode_text(data)), outputs), file.digest)
 
-        from graphkiln.frontends.onnx.files import external_files, external_locations, parse_model
+        from graphkiln.frontends.onnx.files import external_digests, external_locations, parse_model
         from graphkiln.frontends.onnx.importer import import_model
 
         model = parse_model(data)
         del data
-        if isinstance(given, HubFile):
-            for name in external_locations(model):
-                given.sibling(name, path).download()
-        dependencies = {name: digest_path(path.parent / name) for name in external_files(model, path.parent)}
-        return Imported(import_model(model, path.parent, outputs, answers), key, dependencies)
+        for name in external_locations(model):
+            file.download_beside(name)
+        dependencies = external_digests(model, folder)
+        return Imported(import_model(model, folder, outputs, answers), file.digest, dependencies)

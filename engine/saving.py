@@ -21,7 +21,7 @@ from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
 from graphkiln.ir.undecided import OfInput
 from graphkiln.runtime.storage.archive import Packer, is_archive
-from graphkiln.runtime.storage.atomic import replace_file
+from graphkiln.runtime.storage.atomic import replacing
 from graphkiln.runtime.storage.fingerprint import own_fingerprint
 from graphkiln.runtime.storage.programs import add_program
 
@@ -33,7 +33,8 @@ def save(sessions: Sessions, name: str) -> None:
     try:
         if path.exists() and not (path.is_file() and _replaceable(path)):
             raise GraphkilnError(f"{path} exists, and is not a .kiln file; choose another name")
-        replace_file(path, pack(sessions))
+        with replacing(path) as file:
+            file.writelines(pack(sessions))
     except OSError as error:
         raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.base.digest import digest_file
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import Folder
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
@@ -55,22 +55,17 @@ class Saved:
 class ModelSource:
     digest: str
     load: Callable[[Outputs], Imported]
-    folder: Path | None = None
+    folder: Folder | None = None
     language: Language | None = None
     saved: Saved | None = None
     with_apart: "Callable[[Apart], ModelSource] | None" = None  # For a format in which a length's name is only a hint.
 
     def digest_of(self, dependency: str) -> str | None:
         try:
-            return digest_path(self.folder / dependency) if self.folder else None
-        except OSError:
+            return self.folder.digest_of(dependency) if self.folder else None
+        except (OSError, GraphkilnError):  # The import will say why.
             return None
 
 
 def select(graph: "Graph", outputs: Outputs) -> "Graph":
     return graph if outputs is None else graph.with_outputs(outputs)
-
-
-def digest_path(path: Path) -> str:
-    with path.open("rb", buffering=0) as file:
-        return digest_file(file)

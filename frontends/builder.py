@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.mapping import MappedFile, owner_of
 from graphkiln.frontends.facts import Facts
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
@@ -74,7 +74,7 @@ class Builder:
         return tensor
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        """A weight. The graph keeps its own copy, except of read-only memory such as a file that is mapped."""
+        """A weight. The graph keeps its own copy, except of an array over `bytes`, which cannot change."""
         return self._adopt(_copy(value, dtype))
 
     def state(self, name: str, initial: ArrayLike, *, in_place: bool = False) -> Tensor:
@@ -266,17 +266,10 @@ def _copy(value: ArrayLike, dtype: DTypeLike | None) -> Array:
     if isinstance(value, np.ndarray) and dtype is None and value.dtype.isnative and value.dtype.name in KINDS:
         if value.size > 1 and not any(value.strides):
             return np.broadcast_to(np.array(value.flat[0]), value.shape)
-        if value.flags.c_contiguous and _is_frozen(value):
+        if value.flags.c_contiguous and isinstance(owner_of(value), bytes | MappedFile):
             return np.asarray(value)
     try:
         with np.errstate(over="ignore"):
             return np.array(value, as_dtype(np.asarray(value).dtype if dtype is None else dtype), order="C")
     except (OverflowError, TypeError, ValueError) as error:
         raise GraphkilnError(f"cannot make a constant of {value!r:.60}: {error}") from None
-
-
-def _is_frozen(memory: Any) -> bool:
-    """Whether an array views a buffer that cannot be written, such as a file that is mapped for reading."""
-    while isinstance(memory, np.ndarray):
-        memory = memory.base
-    return isinstance(memory, bytes | mmap.mmap) and memoryview(memory).readonly

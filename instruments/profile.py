@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 
-from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.forks import fork_safe
 from graphkiln.base.log import log
 from graphkiln.ir.plan import Launch, Transfer
 from graphkiln.ir.text.syntax import format_shape
 from graphkiln.runtime.runner import Observer, Runner, Trace
+from graphkiln.runtime.storage.atomic import write_file
 
 _TOP_SHAPES = 40
 _NEAR, _BRIEF_MS = 0.6, 0.005
@@ -81,10 +81,7 @@ class Profile:
                 args = {"kernel": step.kernel, "shape": step.shape, "nodes": step.nodes}
                 event = {"ph": "X", "name": step.name, "cat": step.op, "ts": start, "dur": end - start, "args": args}
                 events.append({**event, "pid": 0, "tid": thread})
-        try:
-            Path(path).write_text(json.dumps({"traceEvents": events}))
-        except OSError as error:
-            raise GraphkilnError(f"cannot write {path}: {error.strerror}") from None
+        write_file(Path(path), json.dumps({"traceEvents": events}).encode())
 
     def __str__(self) -> str:
         lines = [f"graph {self.name!r}: {len(self.steps)} steps, {self.total_ms:.3f} ms"]

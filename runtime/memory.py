@@ -1,12 +1,10 @@
-"""Aligned, mapped and executable memory, and the addresses of arrays."""
+"""Aligned and executable memory, and the addresses of arrays."""
 
 import contextlib
 import ctypes
 import errno
 import mmap
 import os
-import weakref
-from io import RawIOBase
 
 import numpy as np
 
@@ -20,9 +18,6 @@ _DATA_FIELD = object.__basicsize__  # An ndarray's first field is its data point
 _read_word = ctypes.c_int64.from_address
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -69,16 +64,6 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
-def map_file(file: RawIOBase, nbytes: int) -> Array:
-    """A file's first bytes, read-only. Python's own mmap would hold a descriptor open for each of a model's weights."""
-    start = _libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if start == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    owner = _Mapping(start, nbytes)
-    weakref.finalize(owner, _libc.munmap, start, nbytes).atexit = False
-    return np.asarray(owner)
-
-
 def make_executable(block: mmap.mmap) -> None:
     """It is read-only from then on."""
     if _libc.mprotect(address(np.frombuffer(block, np.uint8)), len(block), mmap.PROT_READ | mmap.PROT_EXEC):
@@ -94,11 +79,6 @@ def require_executable_memory() -> None:
     """For before LLVM links anything. It ignores a refusal, and the first call of a kernel then kills the process."""
     with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
         make_executable(page)
-
-
-class _Mapping:
-    def __init__(self, start: int, nbytes: int) -> None:
-        self.__array_interface__ = {"data": (start, True), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
 def _aligned(block: Array, alignment: int, nbytes: int) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import gguf
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.mapping import MappedFile
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.quantized import GGUF_FORMATS
 
@@ -26,6 +28,13 @@ class _Reader(gguf.GGUFReader):
     """The package's reader, which trusts every count in a file, with limits."""
 
     _items = 0
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The package's own mapping of the file gives way to one that notices an overwrite."""
+        if name == "data":
+            with FileIO(value.filename) as file:
+                value = np.asarray(MappedFile(file, Path(value.filename)))
+        super().__setattr__(name, value)
 
     def _build_fields(self, offs: int, count: int) -> int:
         return super()._build_fields(offs, _at_most(count, _MAX_ENTRIES, "metadata keys"))

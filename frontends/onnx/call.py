@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import Folder
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.known_values import KnownValues, is_small
 from graphkiln.frontends.onnx.files import read_tensor
@@ -54,7 +54,7 @@ class OnnxNode:
     opset: int  # Of the node's own domain.
     builder: Builder
     known: KnownValues
-    folder: Path | None
+    folder: Folder | None
     answers: Mapping[Question, Answer]
     # Imports a graph that the node holds, on these inputs. It may be told how many times it is about to be unrolled.
     subgraph: Callable[[onnx.GraphProto, Sequence[Value], int], list[Value]]

@@ -11,6 +11,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from graphkiln.base.digest import digest
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import Folder
 from graphkiln.ir.dtypes import Array, DType, as_dtype
 
 
@@ -44,18 +45,18 @@ def element_type(code: int) -> DType:
         raise GraphkilnError(f"type {TensorProto.DataType.Name(code) if known else code} is not supported") from None
 
 
-def external_files(model: ModelProto, folder: Path) -> list[str]:
-    """The files, relative to `folder`, that hold the model's external data."""
-    locations = (_locate(tensor, folder)[0] for tensor in _tensors(model) if _is_external(tensor))
-    return sorted(set(locations))
+def external_digests(model: ModelProto, folder: Folder) -> dict[str, str]:
+    """Of the files that hold the model's external data, by their names in `folder`."""
+    locations = {_locate(tensor, folder)[0] for tensor in _tensors(model) if _is_external(tensor)}
+    return {location: folder.digest_of(location) for location in sorted(locations)}
 
 
 def external_locations(model: ModelProto) -> list[str]:
-    """`external_files`, whether they are there or not."""
+    """The names of those files, whether they are there or not."""
     return sorted({_location(tensor) for tensor in _tensors(model) if _is_external(tensor)})
 
 
-def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
+def read_tensor(tensor: TensorProto, folder: Folder | None) -> Array:
     dtype = element_type(tensor.data_type)
     try:
         if any(dim < 0 for dim in tensor.dims):
@@ -66,14 +67,16 @@ def read_tensor(tensor: TensorProto, folder: Path | None) -> Array:
             raise ValueError("its data is in another file; pass the model's path, or load it with onnx.load")
         location, offset = _locate(tensor, folder)
         count = int(np.prod(tensor.dims, dtype=object))
-        if (folder / location).stat().st_size < offset + count * dtype.itemsize:
+        if (folder.path / location).stat().st_size < offset + count * dtype.itemsize:
             raise ValueError(f"{location} is truncated")
-        return np.fromfile(folder / location, dtype, count, offset=offset).reshape(tensor.dims)
+        values = np.fromfile(folder.path / location, dtype, count, offset=offset)
+        folder.digest_of(location)  # It raises if the file has changed.
+        return values.reshape(tensor.dims)
     except (OSError, ValueError, TypeError) as error:
         raise GraphkilnError(f"cannot read tensor {tensor.name!r}: {error}") from None
 
 
-def read_packed(tensor: TensorProto, bits: int, folder: Path | None) -> Array:
+def read_packed(tensor: TensorProto, bits: int, folder: Folder | None) -> Array:
     """The bytes of a tensor whose elements are narrower than one."""
     packed = TensorProto()
     packed.CopyFrom(tensor)
@@ -84,11 +87,14 @@ def read_packed(tensor: TensorProto, bits: int, folder: Path | None) -> Array:
 
 def _tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from model.graph.initializer
-    pending = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    for attribute in (attribute for node in pending for attribute in node.attribute):  # It grows by each inner graph.
-        yield from [attribute.t] * attribute.HasField("t")
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += [default for function in model.functions for default in function.attribute_proto]
+    for attribute in attributes:  # It grows by those of each inner graph.
+        if attribute.HasField("t"):
+            yield attribute.t
         yield from attribute.g.initializer
-        pending += attribute.g.node
+        attributes += [inner for node in attribute.g.node for inner in node.attribute]
 
 
 def _is_external(tensor: TensorProto) -> bool:
@@ -101,15 +107,14 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
 
 def _location(tensor: TensorProto) -> str:
     location = _entries(tensor).get("location", "")
-    # Links are followed: model hubs keep every file of a download behind one.
     if Path(location).is_absolute() or ".." in Path(location).parts or "\0" in location:
         raise GraphkilnError(f"tensor {tensor.name!r} has its data in {location!r}, outside the model's folder")
     return location
 
 
-def _locate(tensor: TensorProto, folder: Path) -> tuple[str, int]:
+def _locate(tensor: TensorProto, folder: Folder) -> tuple[str, int]:
     location, offset = _location(tensor), _entries(tensor).get("offset", "0")
-    if not (folder / location).is_file():
+    if not (folder.path / location).is_file():
         raise GraphkilnError(f"tensor {tensor.name!r} has its data in {location!r}, which is not beside the model")
     if not offset.isdecimal():
         raise GraphkilnError(f"tensor {tensor.name!r} has its data at offset {offset!r}, which is no position")

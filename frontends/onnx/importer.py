@@ -6,11 +6,11 @@ import copy
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import Folder
 from graphkiln.frontends.known_values import KnownValues
 from graphkiln.frontends.onnx.call import OnnxNode, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
@@ -40,7 +40,7 @@ _MAX_NAMED = 6  # Of the nodes around a fault, in its message.
 
 def import_model(
     model: ModelProto,
-    folder: Path | None = None,
+    folder: Folder | None = None,
     outputs: Sequence[str] | None = None,
     answers: Mapping[Question, Answer] | None = None,
 ) -> Graph:
@@ -84,7 +84,7 @@ class _Import:
     """What all the scopes of one model share."""
 
     builder: UnroundedBuilder
-    folder: Path | None
+    folder: Folder | None
     functions: Functions
     answers: Mapping[Question, Answer]
     source_ops: dict[str, str] = field(default_factory=dict)

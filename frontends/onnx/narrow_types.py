@@ -1,10 +1,10 @@
 """ONNX's integers of 4 and 2 bits. A graph has no such type: they are packed in constants, and bytes anywhere else."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from onnx import TensorProto
 
+from graphkiln.base.reading import Folder
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.files import element_type, read_packed, read_tensor
@@ -74,7 +74,7 @@ def unpacked(rows: Tensor, bits: int, dtype: DType = UINT8) -> Tensor:
     return codes.reshape(*rows.shape[:-1], rows.shape[-1] * len(shifts))
 
 
-def constant_of(builder: Builder, tensor: TensorProto, folder: Path | None) -> Tensor:
+def constant_of(builder: Builder, tensor: TensorProto, folder: Folder | None) -> Tensor:
     if (element := NARROW_TYPES.get(tensor.data_type)) is None:
         return builder._adopt(read_tensor(tensor, folder))
     codes = unpacked(builder._adopt(read_packed(tensor, element.bits, folder)), element.bits, element.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
+from graphkiln.base.mapping import file_checker
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
@@ -32,6 +33,7 @@ class Code:
             for number, array in program.data.items()
             if not plan.buffers[number].on_gpu
         }
+        self.check_weights = file_checker(self.data.values())
         self.walker = load_walker(program.binaries[abi.WALKER])
         self.repeats = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Repeat)}
         rows, steps = list(self.launches), self.launches.values()
@@ -109,7 +111,9 @@ class Frame:
 
     def run(self, start: int, stop: int) -> None:
         """Runs the steps from `start` up to `stop`."""
-        words = self.words
+        words, check_weights = self.words, self.code.check_weights
+        if check_weights:
+            check_weights()
         if words[abi.STATUS]:  # The last run may have stopped inside a loop.
             self._steps[list(self.code.repeats), abi.ITERATION] = 0
         words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
@@ -121,6 +125,8 @@ class Frame:
                 self._walk(pool)
             finally:
                 pool.lock.release()
+        if check_weights:  # Their file may have been overwritten during the run.
+            check_weights()
         if words[abi.STATUS]:
             check = self.code.launches[words[abi.STEP] - 1].checks[words[abi.STATUS] - 1]
             raise index_error(check.origin, words[abi.BAD_INDEX], self.sizes(check.length))

@@ -3,7 +3,6 @@
 docs/deploy.md has the layout. It knows nothing of graphs or plans, so it outlives both.
 """
 
-import contextlib
 import json
 import os
 import stat
@@ -12,21 +11,23 @@ import weakref
 from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from graphkiln.base.digest import as_bytes, digest_array, digest_bytes, digest_chunks
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.mapping import MappedFile, check_files
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT
-from graphkiln.runtime.memory import address, aligned_copy, map_file
+from graphkiln.runtime.memory import address, aligned_copy
 
 MAGIC, VERSION = b"\x89KILN\r\n\x1a", 2  # A transfer as text would change the first byte or the line end.
 _HEADER = struct.Struct("<8sQQ16s")  # The magic, the version, and the index's length and checksum.
 _PART_ALIGNMENT = 128
 _MAX_INDEX = 64 << 20  # Bytes. That is room for a million parts.
 _CHUNK = 1 << 18
+_MAX_COPIED = 1 << 20  # Bytes. So small a file is read whole, and its model's quick runs have nothing to check.
 
 
 class Packer:
@@ -53,12 +54,13 @@ class Packer:
             yield bytes(padding := -end % _PART_ALIGNMENT)
             yield as_bytes(array)
             end += padding + array.nbytes
+        check_files(self.parts.values())
 
 
 class Archive:
     """Each part is checked when it is asked for. The file stays open, so it may be deleted or renamed over."""
 
-    def __init__(self, data: Array, file: FileIO | None = None) -> None:
+    def __init__(self, data: Array, file: MappedFile | None = None) -> None:
         self._data, self._file = data, file
         header = self._read(0, _HEADER.size)
         if not header or not MAGIC.startswith(header[: len(MAGIC)]):
@@ -72,9 +74,8 @@ class Archive:
             raise damaged("its header is impossible")
         if len(index := self._read(_HEADER.size, length)) < length:
             raise damaged("it stops inside its index")
-        if digest_bytes(index) != checksum.hex():
-            raise damaged("its index fails its checksum")
-        self._spans: dict[str, tuple[int, int]] = {}
+        self._check(checksum.hex(), slice(_HEADER.size, _HEADER.size + length), [index], "its index")
+        self._spans: dict[str, slice] = {}
         end = _HEADER.size + length
         content = parse_json(index, {"parts": dict}, "index")
         self.manifest: Any = content.get("manifest")
@@ -82,7 +83,8 @@ class Archive:
             if type(nbytes) is not int or not 0 <= nbytes < 1 << 63:
                 raise damaged("its index is malformed")
             start = end + -end % _PART_ALIGNMENT
-            self._spans[name] = start, (end := start + nbytes)
+            end = start + nbytes
+            self._spans[name] = slice(start, end)
         if end != len(data):
             raise damaged(f"it has {len(data)} bytes, not {end}")
 
@@ -90,12 +92,11 @@ class Archive:
     def open(path: Path) -> "Archive":
         if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait.
             raise GraphkilnError("this is not a regular file")
-        with contextlib.ExitStack() as unless_opened:
-            file = unless_opened.enter_context(FileIO(path))
-            size = os.fstat(file.fileno()).st_size
-            archive = Archive(map_file(file, size) if size else np.empty(0, np.uint8), file)
-            weakref.finalize(archive, unless_opened.pop_all().close)
-        return archive
+        if path.stat().st_size <= _MAX_COPIED:
+            return Archive.in_memory(np.frombuffer(path.read_bytes(), np.uint8))
+        mapped = MappedFile(file := FileIO(path), file.fileno())
+        weakref.finalize(mapped, file.close)
+        return Archive(np.asarray(mapped), mapped)
 
     @staticmethod
     def in_memory(data: Array) -> "Archive":
@@ -107,29 +108,34 @@ class Archive:
 
     def view(self, name: str) -> Array:
         """A part in place. A file's is checked through a small buffer, so none of it becomes our memory."""
-        start, end = self._span(name)
-        self._check(name, (self._read(at, min(_CHUNK, end - at)) for at in range(start, end, _CHUNK)))
-        return self._data[start:end]
+        span = self._span(name)
+        chunks = (self._read(at, min(_CHUNK, span.stop - at)) for at in range(span.start, span.stop, _CHUNK))
+        self._check(name, span, chunks, f"the part at byte {span.start}")
+        return self._data[span]
 
     def read(self, name: str) -> bytes:
-        start, end = self._span(name)
-        self._check(name, [data := self._read(start, end - start)])
+        span = self._span(name)
+        data = self._read(span.start, span.stop - span.start)
+        self._check(name, span, [data], f"the part at byte {span.start}")
         return data
 
-    def _span(self, name: str) -> tuple[int, int]:
+    def _span(self, name: str) -> slice:
         if name not in self._spans:
             raise damaged(f"it has no part {name!r:.40}")
         return self._spans[name]
 
-    def _check(self, name: str, chunks: Iterable[bytes]) -> None:
-        if digest_chunks(chunks) != name:
-            raise damaged(f"the part at byte {self._spans[name][0]} fails its checksum")
+    def _check(self, checksum: str, span: slice, chunks: Iterable[bytes], what: str) -> None:
+        if digest_chunks(chunks) != checksum:
+            check_files([self._data])
+            raise damaged(f"{what} fails its checksum")
+        if self._file:
+            self._file.in_use[checksum] = span
 
     def _read(self, start: int, nbytes: int) -> bytes:
         """`pread` has no position for threads or forked processes to share."""
         if self._file is None:
             return self._data[start : start + nbytes].tobytes()
-        return os.pread(self._file.fileno(), nbytes, start)
+        return os.pread(cast(int, self._file.place), nbytes, start)
 
 
 def damaged(why: str) -> GraphkilnError:

@@ -7,11 +7,13 @@ from functools import cache
 from io import FileIO
 from pathlib import Path
 
+import numpy as np
+
 from graphkiln.base.digest import as_bytes, digest, digest_array, digest_file
 from graphkiln.base.log import log
+from graphkiln.base.mapping import MappedFile
 from graphkiln.ir.dtypes import Array
-from graphkiln.runtime.memory import map_file
-from graphkiln.runtime.storage.atomic import replace_file
+from graphkiln.runtime.storage.atomic import replacing
 from graphkiln.runtime.storage.eviction import Evictor, entries_in
 from graphkiln.runtime.storage.privacy import exposure
 
@@ -43,7 +45,9 @@ class Cache:
         """The bytes whose digest is `key`, mapped."""
         try:
             with self._open("weights", key) as file:
-                return map_file(file, file.tell()) if digest_file(file) == key else None
+                mapped = MappedFile(file, Path(file.name).absolute())
+                mapped.in_use[key] = slice(None)
+                return np.asarray(mapped) if digest_file(file) == key else None
         except OSError:
             return None
 
@@ -76,7 +80,8 @@ class Cache:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             entry.parent.mkdir(mode=0o700, exist_ok=True)
             self.evictor.make_room(entry, len(data))
-            replace_file(entry, [data], expendable=True)
+            with replacing(entry, expendable=True) as file:
+                file.write(data)
         except OSError as error:
             log.info("not cached: %s", error)
 

@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from graphkiln.base.mapping import check_files
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.serialize import plan_from_json, to_json
@@ -53,7 +54,9 @@ class SharedWeights:
         return kept
 
     def share(self, program: Program) -> Program:
-        return replace(program, data={number: self.keep(array) for number, array in program.data.items()})
+        data = {number: self.keep(array) for number, array in program.data.items()}
+        check_files(program.data.values())
+        return replace(program, data=data)
 
     def save(self, key: str, program: Program, dependencies: Mapping[str, str]) -> Program:
         """Stores a program, and returns it shared. `dependencies` has the digests of further files."""

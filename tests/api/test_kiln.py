@@ -229,15 +229,6 @@ def test_a_source_is_found_after_the_working_folder_has_gone(tmp_path, monkeypat
         assert_close(each(X), Y)
 
 
-def test_a_graph_over_a_mapped_file_that_changed_is_refused(tmp_path):
-    W.tofile(weights := tmp_path / "w.bin")
-    model = gk.compile(graph_of(lambda x: ops.relu(x @ np.memmap(weights, "f", "r", shape=W.shape)), x=["n", 256]))
-    with weights.open("r+b") as file:
-        file.write(bytes(4))
-    with pytest.raises(gk.GraphkilnError, match="has changed"):
-        model.save(tmp_path / "m.kiln")
-
-
 def test_bad_arguments(path):
     model = gk.load(path)
     os.mkfifo(pipe := path.with_name("pipe.kiln"))

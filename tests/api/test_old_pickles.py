@@ -1,7 +1,7 @@
 """Pickles that earlier releases wrote in mid-use carry on with the right values. They never change.
 
-Each model below ran the first `BEFORE` of its steps and was then pickled: the predictor by commit c64b8fd, and the others
-by 6908c70. The expected values come from NumPy or the interpreter, over all the steps.
+Each model below ran the first `BEFORE` of its steps and was then pickled: the predictor by commit c64b8fd, and the
+others by 6908c70. The expected values come from NumPy or the interpreter, over all the steps.
 """
 
 import lzma

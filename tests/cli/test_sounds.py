@@ -81,3 +81,24 @@ def test_a_stream_is_written_to_a_pipe(cli, tmp_path):
     run(cli, tmp_path, smooth, "--stream", "x=2")
     reader.join()
     assert_close(read(tmp_path / "heard.wav", "n"), np.convolve(SAMPLES, np.float32([0.2] * 5), "same"), atol=1e-4)
+
+
+@pytest.mark.parametrize("old", [b"an earlier take", None])
+@pytest.mark.parametrize("flags", ["", "--stream x=2 --chunk 7", "--stream y0=2 --chunk 7"])
+def test_a_stream_that_fails_half_way_leaves_what_was_there(cli, tmp_path, old, flags):
+    (tmp_path / "m.gkir").write_text(to_text(graph_of(smooth, x=[1, 1, "n"])))
+    np.save("in.npy", np.float32([[[*SAMPLES, np.nan]]]))
+    if old:
+        (tmp_path / "out.wav").write_bytes(old)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "NaN or infinite" in cli(f"run m.gkir -i in.npy -o out.wav {flags}", fails=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("flags", ["", "--stream x=2"])
+def test_a_link_is_written_through(cli, tmp_path, flags):
+    (take := tmp_path / "take.wav").write_bytes(b"an earlier take")
+    (tmp_path / "out.wav").symlink_to(take)
+    run(cli, tmp_path, smooth, *flags.split())
+    assert (tmp_path / "out.wav").is_symlink()
+    assert soundfile.info(take).frames == len(SAMPLES)

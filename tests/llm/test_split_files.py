@@ -8,6 +8,7 @@ import pytest
 
 import graphkiln as gk
 from benchmarks.workloads import relative_error
+from graphkiln.engine import building
 from tests.llm import tiny
 
 IDS, COMMIT = [5, 6, 7, 8], "c0" * 20
@@ -63,6 +64,30 @@ def test_the_hub_gives_the_later_parts_from_the_same_commit(tmp_path, monkeypatc
         assert relative_error(logits(f"hf://owner/repo/q/{parts[0].name}"), expected()) < 1e-4
     first, *later = (f"q/{part.name}" for part in parts)
     assert requests == [(first, None), *((name, COMMIT) for name in later), (first, None)]
+
+
+def test_a_part_may_not_link_out_of_the_folder_unless_the_first_does_so_too(tmp_path):
+    parts, elsewhere = write(tmp_path / "model"), tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    logits(parts[0])
+    parts[2].symlink_to(parts[2].rename(elsewhere / "3"))
+    with pytest.raises(gk.GraphkilnError, match=f"{parts[2].name}' links out of the model's folder"):
+        logits(parts[0])
+    parts[0].symlink_to(parts[0].rename(elsewhere / "1"))
+    assert relative_error(logits(parts[0]), expected()) < 1e-4
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_a_part_that_is_truncated_during_the_compile_is_an_error(tmp_path, monkeypatch, number):
+    parts, make_plan = write(tmp_path, f"cut{number}"), building.make_plan
+
+    def truncate_and_plan(*args):
+        parts[number].write_bytes(b"")
+        return make_plan(*args)
+
+    monkeypatch.setattr(building, "make_plan", truncate_and_plan)
+    with pytest.raises(gk.GraphkilnError, match=f"{parts[number].name} was overwritten"):
+        logits(parts[0])
 
 
 def test_parts_that_are_missing_or_misplaced(tmp_path):
