@@ -123,7 +123,9 @@ def _slice(call: OnnxNode) -> Tensor:
 def _slice_positions(call: OnnxNode, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
     """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
     start, end, step = call.builder._lift([call.builder.constant(0), first, last, by])[1:]
-    if isinstance(by, int) and by > 0 and (span := call.known.formula(end - start)) is not None:
+    span = call.known.formula(end - start)
+    if isinstance(by, int) and by > 0 and span is not None and not dims.at_most(span, -1):
+        call.builder._assume(0, "<=", span)  # An end before the start may be one that counts from the back.
         at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
         return ops.where((start < 0) & (end >= 0), length, at)
     back = (step < 0).astype(INT64)

@@ -150,6 +150,31 @@ def test_a_slice_may_move_with_the_loop():
     agree(text, (3, random(7)), (1, random(2)))
 
 
+WINDOWS = """
+g (float[n] x, float[m] width) => (float[?, ?] rows) <int64 count = {3}, int64[1] three = {3}, int64[1] axes = {0}> {
+  rows = Loop (count, "") <body = b (int64 i, bool c) => (bool again, float[?] row) {
+    again = Identity (c)
+    start = Unsqueeze (i, axes)
+    length = Shape (width)
+    back = Sub (start, three)
+    end = %s
+    row = Slice (x, start, end)
+  }>
+}"""
+
+
+def test_a_slice_that_moves_may_count_its_end_from_the_back():
+    model, x = gk.compile(model_of(WINDOWS % "Identity (back)")), random(7)
+    assert_close(model(x, x), np.stack([x[0:-3], x[1:-2], x[2:-1]]))
+
+
+def test_a_slice_that_moves_is_refused_if_only_a_run_shows_that_it_counts_from_the_back():
+    model, x = gk.compile(model_of(WINDOWS % "Add (back, length)")), random(7)
+    assert_close(model(x, x[:5]), np.stack([x[0:2], x[1:3], x[2:4]]))
+    with pytest.raises(gk.GraphkilnError, match="needs 0 to be at most m - 3"):
+        model(x, x[:1])
+
+
 GROWING = """
 g (float[2] x, int64 count) => (float[?] y, float[?, ?] all) <int64 three = {3}, bool yes = {1}> {
   none = SequenceEmpty ()
