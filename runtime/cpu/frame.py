@@ -20,6 +20,11 @@ from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
+_MAX_COPIED = 1 << 19  # Bytes of weights. With copies of so few, a quick run has no file to check.
+
+
+def _is_aligned(array: Array) -> bool:
+    return array.flags.c_contiguous and address(array) % ALIGNMENT == 0
 
 
 class Code:
@@ -28,8 +33,9 @@ class Code:
     def __init__(self, program: Program, threads: int) -> None:
         self.plan = plan = program.plan
         self.threads, self.launches = threads, plan.launches(on_gpu=False)
+        large = sum(array.nbytes for array in program.data.values()) > _MAX_COPIED
         self.data = {
-            number: array if array.flags.c_contiguous and address(array) % ALIGNMENT == 0 else aligned_copy(array)
+            number: array if large and _is_aligned(array) else aligned_copy(array)
             for number, array in program.data.items()
             if not plan.buffers[number].on_gpu
         }

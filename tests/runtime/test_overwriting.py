@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +16,9 @@ from onnx import helper
 import graphkiln as gk
 from graphkiln.base import mapping
 from graphkiln.engine import building
+from graphkiln.engine.opening import open_saved
 from graphkiln.runtime.cpu.frame import Frame
+from graphkiln.runtime.storage import archive
 from graphkiln.runtime.storage.cache import Cache
 from tests.support import assert_close, dense_model, graph_of, onnx_model, python, random
 
@@ -106,6 +109,15 @@ def test_what_is_read_from_a_loaded_file_later(path, saved, overwrite):
     assert not copy.exists()
 
 
+def test_a_tokenizer_that_is_read_later(tmp_path, saved, monkeypatch):
+    monkeypatch.setattr(archive, "_MAX_COPIED", 0)
+    path = shutil.copyfile(Path(__file__).parents[1] / "fixtures/v2.language.kiln", tmp_path / "m.kiln")
+    language = open_saved(path).language
+    path.write_bytes(saved[0])
+    with overwritten():
+        language.tokenizer()
+
+
 @every_overwrite
 def test_a_small_file_keeps_its_values(tmp_path, overwrite):
     gk.compile(dense_model(W[:, :32])).save(path := tmp_path / "m.kiln")
@@ -114,6 +126,13 @@ def test_a_small_file_keeps_its_values(tmp_path, overwrite):
     assert_close(model(X), Y[:, :32])
     model.save(again := tmp_path / "again.kiln")
     assert again.read_bytes() == original
+
+
+def test_a_small_model_has_its_own_copy_of_the_cached_weights(cached):
+    model = gk.compile(dense_model(W[:, :128]))
+    for entry in Cache().entries("weights"):
+        entry.write_bytes(b"")
+    assert_close(model(X), Y[:, :128])
 
 
 def test_what_leaves_the_bytes_alone_does_no_harm(path, saved):
