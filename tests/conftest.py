@@ -32,15 +32,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """`--arm` leaves out the cases for GPUs, and for vectors of a width that Arm does not have."""
+    """Leaves out the cases that are for other machines, so that a skip shows something missing on this one."""
+    from tests.support import GPU
+
+    def unfit_for_arm(value):
+        return isinstance(value, Device) and (value.gpu or value.cpu.vector_bytes != 16)
 
     def foreign(item):
+        if GPU is None and item.get_closest_marker("gpu"):
+            return True
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        return any(isinstance(each, Device) and (each.gpu or each.cpu.vector_bytes != 16) for each in values)
+        return config.option.arm and any(map(unfit_for_arm, values))
 
-    if config.option.arm:
-        config.hook.pytest_deselected(items=list(filter(foreign, items)))
-        items[:] = [item for item in items if not foreign(item)]
+    config.hook.pytest_deselected(items=list(filter(foreign, items)))
+    items[:] = [item for item in items if not foreign(item)]
 
 
 def pytest_ignore_collect(collection_path, config):

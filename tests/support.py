@@ -37,7 +37,7 @@ except gk.GraphkilnError:
         raise
     GPU = None
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="there is no GPU")]
+needs_gpu = [pytest.mark.gpu]  # Without one, tests/conftest.py deselects these.
 _GPUS = [pytest.param(SIMULATOR, id="cuda-sim"), pytest.param(GPU, id="cuda", marks=needs_gpu)]
 _CPUS = [pytest.param(device, id=device.cpu.name) for device in CPUS]
 every_cpu = pytest.mark.parametrize("device", _CPUS)

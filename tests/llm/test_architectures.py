@@ -75,11 +75,17 @@ def test_sequences_in_one_step_are_as_each_alone(path, variant, kind):
 
 @pytest.mark.parametrize("variant", ["gemma3", "qwen35moe"])
 def test_quantized_weights(path, tmp_path, variant):
-    """Activations are rounded to 8 bits, and that may change a token's experts. So the median error counts."""
+    """Activations are rounded to 8 bits. That may change one expert of a few tokens, whose errors are then larger."""
     tiny.write(path, variant, layers=1, types={"down": "Q8_0", "": "Q4_0"})
-    expected = interpreted(tiny.write(tmp_path / "plain.gguf", variant, layers=1, tensors=weights_of(path)))
+    plain = tiny.write(tmp_path / "plain.gguf", variant, layers=1, tensors=weights_of(path))
     actual = step(gk.LanguageModel(path, context=80, sequences=3).model, [IDS], [0], [0])[0]
-    assert np.median(list(map(relative_error, actual, expected))) < 0.05
+    errors, bounds = np.array(list(map(relative_error, actual, interpreted(plain)))), np.full(len(IDS), 0.05)
+    if variant == "qwen35moe":
+        chosen = gk.compile(path, outputs=["blk.0.ffn_experts"])(tokens=IDS, start=0)
+        rerouted = (np.sort(chosen) != np.sort(interpreted(plain, output="blk.0.ffn_experts"))).any(1)
+        assert rerouted.sum() <= 4
+        bounds[rerouted] = 0.3
+    np.testing.assert_array_less(errors, bounds)
 
 
 @pytest.mark.parametrize("variant", ["gemma3", "qwen35moe"])
