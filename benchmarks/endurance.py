@@ -25,12 +25,14 @@ RUNS, SHAPES, MODELS = 100_000, 1_000, 200
 
 
 def oversubscribed(threads, rounds, workloads):
+    """Each engine's slow-down is against its own plain run."""
     many = 4 * len(os.sched_getaffinity(0))
     for workload in among(workloads, *CROWDED):
         yield _slow_down(f"{workload}, {many} threads in place of {threads}", workload, threads, rounds, many)
 
 
 def neighbour(threads, rounds, workloads):
+    """The neighbour is a loop that keeps one core busy."""
     for workload in among(workloads, *CROWDED):
         yield _slow_down(f"{workload}, beside a busy process", workload, threads, rounds, threads, _busy_process)
 

@@ -8,6 +8,7 @@ from benchmarks.harness import race, race_row
 
 
 def functions(threads, rounds, workloads):
+    """The engines compile the same code. JAX's arguments are already on its device."""
     speedups = []
     for name in FUNCTIONS:
         result = race(Path(name), {}, PEERS, threads, rounds, ours=OURS)

@@ -1,4 +1,8 @@
-"""Starts engines and makes them take turns."""
+"""Starts engines and makes them take turns.
+
+Each engine has its own process, the same threads and the same inputs, and the outputs are compared first. The order of
+the turns alternates. A ratio is the median over the turns, against the faster peer.
+"""
 
 import os
 import pickle
@@ -12,10 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.revisions import RELEASE, installed
 from benchmarks.workloads import relative_error
 
-OURS, RELEASED = "graphkiln", f"graphkiln {RELEASE}"
+OURS = "graphkiln"
 PAUSE = 0.25  # Seconds between turns, for the last engine's threads to stop spinning.
 TURN = 0.4  # Seconds of runs in one turn.
 
@@ -29,8 +32,6 @@ class Reply(NamedTuple):
 class Engine(ExitStack):
     def __init__(self, name: str, model: Path, threads: int, **environment: str) -> None:
         super().__init__()
-        if name == RELEASED:
-            name, environment = OURS, {**environment, "PYTHONPATH": str(installed(RELEASE))}
         process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.engine", name, str(model), str(threads)],
             stdin=subprocess.PIPE,

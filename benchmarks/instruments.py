@@ -43,6 +43,7 @@ def ratios(baseline, *others, seconds=3.0):
 
 
 def profiler(threads, rounds, workloads):
+    """The cost of taking the times, without making a report."""
     model = gk.compile(model_path("minilm"), threads=threads)
     executor = model._session.executable.executor()
     for workload in among(workloads, *MINILM):
@@ -61,6 +62,7 @@ def profiler(threads, rounds, workloads):
 
 
 def scope(threads, rounds, workloads):
+    """A closed scope leaves the very code that ran before, so its rows show the noise."""
     plain, scoped = (gk.compile(model_path("minilm"), threads=threads) for _ in range(2))
     for workload in among(workloads, *MINILM):
         feeds = workload.feeds()
@@ -81,6 +83,7 @@ def scope(threads, rounds, workloads):
 
 
 def probe(threads, rounds, workloads):
+    """50 calls with the default options, on MiniLM at 128 tokens."""
     model = gk.compile(model_path("minilm"), threads=threads)
     verdicts = [gk.probe(model, model, [MINILM[1].feeds()]) for _ in range(50)]
     ratio = median(verdict.candidate_ms / verdict.reference_ms for verdict in verdicts)
@@ -93,7 +96,10 @@ def probe(threads, rounds, workloads):
 
 
 def tuner(threads, rounds, workloads):
-    """`graphkiln tune` with its default budget. The result is then compiled afresh, and timed against the default."""
+    """`graphkiln tune` with its default budget. The result is then compiled afresh, and timed against the default.
+
+    The bad schedule has tiles of one row and one vector, in blocks 16 deep.
+    """
     bad = [(workload, "a bad schedule") for workload in among(workloads, MINILM[1])]
     for workload, start in [*bad, *((workload, "the default") for workload in among(workloads, *WORKLOADS))]:
         path, feeds = model_path(workload.model), workload.feeds()

@@ -79,6 +79,10 @@ def _kokoro_vocoder():
 
 
 def kokoro_int8(threads, rounds, workloads):
+    """This file quantizes each conv's input as it runs, which makes it chaotic.
+
+    So its vocoder's error is set beside that of onnxruntime on an input that has moved by one part in a million.
+    """
     yield from kokoro_errors(KOKORO_INT8, threads)
     yield _kokoro_vocoder()
     path, feeds = model_path(KOKORO_INT8.model), KOKORO_INT8.feeds()

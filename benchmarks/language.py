@@ -36,6 +36,11 @@ PHASES = {
 
 
 def llm(threads, rounds, workloads):
+    """llama.cpp is a native build, driven through `llama_decode`, with or without flash attention, whichever is faster.
+
+    Decode is 128 tokens after a prompt of 8. The KL divergence is from transformers in float32, on English prose. The
+    roofline is our own streaming sum, which is measured apart from the decoding and is noisy.
+    """
     network, tokenizer = reference()
     speedups, (ids, expected) = {phase: [] for phase in PHASES}, _prose(network, tokenizer)
     for kind in QUANTIZED:
@@ -46,6 +51,10 @@ def llm(threads, rounds, workloads):
 
 
 def llm_types(threads, rounds, workloads):
+    """As `llm`, but every matrix has the one type, so the errors are larger than in a usual mix.
+
+    Zeros pad the model to a width of 768, which is whole blocks of each type.
+    """
     speedups, (ids, expected) = {"decode": []}, _prose(*reference())
     for kind in OTHER_TYPES:
         yield from _race(kind, gguf_path(kind, pure=True), ids, expected, threads, rounds, speedups)
@@ -127,6 +136,7 @@ def _agreement(network, tokenizer, threads):
 
 
 def quantize(threads, rounds, workloads):
+    """Against our own float32. The cosine is of mean-pooled embeddings."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 

@@ -122,6 +122,7 @@ def simulated_ns(steps, each_step):
 
 
 def many_cores(threads, rounds, workloads):
+    """Each task counts by the least of 7 times. The gain on two real cores checks the simulation."""
     each_step = median(step_cost() for _ in range(3))
     yield "a shared step of two threads, besides its tasks", f"{each_step / 1e3:.1f} µs", "", ""
     for workload in among(workloads, MINILM[1], WORKLOADS[4], RESNET, DAC, PIPER):

@@ -1,4 +1,4 @@
-"""Other commits of graphkiln, installed beside this one so that the two can be compared in one run."""
+"""Other commits of graphkiln, installed beside this one so that `same_source` can compare their kernels."""
 
 import io
 import subprocess
@@ -10,7 +10,6 @@ from pathlib import Path
 from benchmarks.models import cached
 
 ROOT = Path(__file__).parents[1]
-RELEASE = "c64b8fd"
 
 
 def _git(*args: str) -> bytes:

@@ -21,6 +21,7 @@ PROMPTS = {
 
 
 def sequences(threads, rounds, workloads):
+    """As `llm`, after a turn that warms up. Each sequence of a batch has a prompt of 32 tokens, and decodes 64."""
     for kind in KINDS:
         with ExitStack() as stack:
             names = (OURS, HALF_CACHE, MANY, *PEERS)

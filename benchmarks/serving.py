@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
 
 
 def serving(threads, rounds, workloads):
+    """Half of the chat requests are streamed. Each text is compared with that of the same request alone."""
     requests, clients, sequences = 500, 16, 8
     outcome = under_load(gguf_path("Q8_0"), requests, clients, sequences, threads)
     title = f"{requests} requests from {clients} clients, a fifth dropped"

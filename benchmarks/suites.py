@@ -27,6 +27,7 @@ PEERS = ["onnxruntime", "openvino"]
 
 
 def speed(threads, rounds, workloads):
+    """Turns of about 0.4 s. OpenVINO is held to float32, which is not its default on every CPU."""
     speedups = {}
     for workload in among(workloads, *WORKLOADS, *SMALL_NETWORKS):
         peers = PEERS[:1] if workload.model == "effnet" else PEERS  # OpenVINO refuses its last pool.
@@ -44,7 +45,15 @@ def speed(threads, rounds, workloads):
 
 
 def floors(threads, rounds, workloads):
-    """How far each workload is from doing its direct multiplies at the machine's peak, and where its time goes."""
+    """How far each workload is from doing its direct multiplies at the machine's peak, and where its time goes.
+
+    It takes the median of 9 profiled runs. The peak is the roofline of `graphkiln doctor`. Winograd's method needs
+    fewer multiplies, so convs can go under the floor.
+
+    ResNet's later 3 x 3 convs have too few positions for a large Winograd transform to repay the reading of its
+    weights. Deeper slices of weights gain nothing overall, and cost short inputs up to 18%. Weights in huge pages would
+    gain 1 to 6%, but processes could not share them.
+    """
     peak = roofline_of(open_device("cpu"), threads, again=True).gflops
     for workload in among(workloads, *WORKLOADS):
         profile = gk.compile(model_path(workload.model), threads=threads).profile(workload.feeds(), iterations=rounds)
@@ -72,11 +81,17 @@ def kokoro_errors(workload, threads):
 
 
 def kokoro(threads, rounds, workloads):
+    """It is timed whole, and checked in halves: both engines get the same spectrum for the second.
+
+    The first half ends in a sine whose phase adds up over the whole utterance. There, onnxruntime differs from itself
+    by 3e-3 when its optimiser is turned off.
+    """
     yield from kokoro_errors(KOKORO, threads)
     yield race_row(str(KOKORO), race(model_path("kokoro"), KOKORO.feeds(), PEERS[:1], threads, rounds, math.inf))
 
 
 def winograd(threads, rounds, workloads):
+    """Against our own `winograd=False`."""
     for workload in among(workloads, DAC, PIPER):
         path = model_path(workload.model)
         result = race(path, workload.feeds(), ["no_winograd"], threads, rounds, workload.tolerance)
@@ -100,6 +115,7 @@ def scaling(threads, rounds, workloads):
 
 
 def accuracy(threads, rounds, workloads):
+    """Five padded batches, from 1 x 1 to 2 x 301 tokens."""
     for model in ("minilm", "gpt2"):
         with Engine(OURS, model_path(model), threads) as ours, Engine(PEERS[0], model_path(model), threads) as peer:
             cases = [
@@ -110,6 +126,7 @@ def accuracy(threads, rounds, workloads):
 
 
 def plan(threads, rounds, workloads):
+    """The arena holds the tensors between steps. Each thread also has scratch, which is not counted."""
     plan = gk.compile(model_path("minilm"))._session.executable.plan
     yield "minilm, steps", str(len(plan.steps)), "", ""
     for workload in among(workloads, *MINILM):
@@ -175,6 +192,7 @@ def new_length(threads, rounds, workloads):
 
 
 def call(threads, rounds, workloads):
+    """A ReLU of 16 floats, through `run`."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [16]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", [x], [y])
     with tempfile.TemporaryDirectory() as folder:

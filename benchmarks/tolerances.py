@@ -34,6 +34,7 @@ def _tuned(workload, tolerance, threads, rounds):
 
 
 def tolerances(threads, rounds, workloads):
+    """Each model is tuned on three seeded cases with a budget of 120 s, and then timed and compared on a fourth."""
     for tolerance in 1e-3, 1e-2, 5e-2:
         gains, rows = zip(*(_tuned(workload, tolerance, threads, rounds) for workload in _DENSE), strict=True)
         yield from rows
