@@ -4,6 +4,7 @@ from graphkiln.backends import workers
 from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.backends.gpu.backend import GpuBackend
 from graphkiln.base.log import log
+from graphkiln.base.mapping import check_files
 from graphkiln.compiler.pipeline import make_plan
 from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.schedule import Scheduled
@@ -26,7 +27,9 @@ def plan_for(
     graph: Graph, device: Device, options: Options = DEFAULTS, tuning: Tuning | None = None, keep: Keep | None = None
 ) -> Scheduled:
     fallback = CpuBackend(device.cpu, processes(), options) if options.cpu_fallback else None
-    return make_plan(graph, backend_for(device, options), fallback, options, tuning or Tuning(), keep)
+    scheduled = make_plan(graph, backend_for(device, options), fallback, options, tuning or Tuning(), keep)
+    check_files(node.attrs.get("value") for node in graph.nodes)
+    return scheduled
 
 
 def warm_up(device: Device, cache: Cache) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from graphkiln.base.mapping import check_files
 from graphkiln.ir.dims.formulas import Formulas
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
@@ -114,7 +115,9 @@ class StateKeeper:
         if state.name not in self._initial:
             return Held(self._memory.zeros(state.name, shape, state.dtype), shape)
         value = self._initial[state.name].reshape(-1).view(state.dtype).reshape(shape)
-        return Held(self._memory.copy_of(state.name, value), shape)
+        held = Held(self._memory.copy_of(state.name, value), shape)
+        check_files([value])
+        return held
 
     def _with_room(self, state: State, held: Held, room: int) -> Held:
         """A full buffer moves to one of twice the size that it needs, without what will never be read again."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, NonFiniteError
 from graphkiln.base.log import log
+from graphkiln.base.mapping import file_checker
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
@@ -20,6 +21,11 @@ from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
+_MAX_COPIED = 1 << 19  # Bytes of weights. With copies of so few, a quick run has no file to check.
+
+
+def _is_aligned(array: Array) -> bool:
+    return array.flags.c_contiguous and address(array) % ALIGNMENT == 0
 
 
 class Code:
@@ -28,11 +34,13 @@ class Code:
     def __init__(self, program: Program, threads: int) -> None:
         self.plan = plan = program.plan
         self.threads, self.launches = threads, plan.launches(on_gpu=False)
+        large = sum(array.nbytes for array in program.data.values()) > _MAX_COPIED
         self.data = {
-            number: array if array.flags.c_contiguous and address(array) % ALIGNMENT == 0 else aligned_copy(array)
+            number: array if large and _is_aligned(array) else aligned_copy(array)
             for number, array in program.data.items()
             if not plan.buffers[number].on_gpu and plan.buffers[number].place is Place.WEIGHT
         }
+        self.check_weights = file_checker(self.data.values())
         self.dispatcher = load_dispatcher(program.binaries[abi.DISPATCHER])
         self.repeats = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Repeat)}
         rows, steps = list(self.launches), self.launches.values()
@@ -108,7 +116,9 @@ class Frame:
 
     def run(self, start: int, stop: int) -> None:
         """Runs the steps from `start` up to `stop`."""
-        words = self.words
+        words, check_weights = self.words, self.code.check_weights
+        if check_weights:
+            check_weights()
         if words[abi.STATUS]:  # The last run may have stopped inside a loop.
             self._steps[list(self.code.repeats), abi.ITERATION] = 0
         words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
@@ -119,6 +129,8 @@ class Frame:
                 self._walk(pool if pool.follows(running) else None)
         else:
             self._walk(None)
+        if check_weights:  # Their file may have been overwritten during the run.
+            check_weights()
         if words[abi.STATUS] == abi.NON_FINITE:
             raise NonFiniteError("Winograd's method met a NaN, an infinity or a huge value; use winograd=False")
         if words[abi.STATUS]:
