@@ -23,6 +23,7 @@ _MAX_REGISTERS = 255
 _ALWAYS = {
     # Contracted, `x * c - peak` would not be 0 where `x * c` is the peak. Products use tl.dot, and lose nothing.
     "enable_fp_fusion": False,
+    "enable_reflect_ftz": False,  # Otherwise libdevice's functions would count denormals as zero.
     "sanitize_overflow": False,  # Integers are meant to wrap.
 }
 

@@ -148,23 +148,6 @@ def restored(total: tl.tensor, lost: tl.tensor) -> tl.tensor:
 
 
 @_jit
-def finite_or_zero(x: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, tl.zeros_like(x))
-
-
-@_jit
-def non_finite_sums(seen: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """For each row of `seen`, the sum of the NaNs and infinities among the under 1,024 rows of `values` that it picks.
-
-    It counts the infinities of each sign, in two fields of one number. A NaN counts as one of each.
-    """
-    wide = values.to(tl.float32)
-    marks = tl.where(wide < float("inf"), 0, 1) + tl.where(wide > float("-inf"), 0, 1024)
-    counts = tl.dot(seen.to(tl.float16), marks.to(tl.float16)).to(tl.int32)
-    return tl.where(counts % 1024 > 0, float("inf"), 0.0) + tl.where(counts >= 1024, float("-inf"), 0.0)
-
-
-@_jit
 def ordinal(x: tl.tensor, greatest: tl.tensor) -> tl.tensor:
     """Signed integers, of the type of `greatest`, that sort as `x` does. NaN is the greatest, and -0.0 equals 0.0."""
     if x.dtype.is_floating():

@@ -137,10 +137,12 @@ class Sampler:
         def term(at: Tensor, weight: Tensor) -> Tensor:
             weight = weight.reshape(*weight.shape, *trailing)
             product = take(wide, clamped(at, length), axis=axis) * weight
-            # The scale may turn out to be 1, and then a NaN must not reach the next image of the batch.
-            return where(weight == 0, 0, product) if axis < 2 and isinstance(bottom, Poly) else product
+            return where(weight == 0, 0, product) if has_spare_taps else product
 
-        if self.antialias and not dims.at_most(stretch.down, stretch.up):
+        # A widened filter has taps to spare, and so has a batch axis whose scale is 1. A NaN must not pass those.
+        widened = self.antialias and not dims.at_most(stretch.down, stretch.up)
+        has_spare_taps = widened or (axis < 2 and isinstance(bottom, Poly))
+        if widened:
             return like(x, term(*self._widened(left, past, stretch)).sum(axis + 1))
         places, weights = zip(*self.taps(left, past), strict=True)
         if self.exclude_outside:

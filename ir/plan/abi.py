@@ -58,8 +58,8 @@ WORKER_QUEUES: Final = 2 * LINE  # One for each worker.
 # A worker queue.
 RANGE: Final = 0  # Its unclaimed tasks, as `end << 32 | first`.
 ASLEEP: Final = 1
-MUTEX: Final = LINE  # Room for any system's `pthread_mutex_t`,
-CONDITION: Final = LINE + 8  # and `pthread_cond_t`.
+MUTEX: Final = LINE  # There is room for any system's `pthread_mutex_t`.
+CONDITION: Final = LINE + 8  # A `pthread_cond_t`.
 WORKER_QUEUE_WORDS: Final = 2 * LINE
 
 MAX_TASKS: Final = (1 << 31) - 1

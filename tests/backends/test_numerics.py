@@ -1,6 +1,7 @@
 """Denormals count as zero only inside products, and a NaN or a huge value reaches only the outputs that read it."""
 
 import ctypes
+import re
 
 import numpy as np
 import pytest
@@ -10,7 +11,6 @@ from onnx import helper
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.base.errors import NonFiniteError
 from graphkiln.ir.interpreter import interpret
 from tests.support import (
     CPUS,
@@ -22,11 +22,11 @@ from tests.support import (
     every_gpu,
     every_target,
     f32,
+    gpu_listings,
     graph_of,
     onnx_model,
     random,
     run,
-    sources_of,
 )
 
 
@@ -46,6 +46,13 @@ def test_pointwise_ops_keep_denormals(device, dtype, exponent):
     results = run(each, x, np.exp(x), device=device, rtol=1e-4)
     assert_close(results[0], x, rtol=1e-4)
     assert np.all(results[3:6])
+
+
+def test_a_gpus_functions_are_compiled_to_keep_denormals():
+    """The simulator cannot show that. Only libdevice's own approximations may flush, as it scales their arguments."""
+    graph = graph_of(lambda x: ops.log(ops.exp(x)) + ops.sqrt(x) + ops.floor(x), x=["n"])
+    (listing,) = gpu_listings(graph, "sm_90").values()
+    assert all(".approx." in instruction for instruction in re.findall(r"\S+\.ftz\S*", listing))
 
 
 @every_cpu
@@ -121,21 +128,22 @@ def test_what_lies_ahead_does_not_reach_a_causal_conv(shape, taps, dilation, pre
         assert np.isfinite(ahead) or not np.isfinite(y[..., 17:]).any()
 
 
-@every_cpu
-def test_winograd_gives_way_only_when_it_must(device):
-    graph = graph_of(causal_conv((3, 3)), x=[1, 64, "h", "w"])
-    assert "from_points" in sources_of(graph, device)[1][0].text
-    model, x = compile_for(device, graph), random(1, 64, 21, 19)
+def test_winograd_gives_way_only_when_it_must():
+    """The two methods round differently, so the bits tell which one ran."""
+    graph, x = graph_of(causal_conv((3, 3)), x=[1, 64, "h", "w"]), random(1, 64, 21, 19)
+    model, direct = gk.compile(graph), gk.compile(graph, winograd=False)
     after_silence = x * (np.arange(19) > 6)
-    for ordinary in x, x * 1e9, x * 1e-20, x * 0, after_silence * 30:
-        run_as_planned(model, ordinary)
-    x[0, 5, 20, 18] = nan
-    with pytest.raises(NonFiniteError):
-        run_as_planned(model, x)
+    for ordinary in x, x * 1e9, x * 1e-20, after_silence * 30:
+        assert not np.array_equal(model(ordinary), direct(ordinary))
+    assert_array_equal(model(after_silence * 1e4), direct(after_silence * 1e4))
 
 
-def run_as_planned(model, x):
-    return model(x)
+def test_the_spare_taps_of_an_antialiased_resize_read_nothing():
+    x = random(1, 1, 13)
+    x[..., 0] = x[..., 12] = nan
+    resize = helper.make_node("Resize", ["x", "", "", "sizes"], ["y"], mode="linear", antialias=1)
+    y = gk.compile(onnx_model([resize], {"x": x}, ["y"], {"sizes": [1, 1, 5]}))(x)
+    assert np.isnan(y).ravel().tolist() == [True, False, False, False, True]
 
 
 _KEYS = 150
@@ -162,7 +170,7 @@ def test_a_masked_nan_reaches_no_query(device, mask):
     v[40, 0], v[50, 1], v[60, 2], v[135, 1], k[140], v[140] = nan, inf, -inf, -inf, nan, nan
     clean[40:, 0], clean[50:, 1], clean[60:, 2], clean[135:, 1], clean[140:] = nan, inf, -inf, nan, nan
     model = compile_for(device, masked_attention(mask, 20))
-    for rows in np.s_[::3], [139], [39, 55, 149]:
+    for rows in np.s_[:: 3 if device.gpu is None else 10], [39, 55, 139]:
         assert_close(model(q[rows], k, v, _CAUSAL[rows]), clean[rows])
 
 

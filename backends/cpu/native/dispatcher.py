@@ -1,6 +1,6 @@
 """The dispatcher: the native code that runs a plan's steps on several threads. ir/plan/abi.py lays out its memory.
 
-The calling thread leads. It posts a step's tasks in a task queue, as one range for each worker of the step's team, and
+The calling thread leads. It posts a step's tasks as one range in the worker queue of each thread of its team, and
 takes its own. A thread takes tasks from the front of its range, and then from the back of others', so that neighbouring
 tasks stay on one core and nobody waits for a thread that is late. A helper looks only at the ranges 1, 2, 4 and so on
 after its own, and the leader at all. A step ends when its tasks are done, not when threads arrive.
@@ -39,13 +39,14 @@ SPIN_NS = 800_000  # A helper goes to sleep when for this long it has had no wor
 POLITE_NS = 20_000  # A thread that has waited this long starts to yield its core.
 FOREVER = 2**63 - 1
 LOW = 2**32 - 1
+START, END = 0, 1  # Of a step, in a trace.
 
 
-def stamp(frame: Any, row: int, ends: int) -> None:
-    """If the run is traced, notes a start or an end of the step in progress. Its spans add up, as in a loop."""
+def stamp(frame: Any, row: int, which: int) -> None:
+    """If the run is traced, notes the `START` or the `END` of the step in progress. In a loop, its spans add up."""
     if frame[abi.TRACE]:
         times = words(frame[abi.TRACE]) + row * frame[abi.TRACE_STRIDE] + 2 * frame[abi.STEP]
-        times[ends] = nanoseconds(CLOCK) - (0 if ends else times[1] - times[0])
+        times[which] = nanoseconds(CLOCK) - (0 if which == END else times[END] - times[START])
 
 
 @Primitive
@@ -93,7 +94,7 @@ def work(queue: Any, worker: int, deadline: int) -> None:
             frame, step = words(queue[abi.JOB_FRAME]), words(queue[abi.JOB_STEP])
             scratch = frame[abi.SCRATCH] + worker * frame[abi.SCRATCH_STRIDE]
             if not finished:
-                stamp(frame, worker + 1, 0)
+                stamp(frame, worker + 1, START)
                 words(scratch)[0] = -1
             if frame[abi.STATUS] == 0:
                 invoke(step[abi.ENTRY], frame, step[abi.SLOTS], first if turn == 0 else end - 1, scratch)
@@ -101,7 +102,7 @@ def work(queue: Any, worker: int, deadline: int) -> None:
             if deadline != FOREVER and finished % 4 == 0 and nanoseconds(CLOCK) > deadline:
                 break
     if finished:  # The step is still open, since these tasks are not counted yet.
-        stamp(words(queue[abi.JOB_FRAME]), worker + 1, 1)
+        stamp(words(queue[abi.JOB_FRAME]), worker + 1, END)
         fetch_add(queue + abi.PENDING, -finished)
 
 
@@ -122,7 +123,7 @@ def walk(frame: Any) -> int:
         queue = words(frame[abi.POOL_QUEUE if step[abi.TEAM] > 1 else abi.OWN_QUEUE])
         if not frame[abi.POSTED]:
             frame[abi.POSTED] = 1
-            stamp(frame, 0, 0)
+            stamp(frame, 0, START)
             post(queue, frame, step)
         work(queue, 0, deadline)
         now = since = nanoseconds(CLOCK)
@@ -132,7 +133,7 @@ def walk(frame: Any) -> int:
         if now > deadline:
             result = abi.PAUSED
             break
-        stamp(frame, 0, 1)
+        stamp(frame, 0, END)
         frame[abi.STEP] += 1
         frame[abi.POSTED] = 0
     set_mode(callers_mode)

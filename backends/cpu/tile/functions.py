@@ -28,7 +28,7 @@ def library(name: str, *operands: Vec) -> Vec:
     b, result = args[0].b, Variable(args[0])
     with repeat(integer(b, args[0].lanes)) as lane:
         scalars = [b.extract_element(arg.value, lane.scalar) for arg in args]
-        value = call(b, name + "f" * (args[0].dtype == FLOAT32), scalars[0].type, *scalars)
+        value = call(b, f"{name}f" if args[0].dtype == FLOAT32 else name, scalars[0].type, *scalars)
         result.set(args[0].like(b.insert_element(result.get().value, value, lane.scalar)))
     return result.get()
 
@@ -127,7 +127,7 @@ def _sine(x: Vec, name: str) -> Vec:
     """Takes off a whole number of half turns, or for the cosine that and a half, in the type that suffices."""
 
     def reduced(dtype: DType) -> tuple[Vec, Vec]:
-        r, rounder, half = x.convert(dtype), 1.5 / float(np.finfo(dtype).eps), 0.5 * (name == "cos")
+        r, rounder, half = x.convert(dtype), 1.5 / float(np.finfo(dtype).eps), 0.5 if name == "cos" else 0
         shifted = fma(r, 1 / math.pi, half) + rounder if half else fma(r, 1 / math.pi, rounder)
         n = shifted - rounder - half if half else shifted - rounder
         for piece in _PI_PIECES[dtype]:
@@ -210,7 +210,8 @@ def _wide_log(x: Vec) -> Vec:
 
 def _wide_tanh(x: Vec) -> Vec:
     n, m = _wide_expm1_parts(_clamp(abs(x) * 2, 0, 40))
-    expm1 = fma(scale := _wide_power_of_two(n), m, scale - 1)
+    scale = _wide_power_of_two(n)
+    expm1 = fma(scale, m, scale - 1)
     return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
 
 

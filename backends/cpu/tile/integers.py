@@ -152,7 +152,8 @@ def integer_dot(
 
     def weights(step: Vec) -> _Packed:
         if ahead is None:
-            (found := _Packed(layout, panel, step, columns, lanes)).prefetch_ahead()
+            found = _Packed(layout, panel, step, columns, lanes)
+            found.prefetch_ahead()
             return found
         for line in range(lines):
             prefetch(ahead[0] + ahead[1] * line / lines + ahead[1] * step)

@@ -49,7 +49,8 @@ def _scales_and_zeros(sizes: Sequence[_Size], dtype: DType, depth: int) -> tuple
     """A lane for each block. Its zero point is the code that stands for 0, as a float."""
     peak, others = fold_each([size.peak.get() for size in sizes], larger), [size.other.get() for size in sizes]
     if dtype == INT16:
-        return (scale := _wide_scale(peak, fold_each(others, operator.add), depth)), scale.full(0)
+        scale = _wide_scale(peak, fold_each(others, operator.add), depth)
+        return scale, scale.full(0)
     below = -fold_each(others, larger).bits_as(FLOAT32)
     scale = peak.bits_as(FLOAT32) * (1 / _STEPS) + below * (1 / _STEPS)
     return scale, ((_codes(below, scale.full(1) / scale) & 255) + int(extremes(dtype)[0])).convert(FLOAT32)
@@ -88,7 +89,8 @@ def _side_by_side(rows: Sequence[Pointer], count: Vec, lanes: int) -> Iterator[t
     """A loop along rows. It yields a place and each row's tile there, once for whole tiles and once for the rest."""
     with repeat(count / lanes) as tile:
         yield tile * lanes, [load(row + tile * lanes, lanes) for row in rows]
-    with count.b.if_then(((rest := count & lanes - 1) != 0).scalar):
+    rest = count & lanes - 1
+    with count.b.if_then((rest != 0).scalar):
         yield count - rest, [load(row + (count - rest), lanes, first(rest, lanes)) for row in rows]
 
 

@@ -43,8 +43,14 @@ def from_points(target: Grid, source: Grid, points: int, outputs: int, lanes: in
             result.append(_weighted([*halves[power % 2], *ends], [*powers, *[1] * len(ends)]))
         return result
 
-    first, *others = _along_each_axis(transform, target, source, points, lanes)
-    return functools.reduce(lambda total, x: _multiply_add(x, x, total), others, first * first)
+    return _sum_of_squares(_along_each_axis(transform, target, source, points, lanes))
+
+
+def _sum_of_squares(terms: Sequence[Vec]) -> Vec:
+    """By halves, since each step of one long chain would wait for the last."""
+    if len(terms) > 4:
+        return _sum_of_squares(terms[::2]) + _sum_of_squares(terms[1::2])
+    return functools.reduce(lambda total, x: _multiply_add(x, x, total), terms[1:], terms[0] * terms[0])
 
 
 def _weighted(terms: Sequence[Vec], weights: Sequence[float]) -> Vec:

@@ -8,9 +8,10 @@ from graphkiln.backends.common import ZERO_IF, has_mask, volume
 from graphkiln.backends.gpu.arithmetic import Arithmetic
 from graphkiln.backends.gpu.emit.operands import converted, loaded
 from graphkiln.backends.gpu.emit.parts import Parts, function_for, launches
-from graphkiln.backends.gpu.emit.values import Values
-from graphkiln.backends.gpu.schedules import head_step
+from graphkiln.backends.gpu.emit.values import Values, cast
+from graphkiln.backends.gpu.schedules import MIN_DOT, head_step
 from graphkiln.backends.gpu.size_classes import SizeClass, TiledSchedule
+from graphkiln.backends.writer import enclosed
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT32
@@ -38,48 +39,61 @@ class _Attention:
         self.shallow = dims.at_most(kernel.depth.extent, self.head_step)  # Then the queries are loaded once.
 
     def multiply(self) -> Emitted:
-        kernel, function, values = self.kernel, self.function, self.values
+        kernel, function, values, keys = self.kernel, self.function, self.values, self.tile.depth
         programs = self._start((*self.parts.axes, *kernel.axes))
         if self.shallow:
             self._load_queries("")
         values.hoist([kernel.score, *(x.indirect for x in (kernel.k, kernel.v) if x and x.indirect)], [kernel.key])
         end, steps = self._keys()
-        with self._each_block(end, steps):
+        with self._each_step(steps):
+            values.lay_out(kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
+            self._score()
             self._raise_peak("tl.max(scores, 1, keep_dims=True)", "scores")
             self.line("total = total * decay + tl.sum(weights, 1, keep_dims=True)")
-            self._load_values(end)
+            values.lay_out(kernel.key, f"first + {function.arange(keys, '[:, None]')}", end=end)
+            self.line(f"values = {loaded(values, kernel.v, [kernel.key, kernel.channel], self.arithmetic)}")
             weights = converted("weights", FLOAT32, self.arithmetic)
             self.line(f"sums = {self.arithmetic.dot(weights, 'values', 'sums * decay')}")
         if has_mask(kernel):
-            with function.block('if tl.min((tl.abs(sums) < float("inf")).to(tl.int32)) == 0'):
-                self._sum_seen_values(end, steps)
+            with values.nested(), function.block('if tl.min((tl.abs(sums) < float("inf")).to(tl.int32)) == 0'):
+                self._again_key_by_key(end, steps)
         self.parts.end(self._finish, **self.state)
         return self.parts.launch(programs)
 
     @contextmanager
-    def _each_block(self, end: str, steps: str, options: str = "") -> Iterator[None]:
-        """A loop over this part's blocks of keys, which defines their `scores`."""
-        function, keys = self.function, self.tile.depth
-        with self.values.nested(), function.block(f"for step in tl.range({self.parts.share(steps)}{options})"):
-            self.line(f"first = begin + step * {keys}" if self.kernel.window else f"first = step * {keys}")
-            self.values.lay_out(self.kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
-            self._score()
+    def _each_step(self, steps: str) -> Iterator[None]:
+        """A loop over this part's blocks of keys, which defines the `first` of each."""
+        with self.values.nested(), self.function.block(f"for step in range({self.parts.share(steps)})"):
+            self.line(f"first = {'begin + ' if self.kernel.window else ''}step * {self.tile.depth}")
             yield
 
-    def _load_values(self, end: str) -> None:
-        kernel = self.kernel
-        self.values.lay_out(kernel.key, f"first + {self.function.arange(self.tile.depth, '[:, None]')}", end=end)
-        self.line(f"values = {loaded(self.values, kernel.v, [kernel.key, kernel.channel], self.arithmetic)}")
+    def _again_key_by_key(self, end: str, steps: str) -> None:
+        """A masked key has the weight 0, but 0 times a NaN is NaN. So this leaves its values out of the sums.
 
-    def _sum_seen_values(self, end: str, steps: str) -> None:
-        """A masked key has the weight 0, but 0 times a NaN is NaN. So this sums the finite values apart from others."""
-        self.line("sums = tl.zeros_like(sums)")
-        with self._each_block(end, steps, ", num_stages=1"):
-            self._load_values(end)
-            self.line('sums += non_finite_sums(scores != float("-inf"), values)')
-            self.line('weights = tl.exp(scores - tl.where(peak == float("-inf"), 0.0, peak))')
-            weights = converted("weights", FLOAT32, self.arithmetic)
-            self.line(f"sums = {self.arithmetic.dot(weights, 'finite_or_zero(values)', 'sums')}")
+        It uses no `tl.dot`, whose registers would count against the usual pass too.
+        """
+        kernel, function, values = self.kernel, self.function, self.values
+
+        def widened(load: Load, *axes: Axis) -> str:
+            return enclosed(cast(values.load(load, axes), load.dtype, FLOAT32))
+
+        self._clear()
+        with (
+            self._each_step(steps),
+            function.block(f"for at in range(first, tl.minimum(first + {self.tile.depth}, {end}))"),
+        ):
+            values.lay_out(kernel.key, "at + tl.zeros((1, 1), tl.int32)", end=end)
+            self.line(f"scores = tl.zeros(({self.tile.rows}, 1), tl.float32)")
+            if kernel.q and kernel.k:
+                with function.block(f"for start in range(0, {function.index(kernel.depth.extent)}, {MIN_DOT})"):
+                    self._along(kernel.depth, "start + ", MIN_DOT, "[None, :]")
+                    q, k = widened(kernel.q, kernel.query, kernel.depth), widened(kernel.k, kernel.key, kernel.depth)
+                    self.line(f"scores += tl.sum({q} * {k}, 1, keep_dims=True)")
+            self._mask_scores()
+            self._raise_peak("scores", "scores")
+            self.line(f"terms = weights * {widened(kernel.v, kernel.key, kernel.channel)}")
+            self.line('sums = sums * decay + tl.where(scores == float("-inf"), 0.0, terms)')
+            self.line("total = total * decay + weights")
 
     def join(self) -> Emitted:
         """A part counts as one key, whose score is its peak."""
@@ -100,10 +114,14 @@ class _Attention:
         self.function.split(self.function.program(), grid)
         self._along(kernel.query, f"down * {rows} + ", rows, "[:, None]")
         self._along(kernel.channel, f"across * {channels} + ", channels, "[None, :]")
+        self._clear()
+        return volume(grid)
+
+    def _clear(self) -> None:
+        rows, channels = self.tile.rows, self.tile.columns
         self.line(f'peak = tl.full(({rows}, 1), float("-inf"), tl.float32)')
         self.line(f"total = tl.zeros(({rows}, 1), tl.float32)")
         self.line(f"sums = tl.zeros(({rows}, {channels}), tl.float32)")
-        return volume(grid)
 
     def _along(self, axis: Axis, start: str, size: int, shape: str) -> None:
         self.values.lay_out(axis, f"{start}{self.function.arange(size, shape)}")
@@ -118,7 +136,7 @@ class _Attention:
         if kernel.window:
             self.line(f"oldest = tl.maximum(tl.min(tl.where(query_valid, limit, end)) - {kernel.window}, 0)")
             self.line(f"begin = oldest // {keys} * {keys}")
-        self.line(f"steps = (end{' - begin' * bool(kernel.window)} + {keys - 1}) // {keys}")
+        self.line(f"steps = (end{' - begin' if kernel.window else ''} + {keys - 1}) // {keys}")
         return "end", "steps"
 
     def _load_queries(self, start: str) -> None:
@@ -145,6 +163,10 @@ class _Attention:
             with function.block(f"for start in range(0, {function.index(kernel.depth.extent)}, {self.head_step})"):
                 self._load_queries("start + ")
                 self._multiply_keys("start + ")
+        self._mask_scores()
+
+    def _mask_scores(self) -> None:
+        kernel = self.kernel
         self.values.define_product(kernel.score, "scores")
         seen = "key < limit" if kernel.limit else "query_valid & key_valid"
         self.line(f'scores = tl.where({seen}, {self.values.operand(kernel.score)}, float("-inf"))')
