@@ -103,7 +103,7 @@ def relative_error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape or _unlike_in_kind(actual, expected):
         return math.inf
     a, b = (x[np.isfinite(expected)].astype(np.float64) for x in (actual, expected))
-    scale = max(float(abs(b).max(initial=0)), 1e-30)  # Denormals count as zero.
+    scale = max(float(abs(b).max(initial=0)), 1e-30)  # Denormals count as zero in products.
     return math.sqrt(np.square((a - b) / scale).sum() / max(np.square(b / scale).sum(), 1))
 
 

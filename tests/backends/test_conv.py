@@ -180,10 +180,10 @@ def test_winograd_can_be_turned_off():
     case = Case((64,), 32, 32, (7,), padding=3)
     x = case.x
     x[0, 3, 30] = np.inf
-    spread, exact = (np.isfinite(gk.compile(case.graph(), winograd=on)(x)[0, 0]) for on in (True, False))
-    assert np.flatnonzero(~exact).tolist() == list(range(27, 34))
-    assert not spread[~exact].any() and spread.sum() >= 64 - 16
-    assert "to_points" not in "".join(s.text for s in sources_of(case.graph(), winograd=False)[1])
+    for on in True, False:
+        y = gk.compile(case.graph(), winograd=on)(x)
+        assert np.flatnonzero(~np.isfinite(y[0, 0])).tolist() == list(range(27, 34))
+        assert on == any("to_points" in source.text for source in sources_of(case.graph(), winograd=on)[1])
 
 
 def test_check_blames_the_node_before_a_winograd_conv_and_not_its_kernel():

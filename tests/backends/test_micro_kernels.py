@@ -176,10 +176,11 @@ def test_rounded_convs(device, precision, taps, options):
     run = rounded(graph, device, precision)
     y = run(x)
     assert error_of(y, graph, x).max() < max(BOUNDS[precision], 1e-3)
+    direct = compile_for(device, graph, precision=precision, winograd=False)(x)  # A NaN makes Winograd's give way.
     x[0, 3, ..., 4] = np.nan
     z = run(x)
-    assert np.isnan(z[0]).any()
-    np.testing.assert_array_equal(z[1], y[1])
+    np.testing.assert_array_equal(np.isnan(z), np.isnan(interpret(graph, {"x": x})["y0"]))
+    np.testing.assert_array_equal(z[1], direct[1])
 
 
 def test_a_strided_operand_is_rounded_too(device):

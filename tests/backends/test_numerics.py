@@ -187,6 +187,20 @@ def test_what_has_left_the_window_reaches_no_query(device, dtype):
     assert np.isfinite(check(graph, feeds, device=device)[0]).all()
 
 
+@pytest.mark.parametrize("mask", [lambda seen: seen, lambda seen: ops.where(seen, 0.0, -inf)], ids=["bool", "added"])
+def test_a_nan_does_not_reach_back_in_a_stream(mask):
+    def attend(x):
+        at = x._builder.arange(x.shape[1])
+        return ops.attention(x, x, x, mask(at[None] <= at[:, None]))
+
+    x, graph = random(1, 12, 8), graph_of(attend, x=[1, "t", 8])
+    x[0, 10] = nan
+    runner = gk.compile(graph, stream={"x": 1}).runner()
+    pieces = [runner.run({"x": piece})["y0"] for piece in np.split(x, 3, 1)]
+    assert_close(np.concatenate(pieces, 1), interpret(graph, {"x": x})["y0"])
+    assert np.isfinite(pieces[-1][0, :2]).all()
+
+
 def test_a_nan_that_is_seen_is_kept_however_small_its_weight():
     graph = graph_of(lambda s, v: ops.basic.attend(s, v), s=[2, 2], v=[2, 1])
     (y,) = check(graph, {"s": f32([0, -1e4], [0, -inf]), "v": f32([1], [nan])})

@@ -25,7 +25,7 @@ def test_elementary_functions_keep_their_relative_accuracy(dtype, rtol):
     with np.errstate(all="ignore"):
         expected = [getattr(np, n)(x) for n in names] + [getattr(np, n)(x[:, None], x) for n in pairs]
     for actual, wanted in zip(gk.compile(graph_of(everything, x=x))(x), expected, strict=True):
-        assert_close(actual, wanted, rtol=rtol, atol=np.finfo(dtype).tiny)  # Denormals count as zero.
+        assert_close(actual, wanted, rtol=rtol, atol=np.finfo(dtype).smallest_subnormal * 4)
 
 
 @every_backend
