@@ -29,6 +29,7 @@ from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.memory import plan_memory
 from graphkiln.compiler.planning.place import place
 from graphkiln.compiler.planning.schedule import Scheduled, schedule
+from graphkiln.compiler.planning.state import plan_state
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan.backend import PLAIN, Backend, Capabilities
 from graphkiln.ir.plan.options import DEFAULTS, Options
@@ -78,12 +79,14 @@ def make_plan(
     graph: Graph, backend: Backend, fallback: Backend | None, options: Options, tuning: Tuning, keep: Keep | None = None
 ) -> Scheduled:
     """`fallback` takes what `backend` cannot compute. Without one, that is an error."""
-    optimized = optimize(graph, options, tuning, backend.capabilities)
+    with phase("plan_state"):
+        planned, states = plan_state(graph)
+    optimized = optimize(planned, options, tuning, backend.capabilities)
     with phase("fuse"):
         fused = fuse(optimized, tuning.stored, backend.capabilities)
     with phase("lower"):
         calls = place(lower(fused), backend, fallback)
     with phase("schedule"):
-        scheduled = schedule(graph, fused, calls, backend, tuning, keep)
+        scheduled = schedule(graph, states, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):
         return replace(scheduled, plan=replace(plan_memory(scheduled.plan), keeps_denormals=needs_denormals(optimized)))

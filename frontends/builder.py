@@ -80,9 +80,10 @@ class Builder:
     def state(self, name: str, initial: ArrayLike, *, in_place: bool = False) -> Tensor:
         """A tensor that lasts between runs. It reads as `initial` until a run replaces it through `update`.
 
-        With `in_place`, the update must be an `ops.scatter` into it. Nothing is copied, but a failed run is not undone.
+        A state that only an `ops.scatter` into it reads is not copied. `in_place` makes any other use an error.
         """
-        return self._make(Op.STATE, name=name, value=_copy(initial, None), **({"in_place": True} if in_place else {}))
+        value, required = _copy(initial, None), {"in_place": True} if in_place else {}
+        return self._make(Op.STATE, name=name, dtype=as_dtype(value.dtype), shape=value.shape, value=value, **required)
 
     def update(self, state: Tensor, value: Tensor) -> None:
         """Makes `value` the state's value in the next run."""

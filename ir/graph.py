@@ -49,6 +49,11 @@ class Node:
         return [dim for dim in (*self.shape, *attrs) if isinstance(dim, Poly)]
 
     @property
+    def spec(self) -> TensorSpec:
+        """Of an input or a state."""
+        return TensorSpec(self.attrs["name"], self.dtype, self.shape)
+
+    @property
     def label(self) -> str:
         """What messages call this node."""
         return self.origin or self.op.value
@@ -138,7 +143,7 @@ class Graph:
     assumed: tuple[Guard, ...] = ()  # Guards beyond the nodes' own: those of nodes that a pass removed.
     source_ops: Mapping[str, str] = field(default_factory=dict)  # The source model's op for each origin.
     lengths: Mapping[str, Node] = field(default_factory=dict)  # Symbols that are computed from data, in order.
-    wiring: Wiring = UNWIRED  # The options `state` and `stream` make it, so no file holds it.
+    wiring: Wiring = UNWIRED  # The option `stream` makes it, so no file holds it.
 
     @property
     def results(self) -> tuple[Node, ...]:
@@ -191,8 +196,18 @@ class Graph:
         return tuple(dict.fromkeys((*self.assumed, *own)))
 
     @property
+    def states(self) -> list[Node]:
+        return [node for node in self.nodes if node.op is Op.STATE]
+
+    def overwrites(self, state: Node) -> bool:
+        """Whether a state is read only by a scatter into it, which is its update."""
+        update = self.updates.get(state, state)
+        private = self.users[state] == [update] and state not in (*self.results, *update.args[1:])
+        return update.op is Op.SCATTER and private
+
+    @property
     def input_specs(self) -> tuple[TensorSpec, ...]:
-        return tuple(TensorSpec(node.attrs["name"], node.dtype, node.shape) for node in self.inputs)
+        return tuple(node.spec for node in self.inputs)
 
     @property
     def defaults(self) -> tuple[Default, ...]:

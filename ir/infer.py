@@ -101,9 +101,7 @@ def _dequantize_linear(codes: Typed, scale: Typed, zero: Typed) -> Inferred:
     return Inferred(FLOAT32, *broadcast_shapes((codes.shape, scale.shape, zero.shape)))
 
 
-def _input(
-    *, name: str, dtype: DType, shape: Shape, in_place: bool = False, default: tuple[int, ...] | None = None
-) -> Inferred:
+def _input(*, name: str, dtype: DType, shape: Shape, default: tuple[int, ...] | None = None) -> Inferred:
     _expect(default is None or (dtype, len(shape)) == (INT64, 1), "can have a default only if it is a list of int64")
     return Inferred(dtype, shape, _valid(shape))
 
@@ -112,8 +110,20 @@ def _constant(*, value: Array) -> Inferred:
     return Inferred(as_dtype(value.dtype), value.shape)
 
 
-def _state(*, name: str, value: Array, in_place: bool = False) -> Inferred:
-    return _constant(value=value)
+def _state(
+    *,
+    name: str,
+    dtype: DType,
+    shape: Shape,
+    value: Array | None = None,
+    initial: Shape | None = None,
+    keep: int = -1,
+    in_place: bool = False,
+) -> Inferred:
+    """It starts as a `value`, or as zeros of an `initial` shape. A run reads only its `keep` last positions."""
+    _expect((value is None) != (initial is None), "needs either a value or an initial shape")
+    _expect(initial is None or len(initial) == len(shape), "needs an initial length for each axis")
+    return Inferred(dtype, shape)
 
 
 def _iota(*, size: Dim) -> Inferred:

@@ -13,7 +13,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, Array, DType, extremes, kind
 from graphkiln.ir.graph import Graph, Node, loop_number
 from graphkiln.ir.ops import LEAVES, VIEWS, Op, identity
 from graphkiln.ir.quantized import FORMATS, dequantize
-from graphkiln.ir.signature import check_feeds, default_feeds, index_error
+from graphkiln.ir.signature import bind_symbols, check_feeds, default_feeds, index_error
 
 
 def interpret(
@@ -21,17 +21,25 @@ def interpret(
 ) -> dict[str, Array]:
     """Runs a graph once. `state` is read, where it has an entry, and then updated."""
     state = {} if state is None else state
-    arrays, sizes = check_feeds(graph.input_specs, {**default_feeds(graph.defaults), **feeds})
-    leaves = dict(zip(graph.inputs, arrays, strict=True))
-    leaves |= {n: state[n.attrs["name"]] for n in graph.nodes if n.op is Op.STATE and n.attrs["name"] in state}
+    leaves, sizes = leaves_of(graph, feeds, state)
     results = set(graph.results)
     values = {node: value for node, value in each_value(graph, leaves, sizes) if node in results}
     state.update({node.attrs["name"]: values[update].copy() for node, update in graph.updates.items()})
     return {name: values[node].copy() for name, node in graph.outputs.items()}
 
 
+def leaves_of(graph: Graph, feeds: Mapping[str, object], state: Mapping[str, Array]) -> tuple[dict[Node, Array], Sizes]:
+    """The values of the inputs and the states, and the lengths that they give the symbols."""
+    arrays, sizes = check_feeds(graph.input_specs, {**default_feeds(graph.defaults), **feeds})
+    leaves = dict(zip(graph.inputs, arrays, strict=True))
+    for node in graph.states:
+        initial = np.zeros(sizes.shape(node.attrs["initial"]), node.dtype) if "initial" in node.attrs else None
+        leaves[node] = state.get(node.attrs["name"], node.attrs.get("value", initial))
+    return leaves, bind_symbols([node.spec for node in leaves], [array.shape for array in leaves.values()])
+
+
 def each_value(graph: Graph, leaves: Mapping[Node, Array], sizes: Sizes) -> Iterator[tuple[Node, Array]]:
-    """Each node's value as it is computed, in a loop once for each iteration. A state defaults to its initial value."""
+    """Each node's value as it is computed, in a loop once for each iteration."""
     nodes, values = graph.nodes, dict[Node, Array]()
     ends = {loop_number(node): place for place, node in enumerate(nodes) if node.op is Op.LOOP}
     last_read = {arg: place for place, node in enumerate(nodes) for arg in node.args}

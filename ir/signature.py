@@ -39,21 +39,26 @@ def default_feeds(defaults: Iterable[Default]) -> dict[str, Array]:
     return {default.input: np.array(default.values, INT64) for default in defaults}
 
 
-Apart = tuple[tuple[str, tuple[int, ...]], ...]  # For inputs, a number for each axis. See `axes_apart`.
+Unshared = tuple[tuple[str, tuple[int, ...]], ...]  # For inputs, a number for each axis. See `unshared_axes`.
 
 
 class SharedLengthError(GraphkilnError):
     """Axes with one name have different lengths."""
 
-    apart: Apart = ()
+    def __init__(self, message: str, unshared: Unshared = ()) -> None:
+        super().__init__(message)
+        self.unshared = unshared
 
 
-def axes_apart(specs: Sequence[TensorSpec], lengths: Sequence[Sequence[Hashable]]) -> Apart:
+def unshared_axes(specs: Sequence[TensorSpec], lengths: Sequence[Sequence[Hashable]]) -> Unshared:
     """Numbers the different lengths that each symbol has, from 0. Inputs with only zeros are left out."""
     seen: dict[Dim, dict[Hashable, int]] = {}
 
     def number(dim: Dim, length: Hashable) -> int:
-        return 0 if isinstance(dim, int) else (known := seen.setdefault(dim, {})).setdefault(length, len(known))
+        if isinstance(dim, int):
+            return 0
+        known = seen.setdefault(dim, {})
+        return known.setdefault(length, len(known))
 
     numbers = ((spec.name, tuple(map(number, spec.shape, own))) for spec, own in zip(specs, lengths, strict=True))
     return tuple(each for each in numbers if any(each[1]))
@@ -131,8 +136,7 @@ def bind_symbols(specs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]])
                 complaint = f"{_mismatch(spec, shape)}: axis {axis} must be {sizes(dim)}{why}"
                 if not isinstance(dims.as_atom(dim), Symbol):
                     raise GraphkilnError(complaint)
-                (error := SharedLengthError(complaint)).apart = axes_apart(specs, shapes)
-                raise error
+                raise SharedLengthError(complaint, unshared_axes(specs, shapes))
     return sizes
 
 

@@ -37,13 +37,12 @@ def verify_interface(graph: Graph) -> None:
     for state, value in graph.updates.items():
         if state.op is not Op.STATE:
             raise GraphkilnError(f"only state can be updated, not {state.label!r}")
-        if _type(state) != _type(value):
+        may_grow = "initial" in state.attrs and (state.dtype, len(state.shape)) == (value.dtype, len(value.shape))
+        if _type(state) != _type(value) and not may_grow:
             raise GraphkilnError(f"state {state.attrs['name']!r} is {_type(state)}, but its update is {_type(value)}")
 
-    for state in (node for node in leaves if node.op is Op.STATE and node.attrs.get("in_place")):
-        update = graph.updates.get(state, state)
-        private = graph.users[state] == [update] and state not in (*graph.results, *update.args[1:])
-        if update.op is not Op.SCATTER or not private or graph.loops[update]:
+    for state in graph.states:
+        if state.attrs.get("in_place") and not graph.overwrites(state):
             raise GraphkilnError(
                 f"state {state.attrs['name']!r} changes in place, so its update must be a scatter into it, "
                 "with no `combine` if it is float16 or bfloat16, and nothing else may read it"
@@ -58,18 +57,25 @@ def verify_interface(graph: Graph) -> None:
 
 
 def _verify_symbols(graph: Graph) -> None:
-    bound = {atom.name for node in graph.inputs for dim in node.shape if isinstance(atom := dims.as_atom(dim), Symbol)}
+    def symbols_of(leaves: Iterable[Node]) -> set[str]:
+        atoms = (dims.as_atom(dim) for node in leaves for dim in node.shape)
+        return {atom.name for atom in atoms if isinstance(atom, Symbol)}
+
+    bound = symbols_of(graph.inputs)
     defines: dict[Node, list[str]] = defaultdict(list)
-    for name, node in graph.lengths.items():
-        if name in bound or (node.dtype, node.shape) != (INT64, ()):
-            raise GraphkilnError(f"the length {name} must be one int64, and must not be an axis of an input")
-        defines[node].append(name)
 
     def expect_bound(label: str, used: Iterable[Dim]) -> None:
         for symbol in (symbol for dim in used for symbol in dims.variables(dim) if symbol.name not in bound):
             why = "before it is computed" if symbol.name in graph.lengths else "which is no axis of any input"
             raise GraphkilnError(f"node {label!r} uses the length {symbol}, {why}")
 
+    for state in graph.states:
+        expect_bound(state.label, state.attrs.get("initial", ()))
+    bound |= symbols_of(graph.states)
+    for name, node in graph.lengths.items():
+        if name in bound or (node.dtype, node.shape) != (INT64, ()):
+            raise GraphkilnError(f"the length {name} must be one int64, and must not be an axis of an input")
+        defines[node].append(name)
     for node in graph.nodes:
         expect_bound(node.label, node.symbolic)
         bound.update(defines.get(node, ()))

@@ -24,7 +24,7 @@ def rewrite_knowing(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> 
     new: dict[Node, Node] = {}
     # A replacement is let go after its last reader, so that a chain of folded weights is never all in memory.
     last_reader: dict[Node, Node | None] = {arg: node for node in graph.nodes for arg in node.args}
-    last_reader |= dict.fromkeys(graph.results)
+    last_reader |= dict.fromkeys((*graph.results, *graph.updates))
     surviving: WeakValueDictionary[Node, Node] = WeakValueDictionary()
     named = set(graph.names.values())
     for node in graph.nodes:
@@ -41,7 +41,7 @@ def rewrite_knowing(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> 
         graph.name,
         graph.inputs,
         {name: new[node] for name, node in graph.outputs.items()},
-        {state: new[value] for state, value in graph.updates.items()},
+        {new[state] if new[state].op is Op.STATE else state: new[value] for state, value in graph.updates.items()},
         {name: found for name, node in graph.names.items() if (found := surviving.get(node))},
         graph.guards,
         graph.source_ops,

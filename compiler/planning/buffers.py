@@ -8,7 +8,7 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import Buffer, Place, Step, Transfer
+from graphkiln.ir.plan import JOURNAL, Buffer, Place, Step, Transfer
 
 # Is given each weight as soon as it is packed, and returns what the plan should hold: a copy on disk, for instance.
 Keep = Callable[[Array], Array]
@@ -27,11 +27,11 @@ class Buffers:
         self._names = {node: name for name, node in graph.names.items()}
         for node in graph.inputs:
             self._holding[node, home_is_gpu] = self._add(node.attrs["name"], node, Place.INPUT, home_is_gpu)
-        for node in (node for node in graph.nodes if node.op is Op.STATE):
+        for node in graph.states:
             number = self._holding[node, home_is_gpu] = self._add(node.attrs["name"], node, Place.STATE, home_is_gpu)
-            if node.attrs["value"].view(f"u{node.dtype.itemsize}").any():
+            if "value" in node.attrs and node.attrs["value"].view(f"u{node.dtype.itemsize}").any():
                 self.data[number] = node.attrs["value"]
-        targets = [(name, Place.OUTPUT) for name in graph.outputs]
+        targets = [(name, Place.KEPT if name.startswith(JOURNAL) else Place.OUTPUT) for name in graph.outputs]
         targets += [(state.attrs["name"], Place.NEXT_STATE) for state in graph.updates]
         targets += [(name, Place.KEPT) for name in graph.lengths]
         for (name, place), result, stored in zip(targets, graph.results, fused.results, strict=True):
@@ -65,7 +65,7 @@ class Buffers:
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:
         """A result's own buffer, or else one in the arena: a `spent` one, if there is any."""
         number = self._reserved.get((node, on_gpu))
-        if node.op is Op.SCATTER and node.args[0].op is Op.INPUT:  # A runner's own, with room to grow.
+        if node.op is Op.SCATTER and node.args[0].op is Op.STATE:
             number = spent[0]
         if node in self._cells:
             number = self._holding.get((self._cells[node], on_gpu))

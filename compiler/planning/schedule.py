@@ -19,7 +19,7 @@ from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.graph import Graph, Node, loop_number
 from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import Launch, Length, Plan, Repeat, Step
+from graphkiln.ir.plan import Launch, Length, Place, Plan, Repeat, State, Step
 from graphkiln.ir.plan.backend import Backend, Emitted
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.tuning import Tuning, size_class
@@ -37,7 +37,13 @@ class Scheduled:
 
 
 def schedule(
-    original: Graph, fused: Fused, calls: list[Placed], home: Backend, tuning: Tuning, keep: Keep | None
+    original: Graph,
+    states: Sequence[State],
+    fused: Fused,
+    calls: list[Placed],
+    home: Backend,
+    tuning: Tuning,
+    keep: Keep | None,
 ) -> Scheduled:
     scheduler = _Scheduler(fused, calls, home.capabilities.has_device_memory, tuning, keep)
     for node in scheduler.order:
@@ -47,7 +53,8 @@ def schedule(
         for code, _ in scheduler.implementations(placed):
             sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in code.launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
-    fed = original.wiring, original.defaults
+    used = {buffer.name for buffer in buffers.all if buffer.place is Place.STATE}
+    fed = tuple(state for state in states if state.bound or state.name in used), original.wiring, original.defaults
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, *fed)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 

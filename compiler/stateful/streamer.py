@@ -18,7 +18,7 @@ from graphkiln.compiler.stateful.probes import Probes
 from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, Ready, Timeline
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape, Symbol
-from graphkiln.ir.dtypes import DType
+from graphkiln.ir.dtypes import INT64, DType
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
 from graphkiln.ir.wiring import FINAL, SEEN
@@ -47,7 +47,7 @@ class Streamer:
         self.probes = Probes(graph, self.time)
         self.cuts = Cuts(self.time, self.probes)
         self.seen, self.chunk, self.final = (dims.symbol(f"{symbol}_{part}") for part in ("seen", "chunk", "final"))
-        self.inputs = [length_input(SEEN, self.seen), length_input(FINAL, self.final)]
+        self.inputs = [length_input(SEEN, self.seen), make(Op.INPUT, name=FINAL, dtype=INT64, shape=(self.final,), default=())]
         self.total = self.seen + self.chunk + (1 - self.final) * ENDLESS if total is None else total
         self.streams: dict[Node, Stream] = {}
         self.timed: set[Node] = set()  # All that depends on the signal or on its length.

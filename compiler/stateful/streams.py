@@ -7,7 +7,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.passes.attention import find_attention
 from graphkiln.compiler.passes.convs import fold_explicit_padding
 from graphkiln.compiler.passes.cse import merge_duplicates
-from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing
+from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing, zero
 from graphkiln.compiler.passes.rounding import work_of
 from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.compiler.stateful.cuts import Window
@@ -15,15 +15,16 @@ from graphkiln.compiler.stateful.nodes import length_input, length_value, with_l
 from graphkiln.compiler.stateful.probes import Probes
 from graphkiln.compiler.stateful.recurrences import add_loop, add_scan
 from graphkiln.compiler.stateful.streamer import Stream, Streamer
-from graphkiln.compiler.stateful.ties import tie
+from graphkiln.compiler.stateful.binding import bind_state
 from graphkiln.compiler.stateful.timeline import CannotStreamError, Ready, Timeline
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import typical
+from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import ANCHORS, Op
-from graphkiln.ir.wiring import LENGTH, PACE, SIZE, Streamed, Wiring
+from graphkiln.ir.wiring import LENGTH, PACE, SEEN, SIZE, Streamed, Wiring
 
 _LEAST_SHARE = 0.1  # Of a model's products, that pieces must put off to be worth the name.
 
@@ -61,6 +62,7 @@ def _result(streamer: Streamer, node: Node) -> tuple[Node, int]:
 def _finished(streamer: Streamer, base: Graph, streamed: list[Streamed]) -> Graph:
     """`base` has the new inputs, and the outputs as they were."""
     results = {name: _result(streamer, node) for name, node in base.outputs.items()}
+    streamer.tied[SEEN] = make(Op.BROADCAST, zero(UINT8), shape=(streamer.seen + streamer.chunk, 0))
     outputs = {name: node for name, (node, _) in results.items()}
     outputs |= {f"{name}.next": node for name, node in streamer.tied.items()}
     wiring = Wiring(streamed=tuple(streamed), delay=max(delay for _, delay in results.values()))
@@ -68,7 +70,7 @@ def _finished(streamer: Streamer, base: Graph, streamed: list[Streamed]) -> Grap
     graph = replace(base, inputs=(*base.inputs, *streamer.inputs), outputs=outputs, wiring=wiring)
     kept = set(graph.nodes)
     graph = replace(graph, names={name: node for name, node in found.items() if node in kept})
-    return tie(graph, {name: f"{name}.next" for name in streamer.tied}, streamer.caches, streamer.most)
+    return bind_state(graph, {name: f"{name}.next" for name in streamer.tied}, streamer.most)
 
 
 def stream_inputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> Graph:

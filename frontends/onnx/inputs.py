@@ -34,11 +34,11 @@ class Inputs:
 
     def _shape(self, info: ValueInfoProto) -> list[Dim]:
         if info.type.tensor_type.HasField("shape"):
-            apart = found if isinstance(found := self._answers.get(OfInput("axes", info.name)), tuple) else ()
+            variants = self._answers.get(OfInput("axes", info.name))
             return [
                 dim.dim_value
                 if dim.HasField("dim_value") and dim.dim_value >= 0
-                else self._symbol(dim.dim_param, f"{info.name}_{axis}", apart[axis] if apart else 0)
+                else self._symbol(dim.dim_param, f"{info.name}_{axis}", variants[axis] if isinstance(variants, tuple) else 0)
                 for axis, dim in enumerate(info.type.tensor_type.shape.dim)
             ]
         if not isinstance(rank := self._answers.get(question := OfInput("rank", info.name)), int):

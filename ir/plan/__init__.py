@@ -17,6 +17,7 @@ from graphkiln.ir.wiring import UNWIRED, Wiring
 
 ALIGNMENT = 64
 RANDOM_STATE = "graphkiln.random"  # The uint64 that random ops draw from. Each run adds 1 to it.
+JOURNAL = "graphkiln.journal"  # How the names start of the buffers that can undo a scatter into a state.
 SUMMARY = ("n_finite", "n_nan", "n_zero", "min", "max", "sum", "squares")  # A watched value's float64 figures.
 
 
@@ -25,7 +26,7 @@ class Place(Enum):
     OUTPUT = "output"
     WEIGHT = "weight"
     STATE = "state"
-    NEXT_STATE = "next state"  # Trades places with the state of the same name after a run that succeeds.
+    NEXT_STATE = "next state"  # Takes the place of the state of the same name, after a run that succeeds.
     ARENA = "arena"
     KEPT = "kept"  # In the arena, but never overwritten, so that a scope can read it after the run.
     SUMMARY = "summary"  # Kept too. A device's summaries lie one after another.
@@ -42,6 +43,24 @@ class Buffer:
     @cached_property
     def nbytes(self) -> Dim:
         return dims.product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class State:
+    """How a state gets from one run to the next. Its buffers have its name; one that no step uses has none."""
+
+    name: str
+    dtype: DType
+    shape: Shape  # Of what it holds. These lengths give symbols their values, as those of an input do.
+    initial: Shape
+    following: Shape  # After a run.
+    bound: bool = False  # It was an input, starts as zeros, and starts again after a stream's flush.
+    replaced: Dim = 1  # This is 0 in a run that leaves its next state unwritten.
+    axis: int = -1  # Along this one, its buffer has spare room into which a run appends,
+    room: Dim = 0  # and this much will do.
+    keep: int = -1  # If it is not negative, only this many of the last positions are ever read.
+    journal: tuple[str, ...] = ()  # The buffers with the indices of a scatter into it, and last with what was there.
+    journal_axis: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,7 +150,7 @@ class Segment:
     steps: range
     guards: list[Guard]
     slots: list[Slot]
-    outputs: list[int]
+    outputs: list[int]  # Next states too.
     ends_with: Length | None
 
 
@@ -145,6 +164,7 @@ class Plan:
     steps: tuple[Step, ...]
     slots: tuple[Slot, ...]  # Each comes after those below it.
     lengths: tuple[Length, ...] = ()
+    states: tuple[State, ...] = ()
     wiring: Wiring = UNWIRED
     defaults: tuple[Default, ...] = ()
     keeps_denormals: bool = False  # Otherwise a CPU counts them as zero, since they are slow on many.
@@ -165,7 +185,7 @@ class Plan:
             found[self.segment_of(guard.left, guard.right)].guards.append(guard)
         for slot in self.slots:
             found[self.segment_of(self.buffers[slot.buffer].nbytes)].slots.append(slot)
-        for number, buffer in self.placed(Place.OUTPUT).items():
+        for number, buffer in (self.placed(Place.OUTPUT) | self.placed(Place.NEXT_STATE)).items():
             found[self.segment_of(*buffer.shape)].outputs.append(number)
         return found
 

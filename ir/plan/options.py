@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
@@ -9,6 +10,15 @@ from graphkiln.base.errors import GraphkilnError
 _ROUNDINGS = {"fast": "int16", "int8": "int8"}
 GPU_PRECISIONS = ("tf32", "float16")  # These change nothing on a CPU.
 PRECISIONS = ("float32", *_ROUNDINGS, *GPU_PRECISIONS)
+AUTO_OF_FORMAT_2 = "auto, as in format 2"  # What `state="auto"` means in a `.kiln`. Newer files have the pairs.
+
+
+class Part(StrEnum):
+    """Of a model that streams its outputs. The head needs the whole input, and the tail gives the pieces."""
+
+    WHOLE = "whole"
+    HEAD = "head"
+    TAIL = "tail"
 
 
 @dataclass(frozen=True)
@@ -38,11 +48,9 @@ class Options:
             raise GraphkilnError(f"precision must be one of {', '.join(PRECISIONS)}, not {full.precision!r}")
         if full.quantize not in (None, "q8_0"):
             raise GraphkilnError(f"quantize must be 'q8_0' or None, not {full.quantize!r:.40}")
-        state = (
-            "auto"
-            if full.state == "auto"
-            else _pairs(full.state, str, "state must be 'auto', or map inputs to outputs")
-        )
+        state = full.state
+        if state not in ("auto", AUTO_OF_FORMAT_2):
+            state = _pairs(state, str, "state must be 'auto', or map inputs to outputs")
         stream = _pairs(full.stream, int, "stream must map inputs, or outputs, to their time axes")
         return replace(
             full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd), state=state, stream=stream

@@ -27,7 +27,7 @@ from graphkiln.ir.verify import verify_interface
 _MAX_LINE = 1 << 21  # Characters, apart from base64. A syntax tree takes hundreds of bytes for each.
 _BASE64 = re.compile(r"""\bvalue *= *(['"])([A-Za-z0-9+/=]*)\1""")
 _FROM_TYPE = {
-    Op.INPUT: ("dtype", "shape"),
+    **dict.fromkeys((Op.INPUT, Op.STATE), ("dtype", "shape")),
     **dict.fromkeys((Op.CAST, Op.BITCAST), ("dtype",)),
     **dict.fromkeys((Op.RESHAPE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.CONV), ("shape",)),
 }
@@ -220,8 +220,8 @@ _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "origin": _string,
     "names": _list_of(_string),
     **dict.fromkeys(("start", "size", "condition"), _dim),
-    **dict.fromkeys(("starts", "pads"), _list_of(_dim)),
-    **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag", "window"), _integer),
+    **dict.fromkeys(("starts", "pads", "initial"), _list_of(_dim)),
+    **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag", "window", "keep"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations", "default"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
     **dict.fromkeys(("zero_rows", "format", "sums", "rounding"), _string),

@@ -3,17 +3,17 @@
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.simplify import simplify
+from graphkiln.compiler.stateful.binding import bind_state, remember_feeds
 from graphkiln.compiler.stateful.pairs import find_pairs
 from graphkiln.compiler.stateful.streams import stream_inputs, stream_outputs
-from graphkiln.compiler.stateful.ties import scatter_in_place, tie
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import RANDOM_STATE
-from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.options import Options, Part
 from graphkiln.ir.signature import suggest
 
 
-def wire(graph: Graph, options: Options, in_place: bool, part: int | None = None) -> Graph:
-    """A model that streams its outputs is the graph as it is, and two `part`s that take its place in `iterate`."""
+def apply_options(graph: Graph, options: Options, part: Part = Part.WHOLE) -> Graph:
+    """A model that streams its outputs is the graph as it is, and a head and a tail that take its place in `iterate`."""
     pairs = find_pairs(graph, options.state) if options.state else {}
     if options.state and not pairs and all(state.attrs["name"] == RANDOM_STATE for state in graph.updates):
         inputs, outputs = [spec.name for spec in graph.input_specs], list(graph.outputs)
@@ -24,14 +24,15 @@ def wire(graph: Graph, options: Options, in_place: bool, part: int | None = None
     if options.stream:
         axes, of_inputs = _axes(graph, dict(options.stream))
         if of_inputs:
-            graph = stream_inputs(graph, axes, in_place)
+            graph = stream_inputs(graph, axes, True)
         elif options.state:
             raise GraphkilnError("a model that streams its outputs cannot also take `state`")
-        elif part is not None:
-            return stream_outputs(graph, axes, in_place)[part]
-    if options.state:
-        graph = scatter_in_place(tie(merge_duplicates(simplify(graph)), pairs, in_place))
-    return graph
+        elif part is not Part.WHOLE:
+            head, tail = stream_outputs(graph, axes, True)
+            return head if part is Part.HEAD else tail
+    if pairs:
+        graph = bind_state(merge_duplicates(simplify(graph)), pairs)
+    return remember_feeds(graph) if graph.wiring.streamed else graph
 
 
 def _axes(graph: Graph, asked: dict[str, int]) -> tuple[dict[str, int], bool]:
