@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from graphkiln.jitting import jit
     from graphkiln.llm.language_model import LanguageModel
     from graphkiln.model import Model
-    from graphkiln.runtime.runner import Runner
+    from graphkiln.engine.runner import Runner
 
 __all__ = [
     "Builder",
@@ -48,7 +48,7 @@ _HOMES = {
     "LanguageModel": "llm.language_model",
     "Model": "model",
     "Predictor": "integrations.ray",
-    "Runner": "runtime.runner",
+    "Runner": "engine.runner",
     "ScopeTakenError": "base.errors",
     "Tensor": "frontends.tensor",
     "compile": "compiling",

@@ -21,10 +21,10 @@ def run_in_pieces(
     model: Model, feeds: dict[str, Any], size: int | None, seed: int, output: Path | None, sample_rate: int
 ) -> dict[str, Array]:
     """Returns the outputs whole."""
-    if model._session.executable.plan.wiring.streamed:
+    if model.session.executable.plan.wiring.streamed:
         pieces, axes = _by_chunks(model, feeds, size, seed), _time_axes(model)
     else:
-        pieces, axes = model.iterate(feeds, size or _PIECE, seed=seed), dict(model._session.recipe.options.stream or ())
+        pieces, axes = model.iterate(feeds, size or _PIECE, seed=seed), dict(model.session.recipe.options.stream or ())
     if output and output.suffix.lower() == ".wav" and axes:
         ((name, axis),) = axes.items()
         try:
@@ -42,7 +42,7 @@ def run_in_pieces(
 
 def _by_chunks(model: Model, feeds: dict[str, Any], size: int | None, seed: int) -> Iterator[dict[str, Any]]:
     feeds = dict(zip((spec.name for spec in model.inputs), check_feeds(model.inputs, feeds)[0], strict=True))
-    streamed, runner = model._session.executable.plan.wiring.streamed, model.runner(seed)
+    streamed, runner = model.session.executable.plan.wiring.streamed, model.runner(seed)
     length = feeds[streamed[0].input].shape[streamed[0].axis]
     size = size or length // _CHUNKS + 1
     parts = {each.input: np.split(feeds[each.input], range(size, length, size), each.axis) for each in streamed}
@@ -53,6 +53,6 @@ def _by_chunks(model: Model, feeds: dict[str, Any], size: int | None, seed: int)
 
 def _time_axes(model: Model) -> dict[str, int]:
     """Of the outputs: those whose lengths follow from the chunk's."""
-    first = model._session.executable.plan.wiring.streamed[0]
+    first = model.session.executable.plan.wiring.streamed[0]
     chunk = dims.as_atom(next(spec for spec in model.inputs if spec.name == first.input).shape[first.axis])
     return {s.name: axis for s in model.outputs for axis, dim in enumerate(s.shape) if chunk in dims.variables(dim)}

@@ -13,11 +13,9 @@ from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import MULTIPROCESSORS, SHARED_KB, GpuTarget, Target
-from graphkiln.ir.wiring import UNWIRED
-from graphkiln.runtime.defaults import DefaultingExecutable
-from graphkiln.runtime.memory import require_executable_memory
-from graphkiln.runtime.runner import Executable
-from graphkiln.runtime.tied import TiedExecutable
+from graphkiln.runtime.executor import Executable
+from graphkiln.runtime.memory import HOST_MEMORY, require_executable_memory
+from graphkiln.runtime.state import Memory
 
 if TYPE_CHECKING:
     from graphkiln.ir.plan.driver import Driver
@@ -36,13 +34,15 @@ class Device:
         """Its name, less which GPU it is."""
         return "cpu" if self.gpu is None else "cuda-sim" if self.gpu.simulated else "cuda"
 
-    def load(self, program: Program, threads: int) -> Executable:
-        executable = self._load(program, threads)
-        if program.plan.defaults:
-            executable = DefaultingExecutable(executable)
-        return executable if program.plan.wiring == UNWIRED else TiedExecutable(executable)
+    @property
+    def memory(self) -> Memory:
+        if self.driver is None:
+            return HOST_MEMORY
+        from graphkiln.runtime.cuda.arrays import DeviceMemory
 
-    def _load(self, program: Program, threads: int) -> Executable:
+        return DeviceMemory(self.driver)
+
+    def load(self, program: Program, threads: int) -> Executable:
         if self.gpu is None:
             from graphkiln.runtime.cpu.executor import CpuExecutable
 

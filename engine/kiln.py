@@ -21,9 +21,9 @@ from graphkiln.engine.sources import Imported, Language, ModelSource, Outputs, S
 from graphkiln.ir.dims import Poly
 from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.plan import Program
-from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.options import AUTO_OF_FORMAT_2, Options
 from graphkiln.ir.plan.target import Target
-from graphkiln.ir.signature import TensorSpec
+from graphkiln.ir.signature import TensorSpec, Unshared
 from graphkiln.ir.text.syntax import parse_dim
 from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
 from graphkiln.runtime.storage.archive import Archive, damaged, parse_json, well_formed
@@ -38,9 +38,10 @@ _MANIFEST = {
 }
 _FORK = {"question": {"wanted": str, "name": str}, **dict.fromkeys(("inputs", "outputs", "cases"), list)}
 _CASE = {"answer": int | list, "then": dict}
+_VARIANT = {"unshared": list, "then": dict}
 _MAX_QUESTIONS = 200  # On the way to one case.
 _LANGUAGE = {"context": int, "tokenizer": str, "sequences": int | None, "kv": str | None}
-_PROGRAM = {"part": str, "for": str, "machine": str | None, "cpu": {field.name: field.type for field in fields(Target)}}
+_PROGRAM = {"parts": dict, "machine": str | None, "cpu": {field.name: field.type for field in fields(Target)}}
 
 
 class _Kiln:
@@ -75,14 +76,17 @@ class _Kiln:
         cpu = None
         if self._program and (written_on := self._program.get("machine")) and written_on == machine():
             cpu = _as_dataclass(Target, self._program["cpu"])
-        saved = Saved(self._name, _as_dataclass(Options, manifest["options"]), tunings, cpu, self._program_with)
+        options = _as_dataclass(Options, manifest["options"])
+        if options.state == "auto":
+            options = replace(options, state=AUTO_OF_FORMAT_2)
+        saved = Saved(self._name, options, tunings, cpu, self._program_with)
         return ModelSource(self._digest, self._load, language=language, saved=saved)
 
     def _program_with(self, identity: str) -> Program | None:
         """Over weights that stay in the file."""
         with reading(self._name):
-            if self._program and self._program["for"] == identity:
-                return read_program(self._archive, self._program["part"], self._archive.view)
+            if self._program and identity in self._program["parts"]:
+                return read_program(self._archive, self._program["parts"][identity], self._archive.view)
         why = "another CPU, device or set of options" if self._program else "another release"
         log.info("%s was saved for %s, so its graph is compiled", self._name, why)
         return None
@@ -108,12 +112,31 @@ class _Kiln:
 
 
 def _source(archive: Archive, manifest: Any, name: str, depth: int = 0) -> ModelSource:
-    """A model that specialises has a question, and a manifest for each answer that it had met."""
-    if not (isinstance(manifest, dict) and "cases" in manifest):
-        return _Kiln(archive, manifest, name).source()
+    """A manifest may have another for each variant that the model had met, in which some axes are unshared."""
+    with reading(name):
+        listed = well_formed(manifest, {"variants": list | None}, "manifest").get("variants") or ()
+        listed = [well_formed(variant, _VARIANT, "manifest") for variant in listed]
+        if depth > _MAX_QUESTIONS:
+            raise damaged("its manifest is malformed")
+    variants = {json.dumps(each["unshared"]): _source(archive, each["then"], name, depth + 1) for each in listed}
+
+    def with_unshared(unshared: Unshared) -> ModelSource:
+        if json.dumps(unshared) not in variants:
+            raise GraphkilnError(f"{name} has no variant for that; run the model on such inputs before you save it")
+        return variants[json.dumps(unshared)]
+
+    if "cases" in manifest:
+        source = _fork(archive, manifest, name, depth, list(variants.values()))
+    else:
+        source = _Kiln(archive, manifest, name).source()
+    return replace(source, with_unshared=with_unshared)
+
+
+def _fork(archive: Archive, manifest: Any, name: str, depth: int, variants: list[ModelSource]) -> ModelSource:
+    """A model whose ranks or axes depend on its inputs has a question, and a manifest for each answer that it met."""
     with reading(name):
         listed = [well_formed(case, _CASE, "manifest") for case in well_formed(manifest, _FORK, "manifest")["cases"]]
-        if not listed or depth > _MAX_QUESTIONS:
+        if not (listed or variants):
             raise damaged("its manifest is malformed")
         question, inputs = _question(**manifest["question"]), list(map(_spec, manifest["inputs"]))
     cases = {json.dumps(case["answer"]): _source(archive, case["then"], name, depth + 1) for case in listed}
@@ -130,8 +153,9 @@ def _source(archive: Archive, manifest: Any, name: str, depth: int = 0) -> Model
         error.inputs, error.outputs, error.resume = inputs, list(map(str, manifest["outputs"])), resume
         raise error
 
-    saved = replace(cast(Saved, next(iter(cases.values())).saved), program=lambda _: None)
-    return ModelSource(digest("cases", *(case.digest for case in cases.values())), load, saved=saved)
+    sources = [*cases.values(), *variants]
+    saved = replace(cast(Saved, sources[0].saved), program=lambda _: None)
+    return ModelSource(digest("cases", *(source.digest for source in sources)), load, saved=saved)
 
 
 def _question(wanted: str, name: str, **_: object) -> Question:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import decode_text, reading
 from graphkiln.engine.hub import SCHEME, HubFile
 from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, digest_path, select
-from graphkiln.ir.signature import Apart
+from graphkiln.ir.signature import Unshared
 from graphkiln.ir.undecided import Answer, OfInput, Question
 from graphkiln.runtime.storage.archive import MAGIC
 from graphkiln.runtime.storage.cache import Cache
@@ -172,16 +173,23 @@ def _of_proto(model: Any) -> ModelSource:
 
 
 def _with_variants(
-    key: str, read: Callable[[Outputs, _Answers], Imported], folder: Path | None = None, apart: Apart = ()
+    key: str, read: Callable[[Outputs, _Answers], Imported], folder: Path | None = None, unshared: Unshared = ()
 ) -> ModelSource:
     def own(key: str) -> str:
-        return digest(key, repr(apart)) if apart else key
+        return digest(key, repr(unshared)) if unshared else key
 
     def load(outputs: Outputs) -> Imported:
-        imported = read(outputs, {OfInput("axes", name): numbers for name, numbers in apart})
+        imported = read(outputs, {OfInput("axes", name): numbers for name, numbers in unshared})
         return replace(imported, digest=own(imported.digest))
 
-    return ModelSource(own(key), load, folder, with_apart=None if apart else partial(_with_variants, key, read, folder))
+    def with_unshared(further: Unshared) -> ModelSource:
+        """Axes then share a length only if they have the same number in both."""
+        numbers, base = dict(unshared), 1 + max((max(each) for _, each in unshared), default=0)
+        for name, added in further:
+            numbers[name] = tuple(a + b * base for a, b in zip_longest(numbers.get(name, ()), added, fillvalue=0))
+        return _with_variants(key, read, folder, tuple(numbers.items()))
+
+    return ModelSource(own(key), load, folder, with_unshared=with_unshared)
 
 
 def _load_file(path: Path, given: Path | HubFile, outputs: Outputs, answers: _Answers) -> Imported:

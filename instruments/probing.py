@@ -6,12 +6,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.session import Handle, Session
+from graphkiln.instruments.calls import call_of
+from graphkiln.runtime.executor import Executor
 from graphkiln.instruments.seeding import seeded_input
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
@@ -64,7 +67,7 @@ def probe(
         _check(min_improvement=min_improvement, below=1)
         if not (comparator is None or callable(comparator)) or not isinstance(lengths, Mapping | None):
             raise _Stop("invalid_options", "comparator must be a function, and lengths a dict")
-        models = [engine._session for engine in (reference, candidate) if isinstance(engine, Handle)]
+        models = [engine.session for engine in (reference, candidate) if isinstance(engine, Handle)]
         if not (callable(reference) and callable(candidate)):
             raise _Stop("unsupported_graph", "the reference and the candidate must be models or callables")
         if len({frozenset((spec.name, spec.dtype, len(spec.shape)) for spec in model.inputs) for model in models}) > 1:
@@ -109,7 +112,7 @@ def _seeded(model: Session, lengths: Mapping[str, int]) -> list[Feeds]:
 
 
 def _drivers(models: Sequence[Session], min_free_bytes: int) -> list[Driver]:
-    drivers = [driver for model in models if not model.closed and (driver := model.recipe.device.driver)]
+    drivers = [driver for model in models if not model.programs.closed and (driver := model.programs.recipe.device.driver)]
     for driver in drivers:
         with driver.active():
             if (free := driver.free_bytes()) < min_free_bytes:
@@ -120,19 +123,20 @@ def _drivers(models: Sequence[Session], min_free_bytes: int) -> list[Driver]:
 class _Engine:
     def __init__(self, name: str, engine: Handle | Callable[..., Any], drivers: Sequence[Driver]) -> None:
         self._name, self._engine, self._drivers = name, engine, drivers
-        self._run: Callable[[Feeds], Any] | None = None
-        self._restore: Iterator[object] = itertools.count()
+        self._executors: dict[int, Executor] = {}  # Of a model, for each case.
 
     def run(self, case: Feeds) -> tuple[Any, float]:
         """The result, and the milliseconds from an idle device to an idle device."""
         try:
-            if self._run is None and isinstance(self._engine, Handle):
-                runner = self._engine._session.private_runner()
-                self._run, self._restore = runner.run, runner._open().repeats(sys.maxsize)
-            next(self._restore)
+            run = partial(cast(Callable[..., Any], self._engine), **case)
+            if isinstance(self._engine, Handle):
+                if id(case) not in self._executors:
+                    self._executors[id(case)] = call_of(self._engine.session, case).executor()
+                self._executors[id(case)].roll_back()
+                run = partial(self._executors[id(case)].run, case)
             self._synchronize()
             start = clock()
-            result = self._run(case) if self._run else cast(Callable[..., Any], self._engine)(**case)
+            result = run()
             self._synchronize()
             return result, (clock() - start) * 1e3
         except Exception as error:

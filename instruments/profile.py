@@ -15,7 +15,9 @@ from graphkiln.base.forks import fork_safe
 from graphkiln.base.log import log
 from graphkiln.ir.plan import Launch, Transfer
 from graphkiln.ir.text.syntax import format_shape
-from graphkiln.runtime.runner import Observer, Runner, Trace
+from graphkiln.engine.programs import Observer
+from graphkiln.engine.runner import Runner
+from graphkiln.runtime.executor import Trace
 
 _TOP_SHAPES = 40
 _NEAR, _BRIEF_MS = 0.6, 0.005
@@ -168,7 +170,7 @@ def _reporters() -> tuple[Observer, ...]:
 
 def standing_observers() -> tuple[Observer, ...]:
     """Those that the environment asks for, on every model."""
-    return (*_reporters(), *[log_compute] * log.isEnabledFor(logging.DEBUG))
+    return (*_reporters(), log_compute) if log.isEnabledFor(logging.DEBUG) else _reporters()
 
 
 def median_trace(traces: Sequence[Trace]) -> Trace:

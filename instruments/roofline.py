@@ -7,7 +7,7 @@ import numpy as np
 
 from graphkiln.base.digest import digest
 from graphkiln.engine.devices import Device
-from graphkiln.engine.loading import open_session
+from graphkiln.engine.loading import load
 from graphkiln.engine.recipe import make_recipe
 from graphkiln.frontends.builder import Builder
 from graphkiln.instruments.profile import Roofline
@@ -41,7 +41,7 @@ def _measure(device: Device, threads: int) -> Roofline:
     ):
         builder = Builder("roofline")
         graph = builder.build({"y": function(builder.input("x", "float32", shape))})  # type: ignore[no-untyped-call]
-        executor = open_session(make_recipe(graph, Options(), threads, device=device)).executable.executor()
+        executor = load(make_recipe(graph, Options(), threads, device=device))[1].executor()
         feeds = {"x": np.full(shape, 0.5, np.float32)}
         rates.append(amount / min(int(np.diff(executor.trace(feeds)[1].steps).sum()) for _ in range(runs)))
     return Roofline(*rates)

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.engine.progress import Progress
 from graphkiln.engine.recipe import Recipe
-from graphkiln.engine.session import Session
+from graphkiln.engine.programs import Compiled, Programs
+from graphkiln.compiler.planning.state import written_in_place
 from graphkiln.instruments.attribution import with_steps
-from graphkiln.instruments.scope import Entry, Scope
+from graphkiln.instruments.scope import Entry, Instrumented, Scope
 from graphkiln.instruments.watch import watch
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import UINT8, Array
@@ -22,7 +24,6 @@ from graphkiln.ir.interpreter import MOVEMENT, rearrange
 from graphkiln.ir.ops import LEAVES, Op
 from graphkiln.ir.plan import Description, Plan, Watched
 from graphkiln.ir.text.printer import node_ids
-from graphkiln.runtime.runner import Executable
 
 _LEAF_KINDS = {Op.INPUT: "input", Op.CONSTANT: "weight", Op.STATE: "kv"}
 _KEPT_VIEWS = 4
@@ -33,33 +34,35 @@ class Views:
     """The plans of the last few scopes of one model, so that to open one again compiles nothing."""
 
     def __init__(self) -> None:
-        self._recipe: Recipe | None = None
-        self._built: dict[tuple[str, str], tuple[Executable, list[Entry]]] = {}
+        self._built: dict[tuple[str, str], WeakKeyDictionary[Compiled, Instrumented]] = {}
 
-    def get(self, recipe: Recipe, pattern: str | None, mode: str, progress: Progress) -> tuple[Executable, list[Entry]]:
-        if recipe is not self._recipe:
-            self._recipe, self._built = recipe, {}
-        if (view := self._built.pop(key := (pattern or "", mode), None)) is None:
-            scheduled, entries = instrument(recipe, matcher(pattern, mode), mode, progress)
-            view = recipe.load(scheduled, progress), entries
+    def get(self, pattern: str | None, mode: str) -> WeakKeyDictionary[Compiled, Instrumented]:
+        key = pattern or "", mode
+        view = self._built.pop(key, WeakKeyDictionary())
         self._built = dict([*self._built.items(), (key, view)][-_KEPT_VIEWS:])
         return view
 
     def clear(self) -> None:
-        self._recipe, self._built = None, {}
+        self._built = {}
 
 
 def open_scope(
-    session: Session, pattern: str | None, mode: str, views: Views | None = None, progress: Progress = lambda *_: None
+    programs: Programs, pattern: str | None, mode: str, views: Views | None = None, progress: Progress | None = None
 ) -> Scope:
-    """`progress` may raise, to give the build up."""
+    """`progress` is told of the programs that there are now. It may raise, to give the build up."""
+    matches = matcher(pattern, mode)
+    built = (views or Views()).get(pattern, mode)
 
-    def build(recipe: Recipe) -> tuple[Executable, Scope]:
-        executable, entries = (views or Views()).get(recipe, pattern, mode, progress)
-        return executable, Scope(executable.plan, entries, on_close=session.detach)
+    def instrumented(program: Compiled) -> Instrumented:
+        if program not in built:
+            scheduled, entries = instrument(program.recipe, matches, mode, progress or (lambda *_: None))
+            built[program] = Instrumented(program.recipe.load(scheduled, progress), entries)
+        return built[program]
 
-    matcher(pattern, mode)
-    return session.attach(build)
+    scope = Scope(instrumented, on_close=programs.detach)
+    programs.attach(scope)
+    progress = None
+    return scope
 
 
 def matcher(pattern: str | None, mode: str) -> Matcher:
@@ -134,20 +137,18 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
         names, kernels = value_names(graph), {}
         bases = {node: _base(node) for node in names if node.op not in LEAVES and any(map(matches, names[node]))}
         left_out = {node.origin for node in names if node.op not in LEAVES and node not in bases}
-        bases |= {leaf: leaf for node in bases for leaf in named_sources(node, names) if _is_fed(leaf)}
+        # A state that is written in place is a whole cache, too much to copy in each run.
+        fed = {*graph.inputs, *graph.states} - written_in_place(graph).keys()
+        bases |= {leaf: leaf for node in bases for leaf in named_sources(node, names) if leaf in fed}
         added = {f"\0{number}": base for number, base in enumerate(dict.fromkeys(bases.values()))}
         scheduled = recipe.plan(replace(graph, outputs={**graph.outputs, **added}))
-        roots = dict(zip(added.values(), scheduled.fused.results[len(graph.outputs) :], strict=False))
+        stored = dict(zip(scheduled.fused.graph.outputs, scheduled.fused.results, strict=False))
+        roots = {base: stored[name] for name, base in added.items()}
         scheduled, by_root = watch(scheduled, set(roots.values()), added)
         watched = {base: by_root[root] for base, root in roots.items()}
     captured = {node: (base, watched[base]) for node, base in bases.items()}
     entries = _entries(graph, scheduled.plan, names, matches, captured, kernels)
     return scheduled, with_steps(entries, scheduled.plan, left_out - {""})
-
-
-def _is_fed(node: Node) -> bool:
-    """An input or a state. One that is updated in place is a whole cache, too much to copy in each run."""
-    return node.op in (Op.INPUT, Op.STATE) and not node.attrs.get("in_place")
 
 
 def _base(node: Node) -> Node:

@@ -2,27 +2,39 @@
 
 The errors of different layers are all but independent, so their squares add up. Changes are therefore ranked by the
 time that they save for the squared error that they add, and a bisection finds how many of them the tolerance allows.
+
+A model with state runs its cases in order, as one sequence, and a stream is then flushed. A layer stays in float32
+unless it has run on the cases.
 """
 
 import math
 import time
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphkiln.compiler.passes.rounding import layers
+from graphkiln.compiler.planning.schedule import Scheduled
+from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan.options import Part
 from graphkiln.compiler.pipeline import optimize
+from graphkiln.engine.programs import Compiled, View
 from graphkiln.engine.recipe import build
-from graphkiln.engine.session import Feeds, Session
+from graphkiln.engine.runner import Runner
+from graphkiln.engine.session import Session
+from graphkiln.instruments.calls import calls_of, exercise, joined
 from graphkiln.instruments.checking import relative_error
 from graphkiln.instruments.splicing import Variant, splice
 from graphkiln.ir.ops import ROUNDINGS
 from graphkiln.ir.plan.tuning import Tuning
-from graphkiln.runtime.runner import Executable, Executor
+from graphkiln.ir.plan import Launch
+from graphkiln.runtime.executor import Executable, Feeds, Trace
 
 Comparator = Callable[[Any, Any], bool]
 EXACT = "float32"
@@ -30,6 +42,8 @@ _MARGIN = 0.9  # Of the tolerance, that the search may use. The rest is for inpu
 _MEASURING = 0.6  # Of the budget.
 _LEAST_GAIN = 0.03  # Of a layer's time.
 _RUNS = 5
+Chosen = Mapping[str, str]  # The arithmetic of some layers. The others are exact.
+Mixture = Callable[[Compiled], Executable]  # What runs in the place of each of the model's programs.
 
 
 @dataclass(frozen=True)
@@ -46,14 +60,51 @@ class Point(NamedTuple):
     error: float
 
 
+class _Times(NamedTuple):
+    total: float  # In milliseconds.
+    layers: Mapping[str, float]  # Of those that have run.
+
+
 class Found(NamedTuple):
     tuning: Tuning
-    executable: Executable
     layers: tuple[LayerResult, ...]
     before_ms: float
     after_ms: float
     error: float  # On the cases that the search did not use.
     tried: tuple[Point, ...]
+
+
+class _Compiler:
+    """One of the model's programs, in any mixture of arithmetics."""
+
+    def __init__(self, program: Compiled) -> None:
+        self.recipe = replace(program.recipe, options=replace(program.recipe.options, precision=EXACT))
+        self.graph = self.recipe.graph()
+        scheduled = self._plan({})
+        self.names = list(layers(scheduled.fused.graph).values())
+        self.variants = {EXACT: Variant.of(scheduled, build(scheduled))}
+        self.steps = self.variants[EXACT].steps
+
+    def add(self, rounding: str) -> None:
+        scheduled = self._plan(dict.fromkeys(self.names, rounding))
+        variant = Variant.of(scheduled, build(scheduled))
+        if variant.fits(self.variants[EXACT]):
+            self.variants[rounding] = variant
+
+    def spliced(self, chosen: Chosen) -> Executable:
+        donors = {layer: self.variants[how] for layer, how in chosen.items() if layer in self.steps}
+        return self.recipe.device.load(splice(self.variants[EXACT], donors), self.recipe.threads)
+
+    def compiled(self, chosen: Chosen) -> Executable:
+        return self.recipe.load(self._plan(chosen))
+
+    def as_precision(self, precision: str) -> Chosen:
+        tuning = replace(self.recipe.tuning, arithmetic={})
+        graph = optimize(self.graph, replace(self.recipe.options, precision=precision), tuning)
+        return {name: node.attrs["rounding"] for node, name in layers(graph).items() if "rounding" in node.attrs}
+
+    def _plan(self, chosen: Chosen) -> Scheduled:
+        return replace(self.recipe, tuning=replace(self.recipe.tuning, arithmetic=chosen)).plan(self.graph)
 
 
 class ToleranceSearch:
@@ -66,29 +117,32 @@ class ToleranceSearch:
         report: Callable[[str], None],
     ) -> None:
         self.tolerance, self.comparator, self.report = tolerance, comparator, report
-        self.recipe = replace(session.recipe, options=replace(session.recipe.options, precision=EXACT))
-        self.graph, self.state, self.cases = self.recipe.graph(), session.private_runner()._state(), cases
-        self.used, self.unseen = range(len(cases) * 2 // 3), range(len(cases) * 2 // 3, len(cases))
-        scheduled = replace(self.recipe, tuning=self._tuning({})).plan(self.graph)
-        self.names, self.exact = list(layers(scheduled.fused.graph).values()), Variant.of(scheduled, build(scheduled))
-        self.reference = self._spliced({})
-        self.expected = [self._run(self.reference.executor(), feeds) for feeds in cases]
-        self.variants: dict[str, Variant] = {EXACT: self.exact}
+        self.programs, self.state, self.cases = session.programs, session.state(), cases
+        served = [call.program for call in calls_of(session, cases) if not call.program.case.plain]
+        self.compilers = {program.case: _Compiler(program) for program in served}
+        # The search sees the `used` cases, and measures single layers on a `sample` of those.
+        self.every, self.used = range(len(cases)), range(len(cases) * 2 // 3)
+        self.unseen = self.every if session.shared else range(len(self.used), len(cases))
+        alike = not session.shared and len({program.case._replace(part=Part.WHOLE) for program in served}) == 1
+        self.sample = self.used[:1] if alike else self.used
+        reference = self._spliced({})
+        self.expected = cache(lambda cases: self._results(reference, cases))
         self.options: dict[str, dict[str, Point]] = {}  # For each layer, the arithmetics that are worth a thought.
+        self.measured: set[str] = set()  # The layers that ran, and are not known to leave the outputs as they are.
         self.tried: list[Point] = []
 
     def run(self, budget_s: float) -> Found:
-        deadline, uniform = time.monotonic() + budget_s * _MEASURING, dict[str, Executable]()
-        for rounding in ROUNDINGS[: 1 if self.recipe.device.gpu else None]:
+        deadline, compilers = time.monotonic() + budget_s * _MEASURING, self.compilers.values()
+        roundings = ROUNDINGS[:1] if self.programs.recipe.device.gpu else ROUNDINGS
+        for rounding in roundings:
             self.report(f"compiling in {rounding}")
-            scheduled = replace(self.recipe, tuning=self._tuning(dict.fromkeys(self.names, rounding))).plan(self.graph)
-            if (variant := Variant.of(scheduled, build(scheduled))).fits(self.exact):
-                self.variants[rounding] = variant
-                uniform[rounding] = self.recipe.device.load(variant.program, self.recipe.threads)
-        self._weigh({EXACT: self.reference, **uniform}, deadline)
+            for compiler in compilers:
+                compiler.add(rounding)
+        arithmetics = [how for how in (EXACT, *roundings) if all(how in each.variants for each in compilers)]
+        self._weigh(arithmetics, deadline)
         path = self._path()
 
-        def fails(count: int, cases: Sequence[int], share: float) -> bool:
+        def fails(count: int, cases: range, share: float) -> bool:
             self.report(f"trying {count} of {len(path) - 1} changes")
             error, accepted = self._judge(self._spliced(path[count]), cases, share)
             self.tried.append(Point(sum(self.options[n][path[count].get(n, EXACT)].ms for n in self.options), error))
@@ -97,55 +151,83 @@ class ToleranceSearch:
         count = bisect_left(range(1, len(path)), True, key=lambda count: fails(count, self.used, _MARGIN))
         while count and fails(count, self.unseen, 1):
             count -= count // 8 + 1
-        return self._settle([path[count], *map(self._as_precision, ("fast", "int8")), {}])
+        return self._settle([path[count], *map(self._as_precision, ("fast", "int8")), {}], arithmetics)
 
     # Measuring
 
-    def _weigh(self, uniform: Mapping[str, Executable], deadline: float) -> None:
+    def _weigh(self, arithmetics: Sequence[str], deadline: float) -> None:
         """The slowest layers first. If time runs out, the others are given their share of the whole model's error."""
-        times = dict(zip(uniform, self._step_times(list(uniform.values())), strict=True))
-        whole = {how: self._judge(executable, self.used[:1])[0] for how, executable in uniform.items()}
-        steps, total = self.exact.steps, float(times[EXACT].sum())
-        for layer in sorted(steps, key=lambda layer: -times[EXACT][steps[layer]].sum()):
+        names = [layer for compiler in self.compilers.values() for layer in compiler.steps]
+        uniform = {how: self._spliced(dict.fromkeys(names, how)) for how in arithmetics}
+        times = dict(zip(uniform, self._times(list(uniform.values())), strict=True))
+        whole = {how: self._judge(mixture, self.sample)[0] for how, mixture in uniform.items()}
+        exact = times[EXACT].layers
+        self.options = {layer: {EXACT: Point(exact.get(layer, 0), 0)} for layer in names}
+        self.measured = set(exact) if any(whole.values()) else set()
+        for layer in sorted(self.measured, key=lambda layer: (-exact[layer], layer)):
             self.report(f"measuring {layer}")
-            own = self.options[layer] = {EXACT: Point(float(times[EXACT][steps[layer]].sum()), 0)}
+            own = self.options[layer]
             for how in sorted(uniform, key=lambda how: whole[how]):
-                ms, kernels = float(times[how][steps[layer]].sum()), self.variants[how].kernels(layer)
-                plainer = takewhile(how.__ne__, self.variants)
-                known = any(kernels == self.variants[other].kernels(layer) for other in plainer)
-                if not known and ms < (1 - _LEAST_GAIN) * min(point.ms for point in own.values()):
-                    guess = whole[how] * math.sqrt(own[EXACT].ms / total)
-                    slight = whole[how] < self.tolerance / 10 < math.inf
-                    skip = slight or time.monotonic() > deadline
-                    own[how] = Point(ms, guess if skip else self._judge(self._spliced({layer: how}), self.used[:1])[0])
+                ms, plainer = times[how].layers.get(layer, math.inf), takewhile(how.__ne__, arithmetics)
+                known = any(self._kernels(layer, how) == self._kernels(layer, other) for other in plainer)
+                if known or ms >= (1 - _LEAST_GAIN) * min(point.ms for point in own.values()):
+                    continue
+                slight = whole[how] < self.tolerance / 10 < math.inf
+                if slight or time.monotonic() > deadline:
+                    error = whole[how] * math.sqrt(exact[layer] / times[EXACT].total)
+                else:
+                    error = self._judge(self._spliced({layer: how}), self.sample)[0]
+                if error:
+                    own[how] = Point(ms, error)
+                else:  # What it computes has not reached an output.
+                    self.measured.discard(layer)
 
-    def _step_times(self, executables: Sequence[Executable]) -> list[Any]:
-        """In milliseconds. The plans take turns, and a step's least time counts."""
-        executors = [each.executor() for each in executables]
-        times: list[Any] = [np.inf] * len(executables)
+    def _kernels(self, layer: str, how: str) -> list[tuple[str, ...]]:
+        return [each.variants[how].kernels(layer) for each in self.compilers.values() if layer in each.steps]
+
+    def _times(self, mixtures: Sequence[Mixture]) -> list[_Times]:
+        """The mixtures take turns, and a step's least time in each run counts."""
+        traced: list[tuple[Compiled, Trace]] = []
+        runners = [self._runner(mixture, traced) for mixture in mixtures]
+        least: list[dict[int, Any]] = [{} for _ in mixtures]
+        found = [_Times(0, {})] * len(mixtures)
         for _ in range(_RUNS):
-            for number, executor in enumerate(executors):
+            for number, runner in enumerate(runners):
                 for _ in range(2):  # The first fills the caches.
-                    self._restart(executor)
-                    trace = executor.trace(self.cases[0])[1]
-                times[number] = np.minimum(times[number], np.diff(trace.steps)[:, 0] / 1e6)
-        return times
+                    traced.clear()
+                    runner.set_state(self.state)
+                    list(exercise(runner, [self.cases[case] for case in self.sample]))
+                layers: dict[str, float] = defaultdict(float)
+                for run, (program, trace) in enumerate(traced):
+                    ms = least[number][run] = np.minimum(least[number].get(run, np.inf), step_ms(trace))
+                    compiler = self.compilers.get(program.case)
+                    for layer, steps in compiler.steps.items() if compiler else ():
+                        if any(_has_run(trace, step) for step in steps):
+                            layers[layer] += float(ms[steps].sum())
+                found[number] = _Times(float(sum(ms.sum() for ms in least[number].values())), dict(layers))
+        return found
 
-    def _judge(self, executable: Executable, cases: Sequence[int], share: float = 1) -> tuple[float, bool]:
+    def _judge(self, mixture: Mixture, cases: range, share: float = 1) -> tuple[float, bool]:
         """The greatest error, and whether the results will do."""
-        executor = executable.executor()
-        pairs = [(self.expected[case], self._run(executor, self.cases[case])) for case in cases]
+        pairs = list(zip(self.expected(cases), self._results(mixture, cases), strict=True))
         error = max(relative_error(actual[name], expected[name]) for expected, actual in pairs for name in expected)
         approved = self.comparator is None or all(self.comparator(*pair) for pair in pairs)
         return error, approved and error <= share * self.tolerance
 
-    def _run(self, executor: Executor, feeds: Feeds) -> dict[str, Any]:
-        self._restart(executor)
-        return {name: np.asarray(value) for name, value in executor.run(feeds).items()}
+    def _results(self, mixture: Mixture, cases: range) -> list[dict[str, Any]]:
+        runner = Runner(self.programs, view=View(mixture))
+        runner.set_state(self.state)
+        results = exercise(runner, [self.cases[case] for case in cases])
+        return [joined(pieces, self.programs) for pieces in results if pieces]
 
-    def _restart(self, executor: Executor) -> None:
-        executor.reset()
-        executor.set_state(self.state)
+    def _runner(self, mixture: Mixture, traced: list[tuple[Compiled, Trace]]) -> Runner:
+        running: list[Compiled] = []
+
+        def executable_for(program: Compiled) -> Executable:
+            running[:] = [program]
+            return mixture(program)
+
+        return Runner(self.programs, view=View(executable_for, (lambda _, trace: traced.append((running[0], trace)),)))
 
     # Choosing
 
@@ -158,40 +240,50 @@ class ToleranceSearch:
             return (then.error**2 - now.error**2) / (now.ms - then.ms) if then.ms < now.ms else math.inf
 
         path: list[dict[str, str]] = [{}]
-        changes = [(layer, how) for layer, own in self.options.items() for how in own if math.isfinite(own[how].error)]
+        changes = [(layer, how) for layer in sorted(self.measured) for how, point in self.options[layer].items() if math.isfinite(point.error)]
         while changes and price(best := min(changes, key=price)) < math.inf:
             path.append({**path[-1], best[0]: best[1]})
         return path
 
-    def _as_precision(self, precision: str) -> dict[str, str]:
-        graph = optimize(self.graph, replace(self.recipe.options, precision=precision), self._tuning({}))
-        return {name: node.attrs["rounding"] for node, name in layers(graph).items() if "rounding" in node.attrs}
+    def _as_precision(self, precision: str) -> Chosen:
+        found = (compiler.as_precision(precision) for compiler in self.compilers.values())
+        return {layer: how for chosen in found for layer, how in chosen.items() if layer in self.measured}
 
-    def _settle(self, candidates: list[dict[str, str]]) -> Found:
+    def _settle(self, candidates: Sequence[Chosen], arithmetics: Sequence[str]) -> Found:
         """The fastest that holds on every case when it is really compiled. The last is float32."""
         self.report("confirming on the whole model")
-        every, sound = range(len(self.cases)), []
+        sound: list[tuple[Chosen, Mixture]] = []
         for chosen in candidates:
-            known = {layer: how for layer, how in chosen.items() if layer in self.options and how in self.variants}
-            if not chosen or self._judge(self._spliced(known), every)[1]:
-                tuning = self._tuning({layer: chosen.get(layer, EXACT) for layer in self.names})
-                executable = self.recipe.load(replace(self.recipe, tuning=tuning).plan(self.graph))
-                sound += [(tuning, executable)] * (not chosen or self._judge(executable, every)[1])
-        totals = [float(times.sum()) for times in self._step_times([executable for _, executable in sound])]
-        tuning, executable = sound[totals.index(min(totals))]
-        results = (
-            LayerResult(layer, how, own[EXACT].ms, *own.get(how, own[EXACT]))
-            for layer, own in self.options.items()
-            for how in [tuning.arithmetic[layer]]
+            known = {layer: how for layer, how in chosen.items() if how in arithmetics}
+            if not chosen or self._judge(self._spliced(known), self.every)[1]:
+                mixture = self._mixture(lambda compiler, chosen=chosen: compiler.compiled(chosen))  # type: ignore[misc]
+                if not chosen or self._judge(mixture, self.every)[1]:
+                    sound.append((chosen, mixture))
+        totals = [times.total for times in self._times([mixture for _, mixture in sound])]
+        chosen, mixture = sound[totals.index(min(totals))]
+        arithmetic = {layer: chosen.get(layer, EXACT) for each in self.compilers.values() for layer in each.names}
+        results = tuple(
+            LayerResult(layer, arithmetic[layer], own[EXACT].ms, *own.get(arithmetic[layer], own[EXACT]))
+            for layer, own in sorted(self.options.items(), key=lambda item: -item[1][EXACT].ms)
         )
         rest = totals[-1] - sum(own[EXACT].ms for own in self.options.values())
         tried = tuple(sorted({Point(point.ms + rest, point.error) for point in self.tried}))
-        error = self._judge(executable, self.unseen)[0]
-        return Found(tuning, executable, tuple(results), totals[-1], min(totals), error, tried)
+        tuning = replace(self.programs.recipe.tuning, arithmetic=arithmetic)
+        return Found(tuning, results, totals[-1], min(totals), self._judge(mixture, self.unseen)[0], tried)
 
-    def _tuning(self, arithmetic: Mapping[str, str]) -> Tuning:
-        return replace(self.recipe.tuning, arithmetic=arithmetic)
+    def _spliced(self, chosen: Chosen) -> Mixture:
+        return self._mixture(lambda compiler: compiler.spliced(chosen))
 
-    def _spliced(self, chosen: Mapping[str, str]) -> Executable:
-        program = splice(self.exact, {layer: self.variants[how] for layer, how in chosen.items()})
-        return self.recipe.device.load(program, self.recipe.threads)
+    def _mixture(self, make: Callable[[_Compiler], Executable]) -> Mixture:
+        made = {case: make(compiler) for case, compiler in self.compilers.items()}
+        return lambda program: made.get(program.case, program.executable)
+
+
+def step_ms(trace: Trace) -> Array:
+    ms: Array = np.diff(trace.steps)[:, 0] / 1e6
+    return ms
+
+
+def _has_run(trace: Trace, number: int) -> bool:
+    step = trace.plan.steps[number]
+    return isinstance(step, Launch) and trace.sizes(step.tasks) > 0

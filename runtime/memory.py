@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import math
 import mmap
 import os
 import weakref
@@ -16,6 +17,7 @@ from graphkiln.ir.text.syntax import format_type
 
 _ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
 _HUGE_PAGE = 2 << 20
+_COPIED = 1 << 15  # Bytes. A copy of a state skips each run of this many that are all zero.
 _DATA_FIELD = object.__basicsize__  # An ndarray's first field is its data pointer; that is part of NumPy's ABI.
 _read_word = ctypes.c_int64.from_address
 
@@ -31,8 +33,11 @@ def address(array: Array) -> int:
     return _read_word(id(array) + _DATA_FIELD).value
 
 
-def allocate(nbytes: int) -> Array:
-    """Zeroed bytes. A large block has its own mapping, in huge pages, which the system gets back when it is dropped."""
+def allocate(nbytes: int, sparse: bool = False) -> Array:
+    """Zeroed bytes. A large block has its own mapping, which the system gets back when it is dropped.
+
+    That is in huge pages, unless it is `sparse`: then it takes memory only where it is written.
+    """
     try:
         if nbytes < _HUGE_PAGE // 2:
             return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
@@ -40,8 +45,11 @@ def allocate(nbytes: int) -> Array:
     except (MemoryError, OSError, OverflowError):
         raise GraphkilnError(f"cannot allocate {nbytes / 2**20:,.1f} MiB; free memory, or use smaller inputs") from None
     whole = np.frombuffer(block, np.uint8)
-    with contextlib.suppress(AttributeError, OSError):  # Not for the last part of one, which would take it all.
-        block.madvise(mmap.MADV_HUGEPAGE, -address(whole) % _HUGE_PAGE, nbytes - nbytes % _HUGE_PAGE)
+    with contextlib.suppress(AttributeError, OSError):
+        if sparse:
+            block.madvise(mmap.MADV_NOHUGEPAGE)
+        else:  # Not for the last part of one, which would take it all.
+            block.madvise(mmap.MADV_HUGEPAGE, -address(whole) % _HUGE_PAGE, nbytes - nbytes % _HUGE_PAGE)
     return _aligned(whole, _HUGE_PAGE, nbytes)
 
 
@@ -52,11 +60,11 @@ def new_output(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
         raise GraphkilnError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
 
 
-def new_zeros(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-    try:
-        return np.zeros(shape, dtype)
-    except (MemoryError, ValueError):
-        raise GraphkilnError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+def new_state(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    """Aligned, and to be overwritten."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    block = new_output(name, (nbytes + _ALIGNMENT,), np.dtype(np.uint8))
+    return _aligned(block, _ALIGNMENT, nbytes).view(dtype).reshape(shape)
 
 
 def allocate_words(count: int) -> Array:
@@ -67,6 +75,33 @@ def aligned_copy(array: Array) -> Array:
     copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+class HostMemory:
+    """State on the CPU. It takes memory in proportion to what it holds, however much room it has."""
+
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+        try:
+            return allocate(math.prod(shape) * dtype.itemsize, sparse=True).view(dtype).reshape(shape)
+        except (GraphkilnError, ValueError):
+            raise GraphkilnError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+
+    def copy_of(self, name: str, array: Array) -> Array:
+        copy = self.zeros(name, array.shape, array.dtype)
+        source, target = (each.reshape(-1).view(np.uint8) for each in (np.ascontiguousarray(array), copy))
+        for start in range(0, len(source), _COPIED):
+            if (part := source[start : start + _COPIED]).any():
+                target[start : start + _COPIED] = part
+        return copy
+
+    def on_host(self, array: Array) -> Array:
+        return array
+
+    def editing(self, array: Array) -> contextlib.AbstractContextManager[Array]:
+        return contextlib.nullcontext(array)
+
+
+HOST_MEMORY = HostMemory()
 
 
 def map_file(file: RawIOBase, nbytes: int) -> Array:

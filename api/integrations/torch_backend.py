@@ -64,7 +64,7 @@ class _Compiled:
         graph, self._feeds = captured.graph(constants)
         self._gpu = captured.gpu
         self._runner = compile(graph, str(self._gpu or "cpu"), **settings).runner()
-        self._random = bool(self._runner._open().plan.specs(Place.STATE))
+        self._random = bool(self._runner.programs.latest().executable.plan.states)
 
     def run(self, args: Sequence[Any]) -> dict[str, Any]:
         feeds = {}
@@ -72,8 +72,7 @@ class _Compiled:
             x = args[position]
             feeds[name] = self._feed(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else x
         if self._random:  # So that `torch.manual_seed` decides the numbers, and no two graphs draw the same.
-            with self._runner._lock:
-                self._runner._open().set_state({RANDOM_STATE: as_array(torch.randint(1 << 62, [1]))})
+            self._runner.set_state({RANDOM_STATE: as_array(torch.randint(1 << 62, [])).view("uint64")})
         if self._gpu is None:
             return self._runner.run(feeds)
         with torch.accelerator.device_index(self._gpu.index):  # PyTorch lends only the current GPU's tensors.

@@ -36,21 +36,22 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Compare each kernel with the interpreter, and find where a NaN or an infinity starts. A finding exits with 1."""
-    from graphkiln.instruments.capture import capture, completed
+    from graphkiln.instruments.capture import capture
+    from graphkiln.instruments.calls import call_of
     from graphkiln.instruments.checking import behind_failure, divergences, first_non_finite
-    from graphkiln.instruments.scoping import fully_named
 
     model = options.compile_model(path, asked, threads, tuning=tuning)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     if against:
         return _compare(model, against, feeds, tolerance, as_json)
+    call = call_of(model.session, feeds)
     try:
-        captured = capture(model._session, feeds)
+        captured = capture(call)
     except GraphkilnError as error:
-        if cause := behind_failure(fully_named(model._session.recipe.graph()), completed(model._session, feeds)):
+        if cause := behind_failure(call):
             raise GraphkilnError(f"{error}. Before that, {cause}") from None
         raise
-    recipe = model._session.recipe
+    recipe = model.session.programs.recipe
     precision = (recipe.options if recipe.device.gpu else recipe.options.on_cpu()).precision
     precision = "int8" if recipe.tuning.arithmetic else precision
     tolerance = _TOLERANCES.get(str(precision), 1e-2) if tolerance is None else tolerance
@@ -73,13 +74,13 @@ def check(
 def _compare(model: Model, against: str, feeds: dict[str, Any], tolerance: float | None, as_json: bool) -> None:
     from graphkiln.instruments.twins import differences
 
-    recipe = model._session.recipe
+    recipe = model.session.programs.recipe
     exact = replace(recipe.options, precision="float32", quantize=None)
     if against == "float32":
         twin = model_of(replace(recipe, options=exact, tuning=replace(recipe.tuning, arithmetic={})))
     else:
         twin = options.compile_model(against, exact, recipe.asked_threads)
-    found = differences(model._session, twin._session, feeds)
+    found = differences(model.session, twin.session, feeds)
     if as_json:
         print_json({"values": [{k: None if v == math.inf else v for k, v in asdict(x).items()} for x in found]})
     else:

@@ -55,7 +55,7 @@ def dump(
         options.refuse_overwriting(output, [path])
     recipe = make_recipe(path, asked, outputs=values or None, tuning=tuning, arch=arch)
     graph = recipe.source.load(recipe.outputs).graph
-    graph = graph if stage is Stage.GRAPH else recipe.wired(graph)
+    graph = graph if stage is Stage.GRAPH else recipe.applied_to(graph)
     if stage in (Stage.GRAPH, Stage.OPTIMIZED):
         if stage is Stage.OPTIMIZED:
             graph = optimize(graph, recipe.options, recipe.tuning, backend_for(recipe.device).capabilities)

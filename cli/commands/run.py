@@ -48,10 +48,10 @@ def run(
     if output:
         options.refuse_overwriting(output, [path, *map(input_path, inputs or ())])
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
-    session, rate = model._sessions.serving(feeds), sample_rate or feeds.sample_rate or SAMPLE_RATE
+    program, rate = model.session.programs.select(feeds), sample_rate or feeds.sample_rate or SAMPLE_RATE
     if output:
-        check_output(output, [spec.name for spec in session.outputs])
-    if session.recipe.options.stream:
+        check_output(output, [spec.name for spec in program.executable.outputs])
+    if program.recipe.options.stream:
         results = run_in_pieces(model, feeds, chunk, seed or 0, output, rate)
     else:
         results = model.runner(seed=seed or 0).run(feeds)

@@ -57,7 +57,7 @@ def tune(
         (_print_kernels if tolerance is None else _print_layers)(result)
         if plot:
             _plot(result)
-        simulated = (gpu := model._session.recipe.device.gpu) and gpu.simulated
+        simulated = (gpu := model.session.programs.recipe.device.gpu) and gpu.simulated
         why_not = "the simulator's times are never saved" if simulated else "none was faster, so nothing was saved"
         print(f"{result.candidates} candidates; {printable(f'saved to {result.path}') if result.path else why_not}")
     if result.interrupted:

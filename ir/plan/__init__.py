@@ -167,7 +167,6 @@ class Plan:
     states: tuple[State, ...] = ()
     wiring: Wiring = UNWIRED
     defaults: tuple[Default, ...] = ()
-    keeps_denormals: bool = False  # Otherwise a CPU counts them as zero, since they are slow on many.
 
     def segment_of(self, *sizes: Dim) -> int:
         """The first segment in which these are known."""
@@ -224,6 +223,11 @@ class Plan:
     @property
     def kernels(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
+
+    @property
+    def kernel_keys(self) -> list[str]:
+        """What a tuning file calls its kernels."""
+        return list(dict.fromkeys(step.about.key for step in self.steps if isinstance(step, Launch)))
 
     def arena(self, on_gpu: bool) -> list[Slot]:
         return [slot for slot in self.slots if self.buffers[slot.buffer].on_gpu == on_gpu]

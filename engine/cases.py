@@ -1,0 +1,54 @@
+"""The guards of a model's programs, and the questions that lead a call to one of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.engine.recipe import Recipe
+from graphkiln.ir.dims import Poly
+from graphkiln.ir.plan.options import Part
+from graphkiln.ir.signature import Unshared, as_input, bind_symbols, check_names, shape_of, symbol_binder
+from graphkiln.ir.undecided import Answer, UndecidedError
+from graphkiln.runtime.executor import Feeds
+
+
+class Case(NamedTuple):
+    """When a program runs. Most models need only the one with all the defaults."""
+
+    unshared: tuple[Unshared, ...] = ()  # Axes that have one name in the file, and different lengths in the call.
+    answers: tuple[Answer, ...] = ()  # About the ranks and axes that only a call can tell.
+    part: Part = Part.WHOLE
+    plain: bool = False  # A fast path has given way.
+
+
+class Fork:
+    """Stands in the place of a program, where there is one for each answer to a question."""
+
+    def __init__(self, undecided: UndecidedError, recipe: Recipe) -> None:
+        if recipe.options.stream:
+            raise GraphkilnError(f"stream: {undecided}")
+        self.undecided, self.question, self.recipe = undecided.with_traceback(None), undecided.question, recipe
+        self._bound: dict[str, str] = {}
+        if recipe.options.state:
+            from graphkiln.compiler.stateful.pairs import pairs_by_names
+
+            self._bound = pairs_by_names([x.name for x in undecided.inputs], undecided.outputs, recipe.options.state)
+        self.inputs = tuple(spec for spec in undecided.inputs if spec.name not in self._bound)
+        self._bind = symbol_binder(self.inputs)
+
+    def answer(self, feeds: Feeds) -> Answer:
+        check_names(self.inputs, feeds)
+        question = self.question
+        if isinstance(question, Poly):
+            sizes = self._bind([shape_of(spec, feeds[spec.name]) for spec in self.inputs])
+            if all(v.name in sizes.symbols for v in question.variables):
+                return sizes(question)
+        elif question.name not in self._bound:
+            if question.wanted == "rank":
+                return int(np.ndim(feeds[question.name]))
+            spec = next(spec for spec in self.inputs if spec.name == question.name)
+            values = as_input(spec, feeds[spec.name])
+            bind_symbols([spec], [values.shape])
+            return tuple(values.ravel().tolist())
+        raise GraphkilnError(f"state: {self.undecided}; feed that input yourself")
