@@ -8,6 +8,7 @@ from graphkiln.base.release import VERSION
 if TYPE_CHECKING:
     from graphkiln.base.errors import GraphkilnError, ScopeTakenError
     from graphkiln.compiling import compile, load
+    from graphkiln.engine.runner import Runner
     from graphkiln.frontends import ops
     from graphkiln.frontends.builder import Builder
     from graphkiln.frontends.tensor import Tensor
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from graphkiln.jitting import jit
     from graphkiln.llm.language_model import LanguageModel
     from graphkiln.model import Model
-    from graphkiln.engine.runner import Runner
 
 __all__ = [
     "Builder",

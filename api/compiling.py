@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
-from graphkiln.engine.programs import Programs
-from graphkiln.engine.session import Session
 from graphkiln.engine.opening import open_saved
+from graphkiln.engine.programs import Programs
 from graphkiln.engine.recipe import Recipe, make_recipe
+from graphkiln.engine.session import Session
 from graphkiln.engine.tuning_file import PathLike
 from graphkiln.instruments.profile import standing_observers
 from graphkiln.ir.plan.options import Options

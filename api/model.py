@@ -10,13 +10,13 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.engine.programs import Programs
 from graphkiln.engine.recipe import make_recipe
+from graphkiln.engine.runner import Runner
 from graphkiln.engine.session import Handle, Session, Stats
 from graphkiln.instruments import timing
 from graphkiln.instruments.profile import Profile, standing_observers
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.signature import TensorSpec
-from graphkiln.engine.runner import Runner
 
 if TYPE_CHECKING:
     from graphkiln.instruments.scope import Scope
@@ -141,7 +141,9 @@ class Model(Handle):
 def restore(data: Array, threads: int | None, state: Mapping[str, Array], state_format: int = 1) -> Model:
     from graphkiln.engine.kiln import kiln_in_memory
 
-    programs = Programs(make_recipe(kiln_in_memory(data, "the pickled model"), Options(), threads), standing_observers())
+    programs = Programs(
+        make_recipe(kiln_in_memory(data, "the pickled model"), Options(), threads), standing_observers()
+    )
     if state and state_format == 1:
         from graphkiln.engine.old_state import migrate
 

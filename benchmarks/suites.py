@@ -89,7 +89,7 @@ def scaling(threads, rounds, workloads):
         long, model = replace(short, length=10 * short.length), gk.compile(model_path(short.model), threads=threads)
         runs, samples, arenas = [], [], []
         for feeds in (short.feeds(), long.feeds()):
-            executor = model._session.executable.executor()
+            executor = model.session.executable.executor()
             outputs, trace = executor.trace(feeds)
             runs.append(partial(executor.run, feeds))
             samples.append(next(iter(outputs.values())).size)
@@ -110,7 +110,7 @@ def accuracy(threads, rounds, workloads):
 
 
 def plan(threads, rounds, workloads):
-    plan = gk.compile(model_path("minilm"))._session.executable.plan
+    plan = gk.compile(model_path("minilm")).session.executable.plan
     yield "minilm, steps", str(len(plan.steps)), "", ""
     for workload in among(workloads, *MINILM):
         sizes = Sizes({"batch_size": workload.batch, "sequence_length": workload.length})

@@ -31,7 +31,9 @@ def migrate(old: Mapping[str, Array], programs: Programs) -> dict[str, Array]:
     if runs and SEEN in states:
         found[SEEN] = as_length(seen)
         for name in {*states, *found}:
-            if name.startswith(_HISTORY) and not (name in states and name in found and _fits(found[name], states[name])):
+            if name.startswith(_HISTORY) and not (
+                name in states and name in found and _fits(found[name], states[name])
+            ):
                 raise GraphkilnError(
                     "the model was pickled in mid-stream by release 0.2, which kept too little or too much of its past"
                     " for this release to carry on; pickle it between streams"

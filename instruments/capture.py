@@ -12,9 +12,9 @@ from graphkiln.instruments.watch import watch
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.interpreter import leaves_of
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Watched
-from graphkiln.ir.interpreter import leaves_of
 from graphkiln.runtime.executor import Executor
 
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.planning.schedule import Scheduled
+from graphkiln.compiler.planning.state import written_in_place
+from graphkiln.engine.programs import Compiled, Programs
 from graphkiln.engine.progress import Progress
 from graphkiln.engine.recipe import Recipe
-from graphkiln.engine.programs import Compiled, Programs
-from graphkiln.compiler.planning.state import written_in_place
 from graphkiln.instruments.attribution import with_steps
 from graphkiln.instruments.scope import Entry, Instrumented, Scope
 from graphkiln.instruments.watch import watch

@@ -20,20 +20,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.compiler.passes.rounding import layers
-from graphkiln.compiler.planning.schedule import Scheduled
-from graphkiln.ir.dtypes import Array
-from graphkiln.ir.plan.options import Part
 from graphkiln.compiler.pipeline import optimize
+from graphkiln.compiler.planning.schedule import Scheduled
+from graphkiln.engine.pieces import joined
 from graphkiln.engine.programs import Compiled, View
 from graphkiln.engine.recipe import build
 from graphkiln.engine.runner import Runner
 from graphkiln.engine.session import Session
-from graphkiln.instruments.calls import calls_of, exercise, joined
+from graphkiln.instruments.calls import calls_of, exercise
 from graphkiln.instruments.checking import relative_error
 from graphkiln.instruments.splicing import Variant, splice
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.ops import ROUNDINGS
-from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.ir.plan import Launch
+from graphkiln.ir.plan.options import Part
+from graphkiln.ir.plan.tuning import Tuning
 from graphkiln.runtime.executor import Executable, Feeds, Trace
 
 Comparator = Callable[[Any, Any], bool]
@@ -240,7 +241,12 @@ class ToleranceSearch:
             return (then.error**2 - now.error**2) / (now.ms - then.ms) if then.ms < now.ms else math.inf
 
         path: list[dict[str, str]] = [{}]
-        changes = [(layer, how) for layer in sorted(self.measured) for how, point in self.options[layer].items() if math.isfinite(point.error)]
+        changes = [
+            (layer, how)
+            for layer in sorted(self.measured)
+            for how, point in self.options[layer].items()
+            if math.isfinite(point.error)
+        ]
         while changes and price(best := min(changes, key=price)) < math.inf:
             path.append({**path[-1], best[0]: best[1]})
         return path

@@ -29,6 +29,7 @@ class Streamed:
 class Wiring:
     streamed: tuple[Streamed, ...] = ()
     delay: int = 0  # In positions of the input: by how many a stream's output may lag.
+    output_axes: tuple[Streamed, ...] = ()  # The time axis of each output that has one.
 
 
 UNWIRED = Wiring()

@@ -25,7 +25,7 @@ def groups_of(graph):
 
 
 def weight_bytes(model):
-    return sum(array.nbytes for array in model._session.executable.code.data.values())
+    return sum(array.nbytes for array in model.session.executable.code.data.values())
 
 
 class Net:

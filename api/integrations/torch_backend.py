@@ -14,7 +14,7 @@ from graphkiln.compiling import compile
 from graphkiln.frontends.torch.captured import Captured
 from graphkiln.frontends.torch.tensors import as_array, as_real, extent
 from graphkiln.integrations.torch_weights import Specialisations
-from graphkiln.ir.plan import RANDOM_STATE, Place
+from graphkiln.ir.plan import RANDOM_STATE
 from graphkiln.ir.plan.options import Options
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 

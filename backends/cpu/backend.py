@@ -47,7 +47,9 @@ from graphkiln.ir.quantized import FORMATS
 class CpuBackend:
     capabilities: ClassVar[Capabilities] = Capabilities(shares_kernels=True)
     codegen: ClassVar[str] = "graphkiln.backends.cpu.native.codegen"
-    runtime_sources: ClassVar[tuple[Source, ...]] = (Source(abi.DISPATCHER, "", ()),)  # The code generator has its text.
+    runtime_sources: ClassVar[tuple[Source, ...]] = (
+        Source(abi.DISPATCHER, "", ()),
+    )  # The code generator has its text.
 
     target: Target
     processes: int = 1

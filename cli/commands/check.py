@@ -36,8 +36,8 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Compare each kernel with the interpreter, and find where a NaN or an infinity starts. A finding exits with 1."""
-    from graphkiln.instruments.capture import capture
     from graphkiln.instruments.calls import call_of
+    from graphkiln.instruments.capture import capture
     from graphkiln.instruments.checking import behind_failure, divergences, first_non_finite
 
     model = options.compile_model(path, asked, threads, tuning=tuning)

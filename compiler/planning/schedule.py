@@ -54,8 +54,9 @@ def schedule(
             sources[placed.backend] |= dict.fromkeys(emitted.source for emitted in code.launches)
     buffers, steps, lengths = scheduler.buffers, tuple(scheduler.steps), tuple(scheduler.lengths)
     used = {buffer.name for buffer in buffers.all if buffer.place is Place.STATE}
-    fed = tuple(state for state in states if state.bound or state.name in used), original.wiring, original.defaults
-    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, *fed)
+    held = tuple(state for state in states if state.bound or state.name in used)
+    plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, held)
+    plan = replace(plan, wiring=original.wiring, defaults=original.defaults)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 
 

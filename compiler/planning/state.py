@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import rewrite_knowing
+from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.compiler.stateful.nodes import length_value, narrowed, unwrapped, with_length
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -29,6 +31,8 @@ class _InPlace(NamedTuple):
 
 def plan_state(graph: Graph) -> tuple[Graph, list[State]]:
     """In the new graph, each write in place is a scatter into a state that is marked `in_place`."""
+    if any(state.shape and "value" in state.attrs and not graph.overwrites(state) for state in graph.updates):
+        graph = merge_duplicates(simplify(graph))  # An exporter may have put copies around a scatter.
     in_place = written_in_place(graph)
     buffers = {state: _buffer(state, how.axis, number) for number, (state, how) in enumerate(in_place.items())}
     owners = {write: state for state, how in in_place.items() for write in how.writes}

@@ -13,7 +13,7 @@ from graphkiln.ir.signature import suggest
 
 
 def apply_options(graph: Graph, options: Options, part: Part = Part.WHOLE) -> Graph:
-    """A model that streams its outputs is the graph as it is, and a head and a tail that take its place in `iterate`."""
+    """A model that streams its outputs is the whole graph, and a head and a tail that take its place in `iterate`."""
     pairs = find_pairs(graph, options.state) if options.state else {}
     if options.state and not pairs and all(state.attrs["name"] == RANDOM_STATE for state in graph.updates):
         inputs, outputs = [spec.name for spec in graph.input_specs], list(graph.outputs)

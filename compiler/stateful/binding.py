@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def bind_state(graph: Graph, pairs: Mapping[str, str], keep: Mapping[str, int] |
     states: dict[Node, Node] = {}
     for past in updates:
         name = past.attrs["name"]
-        hint = {"keep": keep[name]} if keep and name in keep else {}
+        hint: dict[str, Any] = {"keep": keep[name]} if keep and name in keep else {}
         states[past] = make(Op.STATE, name=name, dtype=past.dtype, shape=past.shape, initial=first.of(past), **hint)
     graph = replace(graph, inputs=first.fed, outputs=outputs, updates={**graph.updates, **updates})
     return rewrite_knowing(graph, lambda _, original: states.get(original))

@@ -26,7 +26,9 @@ _PORTS: _Patterns = {
     r"in(put)?([_.].*)": (r"out\1\2",),
     r"(.+)": (r"\1_out", r"\1.out", r"out_\1"),
 }
-_OF_STATE = re.compile(r"cache|state|past|hidden|history|memory|lstm|gru|rnn|(?<![a-z])(h|c|hx|cx|kv|mem|cell)(?![a-z])")
+_OF_STATE = re.compile(
+    r"cache|state|past|hidden|history|memory|lstm|gru|rnn|(?<![a-z])(h|c|hx|cx|kv|mem|cell)(?![a-z])"
+)
 _OF_SIGNAL = re.compile(r"audio|signal|speech|sound|image|(?<![a-z])(wav|waveform|pcm|mel|frames?|chunk|mic)(?![a-z])")
 
 

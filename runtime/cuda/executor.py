@@ -23,8 +23,8 @@ from graphkiln.runtime.cuda.arrays import Borrowed, DeviceMemory, borrow
 from graphkiln.runtime.cuda.kernels import Compile, Kernels
 from graphkiln.runtime.cuda.outputs import OutputPool
 from graphkiln.runtime.cuda.resources import Block, Owned
-from graphkiln.runtime.memory import address, new_output
 from graphkiln.runtime.executor import Executable, Executor, Trace
+from graphkiln.runtime.memory import address, new_output
 from graphkiln.runtime.state import journal_steps
 
 _MAX_GRAPHS = 32  # For each runner. A graph is for one shape, and one set of input, output and state addresses.
@@ -226,7 +226,7 @@ class CudaExecutor(Executor):
         return self._bindings[-1]
 
     def _runs(self, steps: range, sizes: Sizes) -> list[list[int]]:
-        def kind(step: int) -> Hashable:
+        def kind(step: int) -> tuple[type, bool, bool]:
             return type(self.plan.steps[step]), step in self.executable.launches, step in self.executable.journals
 
         return [list(run) for _, run in groupby(self.plan.unrolled(steps, sizes), kind)]
@@ -323,7 +323,8 @@ class CudaExecutor(Executor):
         )
         check_bytes = 8 * CHECK_WORDS
         status = Span(
-            self._status_words.address + self.executable.first_check[step] * check_bytes, len(launch.checks) * check_bytes
+            self._status_words.address + self.executable.first_check[step] * check_bytes,
+            len(launch.checks) * check_bytes,
         )
         arguments = Arguments(inputs, out, binding.sizes.shape(launch.lengths), binding.scratch, status)
         return self.executable.kernels.function(launch, binding.sizes), binding.sizes(launch.tasks), arguments

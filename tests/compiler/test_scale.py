@@ -19,7 +19,7 @@ from tests.support import assert_close, graph_of, onnx_model, plan_of, random
 def test_a_sum_of_many_inputs_with_unnamed_batch_axes(count, kernels):
     inputs = {f"x{number}": ("float32", [None, 4]) for number in range(count)}
     model = gk.compile(onnx_model([helper.make_node("Sum", list(inputs), ["y"])], inputs, ["y"]))
-    plan = model._session.executable.plan
+    plan = model.session.executable.plan
     assert len(plan.kernels) == kernels
     assert all(len(str(length)) < 200 * count for step in plan.steps for length in step.lengths)
     for stretched in (lambda number: False, lambda number: number % 3, lambda number: number < count - 1):

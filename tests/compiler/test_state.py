@@ -11,6 +11,7 @@ from benchmarks.models import model_path
 from benchmarks.workloads import relative_error
 from graphkiln import ops
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.plan import Place
 from tests.support import assert_close, compile_for, every_backend, onnx_model, random
 
 WIDTH = 16
@@ -24,6 +25,11 @@ def decoder():
     k, v = (ops.concat([old, x @ random(WIDTH, WIDTH, seed=n)], 1) for n, old in enumerate(past))
     y = ops.softmax(x @ k.transpose(0, 2, 1) * 0.1, -1) @ v
     return builder.build({"y": y, "present.0.key": k, "present.0.value": v})
+
+
+def copied(model):
+    """The states that each run writes anew."""
+    return [buffer.name for buffer in model.session.executable.plan.placed(Place.NEXT_STATE).values()]
 
 
 def by_hand(graph, steps):
@@ -42,7 +48,7 @@ def tokens(*counts):
 def test_a_cache_grows_past_its_capacity(device):
     model, steps = compile_for(device, decoder(), state="auto"), tokens(5, 1, 1, 70, 1, 3, 90, 1)
     assert [spec.name for spec in (*model.inputs, *model.outputs)] == ["ids", "y"]
-    assert all(tie.length for tie in model._session.executable.plan.wiring.ties) == (device.gpu is None)
+    assert not copied(model)
     runner = model.runner()
     for _ in range(2):
         for ids, expected in zip(steps, by_hand(decoder(), steps), strict=True):
@@ -100,7 +106,7 @@ def test_group_query_attention_appends_in_place():
     source = onnx_model([node], inputs | {"lengths": ("int32", [1]), "total": ("int32", [])}, outputs)
     source.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     model, session = gk.compile(source, state="auto"), onnxruntime.InferenceSession(source.SerializeToString())
-    assert all(tie.length for tie in model._session.executable.plan.wiring.ties)
+    assert not copied(model)
     past, total = [np.zeros((1, 2, 0, 16), "f")] * 2, 0
     for count in [62, 1, 1, 1, 1]:
         total += count
@@ -121,7 +127,7 @@ def test_index_copy_into_a_buffer_is_in_place():
 
     program, x = torch.export.export(Cached(), (torch.ones(1, 4), torch.tensor([0]))), random(3, 1, 4)
     model = gk.compile(program, state="auto")
-    assert not model._session.executable.updates
+    assert not copied(model)
     assert_close([model(row, [at]) for row, at in zip(x, (2, 5, 2), strict=True)][-1], x[1:].sum((0, 1)))
 
 

@@ -28,7 +28,7 @@ def agrees(source, *cases, **tolerance):
 
 
 def is_native(model):
-    return any(isinstance(step, Repeat) for step in model._session.executable.plan.steps)
+    return any(isinstance(step, Repeat) for step in model.session.executable.plan.steps)
 
 
 def test_a_branch_that_does_not_fit_fails_only_if_it_is_taken():

@@ -11,7 +11,6 @@ from onnx.helper import make_node
 import graphkiln as gk
 from graphkiln.engine import tuning_file
 from graphkiln.instruments.checking import relative_error
-from graphkiln.instruments.tolerance import ToleranceSearch
 from tests.support import HOST, assert_close, onnx_model, random
 
 CASES = [{"x": random(40, 256, seed=seed)} for seed in range(3)]
@@ -31,13 +30,12 @@ def branches():
 
 @pytest.fixture(autouse=True)
 def smaller_weights_are_faster(monkeypatch, tmp_path):
-    def step_times(_, executables):
-        def cost(plan, step):
-            return sum(plan.buffers[n].nbytes for n in step.buffers if plan.buffers[n].place.name == "WEIGHT") / 1e6
+    def step_ms(trace):
+        buffers = trace.plan.buffers
+        weights = ([buffers[n] for n in step.buffers if buffers[n].place.name == "WEIGHT"] for step in trace.plan.steps)
+        return np.array([sum(buffer.nbytes for buffer in each) / 1e6 for each in weights])
 
-        return [np.array([cost(each.plan, step) for step in each.plan.steps]) for each in executables]
-
-    monkeypatch.setattr(ToleranceSearch, "_step_times", step_times)
+    monkeypatch.setattr("graphkiln.instruments.tolerance.step_ms", step_ms)
     monkeypatch.setattr(tuning_file, "default_path", lambda: tmp_path / "own.json")
     if not any(f"+{feature}" in HOST.cpu.features for feature in ("avx2", "dotprod")):
         pytest.skip("this CPU gains nothing from integers")

@@ -41,26 +41,26 @@ def judge(monkeypatch, tmp_path):
 def test_winners_are_saved_and_a_new_process_uses_them(judge, tmp_path):
     onnx.save(dense_model(W), path := tmp_path / "m.onnx")
     model = gk.compile(path)
-    untuned, result = model._session.executable.plan.kernels, gk.tune(model, {"x": X}, 600, path=tmp_path / "t.json")
+    untuned, result = model.session.executable.plan.kernels, gk.tune(model, {"x": X}, 600, path=tmp_path / "t.json")
     assert (result.path, set(judge.errors)) == (tmp_path / "t.json", {None})
-    assert model._session.executable.plan.kernels != untuned
+    assert model.session.executable.plan.kernels != untuned
     assert_close(model(X), np.maximum(X @ W, 0))
     saved = json.loads(result.path.read_text())["hardware"][tuning_file.hardware_of(HOST)]["kernels"]
     assert saved == {result.kernels[0].key: {**result.kernels[0].choices, "least_size": 108, "most_size": 1728}}
     script = """
         import sys, graphkiln
         model = graphkiln.compile(sys.argv[1], tuning=sys.argv[2])
-        kernels = model._session.executable.plan.kernels
+        kernels = model.session.executable.plan.kernels
         print(*kernels, model.stats.kernels_compiled, "graphkiln.instruments.probing" in sys.modules)
     """
-    assert python(script, path, result.path) == f"{' '.join(model._session.executable.plan.kernels)} 0 False"
+    assert python(script, path, result.path) == f"{' '.join(model.session.executable.plan.kernels)} 0 False"
 
 
 def test_what_loses_on_the_whole_model_is_dropped(judge):
     judge.wins = lambda options: options["min_improvement"] != tuner._MODEL_MARGIN
     model = gk.compile(graph_of(ops.softmax, x=X))
-    executable, result = model._session.executable, gk.tune(model, {"x": X}, 600)
-    assert (result.path, result.after_ms, model._session.executable) == (None, result.before_ms, executable)
+    executable, result = model.session.executable, gk.tune(model, {"x": X}, 600)
+    assert (result.path, result.after_ms, model.session.executable) == (None, result.before_ms, executable)
     assert not tuning_file.default_path().exists()
 
 
@@ -72,7 +72,7 @@ def test_tuning_leaves_the_state_alone_and_later_compiles_use_it(judge):
     model = gk.compile(graph)
     assert gk.tune(model, {"x": random(64)}, 600).path == tuning_file.default_path()
     assert (model(random(64)) == 1).all()
-    assert gk.compile(graph)._session.executable.plan.kernels == model._session.executable.plan.kernels
+    assert gk.compile(graph).session.executable.plan.kernels == model.session.executable.plan.kernels
 
 
 def test_instruments_repeat_from_one_state_and_skip_empty_kernels(judge):
@@ -143,7 +143,7 @@ def test_plain_attention_is_a_saved_choice(tmp_path):
     graph = graph_of(lambda x: ops.softmax(x @ x.transpose()) @ x, x=X)
     fused = gk.compile(graph)
     (path := tmp_path / "t.json").write_bytes(
-        tuning_file.updated(path, HOST, fused._session.recipe.source.digest, Tuning({}, True))
+        tuning_file.updated(path, HOST, fused.session.recipe.source.digest, Tuning({}, True))
     )
     plain = gk.compile(graph, tuning=path)
     assert (fused.stats.n_steps, plain.stats.n_steps) == (1, 3)
@@ -185,14 +185,14 @@ def test_another_machines_results_are_named_and_kept(tmp_path, caplog):
 
 def test_kernel_keys_are_stable():
     """Users' tuning files hold them. If a kernel's form must change, the old keys need a migration."""
-    assert [step.about.key for step in gk.compile(dense_model(W))._session.executable.plan.steps] == [
+    assert [step.about.key for step in gk.compile(dense_model(W)).session.executable.plan.steps] == [
         "matmul-3779d526c594e03a"
     ]
 
 
 def test_a_choice_holds_only_in_its_size_class(judge):
     model = gk.compile(dense_model(W))
-    (default,) = model._session.executable.plan.kernels
+    (default,) = model.session.executable.plan.kernels
     gk.tune(model, {"x": X}, 600)
     for rows, is_default in (1, True), (9, False), (30, False), (400, True):
         (step,) = model.profile({"x": (x := random(rows, 40))}).steps
@@ -210,6 +210,6 @@ def test_a_fusion_is_tried_the_other_way(judge):
     model, x = gk.compile(graph := graph_of(network, x=[1, 16, 40])), random(1, 16, 40)
     steps = model.stats.n_steps
     gk.tune(model, {"x": x}, 600)
-    assert (model._session.recipe.tuning.stored, model.stats.n_steps) == ({"act": True}, steps + 1)
+    assert (model.session.recipe.tuning.stored, model.stats.n_steps) == ({"act": True}, steps + 1)
     assert gk.compile(graph).stats.n_steps == steps + 1
     assert_close(model(x), interpret(graph, {"x": x})["y0"], atol=1e-4)

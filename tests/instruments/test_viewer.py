@@ -66,7 +66,7 @@ def feeds():
 class Recording(Handle):
     """Stands in for a model, its session and its scope, and plays whatever frames a test gives it."""
 
-    closed = _closed = False
+    closed = False
 
     def __init__(self):
         self.frames = queue.Queue()
@@ -75,8 +75,10 @@ class Recording(Handle):
         self.frames.put({"seq": seq, "n_nodes": len(nodes), "n_leafs": 0, "t_capture_ms": 1.0, "nodes": nodes})
 
     @property
-    def _session(self):
+    def session(self):
         return self
+
+    programs = session
 
     def next_frame(self, timeout):
         with suppress(queue.Empty):
