@@ -61,6 +61,7 @@ class _Kiln:
             self._program = None
             if manifest["program"]["code"] == own_fingerprint():
                 self._program = well_formed(manifest["program"], _PROGRAM, "manifest")
+                well_formed(self._program["parts"], dict.fromkeys(self._program["parts"], str), "manifest")
 
     def source(self) -> ModelSource:
         """It refers to this object, which must not refer back: a closed model's file would stay mapped."""

@@ -64,16 +64,19 @@ class Recipe:
         if saved and self.outputs is None and (program := saved.program(self.identity)):
             return program, {}
         cache, content = Cache(), self.source.digest
-        listed = cache.get("models", self._list_key(content)) if self.tuning.kernels else b"[]"
-        if listed is None:
+        listed = cache.get("models", self._list_key(content)) if self.tuning.kernels else None
+        kernels = json.loads(listed) if listed else ()
+        found = load_program(cache, self._key(content, kernels), self.source.digest_of)
+        if found is None or self.dependencies not in (None, found[1]):
             return None
-        found = load_program(cache, self._key(content, json.loads(listed)), self.source.digest_of)
-        return found if found and self.dependencies in (None, found[1]) else None
+        outdated = self.tuning.kernels and not listed and self.tuning.only(found[0].plan.kernel_keys).kernels
+        return None if outdated else found
 
     def store(self, program: Program, imported: Imported, weights: SharedWeights) -> Program:
         """Puts it in the cache, and returns it with its weights shared."""
         kernels = program.plan.kernel_keys
-        weights.cache.put("models", self._list_key(imported.digest), json.dumps(kernels).encode())
+        if self.tuning.only(kernels).kernels:
+            weights.cache.put("models", self._list_key(imported.digest), json.dumps(kernels).encode())
         return weights.save(self._key(imported.digest, kernels), program, imported.dependencies)
 
     def _key(self, content: str, kernels: Iterable[str]) -> str:
@@ -82,7 +85,7 @@ class Recipe:
         return digest(identity, fingerprint(self.device.gpu or self.device.cpu), content, repr(self.outputs))
 
     def _list_key(self, content: str) -> str:
-        """Of the list of a program's kernels, which their tuning does not change."""
+        """Of the list of a tuned program's kernels, which their tuning does not change."""
         return digest("kernels", self._key(content, ()))
 
     def graph(self) -> "Graph":

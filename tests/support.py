@@ -76,6 +76,12 @@ def compile_for(device, source, threads=None, outputs=None, tuning=None, **optio
     return model_of(make_recipe(source, Options(**options), threads, outputs, tuning, device=device))
 
 
+def executor_of(runner):
+    """Of a runner that has run one program."""
+    (executor,) = runner._executors.values()
+    return executor
+
+
 def plan_of(graph, device=HOST, **options):
     return plan_for(graph, device, Options(**options).settled()).plan
 
@@ -163,6 +169,25 @@ def onnx_model(nodes, inputs, outputs, constants=None, opset=18):
         [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def parsed(text):
+    """From ONNX's text format."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
+
+
+def by_hand(proto, pairs, start, steps):
+    """onnxruntime's outputs for each step, if the caller feeds some of them back. It trusts no name of a length."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_reuse, options.log_severity_level = False, 3
+    session, held = onnxruntime.InferenceSession(proto.SerializeToString(), options), start
+    for feeds in steps:
+        outputs = dict(zip((each.name for each in proto.graph.output), session.run(None, feeds | held), strict=True))
+        held = {name: outputs[output] for name, output in pairs.items()}
+        yield outputs
 
 
 def dense_model(weight):

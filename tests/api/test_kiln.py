@@ -270,9 +270,10 @@ def test_bad_arguments(path):
 def test_a_model_with_no_case_yet_is_refused(tmp_path):
     node = onnx.helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
     model = gk.compile(onnx_model([node], {"x": X, "axes": np.array([0])}, ["y"]))
-    for call in (lambda model: model.save(tmp_path / "m.kiln"), pickle.dumps, copy.deepcopy, gk.Predictor):
+    for call in (lambda model: model.save(tmp_path / "m.kiln"), pickle.dumps):
         with pytest.raises(gk.GraphkilnError, match="has no one graph"):
             call(model)
+    assert_close(copy.deepcopy(model)(X, [0]), X.sum(0))
 
 
 def test_native_code_does_not_run_under_the_name_of_another_format(path):

@@ -9,13 +9,12 @@ import pickle
 from pathlib import Path
 
 import numpy as np
-import onnx.parser
 import pytest
 
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.ir.interpreter import interpret
-from tests.support import assert_close, f32, graph_of
+from tests.support import assert_close, f32, graph_of, parsed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 BEFORE = 3
@@ -28,10 +27,6 @@ def unpickled(name):
 def wave(*shape, phase=0):
     """Values that depend on no library's random numbers."""
     return np.sin(np.arange(np.prod(shape)) * 1.7 + phase).astype(np.float32).reshape(shape)
-
-
-def parsed(text):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
 
 
 def decoder():

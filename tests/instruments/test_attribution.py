@@ -30,7 +30,7 @@ def test_every_step_is_counted_once_and_a_conv_under_the_conv(mode):
         steps = scope._waiting[0].trace.plan.steps
         work = [n for n, step in enumerate(steps) if isinstance(step, Launch) and step.about.op != "watch"]
         copies = sum(steps[n].about.origin == "" for n in work)  # Of the input, for its statistics.
-        owned = [step for entry in scope._entries for step in entry.steps]
+        owned = [step for entry in scope._waiting[0].of.entries for step in entry.steps]
         assert len(owned) == len(set(owned)) >= len(work) - copies
         timed = [node for node in scope.next_frame()["nodes"] if node.get("node") == "/up/conv" and node["ms"]]
     assert [node["op"] for node in timed] == ["Conv"]
@@ -41,7 +41,9 @@ def test_a_filter_blames_no_other_node_for_what_it_hides():
     with (model := network()).scope("^d$") as scope:
         model(X)
         plan = scope._waiting[0].trace.plan
-        assert "conv" not in [plan.steps[step].about.op for entry in scope._entries for step in entry.steps]
+        assert "conv" not in [
+            plan.steps[step].about.op for entry in scope._waiting[0].of.entries for step in entry.steps
+        ]
 
 
 def test_inputs_and_weights_have_statistics():

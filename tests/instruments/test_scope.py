@@ -85,7 +85,9 @@ def test_the_kernels_mode_keeps_the_models_own_kernels(device):
             ("w", []),
             ("y", [0, 1]),
         ]
-        assert set(model.session.executable.plan.kernels) < set(model.session._watched[0].plan.kernels)
+        assert set(model.session.executable.plan.kernels) < set(
+            scope.executable_for(model.session.programs.latest()).plan.kernels
+        )
         np.testing.assert_array_equal(scope.tensor("y"), plain)
 
 
@@ -131,7 +133,7 @@ def test_closing_frees_the_plan_and_wakes_a_reader(model):
     scope = model.scope()
     model(X)
     scope.next_frame()
-    executable = weakref.ref(model.session._watched[0])
+    executable = weakref.ref(scope.executable_for(model.session.programs.latest()))
     with ThreadPoolExecutor(1) as reader:
         waiting = reader.submit(scope.next_frame)
         scope.close()

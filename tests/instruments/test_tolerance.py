@@ -11,7 +11,7 @@ from onnx.helper import make_node
 import graphkiln as gk
 from graphkiln.engine import tuning_file
 from graphkiln.instruments.checking import relative_error
-from tests.support import HOST, assert_close, onnx_model, random
+from tests.support import HOST, assert_close, graph_of, onnx_model, parsed, random
 
 CASES = [{"x": random(40, 256, seed=seed)} for seed in range(3)]
 
@@ -91,3 +91,40 @@ def test_format_2_still_opens():
 def test_wrong_arguments(feeds, options, message):
     with pytest.raises(gk.GraphkilnError, match=message):
         gk.tune(gk.compile(branches()), feeds, **options)
+
+
+def convs(x):
+    for seed in range(3):
+        x = gk.ops.tanh(gk.ops.conv(x, random(128, 128, 7, seed=seed) / 30, padding=3))
+    return x
+
+
+@pytest.mark.parametrize("tolerance", [1e-5, 5e-2])
+def test_a_stream_is_judged_through_its_flush(tolerance):
+    """Every chunk is shorter than the delay, so no run but the flush gives any output."""
+    graph, x = graph_of(convs, x=[1, 128, "t"]), random(1, 128, 50)
+    model = gk.compile(graph, stream={"x": 2})
+    result = gk.tune(model, [{"x": random(1, 128, 2, seed=n)} for n in range(3)], tolerance=tolerance)
+    runner = model.runner()
+    actual = np.concatenate([runner.run({"x": x})["y0"], runner.flush()["y0"]], 2)
+    assert relative_error(actual, gk.compile(graph)(x)) <= tolerance
+    assert (result.error > 0) == (tolerance > 1e-3) == (set(chosen(result).values()) != {"float32"})
+
+
+def test_cases_run_in_order_through_the_state():
+    """The product reaches the output only in the next run."""
+    nodes = [make_node("MatMul", ["x", "a"], ["h_next"], "main"), make_node("Add", ["x", "h"], ["y"])]
+    inputs = dict.fromkeys("xh", ("float32", ["rows", 256]))
+    model = gk.compile(onnx_model(nodes, inputs, ["y", "h_next"], {"a": random(256, 256)}), state="auto")
+    assert chosen(gk.tune(model, CASES, tolerance=1e-6)) == {"main": "float32"}
+    result = gk.tune(model, CASES, tolerance=5e-2)
+    assert chosen(result) != {"main": "float32"} and result.error > 0
+
+
+def test_a_layer_that_has_not_run_stays_exact():
+    proto = parsed("""g (float[n, 256] x, bool rare) => (float[] y) {
+        y = If (rare) <then_branch = t () => (float[] seldom) { seldom = MatMul(x, b) },
+                       else_branch = e () => (float[] often) { often = MatMul(x, a) }> }""")
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(random(256, 256, seed=ord(n)), n) for n in "ab")
+    found = chosen(gk.tune(gk.compile(proto), [case | {"rare": False} for case in CASES], tolerance=5e-2))
+    assert found["seldom"] == "float32" != found["often"]

@@ -17,7 +17,7 @@ from graphkiln.backends import workers
 from graphkiln.ir import interned, memo
 from graphkiln.runtime.cpu.pool import load_dispatcher
 from graphkiln.runtime.storage.cache import Cache
-from tests.support import assert_close, dense_model, graph_of, plan_of, random
+from tests.support import assert_close, dense_model, executor_of, graph_of, plan_of, random
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 W = random(200, 100) / 10
@@ -71,11 +71,13 @@ def test_100_000_runs_over_1_000_shapes():
             assert y[-1, -1] == pytest.approx(1 / x.shape[1])
 
     run(inputs[-10:], 1)
-    before, arenas = held(), list(model.session._idle[0]._executor._frame._arenas)
+    before, arenas = held(), list(executor_of(model.session._idle[0])._frame._arenas)
     for _ in range(4):
         run(inputs, 25)
     assert_flat(before, held())
-    assert all(now is then for now, then in zip(model.session._idle[0]._executor._frame._arenas, arenas, strict=True))
+    assert all(
+        now is then for now, then in zip(executor_of(model.session._idle[0])._frame._arenas, arenas, strict=True)
+    )
     assert traced_growth(lambda: run(inputs[::5], 2)) < 2000
 
 
@@ -133,7 +135,7 @@ def test_close_frees_the_arena_the_weights_and_the_code_at_once(tmp_path, start)
         model(x := random(9, 200)), runner.run({"x": x})
         code, frames = (
             model.session.executable.code,
-            [each._executor._frame for each in (runner, *model.session._idle)],
+            [executor_of(each)._frame for each in (runner, *model.session._idle)],
         )
         parts = [code._library, *code.data.values(), *(part for f in frames for part in (*f._arenas, f._scratch))]
         alive = list(map(weakref.ref, parts))

@@ -27,17 +27,19 @@ def path(tmp_path):
 
 def test_every_entry_point_reports_refused_memory(path, subtests):
     model, feeds = gk.load(path), {"x": X}
-    runner, pickled, expected = model.runner(), pickle.dumps(model), model(X)
+    runner, pickled, expected = model.runner(seed=1), pickle.dumps(model), model(X)
     for name, (owner, method), call in [
         ("compile", (building, "plan_for"), lambda: gk.compile(dense_model(W + 1))),
         ("jit", (building, "plan_for"), lambda: gk.jit(lambda x: x * 1.2345)(X)),
         ("scope", (building, "plan_for"), model.scope),
-        ("tune", (CpuExecutor, "reset"), lambda: gk.tune(model, [feeds], path=path.with_name("t.json"))),
+        ("tune", (CpuExecutor, "__init__"), lambda: gk.tune(model, [feeds], path=path.with_name("t.json"))),
         ("load", (kiln, "read_program"), lambda: gk.load(path)),
         ("unpickle", (kiln, "read_program"), lambda: pickle.loads(pickled)),
         ("run", (CpuExecutor, "run"), lambda: model(X)),
-        ("runner", (CpuExecutor, "reset"), model.runner),
-        ("reset", (CpuExecutor, "reset"), runner.reset),
+        ("runner", (CpuExecutor, "__init__"), lambda: runner.run(feeds)),
+        ("seed", (memory.HostMemory, "zeros"), lambda: model.runner(seed=1)),
+        ("reset", (memory.HostMemory, "zeros"), runner.reset),
+        ("fork", (memory.HostMemory, "zeros"), runner.fork),
         ("benchmark", (CpuExecutor, "time"), lambda: model.benchmark(feeds)),
         ("profile", (CpuExecutor, "trace"), lambda: model.profile(feeds)),
         ("save", (saving, "to_text"), lambda: model.save(path)),

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
+from graphkiln.engine.programs import View
 from graphkiln.ir.plan import Place, abi
 from graphkiln.ir.quantized import quantize_q8_0
-from graphkiln.runtime.cpu.pool import pool_of
+from graphkiln.runtime.cpu.pool import Pool, pool_of
 from graphkiln.runtime.cpu.sizing import best_cut
 from graphkiln.runtime.threads import resolve_threads, usable_cores
-from tests.support import assert_close, dense_model, graph_of, random
+from tests.support import assert_close, dense_model, executor_of, graph_of, random
 
 W = random(128, 192) / 10
 Q8 = quantize_q8_0(random(40, 512))
@@ -34,10 +35,10 @@ def test_callers_share_weights_and_not_arenas():
     together, frames = threading.Barrier(8), []
 
     def meet(runner, trace):  # So that all eight calls are in progress at once.
-        frames.append(runner._executor._frame)
+        frames.append(executor_of(runner)._frame)
         together.wait(60)
 
-    model.session.observers = (meet,)
+    model.session.programs.view = View(observers=(meet,))
     inputs = [random(50, 128, seed=seed) for seed in range(8)]
     with ThreadPoolExecutor(8) as callers:
         for x, y in zip(inputs, callers.map(model, inputs), strict=True):
@@ -165,7 +166,7 @@ def test_tasks_are_cut_for_many_threads_and_no_result_changes(function, shape):
     graph, x = graph_of(function, x=list(shape)), random(*shape)
     few, many = (gk.compile(graph, threads=threads).runner() for threads in (1, 24))
     np.testing.assert_array_equal(many.run({"x": x})["y0"], few.run({"x": x})["y0"])
-    before, after = (runner._executor._frame._steps for runner in (few, many))
+    before, after = (executor_of(runner)._frame._steps for runner in (few, many))
     assert after[:, abi.TASKS].sum() > before[:, abi.TASKS].sum()
     assert (after[:, abi.TEAM] <= after[:, abi.TASKS]).all()
 
@@ -180,9 +181,9 @@ def test_a_cut_fills_the_rounds_of_a_team(tasks, team, finest, cut):
 
 def test_a_team_fits_its_work_and_every_member_wakes():
     runner = gk.compile(dense_model(W), threads=7).runner()
-    frame = runner._executor._frame
     for rows, team in (1, 2), (13, 6), (3000, 7):
         runner.run({"x": random(rows, 128)})
+        frame = executor_of(runner)._frame
         assert frame._steps[0, abi.TEAM] == frame.words[abi.WIDEST] == team
     asleep, deadline = (
         pool_of(frame.code.dispatcher, 7)._queue[abi.WORKER_QUEUES + abi.ASLEEP :: abi.WORKER_QUEUE_WORDS],
@@ -192,5 +193,20 @@ def test_a_team_fits_its_work_and_every_member_wakes():
         assert time.time() < deadline
     helped = np.zeros(7, bool)
     while not helped.all():
-        helped |= runner._executor.trace({"x": random(3000, 128)})[1].times[1:].any((1, 2))
+        helped |= executor_of(runner).trace({"x": random(3000, 128)})[1].times[1:].any((1, 2))
         assert time.time() < deadline
+
+
+def test_an_interrupt_right_after_the_pool_is_taken_leaves_it_free(monkeypatch):
+    def interrupted(pool, running, follows=Pool.follows):
+        led.append(follows(pool, running))
+        if len(led) == 1:
+            raise KeyboardInterrupt
+        return led[-1]
+
+    model, x, led = gk.compile(dense_model(W), threads=3), random(3000, 128), []
+    monkeypatch.setattr(Pool, "follows", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model(x)
+    assert_close(model.runner().run({"x": x})["y"], np.maximum(x @ W, 0))
+    assert led == [True, True]
