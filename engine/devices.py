@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.mapping import check_files
 from graphkiln.engine.host import host
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
@@ -43,6 +44,11 @@ class Device:
         return DeviceMemory(self.driver)
 
     def load(self, program: Program, threads: int) -> Executable:
+        executable = self._load(program, threads)
+        check_files(program.data.values())  # The device may have copied them.
+        return executable
+
+    def _load(self, program: Program, threads: int) -> Executable:
         if self.gpu is None:
             from graphkiln.runtime.cpu.executor import CpuExecutable
 
