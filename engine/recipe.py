@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
@@ -13,13 +13,14 @@ from graphkiln.base.reading import reading
 from graphkiln.engine.devices import Device, open_device
 from graphkiln.engine.opening import is_saved, open_source
 from graphkiln.engine.progress import Progress
-from graphkiln.engine.sources import ModelSource, Outputs, Saved
+from graphkiln.engine.sources import Imported, ModelSource, Outputs, Saved
 from graphkiln.engine.tuning_file import PathLike, hardware_of, load_tuning
 from graphkiln.ir.plan import Program
-from graphkiln.ir.plan.options import Options
+from graphkiln.ir.plan.options import Options, Part
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Tuning
-from graphkiln.runtime.runner import Executable
+from graphkiln.ir.signature import Unshared
+from graphkiln.runtime.executor import Executable
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import fingerprint
 from graphkiln.runtime.storage.programs import SharedWeights, load_program
@@ -39,8 +40,8 @@ class Recipe:
     options: Options
     asked_threads: int | None  # A pickle keeps None, for another machine's default.
     tuning: Tuning
-    dependencies: dict[str, str] = field(default_factory=dict)
-    part: int | None = None  # Of a model that streams its outputs: 0 needs the whole input, and 1 gives the pieces.
+    dependencies: dict[str, str] | None = None  # Known once it has been compiled.
+    part: Part = Part.WHOLE
 
     @cached_property
     def threads(self) -> int:
@@ -50,40 +51,59 @@ class Recipe:
     def identity(self) -> str:
         """All that decides a program, besides the graph and the code that compiles it."""
         options = replace(self.options if self.device.gpu else self.options.on_cpu(), device=None)
-        return digest(
-            repr((self.device.cpu, self.device.gpu, options)), json.dumps(asdict(self.tuning), sort_keys=True)
-        )
+        machine, tuning = (self.device.cpu, self.device.gpu), json.dumps(asdict(self.tuning), sort_keys=True)
+        return digest(repr((machine, options, self.part)), tuning)
 
-    def key(self, content: str) -> str:
-        """Of the program in the cache. `content` is the source's digest."""
-        return digest(
-            self.identity, fingerprint(self.device.gpu or self.device.cpu), content, repr((self.part, self.outputs))
-        )
+    def with_unshared(self, unshared: Unshared) -> "Recipe":
+        assert self.source.with_unshared
+        return replace(self, source=self.source.with_unshared(unshared))
 
     def look_up(self) -> tuple[Program, dict[str, str]] | None:
         """The program and its dependencies, from the source if that is a `.kiln` which has it, or from the cache."""
         saved = self.source.saved
-        if saved and self.outputs is None and self.part is None and (program := saved.program(self.identity)):
+        if saved and self.outputs is None and (program := saved.program(self.identity)):
             return program, {}
-        return load_program(Cache(), self.key(self.source.digest), self.source.digest_of)
+        cache, content = Cache(), self.source.digest
+        listed = cache.get("models", self._list_key(content)) if self.tuning.kernels else None
+        kernels = json.loads(listed) if listed else ()
+        found = load_program(cache, self._key(content, kernels), self.source.digest_of)
+        if found is None or self.dependencies not in (None, found[1]):
+            return None
+        outdated = self.tuning.kernels and not listed and self.tuning.only(found[0].plan.kernel_keys).kernels
+        return None if outdated else found
+
+    def store(self, program: Program, imported: Imported, weights: SharedWeights) -> Program:
+        """Puts it in the cache, and returns it with its weights shared."""
+        kernels = program.plan.kernel_keys
+        if self.tuning.only(kernels).kernels:
+            weights.cache.put("models", self._list_key(imported.digest), json.dumps(kernels).encode())
+        return weights.save(self._key(imported.digest, kernels), program, imported.dependencies)
+
+    def _key(self, content: str, kernels: Iterable[str]) -> str:
+        """Only the choices for a program's own kernels count, so tuning one model leaves the others in the cache."""
+        identity = replace(self, tuning=self.tuning.only(kernels)).identity
+        return digest(identity, fingerprint(self.device.gpu or self.device.cpu), content, repr(self.outputs))
+
+    def _list_key(self, content: str) -> str:
+        """Of the list of a tuned program's kernels, which their tuning does not change."""
+        return digest("kernels", self._key(content, ()))
 
     def graph(self) -> "Graph":
         """The one that is compiled."""
-        return self.wired(self.source_graph())
+        return self.applied_to(self.imported().graph)
 
-    def wired(self, graph: "Graph") -> "Graph":
-        """A GPU's state goes through the runner whole."""
+    def applied_to(self, graph: "Graph") -> "Graph":
         if not (self.options.state or self.options.stream):
             return graph
-        from graphkiln.compiler.stateful.wire import wire
+        from graphkiln.compiler.stateful.applying import apply_options
 
-        return wire(graph, self.options, in_place=self.device.gpu is None, part=self.part)
+        return apply_options(graph, self.options, self.part)
 
-    def source_graph(self) -> "Graph":
+    def imported(self) -> Imported:
         imported = self.source.load(self.outputs)
-        if (imported.digest, imported.dependencies) != (self.source.digest, self.dependencies):
+        if imported.digest != self.source.digest or self.dependencies not in (None, imported.dependencies):
             raise GraphkilnError("the model's source has changed since it was compiled; compile it again")
-        return imported.graph
+        return imported
 
     def plan(self, graph: "Graph", keep: "Keep | None" = None) -> "Scheduled":
         from graphkiln.engine.building import plan_for
@@ -92,9 +112,8 @@ class Recipe:
 
     def program(self) -> Program:
         """The model's own, once more. A model does not keep it, since a device may have copied the weights."""
-        if (found := self.look_up()) and found[1] == self.dependencies:
-            return found[0]
-        return build(self.plan(self.graph()))
+        found = self.look_up()
+        return found[0] if found else build(self.plan(self.graph()))
 
     def load(self, scheduled: "Scheduled", progress: Progress | None = None) -> Executable:
         return self.device.load(build(scheduled, progress), self.threads)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import mmap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.mapping import MappedFile, owner_of
 from graphkiln.frontends.facts import Facts
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
@@ -74,15 +74,16 @@ class Builder:
         return tensor
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
-        """A weight. The graph keeps its own copy, except of read-only memory such as a file that is mapped."""
+        """A weight. The graph keeps its own copy, except of an array over `bytes`, which cannot change."""
         return self._adopt(_copy(value, dtype))
 
     def state(self, name: str, initial: ArrayLike, *, in_place: bool = False) -> Tensor:
         """A tensor that lasts between runs. It reads as `initial` until a run replaces it through `update`.
 
-        With `in_place`, the update must be an `ops.scatter` into it. Nothing is copied, but a failed run is not undone.
+        A state that only an `ops.scatter` into it reads is not copied. `in_place` makes any other use an error.
         """
-        return self._make(Op.STATE, name=name, value=_copy(initial, None), **({"in_place": True} if in_place else {}))
+        value, required = _copy(initial, None), {"in_place": True} if in_place else {}
+        return self._make(Op.STATE, name=name, dtype=as_dtype(value.dtype), shape=value.shape, value=value, **required)
 
     def update(self, state: Tensor, value: Tensor) -> None:
         """Makes `value` the state's value in the next run."""
@@ -266,17 +267,10 @@ def _copy(value: ArrayLike, dtype: DTypeLike | None) -> Array:
     if isinstance(value, np.ndarray) and dtype is None and value.dtype.isnative and value.dtype.name in KINDS:
         if value.size > 1 and not any(value.strides):
             return np.broadcast_to(np.array(value.flat[0]), value.shape)
-        if value.flags.c_contiguous and _is_frozen(value):
+        if value.flags.c_contiguous and isinstance(owner_of(value), bytes | MappedFile):
             return np.asarray(value)
     try:
         with np.errstate(over="ignore"):
             return np.array(value, as_dtype(np.asarray(value).dtype if dtype is None else dtype), order="C")
     except (OverflowError, TypeError, ValueError) as error:
         raise GraphkilnError(f"cannot make a constant of {value!r:.60}: {error}") from None
-
-
-def _is_frozen(memory: Any) -> bool:
-    """Whether an array views a buffer that cannot be written, such as a file that is mapped for reading."""
-    while isinstance(memory, np.ndarray):
-        memory = memory.base
-    return isinstance(memory, bytes | mmap.mmap) and memoryview(memory).readonly

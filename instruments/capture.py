@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+
+import numpy as np
 
 from graphkiln.compiler.planning.schedule import Scheduled
-from graphkiln.engine.session import Session
+from graphkiln.instruments.calls import Call
 from graphkiln.instruments.scoping import fully_named
 from graphkiln.instruments.watch import watch
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.interpreter import leaves_of
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Watched
-from graphkiln.ir.signature import check_feeds
-from graphkiln.runtime.runner import Executor
+from graphkiln.runtime.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,7 @@ class Capture(Mapping[Node, Array]):
             return value
         if node in self.leaves:
             return self.leaves[node]
-        buffer = self.watched[node].value
-        shape = self.sizes.shape(self.executor.plan.buffers[buffer].shape)  # Empty in a branch that was not taken.
-        return self.executor.read(buffer, buffer).view(node.dtype).reshape(shape)
+        return self.executor.value(self.watched[node].value)  # It is empty in a branch that was not taken.
 
     def __iter__(self) -> Iterator[Node]:
         return iter((*self.leaves, *self.watched))
@@ -45,23 +44,13 @@ class Capture(Mapping[Node, Array]):
         return len(self.leaves) + len(self.watched)
 
 
-def capture(session: Session, feeds: Mapping[str, Any]) -> Capture:
-    """On a copy of the model's state."""
-    recipe, state = session.recipe, session.private_runner()._state()
+def capture(call: Call) -> Capture:
+    recipe = call.program.recipe
     graph = fully_named(recipe.graph())
     scheduled = recipe.plan(graph)
     instrumented, watched = watch(scheduled, {group.root for group in scheduled.fused.groups})
-    executor = recipe.load(instrumented).executor()
-    executor.set_state(state)
-    arrays, _ = check_feeds(graph.input_specs, executor.completed(feeds))
-    sizes = executor.trace(feeds)[1].sizes
-    leaves = dict(zip(graph.inputs, arrays, strict=True))
-    for node in (node for node in graph.nodes if node.op is Op.STATE):
-        initial = node.attrs["value"]
-        leaves[node] = state.get(node.attrs["name"], initial).view(node.dtype).reshape(initial.shape)
-    return Capture(graph, scheduled, sizes, leaves, watched, executor)
-
-
-def completed(session: Session, feeds: Mapping[str, Any]) -> Mapping[str, Any]:
-    """With the inputs that the model's next run would feed by itself."""
-    return session.private_runner()._open().completed(feeds)
+    executor, memory = call.executor(recipe.load(instrumented)), recipe.device.memory
+    leaves, _ = leaves_of(graph, call.feeds, {name: np.array(x.on_host(memory)) for name, x in executor.state.items()})
+    for node in scheduled.fused.graph.states:  # Its kernels see a state's whole buffer, with any spare room.
+        leaves.setdefault(node, np.array(memory.on_host(executor.state[node.attrs["name"]].array)))
+    return Capture(graph, scheduled, executor.trace(call.feeds)[1].sizes, leaves, watched, executor)

@@ -9,14 +9,15 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.fusion.loops import cells
 from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.instruments.calls import Call
 from graphkiln.instruments.capture import Capture
-from graphkiln.instruments.scoping import named_sources, root_names, value_names
+from graphkiln.instruments.scoping import fully_named, named_sources, root_names, value_names
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Graph, Node, post_order
-from graphkiln.ir.interpreter import each_value, evaluate, operands_read
+from graphkiln.ir.interpreter import each_value, evaluate, leaves_of, operands_read
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 from graphkiln.ir.quantized import FORMATS, round_activations
-from graphkiln.ir.signature import bind_symbols, check_feeds
+from graphkiln.ir.signature import bind_symbols
 
 _STORAGE_TOLERANCE = 1e-2  # A kernel and the interpreter may round a float16 or a bfloat16 to different neighbours.
 
@@ -113,7 +114,8 @@ def first_non_finite(graph: Graph, leaves: Mapping[Node, Array]) -> NonFinite | 
     Minus infinity from a constant or an input is a mask, and is never blamed. The graph is interpreted as it was
     imported, so that fusion hides no node.
     """
-    names, sizes = value_names(graph), bind_symbols(graph.input_specs, [leaves[node].shape for node in graph.inputs])
+    fed = [*graph.inputs, *graph.states]
+    names, sizes = value_names(graph), bind_symbols([node.spec for node in fed], [leaves[node].shape for node in fed])
     masks: set[Node] = set()
     tainted: set[Node] = set()  # Leaves with a NaN or a plus infinity.
     causes: dict[Node, NonFinite] = {}
@@ -140,9 +142,10 @@ def first_non_finite(graph: Graph, leaves: Mapping[Node, Array]) -> NonFinite | 
     return next((causes[output] for output in graph.outputs.values() if output in causes), None)
 
 
-def behind_failure(graph: Graph, feeds: Mapping[str, object]) -> NonFinite | None:
+def behind_failure(call: Call) -> NonFinite | None:
     """A NaN or an infinity that comes before a run's failure. As a length or an index, it may well be the cause."""
     try:
-        return first_non_finite(graph, dict(zip(graph.inputs, check_feeds(graph.input_specs, feeds)[0], strict=True)))
+        graph = fully_named(call.program.recipe.graph())
+        return first_non_finite(graph, leaves_of(graph, call.feeds, call.state)[0])
     except (GraphkilnError, MemoryError, ValueError):  # The interpreter has reached the failure too.
         return None

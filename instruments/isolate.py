@@ -11,7 +11,7 @@ from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import Buffer, Place, Plan
+from graphkiln.ir.plan import Buffer, Place, Plan, State
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.tuning import Choices, Knobs
 
@@ -50,4 +50,5 @@ def isolate(
         if sizes(step.tasks)
     ]
     sources = [emitted.source for emitted, step in zip(launches, steps, strict=True) if sizes(step.tasks)]
-    return Plan(root.label, 0, 0, (), tuple(buffers), tuple(fixed), slots=()), dict(enumerate(data)), sources
+    states = tuple(State(b.name, b.dtype, b.shape, b.shape, b.shape) for b in buffers[len(call.args) :])
+    return Plan(root.label, 0, 0, (), tuple(buffers), tuple(fixed), (), states=states), dict(enumerate(data)), sources

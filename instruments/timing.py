@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.engine.session import Feeds, Session
+from graphkiln.engine.session import Session
+from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.profile import Profile, make_profile, median_trace
+from graphkiln.runtime.executor import Feeds
 
 
 @dataclass(frozen=True)
@@ -17,17 +19,16 @@ class Timing:
 
 
 def benchmark(session: Session, feeds: Feeds, warmup: int, iterations: int) -> Timing:
-    runner = session.private_runner()
-    executor = runner._open()
-    times = [executor.time(lambda: runner.run(feeds)) for _ in executor.repeats(_runs(warmup, iterations))][warmup:]
+    runs, executor = _runs(warmup, iterations), call_of(session, feeds).executor()
+    times = [executor.time(lambda: executor.run(feeds)) for _ in executor.repeats(runs)][warmup:]
     return Timing(float(np.mean(times)), float(np.median(times)), min(times))
 
 
 def profile(session: Session, feeds: Feeds, warmup: int, iterations: int) -> Profile:
     from graphkiln.instruments.roofline import roofline_of
 
-    recipe, executor = session.recipe, session.private_runner()._open()
-    trace = median_trace([executor.trace(feeds)[1] for _ in executor.repeats(_runs(warmup, iterations))][warmup:])
+    recipe, runs, executor = session.programs.recipe, _runs(warmup, iterations), call_of(session, feeds).executor()
+    trace = median_trace([executor.trace(feeds)[1] for _ in executor.repeats(runs)][warmup:])
     return make_profile(trace, roofline_of(recipe.device, recipe.threads))
 
 

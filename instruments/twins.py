@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.engine.session import Feeds, Session
+from graphkiln.engine.session import Session
 from graphkiln.instruments.checking import relative_error
 from graphkiln.instruments.scoping import open_scope
 from graphkiln.ir.dtypes import as_dtype, kind
+from graphkiln.runtime.executor import Feeds
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Difference:
 
 def differences(model: Session, twin: Session, feeds: Feeds) -> list[Difference]:
     """Of the floats that have one name and one shape in both, in the order in which `model` computes them."""
-    with open_scope(model, None, "values") as ours, open_scope(twin, None, "values") as theirs:
+    with open_scope(model.programs, None, "values") as ours, open_scope(twin.programs, None, "values") as theirs:
         for each in model, twin:
             each.run(feeds)
         nodes, others = ((scope.next_frame(0) or {})["nodes"] for scope in (ours, theirs))

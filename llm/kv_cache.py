@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln.base.forks import fork_safe
 from graphkiln.ir.dtypes import Array
+from graphkiln.ir.plan import Place
 from graphkiln.model import Model
 
 
@@ -27,7 +28,7 @@ class _SharedModel(Model):
     """Its user may run it too, and so write anywhere in the cache."""
 
     def __init__(self, model: Model, lock: "threading.RLock", held: dict[int, list[int]]) -> None:
-        super().__init__(model._sessions)
+        super().__init__(model.session)
         self._lock, self._held = lock, held
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,9 +42,9 @@ class KvCache:
     """A slot's record never claims more than the slot holds, wherever a step is interrupted."""
 
     def __init__(self, model: Model, context: int, vocabulary: int) -> None:
-        executable = model._session.executable
+        executable = model.session.executable
         self.context, self._vocabulary = context, vocabulary
-        self._recurrent = bool(executable.updates)  # Such state can only be extended, or started again.
+        self._recurrent = bool(executable.plan.placed(Place.NEXT_STATE))  # That can only be extended, or started again.
         self.takes_drafts = bool(executable.plan.defaults) and not self._recurrent
         self.lock = fork_safe(threading.RLock())  # To be held from `keep` until `step` has returned.
         self._held: dict[int, list[int]] = {}

@@ -1,12 +1,11 @@
-"""Aligned, mapped and executable memory, and the addresses of arrays."""
+"""Aligned and executable memory, and the addresses of arrays."""
 
 import contextlib
 import ctypes
 import errno
+import math
 import mmap
 import os
-import weakref
-from io import RawIOBase
 
 import numpy as np
 
@@ -16,13 +15,11 @@ from graphkiln.ir.text.syntax import format_type
 
 _ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
 _HUGE_PAGE = 2 << 20
+_COPIED = 1 << 15  # Bytes. A copy of a state skips each run of this many that are all zero.
 _DATA_FIELD = object.__basicsize__  # An ndarray's first field is its data pointer; that is part of NumPy's ABI.
 _read_word = ctypes.c_int64.from_address
 
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -31,8 +28,11 @@ def address(array: Array) -> int:
     return _read_word(id(array) + _DATA_FIELD).value
 
 
-def allocate(nbytes: int) -> Array:
-    """Zeroed bytes. A large block has its own mapping, in huge pages, which the system gets back when it is dropped."""
+def allocate(nbytes: int, sparse: bool = False) -> Array:
+    """Zeroed bytes. A large block has its own mapping, which the system gets back when it is dropped.
+
+    That is in huge pages, unless it is `sparse`: then it takes memory only where it is written.
+    """
     try:
         if nbytes < _HUGE_PAGE // 2:
             return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
@@ -40,8 +40,11 @@ def allocate(nbytes: int) -> Array:
     except (MemoryError, OSError, OverflowError):
         raise GraphkilnError(f"cannot allocate {nbytes / 2**20:,.1f} MiB; free memory, or use smaller inputs") from None
     whole = np.frombuffer(block, np.uint8)
-    with contextlib.suppress(AttributeError, OSError):  # Not for the last part of one, which would take it all.
-        block.madvise(mmap.MADV_HUGEPAGE, -address(whole) % _HUGE_PAGE, nbytes - nbytes % _HUGE_PAGE)
+    with contextlib.suppress(AttributeError, OSError):
+        if sparse:
+            block.madvise(mmap.MADV_NOHUGEPAGE)
+        else:  # Not for the last part of one, which would take it all.
+            block.madvise(mmap.MADV_HUGEPAGE, -address(whole) % _HUGE_PAGE, nbytes - nbytes % _HUGE_PAGE)
     return _aligned(whole, _HUGE_PAGE, nbytes)
 
 
@@ -52,11 +55,11 @@ def new_output(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
         raise GraphkilnError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
 
 
-def new_zeros(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
-    try:
-        return np.zeros(shape, dtype)
-    except (MemoryError, ValueError):
-        raise GraphkilnError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+def new_state(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    """Aligned, and to be overwritten."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    block = new_output(name, (nbytes + _ALIGNMENT,), np.dtype(np.uint8))
+    return _aligned(block, _ALIGNMENT, nbytes).view(dtype).reshape(shape)
 
 
 def allocate_words(count: int) -> Array:
@@ -69,14 +72,31 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
-def map_file(file: RawIOBase, nbytes: int) -> Array:
-    """A file's first bytes, read-only. Python's own mmap would hold a descriptor open for each of a model's weights."""
-    start = _libc.mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if start == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    owner = _Mapping(start, nbytes)
-    weakref.finalize(owner, _libc.munmap, start, nbytes).atexit = False
-    return np.asarray(owner)
+class HostMemory:
+    """State on the CPU. It takes memory in proportion to what it holds, however much room it has."""
+
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+        try:
+            return allocate(math.prod(shape) * dtype.itemsize, sparse=True).view(dtype).reshape(shape)
+        except (GraphkilnError, ValueError):
+            raise GraphkilnError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+
+    def copy_of(self, name: str, array: Array) -> Array:
+        copy = self.zeros(name, array.shape, array.dtype)
+        source, target = (each.reshape(-1).view(np.uint8) for each in (np.ascontiguousarray(array), copy))
+        for start in range(0, len(source), _COPIED):
+            if (part := source[start : start + _COPIED]).any():
+                target[start : start + _COPIED] = part
+        return copy
+
+    def on_host(self, array: Array) -> Array:
+        return array
+
+    def editing(self, array: Array) -> contextlib.AbstractContextManager[Array]:
+        return contextlib.nullcontext(array)
+
+
+HOST_MEMORY = HostMemory()
 
 
 def make_executable(block: mmap.mmap) -> None:
@@ -94,11 +114,6 @@ def require_executable_memory() -> None:
     """For before LLVM links anything. It ignores a refusal, and the first call of a kernel then kills the process."""
     with mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) as page:
         make_executable(page)
-
-
-class _Mapping:
-    def __init__(self, start: int, nbytes: int) -> None:
-        self.__array_interface__ = {"data": (start, True), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
 def _aligned(block: Array, alignment: int, nbytes: int) -> Array:

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 import graphkiln as gk
 from graphkiln.backends.cpu import targets
-from graphkiln.compiler.pipeline import GRAPH_PASSES
+from graphkiln.compiler.pipeline import graph_passes
 from graphkiln.compiling import model_of
 from graphkiln.engine.building import plan_for
 from graphkiln.engine.devices import Device, open_device
@@ -37,7 +37,7 @@ except gk.GraphkilnError:
         raise
     GPU = None
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(GPU is None, reason="there is no GPU")]
+needs_gpu = [pytest.mark.gpu]  # Without one, tests/conftest.py deselects these.
 _GPUS = [pytest.param(SIMULATOR, id="cuda-sim"), pytest.param(GPU, id="cuda", marks=needs_gpu)]
 _CPUS = [pytest.param(device, id=device.cpu.name) for device in CPUS]
 every_cpu = pytest.mark.parametrize("device", _CPUS)
@@ -74,6 +74,12 @@ def graph_of(function, **inputs):
 def compile_for(device, source, threads=None, outputs=None, tuning=None, **options):
     """`gk.compile`, for a device that may have no name, such as this CPU with another's tiles."""
     return model_of(make_recipe(source, Options(**options), threads, outputs, tuning, device=device))
+
+
+def executor_of(runner):
+    """Of a runner that has run one program."""
+    (executor,) = runner._executors.values()
+    return executor
 
 
 def plan_of(graph, device=HOST, **options):
@@ -120,7 +126,7 @@ def assert_close(actual, expected, rtol=1e-5, atol=1e-5):
 def check(graph, *cases, device=HOST, **tolerance):
     """Runs each case, on a CPU also on guard pages, against the interpreter. Returns the last case's outputs."""
     stage = graph
-    for graph_pass in GRAPH_PASSES:
+    for graph_pass in graph_passes():
         verify(stage := graph_pass(stage))
     model = compile_for(device, graph, threads=2)
     runners = [model.runner()]
@@ -163,6 +169,25 @@ def onnx_model(nodes, inputs, outputs, constants=None, opset=18):
         [numpy_helper.from_array(np.asarray(value), name) for name, value in (constants or {}).items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def parsed(text):
+    """From ONNX's text format."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
+
+
+def by_hand(proto, pairs, start, steps):
+    """onnxruntime's outputs for each step, if the caller feeds some of them back. It trusts no name of a length."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_reuse, options.log_severity_level = False, 3
+    session, held = onnxruntime.InferenceSession(proto.SerializeToString(), options), start
+    for feeds in steps:
+        outputs = dict(zip((each.name for each in proto.graph.output), session.run(None, feeds | held), strict=True))
+        held = {name: outputs[output] for name, output in pairs.items()}
+        yield outputs
 
 
 def dense_model(weight):

@@ -23,7 +23,7 @@ def test_matches_onnxruntime_at_any_size(name):
         feeds = Workload(name, batch, length).feeds(padded=True)
         assert relative_error(model(**feeds), peer.run(None, feeds)[0]) <= 1e-4
     assert (
-        sum(step.kernel.startswith("attention") for step in model._session.executable.plan.steps)
+        sum(step.kernel.startswith("attention") for step in model.session.executable.plan.steps)
         == {"minilm": 6, "gpt2": 12}[name]
     )
 
@@ -60,7 +60,7 @@ def test_minilm_runs_wholly_on_the_gpu(device):
     for size in [(1, 16)] if device.gpu.simulated else [(1, 16), (3, 37), (16, 64), (2, 301)]:
         feeds = Workload("minilm", *size).feeds(padded=True)
         assert relative_error(model(**feeds), peer.run(None, feeds)[0]) <= 1e-4
-    assert not model._session.executable.plan.launches(on_gpu=False)
+    assert not model.session.executable.plan.launches(on_gpu=False)
 
 
 def test_minilm_has_a_tight_plan():
@@ -68,7 +68,7 @@ def test_minilm_has_a_tight_plan():
     assert (model.stats.n_steps, model.stats.n_kernels) == (56, 8)
     assert str(model.outputs[0]) == "last_hidden_state: float32[batch_size, sequence_length, 384]"
     for batch, length in [(1, 1), (1, 16), (1, 128), (16, 64), (7, 511)]:
-        plan, sizes = model._session.executable.plan, Sizes({"batch_size": batch, "sequence_length": length})
+        plan, sizes = model.session.executable.plan, Sizes({"batch_size": batch, "sequence_length": length})
         assert arena_layout(plan, sizes)[1] <= 1.15 * peak_live_bytes(plan, sizes)
 
 

@@ -24,7 +24,7 @@ class BackendRep(base.BackendRep):
         """`inputs` is a dict, a list in the order of the model's inputs, or one array. Results also index by name."""
         if not isinstance(inputs, Mapping):
             values = inputs if isinstance(inputs, list | tuple) else [inputs]
-            if len(values) != len(names := self.model._sessions.input_names):
+            if len(values) != len(names := self.model.session.input_names):
                 raise GraphkilnError(f"the model takes {names}, but got {len(values)} inputs")
             inputs = dict(zip(names, values, strict=True))
         outputs = self.model.run(inputs)

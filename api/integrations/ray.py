@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Mapping, Sized
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiling import load
 from graphkiln.engine.session import Session
-from graphkiln.instruments.profile import standing_observers
 from graphkiln.model import Model
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 
@@ -36,15 +34,11 @@ class Predictor:
             raise GraphkilnError(
                 f"a Predictor takes a compiled model, `ray.put` of one, or a .kiln path, not a {type(found).__name__}"
             )
-        if found._session.stateful:
+        if found.session.shared:
             raise GraphkilnError("the model has state, so its results would depend on which actor gets each batch")
-        recipe = found._session.recipe
-        if threads not in (None, recipe.threads):
-            recipe = replace(recipe, asked_threads=threads)
-            found = Model(
-                Session(recipe.device.load(recipe.program(), recipe.threads), recipe, 0, standing_observers())
-            )
-        self.model, self.threads = found, recipe.threads
+        if threads not in (None, found.session.programs.recipe.threads):
+            found = Model(Session(found.session.programs.copy(threads)))
+        self.model, self.threads = found, found.session.programs.recipe.threads
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(batch, Mapping):

@@ -13,6 +13,10 @@ class Tuning:
     stored: Mapping[str, bool] = field(default_factory=dict)  # By a node's origin: against what fusion's costs say.
     arithmetic: Mapping[str, str] = field(default_factory=dict)  # By layer: "float32" or a rounding, so it is lossy.
 
+    def only(self, keys: Iterable[str]) -> "Tuning":
+        """Without the choices for any other kernels."""
+        return replace(self, kernels={key: self.kernels[key] for key in keys if key in self.kernels})
+
     def outside_size_classes(self) -> "Tuning":
         return replace(self, kernels={key: own for key, own in self.kernels.items() if not size_class(own)})
 

@@ -13,8 +13,9 @@ from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.plan import Length, Place, Program, abi
 from graphkiln.ir.signature import check_feeds, symbol_binder
 from graphkiln.runtime.cpu.frame import Code, Frame
-from graphkiln.runtime.memory import address, aligned_copy, allocate, new_output
-from graphkiln.runtime.runner import Executable, Executor, Trace
+from graphkiln.runtime.executor import Executable, Executor, Trace
+from graphkiln.runtime.memory import HOST_MEMORY, address, new_output, new_state
+from graphkiln.runtime.state import Lengths, Values
 
 _READY = 0x101  # NumPy's flags for C order and alignment.
 
@@ -24,10 +25,11 @@ Port = tuple[str, int, DType]  # An input's or output's name, frame slot and dty
 
 class CpuExecutable(Executable):
     def __init__(self, program: Program, threads: int) -> None:
-        super().__init__(program.plan)
-        self.code, self.sizes_of = Code(program, threads), symbol_binder(self.inputs)
-        self.input_ports = self._ports(self.plan.placed(Place.INPUT))
+        super().__init__(program, HOST_MEMORY)
+        self.code, self.sizes_of = Code(program, threads), symbol_binder(self.specs)
+        self.input_ports, self.state_ports = (self._ports(self.plan.placed(p)) for p in (Place.INPUT, Place.STATE))
         self.output_ports = [self._ports(segment.outputs) for segment in self.plan.segments]
+        self.next_states = {abi.VALUES + number for number in self.plan.placed(Place.NEXT_STATE)}
 
     def _ports(self, numbers: Iterable[int]) -> list[Port]:
         return [(self.plan.buffers[n].name, abi.VALUES + n, self.plan.buffers[n].dtype) for n in numbers]
@@ -40,53 +42,85 @@ class _Binding(NamedTuple):
     """What a segment is set up for."""
 
     sizes: Sizes
-    outputs: list[tuple[Port, tuple[int, ...]]]
+    outputs: list[tuple[Port, Lengths]]
+    next_states: list[tuple[Port, Lengths]]
     start: int
     stop: int
     ends_with: Length | None
 
 
 class CpuExecutor(Executor):
-    def __init__(self, executable: CpuExecutable, frame: Frame) -> None:
-        self._executable = executable
-        self.plan, self._steps = executable.plan, len(executable.plan.steps)
-        self._no_outputs: dict[str, Any] = dict.fromkeys(spec.name for spec in executable.outputs)
-        self._state: dict[int, Array] = {}
-        self._start_on(frame)
-        self.reset()
+    executable: CpuExecutable
 
-    def _start_on(self, frame: Frame) -> None:
+    def __init__(self, executable: CpuExecutable, frame: Frame) -> None:
+        super().__init__(executable)
         self._frame, self._words = frame, frame.words
-        self._shapes: list[tuple[int, ...]] | None = None  # Of the inputs for which the first segment is bound.
+        self._no_outputs: dict[str, Any] = dict.fromkeys(spec.name for spec in executable.outputs)
+        self._shapes: object = None  # Of the inputs and the state for which the first segment is bound.
         self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
         self._inputs: list[Array] = []  # Kept while native code may read them.
-        self._state_moved = True  # Since the frame was last given its addresses.
+        self._spares: dict[str, list[Array]] = {}  # The last two buffers of each state, which take turns.
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        if self._state_moved:
-            self._locate_state()
+        if self.executable.defaults:
+            feeds = self.executable.with_defaults(feeds)
         try:
             shapes = self._take_ready(feeds) or self._take_any(feeds)
+            if self.plan.states:
+                return self._run_with_state(shapes)
             if shapes != self._shapes or not self._bindings:
                 self._shapes = None
-                self._bind(0, self._executable.sizes_of(shapes))
+                self._bind(0, self.executable.sizes_of(shapes))
                 self._shapes = shapes
-            outputs = self._no_outputs.copy()
-            for number, (sizes, ports, start, stop, length) in enumerate(self._bindings):  # It grows as lengths arrive.
-                for (name, slot, dtype), shape in ports:
-                    outputs[name] = output = new_output(name, shape, dtype)
-                    self._words[slot] = address(output)
-                self._frame.run(start, stop)
-                if length:
-                    self.measure(length, sizes, partial(self._bind, number + 1))
+            return self._run_segments({})
         finally:
             self._inputs.clear()
-        if updates := self._executable.updates:
-            self._keep({a: self._state[b] for pair in updates for a, b in (pair, pair[::-1])})
+
+    def _run_with_state(self, shapes: list[Lengths]) -> dict[str, Any]:
+        keeper, state, words = self.executable.keeper, self.state, self._words
+        self._before, words[abi.STEP] = None, 0
+        if (shapes, self._shapes_of(state)) != self._shapes or not self._bindings:
+            self._shapes = None
+            state, sizes = keeper.prepare(state, shapes)
+            self._bind(0, sizes)
+            self._shapes = shapes, self._shapes_of(state)
+        for name, slot, _ in self.executable.state_ports:
+            words[slot] = address(state[name].array)
+        self._written, self._before = state, self.state
+        next_states: dict[str, Array] = {}
+        outputs = self._run_segments(next_states)
+        self.state = keeper.advance(state, next_states, self._bindings[-1].sizes)
         return outputs
 
+    def _shapes_of(self, state: Values) -> list[object]:
+        return [(held := state.get(each.name)) and (held.shape, held.array.shape) for each in self.plan.states]
+
+    def _run_segments(self, next_states: dict[str, Array]) -> dict[str, Any]:
+        outputs = self._no_outputs.copy()
+        for number, binding in enumerate(self._bindings):  # It grows as lengths arrive.
+            for (name, slot, dtype), shape in binding.outputs:
+                outputs[name] = output = new_output(name, shape, dtype)
+                self._words[slot] = address(output)
+            for (name, slot, dtype), shape in binding.next_states:
+                next_states[name] = spare = self._spare(name, shape, dtype)
+                self._words[slot] = address(spare)
+            self._frame.run(binding.start, binding.stop)
+            if binding.ends_with:
+                self._measure(binding.ends_with, binding.sizes, partial(self._bind, number + 1))
+        return outputs
+
+    def _spare(self, name: str, shape: Lengths, dtype: DType) -> Array:
+        """A buffer for a state's next value. Memory takes longer to get from the system than to fill."""
+        present = self._written[name].array
+        for array in self._spares.get(name, ()):
+            if array is not present and array.shape == shape:
+                return array
+        array = new_state(name, shape, dtype)
+        self._spares[name] = [array, present]
+        return array
+
     def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
-        self._frame.trace(times := np.zeros((1 + self._frame.code.threads, self._steps, 2), np.int64))
+        self._frame.trace(times := np.zeros((1 + self._frame.code.threads, len(self.plan.steps), 2), np.int64))
         try:
             return self.run(feeds), Trace(self.plan, self._frame.sizes, times)
         finally:
@@ -98,36 +132,17 @@ class CpuExecutor(Executor):
         return (time.perf_counter() - start) * 1e3
 
     def read(self, first: int, last: int) -> Array:
-        if self._state_moved:
-            self._locate_state()
         return self._frame.read(first, last)
 
-    def write(self, state: int, data: Array) -> None:
-        self._keep({state: aligned_copy(data)})
+    def _sizes(self) -> Sizes:
+        return self._frame.sizes
 
-    def reset(self) -> None:
-        executable = self._executable
-        sources = {number: number for number in self.plan.placed(Place.STATE)}
-        for number, source in (sources | {following: current for current, following in executable.updates}).items():
-            initial, nbytes = executable.code.data.get(source), Sizes({})(self.plan.buffers[number].nbytes)
-            self._keep({number: allocate(nbytes) if initial is None else aligned_copy(initial)})
+    def _steps_begun(self) -> int:
+        return self._words[abi.STEP] + self._words[abi.POSTED]
 
-    def recover(self) -> None:
-        self._start_on(Frame(self._executable.code))
-
-    def _keep(self, state: dict[int, Array]) -> None:
-        """All of it or none, wherever Ctrl-C or a fork falls."""
-        self._state_moved = True
-        self._state |= state
-
-    def _locate_state(self) -> None:
-        for number, array in self._state.items():
-            self._words[abi.VALUES + number] = address(array)
-        self._state_moved = False
-
-    def _take_ready(self, feeds: Mapping[str, Any]) -> list[tuple[int, ...]] | None:
+    def _take_ready(self, feeds: Mapping[str, Any]) -> list[Lengths] | None:
         """The fast path, for arrays that kernels can read as they are. Returns their shapes."""
-        ports, shapes = self._executable.input_ports, []
+        ports, shapes = self.executable.input_ports, []
         if type(feeds) is not dict or len(feeds) != len(ports):
             return None
         for name, slot, dtype in ports:
@@ -139,9 +154,9 @@ class CpuExecutor(Executor):
             shapes.append(x.shape)
         return shapes
 
-    def _take_any(self, feeds: Mapping[str, Any]) -> list[tuple[int, ...]]:
-        self._inputs = check_feeds(self._executable.inputs, feeds)[0]
-        for (_, slot, _), array in zip(self._executable.input_ports, self._inputs, strict=True):
+    def _take_any(self, feeds: Mapping[str, Any]) -> list[Lengths]:
+        self._inputs = check_feeds(self.executable.specs, feeds)[0]
+        for (_, slot, _), array in zip(self.executable.input_ports, self._inputs, strict=True):
             self._words[slot] = address(array)
         return [array.shape for array in self._inputs]
 
@@ -151,7 +166,10 @@ class CpuExecutor(Executor):
         del self._bindings[number:]  # First, since binding may stop half way.
         with phase("bind"):
             shapes = self._frame.bind(number, sizes)
-        segment, outputs = self.plan.segments[number], zip(self._executable.output_ports[number], shapes, strict=True)
+        segment, next_states = self.plan.segments[number], self.executable.next_states
+        ports = list(zip(self.executable.output_ports[number], shapes, strict=True))
+        outputs = [(port, shape) for port, shape in ports if port[1] not in next_states]
+        states = [(port, shape) for port, shape in ports if port[1] in next_states]
         self._bindings.append(
-            _Binding(sizes, list(outputs), segment.steps.start, segment.steps.stop, segment.ends_with)
+            _Binding(sizes, outputs, states, segment.steps.start, segment.steps.stop, segment.ends_with)
         )

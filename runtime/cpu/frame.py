@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import threading
 from itertools import accumulate
 
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, NonFiniteError
 from graphkiln.base.log import log
+from graphkiln.base.mapping import file_checker
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
@@ -19,6 +21,11 @@ from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
+_MAX_COPIED = 1 << 19  # Bytes of weights. With copies of so few, a quick run has no file to check.
+
+
+def _is_aligned(array: Array) -> bool:
+    return array.flags.c_contiguous and address(array) % ALIGNMENT == 0
 
 
 class Code:
@@ -27,11 +34,13 @@ class Code:
     def __init__(self, program: Program, threads: int) -> None:
         self.plan = plan = program.plan
         self.threads, self.launches = threads, plan.launches(on_gpu=False)
+        large = sum(array.nbytes for array in program.data.values()) > _MAX_COPIED
         self.data = {
-            number: array if array.flags.c_contiguous and address(array) % ALIGNMENT == 0 else aligned_copy(array)
+            number: array if large and _is_aligned(array) else aligned_copy(array)
             for number, array in program.data.items()
-            if not plan.buffers[number].on_gpu
+            if not plan.buffers[number].on_gpu and plan.buffers[number].place is Place.WEIGHT
         }
+        self.check_weights = file_checker(self.data.values())
         self.dispatcher = load_dispatcher(program.binaries[abi.DISPATCHER])
         self.repeats = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Repeat)}
         rows, steps = list(self.launches), self.launches.values()
@@ -71,8 +80,7 @@ class Frame:
         self.words, self._address = self._words.data.cast("B").cast("q"), address(self._words)
         self.words[abi.STEPS], self.words[abi.OWN_QUEUE] = address(self._steps), address(self._queue)
         for number, array in code.data.items():
-            if code.plan.buffers[number].place is Place.WEIGHT:
-                self.words[abi.VALUES + number] = address(array)
+            self.words[abi.VALUES + number] = address(array)
 
     def bind(self, number: int, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
         """Sets up a segment, and returns the shapes of its outputs. Those before it must be bound already."""
@@ -108,18 +116,21 @@ class Frame:
 
     def run(self, start: int, stop: int) -> None:
         """Runs the steps from `start` up to `stop`."""
-        words = self.words
+        words, check_weights = self.words, self.code.check_weights
+        if check_weights:
+            check_weights()
         if words[abi.STATUS]:  # The last run may have stopped inside a loop.
             self._steps[list(self.code.repeats), abi.ITERATION] = 0
         words[abi.STATUS], words[abi.STEP], words[abi.N_STEPS] = 0, start, stop
-        pool = pool_of(self.code.dispatcher, self.code.threads) if words[abi.WIDEST] > 1 else None
-        if pool is None or not pool.lock.acquire(blocking=False):
-            self._walk(None)
+        if words[abi.WIDEST] > 1:
+            pool = pool_of(self.code.dispatcher, self.code.threads)
+            running = threading.Lock()
+            with running:
+                self._walk(pool if pool.follows(running) else None)
         else:
-            try:
-                self._walk(pool)
-            finally:
-                pool.lock.release()
+            self._walk(None)
+        if check_weights:  # Their file may have been overwritten during the run.
+            check_weights()
         if words[abi.STATUS] == abi.NON_FINITE:
             raise NonFiniteError("Winograd's method met a NaN, an infinity or a huge value; use winograd=False")
         if words[abi.STATUS]:

@@ -36,19 +36,26 @@ def new_queue(workers: int) -> Array:
 
 
 class Pool:
-    """`threads - 1` helpers, shared by all models. Whoever holds `lock` leads them; other callers work alone.
+    """`threads - 1` helpers, shared by all models. One run at a time leads them, and the others work alone.
 
     A helper never leaves native code. It spins while there is work about, and otherwise sleeps.
     """
 
     def __init__(self, dispatcher: Dispatcher, threads: int) -> None:
-        self.lock = threading.Lock()
+        self._leader, self._choosing = threading.Lock(), threading.RLock()
         self._dispatcher, self._queue = dispatcher, new_queue(threads)
         self.queue = address(self._queue)
         _keep_forever(self)  # A helper may still be spinning while the interpreter shuts down.
         for worker in range(1, threads):
             name = f"graphkiln-{worker}"
             threading.Thread(target=dispatcher.serve, args=(self.queue, worker), name=name, daemon=True).start()
+
+    def follows(self, running: threading.Lock) -> bool:
+        """Whether a run may lead, for as long as it holds its lock. There is no release for Ctrl-C to skip."""
+        with self._choosing:
+            if not self._leader.locked():
+                self._leader = running
+            return self._leader is running
 
 
 @cache

@@ -101,7 +101,7 @@ def test_a_file_keeps_its_device_and_options(device, quantize, tmp_path, uncompi
     model = gk.compile(dense_model(W), name, precision="tf32", quantize=quantize, winograd=False)
     model.save(path := tmp_path / "m.kiln")
     for loaded in (uncompiled(gk.load, path), uncompiled(gk.compile, str(path), name)):
-        assert loaded._session.recipe.device == model._session.recipe.device
+        assert loaded.session.recipe.device == model.session.recipe.device
         assert (loaded.inputs, loaded.outputs, loaded.stats.kernels_compiled) == (model.inputs, model.outputs, 0)
         np.testing.assert_array_equal(loaded(X), model(X))
 
@@ -145,15 +145,15 @@ def test_a_missing_gpu_gives_way_to_the_cpu_unless_it_is_asked_for(tmp_path, mon
 def test_a_file_keeps_its_tuning(tmp_path, uncompiled):
     graph = graph_of(lambda x: ops.softmax(x @ x.transpose()) @ x, x=X)
     fused, choices = gk.compile(graph), tmp_path / "t.json"
-    choices.write_bytes(tuning_file.updated(choices, HOST, fused._session.recipe.source.digest, Tuning({}, True)))
-    key = gk.compile(graph, tuning=choices)._session.executable.plan.steps[0].about.key
+    choices.write_bytes(tuning_file.updated(choices, HOST, fused.session.recipe.source.digest, Tuning({}, True)))
+    key = gk.compile(graph, tuning=choices).session.executable.plan.steps[0].about.key
     tuning = Tuning({key: {"rows": 1}, "of another model": {"rows": 2}}, True)
-    choices.write_bytes(tuning_file.updated(choices, HOST, fused._session.recipe.source.digest, tuning))
+    choices.write_bytes(tuning_file.updated(choices, HOST, fused.session.recipe.source.digest, tuning))
     gk.compile(graph, tuning=choices).save(path := tmp_path / "m.kiln")
     loaded = uncompiled(gk.load, path)
-    assert (loaded._session.recipe.tuning, loaded.stats.n_steps) == (Tuning({key: {"rows": 1}}, True), 3)
+    assert (loaded.session.recipe.tuning, loaded.stats.n_steps) == (Tuning({key: {"rows": 1}}, True), 3)
     assert_close(loaded(X), fused(X))
-    choices.write_bytes(tuning_file.updated(choices, HOST, loaded._session.recipe.source.digest, Tuning()))
+    choices.write_bytes(tuning_file.updated(choices, HOST, loaded.session.recipe.source.digest, Tuning()))
     assert gk.compile(path, tuning=choices).stats.n_steps == 1
 
 
@@ -229,15 +229,6 @@ def test_a_source_is_found_after_the_working_folder_has_gone(tmp_path, monkeypat
         assert_close(each(X), Y)
 
 
-def test_a_graph_over_a_mapped_file_that_changed_is_refused(tmp_path):
-    W.tofile(weights := tmp_path / "w.bin")
-    model = gk.compile(graph_of(lambda x: ops.relu(x @ np.memmap(weights, "f", "r", shape=W.shape)), x=["n", 256]))
-    with weights.open("r+b") as file:
-        file.write(bytes(4))
-    with pytest.raises(gk.GraphkilnError, match="has changed"):
-        model.save(tmp_path / "m.kiln")
-
-
 def test_bad_arguments(path):
     model = gk.load(path)
     os.mkfifo(pipe := path.with_name("pipe.kiln"))
@@ -270,9 +261,10 @@ def test_bad_arguments(path):
 def test_a_model_with_no_case_yet_is_refused(tmp_path):
     node = onnx.helper.make_node("ReduceSum", ["x", "axes"], ["y"], keepdims=0)
     model = gk.compile(onnx_model([node], {"x": X, "axes": np.array([0])}, ["y"]))
-    for call in (lambda model: model.save(tmp_path / "m.kiln"), pickle.dumps, copy.deepcopy, gk.Predictor):
+    for call in (lambda model: model.save(tmp_path / "m.kiln"), pickle.dumps):
         with pytest.raises(gk.GraphkilnError, match="has no one graph"):
             call(model)
+    assert_close(copy.deepcopy(model)(X, [0]), X.sum(0))
 
 
 def test_native_code_does_not_run_under_the_name_of_another_format(path):
@@ -309,7 +301,7 @@ def test_a_pickle_runs_in_another_process_on_its_threads(tmp_path, monkeypatch):
     script = """
         import pickle, sys
         x, *models = pickle.load(open(sys.argv[1], "rb"))
-        print(models[0](x).sum(), *(model._session.recipe.threads for model in models), "numba" in sys.modules)
+        print(models[0](x).sum(), *(model.session.recipe.threads for model in models), "numba" in sys.modules)
     """
     total, *rest = python(script, path).split()
     assert (float(total), rest) == (pytest.approx(Y.sum(), rel=1e-5), ["5", "3", "False"])

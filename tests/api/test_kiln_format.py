@@ -38,7 +38,7 @@ def test_files_of_format_1_give_the_right_values(name):
 
 
 def test_files_of_format_1_give_their_names_options_and_tuning():
-    recipe = gk.load(FIXTURES / "v1.kiln")._session.recipe
+    recipe = gk.load(FIXTURES / "v1.kiln").session.recipe
     assert (list(recipe.graph().names), recipe.graph().source_ops) == (["hidden"], {"dense": "Gemm"})
     assert recipe.options == Options("cpu", "float32", True, False, None)
     key = "matmul-869ba2e02258df91"

@@ -17,7 +17,8 @@ from types import SimpleNamespace
 import graphkiln
 from graphkiln.engine.devices import Device
 from graphkiln.runtime.cpu.executor import CpuExecutable
-from graphkiln.runtime.runner import Executable, Executor
+from graphkiln.runtime.executor import Executable, Executor
+from graphkiln.runtime.memory import HOST_MEMORY
 from tests import guard_pages
 from tests.arm import guest, tools
 
@@ -63,7 +64,7 @@ class Guest:
 
 class EmulatedExecutable(Executable):
     def __init__(self, guest, program, threads):
-        super().__init__(program.plan)
+        super().__init__(program, HOST_MEMORY)
         self.guest, self.code = guest, SimpleNamespace(data=program.data)  # Some tests weigh it.
         self.handle = guest.keep(self, CpuExecutable, program, threads)
 
@@ -77,10 +78,19 @@ def _forwarded(method):
 
 class EmulatedExecutor(Executor):
     def __init__(self, executable, make, *args):
-        self.plan, self._guest = executable.plan, executable.guest
+        self.executable, self.plan, self._guest = executable, executable.plan, executable.guest
         self._handle = self._guest.keep(self, make, executable.handle, *args)
 
-    run, trace, reset, read, write = map(_forwarded, ("run", "trace", "reset", "read", "write"))
+    run, trace, read, commit, roll_back = map(_forwarded, ("run", "trace", "read", "commit", "roll_back"))
+    _sizes, _steps_begun = map(_forwarded, ("_sizes", "_steps_begun"))
+
+    @property
+    def state(self):
+        return self._guest.call(getattr, self._handle, "state") if self.plan.states else {}
+
+    @state.setter
+    def state(self, values):
+        self._guest.call(setattr, self._handle, "state", values)
 
     def time(self, run):
         raise AssertionError("an emulator's times say nothing about Arm")

@@ -5,6 +5,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.dims.sizes import Sizes
@@ -76,7 +77,7 @@ def test_decoding_in_any_pieces_matches_the_whole(device):
 def test_a_cache_is_not_stored_and_survives_text_scope_and_reset():
     graph = from_text(to_text(graph_of(decoder, x=["n", 8], start=("int64", []))))
     model, x = gk.compile(graph), random(3, 8)
-    assert not model._session.executable.code.data
+    assert not model.session.executable.code.data
     runner, expected = model.runner(), model(x, 0)
     runner.run({"x": x[:2], "start": 0})
     with model.scope():
@@ -101,7 +102,7 @@ def test_check_does_not_blame_attention_for_a_nan_in_its_values():
     q, v = random(40, 8), random(40, 8, seed=1)
     v[30] = np.nan
     graph = graph_of(lambda q, v: ops.attention(q, q, v, lengths=np.arange(40) + 1), q=q, v=v)
-    assert not list(divergences(capture(gk.compile(graph)._session, {"q": q, "v": v}), 1e-4))
+    assert not list(divergences(capture(call_of(gk.compile(graph).session, {"q": q, "v": v})), 1e-4))
 
 
 def slotted(window=None, dtype="float32", size=32, context=700):

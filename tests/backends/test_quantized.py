@@ -10,6 +10,7 @@ from graphkiln import ops
 from graphkiln.backends.cpu import targets
 from graphkiln.backends.cpu.micro_kernels import fastest
 from graphkiln.engine.devices import Device
+from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.dtypes import as_dtype
@@ -99,7 +100,7 @@ def test_products_on_the_cpu(name, device):
     blocks = blocks_of(name, 75, 512)
     model = compile_for(device, linear(blocks, name), threads=2)
     assert model.stats.n_steps == 1
-    assert sum(array.nbytes for array in model._session.executable.code.data.values()) < 1.8 * blocks.nbytes
+    assert sum(array.nbytes for array in model.session.executable.code.data.values()) < 1.8 * blocks.nbytes
     for rows in (1, 0, 2, 7, 150):
         x = random(rows, 512)
         x[:1, :32], x[:1, 32:96] = 0, np.sign(x[:1, 32:96])  # No scale, and every code at its limit.
@@ -162,14 +163,14 @@ def test_quantize_takes_large_matrices_only_when_asked():
     for weight, quantized in ((random(256, 200), True), (random(256, 8), False), (random(256, 200) * 1e-9, False)):
         exact, model = gk.compile(dense_model(weight)), gk.compile(dense_model(weight), quantize="q8_0")
         assert (
-            "q8_0" in model._session.executable.plan.kernels[0],
-            "q8_0" in exact._session.executable.plan.kernels[0],
+            "q8_0" in model.session.executable.plan.kernels[0],
+            "q8_0" in exact.session.executable.plan.kernels[0],
         ) == (
             quantized,
             False,
         )
         assert np.linalg.norm(model(x) - exact(x)) <= 0.012 * quantized * np.linalg.norm(exact(x))
-        assert not list(divergences(capture(model._session, {"x": x}), 1e-5))
+        assert not list(divergences(capture(call_of(model.session, {"x": x})), 1e-5))
     with pytest.raises(gk.GraphkilnError, match="quantize must be 'q8_0' or None, not 'int4'"):
         gk.compile(dense_model(weight), quantize="int4")
 

@@ -6,6 +6,7 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.cli import stages
+from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import behind_failure, divergences
 from graphkiln.ir.text.parser import from_text
@@ -133,7 +134,7 @@ def test_text_and_instruments(graph, feeds):
     assert to_text(from_text(to_text(graph))) == to_text(graph)
     model = gk.compile(graph)
     expected = model.run(feeds)
-    assert not list(divergences(capture(model._session, feeds), 1e-5))
+    assert not list(divergences(capture(call_of(model.session, feeds)), 1e-5))
     assert all(step.ms > 0 for step in model.profile(feeds).steps)
     for mode in ("values", "kernels"):
         with model.scope(mode=mode):

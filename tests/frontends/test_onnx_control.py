@@ -9,6 +9,7 @@ from onnx import parser
 import graphkiln as gk
 from graphkiln import onnx_backend
 from graphkiln.frontends.onnx.importer import import_model
+from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.text.parser import from_text
@@ -61,7 +62,7 @@ def test_the_instruments_see_only_the_branch_that_is_taken():
     model, feeds = gk.compile(model_of(BRANCHES)), {"c": True, "x": random(3, 4), "at": [1]}
     steps = model.profile(feeds, 0, 1).steps
     assert "matmul" in {step.op for step in steps} and not any(step.kernel.startswith("reduce") for step in steps)
-    assert list(divergences(capture(model._session, feeds), 1e-5)) == []
+    assert list(divergences(capture(call_of(model.session, feeds)), 1e-5)) == []
     for mode in ("values", "kernels"):
         with model.scope(mode=mode):
             assert model.run(feeds)["y"].shape == (1, 2)
@@ -150,6 +151,31 @@ def test_a_slice_may_move_with_the_loop():
     agree(text, (3, random(7)), (1, random(2)))
 
 
+WINDOWS = """
+g (float[n] x, float[m] width) => (float[?, ?] rows) <int64 count = {3}, int64[1] three = {3}, int64[1] axes = {0}> {
+  rows = Loop (count, "") <body = b (int64 i, bool c) => (bool again, float[?] row) {
+    again = Identity (c)
+    start = Unsqueeze (i, axes)
+    length = Shape (width)
+    back = Sub (start, three)
+    end = %s
+    row = Slice (x, start, end)
+  }>
+}"""
+
+
+def test_a_slice_that_moves_may_count_its_end_from_the_back():
+    model, x = gk.compile(model_of(WINDOWS % "Identity (back)")), random(7)
+    assert_close(model(x, x), np.stack([x[0:-3], x[1:-2], x[2:-1]]))
+
+
+def test_a_slice_that_moves_is_refused_if_only_a_run_shows_that_it_counts_from_the_back():
+    model, x = gk.compile(model_of(WINDOWS % "Add (back, length)")), random(7)
+    assert_close(model(x, x[:5]), np.stack([x[0:2], x[1:3], x[2:4]]))
+    with pytest.raises(gk.GraphkilnError, match="needs 0 to be at most m - 3"):
+        model(x, x[:1])
+
+
 GROWING = """
 g (float[2] x, int64 count) => (float[?] y, float[?, ?] all) <int64 three = {3}, bool yes = {1}> {
   none = SequenceEmpty ()
@@ -224,11 +250,9 @@ def test_axes_that_are_inputs_compile_once_for_each_value():
         _ = model.outputs
     for shape, axes in [((2, 3), [0]), ((2, 3), [0, 1]), ((4, 5), [-1]), ((7, 1), [0])]:
         assert_close(model(x := random(*shape), axes), np.asarray(x.sum(tuple(axes))))
-    assert (len(model._sessions.root.sessions()), str(model.outputs[0])) == (3, "y: float32[b]")
+    assert (len(model.session.programs.compiled), str(model.outputs[0])) == (3, "y: float32[b]")
     with pytest.raises(gk.GraphkilnError, match="axis 5 is out of range"):
         model(x, [5])
-    with pytest.raises(gk.GraphkilnError, match="it can only be run"):
-        model.scope()
     model.close()
     with pytest.raises(gk.GraphkilnError, match="closed"):
         model(x, [0])
@@ -250,7 +274,7 @@ def test_ranks_specialise():
     }"""
     model = gk.compile(model_of(text))
     assert [model(random(*shape)).shape for shape in [(3, 1), (3, 2), (4, 5), (2, 1)]] == [(3,), (3, 2), (4, 5), (2,)]
-    assert len(model._sessions.root.sessions()) == 2
+    assert len(model.session.programs.compiled) == 2
     unranked = gk.compile(model_of("g (float[] x) => (float[] y) { y = Neg (x) }"))
     assert [unranked(x).tolist() for x in (1.0, [1.0], [[1.0, 2.0]])] == [-1, [-1], [[-1, -2]]]
 

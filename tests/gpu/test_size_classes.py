@@ -141,5 +141,5 @@ def test_knobs_bound_the_parts_and_unknown_ones_are_ignored(knobs, expected, tmp
     key = plan_of(graph, SIMULATOR).steps[0].about.key
     (path := tmp_path / "t.json").write_bytes(tuning_file.updated(path, SIMULATOR, "", Tuning({key: knobs})))
     model = compile_for(SIMULATOR, graph, tuning=path)
-    assert running(model._session.executable.plan, n=5) == expected
+    assert running(model.session.executable.plan, n=5) == expected
     assert_close(model(x), compile_for(SIMULATOR, graph)(x))
