@@ -5,7 +5,7 @@ one holds, or a value is a range, the analysis does not know.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -47,7 +47,7 @@ def ends(value: Dim | Range) -> Range:
 class Elements:
     """`domain` holds for all positions that are asked about. `opaque` gives a range for the nodes not to look into."""
 
-    def __init__(self, domain: Conditions, opaque: Callable[[Node], Range | None] = lambda _: None) -> None:
+    def __init__(self, domain: Conditions, opaque: Callable[[Node], Range | None]) -> None:
         self.domain, self._opaque = domain, opaque
         self.unknowns: list[Dim] = []
         self._known: dict[tuple[Node, Shape], list[Case]] = {}
@@ -55,6 +55,9 @@ class Elements:
 
     def greatest(self, objective: Dim, conditions: Conditions) -> float:
         return upper_bound(objective, tuple(dict.fromkeys((*self.domain, *conditions))))
+
+    def possible(self, conditions: Conditions) -> bool:
+        return self.greatest(0, conditions) >= 0
 
     def cases(self, node: Node, index: Shape) -> list[Case]:
         if (node, index) not in self._known:
@@ -64,11 +67,11 @@ class Elements:
             self._known[node, index] = list(dict.fromkeys(found if len(found) < _MOST_CASES else self._anything(node)))
         return self._known[node, index]
 
-    def _under(self, conditions: Conditions, cases: Any) -> Iterator[Case]:
+    def under(self, conditions: Conditions, cases: Iterable[tuple[Conditions, Any]]) -> Iterator[Case]:
         """The cases that are possible under further conditions."""
         for own, value in cases:
             joint = tuple(c for c in dict.fromkeys((*conditions, *own)) if not isinstance(c, int) or c < 0)
-            if not joint or self.greatest(0, joint) >= 0:
+            if not joint or self.possible(joint):
                 yield Case(joint, value)
 
     def _cases(self, node: Node, index: Shape) -> Iterator[Case]:
@@ -77,15 +80,15 @@ class Elements:
         elif node.op in (Op.IOTA, Op.DIM):
             yield Case((), index[0] if node.op is Op.IOTA else node.attrs["size"])
         elif node.op is Op.CONSTANT:
-            yield from self._under((), self._of_table(node, index))
+            yield from self.under((), self._of_table(node, index))
         elif node.op in POINTWISE:
             for conditions, values in self._operands(node.args, node.shape, index, node.op):
-                yield from self._under(conditions, self._apply(node, values))
+                yield from self.under(conditions, self._apply(node, values))
         elif node.op is Op.BROADCAST:
             yield from (Case(conditions, x) for conditions, (x,) in self._operands(node.args, node.shape, index))
         elif node.op in (Op.PERMUTE, Op.RESHAPE, Op.SLICE, Op.CONCAT, Op.GATHER):
-            for conditions, (operand, place) in self._under((), self._sources(node, index)):
-                yield from self._under(conditions, self.cases(operand, place))
+            for conditions, (operand, place) in self.under((), self._sources(node, index)):
+                yield from self.under(conditions, self.cases(operand, place))
         else:
             yield from self._anything(node)
 
@@ -143,8 +146,8 @@ class Elements:
                 if _ignores_next(op, arg, values):
                     found.append(Case(conditions, (*values, 0)))
                     continue
-                for stretching, place in self._under(conditions, _before_broadcast(index, shape, arg.shape)):
-                    found += [Case(c, (*values, x)) for c, x in self._under(stretching, self.cases(arg, place))]
+                for stretching, place in self.under(conditions, _before_broadcast(index, shape, arg.shape)):
+                    found += [Case(c, (*values, x)) for c, x in self.under(stretching, self.cases(arg, place))]
         return found
 
     def _of_table(self, node: Node, index: Shape) -> Iterator[Case]:
@@ -173,9 +176,9 @@ class Elements:
         ranges = list(map(ends, values))
         are_numbers = all(low == high for low, high in ranges)
         is_exact = all(x.dtype in (*_EXACT, BOOL) for x in (node, *node.args))
-        if not are_numbers and is_exact and not any(isinstance(value, Range) for value in values):
-            if cases := self._of_formulas(node, *values):
-                return cases
+        are_formulas = is_exact and not are_numbers and not any(isinstance(value, Range) for value in values)
+        if are_formulas and (cases := self._of_formulas(node, *values)):
+            return cases
         crosses_zero = node.op is Op.DIV and ranges[1].low <= 0 <= ranges[1].high
         of_floats = all(kind(arg.dtype) in "fs" for arg in node.args) and (node.op, node.dtype) != (Op.CAST, BOOL)
         if not are_numbers and not (node.op in _MONOTONIC and of_floats and not crosses_zero):

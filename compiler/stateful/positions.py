@@ -5,16 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.compiler.stateful.elements import Case, Elements, Range, ends
+from graphkiln.compiler.stateful.magnitudes import magnitude
 from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, Ready, Timeline
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
-from graphkiln.ir.dims.inequalities import Conditions
 from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import Op
 
 _LARGEST_SCORE = 1e30  # The one thing that is assumed of data: attention's products stay this far from overflow.
+_ROUNDING = 1.5  # Room for the error of a product, even in 8 bits.
 _NO_WEIGHT = 750  # A score this far below another has a weight of exactly 0, even in float64.
+_NOT_CAUSAL = (
+    "a query may attend to any later position; it takes a causal mask. One that fills with -inf always serves, but a"
+    " finite fill leaves later keys some weight if the scores can be as large, or if an input can mask a whole row"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,8 @@ class Positions:
 
     def _range_of_data(self, node: Node) -> Range | None:
         if node in self.data and node.op is Op.MATMUL and kind(node.dtype) == "f":
-            return Range(-_LARGEST_SCORE, _LARGEST_SCORE)
+            bound = min(magnitude(node) * _ROUNDING, _LARGEST_SCORE)
+            return Range(-bound, bound)
         return None
 
     def constant(self, node: Node) -> int | None:
@@ -104,7 +110,7 @@ class Positions:
             raise CannotStreamError(gather, "which positions it reads depends on data")
         (own,), length = self.time.axes(index), gather.args[0].shape[axis]
         elements, place = self._elements(index.shape)
-        picks = [Case((*conditions, length - 1 - at), at) for conditions, at in elements.cases(index, place)]
+        picks = [Case((*conditions, length - 1, length - 1 - at), at) for conditions, at in elements.cases(index, place)]
         field = _field(elements, axis, place[own], picks, *self._pace(length, index.shape[own]))
         if field is None or any(elements.greatest(-at, conditions) > 0 for conditions, at in picks):
             raise CannotStreamError(gather, "one of its early positions may read the end of the signal")
@@ -112,34 +118,29 @@ class Positions:
 
     def attended(self, attention: Node) -> ReceptiveField:
         """Which keys a query may give any weight."""
-        scores, *limits = attention.args[0], *attention.args[2:]
+        scores, _, *limits = attention.args
         elements, index = self._elements(scores.shape)
         (query, key), (queries, keys) = index[-2:], scores.shape[-2:]
         step, per = self._pace(keys, queries)
-        allowed: list[Conditions] = [()]
-        for limit in limits:
-            width = attention.attrs.get("window", ENDLESS << 4)
-            allowed = [(*c, stop - 1 - key, key - stop + width) for c, stop in elements.cases(limit, index[:-1])]
+        width = attention.attrs.get("window", ENDLESS << 4)
+        stops = elements.cases(limits[0], index[:-1]) if limits else []
+        allowed = [(*conditions, stop - 1 - key, key - stop + width) for conditions, stop in stops] or [()]
 
         # A finite score has no weight only beside one that is far higher. The query's own key is that witness.
         own = query * step // per
         witnesses = [Case((keys - 1 - own,), own), Case((own - keys,), keys - 1)]
         lowest = math.inf
         for conditions, witness in witnesses:
-            for further, score in elements.cases(scores, (*index[:-1], witness)):
-                if elements.greatest(0, (*conditions, *further)) >= 0:
-                    lowest = min(lowest, ends(score).low)
-        for conditions, stop in (case for limit in limits for case in elements.cases(limit, index[:-1])):
-            if elements.greatest(own - stop, conditions) >= 0 or elements.greatest(stop - own, conditions) > width:
-                lowest = -math.inf
+            for further, score in elements.under(conditions, elements.cases(scores, (*index[:-1], witness))):
+                outside = ((*c, beyond) for c, stop in stops for beyond in (witness - stop, stop - width - 1 - witness))
+                is_cut_off = any(elements.possible((*further, *each)) for each in outside)
+                lowest = min(lowest, -math.inf if is_cut_off else ends(score).low)
 
-        def field(floor: float) -> ReceptiveField | None:
-            scored = (conditions for conditions, score in elements.cases(scores, index) if ends(score).high > floor)
-            reads = [Case((*conditions, *limit), key) for conditions in scored for limit in allowed]
-            return _field(elements, len(index) - 1, query, [*reads, *witnesses], step, per)
-
-        if found := field(lowest - _NO_WEIGHT - abs(lowest) / 1024):
-            return found
+        floor = lowest - _NO_WEIGHT - abs(lowest) / 1024
+        weighted = (conditions for conditions, score in elements.cases(scores, index) if ends(score).high > floor)
+        reads = [Case((*conditions, *limit), key) for conditions in weighted for limit in allowed]
+        if field := _field(elements, len(index) - 1, query, [*reads, *witnesses], step, per):
+            return field
         raise CannotStreamError(attention, _NOT_CAUSAL)
 
     def _pace(self, read: Dim, own: Dim) -> tuple[int, int]:
@@ -148,17 +149,11 @@ class Positions:
         return (rates[0] / rates[1]).as_integer_ratio() if min(rates) > 0 else (1, 1)
 
 
-_NOT_CAUSAL = (
-    "a query may attend to any later position; it takes a causal mask. That must fill with -inf, or with the least"
-    " float if no input can mask a whole row: any other number may leave a later key some weight"
-)
-
-
 def _field(
     elements: Elements, axis: int, position: Dim, reads: Sequence[Case], step: int, per: int
 ) -> ReceptiveField | None:
     """The narrowest field that holds all that a position reads, unless that may lie any distance ahead."""
-    reads = [case for case in reads if elements.greatest(0, case.conditions) >= 0]
+    reads = [case for case in reads if elements.possible(case.conditions)]
     leads = [(conditions, at, at * per - position * step) for conditions, at in reads]
     moving = [(c, at, lead) for c, at, lead in leads if elements.greatest(at, c) >= ENDLESS]
     high = max((elements.greatest(lead, c) for c, _, lead in moving or leads), default=0)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import product
+from itertools import islice, product
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Call, Dim
@@ -12,7 +12,7 @@ Conditions = tuple[Dim, ...]  # Each of these formulas is at least 0.
 _Rows = dict[tuple[int, ...], int]  # The coefficients of each inequality, and its constant term.
 
 _GOAL = dims.symbol("?goal")
-_MOST_CHOICES, _MOST_ROWS = 256, 2000  # Beyond these, facts are dropped, which only loosens the bound.
+_MOST_CHOICES, _MOST_ROWS = 256, 200  # Beyond these, facts are dropped, which only loosens the bound.
 
 
 @memo
@@ -68,15 +68,15 @@ def _solve(formulas: Sequence[Dim]) -> float:
 
 def _cost(column: tuple[int, ...]) -> tuple[int, int]:
     """An elimination is exact over the integers if the unknown's coefficients are 1 on one side."""
-    return min(max(column), -min(column)), -column.count(0)
+    return min(max(column), -min(column)), sum(c > 0 for c in column) * sum(c < 0 for c in column)
 
 
 def _eliminate(rows: _Rows, place: int) -> _Rows:
     result = {row: constant for row, constant in rows.items() if not row[place]}
-    for low, high in product([row for row in rows if row[place] > 0], [row for row in rows if row[place] < 0]):
-        if len(result) < _MOST_ROWS:
-            p, q = -high[place], low[place]
-            _add(result, [p * a + q * b for a, b in zip(low, high, strict=True)], p * rows[low] + q * rows[high])
+    lows, highs = [row for row in rows if row[place] > 0], [row for row in rows if row[place] < 0]
+    for low, high in islice(product(lows, highs), _MOST_ROWS):
+        p, q = -high[place], low[place]
+        _add(result, [p * a + q * b for a, b in zip(low, high, strict=True)], p * rows[low] + q * rows[high])
     return result
 
 
