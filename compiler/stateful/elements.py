@@ -77,8 +77,12 @@ class Elements:
     def _cases(self, node: Node, index: Shape) -> Iterator[Case]:
         if bounds := self._opaque(node):
             yield Case((), bounds)
-        elif node.op in (Op.IOTA, Op.DIM):
-            yield Case((), index[0] if node.op is Op.IOTA else node.attrs["size"])
+        elif node.op is Op.IOTA:
+            yield Case((), index[0])
+        elif node.op is Op.DIM:  # A factor such as `min(n - 1, 1)` is a number in all but one case.
+            atom = dims.as_atom(node.attrs["size"])
+            parts = atom.args if isinstance(atom, dims.Call) and atom.function == "min" else (node.attrs["size"],)
+            yield from self.under((), ((tuple(other - part for other in parts), part) for part in parts))
         elif node.op is Op.CONSTANT:
             yield from self.under((), self._of_table(node, index))
         elif node.op in POINTWISE:

@@ -90,7 +90,7 @@ class Positions:
         changing = dims.variables(sum(elements.unknowns, length))
         longer = {variable: dims.symbol(f"{variable}?") for variable in changing}
         far = [case for case in lasting if elements.greatest(behind, case.conditions) >= ENDLESS]
-        for far_conditions, far_value in far:
+        for far_conditions, far_value in far or lasting:
             later = [dims.substitute(c, longer) for c in (*far_conditions, *elements.domain)]
             for conditions, value in lasting:
                 both = (*conditions, *later, dims.substitute(length, longer) - length)
@@ -100,8 +100,6 @@ class Positions:
                     change = value - dims.substitute(far_value, longer)
                     differences = [change, -change] if change != 0 else []
                 lag = max([lag, *(elements.greatest(behind, (*both, each - 1)) for each in differences)])
-        if not far:
-            lag = max([lag, *(elements.greatest(behind, conditions) for conditions, _ in lasting)])
         return Ready(count - int(lag), warm) if lag < ENDLESS else None
 
     def gathered(self, gather: Node, index: Node, axis: int) -> ReceptiveField:
@@ -110,7 +108,9 @@ class Positions:
             raise CannotStreamError(gather, "which positions it reads depends on data")
         (own,), length = self.time.axes(index), gather.args[0].shape[axis]
         elements, place = self._elements(index.shape)
-        picks = [Case((*conditions, length - 1, length - 1 - at), at) for conditions, at in elements.cases(index, place)]
+        picks = [
+            Case((*conditions, length - 1, length - 1 - at), at) for conditions, at in elements.cases(index, place)
+        ]
         field = _field(elements, axis, place[own], picks, *self._pace(length, index.shape[own]))
         if field is None or any(elements.greatest(-at, conditions) > 0 for conditions, at in picks):
             raise CannotStreamError(gather, "one of its early positions may read the end of the signal")

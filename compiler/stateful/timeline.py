@@ -20,6 +20,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Call, Dim, Symbol
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Node
+from graphkiln.ir.memo import memo
 
 ENDLESS = 1 << 36  # No signal is this long. It stands for the length of one that has not ended.
 _HORIZON = 4 * ENDLESS
@@ -66,6 +67,7 @@ class Timeline:
     def __init__(self, symbol: Symbol) -> None:
         self.symbol, self.length = symbol, dims.of(symbol)
         self._spans: dict[Atom, list[_Span]] = {symbol: [_Span(0, _HORIZON, 1)]}
+        self._reached: dict[Dim, int] = {}
 
     def varies(self, dim: Dim) -> bool:
         return self.symbol in dims.variables(dim)
@@ -99,13 +101,17 @@ class Timeline:
 
     def reaches(self, dim: Dim, least: Dim) -> int:
         """The length from which a formula is never below another."""
-        return self.until(lambda excess: excess < 0, dim - least)
+        excess = dim - least
+        if excess not in self._reached:
+            self._reached[excess] = self.until(lambda values: values < 0, excess)
+        return self._reached[excess]
 
     def settles(self, dim: Dim) -> int:
         """The length from which a formula keeps one value."""
         if not self.decides(dim):
             return ENDLESS
-        return self.until(lambda change: change != 0, dim - self.at(dim, _HORIZON - 1)) if self.varies(dim) else 0
+        last = self.at(dim, _HORIZON - 1)
+        return max(self.reaches(dim, last), self.reaches(last, dim))
 
     def limit(self, dim: Dim) -> int | None:
         """The one value that a formula has for all long signals."""
@@ -131,7 +137,7 @@ class Timeline:
     def earliest(self, *limits: Ready) -> Ready:
         """What is complete by all the limits. It is never negative, and it never falls as the signal goes on."""
         warm = max(1, *(limit.warm for limit in limits))  # Even padding waits, since the first run starts at nothing.
-        formulas = dict.fromkeys(limit.steady for limit in limits)
+        formulas = dict.fromkeys(_unstretched(limit.steady) for limit in limits)
         warm = max(warm, *(self.reaches(formula, 0) for formula in formulas))
         kept: list[Dim] = []
         for formula in formulas:
@@ -229,6 +235,18 @@ class Timeline:
 
         with np.errstate(all="ignore"):
             return np.asarray(of_dim(dim) + np.zeros_like(lengths))
+
+
+@memo
+def _unstretched(dim: Dim) -> Dim:
+    """A broadcast of two lengths has no one value while they differ, as they may in mid-stream. Their maximum has."""
+
+    def replaced(atom: Atom) -> Dim:
+        if not isinstance(atom, Call):
+            return dims.of(atom)
+        return dims.FUNCTIONS["max" if atom.function == "broadcast" else atom.function](*map(_unstretched, atom.args))
+
+    return dims.map_atoms(dim, replaced)
 
 
 def is_at_least(a: Dim, b: Dim) -> Dim:

@@ -76,7 +76,7 @@ def broadcast(*args: Dim) -> Dim:
     lengths = {part for arg in args for part in _arguments("broadcast", arg)} - {1}
     kept: dict[frozenset[Dim], Dim] = {}
     for length in sorted(lengths, key=lambda length: (isinstance(length, Poly), len(text := str(length)), text)):
-        if length == 0 or at_most(2, length):
+        if isinstance(length, int) or at_most(2, length):
             return length
         kept.setdefault(_may_be_one(length), length)
         limit_size(len(kept), _MAX_STRETCHED, "arguments of one broadcast")

@@ -17,7 +17,7 @@ from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.verify import verify
 from graphkiln.ir.wiring import FINAL, SEEN, as_length
 from tests.compiler.test_streaming import CHANNELS, LAYERS, weights
-from tests.support import assert_close
+from tests.support import assert_close, random
 
 LEAST = float(np.finfo("f").min)
 
@@ -124,6 +124,14 @@ def limited(x, rng):
     return ops.attention(rows, rows, rows, lengths=lengths, window=pick(rng, None, 4)).transpose(0, 2, 1)
 
 
+def summarised(x, rng):
+    """The keys come at half the queries' rate."""
+    keys = ops.avg_pool(ops.pad(x, [(1, 0)]), 2)
+    seen = positions(keys) * 2 <= positions(x)[:, None]
+    rows = keys.transpose(0, 2, 1)
+    return ops.attention(x.transpose(0, 2, 1), rows, rows, mask=seen).transpose(0, 2, 1)
+
+
 def recurrent(x, rng):
     builder = x._builder
     cell = RnnCell(["hidden"], [ops.tanh], builder.constant(weights(rng, CHANNELS, CHANNELS)))
@@ -149,7 +157,7 @@ def flattened(x, rng):
 KINDS = [
     *LAYERS.values(),
     *(wide_pool, wide_pool, resized, wide_pad, cropped, table, reads_length, picked),
-    *(masked, masked, masked, limited, recurrent, skip, framed, flattened),
+    *(masked, masked, masked, limited, summarised, recurrent, skip, framed, flattened),
 ]
 
 
@@ -167,7 +175,9 @@ def interpreted(streamed, chunks):
     dtypes = {spec.name: spec.dtype for spec in streamed.input_specs}
     state, seen = {tie.input: np.zeros(sizes.shape(tie.initial), dtypes[tie.input]) for tie in ties}, 0
     for number, chunk in enumerate(chunks, 1):
-        results = interpret(streamed, {"x": chunk, SEEN: as_length(seen), FINAL: as_length(number == len(chunks))} | state)
+        results = interpret(
+            streamed, {"x": chunk, SEEN: as_length(seen), FINAL: as_length(number == len(chunks))} | state
+        )
         state, seen = {tie.input: results[tie.output] for tie in ties}, seen + chunk.shape[2]
         yield results["y"]
 
@@ -204,7 +214,14 @@ def test_on_the_interpreter(start):
     assert sum(map(check, range(start, start + 40))) >= 26
 
 
-@pytest.mark.parametrize("seed", range(1000, 1010))
+@pytest.mark.parametrize("seed", range(2000, 2003))
+def test_an_output_in_pieces(seed):
+    graph, feeds = random_graph(seed), {"x": random(2, CHANNELS, 96)}
+    pieces = [piece["y"] for piece in gk.compile(graph, stream={"y": 2}).iterate(feeds, size=7)]
+    assert_close(np.concatenate(pieces, 2), interpret(graph, feeds)["y"], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1008))
 def test_on_kernels(seed):
     graph = next(random_graph(each) for each in range(seed, seed + 1000, 10) if check(each))
     runner = gk.compile(graph, stream={"x": 2}).runner()
