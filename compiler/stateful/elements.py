@@ -272,7 +272,7 @@ def _regions(members: Array, places: Sequence[Dim]) -> Iterator[Conditions]:
     grid = members.reshape(-1, *(1, *members.shape)[-2:]).any(0)
     height, width = grid.shape
     for part in np.tril(grid, -1), np.tril(np.triu(grid)), np.triu(grid, 1):
-        (rows,) = part.any(1).nonzero()
+        rows = np.flatnonzero(part.any(1))
         if rows.size:
             first, last = part.argmax(1)[rows], width - 1 - part[:, ::-1].argmax(1)[rows]
             slacks = [

@@ -68,6 +68,7 @@ class Timeline:
         self.symbol, self.length = symbol, dims.of(symbol)
         self._spans: dict[Atom, list[_Span]] = {symbol: [_Span(0, _HORIZON, 1)]}
         self._reached: dict[Dim, int] = {}
+        self._earliest: dict[tuple[Ready, ...], Ready] = {}
 
     def varies(self, dim: Dim) -> bool:
         return self.symbol in dims.variables(dim)
@@ -136,6 +137,11 @@ class Timeline:
 
     def earliest(self, *limits: Ready) -> Ready:
         """What is complete by all the limits. It is never negative, and it never falls as the signal goes on."""
+        if limits not in self._earliest:
+            self._earliest[limits] = self._find_earliest(limits)
+        return self._earliest[limits]
+
+    def _find_earliest(self, limits: tuple[Ready, ...]) -> Ready:
         warm = max(1, *(limit.warm for limit in limits))  # Even padding waits, since the first run starts at nothing.
         formulas = dict.fromkeys(_unstretched(limit.steady) for limit in limits)
         warm = max(warm, *(self.reaches(formula, 0) for formula in formulas))
