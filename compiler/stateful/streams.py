@@ -1,25 +1,21 @@
 """The two kinds of streaming: a model that takes its input in chunks, and one that gives its output in pieces."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.compiler.passes.attention import find_attention
-from graphkiln.compiler.passes.convs import fold_explicit_padding
-from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing, stretched
 from graphkiln.compiler.passes.rounding import work_of
-from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.compiler.stateful.nodes import length_input, length_value, with_length
 from graphkiln.compiler.stateful.positions import Positions
+from graphkiln.compiler.stateful.preparing import prepared
 from graphkiln.compiler.stateful.recurrences import add_loop, add_scan
 from graphkiln.compiler.stateful.slice_rules import Window
-from graphkiln.compiler.stateful.streamer import Stream, Streamer, with_dims
-from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, IrregularLengthError, Ready, Timeline
+from graphkiln.compiler.stateful.streamer import Stream, Streamer
+from graphkiln.compiler.stateful.timeline import CannotStreamError, IrregularLengthError, Ready, Timeline
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Call, Dim, Symbol
+from graphkiln.ir.dims import Dim, Symbol
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import BOOL
@@ -28,75 +24,6 @@ from graphkiln.ir.ops import ANCHORS, Op
 from graphkiln.ir.wiring import LENGTH, PACE, SIZE, Streamed
 
 _LEAST_SHARE = 0.1  # Of a model's products, that pieces must put off to be worth the name.
-# Whether a guard holds, from its left side less its right, and its left side less 1.
-_HOLDS = {
-    "==": lambda gap, _: gap == 0,
-    "!=": lambda gap, _: gap != 0,
-    "<=": lambda gap, _: gap <= 0,
-    "->": lambda gap, excess: (gap == 0) | (excess == 0),
-}
-
-_rules = Rules()
-_rules.on(Op.CONV)(fold_explicit_padding)
-
-
-def _prepared(graph: Graph, time: Timeline) -> tuple[Graph, list[Guard]]:
-    """The graph in the form that streams best, and the guard on the signal's length, if it has a greatest."""
-    stops = {}
-    for guard in graph.guards:
-        gap = guard.left - guard.right
-        if time.varies(gap):
-            with suppress(IrregularLengthError):
-                stops[time.until(_HOLDS[guard.relation], gap, guard.left - 1)] = guard.origin
-    stop, longest = min(stops, default=ENDLESS), []
-    if 0 < stop < ENDLESS:
-        graph, longest = _without_idle_clamps(graph, time, stop), [Guard(time.length, "<=", stop - 1, stops[stop])]
-    positions = Positions(graph, time)
-    graph = rewrite_knowing(graph, lambda _, original: _as_constant(original, positions))
-    return rewrite(find_attention(merge_duplicates(simplify(graph))), _rules), longest
-
-
-def _without_idle_clamps(graph: Graph, time: Timeline, stop: int) -> Graph:
-    """In a model that runs only on lengths below `stop`, a table's slice of `min(t, rows)` is as long as the signal."""
-
-    def plain(dim: Dim) -> Dim:
-        return dims.map_atoms(dim, plain_atom) if time.varies(dim) else dim
-
-    def plain_atom(atom: dims.Atom) -> Dim:
-        if not isinstance(atom, Call):
-            return dims.of(atom)
-        args = list(map(plain, atom.args))
-        with suppress(IrregularLengthError):
-            for arg in args:
-                if time.agree(arg, dims.of(atom), stop):
-                    return arg
-        return dims.FUNCTIONS[atom.function](*args)
-
-    new: dict[Node, Node] = {}
-    for node in graph.nodes:
-        is_kept = node.op is Op.INPUT or not (node.args or node.symbolic)
-        new[node] = (
-            node
-            if is_kept
-            else make(node.op, *map(new.__getitem__, node.args), origin=node.origin, **with_dims(node, plain))
-        )
-    parts = {part: getattr(graph, part) for part in ("outputs", "updates", "names", "lengths")}
-    changed = {part: {key: new[x] for key, x in nodes.items() if x in new} for part, nodes in parts.items()}
-    return replace(graph, assumed=graph.guards, **changed)  # type: ignore[arg-type]
-
-
-def _as_constant(node: Node, positions: Positions) -> Node | None:
-    """A pick or a running sum of positions may be one number, however long the signal.
-
-    transformers, for one, looks for where its positions start again, to mask sequences that are packed together.
-    """
-    if node in positions.data or node.op not in (Op.SLICE, Op.SCAN) or not positions.time.axes(node.args[0]):
-        return None
-    if node.op is Op.SCAN:
-        value = 0 if positions.constant(node.args[0]) == 0 else None
-    else:
-        value = positions.constant(node) if node.size == 1 else None
-    return None if value is None else stretched(Maker(node).constant(value, node.dtype), node)
 
 
 @contextmanager
@@ -153,7 +80,7 @@ def stream_inputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> Graph:
     """With `caches`, attention's keys and values grow in place."""
     inputs = {node.attrs["name"]: node for node in graph.inputs}
     time = Timeline(_time_symbol("input", {name: inputs[name].shape[axis] for name, axis in axes.items()}))
-    graph, longest = _prepared(graph, time)
+    graph, longest = prepared(graph, time)
     streamer = Streamer(graph, Positions(graph, time), caches)
     state = streamer.state
     for name, node in inputs.items():
@@ -212,7 +139,7 @@ def stream_outputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> tuple
     Those include each length that the rest needs, by its own name, and the signal's as `PACE`.
     """
     time = Timeline(_time_symbol("output", {name: graph.outputs[name].shape[axis] for name, axis in axes.items()}))
-    graph, _ = _prepared(graph, time)
+    graph, _ = prepared(graph, time)
     positions, total = Positions(graph, time), dims.symbol(f"{time.symbol}_total")
     whole = set(post_order((*graph.lengths.values(), *graph.updates.values()), lambda node: node.args))
     handed: dict[Node, Node] = {}

@@ -74,6 +74,8 @@ def reads_length(x, rng):
 
 def picked(x, rng):
     at, last = positions(x), x.shape[2] - 1
+    scale = pick(rng, 2, 3, 5, 7)
+    in_floats = x._builder.arange(x.shape[2] * scale).astype("float32")
     places = pick(
         rng,
         lambda: at // 2,
@@ -82,6 +84,8 @@ def picked(x, rng):
         lambda: ops.maximum(at - 40, 0),
         lambda: ops.where(at == 70, 0, at),
         lambda: at - 1,
+        lambda: ops.maximum((in_floats + 0.5) * (1 / scale) - 0.5, 0).astype("int64"),
+        lambda: ops.floor(in_floats * (1 / scale)).astype("int64"),
     )()
     return ops.take(x, places, axis=2)
 

@@ -112,6 +112,12 @@ def far_table(x):
         (lambda x: ops.avg_pool(x.transpose(0, 2, 1), 41, stride=1, padding=20, count_include_pad=False), 20),
         (lambda x: x[:, ::20_011][:, ::3], 0),
         (lambda x: x[:, :9000] * 2, 0),
+        (
+            lambda x: ops.take(
+                x, (x._builder.arange(x.shape[1] * 3).astype("float32") * (1 / 3)).astype("int64"), axis=1
+            ),
+            0,
+        ),
         (lambda x: ops.resize(x.transpose(0, 2, 1), scale=2.0, mode="linear", coordinates="pytorch_half_pixel"), 1),
     ],
 )
