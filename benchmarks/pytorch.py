@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.harness import Engine, alternating, race, race_row
-from benchmarks.torch_engines import OURS
+from benchmarks.torch_engines import OURS, OURS_FROZEN
 from benchmarks.workloads import MINILM, among
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -15,8 +15,9 @@ COLD_ROUNDS = 3  # Each of Inductor's takes long.
 
 def torch_speed(threads, rounds, workloads):
     for workload in among(workloads, MINILM[1]):
-        result = race(downloaded(), workload.feeds(), ["eager", *INDUCTORS], threads, rounds, ours=OURS)
-        yield race_row(f"{workload}, torch.compile, error {result['error']:.1e}", result, OURS)
+        for ours, label in (OURS, "torch.compile"), (OURS_FROZEN, "torch.compile with freeze"):
+            result = race(downloaded(), workload.feeds(), ["eager", *INDUCTORS], threads, rounds, ours=ours)
+            yield race_row(f"{workload}, {label}, error {result['error']:.1e}", result, ours)
 
 
 def torch_first_call(threads, rounds, workloads):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-OURS = "torch_graphkiln"
+OURS, OURS_FROZEN = "torch_graphkiln", "torch_graphkiln_frozen"
 
 
 def engine(folder, threads, **options):
@@ -30,6 +30,7 @@ def frozen(folder, threads):
 
 ENGINES = {
     OURS: partial(engine, backend="graphkiln"),
+    OURS_FROZEN: partial(engine, backend="graphkiln", options={"freeze": True}),
     "eager": engine,
     "inductor": partial(engine, backend="inductor"),
     "inductor_frozen": frozen,

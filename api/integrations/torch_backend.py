@@ -10,19 +10,14 @@ import torch
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
+from graphkiln.base.log import log
 from graphkiln.compiling import compile
-from graphkiln.frontends.torch.captured import Captured
-from graphkiln.frontends.torch.tensors import as_array, as_real, extent
-from graphkiln.integrations.torch_weights import Specialisations
-from graphkiln.ir.plan import RANDOM_STATE, Place
-from graphkiln.ir.plan.options import Options
+from graphkiln.frontends.torch.captured import SEED, Captured
+from graphkiln.frontends.torch.tensors import as_array, as_real, extent, is_dense
+from graphkiln.integrations.torch_weights import FrozenModels, HostWeights
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 
-_OPTIONS = (
-    "threads",
-    *(name for name in vars(Options()) if name not in ("device", "state", "stream")),
-    "tuning",
-)
+_OPTIONS = "freeze", "threads", "precision", "winograd", "quantize", "cpu_fallback", "tuning"
 
 
 @needs_memory("trace the module")
@@ -33,15 +28,17 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `gk.compile`, but the tensors decide the device. Inductor's modes have no meaning here."""
+    """`options` are `freeze`, and those of `gk.compile`. The tensors decide the device, and `mode` is ignored."""
     settings = _settings(options or {})
+    freeze = settings.pop("freeze", False)
     if _needs_gradients(module, example_inputs):
         return _refuse_gradients
     module, attributes = _lift_attributes(module)
     captured = Captured(module)
     placeholders = module.graph.find_nodes(op="placeholder")
     weights = [p for p in captured.read if p not in captured.written and _is_weight(placeholders[p])]
-    models = Specialisations(weights, lambda constants: _Compiled(captured, constants, settings))
+    in_place = [p for p in weights if _is_plain(placeholders[p].meta["example_value"])]
+    models = FrozenModels(weights if freeze else [], lambda fixed: _Compiled(captured, fixed, in_place, settings))
     grad_modes = [node.args[0] for node in module.graph.nodes if node.target is torch._C._set_grad_enabled]
 
     def call(*args: Any) -> Any:
@@ -60,26 +57,29 @@ class _Compiled:
     """It keeps a runner, not the Model, whose graph would hold one more copy of the weights."""
 
     @needs_memory("compile the module")
-    def __init__(self, captured: Captured, constants: Mapping[int, torch.Tensor], settings: Mapping[str, Any]) -> None:
-        graph, self._feeds = captured.graph(constants)
-        self._gpu = captured.gpu
-        self._runner = compile(graph, str(self._gpu or "cpu"), **settings).runner()
-        self._random = bool(self._runner._open().plan.specs(Place.STATE))
+    def __init__(
+        self, captured: Captured, constants: Mapping[int, torch.Tensor], in_place: list[int], settings: dict[str, Any]
+    ) -> None:
+        graph, feeds = captured.graph(constants)
+        model = compile(graph, str(captured.gpu or "cpu"), **settings)
+        self._gpu, self._runner = captured.gpu, model.runner()
+        self._random = any(spec.name == SEED for spec in model.inputs)
+        on_host = set() if self._gpu else set(in_place)
+        self._weights = HostWeights([feed for feed in feeds if feed.position in on_host])
+        self._feeds = [feed for feed in feeds if feed.position not in on_host]
 
     def run(self, args: Sequence[Any]) -> dict[str, Any]:
-        feeds = {}
-        for name, position, order in self._feeds:
-            x = args[position]
-            feeds[name] = self._feed(x.permute(order) if order else x) if isinstance(x, torch.Tensor) else x
+        feeds = {feed.name: self._feed(feed.tensor(args)) for feed in self._feeds} | self._weights.arrays(args)
         if self._random:  # So that `torch.manual_seed` decides the numbers, and no two graphs draw the same.
-            with self._runner._lock:
-                self._runner._open().set_state({RANDOM_STATE: as_array(torch.randint(1 << 62, [1]))})
+            feeds[SEED] = as_array(torch.randint(1 << 62, [])).view("uint64")
         if self._gpu is None:
             return self._runner.run(feeds)
         with torch.accelerator.device_index(self._gpu.index):  # PyTorch lends only the current GPU's tensors.
             return self._runner.run(feeds)
 
-    def _feed(self, x: torch.Tensor) -> Any:
+    def _feed(self, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x
         return as_real(x).contiguous() if x.device == self._gpu else as_array(x)
 
 
@@ -87,6 +87,10 @@ def _settings(options: Mapping[str, Any]) -> dict[str, Any]:
     for name in options:
         if name not in _OPTIONS:
             raise GraphkilnError(f"the graphkiln back end has no option {name!r}; it takes {', '.join(_OPTIONS)}")
+    if not isinstance(options.get("freeze", False), bool):
+        raise GraphkilnError(f"freeze must be True or False, not {options['freeze']!r:.60}")
+    if options.get("quantize") and not options.get("freeze"):
+        log.warning('quantize applies only to weights that are packed ahead; add "freeze": True to the options')
     default = None if os.environ.get("GRAPHKILN_THREADS") else min(torch.get_num_threads(), usable_cores())
     return {**options, "threads": resolve_threads(options.get("threads", default))}
 
@@ -128,6 +132,11 @@ def _is_weight(node: torch.fx.Node) -> bool:
     """Dynamo marks the parameters, and the other tensors that it finds on modules."""
     marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return bool(marked) and not has_free_symbols(node.meta["example_value"])
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    """Whether kernels can read its memory as it is."""
+    return is_dense(x) and not x.is_conj() and not x.is_neg()
 
 
 def _refuse_overlap(captured: Captured, args: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The Python numbers that follow from a leading axis: `x.shape[0]`, and arithmetic on it."""
+"""The Python numbers that may differ from call to call: `x.shape[0]`, a float argument, and arithmetic on them."""
 
 from __future__ import annotations
 
@@ -35,13 +35,27 @@ def _operators(function: _Binary) -> tuple[_Binary, _Binary]:
         types = {type(a), type(b)}
         if types <= {Length, int, bool} and function in _INTEGER_RULES:
             return _INTEGER_RULES[function](owner, dim_of(a), dim_of(b))
-        if types <= {Length, Real, int, bool, float} and function in _REAL_OPERATORS:
+        if Float in types and types <= {Float, int, bool, float}:
+            return _on_tape(owner, function, a, b)
+        if types <= {Length, Real, Float, int, bool, float} and function in _REAL_OPERATORS:
             return _real_result(owner, function, a, b)
         if any(hasattr(x, "dtype") for x in (a, b)):
             return NotImplemented
-        return function(*(x.value() if isinstance(x, Number) else x for x in (a, b)))
+        return function(_plain(a), _plain(b))
 
     return (lambda x, other: apply(x.owner, x, other)), (lambda x, other: apply(x.owner, other, x))
+
+
+def _on_tape(owner: Recorder, function: Callable[..., Any], *operands: Any) -> Any:
+    """Python computes it again in each call. A result that is no float, such as a comparison's, has to stay the same."""
+    tape = owner.tape
+    slots = [x.slot if isinstance(x, Float) and x.owner is owner else tape.fixed(_plain(x)) for x in operands]
+    slot = tape.computed(function, *slots)
+    return Float(owner, slot) if type(tape.values[slot]) is float else tape.pin(slot)
+
+
+def _plain(number: Any) -> Any:
+    return number.value() if isinstance(number, Number) else number
 
 
 def _real_result(owner: Recorder, function: _Binary, a: Any, b: Any) -> Real:
@@ -162,7 +176,7 @@ class Length(Number):
 
 
 class Real(Number):
-    """A float, such as `1 / x.shape[0]`."""
+    """A float that follows from a length, such as `1 / x.shape[0]`."""
 
     __class__: Any = float
 
@@ -180,3 +194,33 @@ class Real(Number):
 
     def value(self) -> float:
         return float(self.owner.evaluate(self._tensor))
+
+
+class Float(Number):
+    """A float argument, or what Python computes from such. A comparison holds later calls to its outcome only."""
+
+    __class__: Any = float
+
+    def __init__(self, owner: Recorder, slot: int) -> None:
+        super().__init__(owner)
+        self.slot = slot
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.owner.float_input(self.slot, FLOAT64)
+
+    @property
+    def recorder(self) -> Recorder:
+        return self.owner
+
+    def value(self) -> Any:
+        return self.owner.tape.pin(self.slot)
+
+    def apply(self, function: Callable[..., Any]) -> Any:
+        return _on_tape(self.owner, function, self)
+
+    def __abs__(self) -> Any:
+        return self.apply(abs)
+
+    def __bool__(self) -> bool:
+        return bool(self.apply(bool))

@@ -82,4 +82,4 @@ def constant(array: Array) -> Tensor:
     bits = array.view(f"u{as_dtype(array.dtype).itemsize}")
     if array.size > 1 and bits.flat[0] == bits.flat[-1] and np.all(bits == bits.flat[0]):
         return recorder().constant(array.flat[0]).broadcast_to(array.shape)
-    return recorder().constant(array)
+    return recorder().array(array)

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
+from graphkiln.base.digest import digest_array
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.numpy.tape import Tape
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Call, Dim, Poly, Symbol, Variable
 from graphkiln.ir.dims.guards import RELATIONS, Guard
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import Array
+from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.interpreter import each_value
 from graphkiln.ir.ops import Op
@@ -57,6 +62,13 @@ def is_met(condition: Guard, sizes: Sizes) -> bool:
     return RELATIONS[condition.relation].proved(sizes(condition.left), sizes(condition.right))
 
 
+def _converted(dtype: DType, value: float) -> Array:
+    if abs(value) < 6e4:  # No float type overflows, and `errstate` is slow.
+        return np.asarray(value, dtype)
+    with np.errstate(over="ignore"):
+        return np.asarray(value, dtype)
+
+
 class Recorder(Builder):
     """Each argument's leading axis starts as a symbol of its own.
 
@@ -64,13 +76,17 @@ class Recorder(Builder):
     Where two lengths have to be equal, one symbol is solved for, so a weight's leading axis ends up as a number.
     """
 
-    def __init__(self, name: str, lengths: dict[str, int], dispatch: Dispatch, *, fixed: bool) -> None:
+    def __init__(self, name: str, lengths: dict[str, int], tape: Tape, dispatch: Dispatch, *, fixed: bool) -> None:
         super().__init__(name)
         self.dispatch = dispatch  # The rules are written with traced values, so those can reach them only through here.
-        self.sizes = Sizes(lengths)
+        self.sizes, self.tape = Sizes(lengths), tape
+        self.is_volatile: Callable[[Array], bool] = lambda array: False
         self.conditions: dict[Guard, None] = {}
         self.relies_on_layout = False  # A write went through a reshape, which is a view only of an array in C order.
         self._solved: dict[Variable, Dim] = {}
+        self._from_tape: dict[Node, tuple[int, Callable[[], object]]] = {}  # Each such input's slot, and what pins it.
+        self._snapshots: dict[Hashable, Tensor] = {}
+        self._floats: dict[tuple[int, DType], Tensor] = {}
         for name in lengths if fixed else ():
             self.pin(dims.symbol(name))
 
@@ -78,6 +94,36 @@ class Recorder(Builder):
         number = len(self._inputs)
         leading = [self.resolve(dims.symbol(f"rows{number}"))] if array.shape else []
         return self.input(f"arg{number}", array.dtype, [*leading, *array.shape[1:]])
+
+    def outside_array(self, array: Array, pin: Callable[[], object]) -> Tensor:
+        """An input that reads an array where it lies, in any order of axes. `pin` guards its elements."""
+        order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
+        order = list(range(array.ndim)) if array.flags.c_contiguous else order
+        tensor = self._tape_input(self.tape.fixed(np.asarray(array).transpose(order)), pin)
+        return tensor if order == sorted(order) else tensor.transpose(*map(order.index, range(array.ndim)))
+
+    def array(self, array: Array) -> Tensor:
+        """A real array. If it may come from one that can change, it is an input, so a new trace has the same graph."""
+        if not (array.ndim and array.dtype.kind == "f" and array.dtype.isnative and self.is_volatile(array)):
+            return self.constant(array)
+        key = array.shape, array.dtype, digest_array(array)
+        if key not in self._snapshots:
+            self._snapshots[key] = self.outside_array(array.copy("K"), pin=lambda: None)
+        return self._snapshots[key]
+
+    def float_input(self, slot: int, dtype: DType) -> Tensor:
+        """An input for a float on the tape. NumPy rounds it to `dtype`, as it does a Python float beside an array."""
+        if (slot, dtype) not in self._floats:
+            converted = self.tape.computed(partial(_converted, dtype), slot)
+            self._floats[slot, dtype] = self._tape_input(converted, partial(self.tape.pin, slot))
+        return self._floats[slot, dtype]
+
+    def _tape_input(self, slot: int, pin: Callable[[], object]) -> Tensor:
+        name, value = f"outside{len(self.tape.inputs)}", self.tape.values[slot]
+        self.tape.inputs[name] = slot
+        tensor = self.input(name, value.dtype, value.shape)
+        self._from_tape[tensor._node] = slot, pin
+        return tensor
 
     def resolve(self, dim: Dim) -> Dim:
         return dims.substitute(dim, self._solved)
@@ -118,14 +164,20 @@ class Recorder(Builder):
             self._assumed.append(replace(guard, origin=f"{self._user_line()} ({complaint})"))
 
     def evaluate(self, tensor: Tensor) -> Array:
-        """The value of what follows from constants and lengths alone. Those lengths are pinned."""
+        """The value of what does not depend on the arguments' elements. What it does depend on is pinned."""
         graph = Graph(self._name, (), {"value": tensor._node})
         lengths = [dim for node in graph.nodes for dim in node.symbolic]
-        if any(node.op is Op.INPUT for node in graph.nodes) or not self.is_known(*lengths):
+        inputs = [node for node in graph.nodes if node.op is Op.INPUT]
+        if any(node not in self._from_tape for node in inputs) or not self.is_known(*lengths):
             raise UnknownValueError
         for length in lengths:
             self.pin(length)
-        value = next(value for node, value in each_value(graph, {}, self.sizes) if node is tensor._node).copy()
+        feeds = {}
+        for node in inputs:
+            slot, pin = self._from_tape[node]
+            feeds[node] = self.tape.values[slot]
+            pin()
+        value = next(value for node, value in each_value(graph, feeds, self.sizes) if node is tensor._node).copy()
         value.flags.writeable = False  # A write to it would be lost.
         return value
 
@@ -145,6 +197,13 @@ class Recorder(Builder):
             assumed=tuple(replace(g, left=self.resolve(g.left), right=self.resolve(g.right)) for g in graph.assumed),
             lengths={name: nodes[node] for name, node in graph.lengths.items()},
         )
+
+    def _node(self, tensor: Tensor) -> Node:
+        if tensor._builder is not self:
+            raise GraphkilnError(
+                "this reads a traced array that an earlier call stored; return it, and pass it back in"
+            )
+        return tensor._node
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, tuple):

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.numpy.lengths import Length, Number, dim_of
+from graphkiln.frontends.numpy.lengths import Float, Length, Number, dim_of
 from graphkiln.frontends.numpy.memory import NOT_LOCAL, Layout, Memory
 from graphkiln.frontends.numpy.recorder import MismatchError, UnknownValueError, recorder
 from graphkiln.frontends.numpy.traced import Traced, map_leaves, traced_in
@@ -64,6 +64,8 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
         low, high = extremes(np.dtype(dtype))
         for left, right in ((int(low), value.dim), (value.dim, min(int(high), 2**63 - 1))):
             recorder().require(left, "<=", right, f"a length is out of bounds for {np.dtype(dtype)}")
+    if isinstance(value, Float) and dtype is not None:
+        return value.owner.float_input(value.slot, np.dtype(dtype))
     if isinstance(value, Tracer) and value.real_array is not None:
         value = value if dtype in (None, value.dtype) else value.real_array
     if isinstance(value, Traced | Tensor):
@@ -71,7 +73,7 @@ def tensor(value: Any, dtype: Any = None) -> Tensor:
         return found if dtype is None else found.astype(dtype)
     if not traced_in(value):
         with np.errstate(over="ignore"):
-            return recorder().constant(np.asarray(value, dtype))
+            return recorder().array(np.asarray(value, dtype))
     rows = [tensor(item, dtype) for item in value]
     joint = np.result_type(*(row.dtype for row in rows))
     return ops.concat([row.astype(joint)[None] for row in rows])

@@ -1,4 +1,4 @@
-"""The stand-in for an array in a traced function."""
+"""The proxy of an array in a traced function."""
 
 from __future__ import annotations
 

@@ -7,19 +7,44 @@ with an input or with each other, as views.
 import operator
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.fx import Node
 
+from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.movement import viewed
 from graphkiln.frontends.torch.tensors import check_tensor, from_array, gpu_among, inverse, memory_order
 from graphkiln.frontends.torch.tracing import trace
 from graphkiln.ir.graph import Graph
 
-Feed = tuple[str, int, list[int] | None]  # An input's name, its position among the arguments, and any order of axes.
+SEED = "random_seed"  # The input that a graph with random ops has.
+
+
+class Feed(NamedTuple):
+    name: str
+    position: int  # Among the arguments.
+    order: list[int] | None = None  # Of a tensor's axes in memory, unless that is their own.
+
+    def tensor(self, args: Sequence[Any]) -> Any:
+        return args[self.position].permute(self.order) if self.order else args[self.position]
+
+
+class _StatelessBuilder(Builder):
+    """A captured graph's only state would be the counter of its random ops. Each call draws that from PyTorch."""
+
+    _seed: Tensor | None = None
+
+    def state(self, name: str, initial: Any, **_: Any) -> Tensor:
+        if self._seed is None:
+            self._seed = self.input(SEED, np.uint64, [])
+        return self._seed
+
+    def update(self, state: Tensor, value: Tensor) -> None:
+        pass
 
 
 class Captured:
@@ -42,17 +67,18 @@ class Captured:
 
     def graph(self, constants: Mapping[int, torch.Tensor]) -> tuple[Graph, list[Feed]]:
         """With the arguments at some positions fixed. Tensors come and go with their axes in the order of memory."""
-        importer, inputs = Importer(self._trace, "torch.compile"), self._trace.inputs
+        importer, inputs = Importer(self._trace, _StatelessBuilder("torch.compile")), self._trace.inputs
         feeds: list[Feed] = []
         tensors = [p for p in self.read if isinstance(inputs[p].meta["val"], torch.Tensor) and p not in constants]
         importer.name_symbols({inputs[position]: self.names[position] for position in tensors}, {})
         for position, node in enumerate(inputs):  # Dynamo also passes each length, so only the others are new.
             if importer.scalars.unbound(node.meta["val"]):
                 importer.input(node, self.names[position])
-                feeds.append((self.names[position], position, None))
+                feeds.append(Feed(self.names[position], position))
         for position in tensors:
-            importer.input(inputs[position], self.names[position], order := _order(inputs[position]))
-            feeds.append((self.names[position], position, order))
+            feed = Feed(self.names[position], position, _order(inputs[position]))
+            importer.input(inputs[position], feed.name, feed.order)
+            feeds.append(feed)
         for position, value in constants.items():
             importer.constant(inputs[position], value)
         importer.convert(self._nodes)

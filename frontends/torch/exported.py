@@ -8,6 +8,7 @@ from torch.fx import Node
 from torch.fx.experimental import _config as symbolic_config
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.importer import Importer, needed_nodes, refuse_unsupported
 from graphkiln.frontends.torch.scalars import Formula
@@ -34,7 +35,7 @@ def import_program(program: torch.export.ExportedProgram) -> Graph:
     nodes = needed_nodes(traced.module.graph, results)
     refuse_unsupported(nodes)
 
-    importer = Importer(traced, "exported program")
+    importer = Importer(traced, Builder("exported program"))
     inputs = {
         node: spec.arg.name
         for node, spec in specs.items()

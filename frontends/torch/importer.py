@@ -88,8 +88,8 @@ class Importer:
     Where a complex tensor enters or leaves the graph, it has a last axis of 2.
     """
 
-    def __init__(self, trace: AtenProgram, name: str) -> None:
-        self.builder = Builder(name)
+    def __init__(self, trace: AtenProgram, builder: Builder) -> None:
+        self.builder = builder
         self.scalars = Scalars(self.builder, trace.shape_env)
         self._values: dict[Node, Any] = {}
         self._source_ops: dict[str, str] = {}

@@ -22,7 +22,7 @@ class Interpreted:
         trace = next((trace for trace in self.traces if trace.fits(arrays)), None)
         if trace is None:
             self.traces.append(trace := record(self.function, arrays, {}))
-        return trace.result_from(interpret(trace.graph, {f"arg{n}": array for n, array in enumerate(arrays)}))
+        return trace.result_from(interpret(trace.graph, trace.feeds(arrays)))
 
 
 def by_numpy(function, *args):

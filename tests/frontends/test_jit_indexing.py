@@ -208,7 +208,7 @@ class Layer:
         return columns(x)
 
     def buffer(self):
-        make = np.zeros  # No stand-in reaches a local variable.
+        make = np.zeros  # No proxy reaches a local variable.
         return make(4)
 
     def element(self, x):
@@ -222,7 +222,7 @@ class Layer:
         total += x[0]
 
 
-def test_callables_of_other_kinds_get_stand_ins():
+def test_callables_of_other_kinds_get_proxies():
     for function in (Layer(), Layer().__call__, partial(columns), lambda x: gk.jit(columns)(x) + 1):
         same_as_numpy(function, X, engine=Interpreted)
 
@@ -249,7 +249,7 @@ class Doubled(Embedding):
 
 
 @pytest.mark.parametrize("model", [Embedding(), Doubled()])
-def test_parameters_and_self_get_stand_ins(model):
+def test_parameters_and_self_get_proxies(model):
     same_as_numpy(model, np.array([3, 0, 6]), engine=Interpreted)
 
 
@@ -269,7 +269,7 @@ def writes_broadcast(x):
     ("function", "line", "message"),
     [
         (writes_argument, 1, "only an array that was computed from the arguments can be written"),
-        (writes_global, 1, ".*an array that the trace did not make"),
+        (writes_global, 1, "only an array that was computed from the arguments can be written"),
         (writes_broadcast, 1, "assignment destination is read-only"),
         (Layer().element, 1, ".*an array that the trace did not make"),
         (Layer().part, 1, ".*an array that the trace did not make"),

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import graphkiln as gk
-from graphkiln.integrations import torch_backend, torch_weights
+from graphkiln.integrations import torch_backend
 from graphkiln.runtime.memory import address
 from graphkiln.runtime.runner import Runner
 from tests.frontends import torch_support
@@ -138,6 +138,9 @@ CHANGES = {
     "fused optimizer": fused_step,
     "new data": lambda module: setattr(module.weight, "data", torch.randn(32, 32)),
     "through data": lambda module: module.weight.data.mul_(2),
+    "one element through data": lambda module: module.weight.data[5, 7].add_(9),
+    "through NumPy": lambda module: module.weight.detach().numpy()[5, 7:8].fill(9),
+    "other strides": lambda module: setattr(module.weight, "data", module.weight.data.t()),
     "new parameter": lambda module: setattr(module, "weight", nn.Parameter(torch.randn(32, 32))),
 }
 
@@ -146,33 +149,68 @@ CHANGES = {
 def test_a_change_to_a_parameter_is_noticed(change, built):
     module, x = nn.Linear(32, 32), torch.randn(2, 32)
     compiled = kiln(module)
-    for _ in range(2):
+    for _ in range(4):
         assert_close(compiled(x), module(x))
-    assert [len(model.inputs) for model in built] == [1]
-    for _ in range(5):
         change(module)
+    assert len(built) == (2 if change is CHANGES["other strides"] else 1)
+
+
+def test_a_conv_and_its_batch_norm_follow_their_weights(built):
+    module = nn.Sequential(nn.Conv2d(16, 32, 3, padding=1), nn.BatchNorm2d(32), nn.Conv2d(32, 32, 3, groups=32)).eval()
+    compiled, x = kiln(module), torch.randn(2, 16, 9, 9)
+    for tensor in (module[0].weight, module[1].running_var, module[2].weight, x):
         assert_close(compiled(x), module(x))
-    assert len(built) == 4 and len(built[-1].inputs) > 1
+        tensor.data[5:6] += 1
+    assert len(built) == 1
 
 
-def test_instances_that_share_a_graph_keep_their_own_weights(built, monkeypatch):
-    modules, x = [nn.Linear(32, 32) for _ in range(6)], torch.randn(2, 32)
-    compiled = [kiln(module) for module in modules]
+@pytest.mark.parametrize(("options", "inputs"), [(None, [3]), ({"freeze": True}, [1, 1])])
+def test_instances_that_share_a_graph_keep_their_own_weights(options, inputs, built):
+    modules, x = [nn.Linear(32, 32) for _ in range(2)], torch.randn(2, 32)
+    compiled = [kiln(module, options=options) for module in modules]
     for number in [0, 1] * 3:
         assert_close(compiled[number](x), modules[number](x))
-    assert [len(model.inputs) for model in built] == [1, 1]
-    monkeypatch.setattr(torch_weights, "_MAX_BUILDS", 3)
-    for number in range(6):
-        assert_close(compiled[number](x), modules[number](x))
-    assert [len(model.inputs) for model in built] == [1, 1, 1, 3]
+    assert [len(model.inputs) for model in built] == inputs
 
 
-def test_a_deleted_module_frees_its_model(monkeypatch):
+@pytest.mark.parametrize("name", ["load_state_dict", "new data", "new parameter"])
+def test_frozen_weights_are_packed_again_after_a_change_that_pytorch_notes(name):
+    module, x = nn.Linear(32, 32), torch.randn(2, 32)
+    compiled = kiln(module, options={"freeze": True})
+    compiled(x)
+    CHANGES[name](module)
+    assert_close(compiled(x), module(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, s: x * s + (1 - s),
+        lambda x, s: torch.add(x, x, alpha=s).clamp(max=s),
+        lambda x, s: nn.functional.leaky_relu(x / s, s),
+        lambda x, s: x * s if s > 0 else -x,
+    ],
+)
+def test_a_float_that_changes_is_a_run_time_value(function, built):
+    check(function, *((torch.randn(4), n / 7) for n in range(1, 6)))
+    assert len(built) <= 2
+
+
+def test_a_deleted_module_frees_its_frozen_model(monkeypatch):
     runners, run = [], Runner.run
     monkeypatch.setattr(Runner, "run", lambda runner, feeds: runners.append(weakref.ref(runner)) or run(runner, feeds))
-    kiln(nn.Linear(32, 32))(torch.randn(2, 32))
+    kiln(nn.Linear(32, 32), options={"freeze": True})(torch.randn(2, 32))
     gc.collect()
     assert [runner() for runner in runners] == [None]
+
+
+def test_a_deleted_module_frees_its_weights():
+    module = nn.Linear(32, 32)
+    storage = weakref.ref(module.weight.untyped_storage())
+    kiln(module)(torch.randn(2, 32))
+    del module
+    gc.collect()
+    assert storage() is None
 
 
 def test_buffers_that_change_on_every_call(built):
@@ -192,7 +230,7 @@ def test_buffers_that_change_on_every_call(built):
     before = len(built)
     for _ in range(4):
         assert_close(compiled(x), eager(x))
-    assert len(built) == before <= 6
+    assert len(built) == before <= 2
 
 
 def test_tensors_without_versions_or_with_a_static_address():

@@ -46,7 +46,7 @@ def test_a_module_runs_on_its_tensors_in_place_and_follows_its_weights(device, w
     module = nn.Sequential(nn.Linear(8, 16), nn.GELU()).to(where)
     compiled = torch.compile(module, backend=backend.backend, dynamic=True, options={"cpu_fallback": False})
     compiled(torch.randn(4, 8, device=where))
-    module[0].weight.mul_(2)
+    module[0].weight.data[5, 7] = 9
     compiled(torch.randn(4, 8, device=where))
     for method in ("upload", "download", "copy"):
         monkeypatch.setattr(device.driver, method, None)
@@ -95,15 +95,6 @@ def test_the_graph_runs_on_the_gpu_that_any_of_its_tensors_is_on():
     assert_close(list(map(torch.from_numpy, actual)), [(x @ x).softmax(-1), -x])
     with pytest.raises(gk.GraphkilnError, match="on cuda:0 and cuda:1, but a model runs on one GPU"):
         captured_with(lambda x, y: (-x, -y), "cuda:0", "cuda:1")
-
-
-def test_weights_off_the_host_are_watched_without_reading_their_memory():
-    from graphkiln.integrations.torch_weights import Specialisations
-
-    weight, models = torch.empty(100, device="meta"), Specialisations([0], lambda constants: object())
-    first = models.model_for([weight])
-    assert models.model_for([weight]) is first
-    assert models.model_for([weight.add_(1)]) is not first
 
 
 @every_gpu
