@@ -139,7 +139,7 @@ class Conv(_Kernel):
     inputs: tuple[Axis, ...]
     k: Axis
     source: Expr
-    weights: int  # A packable param, of the shape [*taps, k, groups * n].
+    weights: int  # A param of the shape [*taps, k, groups * n]. Only a depthwise conv's may not be packable.
     taps: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]

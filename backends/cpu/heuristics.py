@@ -8,7 +8,7 @@ from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
 from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
-from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype
+from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype, kind
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.options import Options
@@ -18,6 +18,7 @@ from graphkiln.ir.quantized import FORMATS
 
 _TYPICAL_ROWS = 128  # Stands in for a run-time number of rows.
 _LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
+_STREAMED_ROWS = 24
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 
 
@@ -62,7 +63,24 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
         rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
     tile = replace(tile, rows=min(tile.rows, how.most_rows(target.registers, tile.columns // tile.lanes)))
     tiles = rows // tile.rows
-    return MatmulSchedule(tile, tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64)), how)
+    block_rows = tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64))
+    if packed:
+        return MatmulSchedule(tile, block_rows, how)
+    streamed = min(_streamed_rows(kernel, knobs), block_rows)
+    return MatmulSchedule(tile, block_rows, how, streamed, streamed_tile_rows=6 if target.registers >= 32 else 3)
+
+
+def _streamed_rows(kernel: Matmul, knobs: Knobs) -> int:
+    """Up to how many rows it is quicker to read the right operand where it lies than to pack it."""
+    if kind(kernel.a.dtype) != "f" or kernel.a.dtype != kernel.b.dtype:
+        return 0
+    rows = _STREAMED_ROWS
+    if dims.stride(kernel.b.offset, kernel.n) != 1:
+        if any(dims.stride(operand.offset, kernel.k) != 1 for operand in (kernel.a, kernel.b)):
+            return 0
+        if isinstance(kernel.k.extent, int):  # The lanes of each sum are added up, which only a deep one makes up for.
+            rows = min(rows, kernel.k.extent // 8)
+    return knobs.pick("streamed", rows, (0, 8, 16, 32, 64))
 
 
 def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed: bool) -> Arithmetic:

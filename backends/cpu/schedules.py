@@ -53,6 +53,8 @@ class MatmulSchedule:
     tile: Tile
     block_rows: int
     arithmetic: Arithmetic
+    streamed_rows: int = 0  # Up to this many rows read a right operand that is not packed where it lies.
+    streamed_tile_rows: int = 0
 
 
 @dataclass(frozen=True)

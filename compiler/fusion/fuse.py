@@ -105,6 +105,8 @@ class _Fuser:
                 self.reasons.setdefault(self.epilogues.claim(node).root, "it ends an epilogue")
             if node.op is not Op.CONV:
                 self._read_matrices(node)
+            elif node.args[1].op is not Op.CONSTANT:
+                self.reasons.setdefault(node.args[1], f"conv {node.label!r} reads it as its weights")
         elif node.op is Op.GATHER:
             picked = slice(node.attrs["axis"], node.attrs["axis"] + len(node.args) - 1)
             self._read_in_place(node, 0, picked, in_runs=picked.stop < len(node.args[0].shape) and self._rereads(node))

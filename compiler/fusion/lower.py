@@ -136,8 +136,8 @@ class _Lowering:
         group, node = self.group, self.group.conv
         assert node
         (*positions, groups, n), (*inputs, _, k), (x, weights, *padding) = group.axes, group.sources, node.args
-        operands = self.value(x, group.source_site), self._param(weights, packable=True)
-        taps, attrs = (1, *weights.attrs["value"].shape[:-2]), node.attrs
+        operands = self.value(x, group.source_site), self._param(weights, packable=weights.op is Op.CONSTANT)
+        taps, attrs = (1, *map(dims.fixed, weights.shape[:-2])), node.attrs
         windows = taps, (1, *attrs["strides"]), (1, *attrs["dilations"]), (0, *attrs["pads"])
         fill = self.value(padding[0], Site(())) if padding else None
         common = self._common((groups,), self.value(group.root, group.site))

@@ -1,10 +1,10 @@
-"""Gives a conv network's work the kernels that do it best. The convs that remain have constant weights, to pack."""
+"""Gives a conv network's work the kernels that do it best. The dense convs that remain have constant weights."""
 
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import Rules, known, rewrite_knowing, scalar, zero
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.sizes import Sizes, typical
 from graphkiln.ir.dtypes import FLOAT32, Scalar
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.interpreter import evaluate
@@ -48,7 +48,8 @@ def _has_few_taps(conv: Node) -> bool:
     """And weights of a kind that the depthwise kernel takes."""
     w, supported = conv.args[1], conv.dtype == FLOAT32 or "sums" in conv.attrs
     supported &= max(conv.attrs["strides"]) <= _MAX_DEPTHWISE_STRIDE
-    return w.op is Op.CONSTANT and supported and dims.at_most(dims.product(w.shape[:-1]), _MAX_DEPTHWISE_TAPS)
+    fixed = w.op is Op.CONSTANT or (w.dtype == FLOAT32 and all(isinstance(length, int) for length in w.shape))
+    return fixed and supported and dims.at_most(dims.product(w.shape[:-1]), _MAX_DEPTHWISE_TAPS)
 
 
 @rules.on(Op.CONV)
@@ -142,12 +143,17 @@ def conv_is_a_matmul(node: Node) -> Node | None:
     """With one tap, it is one already. With weights that cannot be packed ahead, the patches are written out."""
     w, groups = node.args[1], node.attrs["groups"]
     *taps, depth, filters = w.shape
-    if w.op is Op.CONSTANT and depth and (dims.product(taps) != 1 or groups > 1):
+    if is_depthwise(node) or (w.op is Op.CONSTANT and depth and (dims.product(taps) != 1 or groups > 1)):
         return None
     new, points, count = Maker(node), dims.product(node.shape[:-1]), dims.product(taps)
     sums = {key: node.attrs[key] for key in node.attrs.keys() & {"sums"}}
     if groups == 1:
-        rows, columns = new.reshape(_patches(node), points, count * depth), new.reshape(w, count * depth, filters)
+        patches, rank = _patches(node), len(taps)
+        filters_first = w.op is Op.PERMUTE and w.attrs["axes"] == (*range(2, rank + 2), 1, 0)
+        if filters_first and typical(points) < typical(filters):  # To reorder the patches moves less than the weights.
+            patches = new.permute(new.reshape(patches, points, count, depth), 0, 2, 1)
+            w = new.permute(new.reshape(w.args[0], filters, depth * count), 1, 0)
+        rows, columns = new.reshape(patches, points, count * depth), new.reshape(w, count * depth, filters)
         return new.reshape(new(Op.MATMUL, rows, columns, **sums), *node.shape)
     rows = new.permute(new.reshape(_patches(node), points, count, groups, depth), 2, 0, 1, 3)
     columns = new.permute(new.reshape(w, count * depth, groups, filters // groups), 1, 0, 2)

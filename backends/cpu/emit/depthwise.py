@@ -7,7 +7,7 @@ it lies, and its padding is a row of zeros. Any other is staged as float32, in w
 import math
 
 from graphkiln.backends.cpu.emit.function import offset
-from graphkiln.backends.cpu.emit.panels import Matrix
+from graphkiln.backends.cpu.emit.panels import Matrix, pack
 from graphkiln.backends.cpu.emit.staging import Block, strides_of, weighted
 from graphkiln.backends.cpu.schedules import DepthwiseSchedule
 from graphkiln.backends.writer import variable
@@ -42,6 +42,7 @@ class _Depthwise(Block):
         source, line, taps = self._find_inputs(), tiling[self.line], math.prod(self.kernel.taps)
         dtype = FLOAT32 if self.kernel.source.dtype == FLOAT32 else INT32
         sums = Matrix(function.scratch("sums", dtype, (line.tiles + schedule.outputs) * width), dtype, 0, width)
+        weights = self._weights(taps)
         function.scratch("starts", INT64, math.prod(self.runs))
         with self.loops("tap", self.runs) as index:
             steps = (t.dilation * (schedule.run if on else 1) for t, on in zip(tiling, self.on_line, strict=True))
@@ -58,7 +59,7 @@ class _Depthwise(Block):
                 sums=(dtype, "sums"),
                 source=(FLOAT32, source),
                 places=(INT64, offset("places", weighted(read, self.table_strides))),
-                weights=(FLOAT32, offset(f"x{self.kernel.weights}", variable("chunk") * taps * width)),
+                weights=(FLOAT32, weights),
                 starts=(INT64, "starts"),
                 runs=(None, math.prod(self.runs)),
                 length=(None, self.counts[self.line]),
@@ -67,6 +68,16 @@ class _Depthwise(Block):
                 index[self.line] = position
                 self.finish([first + at for first, at in zip(self.firsts, index, strict=True)], sums.at(position, 0))
         return function.finish(self.tasks, self.work(taps * _COST))
+
+    def _weights(self, taps: int) -> str:
+        """Returns the pointer to the task's weights. Those that are not packed ahead are copied to scratch."""
+        kernel = self.kernel
+        if kernel.params[kernel.weights].packable:
+            return offset(f"x{kernel.weights}", variable("chunk") * taps * self.width)
+        panel = Matrix(self.function.scratch("weights", FLOAT32, taps * self.width), FLOAT32, 0, self.width)
+        source = Matrix(f"x{kernel.weights}", FLOAT32, self.col0, kernel.n.extent)
+        pack(self.function, panel, source, taps, self.columns, self.lanes)
+        return panel.pointer
 
     def _find_inputs(self) -> str:
         """Fills the table, and returns the pointer from which it counts."""

@@ -1,9 +1,8 @@
 """Prints matmul kernels. A tile of the product goes through scratch to the epilogue, which is an ordinary loop."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import NamedTuple
 
 from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.costs import SLICE_BYTES
@@ -12,6 +11,7 @@ from graphkiln.backends.cpu.emit.panels import (
     Matrix,
     RowTiles,
     dot,
+    dot_transposed,
     epilogue_lanes,
     lanes_along,
     odd_lines,
@@ -41,6 +41,14 @@ class Task:
     right: Dim
     panels: Dim  # Neighbouring tasks that have the same rows,
     total: Dim  # and all tasks.
+
+
+class _Block(NamedTuple):
+    """A block of a panel, and the weights that the present tile of rows prefetches meanwhile."""
+
+    weights: Matrix
+    ahead: Matrix | None = None
+    ahead_width: Dim | None = None  # Of each row of `ahead`, if those do not lie end to end.
 
 
 def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
@@ -98,49 +106,125 @@ def _stage_rows(function: Function, kernel: Matmul, schedule: MatmulSchedule, ta
 
 
 def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
-    function, tile, how, k = Function(kernel), schedule.tile, schedule.arithmetic, kernel.k.extent
-    dtype = how.sums if how.on_integers else kernel.a.dtype
-    function.dtypes[kernel.b.param] = how.weights
-    if how.on_integers:
-        function.tag_scratch()
-    blocked, task = not dims.at_most(k, how.block), place_task(function, kernel, tile, schedule.block_rows)
-    a = _stage_rows(function, kernel, schedule, task) if how.on_integers else Matrix.of(kernel.a, kernel.m, kernel.k)
-    row_tiles = RowTiles(function, task.count, tile.rows)
-    packed, panel_length = kernel.params[kernel.b.param].packable, how.panel_length(k, tile.columns)
-    with (values := Values(function)).nested():
-        right = picked(values, kernel.b, task.panels * panel_length if packed else 1)
-    sums = function.scratch("sums", dtype, (schedule.block_rows if blocked else tile.rows) * tile.columns)
+    return _Product(kernel, schedule).emit()
 
-    with ExitStack() as blocks:
-        k0: Dim = 0
-        depth, add, ahead = k, "False", None
-        if_finished: Callable[[], AbstractContextManager[None]] = nullcontext
-        if blocked:
-            k0 = blocks.enter_context(function.loop("k0", 0, dims.maximum(k, 1), how.block))
-            depth, add = function.let("depth", dims.minimum(k - k0, how.block)), "k0 > 0"
-            if_finished = partial(function.block, f"if {k0 + how.block} >= {k}")
-        if packed:
-            start = variable("panel") * panel_length + how.in_panel(k0, tile.columns)
-            weights = Matrix(right, how.weights, start, tile.columns)
-            if not dims.at_most(k * kernel.n.extent * how.weights.itemsize, SLICE_BYTES):
-                # Each tile of rows prefetches its share of the weights that come next.
-                share = function.let("share", dims.ceil_div(tile.columns, row_tiles.count))
-                ahead = replace(weights.at(depth, 0), row_stride=share).at(variable("t") * depth, 0)
+
+class _Product:
+    """One task: a block of rows, times one panel of the right operand."""
+
+    def __init__(self, kernel: Matmul, schedule: MatmulSchedule) -> None:
+        self.kernel, self.schedule, self.tile, self.how = kernel, schedule, schedule.tile, schedule.arithmetic
+        self.function = function = Function(kernel)
+        self.dtype = self.how.sums if self.how.on_integers else kernel.a.dtype
+        function.dtypes[kernel.b.param] = self.how.weights
+        if self.how.on_integers:
+            function.tag_scratch()
+        self.task = place_task(function, kernel, self.tile, schedule.block_rows)
+        if self.how.on_integers:
+            self.a = _stage_rows(function, kernel, schedule, self.task)
         else:
-            room = padded(dims.minimum(k, how.block), tile.lanes) * tile.columns
-            weights = Matrix(function.scratch("weights", dtype, room), dtype, 0, tile.columns)
-            source = replace(Matrix.of(kernel.b, kernel.k, kernel.n), pointer=right).at(k0, task.col0)
-            pack(function, weights, source, depth, task.right - task.col0, tile.lanes)
+            self.a = Matrix.of(kernel.a, kernel.m, kernel.k)
+        self.row_tiles = RowTiles(function, self.task.count, self.tile.rows)
+        self.values = Values(function)
+        self.packed = kernel.params[kernel.b.param].packable
+        self.panel_length = self.how.panel_length(kernel.k.extent, self.tile.columns)
+        with self.values.nested():
+            self.right = picked(self.values, kernel.b, self.task.panels * self.panel_length if self.packed else 1)
+        self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
+        sum_rows = schedule.block_rows if self.blocked else max(self.tile.rows, schedule.streamed_rows)
+        self.sums = Matrix(function.scratch("sums", self.dtype, sum_rows * self.tile.columns), self.dtype, 0, self.tile.columns)
 
-        row0, rows = blocks.enter_context(row_tiles.each(task.top))
-        product = Matrix(sums, dtype, (row0 - task.top) * tile.columns if blocked else 0, tile.columns)
-        if dims.stride(kernel.offset, kernel.n) == 1:
-            with if_finished():
-                _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
-        dot(function, product, a.at(row0, how.in_row(k0)), weights, rows, depth, tile, how, add, ahead)
-        with if_finished():
-            finish_tile(values, kernel, task, product, row0, rows, tile)
+    def emit(self) -> Emitted:
+        """All the rows decide the way, and not the task's, so that no sum's order depends on the thread count."""
+        kernel, function, rows = self.kernel, self.function, self.kernel.m.extent
+        if not self._may_stream() or self._source().column_stride == 1:
+            self._by_panels()
+        elif dims.at_most(rows, self.schedule.streamed_rows):
+            self._along_depth()
+        else:
+            with function.block(f"if {rows} <= {self.schedule.streamed_rows}"):
+                self._along_depth()
+            with function.block("else"):
+                self._by_panels()
+        batch = dims.product(axis.extent for axis in kernel.axes)
+        # Reading a weight costs about as much as using it in a tile of rows.
+        return function.finish(self.task.total, batch * (rows + self.tile.rows) * kernel.n.extent * kernel.k.extent)
 
-    batch = dims.product(axis.extent for axis in kernel.axes)
-    # Reading a weight costs about as much as using it in a tile of rows.
-    return function.finish(task.total, batch * (kernel.m.extent + tile.rows) * kernel.n.extent * k)
+    def _may_stream(self) -> bool:
+        most = self.schedule.streamed_rows
+        return most > 0 and not dims.at_most(most + 1, self.kernel.m.extent)
+
+    def _source(self) -> Matrix:
+        """The task's columns of a right operand that is not packed."""
+        kernel = self.kernel
+        return replace(Matrix.of(kernel.b, kernel.k, kernel.n), pointer=self.right).at(0, self.task.col0)
+
+    def _along_depth(self) -> None:
+        """For a few rows, to transpose the right operand would take longer than to use it."""
+        kernel, task = self.kernel, self.task
+        shape = task.count, kernel.k.extent, task.right - task.col0
+        rows = self.schedule.streamed_tile_rows
+        dot_transposed(self.function, self.sums, self.a.at(task.top, 0), self._source(), shape, rows, self.tile.lanes)
+        finish_tile(self.values, kernel, task, self.sums, task.top, task.count, self.tile)
+
+    def _by_panels(self) -> None:
+        """A block of the panel stays in the first-level cache while each tile of rows passes by."""
+        kernel, function, task, tile, how = self.kernel, self.function, self.task, self.tile, self.how
+        k = kernel.k.extent
+        with function.loop("k0", 0, dims.maximum(k, 1), how.block) if self.blocked else nullcontext(0) as k0:
+            depth = function.let("depth", dims.minimum(k - k0, how.block)) if self.blocked else k
+            weights, ahead, width = self._packed_block(k0, depth) if self.packed else self._unpacked_block(k0, depth)
+            with self.row_tiles.each(task.top) as (row0, rows):
+                product = self.sums.at(row0 - task.top, 0) if self.blocked else self.sums
+                if dims.stride(kernel.offset, kernel.n) == 1:
+                    with self._in_last_block(k0):
+                        _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
+                left, add = self.a.at(row0, how.in_row(k0)), "k0 > 0" if self.blocked else "False"
+                dot(function, product, left, weights, rows, depth, tile, how, add, ahead, ahead_width=width)
+                with self._in_last_block(k0):
+                    finish_tile(self.values, kernel, task, product, row0, rows, tile)
+
+    def _in_last_block(self, k0: Dim) -> AbstractContextManager[None]:
+        if not self.blocked:
+            return nullcontext()
+        return self.function.block(f"if {k0 + self.how.block} >= {self.kernel.k.extent}")
+
+    def _packed_block(self, k0: Dim, depth: Dim) -> _Block:
+        start = variable("panel") * self.panel_length + self.how.in_panel(k0, self.tile.columns)
+        weights = Matrix(self.right, self.how.weights, start, self.tile.columns)
+        if self._fits_cache():
+            return _Block(weights)
+        return _Block(weights, self._share_of(weights.at(depth, 0), depth))
+
+    def _unpacked_block(self, k0: Dim, depth: Dim) -> _Block:
+        """Packs the block into scratch, unless a few rows can read it where it lies."""
+        function, task, tile, k = self.function, self.task, self.tile, self.kernel.k.extent
+        room = padded(dims.minimum(k, self.how.block), tile.lanes) * tile.columns
+        weights = Matrix(function.scratch("weights", self.dtype, room), self.dtype, 0, tile.columns)
+        source, columns = self._source(), task.right - task.col0
+        if source.column_stride == 1 and self._may_stream():
+            function.line(f"right_block, pitch = {source.at(k0, 0).address}, {source.row_stride}")
+            with function.block(f"if {self.kernel.m.extent} > {self.schedule.streamed_rows} or {columns} < {tile.columns}"):
+                pack(function, weights, source.at(k0, 0), depth, columns, tile.lanes)
+                function.line(f"right_block, pitch = weights, {tile.columns}")
+            weights = Matrix("right_block", self.dtype, 0, variable("pitch"))
+        else:
+            pack(function, weights, source.at(k0, 0), depth, columns, tile.lanes)
+        if self._fits_cache() or 1 not in (source.row_stride, source.column_stride):
+            return _Block(weights)
+        next_panel = source.at(0, tile.columns)
+        if source.column_stride != 1:  # The columns lie end to end, so the next panel is one run, as if it were packed.
+            return _Block(weights, self._share_of(replace(next_panel, start=next_panel.start + k0 * tile.columns), depth))
+        function.line(f"following = {source.at(k0 + depth, 0).start} if {k0 + depth} < {k} else {next_panel.start}")
+        share = self._share()
+        return _Block(weights, replace(source, start=variable("following") + variable("t") * share), share)
+
+    def _fits_cache(self) -> bool:
+        return dims.at_most(self.kernel.k.extent * self.kernel.n.extent * self.how.weights.itemsize, SLICE_BYTES)
+
+    def _share(self) -> Dim:
+        return self.function.let("share", dims.ceil_div(self.tile.columns, self.row_tiles.count))
+
+    def _share_of(self, following: Matrix, depth: Dim) -> Matrix:
+        """The present tile's share of a run of weights that is as long as the block."""
+        return replace(following, row_stride=self._share(), column_stride=1).at(variable("t") * depth, 0)

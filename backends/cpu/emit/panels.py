@@ -13,7 +13,7 @@ from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, Tile
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import Axis, Dim, Shape
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT64, DType
 from graphkiln.ir.expr import Expr, Load, walk
 from graphkiln.ir.plan.target import CACHE_LINE
@@ -138,6 +138,7 @@ def dot(
     add: str = "False",
     ahead: Matrix | None = None,
     shifts: tuple[str, int, int] | None = None,
+    ahead_width: Dim | None = None,
 ) -> None:
     """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
     micro, step = (arithmetic.micro, arithmetic.step) if arithmetic else (FMA, 1)
@@ -169,8 +170,28 @@ def dot(
     if shifts:
         table, pieces, down = passed("shifts", shifts[0], INT64), passed("pieces", shifts[1]), passed("step", shifts[2])
         body += f", shifts=({table}, {pieces}, {down})"
-    body += f", ahead=({matrix('ahead', ahead, built_in=False)}))" if ahead else ")"
-    function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", body, **args)
+    if ahead:
+        rows_ahead = matrix("ahead", ahead, built_in=False)
+        width = "" if ahead_width is None else f", {passed('ahead_width', ahead_width)}"
+        body += f", ahead=({rows_ahead}{width})"
+    function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", f"{body})", **args)
+
+
+def dot_transposed(function: Function, c: Matrix, a: Matrix, b: Matrix, shape: Shape, rows: int, lanes: int) -> None:
+    """See `tile.matrix.dot_transposed`. `shape` is the rows, the depth and the columns, and a tile has `rows` at most."""
+    function.call(
+        f"dot_transposed_{rows}",
+        f"dot_transposed((c, c_stride), (a, a_stride), (b, b_stride), rows, depth, columns, {rows}, {lanes})",
+        c=(c.dtype, c.address),
+        c_stride=(None, c.row_stride),
+        a=(a.dtype, a.address),
+        a_stride=(None, a.row_stride),
+        b=(b.dtype, b.address),
+        b_stride=(None, b.column_stride),
+        rows=(None, shape[0]),
+        depth=(None, shape[1]),
+        columns=(None, shape[2]),
+    )
 
 
 def round_rows(

@@ -85,7 +85,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             memory.load_spaced, memory.store_interleaved, memory.not_negative, memory.count_lanes,
             arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
             memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
-            matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.transpose,
+            matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
             integers.quantize, integers.unpack_panel, integers.integer_dot,

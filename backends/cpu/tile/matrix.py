@@ -26,6 +26,9 @@ from graphkiln.ir.plan.target import CACHE_LINE
 
 Rows = tuple[Pointer, Vec]
 Strided = tuple[Pointer, Vec | Pointer, Vec]
+Ahead = Rows | tuple[Pointer, Vec, Vec]  # Rows to prefetch, and how much of each if that is less than their stride.
+
+STREAMED_COLUMNS = 4  # Of a tile of `dot_transposed`.
 
 
 def dot(
@@ -42,7 +45,7 @@ def dot(
     scaled: int = 0,
     off_centre: int = 0,
     run: int = 1,
-    ahead: Rows | None = None,
+    ahead: Ahead | None = None,
     shifts: tuple[Pointer, Vec, Vec] | None = None,
 ) -> None:
     """`c[:rows, :columns] = a[:rows, :depth] @ b[:depth, :columns]`, on top of what `c` holds if `add` is true.
@@ -99,7 +102,7 @@ class _Tile:
             self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
 
     def multiply(
-        self, depth: Vec, run: int, ahead: Rows | None, unroll: bool, shift: Operand = 0, top: Operand = 0
+        self, depth: Vec, run: int, ahead: Ahead | None, unroll: bool, shift: Operand = 0, top: Operand = 0
     ) -> None:
         itemsize = self.b[0].dtype.itemsize
         lines = -(-self.columns.stop * self.micro.word * run * itemsize // CACHE_LINE)
@@ -107,16 +110,16 @@ class _Tile:
         def step(k: Vec, prefetches: int) -> None:
             if ahead is not None:
                 for line in range(prefetches):
-                    prefetch(ahead[0] + ahead[1] * line / lines + k * ahead[1])
+                    prefetch(ahead[0] + ahead[-1] * line / lines + k * ahead[1])
             self._step(k * self.a[2] + shift, self.b[0] + (k + top) * self.b[1], run)
 
         # The usual case takes fewer instructions. That counts when a core's other thread has half of the issue slots.
         pairs = integer(depth.b, 0)
         if unroll:
-            pairs = depth >> 1 if ahead is None else select(ahead[1] * 2 * itemsize <= CACHE_LINE, depth >> 1, 0)
+            pairs = depth >> 1 if ahead is None else select(ahead[-1] * 2 * itemsize <= CACHE_LINE, depth >> 1, 0)
             with repeat(pairs) as pair:
                 step(pair * 2, prefetches=1)
-                step(pair * 2 + 1, prefetches=0)
+                step(pair * 2 + 1, prefetches=1 if ahead and len(ahead) > 2 else 0)
         with repeat(depth - pairs * 2) as k:
             step(pairs * 2 + k, prefetches=lines)
 
@@ -225,8 +228,62 @@ def thin_dot_transposed(c: Rows, a: Rows, b: Rows, rows: Vec, depth: Vec, column
             left = load(a[0] + (a[1] * row + k * lanes), lanes)
             for line, total in zip(lines, totals, strict=True):
                 total.set(fma(load(line + k * lanes, lanes), left, total.get()))
-        tiles = [total.get() for total in totals]
-        while side := len(tiles) // 2:  # In the end, lane `n` has the sum of tile `n`.
-            even, odd = _traded(lanes, side)
-            tiles = [x.shuffle(even, y) + x.shuffle(odd, y) for x, y in zip(tiles[:side], tiles[side:], strict=True)]
-        store(c[0] + (c[1] * row + start), tiles[0])
+        store(c[0] + (c[1] * row + start), _lane_sums([total.get() for total in totals]))
+
+
+def dot_transposed(c: Rows, a: Rows, b: Rows, rows: Vec, depth: Vec, columns: Vec, max_rows: int, lanes: int) -> None:
+    """`c[:rows, :columns] = a @ b.T`, with the lanes along the depth. `c` needs room for whole tiles.
+
+    A few rows of `b` stay in the cache while all of `a` passes by, and the rows after them are prefetched.
+    """
+    width = STREAMED_COLUMNS
+    tiles = (rows + (max_rows - 1)) / max_rows
+    height, steps = rows / tiles, depth / lanes
+    taller, share = rows - height * tiles, (tiles + (width * lanes - 1)) / tiles
+    with repeat((columns + (width - 1)) / width) as group, repeat(tiles) as tile:
+        column0, row0 = group * width, tile * height + select(tile < taller, tile, taller)
+        right = [b[0] + b[1] * select(column0 + n < columns, column0 + n, column0) for n in range(width)]
+        ahead = b[0] + (b[1] * (column0 + 2 * width) + tile * steps * share)
+        for count in for_each_height(select(tile < taller, height + 1, height), max_rows):
+            left = [a[0] + a[1] * (row0 + row) for row in range(count)]
+            totals = [Variable(zeros(c[0], lanes)) for _ in range(count * width)]
+            with repeat(steps) as step:
+                lines = -(-width * lanes * b[0].dtype.itemsize // CACHE_LINE)
+                for line in range(lines):
+                    prefetch(ahead + (step * share + share * line / lines))
+                _add_outer_products(totals, left, right, step * lanes, lanes)
+            with rows.b.if_then((steps * lanes < depth).scalar):
+                _add_outer_products(totals, left, right, steps * lanes, lanes, first(depth - steps * lanes, lanes))
+            _store_lane_sums((c[0] + (c[1] * row0 + column0), c[1]), [total.get() for total in totals], width)
+
+
+def _add_outer_products(
+    totals: list[Variable], left: list[Pointer], right: list[Pointer], k: Vec, lanes: int, mask: Vec | None = None
+) -> None:
+    rows = [load(start + k, lanes, mask) for start in left]
+    for column, start in enumerate(right):
+        weights = load(start + k, lanes, mask)
+        for row, total in zip(rows, totals[column :: len(right)], strict=True):
+            total.set(fma(row, weights, total.get()))
+
+
+def _store_lane_sums(c: Rows, tiles: list[Vec], width: int) -> None:
+    """Stores the sum of each tile's lanes. The tiles are those of a matrix of `width` columns, in C order."""
+    lanes = tiles[0].lanes
+    run = min(width, lanes)
+    for start in range(0, len(tiles), lanes):
+        some = tiles[start : start + lanes]
+        sums = _lane_sums(some + [zeros(c[0], lanes)] * (lanes - len(some)))
+        for lane in range(0, len(some), run):
+            row, column = divmod(start + lane, width)
+            store(c[0] + (c[1] * row + column), sums.shuffle(range(lane, lane + run)))
+
+
+def _lane_sums(tiles: list[Vec]) -> Vec:
+    """Lane `n` of the result has the sum of tile `n`. There are as many tiles as lanes."""
+    lanes = len(tiles)
+    while len(tiles) > 1:
+        side = len(tiles) // 2
+        even, odd = _traded(lanes, side)
+        tiles = [x.shuffle(even, y) + x.shuffle(odd, y) for x, y in zip(tiles[:side], tiles[side:], strict=True)]
+    return tiles[0]
