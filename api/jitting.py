@@ -20,7 +20,7 @@ from graphkiln.model import Model
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_RECENT = 1024  # How many exact signatures a function remembers. One that it forgot is matched by its conditions again.
+_RECENT = 1024  # How many signatures a function remembers, and how many traces of each.
 _STALE = 8  # How many traces whose guards fail it keeps for a signature, in case a value changes back.
 _EXACT = {int, bool, str, type(None)}  # Equal values of one of these types are alike in every way.
 
@@ -75,6 +75,8 @@ def jit(
         variant = recent.get(exact)
         feeds = variant.trace.feeds(arrays, floats) if variant and variant.trace.guards.hold() else None
         if variant is None or feeds is None:
+            if len(variants) > _RECENT:
+                variants.pop(next(iter(variants)), None)
             alike = variants.setdefault((key, *((array.ndim, array.shape[1:]) for array in arrays)), [])
             variant, feeds = _serving(alike, arrays, floats, lambda: new_variant(args, kwargs))
             if len(recent) >= _RECENT:

@@ -54,7 +54,7 @@ def backend(
 
 
 class _Compiled:
-    """It keeps a runner, not the Model, whose graph would hold one more copy of the weights."""
+    """With frozen weights it keeps a runner, and not the Model, whose graph would hold one more copy of them."""
 
     @needs_memory("compile the module")
     def __init__(
@@ -62,7 +62,7 @@ class _Compiled:
     ) -> None:
         graph, feeds = captured.graph(constants)
         model = compile(graph, str(captured.gpu or "cpu"), **settings)
-        self._gpu, self._runner = captured.gpu, model.runner()
+        self._gpu, self._runner = captured.gpu, model.runner() if constants else model
         self._random = any(spec.name == SEED for spec in model.inputs)
         on_host = set() if self._gpu else set(in_place)
         self._weights = HostWeights([feed for feed in feeds if feed.position in on_host])

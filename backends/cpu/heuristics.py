@@ -58,7 +58,7 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
         vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
     tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
     how = _arithmetic(kernel, knobs, target, tile, packed)
-    rows = (16 if packed else 32) * tile.rows  # In a task.
+    rows = (16 if packed else 32) * tile.rows  # A task that packs its own panel has more, to share that cost.
     if how.on_integers:
         rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
     tile = replace(tile, rows=min(tile.rows, how.most_rows(target.registers, tile.columns // tile.lanes)))

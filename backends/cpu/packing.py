@@ -66,19 +66,22 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
         sums = block.sum(-2, INT32, keepdims=True).astype(how.sums) if how.off_centre else None
         words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
         present = (np.ascontiguousarray(each) for each in (sums, scale, words) if each is not None)
-        pieces += [np.zeros((*outer, how.panel_header(columns)), how.weights)] * how.micro.saturates
+        if how.micro.saturates:
+            pieces.append(np.zeros((*outer, how.panel_header(columns)), how.weights))
         pieces += [each.reshape(*outer, -1).view(how.weights) for each in present]
     return np.concatenate(pieces, -1)
 
 
 def _with_spills(packed: Array, depth: int, columns: int, how: Arithmetic) -> Array:
+    """Takes each block's outliers out of it, puts them after all the panels, and notes their place in its header."""
     if not how.micro.saturates:
         return packed
     flat, end, spills = packed.reshape(-1), packed.size, []
     for panel, k0 in itertools.product(range(0, packed.size, packed.shape[-1]), range(0, depth, how.block)):
         start = panel + dims.fixed(how.in_panel(k0, columns))
         words = flat[start : start + min(how.block, depth - k0 + -depth % how.step) * columns].reshape(-1, columns, 4)
-        spills.append(own := np.concatenate(take_spills(words, how.run)))
+        own = np.concatenate(take_spills(words, how.run))
+        spills.append(own)
         flat[start - 8 : start].view(INT32)[:] = end - start, len(own)
         end += own.size
     return np.concatenate([flat, *(own.reshape(-1) for own in spills)])
@@ -94,8 +97,8 @@ def _pieces_of(weight: Array, schedule: ConvSchedule) -> Callable[[Array], Array
         return lambda part: part.reshape(-1, schedule.run * channels, part.shape[-1])
     matrix, segments = np.ones((1, 1)), 1
     for tiled in (tiled for tiled in schedule.tiling if tiled.outputs > 1):
-        block = tap_transform(schedule.points, tiled.segment_taps, weight.dtype)
-        each = np.kron(np.eye(segments := tiled.segments), block).reshape(segments, schedule.points, -1)
+        block, segments = tap_transform(schedule.points, tiled.segment_taps, weight.dtype), tiled.segments
+        each = np.kron(np.eye(segments), block).reshape(segments, schedule.points, -1)
         matrix = np.kron(matrix, each.swapaxes(0, 1).reshape(segments * schedule.points, -1)[:, : tiled.taps])
 
     @np.errstate(all="ignore")

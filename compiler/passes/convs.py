@@ -12,6 +12,7 @@ from graphkiln.ir.ops import Op
 
 _NARROW = 3  # Filters.
 _LIGHT_TAPS = 9
+_REORDER_COST = 4  # To put an element of the patches in the weights' order takes as long as to move this many weights.
 _MAX_DEPTHWISE_STRIDE = 512  # Its kernel stages the input of several outputs at once.
 _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
 
@@ -150,7 +151,7 @@ def conv_is_a_matmul(node: Node) -> Node | None:
     if groups == 1:
         patches, rank = _patches(node), len(taps)
         filters_first = w.op is Op.PERMUTE and w.attrs["axes"] == (*range(2, rank + 2), 1, 0)
-        if filters_first and typical(points) < typical(filters):  # To reorder the patches moves less than the weights.
+        if filters_first and _REORDER_COST * typical(points) < typical(filters):  # The weights are then read in place.
             patches = new.permute(new.reshape(patches, points, count, depth), 0, 2, 1)
             w = new.permute(new.reshape(w.args[0], filters, depth * count), 1, 0)
         rows, columns = new.reshape(patches, points, count * depth), new.reshape(w, count * depth, filters)

@@ -39,7 +39,7 @@ _IMMUTABLE_TYPE = 1 << 8  # The flag of a class that is written in C.
 _CONSTRUCTORS = {"__init__", "__new__", "__post_init__", "__init_subclass__"}
 _ANY_GLOBAL = {"globals", "eval", "exec"}
 # Code that uses one of these names may read an attribute without naming it, or notice that one is missing.
-_ANY_ATTRIBUTE = _ANY_GLOBAL | {
+_ANY_ATTRIBUTE = {
     "getattr", "hasattr", "attrgetter", "methodcaller", "vars", "dir", "__dict__", "__getattribute__", "AttributeError",
     "asdict", "astuple",
 }  # fmt: skip
@@ -71,7 +71,7 @@ class Guards:
             for owner in list(self._objects.values()):
                 self._visit_attributes(owner)
         if "random" in self.names:
-            self._visit(np.random.get_bit_generator())
+            self._visit(np.random.get_bit_generator())  # type: ignore[attr-defined]
         if "getenv" in self.names:
             self._watch(os.environ, "items", lambda: tuple(os.environ.items()))
 
@@ -152,7 +152,7 @@ class Guards:
 
     def _follow(self, owner: object, key: Hashable, read: Callable[[], object], is_read: bool = True) -> None:
         """A count or a list that the code only adds to cannot affect its result."""
-        if (id(owner), key) not in self._values and (is_read or type(read()) not in (*_SCALARS, *_CONTAINERS)):
+        if (id(owner), key) not in self._values and (is_read or not isinstance(read(), _SCALARS + _CONTAINERS)):
             self._reach(owner, self._watch(owner, key, read))
 
     def _visit(self, value: Any) -> None:
@@ -172,7 +172,7 @@ class Guards:
                 for item in value:
                     self._reach(value, item)
             case dict():
-                self._follow(value, "items", lambda: (*dict.keys(value), *dict.values(value)))
+                self._follow(value, "items", lambda: (*value, *value.values()))
             case list() | set() | deque():
                 self._follow(value, "items", partial(tuple, value))
             case weakref.ref():
@@ -218,14 +218,13 @@ class Guards:
         if not function.__name__.startswith("__") or function.__name__ == "__call__":  # A dataclass's `__eq__` does.
             self.tests_identity |= uses.tests_identity or bool({"id", "type"} & uses.variables)
             self.tests_type |= "type" in uses.variables
-        any_global = bool(_ANY_GLOBAL & uses.variables)
-        for name in (set(names) if any_global else names.keys() & uses.variables) - {"__builtins__"}:
-            # Following a library into its other modules would add thousands of guards.
-            home = getattr(names[name], "__module__", None) if callable(names[name]) else function.__module__
-            foreign = home != function.__module__ or isinstance(names[name], ModuleType)
-            if not (foreign and is_of_a_library(function, self._package)):
-                self._follow(function, (name,), partial(names.get, name, _MISSING), any_global or name in uses.read)
-        for name in () if is_of_a_library(function, self._package) else uses.imports:
+        of_library = is_of_a_library(function, self._package)
+        if not of_library and _ANY_GLOBAL & uses.variables - names.keys():
+            raise GraphkilnError(f"{function.__qualname__} calls globals, eval or exec, so its reads cannot be checked")
+        for name in names.keys() & uses.variables:
+            if not of_library or _is_beside(names[name], function):
+                self._follow(function, (name,), partial(names.get, name, _MISSING), name in uses.read)
+        for name in () if of_library else uses.imports:
             with suppress(ImportError):
                 module = resolve_name(name, names.get("__package__"))
                 for each in module, module.partition(".")[0]:
@@ -272,6 +271,13 @@ def _is_ours(value: object) -> bool:
     if not isinstance(value, type):
         return False
     return is_native(value) or value.__module__.partition(".")[0] in ("graphkiln", "numpy")
+
+
+def _is_beside(value: object, function: FunctionType) -> bool:
+    """Whether it is the data or the code of a library function's own module. To go further adds thousands of guards."""
+    if callable(value):
+        return getattr(value, "__module__", None) == function.__module__
+    return not isinstance(value, ModuleType | Iterator)
 
 
 def _is_installed(owner: object) -> bool:

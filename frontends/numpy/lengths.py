@@ -47,7 +47,9 @@ def _operators(function: _Binary) -> tuple[_Binary, _Binary]:
 
 
 def _on_tape(owner: Recorder, function: Callable[..., Any], *operands: Any) -> Any:
-    """Python computes it again in each call. A result that is no float, such as a comparison's, has to stay the same."""
+    """Python computes it again in each call. A result that is no float, such as a comparison's, is pinned."""
+    if owner.finished:
+        return function(*(x.value() if isinstance(x, Float) and x.owner is owner else x for x in operands))
     tape = owner.tape
     slots = [x.slot if isinstance(x, Float) and x.owner is owner else tape.fixed(_plain(x)) for x in operands]
     slot = tape.computed(function, *slots)
@@ -210,17 +212,14 @@ class Float(Number):
         return self.owner.float_input(self.slot, FLOAT64)
 
     @property
-    def recorder(self) -> Recorder:
-        return self.owner
+    def recorder(self) -> Recorder | None:
+        return None if self.owner.finished else self.owner
 
     def value(self) -> Any:
-        return self.owner.tape.pin(self.slot)
-
-    def apply(self, function: Callable[..., Any]) -> Any:
-        return _on_tape(self.owner, function, self)
+        return self.owner.tape.values[self.slot] if self.owner.finished else self.owner.tape.pin(self.slot)
 
     def __abs__(self) -> Any:
-        return self.apply(abs)
+        return _on_tape(self.owner, abs, self)
 
     def __bool__(self) -> bool:
-        return bool(self.apply(bool))
+        return bool(self != 0)

@@ -30,7 +30,7 @@ from graphkiln.ir.dtypes import KINDS
 
 
 class Proxies:
-    """An array that can change becomes an input of the graph. What holds such arrays becomes a copy that holds those."""
+    """An array that can change becomes an input of the graph. A container or an object that holds one is copied."""
 
     def __init__(self, recorder: Recorder, guards: Guards, package: str) -> None:
         self._recorder, self._guards, self._package = recorder, guards, package
@@ -171,7 +171,7 @@ def _is_plain(value: Any) -> bool:
 
 def _unbound(function: Any) -> tuple[Any, tuple[Any, ...]]:
     """The Python function behind a method, a callable object or a jitted function, and the `self` that it takes."""
-    bound = ()
+    bound: tuple[Any, ...] = ()
     if isinstance(function, MethodType):
         function, bound = function.__func__, (function.__self__,)
     elif isinstance(inspect.getattr_static(type(function), "__call__", None), FunctionType):
@@ -182,9 +182,10 @@ def _unbound(function: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _can_copy(function: Any, package: str) -> bool:
-    if not isinstance(function, FunctionType) or is_of_a_library(function, package):
+    """A function that was defined in a copy has its proxies already."""
+    if not isinstance(function, FunctionType) or isinstance(function.__globals__, _Globals):
         return False
-    return not {"globals", "eval", "exec"} & uses_of(function.__code__).variables
+    return not is_of_a_library(function, package)
 
 
 def package_behind(function: Any) -> str:

@@ -81,6 +81,7 @@ class Recorder(Builder):
         self.dispatch = dispatch  # The rules are written with traced values, so those can reach them only through here.
         self.sizes, self.tape = Sizes(lengths), tape
         self.is_volatile: Callable[[Array], bool] = lambda array: False
+        self.finished = False
         self.conditions: dict[Guard, None] = {}
         self.relies_on_layout = False  # A write went through a reshape, which is a view only of an array in C order.
         self._solved: dict[Variable, Dim] = {}
@@ -113,6 +114,8 @@ class Recorder(Builder):
 
     def float_input(self, slot: int, dtype: DType) -> Tensor:
         """An input for a float on the tape. NumPy rounds it to `dtype`, as it does a Python float beside an array."""
+        if self.finished:  # The function has stored the float, and a later trace reads it.
+            return recorder().constant(_converted(dtype, self.tape.values[slot]))
         if (slot, dtype) not in self._floats:
             converted = self.tape.computed(partial(_converted, dtype), slot)
             self._floats[slot, dtype] = self._tape_input(converted, partial(self.tape.pin, slot))
@@ -186,6 +189,7 @@ class Recorder(Builder):
 
     def finish(self, outputs: dict[str, Tensor]) -> Graph:
         """The graph, without the symbols that were solved for."""
+        self.finished = True
         graph, nodes = self.build(outputs), dict[Node, Node]()
         for node in graph.nodes:
             attrs = {name: self._resolved(value) for name, value in node.attrs.items()}

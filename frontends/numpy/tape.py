@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Tape:
-    """A row of slots. The float arguments come first, and each later slot is fixed, or is computed from earlier ones."""
+    """A row of slots. The float arguments come first. Each later slot is fixed, or is computed from earlier ones."""
 
     def __init__(self, floats: Sequence[float]) -> None:
         self.values: list[Any] = list(floats)  # As they are in the traced call.
@@ -18,7 +18,12 @@ class Tape:
         return len(self.values) - 1
 
     def computed(self, function: Callable[..., Any], *operands: int) -> int:
-        slot = self.fixed(function(*(self.values[each] for each in operands)))
+        try:
+            slot = self.fixed(function(*(self.values[each] for each in operands)))
+        except (ArithmeticError, ValueError):  # The function may catch it, and take another path.
+            for each in operands:
+                self.pin(each)
+            raise
         self._steps.append((slot, function, operands))
         return slot
 

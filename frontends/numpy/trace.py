@@ -15,6 +15,7 @@ from graphkiln.frontends.numpy.calls import dispatch
 from graphkiln.frontends.numpy.guards import Guards, can_change
 from graphkiln.frontends.numpy.lengths import Float, Number
 from graphkiln.frontends.numpy.memory import Layout, Memory
+from graphkiln.frontends.numpy.proxies import Proxies, package_behind
 from graphkiln.frontends.numpy.recorder import (
     ACTIVE,
     MismatchError,
@@ -24,7 +25,6 @@ from graphkiln.frontends.numpy.recorder import (
     is_users,
     leading_lengths,
 )
-from graphkiln.frontends.numpy.proxies import Proxies, package_behind
 from graphkiln.frontends.numpy.tape import Tape
 from graphkiln.frontends.numpy.traced import Traced, leaves, map_leaves
 from graphkiln.frontends.numpy.tracer import Tracer

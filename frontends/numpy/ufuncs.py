@@ -96,6 +96,12 @@ def _bits(x: Tensor) -> Tensor:
     return bitcast(x, f"i{x.dtype.itemsize}")
 
 
+def _copysign(x: Tensor, sign: Tensor) -> Tensor:
+    """It works on the bits, since a NaN has a sign too."""
+    magnitude = 2 ** (8 * x.dtype.itemsize - 1) - 1
+    return bitcast(_bits(x) & magnitude | _bits(sign) & ~magnitude, x.dtype)
+
+
 def _nextafter(x: Tensor, towards: Tensor) -> Tensor:
     """Floats of one sign are in the order of their bits."""
     bits, least = _bits(x), 1 - 2 ** (8 * x.dtype.itemsize - 1)
@@ -133,8 +139,8 @@ UFUNCS: dict[np.ufunc, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     np.absolute: _by_kind("b", _same, abs),
     np.fabs: abs,
     np.sign: ops.sign,
-    np.signbit: elementary.signbit,
-    np.copysign: elementary.copysign,
+    np.signbit: lambda x: _bits(x) < 0,
+    np.copysign: _copysign,
     np.heaviside: lambda x, at_zero: ops.where(x == 0, at_zero, ops.maximum(ops.sign(x), 0)),
     np.square: lambda x: x * x,
     np.reciprocal: _by_kind("iu", lambda x: ops.where(abs(x) == 1, x, 0), lambda x: 1 / x),

@@ -3,11 +3,14 @@
 import operator
 from collections.abc import Callable
 
+import torch
+
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import elementary
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter, Number, table
-from graphkiln.ir.dtypes import BOOL, FLOAT32, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT64, kind
 from graphkiln.ir.ops import Op
 
 _Function = Callable[..., Tensor]
@@ -41,8 +44,27 @@ def times(call: AtenNode, x: Number, factor: Number) -> Tensor:
     return call.operand(x) if not isinstance(factor, Tensor) and factor == 1 else call.operand(x) * call.operand(factor)
 
 
+def _divisor(call: AtenNode, divisor: Number) -> Tensor:
+    """An integer division by zero fails, as it does in PyTorch."""
+    value, builder, given = call.operand(divisor), call.builder, call.node.args[1]
+    if kind(value.dtype) == "f":
+        return value
+    with builder.scope(f"{call.node.meta.get('origin', call.node.name)} (integer division by zero)"):
+        if isinstance(given, torch.fx.Node) and isinstance(given.meta["val"], torch.Tensor):
+            builder._assume(builder._length((value == 0).astype(INT64).sum()), "==", 0)
+        elif isinstance(given, torch.fx.Node):
+            builder._assume(call.scalars.dim(given.meta["val"]), "!=", 0)
+        elif given == 0:
+            raise GraphkilnError("integer division by zero")
+    return value
+
+
+def _division(function: _Function) -> Converter:
+    return lambda call, dividend, divisor: function(call.operand(dividend), _divisor(call, divisor))
+
+
 def _divide(call: AtenNode, dividend: Number, divisor: Number, rounding: str | None = None) -> Tensor:
-    a, b = call.operand(dividend), call.operand(divisor)
+    a, b = call.operand(dividend), _divisor(call, divisor)
     if rounding == "trunc":
         return ops.trunc(a / b) if kind(a.dtype) == "f" else call.builder._compute(Op.TRUNC_DIV, a, b)
     return a // b if rounding else a / b
@@ -78,9 +100,6 @@ _ARITHMETIC: dict[str, _Function] = {
     "reciprocal": lambda x: 1 / x,
     "sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
     "mul.Tensor mul.Scalar": operator.mul,
-    "floor_divide floor_divide.Scalar": operator.floordiv,
-    "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": operator.mod,
-    "fmod.Tensor fmod.Scalar": lambda a, b: a._builder._compute(Op.REM, a, b),
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": _power,
     "rsqrt": lambda x: 1 / ops.sqrt(x),
     "exp2": lambda x: 2**x,
@@ -118,6 +137,9 @@ CONVERTERS = table(
         **{f"{f.__name__}.Tensor {f.__name__}.Scalar": _comparison(f) for f in _COMPARISONS},
         "add.Tensor add.Scalar": _scaled(operator.add),
         "sub.Tensor sub.Scalar": _scaled(operator.sub),
+        "floor_divide floor_divide.Scalar": _division(operator.floordiv),
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _division(operator.mod),
+        "fmod.Tensor fmod.Scalar": _division(lambda a, b: a._builder._compute(Op.REM, a, b)),
         "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
         "floor": _rounding(ops.floor),
         "ceil": _rounding(ops.ceil),

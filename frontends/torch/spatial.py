@@ -139,12 +139,25 @@ def _nearest(shift: float) -> Converter:
             if stretch.down == 1 and isinstance(stretch.up, int):
                 x = arrays.repeat(x, stretch.up, axis)
                 continue
+            if not shift and x.ndim > 3:
+                _refuse_ignored_scale(call, stretch)
             step = call.builder._literal(stretch.down, FLOAT32) / stretch.up
             at = ((call.builder.arange(stretch.new).astype(FLOAT32) + shift) * step).astype(INT64)
             x = ops.take(x, ops.minimum(at, stretch.old - 1), axis=axis)
         return x
 
     return convert
+
+
+def _refuse_ignored_scale(call: AtenNode, s: Stretch) -> None:
+    """If a fractional scale leaves an axis as long, or just doubles it, only some of PyTorch's kernels follow it."""
+    if isinstance(s.up, int) and isinstance(s.down, int) and s.up // s.down in (1, 2) and s.up % s.down:
+        excess = s.new - s.up // s.down * s.old + dims.maximum(2 - s.old, 0)  # With one element, all kernels agree.
+        problem = "PyTorch's result for this scale_factor and length depends on its choice of kernel; give a size"
+        if excess == 0:
+            raise GraphkilnError(problem)
+        with call.builder.scope(f"{call.node.name} ({problem})"):
+            call.builder._assume(excess, "!=", 0)
 
 
 def _copy_if_as_long(s: Stretch) -> Stretch:

@@ -135,7 +135,15 @@ def test_random_convs_on_the_gpu(device, seed):
 
 @every_backend
 @pytest.mark.parametrize(
-    "case", [Case((9,), 4, 6, (3,), 2, groups=2, padding=1), Case((3, 4), 3, 2, (2, 3), 2, transposed=True)]
+    "case",
+    [
+        Case((9,), 4, 6, (3,), 2, groups=2, padding=1),
+        Case((3, 4), 3, 2, (2, 3), 2, transposed=True),
+        Case((3, 4), 5, 70, (3, 3), padding=1),  # The patches take the order of the weights.
+        Case((7, 6), 70, 70, (5, 5), padding=1, groups=70),
+        Case((20,), 8, 16, (11,), groups=8),
+        Case((20,), 16, 16, (3,), groups=8),
+    ],
 )
 def test_weights_may_be_an_input(device, case):
     feeds = {"x": case.x, "w": case.weight}

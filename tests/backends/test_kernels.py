@@ -13,7 +13,18 @@ from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.engine.devices import Device
 from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.source import Source
-from tests.support import HOST, check, compile_for, every_backend, every_target, graph_of, random, run, sources_of
+from tests.support import (
+    HOST,
+    check,
+    compile_for,
+    every_backend,
+    every_cpu,
+    every_target,
+    graph_of,
+    random,
+    run,
+    sources_of,
+)
 
 SUMS = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -36,6 +47,20 @@ def test_matmul_of_two_inputs(device, layout):
     graph = graph_of(layout, a=["batch", "m", "k"], b=["batch", "k", "n"])
     sizes = [(2, 1, 1, 1), (1, 9, 17, 50), (3, 260, 5, 3), (2, 5, 257, 97), (1, 3, 600, 16), (2, 3, 0, 4), (0, 1, 1, 1)]
     check(graph, *({"a": random(b, m, k), "b": random(b, k, n)} for b, m, k, n in sizes), device=device, **SUMS)
+
+
+@every_cpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("depth", "width", "dtype"), [(301, 131, "float32"), (64, 128, "float64")])
+def test_matmul_with_weights_that_are_not_packed(device, transposed, depth, width, dtype):
+    w = random(*((width, depth) if transposed else (depth, width)), dtype=dtype)
+    builder = gk.Builder()
+    x, weight = builder.input("x", dtype, ["m", depth]), builder.input("w", dtype, w.shape)
+    graph = builder.build({"y": ops.relu(x @ (weight.transpose() if transposed else weight) + 1)})
+    cases = [{"x": random(m, depth, dtype=dtype), "w": w} for m in (*range(10), 13, 24, 25, 200)]
+    check(graph, *cases, device=device, **SUMS)
+    one, many = (compile_for(device, graph, threads=threads) for threads in (1, 7))
+    assert all((one.run(feeds)["y"] == many.run(feeds)["y"]).all() for feeds in cases)
 
 
 @every_target

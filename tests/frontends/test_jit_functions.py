@@ -25,8 +25,6 @@ def every_ufunc(x):
             second = abs(x) % 32
         elif ufunc is np.reciprocal and x.dtype.kind != "f":
             first = x | True
-        elif ufunc is np.signbit or ufunc is np.copysign:  # The sign of a NaN is not kept.
-            first, second = np.where(first == first, first, x[0]), np.where(x == x, x, x[0])
         try:
             ufunc.resolve_dtypes((first.dtype, second.dtype)[: ufunc.nin] + (None,) * ufunc.nout)
         except TypeError:

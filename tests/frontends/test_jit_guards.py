@@ -153,6 +153,10 @@ def project(x, w):
     return x @ (w + 1)
 
 
+def applied(function, x):
+    return function(x)
+
+
 def of_global(x):
     return x @ (W.T * 2)
 
@@ -178,6 +182,7 @@ READ_IN_PLACE = {
     "default": lambda w: lambda x, w=w, *, v=w: x @ (w * v),
     "partial": lambda w: functools.partial(project, w=w),
     "helper": lambda w: lambda x: project(x, w),
+    "callback": lambda w: lambda x: applied(lambda y: np.tanh(y @ (w * 2)), x),
     "view": holding(lambda w: w.T[::-1, 1:], lambda x, view: x @ view),
     "transposed": holding(lambda w: w.T, lambda x, view: x @ view),
     "read-only view": holding(lambda w: np.broadcast_to(w, (4, 4)), lambda x, view: x @ view),
@@ -197,7 +202,6 @@ GUARDED = {
     "singular value": lambda w: lambda x: x * (w / np.linalg.norm(w, 2))[0],
     "function in a list": holding(lambda w: [of_global], lambda x, steps: steps[0](x)),
     "import": lambda w: by_import,
-    "globals": lambda w: lambda x: x @ (globals()["W"] * 2),
     "slot": holding(Slotted, lambda x, held: x @ (held.w * 2)),
     "deque": holding(lambda w: collections.deque([w]), lambda x, held: x @ (held[0] * 2)),
     "bound method": holding(lambda w: w.copy, lambda x, held: x @ held()),
@@ -363,10 +367,11 @@ def test_what_cannot_be_followed_is_refused(made):
     gk.jit(accumulate)(X)
     for function, message in [
         (lambda x: x + rng.normal(), "draws random numbers"),
-        (lambda x: x + np.random.rand(), "draws random numbers"),  # noqa: NPY002
+        (lambda x: x + np.random.rand(), "draws random numbers"),
         (lambda x: x + np.random.default_rng().normal(), "draws random numbers"),
         (lambda x: x + random.random(), "draws random numbers"),
         (lambda x: x + next(numbers), "range_iterator"),
+        (lambda x: x * globals()["SCALE"], "calls globals, eval or exec"),
         (accumulate, "an earlier call stored"),
     ]:
         with pytest.raises(gk.GraphkilnError, match=message):
@@ -396,6 +401,25 @@ def test_a_float_is_a_run_time_value(function, traces, dtype, made):
     for s in 0.1, 2.5, -0.3, 3.0, 0.1:
         assert_same(ours(x, s), by_numpy(function, x, s), **({"rtol": 2e-3} if dtype == "float16" else {}))
     assert made.traces == traces
+
+
+def test_a_float_that_the_function_stores_or_whose_error_it_catches(made):
+    settings = Settings()
+
+    def accumulate(x, step):
+        settings.scale += step
+        return x * settings.scale
+
+    def divide(x, s):
+        try:
+            return x * (1 / s)
+        except ZeroDivisionError:
+            return x
+
+    ours = gk.jit(accumulate)
+    assert_same([ours(X, step) for step in (1.0, 1.0, 2.0)], [X * 2, X * 3, X * 5])
+    ours = gk.jit(divide)
+    assert_same([ours(X, s) for s in (0.0, 2.0, 0.0)], [X, X / 2, X])
 
 
 def test_a_float_keeps_pythons_and_numpys_exact_values(made):

@@ -262,6 +262,20 @@ def test_convolutions_and_pools():
     check(function, randn(1, 4, 7, 6), randn(4, 2, 3, 3), randn(1, 2, 3, 2))
 
 
+def test_an_integer_division_by_zero_fails():
+    x = torch.tensor([4, 5])
+    for function in torch.floor_divide, torch.remainder, torch.fmod, lambda a, b: a.div(b, rounding_mode="trunc"):
+        model = interpreted(export(function, x, x + 1))
+        assert_matches(model, function, x, x - 2)
+        with pytest.raises(gk.GraphkilnError, match="integer division by zero"):
+            model(x.numpy(), (x - 5).numpy())
+
+
+def test_a_nearest_scale_on_which_pytorchs_kernels_disagree_is_refused():
+    with pytest.raises(gk.GraphkilnError, match="depends on its choice of kernel"):
+        check(lambda x: F.interpolate(x, scale_factor=2.1), randn(1, 1, 4, 4))
+
+
 def test_upsampling():
     def function(x):
         targets = {"size": (46, 3)}, {"scale_factor": 2}, {"scale_factor": (1.7, 0.55)}

@@ -39,8 +39,8 @@ class Task:
     count: Dim
     col0: Dim
     right: Dim
-    panels: Dim  # Neighbouring tasks that have the same rows,
-    total: Dim  # and all tasks.
+    panels: Dim  # How many neighbouring tasks have the same rows.
+    total: Dim  # How many tasks there are.
 
 
 class _Block(NamedTuple):
@@ -52,15 +52,18 @@ class _Block(NamedTuple):
 
 
 def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
-    """Blocks are of even size."""
+    """Finds the task's rows and columns. The blocks of rows are of even size."""
     m, n = kernel.m.extent, kernel.n.extent
     tiles, blocks = dims.ceil_div(m, tile.rows), dims.ceil_div(m, block_rows)
     block = Axis("block", blocks * function.cut(tiles // blocks))
     panel = Axis("panel", dims.ceil_div(n, tile.columns))
-    function.split(variable("task"), grid := (*kernel.axes, block, panel))
+    grid = *kernel.axes, block, panel
+    function.split(variable("task"), grid)
     start, stop = function.share("tile", block, tiles)
-    top, col0 = function.let("top", start * tile.rows), function.let("col0", variable("panel") * tile.columns)
-    count, end = function.let("count", dims.minimum(stop * tile.rows, m) - top), col0 + tile.columns
+    top = function.let("top", start * tile.rows)
+    col0 = function.let("col0", variable("panel") * tile.columns)
+    count = function.let("count", dims.minimum(stop * tile.rows, m) - top)
+    end = col0 + tile.columns
     right = function.let("right", end if n % tile.columns == 0 else dims.minimum(end, n))
     return Task(top, count, col0, right, panel.extent, dims.product(axis.extent for axis in grid))
 
@@ -132,7 +135,7 @@ class _Product:
             self.right = picked(self.values, kernel.b, self.task.panels * self.panel_length if self.packed else 1)
         self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
         sum_rows = schedule.block_rows if self.blocked else max(self.tile.rows, schedule.streamed_rows)
-        self.sums = Matrix(function.scratch("sums", self.dtype, sum_rows * self.tile.columns), self.dtype, 0, self.tile.columns)
+        self.sums = self._scratch("sums", sum_rows)
 
     def emit(self) -> Emitted:
         """All the rows decide the way, and not the task's, so that no sum's order depends on the thread count."""
@@ -149,6 +152,10 @@ class _Product:
         batch = dims.product(axis.extent for axis in kernel.axes)
         # Reading a weight costs about as much as using it in a tile of rows.
         return function.finish(self.task.total, batch * (rows + self.tile.rows) * kernel.n.extent * kernel.k.extent)
+
+    def _scratch(self, name: str, rows: Dim) -> Matrix:
+        columns = self.tile.columns
+        return Matrix(self.function.scratch(name, self.dtype, rows * columns), self.dtype, 0, columns)
 
     def _may_stream(self) -> bool:
         most = self.schedule.streamed_rows
@@ -199,12 +206,12 @@ class _Product:
     def _unpacked_block(self, k0: Dim, depth: Dim) -> _Block:
         """Packs the block into scratch, unless a few rows can read it where it lies."""
         function, task, tile, k = self.function, self.task, self.tile, self.kernel.k.extent
-        room = padded(dims.minimum(k, self.how.block), tile.lanes) * tile.columns
-        weights = Matrix(function.scratch("weights", self.dtype, room), self.dtype, 0, tile.columns)
+        weights = self._scratch("weights", padded(dims.minimum(k, self.how.block), tile.lanes))
         source, columns = self._source(), task.right - task.col0
         if source.column_stride == 1 and self._may_stream():
             function.line(f"right_block, pitch = {source.at(k0, 0).address}, {source.row_stride}")
-            with function.block(f"if {self.kernel.m.extent} > {self.schedule.streamed_rows} or {columns} < {tile.columns}"):
+            many_rows = f"{self.kernel.m.extent} > {self.schedule.streamed_rows}"
+            with function.block(f"if {many_rows} or {columns} < {tile.columns}"):
                 pack(function, weights, source.at(k0, 0), depth, columns, tile.lanes)
                 function.line(f"right_block, pitch = weights, {tile.columns}")
             weights = Matrix("right_block", self.dtype, 0, variable("pitch"))
@@ -212,10 +219,10 @@ class _Product:
             pack(function, weights, source.at(k0, 0), depth, columns, tile.lanes)
         if self._fits_cache() or 1 not in (source.row_stride, source.column_stride):
             return _Block(weights)
-        next_panel = source.at(0, tile.columns)
+        next_panel = source.at(0, tile.columns).start
         if source.column_stride != 1:  # The columns lie end to end, so the next panel is one run, as if it were packed.
-            return _Block(weights, self._share_of(replace(next_panel, start=next_panel.start + k0 * tile.columns), depth))
-        function.line(f"following = {source.at(k0 + depth, 0).start} if {k0 + depth} < {k} else {next_panel.start}")
+            return _Block(weights, self._share_of(replace(source, start=next_panel + k0 * tile.columns), depth))
+        function.line(f"following = {source.at(k0 + depth, 0).start} if {k0 + depth} < {k} else {next_panel}")
         share = self._share()
         return _Block(weights, replace(source, start=variable("following") + variable("t") * share), share)
 

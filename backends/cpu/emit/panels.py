@@ -18,7 +18,7 @@ from graphkiln.ir.dtypes import FLOAT32, INT8, INT64, DType
 from graphkiln.ir.expr import Expr, Load, walk
 from graphkiln.ir.plan.target import CACHE_LINE
 
-_LIGHT = 16  # Expressions.
+_LIGHT = 16  # An epilogue of up to this many expressions leaves registers for more vectors.
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,9 @@ def picked(values: Values, load: Load, stride: Dim = 1) -> str:
     """The pointer of a right operand, moved by `stride` for each unit of its `indirect`."""
     if load.indirect is None:
         return f"x{load.param}"
-    by, name = values.operand(load.indirect, bare=stride == 1), values.fresh("picked")
-    values.function.line(f"{name} = x{load.param} + {by}{f' * ({stride})' * (stride != 1)}")
+    index, name = values.operand(load.indirect, bare=stride == 1), values.fresh("picked")
+    distance = index if stride == 1 else f"{index} * ({stride})"
+    values.function.line(f"{name} = x{load.param} + {distance}")
     return name
 
 
@@ -90,8 +91,8 @@ def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: D
 
 
 def transpose(function: Function, target: Matrix, source: Matrix, rows: Dim, columns: Dim, lanes: int) -> None:
-    """Of `rows` by `columns` of `source`. `target` needs room for both, rounded up to a multiple of `lanes`."""
-    whole = ", whole=1" * (columns % lanes == 0)
+    """Transposes `rows` by `columns` of `source`. `target` needs room for both, rounded up to whole `lanes`."""
+    whole = ", whole=1" if columns % lanes == 0 else ""
     function.call(
         "transpose",
         f"transpose((target, target_stride), (source, source_stride), rows, columns, {lanes}{whole})",
@@ -120,10 +121,8 @@ class RowTiles:
                 yield self.function.let("row0", top + t * self._height), self._height
             else:
                 self.function.line(f"rows = {self._height} + (t < {self._taller})")
-                yield (
-                    self.function.let("row0", top + t * self._height + dims.minimum(t, self._taller)),
-                    variable("rows"),
-                )
+                row0 = self.function.let("row0", top + t * self._height + dims.minimum(t, self._taller))
+                yield row0, variable("rows")
 
 
 def dot(
@@ -140,7 +139,7 @@ def dot(
     shifts: tuple[str, int, int] | None = None,
     ahead_width: Dim | None = None,
 ) -> None:
-    """See `tile.matrix.dot`. A stride is built into the routine only where its loop would lack the registers."""
+    """See `tile.matrix.dot`. A stride is built into the micro-kernel only where its loop would lack the registers."""
     micro, step = (arithmetic.micro, arithmetic.step) if arithmetic else (FMA, 1)
     depth, b = dims.ceil_div(depth, step), replace(b, row_stride=b.row_stride * step)
     ahead = ahead and replace(ahead, row_stride=ahead.row_stride * step)
@@ -178,7 +177,7 @@ def dot(
 
 
 def dot_transposed(function: Function, c: Matrix, a: Matrix, b: Matrix, shape: Shape, rows: int, lanes: int) -> None:
-    """See `tile.matrix.dot_transposed`. `shape` is the rows, the depth and the columns, and a tile has `rows` at most."""
+    """See `tile.matrix.dot_transposed`. `shape` is the rows, the depth and the columns. A tile has up to `rows`."""
     function.call(
         f"dot_transposed_{rows}",
         f"dot_transposed((c, c_stride), (a, a_stride), (b, b_stride), rows, depth, columns, {rows}, {lanes})",
@@ -237,12 +236,11 @@ def lanes_along(length: Dim, lanes: int, dtype: DType) -> int:
 
 
 def epilogue_lanes(value: Expr, axis: Axis, columns: int, lanes: int) -> int:
-    """For a loop over `columns` of an axis. It takes a few vectors at a time, unless a load would then be no run."""
+    """The lanes of a loop over `columns` of an axis: a few vectors, unless a load would then be no run."""
     exprs = walk(value)
     light = len(exprs) <= _LIGHT and all(expr.dtype == FLOAT32 for expr in exprs)
-    wider = (
-        n * lanes for n in ((4, 3, 2) if light else (2,)) if axis.extent % (n * lanes) == columns % (n * lanes) == 0
-    )
+    multiples = [n * lanes for n in ((4, 3, 2) if light else (2,))]
+    wider = [width for width in multiples if axis.extent % width == 0 and columns % width == 0]
     offsets = [expr.offset for expr in exprs if isinstance(expr, Load)]
     widths = (*wider, lanes, max(lanes // 2, min(lanes, 8)))
     return next((width for width in widths if all(map(Lanes(axis, width, None).spacing, offsets))), lanes)
@@ -258,17 +256,23 @@ def thin_dot(
     function: Function, c: Matrix, a: Matrix, b: Matrix, shape: tuple[Dim, Dim, Dim], width: int, add: bool
 ) -> None:
     """`shape` is the rows, the depth and the columns. `b` must be dense along one of its axes."""
-    turned = b.column_stride != 1
-    if turned:
-        name, operands, last = "thin_dot_transposed", "(a, a_stride), (b, b_stride)", f"{width}"
+    if b.column_stride == 1:
+        name, operands, b_stride = "thin_dot", "(a, a_stride, a_step), (b, b_stride)", b.row_stride
+        options = f"{width}, {add:d}"
     else:
-        name, operands, last = "thin_dot", "(a, a_stride, a_step), (b, b_stride)", f"{width}, {add:d}"
-    strides = {"c_stride": c.row_stride, "a_stride": a.row_stride, "a_step": a.column_stride}
-    strides |= {"b_stride": b.column_stride if turned else b.row_stride} | dict(
-        zip(("rows", "depth", "columns"), shape, strict=True)
+        name, operands, b_stride = "thin_dot_transposed", "(a, a_stride), (b, b_stride)", b.column_stride
+        options = f"{width}"
+    function.call(
+        name,
+        f"{name}((c, c_stride), {operands}, rows, depth, columns, {options})",
+        c=(c.dtype, c.address),
+        a=(a.dtype, a.address),
+        b=(b.dtype, b.address),
+        c_stride=(None, c.row_stride),
+        a_stride=(None, a.row_stride),
+        a_step=(None, a.column_stride),
+        b_stride=(None, b_stride),
+        rows=(None, shape[0]),
+        depth=(None, shape[1]),
+        columns=(None, shape[2]),
     )
-    args: dict[str, tuple[DType | None, Dim | str]] = {
-        n: (x.dtype, x.address) for n, x in {"c": c, "a": a, "b": b}.items()
-    }
-    args |= {name: (None, value) for name, value in strides.items()}
-    function.call(name, f"{name}((c, c_stride), {operands}, rows, depth, columns, {last})", **args)

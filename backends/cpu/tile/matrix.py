@@ -126,8 +126,8 @@ class _Tile:
     def add_spills(self) -> None:
         start, count = (load(self.b[0].retyped(INT32) + back, 1).convert(INT64) for back in (-2, -1))
         with repeat(count) as number:
-            spill = self.b[0] + (start + number * (4 + 4 * self.columns.stop))
-            self._step(load(spill.retyped(INT32), 1).convert(INT64) * 4, spill + 4, run=1)
+            outlier = self.b[0] + (start + number * (4 + 4 * self.columns.stop))
+            self._step(load(outlier.retyped(INT32), 1).convert(INT64) * 4, outlier + 4, run=1)
 
     def _step(self, along: Vec, panel: Pointer, run: int) -> None:
         micro, lanes, word = self.micro, self.lanes, self.micro.word
@@ -181,7 +181,7 @@ def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int, w
 
 
 def _transposed(tiles: list[Vec]) -> list[Vec]:
-    """Zips turn the small squares within each 128 bits, and then those trade places. A shuffle is one instruction."""
+    """Zips transpose the small squares within each 128 bits, which then trade places. Each is one instruction."""
     lanes = len(tiles)
     side = min(lanes, 16 // tiles[0].dtype.itemsize)
     half = side // 2
@@ -190,20 +190,20 @@ def _transposed(tiles: list[Vec]) -> list[Vec]:
     for _ in range(side.bit_length() - 1):
         tiles = [tiles[row].shuffle(order, tiles[row + half]) for row in upper for order in zips]
     while side < lanes:
-        halves = _traded(lanes, side)
-        tiles = [tiles[row & ~side].shuffle(halves[bool(row & side)], tiles[row | side]) for row in range(lanes)]
+        even, odd = _traded(lanes, side)
+        tiles = [tiles[row & ~side].shuffle(odd if row & side else even, tiles[row | side]) for row in range(lanes)]
         side *= 2
     return tiles
 
 
 def _traded(lanes: int, side: int) -> tuple[list[int], list[int]]:
     """Of two tiles in runs of `side` lanes: the even runs of both in turn, and the odd ones."""
-    return [n - side + lanes if n & side else n for n in range(lanes)], [
-        n + lanes if n & side else n + side for n in range(lanes)
-    ]
+    even = [n - side + lanes if n & side else n for n in range(lanes)]
+    odd = [n + lanes if n & side else n + side for n in range(lanes)]
+    return even, odd
 
 
-# For a row or two, the right operand is read where it lies: to pack it would take longer than to use it.
+# For a few rows, the right operand is read where it lies: to pack it would take longer than to use it.
 
 
 def thin_dot(
