@@ -18,7 +18,7 @@ from graphkiln.backends.cpu.schedules import (
 )
 from graphkiln.backends.cpu.winograd import PAIRS, exact_division
 from graphkiln.ir import dims
-from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, Sizes
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Conv
@@ -30,7 +30,6 @@ _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would tak
 _MAX_WHOLE_POINTS = {1: 6, 2: 4}  # For bytes.
 _MAX_TAPS = 16
 _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
-_TYPICAL_LENGTH = 128  # Stands in for a run-time length. A batch counts as 1.
 _TYPICAL_CHUNK = 50_000_000  # Multiplies of one conv in a stream. A codec's layers take about this many for two frames.
 _TASKS = 8  # Blocks shrink, within reason, until there are this many,
 _REREAD_BYTES = 3 << 20  # unless each would read more weights than this.
@@ -104,7 +103,7 @@ def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSch
 def _typical(kernel: Conv, options: Options) -> Sizes:
     batch = dict.fromkeys((symbol.name for symbol in dims.variables(kernel.positions[0].extent)), 1)
     weights = dims.fixed(kernel.k.extent * kernel.n.extent) * math.prod(kernel.taps)
-    length = min(_TYPICAL_CHUNK // max(weights, 1) + 1, _TYPICAL_LENGTH) if options.stream else _TYPICAL_LENGTH
+    length = min(_TYPICAL_CHUNK // max(weights, 1) + 1, TYPICAL_LENGTH) if options.stream else TYPICAL_LENGTH
     return Sizes(defaultdict(lambda: length, batch))
 
 

@@ -8,6 +8,7 @@ from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
 from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
+from graphkiln.ir.dims.sizes import TYPICAL_LENGTH
 from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul
 from graphkiln.ir.plan.backend import Schedule
@@ -16,7 +17,6 @@ from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 from graphkiln.ir.quantized import FORMATS
 
-_TYPICAL_ROWS = 128  # Stands in for a run-time number of rows.
 _LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 
@@ -75,7 +75,7 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed
     plain = Arithmetic(FMA, right, most)
     if not (packed and isinstance(depth, int) and isinstance(columns, int) and depth):
         return plain
-    rows = rows if isinstance(rows, int) else _TYPICAL_ROWS
+    rows = rows if isinstance(rows, int) else TYPICAL_LENGTH
     ways = costs.choices(left, replace(kernel.params[kernel.b.param], dtype=right), kernel.rounding, target)
     return min(
         (costs.in_even_blocks(how, depth, most, tile.lanes) if how.on_integers else plain for how in ways),

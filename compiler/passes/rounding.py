@@ -17,7 +17,7 @@ from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.ops import ANCHORS, ROUNDINGS, Op
 
 _NEGLIGIBLE = 0.025
-_LENGTHS = 1, 64, 4096
+_LENGTHS = 1, 64, 4096  # They span what a run may bring.
 _READ = 32  # Multiply-adds in the time that a weight takes to arrive.
 
 

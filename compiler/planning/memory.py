@@ -3,10 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.plan import Place, Plan, Repeat, Slot, align
-
-_TYPICAL_LENGTH = 64  # Stands in for every symbol while the order is chosen.
 
 
 def plan_memory(plan: Plan) -> Plan:
@@ -21,8 +19,7 @@ def _arrange(plan: Plan, all_lives: dict[int, tuple[int, int]]) -> list[Slot]:
     """Largest first, each buffer takes the lowest gap among those that are live with it."""
     lives = {number: life for number, life in all_lives.items() if plan.buffers[number].place is Place.ARENA}
     rivals = _overlaps(lives)
-    sizes = Sizes(defaultdict(lambda: _TYPICAL_LENGTH))
-    nbytes = {number: align(max(sizes(plan.buffers[number].nbytes), 1)) for number in lives}
+    nbytes = {number: align(max(typical(plan.buffers[number].nbytes), 1)) for number in lives}
     starts: dict[int, int] = {}
     for number in sorted(lives, key=lambda number: -nbytes[number]):
         start = 0

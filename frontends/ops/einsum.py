@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -14,10 +14,9 @@ from graphkiln.frontends.ops.arrays import diagonal
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.sizes import typical
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
-_TYPICAL_LENGTH = 128  # Stands in for a run-time length while the order is chosen.
 
 Label = str | int  # An ellipsis stands for numbers, which count back from its end.
 
@@ -84,7 +83,6 @@ def _without_repeats(x: Tensor, labels: list[Label]) -> _Term:
 
 
 def _size(lengths: dict[Label, Dim], wanted: Collection[Label]) -> int:
-    typical = Sizes(defaultdict(lambda: _TYPICAL_LENGTH))
     return math.prod(typical(length) for label, length in lengths.items() if label in wanted)
 
 

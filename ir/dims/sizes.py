@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 from graphkiln.ir.dims import FUNCTIONS, Atom, Call, Dim, Poly, Shape
 
+TYPICAL_LENGTH = 128  # Every heuristic takes this for a length that is known only at run time.
+
 
 class Sizes:
     """Values for the symbols, and through them for any dim. Each distinct dim is worked out once."""
@@ -30,6 +32,6 @@ class Sizes:
         return self.symbols[atom.name]
 
 
-def typical(dim: Dim, length: int = 64) -> int:
+def typical(dim: Dim, length: int = TYPICAL_LENGTH) -> int:
     """For heuristics: the value when every symbol is `length`."""
     return Sizes(defaultdict(lambda: length))(dim)
