@@ -16,10 +16,10 @@ _LINGER = 0.25  # The share of a step's time for which the next waits, so that i
 
 
 @dataclass(eq=False)
-class Seat:
-    """A sequence's place in the batch. Leaving it takes no lock, since the garbage collector may do that anywhere."""
+class CacheSlot:
+    """A sequence's place in the batch. Closing it takes no lock, since the garbage collector may do that anywhere."""
 
-    slot: int
+    number: int
     job: Job | None = None
     served: int = 0  # The last step that it was part of.
     closed: str | None = None  # What to tell whoever still uses it.
@@ -31,6 +31,10 @@ class Seat:
         if self.closed:
             raise GraphkilnError(self.closed)
 
+    def runnable_job(self) -> Job | None:
+        job = self.job  # Another thread may take it away.
+        return job if job and job.runnable else None
+
     def leave(self, job: Job) -> None:
         if self.job is job:
             self.job = None
@@ -38,7 +42,7 @@ class Seat:
 
 
 class _Turn(NamedTuple):
-    seat: Seat
+    slot: CacheSlot
     job: Job
     held: list[int]
 
@@ -55,30 +59,31 @@ class _Leader(NamedTuple):
 class Batcher:
     def __init__(self, cache: KvCache, sequences: int) -> None:
         self.cache, self.sequences = cache, sequences
-        self._seats: dict[int, Seat] = {}
-        self._lock = fork_safe(threading.RLock())  # Over who sits where, and who leads. It is not held through a step.
+        self._slots: dict[int, CacheSlot] = {}
+        self._lock = fork_safe(threading.RLock())  # Over the slots, and who leads. It is not held through a step.
         self._leader: _Leader | None = None
         self._joins: SimpleQueue[None] = SimpleQueue()  # Wakes a leader that lingers.
         self._steps = 0
-        self._expected: list[tuple[Seat, int]] = []  # The last step's evaluations, with their threads.
+        self._expected: list[tuple[CacheSlot, int]] = []  # The last step's evaluations, with their threads.
         self._expected_until = 0.0
         after_fork(self, Batcher._recover)
 
-    def seat(self) -> Seat:
+    def take_slot(self) -> CacheSlot:
         with self._lock:
-            free = (slot for slot in range(self.sequences) if slot not in self._seats or self._seats[slot].closed)
-            if (slot := next(free, None)) is None:
+            free = (n for n in range(self.sequences) if n not in self._slots or self._slots[n].closed)
+            if (number := next(free, None)) is None:
                 raise GraphkilnError(
-                    f"the model has room for {self.sequences} sequence{'s' * (self.sequences > 1)}, counting itself,"
-                    " and none is free; close one, or load the model with more `sequences`"
+                    f"the model has room for {self.sequences} sequence{'s' if self.sequences > 1 else ''}, counting"
+                    " itself, and none is free; close one, or load the model with more `sequences`"
                 )
-            self.cache.forget(slot)
-            self._seats = {**self._seats, slot: (seat := Seat(slot))}  # A leader may be going through the old one.
-            return seat
+            self.cache.forget(number)
+            slot = CacheSlot(number)
+            self._slots = {**self._slots, number: slot}  # A leader may be going through the old one.
+            return slot
 
     def close(self) -> None:
-        for seat in self._seats.values():
-            seat.close("the model is closed")
+        for slot in self._slots.values():
+            slot.close("the model is closed")
         self.cache.model.close()
 
     def check_room(self, start: int, count: int) -> None:
@@ -88,19 +93,19 @@ class Batcher:
                 " reset it, or load the model with a larger context"
             )
 
-    def join(self, seat: Seat, job: Job) -> None:
+    def join(self, slot: CacheSlot, job: Job) -> None:
         """The job takes the place of any that the sequence had."""
-        seat.check_open()
+        slot.check_open()
         self._check_not_leading()
-        seat.job = job
+        slot.job = job
         if self._joins.empty():
             self._joins.put(None)
 
-    def wait(self, seat: Seat, job: Job) -> None:
+    def wait(self, slot: CacheSlot, job: Job) -> None:
         """Returns once the job has a result. Its error, if it fails, comes after the results that it has."""
         while True:
-            seat.check_open()
-            if seat.job is not job:
+            slot.check_open()
+            if slot.job is not job:
                 raise GraphkilnError("the sequence was changed while text was being generated from it")
             if job.error and not job.ready:  # In this order, since a step may add results and then fail.
                 raise job.error
@@ -130,8 +135,8 @@ class Batcher:
 
     def _linger(self, own_thread: int) -> None:
         """Without this, the first thread back from a shared `eval` would take the next step alone."""
-        for seat, thread in self._expected:
-            while thread != own_thread and not seat.closed and not ((job := seat.job) and job.hungry):
+        for slot, thread in self._expected:
+            while thread != own_thread and not slot.closed and not slot.runnable_job():
                 try:
                     self._joins.get(timeout=max(self._expected_until - time.perf_counter(), 0))
                 except Empty:
@@ -139,9 +144,10 @@ class Batcher:
 
     def _lead(self, own: Job) -> None:
         """The sequence that has waited longest goes next: alone if it reads a prompt, else with all that decode."""
-        if not (turns := [turn for seat in self._seats.values() if (turn := self._turn(seat))]):
+        turns = list(filter(None, map(self._turn, self._slots.values())))
+        if not turns:
             return
-        oldest = min(turns, key=lambda turn: turn.seat.served)
+        oldest = min(turns, key=lambda turn: turn.slot.served)
         turns = [oldest] if oldest.unread > 1 else [turn for turn in turns if turn.unread == 1]
         try:
             self._step(turns, drafting=self.cache.takes_drafts and oldest.unread == 1)
@@ -152,36 +158,37 @@ class Batcher:
             elif not self._isolate(turns) and not isinstance(error, GraphkilnError | MemoryError):
                 raise
 
-    def _turn(self, seat: Seat) -> _Turn | None:
-        if not (job := seat.job) or not job.hungry or job.error:
+    def _turn(self, slot: CacheSlot) -> _Turn | None:
+        job = slot.runnable_job()
+        if job is None or job.error:
             return None
         try:
             self.check_room(len(job.ids) - 1, 1)
         except GraphkilnError as error:
             job.error = error
             return None
-        held = self.cache.keep(seat.slot, job.ids, agreed=job.reused is not None)
+        held = self.cache.keep(slot.number, job.ids, agreed=job.reused is not None)
         if job.reused is None:
             job.reused = len(held)
-        return _Turn(seat, job, held)
+        return _Turn(slot, job, held)
 
     def _step(self, turns: list[_Turn], drafting: bool) -> None:
         began, unread = time.perf_counter(), turns[0].unread
         drafts = self._drafts(turns) if drafting else [[]] * len(turns)
         runs = [
-            Run(seat.slot, held, job.ids[len(held) : len(held) + _CHUNK] + draft)
-            for (seat, job, held), draft in zip(turns, drafts, strict=True)
+            Run(slot.number, held, job.ids[len(held) : len(held) + _CHUNK] + draft)
+            for (slot, job, held), draft in zip(turns, drafts, strict=True)
         ]
         logits = self.cache.step(runs, rows=1 + len(drafts[0]))
         self._steps, seconds = self._steps + 1, time.perf_counter() - began
-        for (seat, job, _), rows, draft in zip(turns, logits, drafts, strict=True):
-            seat.served, job.seconds = self._steps, job.seconds + seconds
+        for (slot, job, _), rows, draft in zip(turns, logits, drafts, strict=True):
+            slot.served, job.seconds = self._steps, job.seconds + seconds
             try:
                 if unread <= _CHUNK:
                     job.accept(rows, draft)
             except GraphkilnError as error:
                 job.error = error
-        self._expected = [(seat, job.thread) for seat, job, _ in turns if unread == 1 and isinstance(job, Evaluation)]
+        self._expected = [(slot, job.thread) for slot, job, _ in turns if unread == 1 and isinstance(job, Evaluation)]
         self._expected_until = time.perf_counter() + _LINGER * seconds
 
     def _drafts(self, turns: list[_Turn]) -> list[list[int]]:
@@ -196,8 +203,8 @@ class Batcher:
     def _isolate(self, failed: list[_Turn]) -> bool:
         """Tries each sequence of a failed step by itself, and says whether any of them is at fault."""
         at_fault = False
-        for seat, _, _ in failed:
-            if turn := self._turn(seat):
+        for slot, _, _ in failed:
+            if turn := self._turn(slot):
                 try:
                     self._step([turn], drafting=False)
                 except Exception as error:

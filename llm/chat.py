@@ -23,7 +23,7 @@ _ASKING_IN_PARTS = {"role": "user", "content": [{"type": "text", "text": _MARK}]
 _CALL = {"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": "{}"}}
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """Templates mark the assistant's text with this tag, for training. It changes nothing here."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -98,7 +98,7 @@ def _compiled(template: str) -> CodeType:
 
 
 def _sandbox() -> Sandbox:
-    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation])
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag])
     sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
     return sandbox

@@ -29,7 +29,7 @@ class Job(ABC):
 
     @property
     @abstractmethod
-    def hungry(self) -> bool:
+    def runnable(self) -> bool:
         """Whether it has a use for another step."""
 
     def draft(self, room: int) -> list[int]:
@@ -52,14 +52,14 @@ class Evaluation(Job):
         return self.logits is not None
 
     @property
-    def hungry(self) -> bool:
+    def runnable(self) -> bool:
         return self.logits is None
 
     def accept(self, logits: Array, draft: list[int]) -> None:
         self.logits = logits[0]
 
 
-class Pick(NamedTuple):
+class Sampled(NamedTuple):
     """A generated token, and how it came about."""
 
     token: int
@@ -77,21 +77,21 @@ class Generation(Job):
         self._end = len(prompt) + count
         self._sampler, self._ends, self._logprobs = sampler, ends, logprobs
         self._drafter = Drafter(self.ids) if draft and sampler.greedy else None
-        self._picks: dict[int, Pick] = {}  # By position. One counts once its token is in `ids`.
+        self._sampled: dict[int, Sampled] = {}  # By position. One counts once its token is in `ids`.
 
     @property
     def ready(self) -> bool:
         return self._taken < len(self.ids)
 
     @property
-    def hungry(self) -> bool:
+    def runnable(self) -> bool:
         length = len(self.ids)
         ended = length > self._first and self.ids[-1] in self._ends
         return not ended and length < self._end and length - self._taken < _AHEAD
 
-    def take(self) -> Pick:
+    def take(self) -> Sampled:
         self._taken += 1
-        return self._picks.pop(self._taken - 1)
+        return self._sampled.pop(self._taken - 1)
 
     def draft(self, room: int) -> list[int]:
         if self._drafter is None or len(self.ids) == self._first:
@@ -101,21 +101,21 @@ class Generation(Job):
     def accept(self, logits: Array, draft: list[int]) -> None:
         hits = 0
         for row in logits:
-            token = self._pick(row, drafted=hits > 0)
+            token = self._sample(row, drafted=hits > 0)
             if hits == len(draft) or token != draft[hits] or token in self._ends:
                 break
             hits += 1
         if draft and self._drafter:
             self._drafter.learn(len(draft), hits)
 
-    def _pick(self, logits: Array, drafted: bool) -> int:
+    def _sample(self, logits: Array, drafted: bool) -> int:
         began, position = time.perf_counter(), len(self.ids)
         self._sampler.turn = position - self._first
         token, scores = self._sampler(logits, self.ids), []
         if self._logprobs is not None:
             tokens = [token, *likeliest(logits, self._logprobs).tolist()]
             scores = list(zip(tokens, log_probabilities(logits, tokens), strict=True))
-        self._picks[position] = Pick(token, self.seconds + time.perf_counter() - began, drafted, scores)
+        self._sampled[position] = Sampled(token, self.seconds + time.perf_counter() - began, drafted, scores)
         self.seconds = 0
         self.ids.append(token)
         return token

@@ -35,10 +35,8 @@ class LanguageModel(Sequence):
         kv: str | None = None,
     ) -> None:
         """By default there is one sequence of 2048 tokens, whose `kv` is float32. A `.kiln` has its own values."""
-        context, sequences = (
-            _checked("context", context, _MAX_CONTEXT),
-            _checked("sequences", sequences, _MAX_SEQUENCES),
-        )
+        context = _checked("context", context, _MAX_CONTEXT)
+        sequences = _checked("sequences", sequences, _MAX_SEQUENCES)
         if kv is not None and (not isinstance(kv, str) or kv not in ("float32", "float16")):
             raise GraphkilnError(f"kv must be 'float32' or 'float16', not {kv!r:.60}")
         if not isinstance(path, str | os.PathLike):
@@ -75,7 +73,7 @@ class LanguageModel(Sequence):
 
     def sequence(self) -> Sequence:
         """A new, empty sequence. Those that decode at the same time share each step."""
-        self._seat.check_open()
+        self._slot.check_open()
         return Sequence(self._batcher, self._vocabulary)
 
     @needs_memory("read the prompt")

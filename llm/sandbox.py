@@ -33,7 +33,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def render(self, code: CodeType, values: Mapping[str, Any]) -> str:
         pieces, length = [], 0
         for piece in self.template_class.from_code(self, code, self.globals).generate(values):
-            _limit(length := length + len(piece), _MAX_LENGTH, "characters of output")
+            length += len(piece)
+            _limit(length, _MAX_LENGTH, "characters of output")
             pieces.append(piece)
         return "".join(pieces)
 

@@ -9,7 +9,7 @@ from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.ir.dtypes import Array
 from graphkiln.llm.batcher import Batcher
-from graphkiln.llm.jobs import Evaluation, Generation, Pick
+from graphkiln.llm.jobs import Evaluation, Generation, Sampled
 from graphkiln.llm.sampling import Sampler, check_count
 from graphkiln.llm.stops import Stops
 from graphkiln.llm.usage import Logprob, Usage
@@ -20,8 +20,8 @@ class Sequence:
     """Tokens, with a place in a model's KV cache. Get one from `LanguageModel.sequence`."""
 
     def __init__(self, batcher: Batcher, vocabulary: Vocabulary) -> None:
-        self._batcher, self._vocabulary, self._seat = batcher, vocabulary, batcher.seat()
-        weakref.finalize(self, self._seat.close).atexit = False
+        self._batcher, self._vocabulary, self._slot = batcher, vocabulary, batcher.take_slot()
+        weakref.finalize(self, self._slot.close).atexit = False
         self._lock = fork_safe(threading.RLock())
         self._tokens: list[int] = []  # The cache may hold more of them, or fewer, which are then read again.
         self.usage = Usage()
@@ -54,10 +54,10 @@ class Sequence:
             self._batcher.check_room(self.position, len(ids))
             job = Evaluation(self._tokens + ids)
             try:
-                self._batcher.join(self._seat, job)
-                self._batcher.wait(self._seat, job)
+                self._batcher.join(self._slot, job)
+                self._batcher.wait(self._slot, job)
             finally:
-                self._seat.leave(job)
+                self._slot.leave(job)
             assert job.logits is not None
             self._tokens = job.ids
             return job.logits
@@ -65,9 +65,9 @@ class Sequence:
     def reset(self) -> None:
         """Empties the sequence. Nothing of it is reused."""
         with self._lock:
-            self._seat.job, self._tokens = None, []
-            if not self._seat.closed:  # Or else the slot may be another's by now.
-                self._batcher.cache.forget(self._seat.slot)
+            self._slot.job, self._tokens = None, []
+            if not self._slot.closed:  # Or else the slot may be another's by now.
+                self._batcher.cache.forget(self._slot.number)
 
     @needs_memory("read the prompt")
     def generate(
@@ -94,7 +94,7 @@ class Sequence:
         A list of messages goes through the model's chat template, and with `chat` so does a string, as the user's.
         A `temperature` of 0 takes the likeliest token each time. Without a `seed`, each call draws differently.
         """
-        self._seat.check_open()
+        self._slot.check_open()
         count = check_count("max_tokens", max_tokens)
         logprobs = None if logprobs is None else check_count("logprobs", logprobs)
         sampler, stops = Sampler(temperature, top_p, seed, top_k, min_p, repeat_penalty), Stops(stop)
@@ -107,7 +107,7 @@ class Sequence:
 
     def close(self) -> None:
         """Frees its place for another sequence."""
-        self._seat.close()
+        self._slot.close()
 
     def _text(self, job: Generation, count: int, stops: Stops, usage: Usage, first: bool) -> Generator[str, None, None]:
         self.usage = usage
@@ -117,35 +117,37 @@ class Sequence:
                 yield from stops.cut(self._vocabulary.tokenizer.decode(ids, first=first))
             usage.finish_reason = "stop" if stops.met or usage.tokens < count else "length"
         finally:
-            self._seat.leave(job)
+            self._slot.leave(job)
 
     def _continuation(self, job: Generation, count: int, usage: Usage) -> Iterator[int]:
         ends = self._vocabulary.tokenizer.ends
         while usage.tokens < count:
-            pick = self._take(job, usage)
-            if pick.token in ends:
+            sampled = self._take(job, usage)
+            if sampled.token in ends:
                 return
             usage.tokens += 1
-            if pick.scores:
-                own, *top = pick.scores
+            if sampled.scores:
+                own, *top = sampled.scores
                 usage.logprobs.append(self._logprob(*own, tuple(self._logprob(*score) for score in top)))
-            yield pick.token
+            yield sampled.token
 
-    def _take(self, job: Generation, usage: Usage) -> Pick:
+    def _take(self, job: Generation, usage: Usage) -> Sampled:
         with self._lock:
             if not usage.tokens:
-                self._batcher.join(self._seat, job)
-            self._batcher.wait(self._seat, job)
-            pick = job.take()
+                self._batcher.join(self._slot, job)
+            self._batcher.wait(self._slot, job)
+            sampled = job.take()
             if usage.tokens:
                 self._tokens.append(job.ids[self.position])
-                usage.steps += not pick.drafted
-                usage.drafted_tokens += pick.drafted
-                usage.step_seconds += pick.seconds
+                if sampled.drafted:
+                    usage.drafted_tokens += 1
+                else:
+                    usage.steps += 1
+                usage.step_seconds += sampled.seconds
             else:
                 self._tokens = job.ids[: usage.prompt_tokens]
-                usage.cached_tokens, usage.prompt_seconds = job.reused or 0, pick.seconds
-            return pick
+                usage.cached_tokens, usage.prompt_seconds = job.reused or 0, sampled.seconds
+            return sampled
 
     def _logprob(self, id: int, logprob: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         spelling = self._vocabulary.tokenizer.spelling(id, special=True)

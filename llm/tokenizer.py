@@ -118,7 +118,8 @@ def _damaged(why: str) -> GraphkilnError:
 
 def _byte_level(metadata: dict[str, Any], vocabulary: dict[str, int]) -> tuple[_Stages, bool]:
     """Also says whether texts start with BOS by default."""
-    if (pre := PRE_TOKENIZERS.get(name := str(metadata.get("ggml.pre") or "default"))) is None:
+    name = str(metadata.get("ggml.pre") or "default")
+    if (pre := PRE_TOKENIZERS.get(name)) is None:
         raise GraphkilnError(f"pre-tokenizer {name!r:.60} is not supported; graphkiln has {', '.join(PRE_TOKENIZERS)}")
     merges = [merge.split(" ") for merge in _list(metadata, "merges", str)]
     for merge in merges:
@@ -149,7 +150,7 @@ def _pieces(metadata: dict[str, Any], vocabulary: dict[str, int], prefixed: bool
     prefix = {"type": "Prepend", "prepend": _SPACE}
     spaces = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
     return {
-        "normalizer": {"type": "Sequence", "normalizers": [*[prefix] * prefixed, spaces]},
+        "normalizer": {"type": "Sequence", "normalizers": [prefix, spaces] if prefixed else [spaces]},
         "model": {"type": "BPE", "vocab": padded, "merges": merges, "byte_fallback": True},
     }
 

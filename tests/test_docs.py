@@ -16,7 +16,7 @@ from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
 from graphkiln.ir.text.parser import from_text
-from graphkiln.llm.server.orders import ChatOrder, TextOrder
+from graphkiln.llm.server.requests import ChatRequest, TextRequest
 from tests.llm import tiny
 from tests.support import f32
 
@@ -83,7 +83,7 @@ def test_the_gkir_example():
         ("numpy.md", [function.__name__ for function in FUNCTIONS if function not in (getitem, setitem)]),
         ("onnx_ops.md", [op.rpartition(".")[2] for op in CONVERTERS]),
         ("ir.md", [op.value for op in Op]),
-        ("serving.md", [*ChatOrder.model_fields, *TextOrder.model_fields]),
+        ("serving.md", [*ChatRequest.model_fields, *TextRequest.model_fields]),
     ],
 )
 def test_every_name_is_documented(page, names):

@@ -16,21 +16,21 @@ from starlette.types import Receive, Scope, Send
 from graphkiln.instruments.server import Viewer
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.server.errors import ApiError
-from graphkiln.llm.server.guard import Guard
-from graphkiln.llm.server.orders import ChatOrder, Order, TextOrder
-from graphkiln.llm.server.pool import Pool
+from graphkiln.llm.server.guard import AccessGuard
+from graphkiln.llm.server.pool import SequencePool
 from graphkiln.llm.server.replies import ChatReply, Reply, TextReply
+from graphkiln.llm.server.requests import ChatRequest, CompletionRequest, TextRequest
 from graphkiln.llm.server.viewing import Viewing
 from graphkiln.llm.server.waiting import while_connected
 
-_ENDPOINTS: dict[str, tuple[type[Order], type[Reply]]] = {
-    "/v1/chat/completions": (ChatOrder, ChatReply),
-    "/v1/completions": (TextOrder, TextReply),
+_ENDPOINTS: dict[str, tuple[type[CompletionRequest], type[Reply]]] = {
+    "/v1/chat/completions": (ChatRequest, ChatReply),
+    "/v1/completions": (TextRequest, TextReply),
 }
 _BODY_BYTES, _BYTES_A_TOKEN = 1 << 20, 32  # A body may have the first, and the second for each token of the context.
 
 
-def application(llm: LanguageModel, pool: Pool, name: str, key: str | None, scope: bool) -> Starlette:
+def application(llm: LanguageModel, pool: SequencePool, name: str, key: str | None, scope: bool) -> Starlette:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "graphkiln"}
 
     async def models(_: Request) -> Response:
@@ -48,21 +48,21 @@ def application(llm: LanguageModel, pool: Pool, name: str, key: str | None, scop
         viewing = Viewing(Viewer(llm.model))
         routes += [Route(path, viewing, methods=["GET"]) for path in Viewer.PATHS]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _error_response)
-    return Starlette(routes=routes, middleware=[Middleware(Guard, key)], exception_handlers=handlers)
+    return Starlette(routes=routes, middleware=[Middleware(AccessGuard, key)], exception_handlers=handlers)
 
 
 @dataclass
 class _Completing:
-    order: type[Order]
-    reply: type[Reply]
-    pool: Pool
+    request_type: type[CompletionRequest]
+    reply_type: type[Reply]
+    pool: SequencePool
     model: str
     limit: int
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            order = self.order.parse(await self._body(Request(scope, receive)))
-            await while_connected(receive, self._answer(order, scope, receive, send))
+            request = self.request_type.parse(await self._body(Request(scope, receive)))
+            await while_connected(receive, self._answer(request, scope, receive, send))
 
     async def _body(self, request: Request) -> bytes:
         """One that is too large is refused as soon as its header or its bytes show that."""
@@ -76,11 +76,11 @@ class _Completing:
                 return bytes(body)
         raise ApiError(f"the request is larger than {self.limit} bytes", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
-    async def _answer(self, order: Order, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self.reply(order, self.model)
-        async with aclosing(self.pool.pieces(order)) as pieces:
-            await anext(pieces)  # Until the order is accepted, an error can still have its own status.
-            if order.stream:
+    async def _answer(self, request: CompletionRequest, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = self.reply_type(request, self.model)
+        async with aclosing(self.pool.pieces(request)) as pieces:
+            await anext(pieces)  # Until the request is accepted, an error can still have its own status.
+            if request.stream:
                 headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
                 await StreamingResponse(reply.events(pieces), headers=headers).stream_response(send)
             else:

@@ -14,7 +14,7 @@ from graphkiln.llm.server.errors import ApiError
 
 
 @dataclass
-class Guard:
+class AccessGuard:
     app: ASGIApp
     key: str | None
 

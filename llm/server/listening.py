@@ -10,7 +10,7 @@ import uvicorn
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.server.app import application
-from graphkiln.llm.server.pool import Pool
+from graphkiln.llm.server.pool import SequencePool
 
 
 class Server:
@@ -35,7 +35,7 @@ class Server:
 
     def run(self, llm: LanguageModel, name: str, queue: int, scope: bool = False) -> None:
         """Serves `llm` under `name`, until `stop` or a signal. It takes all of the model's sequences."""
-        with closing(Pool(llm, queue)) as pool:
+        with closing(SequencePool(llm, queue)) as pool:
             app = application(llm, pool, name, self._key, scope)
             config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, access_log=False)
             _Uvicorn(config, self._stopped).run([self._socket])

@@ -16,7 +16,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.sequence import Sequence
 from graphkiln.llm.server.errors import ApiError
-from graphkiln.llm.server.orders import Order
+from graphkiln.llm.server.requests import CompletionRequest
 from graphkiln.llm.server.waiting import in_thread
 from graphkiln.llm.usage import Logprob, Usage
 
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     usage: Usage | None = None  # Only the last piece has it.
 
 
-class Pool:
+class SequencePool:
     """Only the event loop's thread uses it, so it needs no lock."""
 
     def __init__(self, llm: LanguageModel, queue: int) -> None:
@@ -41,14 +41,14 @@ class Pool:
         self._turns = asyncio.Semaphore(llm.sequences)
         self._threads = ThreadPoolExecutor(llm.sequences, "graphkiln sequence")
 
-    async def pieces(self, order: Order) -> AsyncGenerator[Piece, None]:
-        """The first is empty, and comes when the order is accepted. Closing the generator withdraws the order.
+    async def pieces(self, request: CompletionRequest) -> AsyncGenerator[Piece, None]:
+        """The first is empty, and comes when the request is accepted. Closing the generator withdraws the request.
 
         Generation does not wait for the consumer, so a client that stops reading cannot keep a sequence.
         """
         made: asyncio.Queue[Piece | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        task = loop.create_task(self._fill(order, lambda piece: loop.call_soon_threadsafe(made.put_nowait, piece)))
+        task = loop.create_task(self._fill(request, lambda piece: loop.call_soon_threadsafe(made.put_nowait, piece)))
         task.add_done_callback(lambda _: made.put_nowait(None))
         try:
             while piece := await made.get():
@@ -61,17 +61,18 @@ class Pool:
     def close(self) -> None:
         self._threads.shutdown()
 
-    async def _fill(self, order: Order, emit: Callable[[Piece], object]) -> Piece:
+    async def _fill(self, request: CompletionRequest, emit: Callable[[Piece], object]) -> Piece:
         if self._admitted == self._llm.sequences + self._queue:
             why = f"the server is busy: every sequence is in use, and the queue of {self._queue} is full"
             raise ApiError(why, HTTPStatus.TOO_MANY_REQUESTS, code="rate_limit_exceeded", headers={"Retry-After": "1"})
         self._admitted += 1
         try:
-            ids = await in_thread(lambda _: self._prompt_ids(order))
-            arguments = order.arguments(room=self._llm.context - len(ids))
+            ids = await in_thread(lambda _: self._prompt_ids(request))
+            arguments = request.arguments(room=self._llm.context - len(ids))
             emit(Piece("", []))
             async with self._turns:
-                self._free.remove(sequence := max(self._free, key=lambda each: _match(each.tokens, ids)))
+                sequence = max(self._free, key=lambda each: _match(each.tokens, ids))
+                self._free.remove(sequence)
                 try:
                     return await in_thread(partial(_generate, sequence, ids, arguments, emit), self._threads)
                 finally:
@@ -79,20 +80,20 @@ class Pool:
         finally:
             self._admitted -= 1
 
-    def _prompt_ids(self, order: Order) -> list[int]:
-        param = "messages" if order.chat else "prompt"
+    def _prompt_ids(self, request: CompletionRequest) -> list[int]:
+        param, context = "messages" if request.chat else "prompt", self._llm.context
         try:
-            ids = order.prompt_ids(self._llm)
+            ids = request.prompt_ids(self._llm)
         except GraphkilnError as error:
             raise ApiError(str(error), param=param) from None
-        if len(ids) >= (context := self._llm.context):
+        if len(ids) >= context:
             why = f"the prompt has {len(ids)} tokens, and must leave room for an answer in the context of {context}"
             raise ApiError(why, param=param, code="context_length_exceeded")
         return ids
 
 
 def _match(held: list[int], prompt: list[int]) -> int:
-    shared = sum(takewhile(bool, map(eq, held, prompt)))
+    shared = len(list(takewhile(bool, map(eq, held, prompt))))
     return shared if shared > _LEAST_MATCH * len(prompt) else 0
 
 
@@ -104,7 +105,8 @@ def _generate(
     try:
         with closing(sequence.generate(ids, **arguments)) as texts:
             while not cancelled.is_set() and (text := next(texts, None)) is not None:
-                emit(Piece(text, logprobs := sequence.usage.logprobs[sent:]))
+                logprobs = sequence.usage.logprobs[sent:]
+                emit(Piece(text, logprobs))
                 sent += len(logprobs)
     except GraphkilnError as error:
         _log.error("a request has failed: %s", error)

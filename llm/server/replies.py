@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from uuid import uuid4
 
 from graphkiln.llm.server.errors import ApiError
-from graphkiln.llm.server.orders import Order
 from graphkiln.llm.server.pool import Piece
+from graphkiln.llm.server.requests import CompletionRequest
 from graphkiln.llm.usage import Logprob, Usage
 
 _Json = dict[str, Any]
@@ -22,8 +22,8 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, order: Order, model: str) -> None:
-        self._order = order
+    def __init__(self, request: CompletionRequest, model: str) -> None:
+        self._request = request
         self._head = {"id": f"{self.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> _Json:
@@ -34,7 +34,7 @@ class Reply(ABC):
 
     async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
         """The status has been sent by now, so an error is the last event."""
-        counted = self._order.stream_options.include_usage
+        counted = self._request.stream_options.include_usage
         head = {**self._head, "object": self.chunk_object, **({"usage": None} if counted else {})}
         for opening in self._openings():
             yield _event(head | {"choices": [self._choice(Piece("", []), opening)]})
@@ -48,7 +48,7 @@ class Reply(ABC):
             yield _event(error.body())
 
     def _choice(self, piece: Piece, content: _Json) -> _Json:
-        logprobs = None if self._order.alternatives is None else self._logprobs(piece.logprobs)
+        logprobs = None if self._request.alternatives is None else self._logprobs(piece.logprobs)
         return {"index": 0, **content, "logprobs": logprobs, "finish_reason": piece.usage and piece.usage.finish_reason}
 
     def _openings(self) -> list[_Json]:
@@ -57,8 +57,8 @@ class Reply(ABC):
     @abstractmethod
     def _message(self, text: str) -> _Json: ...
 
-    @abstractmethod
-    def _delta(self, text: str) -> _Json: ...
+    def _delta(self, text: str) -> _Json:
+        return self._message(text)
 
     @abstractmethod
     def _logprobs(self, tokens: list[Logprob]) -> _Json: ...
@@ -88,9 +88,6 @@ class TextReply(Reply):
     _offset = 0  # Of the next token, in characters from the start of the completion.
 
     def _message(self, text: str) -> _Json:
-        return {"text": text}
-
-    def _delta(self, text: str) -> _Json:
         return {"text": text}
 
     def _logprobs(self, tokens: list[Logprob]) -> _Json:

@@ -22,16 +22,16 @@ class Viewing:
         loop, site = asyncio.get_running_loop(), Headers(scope=scope).get("Sec-Fetch-Site")
 
         def answer(left: Event) -> None:
-            reader = _Reader(send, loop, left)
+            browser = _Browser(send, loop, left)
             with suppress(ConnectionError):
-                self.viewer.answer(reader, scope["path"], scope["query_string"].decode("latin-1"), site)
-                reader.end()
+                self.viewer.answer(browser, scope["path"], scope["query_string"].decode("latin-1"), site)
+                browser.end()
 
         await while_connected(receive, in_thread(answer))
 
 
 @dataclass
-class _Reader:
+class _Browser:
     """Its thread waits for each write, so a slow browser skips frames, and none pile up."""
 
     send: Send

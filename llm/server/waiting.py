@@ -32,7 +32,8 @@ async def while_connected(receive: Receive, answer: Coroutine[Any, Any, None]) -
 
 async def in_thread(work: Callable[[Event], T], threads: Executor | None = None) -> T:
     """Cancelling this sets the event that `work` is given, and then waits for it to give up what it uses."""
-    result = asyncio.get_running_loop().run_in_executor(threads, work, cancelled := Event())
+    cancelled = Event()
+    result = asyncio.get_running_loop().run_in_executor(threads, work, cancelled)
     try:
         return await asyncio.shield(result)
     except asyncio.CancelledError:

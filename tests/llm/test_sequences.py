@@ -238,8 +238,8 @@ def test_threads_that_evaluate_at_the_same_time_share_every_step(llm, seqs, monk
     monkeypatch.setattr(batcher, "_LINGER", 1e6)  # However late a thread is.
     prompts, join, all_came = [IDS[first:][:6] for first in range(SEQUENCES)], llm._batcher.join, threading.Barrier(4)
 
-    def join_together(seat, job):
-        join(seat, job)
+    def join_together(slot, job):
+        join(slot, job)
         if len(job.ids) == 1:
             all_came.wait(WAIT_S)
 

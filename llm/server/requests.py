@@ -42,7 +42,7 @@ class _StreamOptions(_Form):
     include_usage: bool | None = None
 
 
-class Order(_Form, ABC):
+class CompletionRequest(_Form, ABC):
     """What both endpoints take. An unknown parameter is refused, since its sender would get other text than meant."""
 
     model_config = ConfigDict(extra="forbid")
@@ -106,7 +106,7 @@ class Order(_Form, ABC):
         return [stop] if isinstance(stop, str) else stop
 
 
-class TextOrder(Order):
+class TextRequest(CompletionRequest):
     chat = False
 
     prompt: Any
@@ -132,7 +132,7 @@ class TextOrder(Order):
         raise ValueError("it must be a string or a list of token ids")
 
 
-class _Function(_Form):
+class _CalledFunction(_Form):
     name: str
     arguments: Any = {}
 
@@ -146,7 +146,7 @@ class _Function(_Form):
 
 
 class _ToolCall(_Form):
-    function: _Function
+    function: _CalledFunction
 
 
 class _Message(_Form):
@@ -163,7 +163,7 @@ class _Message(_Form):
         return self
 
 
-class ChatOrder(Order):
+class ChatRequest(CompletionRequest):
     chat = True
 
     messages: list[_Message] = Field(min_length=1)
