@@ -161,14 +161,16 @@ class Builder:
         return self._facts.simplify(value) if isinstance(value, Poly) else value
 
     def _assume(self, left: Dim, relation: str, right: Dim) -> None:
-        if (guard := Guard(left, relation, right, self._origin).under(self._branch)).refuted:
+        guard = Guard(left, relation, right, self._origin).under(self._branch)
+        if guard.refuted:
             raise GraphkilnError(f"it needs {guard}")
         if not guard.proved:
             self._assumed.append(guard)
 
     def _length(self, value: Tensor) -> Dim:
         """A dim that takes an integer's value at run time, and fails the run if that is negative."""
-        if self._varies(value := value.astype(INT64).reshape(())):
+        value = value.astype(INT64).reshape(())
+        if self._varies(value):
             raise UnsteadyLoopError("a length depends on the iteration")
         for condition in self._conditions.get(value._node, ()):  # It is 0 if its branch is not taken.
             value = self._add(Op.EITHER, value, self.constant(0), condition=condition)
@@ -176,7 +178,7 @@ class Builder:
 
         def new_symbol() -> Dim:
             taken = {str(dim) for each in self._inputs for dim in each.shape} | self._lengths.keys()
-            name = next(name for n in itertools.count(len(self._lengths)) if (name := f"length{n}") not in taken)
+            name = next(f"length{n}" for n in itertools.count(len(self._lengths)) if f"length{n}" not in taken)
             self._lengths[name] = node
             return symbol(name)
 
@@ -238,10 +240,8 @@ class Builder:
         """Arrays become constants. Python numbers and lengths take the dtype of the tensors beside them."""
         typed = (as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.ndarray | np.generic))
         plain = [item for x in operands if not hasattr(x, "dtype") for item in np.array(x, object).flat]
-        default = (
-            FLOAT32 if any(isinstance(x, float) for x in plain) else BOOL if set(map(type, plain)) == {bool} else INT64
-        )
-        dtype = next(typed, default)
+        whole = BOOL if set(map(type, plain)) == {bool} else INT64
+        dtype = next(typed, FLOAT32 if any(isinstance(x, float) for x in plain) else whole)
         return [x if isinstance(x, Tensor) else self._literal(x, dtype) for x in operands]
 
     def _literal(self, value: Any, dtype: DType) -> Tensor:

@@ -141,7 +141,7 @@ class KnownValues:
         for node in post_order([tensor._node], lambda n: n.args if n.size == 1 and n.op in _LOGIC else ()):
             value = self.of(Tensor(self._builder, node)) if node.size == 1 and kind(node.dtype) in "bi" else None
             if value is not None:
-                found[node] = int(item) if isinstance(item := value.item(), int) else item
+                found[node] = as_dim(value.item())
             elif node.size == 1 and node.op in _LOGIC and node.dtype == BOOL:
                 args = [found.get(arg) for arg in node.args]
                 found[node] = None if None in args else _LOGIC[node.op](*args)
@@ -177,7 +177,8 @@ class KnownValues:
         if kind(node.dtype) != "f" or node.size != 1 or not depth:
             return None
         if (value := self._values.get(node)) is not None:
-            return (int(number), 1) if (number := float(value.item())).is_integer() and abs(number) < 2**24 else None
+            number = float(value.item())
+            return (int(number), 1) if number.is_integer() and abs(number) < 2**24 else None
         if node.op is Op.CAST and kind(node.args[0].dtype) == "i":
             value = self._values.get(node.args[0])
             return None if value is None or _holds(value, _Unknown) else (as_dim(value.item()), 1)
@@ -201,13 +202,9 @@ class KnownValues:
             return np.array(node.attrs["size"], object)
         if node.op is Op.WHEN:
             return self._values[node.args[0]]
-        if (
-            node.op is Op.CAST
-            and node.dtype in (INT32, INT64)
-            and node.size == 1
-            and (exact := self._quotient(node.args[0]))
-        ):
-            whole = _trunc_div(*exact)
+        if node.op is Op.CAST and node.dtype in (INT32, INT64) and node.size == 1:
+            exact = self._quotient(node.args[0])
+            whole = exact and _trunc_div(*exact)
             if isinstance(whole, Poly):
                 return np.full(Sizes({}).shape(node.shape), whole, object)
         args = [value for arg in node.args if (value := self._values[arg]) is not None]
@@ -218,8 +215,8 @@ class KnownValues:
             return None
         result = np.empty(Sizes({}).shape(node.shape), object)
         result[...] = None if opaque else _on_dims(node, args)
-        for position in (position for position, item in enumerate(result.flat) if item is None):
-            result.flat[position] = self._measured.get(unknown := _Unknown(node, position), unknown)
+        for unknown in (_Unknown(node, position) for position, item in enumerate(result.flat) if item is None):
+            result.flat[unknown.position] = self._measured.get(unknown, unknown)
         return result if _holds(result, Poly, _Unknown) else result.astype(node.dtype)
 
 

@@ -82,7 +82,8 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     product = a._builder._compute(Op.MATMUL, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     *batch, rows, columns = product.shape
-    return product.reshape(*batch, *[rows] * (a.ndim > 1), *[columns] * (b.ndim > 1))
+    kept = (length for length, x in ((rows, a), (columns, b)) if x.ndim > 1)
+    return product.reshape(*batch, *kept)
 
 
 class Tensor:
@@ -239,6 +240,5 @@ class Tensor:
 
 def _spread(args: Sequence[Any]) -> tuple[Any, ...]:
     """Takes both `f(2, 3)` and `f((2, 3))`."""
-    return tuple(
-        map(as_dim, args[0] if len(args) == 1 and (isinstance(args[0], Sequence) or np.ndim(args[0])) else args)
-    )
+    is_nested = len(args) == 1 and (isinstance(args[0], Sequence) or np.ndim(args[0]))
+    return tuple(map(as_dim, args[0] if is_nested else args))

@@ -1,7 +1,5 @@
 """Ways to rearrange, index and order a tensor that NumPy, PyTorch and ONNX share."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,12 +19,13 @@ def full_like(x: Tensor, value: Operand, shape: Sequence[Dim] | None = None) -> 
 
 def along(x: Tensor, axis: int, part: slice | Dim | None) -> Tensor:
     """`x[:, ..., part]`, with `part` at `axis`."""
-    return x[(*[slice(None)] * resolve_axis(axis, x.ndim + (part is None)), part)]
+    return x[(*[slice(None)] * resolve_axis(axis, x.ndim + 1 if part is None else x.ndim), part)]
 
 
 def narrow(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
     """A slice that is not clamped: the run is refused if it does not fit."""
-    if (start, length) == (0, x.shape[axis := resolve_axis(axis, x.ndim)]):
+    axis = resolve_axis(axis, x.ndim)
+    if (start, length) == (0, x.shape[axis]):
         return x
     starts, shape = with_axis((0,) * x.ndim, axis, start), with_axis(x.shape, axis, length)
     return x._builder._make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
@@ -38,7 +37,7 @@ def flip(x: Tensor, axis: Axes = None) -> Tensor:
 
 
 def roll(x: Tensor, shift: Dim, axis: int) -> Tensor:
-    length = x.shape[axis := resolve_axis(axis, x.ndim)]
+    length = x.shape[resolve_axis(axis, x.ndim)]
     moved = dims.FUNCTIONS["%"](shift, length)
     return concat([narrow(x, axis, length - moved, moved), narrow(x, axis, 0, length - moved)], axis)
 
@@ -56,8 +55,9 @@ def repeat(x: Tensor, count: Dim, axis: int) -> Tensor:
 def _copies(x: Tensor, count: Dim, axis: int, after: bool) -> Tensor:
     if count == 1:
         return x
-    spread = along(x, axis + after, None)
-    copies = spread.broadcast_to(with_axis(spread.shape, axis + after, count))
+    new_axis = axis + 1 if after else axis
+    spread = along(x, new_axis, None)
+    copies = spread.broadcast_to(with_axis(spread.shape, new_axis, count))
     return copies.reshape(with_axis(x.shape, axis, x.shape[axis] * count))
 
 
@@ -132,7 +132,8 @@ def _indexed_together(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list
 
 def put_slice(x: Tensor, axis: int, part: slice, updates: Operand) -> Tensor:
     """`x`, with what `along` would read replaced."""
-    length, step = x.shape[axis := resolve_axis(axis, x.ndim)], 1 if part.step is None else part.step
+    axis = resolve_axis(axis, x.ndim)
+    length, step = x.shape[axis], 1 if part.step is None else part.step
     start, count = resolve_slice(length, part.start, part.stop, step)
     values = full_like(x, updates, with_axis(x.shape, axis, count))
     if step != 1:
@@ -198,9 +199,9 @@ def partition_slots(x: Tensor, rank: Dim, axis: int) -> Tensor:
 class Groups(NamedTuple):
     """Of equal items."""
 
-    firsts: Tensor  # Where each group's first item is,
-    members: Tensor  # the group of each item,
-    sizes: Tensor  # and how many items each group has.
+    firsts: Tensor  # Where each group's first item is.
+    members: Tensor  # The group of each item.
+    sizes: Tensor  # How many items each group has.
 
 
 def groups(x: Tensor, order: Tensor, equal_nan: bool = True) -> Groups:

@@ -195,9 +195,8 @@ def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None, window: in
     """What `attention` does with its masked scores."""
     builder, scores = v._builder, scores.broadcast_to([*(scores @ v).shape[:-1], scores.shape[-1]])
     limits = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
-    return builder._make(
-        Op.ATTENTION, scores, v, *limits, zero_rows="masked", **({} if window is None else {"window": window})
-    )
+    attrs = {} if window is None else {"window": window}
+    return builder._make(Op.ATTENTION, scores, v, *limits, zero_rows="masked", **attrs)
 
 
 def dequantize(blocks: Tensor, format: str) -> Tensor:

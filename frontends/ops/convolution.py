@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -30,7 +29,8 @@ def per_axis(name: str, value: object, rank: int) -> tuple[Any, ...]:
 
 def steps(name: str, value: object, rank: int) -> tuple[int, ...]:
     values = tuple(map(as_dim, per_axis(name, value, rank)))
-    if len(positive := [n for n in values if isinstance(n, int) and n > 0]) < rank:
+    positive = [n for n in values if isinstance(n, int) and n > 0]
+    if len(positive) < rank:
         raise GraphkilnError(f"{name} must be fixed and positive, not {value!r:.60}")
     return tuple(positive)
 
@@ -67,7 +67,7 @@ def conv(
     pads = pad_pairs(padding, rank)
     lengths = [window_count(x.shape[2 + a] + sum(pads[a], 0), taps[a], strides[a], dilations[a]) for a in range(rank)]
     y = _convolve(x, w.transpose(*range(2, x.ndim), 1, 0), lengths, strides, dilations, [p for p, _ in pads], groups)
-    return _channels_first(y if bias is None else y + like(x, bias).reshape(w.shape[0]))
+    return channels_first(y if bias is None else y + like(x, bias).reshape(w.shape[0]))
 
 
 @rounds_once
@@ -100,9 +100,8 @@ def conv_transpose(
         (x.shape[2 + a] - 1) * strides[a] + (taps[a] - 1) * dilations[a] + 1 + extra[a] - sum(pads[a], 0)
         for a in range(rank)
     ]
-    skipped, starts = (
-        [part(pads[a][0], strides[a]) for a in range(rank)] for part in (operator.floordiv, operator.mod)
-    )
+    skipped = [pads[a][0] // strides[a] for a in range(rank)]
+    starts = [pads[a][0] % strides[a] for a in range(rank)]
     frames = [dims.ceil_div(starts[a] + lengths[a], strides[a]) for a in range(rank)]
     shifts = None if bias is None else like(x, bias).reshape(groups, 1, filters)
 
@@ -112,16 +111,16 @@ def conv_transpose(
         width = groups * math.prod(counts) * filters
         if all(run.taps for run in runs):
             reach = [(run.taps - 1) * run.dilation + run.lag - skip for run, skip in zip(runs, skipped, strict=True)]
-            y = _convolve(
-                x, _phase_weights(w, runs, groups), frames, [1] * rank, [r.dilation for r in runs], reach, groups
-            )
+            gaps = [run.dilation for run in runs]
+            y = _convolve(x, _phase_weights(w, runs, groups), frames, [1] * rank, gaps, reach, groups)
         else:
             y = x._builder.constant(0, x.dtype).broadcast_to([x.shape[0], *frames, width])
         y = y if shifts is None else y + concat([shifts] * math.prod(counts), 1).reshape(width)
         return y.reshape(x.shape[0], *frames, groups, *counts, filters)
 
     def joined(chosen: list[_Phases]) -> Tensor:
-        if (a := len(chosen)) == rank:
+        a = len(chosen)
+        if a == rank:
             return phases(chosen)
         return concat([joined([*chosen, run]) for run in _phase_runs(taps[a], strides[a], dilations[a])], rank + 2 + a)
 
@@ -129,7 +128,7 @@ def conv_transpose(
     y = joined([]).transpose(0, *interleaved, rank + 1, -1)
     y = y.reshape(x.shape[0], *(n * s for n, s in zip(frames, strides, strict=True)), groups * filters)
     shape = (x.shape[0], *lengths, groups * filters)
-    return _channels_first(x._builder._make(Op.SLICE, y, starts=(0, *starts, 0), steps=(1,) * x.ndim, shape=shape))
+    return channels_first(x._builder._make(Op.SLICE, y, starts=(0, *starts, 0), steps=(1,) * x.ndim, shape=shape))
 
 
 @dataclass(frozen=True)
@@ -137,8 +136,8 @@ class _Phases:
     """Neighbouring phases of one axis that read the same input positions, each through taps of its own."""
 
     members: tuple[range, ...]  # Each phase's taps.
-    lag: int  # The first of them reads this many positions before the frame,
-    dilation: int  # and each further one this many more.
+    lag: int  # The first of them reads this many positions before the frame.
+    dilation: int  # Each further one reads this many more.
 
     @property
     def count(self) -> int:
@@ -192,5 +191,5 @@ def _convolve(
     return x._builder._make(Op.CONV, x.transpose(0, *range(2, x.ndim), 1), w, **windows, shape=shape)
 
 
-def _channels_first(y: Tensor) -> Tensor:
+def channels_first(y: Tensor) -> Tensor:
     return y.transpose(0, -1, *range(1, y.ndim - 1))

@@ -41,14 +41,15 @@ class _Term:
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     """The operands have one dtype. The pair with the smallest product is multiplied first."""
     left, arrow, right = equation.replace(" ", "").partition("->")
-    if len(texts := left.split(",")) != len(operands):
+    texts = left.split(",")
+    if len(texts) != len(operands):
         raise GraphkilnError(f"{equation!r:.60} has {len(texts)} operands, not {len(operands)}")
     written = [_labels(text, x.ndim) for text, x in zip(texts, operands, strict=True)]
     counts = Counter(label for labels in written for label in labels)
     if not arrow:
         right = "..." + "".join(sorted(label for label in counts if isinstance(label, str) and counts[label] == 1))
-    spread = sum(isinstance(label, int) for label in counts)
-    output = _labels(right, len(right.replace("...", "")) + spread * ("..." in right))
+    spread = sum(isinstance(label, int) for label in counts) if "..." in right else 0
+    output = _labels(right, len(right.replace("...", "")) + spread)
     if len(set(output)) < len(output) or not counts.keys() >= set(output):
         raise GraphkilnError(f"the result of {equation!r:.60} repeats a letter, or has one that no operand has")
 
@@ -58,16 +59,15 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
         return {*output, *(label for term in terms if term not in pair for label in term.labels)}
 
     while len(terms) > 1:
-        pair = min(
-            itertools.combinations(terms, 2), key=lambda pair: _size(pair[0].lengths | pair[1].lengths, wanted(pair))
-        )
+        pair = min(itertools.combinations(terms, 2), key=lambda pair: _size(pair, wanted(pair)))
         terms = [_product(*pair, wanted(pair)), *(term for term in terms if term not in pair)]
     return terms[0].summed_to(output).ordered(output)
 
 
 def _labels(text: str, rank: int) -> list[Label]:
     match = _TERM.fullmatch(text)
-    if not match or (rest := rank - len(match[1] + match[3])) < 0 or (rest and not match[2]):
+    rest = rank - len(text.replace("...", ""))  # The axes that an ellipsis stands for.
+    if not match or rest < 0 or (rest and not match[2]):
         raise GraphkilnError(f"{text!r:.60} does not label the axes of a tensor of rank {rank}")
     return [*match[1], *range(-rest, 0), *match[3]]
 
@@ -82,8 +82,9 @@ def _without_repeats(x: Tensor, labels: list[Label]) -> _Term:
     return _Term(x, labels)
 
 
-def _size(lengths: dict[Label, Dim], wanted: Collection[Label]) -> int:
-    return math.prod(typical(length) for label, length in lengths.items() if label in wanted)
+def _size(pair: tuple[_Term, _Term], wanted: Collection[Label]) -> int:
+    a, b = pair
+    return math.prod(typical(length) for label, length in (a.lengths | b.lengths).items() if label in wanted)
 
 
 def _product(a: _Term, b: _Term, wanted: Collection[Label]) -> _Term:

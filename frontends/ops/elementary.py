@@ -1,7 +1,5 @@
 """The elementary functions that are no ops of their own. Each stays accurate near 0 and for large values."""
 
-from __future__ import annotations
-
 import functools
 import math
 

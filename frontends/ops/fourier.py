@@ -1,7 +1,5 @@
 """The discrete Fourier transform, as matrix products. A complex number is a last axis of two parts, a real of one."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -19,7 +17,8 @@ _MAX_TABLE = 40_000_000  # Roots. More are computed in each run, since a small f
 
 def dft(z: Tensor) -> Tensor:
     """From [..., n, parts] to [..., n, 2]. A long one takes memory in proportion to n."""
-    if not isinstance(n := z.shape[-2], int):
+    n = z.shape[-2]
+    if not isinstance(n, int):
         return _by_chirps(z)
     if n <= _SHORT:
         return _by_matrix(z)
@@ -41,19 +40,15 @@ def times_i(z: Tensor) -> Tensor:
 
 def roots_of_unity(x: Tensor, rows: Dim, columns: Dim, period: Dim) -> Tensor:
     """exp(-2πi * row * column / period), as [rows, columns, 2] in the dtype of `x`."""
-    if (
-        isinstance(rows, int)
-        and isinstance(columns, int)
-        and isinstance(period, int)
-        and max(rows * columns, period) <= _MAX_TABLE
-    ):
-        roots = np.exp(-2j * np.pi * np.arange(period) / period).view(np.float64).reshape(period, 2)
-        roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
-        return x._builder._adopt(roots.astype(x.dtype)[np.outer(np.arange(rows), np.arange(columns)) % max(period, 1)])
-    return _turned(x, x._builder.arange(rows)[:, None] * x._builder.arange(columns), period)
+    match rows, columns, period:
+        case int(m), int(n), int(count) if max(m * n, count) <= _MAX_TABLE:
+            roots = np.exp(-2j * np.pi * np.arange(count) / count).view(np.float64).reshape(count, 2)
+            roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
+            return x._builder._adopt(roots.astype(x.dtype)[np.outer(np.arange(m), np.arange(n)) % max(count, 1)])
+    return _phasors(x, x._builder.arange(rows)[:, None] * x._builder.arange(columns), period)
 
 
-def _turned(x: Tensor, steps: Tensor, period: Dim) -> Tensor:
+def _phasors(x: Tensor, steps: Tensor, period: Dim) -> Tensor:
     """exp(-2πi * steps / period). Whole turns are taken off in integers, so that no angle is large."""
     phase = steps[..., None] % period
     angle = like(x, phase) / period * (-2 * math.pi)
@@ -75,21 +70,21 @@ def _by_factors(z: Tensor, rows: Dim, columns: Dim, *, recurse: bool) -> Tensor:
     """Cooley and Tukey's step: with the signal as a matrix, transforms its columns, turns them, and then its rows."""
     *batch, n, parts = z.shape
     down = _by_matrix(z.reshape(*batch, rows, columns, parts).swapaxes(-2, -3))
-    turned = _times(down, roots_of_unity(z, columns, rows, n)).swapaxes(-2, -3)
-    return (dft(turned) if recurse else _by_matrix(turned)).swapaxes(-2, -3).reshape(*batch, n, 2)
+    twiddled = _times(down, roots_of_unity(z, columns, rows, n)).swapaxes(-2, -3)
+    return (dft(twiddled) if recurse else _by_matrix(twiddled)).swapaxes(-2, -3).reshape(*batch, n, 2)
 
 
 def _by_chirps(z: Tensor) -> Tensor:
     """Bluestein's method, for any length: a convolution with a chirp, through transforms of a square length."""
     (*batch, n, _), builder = z.shape, z._builder
-    side = (
-        math.isqrt(2 * n) + 1
-        if isinstance(n, int)
-        else builder._length(ceil(sqrt(builder._literal(2 * n + 1, FLOAT64))))
-    )
-    at = builder.arange(size := side * side)
+    if isinstance(n, int):
+        side: Dim = math.isqrt(2 * n) + 1
+    else:
+        side = builder._length(ceil(sqrt(builder._literal(2 * n + 1, FLOAT64))))
+    size = side * side
+    at = builder.arange(size)
     distance = minimum(at, -at + size)
-    chirp = _turned(z, distance * distance, dims.maximum(2 * n, 1))
+    chirp = _phasors(z, distance * distance, dims.maximum(2 * n, 1))
     start = narrow(chirp, 0, 0, n)
 
     def transform(signal: Tensor) -> Tensor:

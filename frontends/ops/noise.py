@@ -1,7 +1,5 @@
 """Random numbers. Each is a hash of the run's number, its op's stream and its position, so all devices agree."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from numbers import Real

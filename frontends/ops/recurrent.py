@@ -4,8 +4,6 @@ The product with the input does not depend on the states, so a front end takes i
 loop. A cell gets one time's share of it, called `driven`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -112,5 +110,5 @@ def recur(
         new = new if ends is None else [where(now < ends, a, b) for a, b in zip(new, old, strict=True)]
         return [*new, scatter(values[-1], output, now)] if collects else new
 
-    final = builder._loop(time, [*initial, *[blank] * collects], body)
+    final = builder._loop(time, [*initial, blank] if collects else initial, body)
     return [final.pop() if collects else blank, *final]

@@ -39,7 +39,8 @@ class Stretch:
 
     @staticmethod
     def to(old: Dim, new: Dim) -> Stretch:
-        whole = isinstance(factor := dims.FUNCTIONS["//"](new, old), int) and factor > 0 and old * factor == new
+        factor = dims.FUNCTIONS["//"](new, old)
+        whole = isinstance(factor, int) and factor > 0 and old * factor == new
         return Stretch(old, new, factor, 1) if whole else Stretch(old, new, new, old)
 
     @staticmethod
@@ -49,9 +50,11 @@ class Stretch:
             return Stretch._measured(x.shape[axis], scale.astype(FLOAT32).reshape(()))
         if not isinstance(scale, Real) or not 2**-24 <= scale <= 2**24:
             raise GraphkilnError(f"a scale must be a positive number between 2**-24 and 2**24, not {scale!r:.40}")
-        old, exact = x.shape[axis], Fraction(float(single := np.float32(scale)))
+        old, single = x.shape[axis], np.float32(scale)
+        exact = Fraction(float(single))
         simple = exact.limit_denominator(_SIMPLE)
-        up, down = (meant := simple if np.float32(simple) == single else exact).as_integer_ratio()
+        meant = simple if np.float32(simple) == single else exact
+        up, down = meant.as_integer_ratio()
         reaches_whole_products = exact >= meant * (1 - Fraction(1, 2**25))
         if down == 1 or (up <= 16 and reaches_whole_products):
             return Stretch(old, old * up // down, up, down)

@@ -1,7 +1,5 @@
 """Reads images between their pixels, at positions that are data."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator
@@ -10,6 +8,7 @@ from typing import TypeAlias
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import floor, like, maximum, minimum, positions, rint, rounds_once, take, where
+from graphkiln.frontends.ops.convolution import channels_first
 from graphkiln.frontends.ops.resampling import Sampler
 from graphkiln.frontends.ops.windows import clamped, mirrored, reflected
 from graphkiln.frontends.tensor import Tensor
@@ -66,4 +65,4 @@ def grid_sample(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners:
     ]
     border = {"zeros": None, "border": clamped, "reflection": reflected if align_corners else mirrored}[padding]
     y = interpolate(x.transpose(0, *range(2, x.ndim), 1), [positions(places[0], 0)], places, mode, border)
-    return y.transpose(0, -1, *range(1, x.ndim - 1))
+    return channels_first(y)

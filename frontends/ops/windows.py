@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
@@ -91,7 +91,8 @@ class Pool:
     def over(
         x: Tensor, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
     ) -> Pool:
-        if (rank := x.ndim - 2) < 1:
+        rank = x.ndim - 2
+        if rank < 1:
             raise GraphkilnError(f"a pool needs [batch, channels, *lengths], not {x}")
         taps, dilations = steps("the window's size", size, rank), steps("dilation", dilation, rank)
         strides = taps if stride is None else steps("stride", stride, rank)
@@ -132,20 +133,14 @@ class Pool:
         if math.prod(self.taps) <= sum((self.taps[a] + _PASS_COST) * math.prod(self.strides[:a]) for a in axes):
             return [self]
 
-        def only(a: int, values: Sequence[Any], otherwise: Any) -> tuple[Any, ...]:
+        def only(a: int, values: Sequence[Any], otherwise: Any = 1) -> tuple[Any, ...]:
             return tuple(values[a] if each == a else otherwise for each in axes)
 
-        return [
-            Pool(
-                only(a, self.taps, 1),
-                only(a, self.strides, 1),
-                only(a, self.dilations, 1),
-                only(a, self.pads, (0, 0)),
-                self.ceil_mode,
-                self.lenient,
-            )
-            for a in reversed(axes)
-        ]
+        def along(a: int) -> Pool:
+            taps, strides, dilations = only(a, self.taps), only(a, self.strides), only(a, self.dilations)
+            return replace(self, taps=taps, strides=strides, dilations=dilations, pads=only(a, self.pads, (0, 0)))
+
+        return [along(a) for a in reversed(axes)]
 
     def mean(self, x: Tensor, count_include_pad: bool) -> Tensor:
         divisor = like(x, 1)
@@ -168,9 +163,8 @@ class Pool:
 
     def _count(self, a: int, length: Dim) -> Dim:
         (before, after), stride = self.pads[a], self.strides[a]
-        count = window_count(
-            before + length + after + self._overhang(a, length), self.taps[a], stride, self.dilations[a]
-        )
+        padded = before + length + after + self._overhang(a, length)
+        count = window_count(padded, self.taps[a], stride, self.dilations[a])
         return dims.minimum(count, dims.ceil_div(before + length, stride)) if self.ceil_mode else count
 
 
