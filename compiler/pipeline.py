@@ -13,7 +13,6 @@ from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.denormals import flush_weights, needs_denormals
-from graphkiln.compiler.passes.fold import fold_constants
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.long_reductions import split_long_reductions
@@ -41,7 +40,6 @@ def graph_passes(
     options: Options = DEFAULTS, tuning: Tuning = _UNTUNED, capabilities: Capabilities = PLAIN
 ) -> list[Callable[[Graph], Graph]]:
     return [
-        fold_constants,
         simplify,
         merge_duplicates,
         keep_codes,

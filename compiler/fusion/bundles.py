@@ -38,8 +38,11 @@ def _rows_and_their_ranges(graph: Graph) -> Iterator[tuple[Node, ...]]:
     """The least and the greatest of each row. With them the rows, if a kernel of loops would have to store those."""
     lows = [node for node in graph.nodes if node.op is Op.REDUCE and node.attrs["combine"] is Op.MIN and node.size != 1]
     pairs = [(low, high) for low in lows if (high := opposite_extreme(graph, low))]
-    epilogues, results = Epilogues(graph, set(graph.results)), set(graph.results)
-    for node in graph.nodes if pairs else ():
+    if not pairs:
+        return
+    results = set(graph.results)
+    epilogues = Epilogues(graph, results)
+    for node in graph.nodes:
         if node.op in ANCHORS and node not in epilogues.owner:
             epilogues.claim(node)
     for low, high in pairs:

@@ -40,7 +40,8 @@ def _share_inside(site: Site) -> float:
     """Of the reader's points. A part of a concat is computed only along its own stretch of an axis."""
     share = 1.0
     for axis in site.axes:
-        low, high = 0, (extent := max(typical(axis.extent), 1))
+        extent = max(typical(axis.extent), 1)
+        low, high = 0, extent
         for slope, rest in filter(None, (dims.linear(condition, axis) for condition in site.conditions)):
             if slope in (1, -1) and Axis not in map(type, dims.variables(rest)):
                 low, high = (max(low, -typical(rest)), high) if slope == 1 else (low, min(high, typical(rest) + 1))
@@ -63,7 +64,8 @@ def _compute(root: Node, site: Site, lanes: Axis | None, would_join: Callable[[N
 def _load(node: Node, site: Site, lanes: Axis | None) -> int:
     cost = 0
     for atoms, stride in dims.by_axes(flatten(site.index, node.shape))[1]:
-        if lanes in dims.variables(term := dims.product(map(dims.of, atoms))):
+        term = dims.product(map(dims.of, atoms))
+        if lanes in dims.variables(term):
             near = all(abs(end) <= _NEAR for end in dims.bounds(stride))
             cost += (1 if near else _FAR_LOAD) + dims.count_calls(term, over=Axis)
     return cost

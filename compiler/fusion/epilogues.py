@@ -43,7 +43,7 @@ class Epilogues:
             group.conv, group.sources = anchor, grouped_axes("s", x.shape, channels // groups.extent, groups)
             group.axes = grouped_axes("i", anchor.shape, anchor.shape[-1] // groups.extent, groups)
             self._extend(group, anchor, grouped_index(group.axes))
-        elif (attention := anchor if anchor.op is Op.ATTENTION else self._attention_after(group)) is not None:
+        elif attention := anchor if anchor.op is Op.ATTENTION else self._attention_after(group):
             *batch, query, _ = group.placed.get(attention.args[0], index_of(group.axes))
             group.attention, group.key = attention, Axis("key", attention.args[0].shape[-1])
             if group.matmul:  # The product's columns turn out to be the keys.
@@ -103,11 +103,8 @@ class Epilogues:
     def _attention_after(self, group: Group) -> Node | None:
         """The attention that alone reads the group's root, as scores whose rows and columns are the product's."""
         scores = group.root
-        if (
-            scores in self.results
-            or len(self.users[scores]) > 1
-            or (group.matmul and has_integer_weights(group.matmul))
-        ):
+        on_integers = group.matmul and has_integer_weights(group.matmul)
+        if scores in self.results or len(self.users[scores]) > 1 or on_integers:
             return None
         (user,) = self.users[scores]
         aligned = group.placed[scores][-2:] == index_of(group.axes[-2:])

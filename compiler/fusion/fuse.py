@@ -120,7 +120,9 @@ class _Fuser:
             self.reasons.setdefault(node, f"{node.op.value} is a kernel of its own")
         elif node.op is Op.LOOP:
             for carried, following in pairs(node):
-                copies = (carried.args[0], following, *[carried] * (following.op is not Op.SCATTER))
+                copies = [carried.args[0], following]
+                if following.op is not Op.SCATTER:
+                    copies.append(carried)
                 self.reasons |= dict.fromkeys(copies, f"loop {node.label!r} carries it")
         elif node.op is Op.FINAL:
             self.reasons.setdefault(node, "it is the result of a loop")
@@ -134,7 +136,8 @@ class _Fuser:
 
     def _note_if_rematerializable(self, node: Node) -> None:
         """A few cheap ops on an anchor's result: each reader does them in less time than a store would take."""
-        if (group := self.epilogues.owner.get(node)) and node is group.root:
+        group = self.epilogues.owner.get(node)
+        if group and node is group.root:
             self.rematerializable[node] = node, 0
         elif node.op is Op.CONCAT:  # Of whole rows that are in memory anyway, such as a stream's past and its chunk.
             stored = all(_viewed(arg).op in LEAVES or arg in self.rematerializable for arg in node.args)
@@ -142,12 +145,10 @@ class _Fuser:
                 self.rematerializable[node] = node, 1
         elif node.op in VIEWS or (node.op in POINTWISE and not POINTWISE[node.op].costly):
             large = [arg for arg in node.args if arg.size == node.size or node.op in VIEWS]
-            if (
-                all(arg in self.rematerializable for arg in large)
-                and len(bases := {self.rematerializable[a][0] for a in large}) == 1
-            ):
-                cost = sum(self.rematerializable[arg][1] for arg in large) + (node.op in POINTWISE)
-                if cost <= _MAX_REMATERIALIZED:
+            if all(arg in self.rematerializable for arg in large):
+                bases = {self.rematerializable[arg][0] for arg in large}
+                cost = sum(self.rematerializable[arg][1] for arg in large) + (1 if node.op in POINTWISE else 0)
+                if len(bases) == 1 and cost <= _MAX_REMATERIALIZED:
                     self.rematerializable[node] = bases.pop(), cost
 
     def _rereads(self, gather: Node) -> bool:
@@ -157,9 +158,9 @@ class _Fuser:
 
     def _only_multiplied(self, rows: Node) -> bool:
         """Whether all that reads a `dequantize` is products that absorb it, so that its blocks are never gathered."""
-        turned = self.graph.users[rows]
-        products = [(each, user) for each in turned for user in self.graph.users[each]]
-        returned = any(node in self.reasons for node in (rows, *turned))
+        transposed = self.graph.users[rows]
+        products = [(each, user) for each in transposed for user in self.graph.users[each]]
+        returned = any(node in self.reasons for node in (rows, *transposed))
         return not returned and all(block_weights(user) is rows and user.args[0] is not each for each, user in products)
 
     def _read_matrices(self, anchor: Node) -> None:
@@ -248,8 +249,7 @@ class _Fuser:
         if any(group.size >= MAX_NODES for group, _ in uses):
             return "the kernel that reads it is full"
         if node.op in VIEWS:
-            tangled = any(too_intricate(through_view(node, site.index)) for _, site in uses)
-            if tangled:
+            if any(too_intricate(through_view(node, site.index)) for _, site in uses):
                 return "its index arithmetic has grown too long"
             return self._too_dear(node, *uses[0]) if node.op is Op.PERMUTE and len(uses) == 1 else None
         if node.op is Op.DEQUANTIZE_LINEAR:

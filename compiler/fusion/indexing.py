@@ -115,7 +115,8 @@ def _matching_runs(new: Shape, old: Shape) -> list[tuple[slice, slice]]:
     cuts = [(0, 0)]
     for a in range(1, len(new)):
         b = heads.get(dims.product(new[:a]), tails.get(dims.product(new[a:]), -1))
-        cuts += [(a, b)] * (b >= cuts[-1][1] and 0 not in old)
+        if b >= cuts[-1][1] and 0 not in old:
+            cuts.append((a, b))
     return [(slice(a, c), slice(b, d)) for (a, b), (c, d) in pairwise([*cuts, (len(new), len(old))])]
 
 
@@ -157,7 +158,8 @@ def picks(node: Node) -> tuple[Shape, tuple[Node, ...], slice]:
 
 
 def folded_lengths(reduction: Node) -> Shape:
-    return tuple(length for axis in reduction.attrs["axes"] if (length := reduction.args[0].shape[axis]) != 1)
+    shape = reduction.args[0].shape
+    return tuple(shape[axis] for axis in reduction.attrs["axes"] if shape[axis] != 1)
 
 
 def _parts(concat: Node, site: Site) -> list[tuple[Node, Site]]:
@@ -165,7 +167,9 @@ def _parts(concat: Node, site: Site) -> list[tuple[Node, Site]]:
     position, parts = site.index[axis], []
     for number, part in enumerate(concat.args):
         # The site is inside the concat, so the two ends need no test.
-        limits = [position] * (number > 0) + [part.shape[axis] - 1 - position] * (number < len(concat.args) - 1)
+        limits = [position] if number > 0 else []
+        if number < len(concat.args) - 1:
+            limits.append(part.shape[axis] - 1 - position)
         if part.shape[axis] != 0 and not any(dims.at_most(limit, -1) for limit in limits):
             conditions = (*site.conditions, *(limit for limit in limits if not dims.at_most(0, limit)))
             parts.append((part, Site((*site.index[:axis], position, *site.index[axis + 1 :]), conditions)))

@@ -61,9 +61,8 @@ class _Lowering:
         self.values: dict[tuple[Node, Site], Expr] = {}
 
     def call(self) -> KernelCall:
-        group = self.group
         kernel, lengths = normalise(self._kernel())
-        return KernelCall(group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
+        return KernelCall(self.group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
 
     # Kernels
 
@@ -110,9 +109,8 @@ class _Lowering:
     def _scatter(self, node: Node) -> Scatter:
         site, whole = self.group.site, new_axes("o", node.shape)
         value, *indices = (self.value(*operand) for operand in reads(node, site))
-        offset, indirect, mask = self._pick(
-            node, Operand(node, whole, flatten(index_of(whole), node.shape)), site, indices
-        )
+        data = Operand(node, whole, flatten(index_of(whole), node.shape))
+        offset, indirect, mask = self._pick(node, data, site, indices)
         row = self.group.axes[picks(node)[2]]
         axes = tuple(axis for axis in self.group.axes if axis not in row)
         return Scatter(self._params(), axes, offset, value, row, indirect, mask, node.attrs.get("combine"))
@@ -122,7 +120,8 @@ class _Lowering:
         assert node
         if rows := block_weights(node):
             (blocks,), form, k = rows.args, rows.attrs["format"], Axis("k", rows.shape[-1])
-            a, matrix = self._operand(node, 0, index := self.group.placed[node][:-2], (m, k)), None
+            index = self.group.placed[node][:-2]
+            a, matrix = self._operand(node, 0, index, (m, k)), None
             if blocks.op is Op.GATHER:
                 matrix = self._picked(blocks, unbroadcast(index, node.shape[:-2], blocks.shape[:-2]))
                 blocks = blocks.args[0]
@@ -141,18 +140,8 @@ class _Lowering:
         windows = taps, (1, *attrs["strides"]), (1, *attrs["dilations"]), (0, *attrs["pads"])
         fill = self.value(padding[0], Site(())) if padding else None
         common = self._common((groups,), self.value(group.root, group.site))
-        return Conv(
-            *common,
-            tuple(positions),
-            n,
-            tuple(inputs),
-            k,
-            *operands,
-            *windows,
-            fill,
-            is_depthwise(node),
-            self._rounding(node),
-        )
+        loops = tuple(positions), n, tuple(inputs), k
+        return Conv(*common, *loops, *operands, *windows, fill, is_depthwise(node), self._rounding(node))
 
     def _attention(self) -> Attention:
         node, key = self.group.attention, self.group.key
@@ -163,25 +152,13 @@ class _Lowering:
         v = self._operand(node, 1, index[:-2], (key, channel))
         score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
         limit = self.value(node.args[2], Site(index[:-1])) if node.args[2:] else None
-        if limit and (window := node.attrs.get("window")):
+        window = node.attrs.get("window", 0)
+        if limit and window:
             recent = Apply(BOOL, Op.LE, (limit, Index(INT64, dims.of(key) + window)))
             score = Apply(score.dtype, Op.WHERE, (recent, score, const(-math.inf, score.dtype)))
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
-        return Attention(
-            *common,
-            query,
-            key,
-            depth,
-            channel,
-            q,
-            k,
-            v,
-            score,
-            node.attrs["zero_rows"],
-            limit,
-            self._rounding(node),
-            node.attrs.get("window", 0),
-        )
+        loops = query, key, depth, channel
+        return Attention(*common, *loops, q, k, v, score, node.attrs["zero_rows"], limit, self._rounding(node), window)
 
     def _rounding(self, anchor: Node) -> str:
         """Rounding the operands to the type that they came from loses nothing, so that goes before any other."""
@@ -229,9 +206,8 @@ class _Lowering:
         if node in self.group.placed:
             site = Site(self.group.placed[node])
         if (node, site) not in self.values:
-            self.values[node, site] = (
-                self._compute(node, site) if node in self.group.members else self._fetch(node, site)
-            )
+            find = self._compute if node in self.group.members else self._fetch
+            self.values[node, site] = find(node, site)
         return self.values[node, site]
 
     def _fetch(self, node: Node, site: Site) -> Expr:
@@ -275,9 +251,8 @@ class _Lowering:
         blocks, mask = self.operands[node, 0], _holds(site.conditions)
 
         def byte(position: Dim) -> Expr:
-            return Load(
-                blocks.base.dtype, self._param(blocks.base), blocks.at((*site.index[:-1], position)), None, mask
-            )
+            offset = blocks.at((*site.index[:-1], position))
+            return Load(blocks.base.dtype, self._param(blocks.base), offset, None, mask)
 
         return decoded(FORMATS[node.attrs["format"]], site.index[-1], byte)
 

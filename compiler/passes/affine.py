@@ -41,10 +41,9 @@ def _folded(op: Op, conv: Node, bias: Node | None, constant: Node) -> tuple[Node
         return make(Op.CONSTANT, value=value, origin=old.origin)
 
     x, weights = conv.args
-    weights, bias = (
-        (weights, combined(bias) if bias else constant)
-        if op is Op.ADD
-        else (combined(weights), bias and combined(bias))
-    )
+    if op is Op.ADD:
+        bias = combined(bias) if bias else constant
+    else:
+        weights, bias = combined(weights), bias and combined(bias)
     finite = all(np.isfinite(node.attrs["value"]).all() for node in (weights, bias) if node)
     return (replace(conv, args=(x, weights)), bias) if finite else None

@@ -91,7 +91,8 @@ def view_before_casting(node: Node) -> Node | None:
 
 @rules.on(*_VIEWS, Op.GATHER)
 def move_codes_of_one_scale(node: Node) -> Node | None:
-    if not is_dequantized(x := node.args[0]) or x.args[1].shape or x.args[2].shape:
+    x = node.args[0]
+    if not is_dequantized(x) or x.args[1].shape or x.args[2].shape:
         return None
     return Maker(x)(x.op, _again(node, x.args[0]), *x.args[1:])
 
@@ -107,9 +108,9 @@ def share_quantized_weights_between_branches(node: Node) -> Node | None:
 
 @rules.on(Op.PERMUTE)
 def permute_codes_and_parameters(node: Node) -> Node | None:
-    if not is_dequantized(x := node.args[0]):
+    (x,), new = node.args, Maker(node.args[0])
+    if not is_dequantized(x):
         return None
-    new = Maker(x)
     return new(x.op, *(_again(node, new.reshape(arg, *aligned(arg, x))) if arg.shape else arg for arg in x.args))
 
 
@@ -122,7 +123,8 @@ def gather_codes_and_parameters(node: Node) -> Node | None:
     new = Maker(x)
 
     def gathered(arg: Node) -> Node:
-        if (shape := aligned(arg, x))[axis] == x.shape[axis]:
+        shape = aligned(arg, x)
+        if shape[axis] == x.shape[axis]:
             return _again(node, new.reshape(arg, *shape))
         return new.reshape(arg, *shape[:axis], *[1] * len(node.args[1].shape), *shape[axis + 1 :])
 
@@ -144,7 +146,8 @@ def rearrange_weights_with_scales_by_channel(node: Node) -> Node | None:
         rearrange(node, [np.broadcast_to(part[position], part[0].shape) for part in arrays], Sizes({}))
         for position in range(3)
     )
-    if max(_long_axes(scale := _without_repeats(scale)), _long_axes(zero := _without_repeats(zero))) > 1:
+    scale, zero = _without_repeats(scale), _without_repeats(zero)
+    if max(_long_axes(scale), _long_axes(zero)) > 1:
         return None
     new = Maker(node.args[0])
     return rules(new(Op.DEQUANTIZE_LINEAR, *map(new.constant, (codes, scale, zero))))
@@ -166,25 +169,27 @@ def _without_repeats(array: Array) -> Array:
 
 def _joins_blocks(node: Node) -> list[range] | None:
     """For a reshape that only joins axes of a dequantize: those of which each of its own is made."""
-    if node.op is not Op.RESHAPE or not is_dequantized(x := node.args[0]):
+    if node.op is not Op.RESHAPE or not is_dequantized(node.args[0]):
         return None
-    runs, start = [], 0
+    x, runs, start = node.args[0], [], 0
     for length in node.shape:
         ends = (end for end in range(len(x.shape), start, -1) if dims.product(x.shape[start:end]) == length)
         if (end := next(ends, None)) is None:
             return None
-        runs.append(range(start, start := end))
+        runs.append(range(start, end))
+        start = end
     return runs if start == len(x.shape) else None
 
 
 @rules.on(Op.PERMUTE, Op.GATHER)
 def move_blocks_before_joining(node: Node) -> Node | None:
-    if (runs := _joins_blocks(x := node.args[0])) is None:
+    x = node.args[0]
+    if (runs := _joins_blocks(x)) is None:
         return None
     if node.op is Op.PERMUTE:
         blocks = _again(node, x.args[0], axes=tuple(part for axis in node.attrs["axes"] for part in runs[axis]))
-    elif len(node.args) == 2 and len(run := runs[node.attrs["axis"]]) == 1:
-        blocks = _again(node, x.args[0], axis=run.start)
+    elif len(node.args) == 2 and len(runs[node.attrs["axis"]]) == 1:
+        blocks = _again(node, x.args[0], axis=runs[node.attrs["axis"]].start)
     else:
         return None
     return Maker(x).reshape(blocks, *node.shape)
@@ -195,7 +200,8 @@ def move_blocks_before_cropping(node: Node) -> Node | None:
     x = node.args[0]
     if x.op is not Op.SLICE or any(x.attrs["starts"]) or set(x.attrs["steps"]) != {1} or not _joins_blocks(x.args[0]):
         return None
-    if node.op is Op.GATHER and (len(node.args) > 2 or x.shape[(a := node.attrs["axis"])] != x.args[0].shape[a]):
+    cropped = [axis for axis, length in enumerate(x.shape) if length != x.args[0].shape[axis]]
+    if node.op is Op.GATHER and (len(node.args) > 2 or node.attrs["axis"] in cropped):
         return None
     rank = len(node.shape)
     return Maker(x)(Op.SLICE, _again(node, x.args[0]), starts=(0,) * rank, steps=(1,) * rank, shape=node.shape)

@@ -1,21 +1,17 @@
-"""Constant folding."""
+"""Constant folding, which is the first of the rules of `simplify`."""
 
 import numpy as np
 
-from graphkiln.compiler.passes.rewrite import known, rewrite
+from graphkiln.compiler.passes.rewrite import known
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, kind
-from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.graph import Node, make
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 
 _NEVER = LEAVES | CONTROL | {Op.DEQUANTIZE}
-
-
-def fold_constants(graph: Graph) -> Graph:
-    return rewrite(graph, fold)
 
 
 def fold(node: Node) -> Node | None:
@@ -34,8 +30,9 @@ def fold(node: Node) -> Node | None:
         return None  # A bad index is a fault only if the branch is taken.
     value = evaluate(node, [value for arg in node.args if (value := known(arg)) is not None], Sizes({}))
     result = make(Op.CONSTANT, value=_stored(node, value), origin=node.origin)
-    for condition in conditions if node.size == 1 else ():
-        result = make(Op.WHEN, result, condition=condition, origin=node.origin)
+    if node.size == 1:
+        for condition in conditions:
+            result = make(Op.WHEN, result, condition=condition, origin=node.origin)
     return result
 
 

@@ -12,6 +12,7 @@ from graphkiln.compiler.passes.codes import aligned, has_codes, is_dequantized
 from graphkiln.compiler.passes.convs import is_depthwise, window_sums
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.quantized import depth_of
 from graphkiln.compiler.passes.rewrite import Rules, known, rewrite
 from graphkiln.compiler.passes.selections import select_again, sources
 from graphkiln.ir import dims
@@ -82,9 +83,7 @@ def _is_packable(product: Node, w: _Factor) -> bool:
 
 
 def _sums_fit(product: Node, limit: int) -> bool:
-    w = product.args[1]
-    depth = w.shape[-2] if product.op is Op.MATMUL else dims.product(w.shape[:-1])
-    return dims.at_most(depth * _LARGEST_TERM, limit)
+    return dims.at_most(depth_of(product) * _LARGEST_TERM, limit)
 
 
 @rules.on(Op.MATMUL, Op.CONV)

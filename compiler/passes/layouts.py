@@ -6,11 +6,11 @@ by computing that in the conv's own order, until it meets the one before the nex
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
+from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import rewrite
-from graphkiln.compiler.passes.simplify import make_part
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.graph import Graph, Node
@@ -20,7 +20,7 @@ Parts = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Storage:
     """How a value is stored. Each of its own axes is one or more axes of `stored`, outermost first."""
 
     stored: Node
@@ -51,31 +51,30 @@ class _Layout:
 def choose_layouts(graph: Graph) -> Graph:
     if not any(node.op is Op.CONV for node in graph.nodes):
         return graph
-    layouts: dict[Node, _Layout] = {}
+    layouts: dict[Node, _Storage] = {}
 
     def rule(node: Node) -> Node | None:
         if (found := _Sinking(node, layouts).result()) is None:
             return None
-        view = make_part(
-            node, Op.RESHAPE, make_part(node, Op.PERMUTE, found.stored, axes=tuple(found.order)), shape=node.shape
-        )
+        new = Maker(node)
+        view = new.reshape(new.permute(found.stored, *found.order), *node.shape)
         layouts[view] = found
         return view
 
     return rewrite(graph, rule)
 
 
-def _as_it_is(node: Node) -> _Layout:
-    return _Layout(node, tuple((axis,) for axis in range(len(node.shape))))
+def _as_it_is(node: Node) -> _Storage:
+    return _Storage(node, tuple((axis,) for axis in range(len(node.shape))))
 
 
 class _Sinking:
     """Computes one node in the order in which its operands are stored, if that can be done."""
 
-    def __init__(self, node: Node, layouts: dict[Node, _Layout]) -> None:
-        self.node, self.attrs, self.layouts = node, node.attrs, layouts
+    def __init__(self, node: Node, layouts: dict[Node, _Storage]) -> None:
+        self.node, self.attrs, self.layouts, self.new = node, node.attrs, layouts, Maker(node)
 
-    def result(self) -> _Layout | None:
+    def result(self) -> _Storage | None:
         node = self.node
         if node.op is Op.CONV:
             return _as_it_is(node)
@@ -85,8 +84,8 @@ class _Sinking:
         if node.op is Op.PERMUTE:
             to_channels_first = self.attrs["axes"] == (0, len(node.shape) - 1, *range(1, len(node.shape) - 1))
             x = x or (_as_it_is(node.args[0]) if to_channels_first else None)
-            return x and _Layout(x.stored, tuple(x.parts[axis] for axis in self.attrs["axes"]))
-        sinks: dict[Op, Callable[[_Layout], _Layout | None]] = {
+            return x and _Storage(x.stored, tuple(x.parts[axis] for axis in self.attrs["axes"]))
+        sinks: dict[Op, Callable[[_Storage], _Storage | None]] = {
             Op.RESHAPE: self._reshape,
             Op.BROADCAST: self._broadcast,
             Op.SLICE: self._slice,
@@ -95,10 +94,10 @@ class _Sinking:
         }
         return sinks[node.op](x) if x and node.op in sinks else None
 
-    def _again(self, x: _Layout, *args: Node, **attrs: Any) -> _Layout:
-        return _Layout(make_part(self.node, self.node.op, *args, **{**self.attrs, **attrs}), x.parts)
+    def _again(self, x: _Storage, *args: Node, **attrs: Any) -> _Storage:
+        return _Storage(self.new(self.node.op, *args, **{**self.attrs, **attrs}), x.parts)
 
-    def _combine(self) -> _Layout | None:
+    def _combine(self) -> _Storage | None:
         """The order is that of an operand that is long wherever the result is. The others are read across it."""
         node, long = self.node, [length != 1 for length in self.node.shape]
         x = next((self.layouts[a] for a in node.args if a in self.layouts and [n != 1 for n in a.shape] == long), None)
@@ -108,40 +107,40 @@ class _Sinking:
         for arg in node.args:
             if (split := x.split_alike(arg.shape)) is None:
                 return None
-            turned = make_part(node, Op.RESHAPE, arg, shape=split), x.arrange(range(len(split)))
-            operands.append(make_part(node, Op.PERMUTE, turned[0], axes=turned[1]) if arg.shape else arg)
+            stored_order = x.arrange(range(len(split)))
+            operands.append(self.new.permute(self.new.reshape(arg, *split), *stored_order) if arg.shape else arg)
         return self._again(x, *operands, **({"axis": x.parts[self.attrs["axis"]][0]} if node.op is Op.CONCAT else {}))
 
-    def _broadcast(self, x: _Layout) -> _Layout | None:
+    def _broadcast(self, x: _Storage) -> _Storage | None:
         split = x.split_alike(self.node.shape) if len(self.node.shape) == len(x.parts) else None
         return None if split is None else self._again(x, x.stored, shape=x.arrange(split))
 
-    def _reduce(self, x: _Layout) -> _Layout:
+    def _reduce(self, x: _Storage) -> _Storage:
         return self._again(x, x.stored, axes=tuple(sorted(p for axis in self.attrs["axes"] for p in x.parts[axis])))
 
-    def _slice(self, x: _Layout) -> _Layout | None:
+    def _slice(self, x: _Storage) -> _Storage | None:
         cuts: list[tuple[Dim, int, Dim]] = []
         for axis, cut in enumerate(zip(self.attrs["starts"], self.attrs["steps"], self.node.shape, strict=True)):
-            if len(own := x.lengths(axis)) > 1 and cut != (0, 1, dims.product(own)):
+            own = x.lengths(axis)
+            if len(own) > 1 and cut != (0, 1, dims.product(own)):
                 return None
             cuts += [cut] if len(own) == 1 else [(0, 1, length) for length in own]
         starts, steps, shape = (x.arrange([cut[field] for cut in cuts]) for field in range(3))
         return self._again(x, x.stored, starts=starts, steps=steps, shape=shape)
 
-    def _along_one_axis(self, x: _Layout) -> _Layout | None:
+    def _along_one_axis(self, x: _Storage) -> _Storage | None:
         node, own = self.node, self.attrs["axis"]
         if len(x.parts[own]) > 1 or len(node.args) > 2 or len(node.shape) < len(x.parts):
             return None
         (axis,), added = x.parts[own], len(node.shape) - len(x.parts)
         shape = (*x.stored.shape[:axis], *node.shape[own : own + 1 + added], *x.stored.shape[axis + 1 :])
-        result = self._again(
-            x, x.stored, *node.args[1:], axis=axis, **({"shape": shape} if "shape" in self.attrs else {})
-        )
-        parts = [tuple(part + added * (part > axis) for part in each) for each in x.parts]
+        attrs = {"axis": axis, "shape": shape} if "shape" in self.attrs else {"axis": axis}
+        result = self._again(x, x.stored, *node.args[1:], **attrs)
+        parts = [tuple(part + added if part > axis else part for part in each) for each in x.parts]
         parts[own : own + 1] = [(axis + new,) for new in range(1 + added)]
-        return _Layout(result.stored, tuple(parts))
+        return _Storage(result.stored, tuple(parts))
 
-    def _reshape(self, x: _Layout) -> _Layout | None:
+    def _reshape(self, x: _Storage) -> _Storage | None:
         """Splits stored axes until each lies within one new axis, and joins those that are then neighbours in both."""
         pending = [(axis, x.stored.shape[axis]) for axis in reversed(x.order) if x.stored.shape[axis] != 1]
         pieces: list[tuple[int, int, Dim]] = []  # The stored axis and the new axis that each lies in, and its length.
@@ -162,11 +161,13 @@ class _Sinking:
         if pending or not pieces:
             return None
         stored = sorted(range(len(pieces)), key=lambda piece: pieces[piece][0])
-        apart = (b != a + 1 or pieces[a][1] != pieces[b][1] for a, b in pairwise(stored))
-        axis_of = dict(zip(stored, accumulate(apart, initial=0), strict=True))
+        axis_of = {stored[0]: 0}
+        for a, b in pairwise(stored):
+            joined = b == a + 1 and pieces[a][1] == pieces[b][1]
+            axis_of[b] = axis_of[a] if joined else axis_of[a] + 1
         shape: list[Dim] = [1] * (axis_of[stored[-1]] + 1)
         parts: list[dict[int, None]] = [{} for _ in self.node.shape]
         for piece, (_, new, length) in enumerate(pieces):
             shape[axis_of[piece]] *= length
             parts[new][axis_of[piece]] = None
-        return _Layout(make_part(self.node, Op.RESHAPE, x.stored, shape=tuple(shape)), tuple(map(tuple, parts)))
+        return _Storage(self.new.reshape(x.stored, *shape), tuple(map(tuple, parts)))

@@ -64,7 +64,7 @@ def _in_bands(node: Node, goes_back: Callable[[], bool]) -> Node | None:
 
 def _fold_pieces(node: Node, x: Node, axis: int, count: Dim, length: Dim) -> Node:
     """Cuts an axis in `count` pieces of one length, with padding at its end, and folds each."""
-    new, combine, (head, tail) = Maker(node), node.attrs["combine"], (x.shape[:axis], x.shape[axis + 1 :])
+    new, combine, head, tail = Maker(node), node.attrs["combine"], x.shape[:axis], x.shape[axis + 1 :]
     if (missing := length * count - x.shape[axis]) != 0:
         padding = new(Op.BROADCAST, new.constant(identity(combine, x.dtype), x.dtype), shape=(*head, missing, *tail))
         x = new(Op.CONCAT, x, padding, axis=axis)

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphkiln.compiler.passes.codes import has_codes, is_dequantized
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.passes.rewrite import rewrite_knowing
+from graphkiln.compiler.passes.rewrite import rewrite
 from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
@@ -19,12 +19,13 @@ def pack_codes(graph: Graph) -> Graph:
         return graph
     packed: dict[Node, tuple[Node, int, int] | None] = {}
 
-    def rule(node: Node, _: Node) -> Node | None:
+    def rule(node: Node) -> Node | None:
         if not is_dequantized(node):
             return None
         codes = node.args[0]
         gathers_rows = codes.op is Op.GATHER and codes.attrs["axis"] + len(codes.args) <= len(codes.args[0].shape)
-        if (table := codes.args[0] if gathers_rows else codes).op is not Op.CONSTANT:
+        table = codes.args[0] if gathers_rows else codes
+        if table.op is not Op.CONSTANT:
             return None
         if table not in packed:
             packed[table] = _packed(table)
@@ -34,7 +35,7 @@ def pack_codes(graph: Graph) -> Graph:
             codes = _unpacked(rows, bits, least, like=codes)
         return make(node.op, codes, *node.args[1:], origin=node.origin)
 
-    return rewrite_knowing(graph, rule)
+    return rewrite(graph, rule)
 
 
 def _packed(table: Node) -> tuple[Node, int, int] | None:
@@ -46,7 +47,8 @@ def _packed(table: Node) -> tuple[Node, int, int] | None:
     if codes.size < _LARGE or codes.itemsize > 1:
         return None
     least, greatest = min(int(codes.min()), 0), int(codes.max())
-    if not (bits := next((n for n in _WIDTHS if greatest - least < 2**n and codes.shape[-1] * n % 8 == 0), 0)):
+    bits = next((n for n in _WIDTHS if greatest - least < 2**n and codes.shape[-1] * n % 8 == 0), None)
+    if bits is None:
         return None
     parts = np.split((codes - least).astype(UINT8), 8 // bits, -1)
     return Maker(table).constant(sum(part << number * bits for number, part in enumerate(parts))), bits, least

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphkiln.compiler.passes.simplify import make_part
+from graphkiln.compiler.passes.simplify import rules
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.graph import Node, make
@@ -19,7 +19,7 @@ class Maker:
         self.whole = whole
 
     def __call__(self, op: Op, *args: Node, **attrs: Any) -> Node:
-        return make_part(self.whole, op, *args, **attrs)
+        return rules(make(op, *args, origin=self.whole.origin, **attrs))
 
     def reshape(self, x: Node, *shape: Dim) -> Node:
         return self(Op.RESHAPE, x, shape=shape)

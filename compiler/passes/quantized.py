@@ -4,6 +4,8 @@ import numpy as np
 
 from graphkiln.base.log import log
 from graphkiln.compiler.passes.rewrite import rewrite
+from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
@@ -33,6 +35,12 @@ def _are_weights(blocks: Node) -> bool:
     return blocks.op is Op.CONSTANT and len(blocks.shape) == 2
 
 
+def depth_of(anchor: Node) -> Dim:
+    """How many terms each of its sums has."""
+    right = anchor.args[1]
+    return dims.product(right.shape[:-1]) if anchor.op is Op.CONV else right.shape[-2]
+
+
 def has_integer_weights(matmul: Node) -> bool:
     """Such a product has a kernel of its own, whatever its shape."""
     return "sums" in matmul.attrs or block_weights(matmul) is not None
@@ -43,8 +51,9 @@ def quantize_weights(graph: Graph, format: str | None) -> Graph:
     done: dict[Node, Node] = {}
 
     def rule(node: Node) -> Node | None:
-        if node.op is not Op.MATMUL or (b := node.args[1]).op is not Op.CONSTANT or b.dtype != FLOAT32:
+        if node.op is not Op.MATMUL or node.args[1].op is not Op.CONSTANT or node.args[1].dtype != FLOAT32:
             return None
+        a, b = node.args
         if b not in done:
             weight = b.attrs["value"]
             if weight.ndim != 2 or weight.size < _LARGE or len(weight) % FORMATS["q8_0"].values:
@@ -54,6 +63,6 @@ def quantize_weights(graph: Graph, format: str | None) -> Graph:
                 return None
             blocks = make(Op.CONSTANT, value=quantize_q8_0(weight.T), origin=b.origin)
             done[b] = make(Op.PERMUTE, make(Op.DEQUANTIZE, blocks, format="q8_0"), axes=(1, 0))
-        return make(Op.MATMUL, node.args[0], done[b], origin=node.origin)
+        return make(Op.MATMUL, a, done[b], origin=node.origin)
 
     return rewrite(graph, rule) if format == "q8_0" else graph

@@ -34,12 +34,12 @@ def _narrowed(cut: Node, source: Node, private: set[Node]) -> Node | None:
         both = new(Op.SLICE, *source.args, **attrs, shape=cut.shape)
         return (_narrowed(both, both.args[0], private) if both.op is Op.SLICE else None) or both
     if source.op is Op.GATHER and len(source.args) - 1 == len(source.args[0].shape):
-        return new(
-            Op.GATHER, source.args[0], *(_same_cut(cut, source, x, private) for x in source.args[1:]), **source.attrs
-        )
-    if source.op is not Op.ARGSORT or abs(step := steps[axis := source.attrs["axis"]]) != 1:
+        indices = (_same_cut(cut, source, index, private) for index in source.args[1:])
+        return new(Op.GATHER, source.args[0], *indices, **source.attrs)
+    if source.op is not Op.ARGSORT or abs(steps[source.attrs["axis"]]) != 1:
         return None
-    size = cut.shape[axis]
+    axis = source.attrs["axis"]
+    step, size = steps[axis], cut.shape[axis]
     low = (starts[axis] if step > 0 else starts[axis] - size + 1) * dims.minimum(size, 1)
     part = new(Op.ARGSORT, *source.args, **{**source.attrs, "start": source.attrs.get("start", 0) + low, "size": size})
     private.add(part)

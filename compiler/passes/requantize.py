@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln.compiler.passes.codes import has_codes
 from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.quantized import depth_of
 from graphkiln.compiler.passes.rewrite import Rules, known, rewrite
 from graphkiln.compiler.passes.selections import select_again
 from graphkiln.ir import dims
@@ -32,10 +33,12 @@ def _product_behind(sums: Node) -> Node | None:
     return sums if "sums" in sums.attrs else None
 
 
-def _scaled_sums(node: Node) -> tuple[Node, Array] | None:
+def _scaled_sums(node: Node) -> tuple[Node, Node, Array] | None:
+    """The integer product, its corrected sums, and their constant scale."""
     match node:
-        case Node(Op.MUL, (Node(Op.CAST, (sums,)), factor)) if node.dtype == FLOAT32 and _product_behind(sums):
-            return None if (value := known(factor)) is None else (sums, value)
+        case Node(Op.MUL, (Node(Op.CAST, (sums,)), factor)) if node.dtype == FLOAT32:
+            product, scale = _product_behind(sums), known(factor)
+            return None if product is None or scale is None else (product, sums, scale)
     return None
 
 
@@ -43,21 +46,17 @@ def _scaled_sums(node: Node) -> tuple[Node, Array] | None:
 def add_bias_to_the_sums(node: Node) -> Node | None:
     """A quantized bias has the scale of the sums."""
     x, bias = sorted(node.args, key=lambda arg: known(arg) is not None)
-    if (found := _scaled_sums(x)) is None or (value := known(bias)) is None or x.shape != node.shape:
+    found, value, new = _scaled_sums(x), known(bias), Maker(node)
+    if found is None or value is None or x.shape != node.shape:
         return None
-    (sums, scale), new = found, Maker(node)
+    product, sums, scale = found
     with np.errstate(all="ignore"):
-        codes = np.rint(exact := value.astype(FLOAT64) / scale)
-        if not ((abs(codes - exact) <= _ROUNDING * abs(exact)) & (abs(codes) < _MAX_BIAS)).all() or not _is_short(sums):
-            return None
+        exact = value.astype(FLOAT64) / scale
+        codes = np.rint(exact)
+        whole = (abs(codes - exact) <= _ROUNDING * abs(exact)) & (abs(codes) < _MAX_BIAS)
+    if not whole.all() or not dims.at_most(depth_of(product), _MAX_DEPTH):
+        return None
     return new(Op.MUL, new.cast(rules(new(Op.ADD, sums, new.constant(codes, INT32))), FLOAT32), x.args[1])
-
-
-def _is_short(sums: Node) -> bool:
-    product = _product_behind(sums)
-    assert product
-    w = product.args[1]
-    return dims.at_most(w.shape[-2] if product.op is Op.MATMUL else dims.product(w.shape[:-1]), _MAX_DEPTH)
 
 
 @rules.on(Op.ADD)
@@ -65,7 +64,8 @@ def add_integer_constants_first(node: Node) -> Node | None:
     match node.args:
         case (Node(Op.ADD, (x, a)), b) if node.dtype == INT32 and known(a) is not None and known(b) is not None:
             new = Maker(node)
-            return new(Op.ADD, x, both) if known(both := new(Op.ADD, a, b)) is not None else None
+            both = new(Op.ADD, a, b)
+            return new(Op.ADD, x, both) if known(both) is not None else None
     return None
 
 
@@ -76,7 +76,8 @@ def saturate_instead_of_clipping(node: Node) -> Node | None:
     if x.op not in (Op.MAX, Op.MIN) or x.args[0].shape != x.shape or (step := known(scale)) is None:
         return None
     bound = known(new(Op.QUANTIZE, x.args[1], scale, zero))
-    if bound is None or not (step > 0).all() or (bound != extremes(node.dtype)[x.op is Op.MIN]).any():
+    least, greatest = extremes(node.dtype)
+    if bound is None or not (step > 0).all() or (bound != (greatest if x.op is Op.MIN else least)).any():
         return None
     return new(Op.QUANTIZE, x.args[0], scale, zero)
 
@@ -116,7 +117,8 @@ def _divided(x: Node, step: Array, reach: int) -> Node | None:
         return new.constant(quotient) if (np.isfinite(quotient) == np.isfinite(value)).all() else None
 
     if _scaled_sums(x) or x.op is Op.DEQUANTIZE_LINEAR:
-        return (scale := constant(x.args[1])) and new(x.op, x.args[0], scale, *x.args[2:])
+        scale = constant(x.args[1])
+        return scale and new(x.op, x.args[0], scale, *x.args[2:])
     if not reach or x.op not in (Op.RESHAPE, Op.PERMUTE, Op.MUL, Op.ADD, Op.SUB, Op.MIN, Op.MAX):
         return None
     scaled = {arg: found for arg in x.args if (found := _divided(arg, step, reach - 1))}

@@ -7,9 +7,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.compiler.passes.quantized import block_weights, depth_of
 from graphkiln.compiler.passes.rewrite import rewrite_knowing
-from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import FLOAT32, kind
@@ -46,7 +45,7 @@ def layers(graph: Graph) -> dict[Node, str]:
     counts: Counter[str] = Counter()
     for node in (n for n in graph.nodes if n.op in ANCHORS and n.dtype == FLOAT32 and not block_weights(n)):
         counts[node.label] += 1
-        found[node] = node.label + f"#{counts[node.label]}" * (counts[node.label] > 1)
+        found[node] = node.label if counts[node.label] == 1 else f"{node.label}#{counts[node.label]}"
     return found
 
 
@@ -62,9 +61,7 @@ def _negligible(graph: Graph, anchors: list[Node], exact: set[Node]) -> set[Node
 
 def work_of(anchor: Node) -> Dim:
     """In multiply-adds."""
-    right = anchor.args[1]
-    depth = dims.product(right.shape[:-1]) if anchor.op is Op.CONV else right.shape[-2]
-    return anchor.size * depth + right.size * _READ
+    return anchor.size * depth_of(anchor) + anchor.args[1].size * _READ
 
 
 def _decisions(graph: Graph) -> list[Node]:

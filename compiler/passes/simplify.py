@@ -1,7 +1,6 @@
-"""Exact algebra. Each rule gives the same value for every input, NaN, infinity and signed zero included."""
+"""Constant folding and exact algebra. Each rule gives the same value, even for NaN, infinity and signed zero."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 
 rules = Rules()
-rules.on(*Op)(fold)  # A rule may expose more constants.
+rules.on(*Op)(fold)
 
 
 def simplify(graph: Graph) -> Graph:
@@ -78,9 +77,9 @@ def drop_whole_slice(node: Node) -> Node | None:
 @rules.on(Op.SLICE)
 def slice_one_part_of_a_concat(node: Node) -> Node | None:
     (source,) = node.args
-    if source.op is not Op.CONCAT or node.attrs["steps"][axis := source.attrs["axis"]] != 1:
+    if source.op is not Op.CONCAT or node.attrs["steps"][source.attrs["axis"]] != 1:
         return None
-    starts = list(node.attrs["starts"])
+    starts, axis = list(node.attrs["starts"]), source.attrs["axis"]
     for part in source.args:
         if dims.at_most(0, starts[axis]) and dims.at_most(starts[axis] + node.shape[axis], part.shape[axis]):
             return make(Op.SLICE, part, **{**node.attrs, "starts": tuple(starts)}, origin=node.origin)
@@ -163,8 +162,3 @@ def expand_small_power(node: Node) -> Node | None:
         case _:
             return None
     return stretched(power, node)
-
-
-def make_part(whole: Node, op: Op, *args: Node, **attrs: Any) -> Node:
-    """A node that stands for a part of another, already simplified."""
-    return rules(make(op, *args, origin=whole.origin, **attrs))

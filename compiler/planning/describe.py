@@ -46,11 +46,12 @@ def in_source_terms(about: Description, source_ops: Mapping[str, str]) -> Descri
 
 
 def _weight(node: Node) -> int:
+    """A step is named after its node of the greatest weight."""
     if node.op in (Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.SCATTER):
         return 4
     if node.op in POINTWISE and kind(node.dtype) == "f":
-        return 2 + POINTWISE[node.op].costly
-    return int(node.op not in VIEWS)
+        return 3 if POINTWISE[node.op].costly else 2
+    return 0 if node.op in VIEWS else 1
 
 
 def _flops(kernel: Kernel) -> Dim:

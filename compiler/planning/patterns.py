@@ -1,4 +1,4 @@
-"""Which of a kernel's numbers could as well be passed at run time. Each is a hole in the kernel's pattern."""
+"""Which of a kernel's numbers could as well be passed at run time. Each is a parameter of the kernel's pattern."""
 
 import math
 from collections.abc import Callable, Hashable
@@ -21,14 +21,14 @@ _BY_CONSTANT = {Op.FLOOR_DIV, Op.TRUNC_DIV, Op.REM, Op.POW, Op.SHL, Op.SHR}
 
 
 @dataclass(frozen=True)
-class Hole:
+class Parameter:
     value: Dim | Const
     is_extent: bool = False
     traits: Hashable = None  # What the code gains from knowing. Kernels that differ in it have different patterns.
 
 
-def fill_holes(kernel: Kernel, fill: Callable[[Hole], Any]) -> Kernel:
-    """Puts a dim or an expression in each hole. Kernels with the same pattern are asked in the same order."""
+def fill_parameters(kernel: Kernel, fill: Callable[[Parameter], Any]) -> Kernel:
+    """Gives each parameter a dim or an expression. Kernels with the same pattern are asked in the same order."""
     return _Filler(kernel, fill).filled()
 
 
@@ -66,7 +66,7 @@ def _counted_axes(kernel: Kernel) -> tuple[Axis, ...]:
 
 
 class _Filler:
-    def __init__(self, kernel: Kernel, fill: Callable[[Hole], Any]) -> None:
+    def __init__(self, kernel: Kernel, fill: Callable[[Parameter], Any]) -> None:
         self.kernel, self.fill = kernel, fill
         self.outer, self.counted, self.is_stencil = _outer_axes(kernel), _counted_axes(kernel), _is_stencil(kernel)
         self.free_strides = isinstance(kernel, Loops) and not self.is_stencil
@@ -92,7 +92,7 @@ class _Filler:
             return axis
         size = ("fixed", extent <= _LONG) if isinstance(extent, int) else dims.bounds(extent)[1]
         alignment = None if axis in self.outer else math.gcd(dims.content(extent), _WIDEST)
-        return Axis(axis.name, self.fill(Hole(extent, is_extent=True, traits=(size, alignment))))
+        return Axis(axis.name, self.fill(Parameter(extent, is_extent=True, traits=(size, alignment))))
 
     def _expr(self, expr: Expr) -> Expr:
         match expr:
@@ -105,22 +105,22 @@ class _Filler:
         return map_fields(expr, self._item)
 
     def _operand(self, expr: Expr) -> Any:
-        """Each use of a constant is a hole of its own: two that are equal here may differ in another kernel."""
-        return self.fill(Hole(expr)) if isinstance(expr, Const) and expr.dtype != BOOL else self._item(expr)
+        """Each use of a constant is a parameter of its own: two that are equal here may differ in another kernel."""
+        return self.fill(Parameter(expr)) if isinstance(expr, Const) and expr.dtype != BOOL else self._item(expr)
 
     def _offset(self, offset: Dim) -> Dim:
         return self._formula(offset, free_start=True, free_strides=self.free_strides)
 
     def _formula(self, dim: Dim, free_start: bool, free_strides: bool) -> Dim:
-        """A start and strides that are symbolic are always holes. The flags say whether fixed ones are too."""
+        """A start and strides that are symbolic are always parameters. The flags say whether fixed ones are too."""
         start, strides = dims.by_axes(dim)
-        result: Dim = self.fill(Hole(start)) if free_start or isinstance(start, Poly) else start
+        result: Dim = self.fill(Parameter(start)) if free_start or isinstance(start, Poly) else start
         for atoms, stride in strides:
             if isinstance(stride, Poly) or (free_strides and abs(stride) > _SHORT):
-                stride = self.fill(Hole(stride))
+                stride = self.fill(Parameter(stride))
             result += stride * dims.product(dims.of(self._atom(atom)) for atom in atoms)
         return result
 
     def _atom(self, atom: Atom) -> Any:
-        """A call is not simplified again: a proof would take whatever fills a hole to be a length."""
+        """A call is not simplified again: a proof would take a parameter's value to be a length."""
         return Call(atom.function, self._item(atom.args)) if isinstance(atom, Call) else self._item(atom)

@@ -23,9 +23,11 @@ class Placed:
 
 def place(calls: list[KernelCall], backend: Backend, fallback: Backend | None) -> list[Placed]:
     refusals = [_refusal(call, backend) for call in calls]
-    if fallback is None and (reasons := list(dict.fromkeys(filter(None, refusals)))):
-        raise GraphkilnError(f"part of the model needs the CPU, and the fallback to it is off: {'; '.join(reasons)}")
-    return [Placed(call, (why and fallback) or backend, why) for call, why in zip(calls, refusals, strict=True)]
+    if fallback is None and any(refusals):
+        reasons = "; ".join(dict.fromkeys(filter(None, refusals)))
+        raise GraphkilnError(f"part of the model needs the CPU, and the fallback to it is off: {reasons}")
+    spare = fallback or backend
+    return [Placed(call, spare if why else backend, why) for call, why in zip(calls, refusals, strict=True)]
 
 
 def _refusal(call: KernelCall, backend: Backend) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphkiln.compiler.planning.patterns import Hole, fill_holes
+from graphkiln.compiler.planning.patterns import Parameter, fill_parameters
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape, Symbol
 from graphkiln.ir.dtypes import Array, DType
@@ -30,15 +30,15 @@ class Implementation:
 def implement(kernels: Sequence[Kernel], backend: Backend, tuning: Tuning) -> dict[Kernel, Implementation]:
     """Each kernel is scheduled as it is, under its own key. Only those that come to the same choices can share code."""
     schedules: dict[Kernel, Schedule] = {}
-    families: dict[tuple[Hashable, tuple[tuple[str, int], ...]], dict[Kernel, list[Hole]]] = defaultdict(dict)
+    families: dict[tuple[Hashable, tuple[tuple[str, int], ...]], dict[Kernel, list[Parameter]]] = defaultdict(dict)
     for kernel in kernels:
         knobs = Knobs(tuning.kernels.get(key(kernel)))
         schedules[kernel] = backend.schedule(kernel, knobs)
-        pattern, holes = _pattern(kernel) if backend.capabilities.shares_kernels else (kernel, [])
-        families[pattern, tuple(knobs.values.items())][kernel] = holes
+        pattern, parameters = _pattern(kernel) if backend.capabilities.shares_kernels else (kernel, [])
+        families[pattern, tuple(knobs.values.items())][kernel] = parameters
     shared: dict[Kernel, Implementation] = {}
     for (_, choices), family in families.items():
-        if len(family) > 1 or any(_has_call(hole) for holes in family.values() for hole in holes):
+        if len(family) > 1 or any(_has_call(each) for own in family.values() for each in own):
             shared |= _share(family, backend, dict(choices))
 
     def alone(kernel: Kernel) -> Implementation:
@@ -48,29 +48,30 @@ def implement(kernels: Sequence[Kernel], backend: Backend, tuning: Tuning) -> di
     return {kernel: shared.get(kernel) or alone(kernel) for kernel in kernels}
 
 
-def _pattern(kernel: Kernel) -> tuple[Hashable, list[Hole]]:
-    holes: list[Hole] = []
+def _pattern(kernel: Kernel) -> tuple[Hashable, list[Parameter]]:
+    parameters: list[Parameter] = []
 
-    def number(hole: Hole) -> Dim | Expr:
-        holes.append(hole)
-        mark = dims.symbol(f"hole{len(holes)}")
-        return Load(hole.value.dtype, -1, mark, None, None) if isinstance(hole.value, Const) else mark
+    def number(parameter: Parameter) -> Dim | Expr:
+        parameters.append(parameter)
+        mark = dims.symbol(f"parameter{len(parameters)}")
+        return Load(parameter.value.dtype, -1, mark, None, None) if isinstance(parameter.value, Const) else mark
 
-    return (fill_holes(kernel, number), *(hole.traits for hole in holes)), holes
+    return (fill_parameters(kernel, number), *(each.traits for each in parameters)), parameters
 
 
-def _has_call(hole: Hole) -> bool:
+def _has_call(parameter: Parameter) -> bool:
     """Even for one kernel, a length such as `((n + 1) // 2 + 1) // 2` is better worked out once, by the caller."""
-    return isinstance(hole.value, Poly) and dims.count_calls(hole.value) > 0
+    return isinstance(parameter.value, Poly) and dims.count_calls(parameter.value) > 0
 
 
-def _share(family: dict[Kernel, list[Hole]], backend: Backend, choices: Choices) -> dict[Kernel, Implementation]:
+def _share(family: dict[Kernel, list[Parameter]], backend: Backend, choices: Choices) -> dict[Kernel, Implementation]:
     """Gives nothing if the back end would not make the same choices for the general kernel."""
     first, columns = next(iter(family)), zip(*family.values(), strict=True)
-    arguments = _Arguments(len(first.params))
-    general = fill_holes(first, lambda _: arguments.covering(next(columns)))
+    arguments = _FamilyArguments(len(first.params))
+    general = fill_parameters(first, lambda _: arguments.covering(next(columns)))
     general = replace(general, params=(*first.params, *map(Param, arguments.scalars)))
-    schedule = backend.schedule(general, knobs := Knobs(choices))
+    knobs = Knobs(choices)
+    schedule = backend.schedule(general, knobs)
     if knobs.values != choices:
         return {}
     launches, lengths = backend.emit(general, schedule), {s: column for column, s in arguments.lengths.items()}
@@ -88,23 +89,25 @@ def _share(family: dict[Kernel, list[Hole]], backend: Backend, choices: Choices)
     }
 
 
-class _Arguments:
-    """What a general kernel is passed. A column has one hole's value in each member of the family."""
+class _FamilyArguments:
+    """What a general kernel is passed. A column has one parameter's value in each member of the family."""
 
     def __init__(self, n_params: int) -> None:
         self.n_params = n_params
         self.lengths: dict[Shape, Symbol] = {}
         self.scalars: dict[DType, dict[tuple[Const, ...], int]] = {}
 
-    def covering(self, holes: Sequence[Hole]) -> Dim | Expr:
+    def covering(self, parameters: Sequence[Parameter]) -> Dim | Expr:
         """Something that can stand for each of these."""
-        if constants := tuple(hole.value for hole in holes if isinstance(hole.value, Const)):
+        values = [parameter.value for parameter in parameters]
+        if constants := tuple(value for value in values if isinstance(value, Const)):
             return constants[0] if len(set(constants)) == 1 else self._load(constants)
-        column = tuple(hole.value for hole in holes if not isinstance(hole.value, Const))
-        return self._extent(column) if holes[0].is_extent else self._integer(column)
+        column = tuple(value for value in values if not isinstance(value, Const))
+        return self._extent(column) if parameters[0].is_extent else self._integer(column)
 
     def _load(self, column: tuple[Const, ...]) -> Load:
-        table = self.scalars.setdefault(dtype := column[0].dtype, {})
+        dtype = column[0].dtype
+        table = self.scalars.setdefault(dtype, {})
         param = self.n_params + list(self.scalars).index(dtype)
         return Load(dtype, param, table.setdefault(column, len(table)), None, None)
 

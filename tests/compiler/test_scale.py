@@ -8,7 +8,7 @@ from onnx import helper
 
 import graphkiln as gk
 from graphkiln.compiler.passes.cse import merge_duplicates
-from graphkiln.compiler.passes.fold import fold_constants
+from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.ir.ops import Op
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.programs import SharedWeights
@@ -48,8 +48,8 @@ def test_folding_lets_go_of_intermediates():
         return x + value
 
     graph = graph_of(chain, x=[512, 512])
-    assert peak_bytes(lambda: fold_constants(graph)) < 4 * weight.nbytes
-    assert list(fold_constants(graph).names) == ["step19"]
+    assert peak_bytes(lambda: simplify(graph)) < 4 * weight.nbytes
+    assert list(simplify(graph).names) == ["step19"]
 
 
 def test_a_transposed_weight_is_copied_only_to_be_packed():
