@@ -1,5 +1,7 @@
 """Decisions that both back ends must make alike."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from graphkiln.ir import dims
@@ -12,6 +14,11 @@ _MAX_FLOAT32_TERMS = 1024  # In one lane of a running sum.
 
 # When a row of attention is zero instead of NaN, by the `total` of its weights. See `ops.ZERO_ROWS`.
 ZERO_IF = {"masked": "total == 0", "all": "~(total > 0)"}
+
+INFIX = {
+    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOOR_DIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
+    Op.SHL: "<<", Op.SHR: ">>", Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<=",
+}  # fmt: skip
 
 
 def accumulator_type(reduction: Reduce, length: Dim, lanes: int) -> DType:
@@ -28,12 +35,19 @@ def matrix_layout(load: Load, rows: Axis, columns: Axis) -> tuple[Dim, Dim, Dim]
     return by_column[1], by_row[0], by_column[0]
 
 
-def volume(axes: tuple[Axis, ...]) -> Dim:
+def volume(axes: Sequence[Axis]) -> Dim:
     return dims.product(axis.extent for axis in axes)
 
 
 def padded(length: Dim, unit: int) -> Dim:
     return dims.ceil_div(length, unit) * unit
+
+
+def fitted(length: Dim, most: int, least: int = 1) -> int:
+    """The smallest power of two that covers `length`, within limits."""
+    while most > least and dims.at_most(length, most // 2):
+        most //= 2
+    return most
 
 
 def literal(value: Scalar, dtype: DType) -> str:

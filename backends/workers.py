@@ -74,7 +74,7 @@ class _Worker:
             pass
 
 
-class _Pool:
+class _ProcessPool:
     def __init__(self) -> None:
         self.reset()
 
@@ -109,7 +109,7 @@ class _Pool:
             worker.stop()
 
 
-_pool = _Pool()
+_pool = _ProcessPool()
 atexit.register(_pool.stop_idle)
 os.register_at_fork(after_in_child=_pool.reset)
 

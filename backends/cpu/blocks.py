@@ -70,7 +70,7 @@ class Layout:
 
     @property
     def scale_bytes(self) -> int:
-        return self.groups * self.factors * (self.form.values > STEP)
+        return self.groups * self.factors if self.form.values > STEP else 0
 
     @property
     def step_bytes(self) -> int:

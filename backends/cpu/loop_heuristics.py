@@ -1,5 +1,6 @@
 """The heuristics for kernels that are no anchor: which axis takes the lanes, and how many."""
 
+from graphkiln.backends.common import fitted
 from graphkiln.backends.cpu.access import crossing_loads, is_near
 from graphkiln.backends.cpu.schedules import InterleavedSchedule, LoopSchedule, TurnedSchedule
 from graphkiln.ir import dims
@@ -19,7 +20,7 @@ _BLOCK, _SIDE = 4096, 64  # Elements of a transposed block, which stays in the f
 def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
     grain = knobs.pick("grain", _GRAIN, (1 << 8, 1 << 10, 1 << 14, 1 << 16, 1 << 20))
     if isinstance(kernel, Sort):
-        return LoopSchedule(kernel.along, _fitted(kernel.along, 32), grain)
+        return LoopSchedule(kernel.along, fitted(kernel.along.extent, 32), grain)
     if isinstance(kernel, MapReduce):
         if not kernel.row and not kernel.also and (schedule := _on_two_axes(kernel, target, grain)):
             return schedule
@@ -36,25 +37,26 @@ def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
     light_fold = isinstance(kernel, MapReduce) and kernel.row and not costly
     gathers = any(stride(x.offset, vector) not in (0, 1) for x in walk(kernel.value) if isinstance(x, Load))
     scatters = stride(kernel.offset, vector) not in (0, 1)
-    unroll = knobs.pick("unroll", 1 if gathers or scatters else 4 if light_fold or _chases(kernel) else 2, (1, 2, 4, 8))
-    return LoopSchedule(vector, _fitted(vector, _register_lanes(kernel, vector, target) * unroll), grain)
+    contiguous_unroll = 4 if light_fold or _chases(kernel) else 2
+    unroll = knobs.pick("unroll", 1 if gathers or scatters else contiguous_unroll, (1, 2, 4, 8))
+    return LoopSchedule(vector, fitted(vector.extent, _register_lanes(kernel, vector, target) * unroll), grain)
 
 
 def _on_two_axes(kernel: MapReduce, target: Target, grain: int) -> Schedule | None:
     if len(kernel.axes) < 2:
         return None
-    *outer, last = kernel.axes
+    outer, (vector, last) = kernel.axes[:-1], kernel.axes[-2:]
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
     short = _is_short(last) or (dims.at_most(last.extent, _LONGEST_INTERLEAVED) and strided_accesses(kernel, last))
-    if short and isinstance(last.extent, int) and last.extent and not _is_short(vector := outer[-1]):
+    if short and isinstance(last.extent, int) and last.extent and not _is_short(vector):
         gathered = [sum(not is_near(load.offset, axis) for load in loads) for axis in (vector, last)]
         if stride(kernel.offset, vector) == last.extent and (gathered[0] <= gathered[1] or last.extent < _SHORT):
-            return InterleavedSchedule(_fitted(vector, _register_lanes(kernel, vector, target)), grain)
+            return InterleavedSchedule(fitted(vector.extent, _register_lanes(kernel, vector, target)), grain)
     across = max(reversed(outer), key=lambda axis: len(crossing_loads(kernel.value, last, axis)))
     if short or _is_short(across) or not crossing_loads(kernel.value, last, across):
         return None
     lanes = target.lanes(FLOAT32)
-    rows = max(_fitted(across, _SIDE), lanes)
+    rows = max(fitted(across.extent, _SIDE), lanes)
     return TurnedSchedule(across, rows, _BLOCK // rows, lanes, grain)
 
 
@@ -72,9 +74,3 @@ def _register_lanes(kernel: Loops, vector: Axis, target: Target) -> int:
     """Positions do not count: most are in bounds tests, which take no tile of int64."""
     dtypes = (expr.dtype for expr in walk(kernel.value) if vector in expr.axes and not isinstance(expr, Index))
     return min(target.lanes(dtype) for dtype in (FLOAT32, *dtypes))
-
-
-def _fitted(axis: Axis, lanes: int) -> int:
-    while lanes > 1 and dims.at_most(axis.extent, lanes // 2):
-        lanes //= 2
-    return lanes

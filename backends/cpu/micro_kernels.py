@@ -58,8 +58,8 @@ TABLE = (
 
 def fastest(target: Target, least_bytes: int = 1, most_bytes: int = 2, may_saturate: bool = False) -> MicroKernel:
     """Of those on integers of such a size."""
-    fitting = (row for row in TABLE if least_bytes <= row.left.itemsize <= most_bytes)
-    return max((row for row in fitting if row.runs_on(target) and may_saturate >= row.saturates), key=lambda r: r.rate)
+    fitting = (row for row in TABLE if least_bytes <= row.left.itemsize <= most_bytes and row.runs_on(target))
+    return max((row for row in fitting if may_saturate or not row.saturates), key=lambda row: row.rate)
 
 
 _HEADER = 32  # Bytes, of which a word or two are used. The rest keeps what follows aligned.
@@ -75,7 +75,7 @@ class Arithmetic:
     zero point before that.
 
     Under a micro-kernel that saturates, the few weights that could make it do so are taken out of their words, and
-    put in *spills* after all the panels; see spills.py. Two int32 before a block's words find its spills.
+    kept as *outliers* after all the panels. Two int32 before a block's words find its outliers.
     """
 
     micro: MicroKernel
@@ -100,7 +100,8 @@ class Arithmetic:
     def most_rows(self, registers: int, vectors: int) -> int:
         """Of a tile, beside a run of each operand and, for products in 16 bits, two of those and a vector of ones."""
         operands = self.run * (vectors * self.micro.pieces + 1)
-        return (registers - operands - (1 + self.run) * self.micro.saturates) // vectors
+        temporaries = 1 + self.run if self.micro.saturates else 0
+        return (registers - operands - temporaries) // vectors
 
     @property
     def sums(self) -> DType:
@@ -117,12 +118,13 @@ class Arithmetic:
 
     @property
     def row_header(self) -> int:
-        return self.scaled * _HEADER // self.micro.left.itemsize
+        return _HEADER // self.micro.left.itemsize if self.scaled else 0
 
     def panel_header(self, columns: int) -> int:
-        return (
-            _HEADER if self.micro.saturates else (self.scaled + self.off_centre) * 4 * columns // self.weights.itemsize
-        )
+        if self.micro.saturates:
+            return _HEADER
+        words_each = [self.scaled, self.off_centre].count(True)
+        return words_each * 4 * columns // self.weights.itemsize
 
     def row_length(self, depth: Dim) -> Dim:
         return depth + ceil_div(depth, self.block) * self.row_header

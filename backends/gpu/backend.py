@@ -14,8 +14,7 @@ from graphkiln.backends.gpu.emit.matmul import block_layout, emit_matmul, padded
 from graphkiln.backends.gpu.emit.sorting import emit_sort
 from graphkiln.backends.gpu.emit.split_rows import emit_loops
 from graphkiln.backends.gpu.loop_schedules import LoopSchedule
-from graphkiln.backends.gpu.schedules import BlockSchedule
-from graphkiln.backends.gpu.size_classes import TiledSchedule
+from graphkiln.backends.gpu.size_classes import Tile, TiledSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
@@ -66,7 +65,7 @@ class GpuBackend:
                 return emit_sort(kernel, schedule)
             case Matmul(), TiledSchedule():
                 return emit_matmul(kernel, schedule, self._arithmetic(kernel))
-            case Conv(), TiledSchedule() | BlockSchedule():
+            case Conv(), TiledSchedule() | Tile():
                 return conv.emit_conv(kernel, schedule, self._arithmetic(kernel))
             case Attention(), TiledSchedule():
                 return emit_attention(kernel, schedule, self._arithmetic(kernel))
@@ -81,8 +80,8 @@ class GpuBackend:
                 return pack_blocks(weight, block_layout(kernel, schedule))
             case Conv(), TiledSchedule():
                 shape = conv.packed_shape(kernel, schedule)
-                turned = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)
-                return self._arithmetic(kernel).pack(turned, shape, depth_axes=2)
+                transposed = weight.reshape(shape[2], weight.shape[-2], shape[0], -1).transpose(2, 3, 0, 1)
+                return self._arithmetic(kernel).pack(transposed, shape, depth_axes=2)
         return weight
 
     def _arithmetic(self, kernel: Matmul | Conv | Attention) -> Arithmetic:

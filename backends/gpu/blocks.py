@@ -27,7 +27,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SectionLayout:
     """Of one matrix. Those of a stack lie one after another."""
 
     form: BlockFormat
@@ -70,7 +70,7 @@ class Layout:
         return [*accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)]
 
 
-def pack_blocks(rows: Array, layout: Layout) -> Array:
+def pack_blocks(rows: Array, layout: SectionLayout) -> Array:
     """[..., n, bytes], as a file has them, becomes [..., bytes]."""
     packed = np.zeros((*rows.shape[:-2], layout.starts[-1]), UINT8)
     batch = max(_BATCH // max(layout.depth, 1) // layout.panel, 1) * layout.panel
@@ -86,7 +86,7 @@ def pack_blocks(rows: Array, layout: Layout) -> Array:
     return packed
 
 
-def _fields(rows: Array, layout: Layout) -> dict[str, Array]:
+def _fields(rows: Array, layout: SectionLayout) -> dict[str, Array]:
     """Each section's values, as [column, step, entry]."""
     form, by_step = layout.form, (len(rows), layout.steps, -1)
     if form.fields is None:

@@ -28,7 +28,7 @@ _ALWAYS = {
 
 
 @dataclass(frozen=True)
-class _Compiled:
+class _Attempt:
     cubin: bytes
     ptx: str
     footprint: Footprint
@@ -46,12 +46,12 @@ def assembly(source: Source, target: GpuTarget) -> bytes:
     return f"// {kernel.footprint}\n{kernel.ptx}".encode()
 
 
-def _fitting(source: Source, target: GpuTarget) -> _Compiled:
+def _fitting(source: Source, target: GpuTarget) -> _Attempt:
     """A fused kernel's need for registers and shared memory shows only now. No remedy changes source or grid."""
     options = {"num_warps": source.warps, "num_stages": source.stages}
-    attempts: list[_Compiled] = []
+    attempts: list[_Attempt] = []
 
-    def excess(attempt: _Compiled) -> tuple[int, int]:
+    def excess(attempt: _Attempt) -> tuple[int, int]:
         taken = attempt.footprint
         return max(taken.shared_bytes - 1024 * SHARED_KB[target.arch], 0), taken.spilled_bytes
 
@@ -62,7 +62,7 @@ def _fitting(source: Source, target: GpuTarget) -> _Compiled:
     return min(attempts, key=excess)
 
 
-def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Compiled:
+def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Attempt:
     function = triton.jit(define(source.name, source.text))
     types = signature(source.params)
     aligned = {(number,): [["tt.divisibility", ALIGNMENT]] for number, name in enumerate(types) if name.startswith("*")}
@@ -73,12 +73,9 @@ def _compile(source: Source, target: GpuTarget, options: dict[str, int]) -> _Com
         compiled = triton.compile(tree, GPUTarget("cuda", target.arch, WARP), options | _ALWAYS)
         cubin, ptx, metadata = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata
     _check_launch(ptx, metadata, types)
-    registers, spills = (
-        re.findall(pattern, log.getvalue()) for pattern in (r"Used (\d+) reg", r"(\d+) bytes spill st")
-    )
-    return _Compiled(
-        cubin, ptx, Footprint(int(registers[0]), sum(map(int, spills)), metadata.shared, metadata.num_warps)
-    )
+    registers = int(re.findall(r"Used (\d+) reg", log.getvalue())[0])
+    spilled_bytes = sum(map(int, re.findall(r"(\d+) bytes spill st", log.getvalue())))
+    return _Attempt(cubin, ptx, Footprint(registers, spilled_bytes, metadata.shared, metadata.num_warps))
 
 
 def _check_launch(ptx: str, metadata: Any, types: list[str]) -> None:

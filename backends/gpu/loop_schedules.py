@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from graphkiln.backends.common import volume
-from graphkiln.backends.gpu.schedules import BlockSchedule, fitted
+from graphkiln.backends.common import fitted, volume
+from graphkiln.backends.gpu.size_classes import Tile, at_least
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.kernel import Loops, MapReduce, Scatter, Sort, strided_accesses
@@ -19,7 +19,7 @@ _RUN = 64  # A sort starts by comparing all pairs within runs of this length.
 
 
 @dataclass(frozen=True)
-class LoopSchedule(BlockSchedule):
+class LoopSchedule(Tile):
     """At the sizes at which `is_split` is 1, each row is cut in `parts`, which have a program each."""
 
     parts: Dim = 1
@@ -37,8 +37,7 @@ def choose(kernel: Loops, knobs: Knobs, multiprocessors: int) -> LoopSchedule:
     programs = multiprocessors * knobs.pick("programs_each", _PROGRAMS_EACH, (8, 16))
     blocks, steps = dims.ceil_div(volume(kernel.axes), rows), dims.ceil_div(volume(kernel.row), columns)
     parts = dims.minimum(programs // dims.maximum(blocks, 1), steps // _MIN_STEPS)
-    is_split = dims.minimum(dims.maximum(parts - _MIN_PARTS + 1, 0), 1)
-    return LoopSchedule(rows, columns, warps=warps, parts=parts, is_split=is_split)
+    return LoopSchedule(rows, columns, warps=warps, parts=parts, is_split=at_least(parts, _MIN_PARTS))
 
 
 def _block(kernel: Loops, multiprocessors: int) -> tuple[int, int]:
@@ -52,10 +51,10 @@ def _block(kernel: Loops, multiprocessors: int) -> tuple[int, int]:
     if kernel.axes and strided_accesses(kernel, kernel.axes[-1]) < strided_accesses(kernel, kernel.row[-1]):
         rows = fitted(points, 64 if dims.at_most(64 * multiprocessors, points) else 32)  # Across the threads.
         return rows, fitted(length, _BLOCK // rows)
-    resident = dims.at_most(length, _MAX_RESIDENT_ROW)
-    columns = fitted(
-        length, _MAX_RESIDENT_ROW if resident else _BLOCK if isinstance(length, int) or points == 1 else 256
-    )
+    if dims.at_most(length, _MAX_RESIDENT_ROW):
+        columns = fitted(length, _MAX_RESIDENT_ROW)
+    else:
+        columns = _BLOCK if isinstance(length, int) or points == 1 else 256
     return fitted(points, max(elements // columns, 1)), columns
 
 

@@ -62,9 +62,10 @@ def _magnitude(formula: Dim) -> Dim:
 
 
 def _atom_magnitude(atom: Atom) -> Dim:
-    low, high = dims.bounds(own := dims.of(atom))
-    if math.isfinite(most := max(-low, high)):
-        return int(most)
+    own = dims.of(atom)
+    low, high = dims.bounds(own)
+    if math.isfinite(low) and math.isfinite(high):
+        return int(max(-low, high))
     if low >= 0 and _is_invariant(own):
         return own
     match atom:

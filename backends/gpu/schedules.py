@@ -5,10 +5,10 @@ when what is fused in takes more.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
-from graphkiln.backends.common import padded, volume
+from graphkiln.backends.common import fitted, padded, volume
 from graphkiln.backends.gpu.arithmetic import multiplies_bytes, multiplies_halves
 from graphkiln.backends.gpu.blocks import STEP
 from graphkiln.backends.gpu.footprint import WARP
@@ -34,16 +34,6 @@ _MATMUL_TILES: Sides = (128, 64, 8), (64, 64, 4), (64, 64, 8), (32, 32, 4)  # `w
 _CONV_TILES = _MATMUL_TILES[1:]
 
 
-@dataclass(frozen=True)
-class BlockSchedule:
-    """How a kernel without a `tl.dot` runs: each program takes a block of `rows` by `columns`."""
-
-    rows: int  # Parallel points.
-    columns: int  # Positions of the row, or channels.
-    warps: int = 4
-    stages: int = 1  # Of the pipeline that loads ahead.
-
-
 def choose(kernel: Matmul | Conv | Attention, knobs: Knobs, multiprocessors: int) -> Schedule:
     if isinstance(kernel, Conv) and kernel.depthwise:
         return _depthwise(kernel, knobs)
@@ -57,13 +47,6 @@ def choose(kernel: Matmul | Conv | Attention, knobs: Knobs, multiprocessors: int
             return _conv(kernel, work(*sizes, taps=math.prod(kernel.taps)), knobs)
         case Attention():
             return _attention(kernel, work(kernel.query.extent, kernel.channel.extent, kernel.key.extent), knobs)
-
-
-def fitted(length: Dim, most: int, least: int = 1) -> int:
-    """The smallest power of two that covers `length`, within limits."""
-    while most > least and dims.at_most(length, most // 2):
-        most //= 2
-    return most
 
 
 def _matmul(kernel: Matmul, work: Work, knobs: Knobs) -> TiledSchedule:
@@ -120,7 +103,7 @@ def _matvec(work: Work, knobs: Knobs) -> Tile:
     return Tile(1, columns, warps * each * STEP, warps)
 
 
-def _depthwise(kernel: Conv, knobs: Knobs) -> BlockSchedule:
+def _depthwise(kernel: Conv, knobs: Knobs) -> Tile:
     """Neighbouring threads take neighbouring channels. A block is only 32 wide where 64 would leave more lanes idle."""
     n = kernel.n.extent
     columns = fitted(n, 64 if padded(n, 64) == padded(n, 32) else 32)
@@ -128,7 +111,7 @@ def _depthwise(kernel: Conv, knobs: Knobs) -> BlockSchedule:
     elements = _BLOCK if n % 4 == 0 else _BLOCK // 4  # Loaded one at a time, each has an address in registers.
     rows = fitted(volume(kernel.positions), elements // columns)
     rows = knobs.pick("rows", rows, powers_of_two(max(rows // 4, 1), rows * 2))
-    return BlockSchedule(rows, columns, warps=knobs.pick("warps", 4, _WARPS))
+    return Tile(rows, columns, warps=knobs.pick("warps", 4, _WARPS))
 
 
 def _attention(kernel: Attention, work: Work, knobs: Knobs) -> TiledSchedule:

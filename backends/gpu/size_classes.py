@@ -17,11 +17,11 @@ _ROWS_FOR_A_STEP = 32  # A part takes a step for each so many rows, or storing i
 
 @dataclass(frozen=True)
 class Tile:
-    """What one program of an anchor takes."""
+    """What one program takes."""
 
-    rows: int  # Of a product, or queries.
-    columns: int  # Of a product, or the channels of attention's values.
-    depth: int  # Of the sum, in one step. In attention that is keys.
+    rows: int  # Of a product, or queries, or parallel points.
+    columns: int  # Of a product, or channels, or positions of a row.
+    depth: int = 1  # Of a product's sum, in one step. In attention that is keys.
     warps: int = 4
     stages: int = 1  # Of the pipeline that loads ahead.
 

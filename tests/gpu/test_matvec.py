@@ -7,7 +7,7 @@ import pytest
 
 from graphkiln import ops
 from graphkiln.backends.gpu import blocks
-from graphkiln.backends.gpu.blocks import Layout, pack_blocks
+from graphkiln.backends.gpu.blocks import SectionLayout, pack_blocks
 from graphkiln.ir.quantized import FORMATS
 from tests.backends.test_quantized import blocks_of, every_format, linear
 from tests.gpu.test_size_classes import H100, classes, running
@@ -36,7 +36,7 @@ def test_weights_are_loaded_128_bits_at_a_time(name, arch):
 
 @every_format
 def test_packing_adds_little_and_is_the_same_in_batches(name, monkeypatch):
-    rows, layout = blocks_of(name, 24, 512), Layout(FORMATS[name], 512, columns=24, panel=8)
+    rows, layout = blocks_of(name, 24, 512), SectionLayout(FORMATS[name], 512, columns=24, panel=8)
     packed = pack_blocks(rows, layout)
     assert packed.nbytes <= 1.2 * rows.nbytes
     monkeypatch.setattr(blocks, "_BATCH", 1)

@@ -24,8 +24,8 @@ class Lanes:
     width: int
     left: Dim | None  # How many positions are left from lane 0 on, if that can be fewer than `width`.
     aligned: bool = True  # Each tile starts at a multiple of its width.
-    steady: Mapping[Call, Dim] = field(default_factory=dict)  # What each division comes to in the present segment,
-    level: Collection[Expr] = ()  # and the bounds tests that have one result throughout it.
+    steady: Mapping[Call, Dim] = field(default_factory=dict)  # What each division comes to in the present segment.
+    level: Collection[Expr] = ()  # The bounds tests that have one result throughout the present segment.
 
     def formula(self, dim: Dim) -> Dim:
         """The same in this segment, and linear if it can be."""
@@ -37,9 +37,10 @@ class Lanes:
             return stride, 1
         for times in (n for n in (1, 2, 4, 8) if n < max(self.width, 2) and self.aligned):
             lane, copy = Axis("lane", self.width // times), Axis("copy", times)
-            position = dims.symbol("tile") * self.width + dims.of(lane) * times + (times > 1) * dims.of(copy)
+            position = dims.symbol("tile") * self.width + dims.of(lane) * times + (dims.of(copy) if times > 1 else 0)
             moved = dims.substitute(dim, {self.axis: position})
-            if isinstance(step := dims.stride(moved, lane), int) and copy not in dims.variables(moved):
+            step = dims.stride(moved, lane)
+            if isinstance(step, int) and copy not in dims.variables(moved):
                 return step, times
         return None
 
@@ -56,9 +57,9 @@ class Lanes:
 class Segments:
     """Where a loop by tiles is cut, for the sake of some expressions. `inner` are the loops inside it."""
 
-    def __init__(self, lanes: Lanes, roots: Sequence[Expr], inner: Collection[Axis], name: str) -> None:
-        self.axis, self.inner, self.name = lanes.axis, inner, name
-        self.start = variable(f"{name}_start")
+    def __init__(self, lanes: Lanes, roots: Sequence[Expr], inner: Collection[Axis]) -> None:
+        self.axis, self.inner = lanes.axis, inner
+        self.start = variable(f"{self.axis}_start")
         self.quotients: dict[Dim, str] = {}  # The variables to define at a segment's start, by their formulas.
         self.lengths: dict[str, None] = {}  # A segment is as long as the least of these.
         self.steady: dict[Call, Dim] = {}
@@ -79,21 +80,25 @@ class Segments:
         return (slope, slope * self.start + rest) if slope is not None and known else None
 
     def _cut_at_carry(self, call: Call) -> None:
+        """Ends a segment where a division's quotient changes."""
         dividend, divisor = call.args
         slope, first = self._line(dividend) or (0, 0)
         shortest = _SHORTEST * (abs(slope) if isinstance(slope, int) else 1)
         if slope != 0 and self._line(divisor) == (0, divisor) and not dims.at_most(divisor + 1, shortest):
-            name = f"{self.name}_quotient{len(self.quotients)}"
+            name = f"{self.axis}_quotient{len(self.quotients)}"
             quotient = variable(self.quotients.setdefault(dims.of(Call("//", (first, divisor))), name))
             remainder = _replaced(dividend, self.steady) - quotient * divisor
             self.steady[call] = quotient if call.function == "//" else remainder
             self.lengths[f"same_quotient({first - quotient * divisor}, {divisor}, {slope})"] = None
 
     def _cut_at_flip(self, test: Expr) -> None:
-        if (dim := tested(test)) is not None and (line := self._line(dim)):
+        """Ends a segment where a bounds test changes its result."""
+        dim = tested(test)
+        if dim is not None and (line := self._line(dim)):
+            slope, first = line
             self.level.append(test)
-            if line[0] != 0:
-                self.lengths[f"same_sign({line[1]}, {line[0]})"] = None
+            if slope != 0:
+                self.lengths[f"same_sign({first}, {slope})"] = None
 
 
 def _divisions(dim: Dim, axis: Axis) -> Iterator[Call]:
@@ -101,7 +106,8 @@ def _divisions(dim: Dim, axis: Axis) -> Iterator[Call]:
     for atom in dims.atoms(dim):
         if isinstance(atom, Call) and axis in dims.of(atom).variables:
             yield from (call for arg in atom.args for call in _divisions(arg, axis))
-            yield from [atom] * (atom.function in ("//", "%"))
+            if atom.function in ("//", "%"):
+                yield atom
 
 
 def _replaced(dim: Dim, calls: Mapping[Call, Dim]) -> Dim:

@@ -1,11 +1,16 @@
-"""Prints map-reduce, scan and scatter kernels."""
+"""Prints map-reduce, scan and scatter kernels.
+
+A task takes a run of the points of the kernel's parallel axes. At each point it makes passes over the kernel's row: one
+for each stage of reductions, and one more if it stores the row. The lanes lie along the row, or along the last axis.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from graphkiln.backends.common import accumulator_type, literal, volume
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.names import applied, typed
+from graphkiln.backends.cpu.emit.turning import Span
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import LoopSchedule
 from graphkiln.backends.writer import variable
@@ -17,47 +22,64 @@ from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
 from graphkiln.ir.ops import Op, identity
 from graphkiln.ir.plan.backend import Emitted
 
-_UNROLLED, _SMALL_BODY = 5, 32  # Taps, and expressions.
-_LARGE = 1 << 18  # Elements, from which tasks grow, up to four times.
+_UNROLLED, _SMALL_BODY = 5, 32  # A loop of so many taps is unrolled if its body has at most so many expressions.
+_LARGE = 1 << 18  # Elements. Tasks grow by one grain for each so many, up to four grains.
 _SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.
 
 
 def emit_loops(kernel: Loops, schedule: LoopSchedule) -> Emitted:
-    return _Loops(kernel, schedule).emit()
+    return _LoopNest(kernel, schedule).emit()
 
 
 def loop_work(kernel: Loops) -> Dim:
     cost = sum(16 if is_costly(expr) else 4 for expr in walk(kernel.value))
-    return dims.product(axis.extent for axis in (*kernel.axes, *kernel.row)) * cost
+    return volume((*kernel.axes, *kernel.row)) * cost
 
 
-class _Loops:
+def points_per_task(grain: Dim, elements_each: Dim) -> Dim:
+    return dims.maximum(grain // dims.maximum(elements_each, 1), 1)
+
+
+def blocks_of(name: str, axis: Axis, size: int) -> tuple[Axis, Span]:
+    """An axis that counts the blocks of `axis`, and the span of the present one."""
+    blocks = Axis(name, 1 if dims.at_most(axis.extent, size) else dims.ceil_div(axis.extent, size))
+    start = 0 if blocks.extent == 1 else variable(name) * size
+    return blocks, Span(axis, start, dims.minimum(start + size, axis.extent), size)
+
+
+class _LoopNest:
     def __init__(self, kernel: Loops, schedule: LoopSchedule) -> None:
         self.kernel, self.schedule = kernel, schedule
         self.function = Function(kernel)
         self.values = Values(self.function)
-        self.row = kernel.row
-        self.row_size = dims.product(axis.extent for axis in self.row)
+        self.row, self.row_size = kernel.row, volume(kernel.row)
         self.along_row = schedule.vector in self.row
         self.saved: dict[Expr, str] = {}  # Values that one pass over the row leaves in scratch for the next.
 
     def emit(self) -> Emitted:
         """If the lanes lie along a parallel axis, that is cut into chunks. A task is a run of points, or of chunks."""
-        schedule, axes = self.schedule, list(self.kernel.axes)
-        vector, unit_size = None if self.along_row else schedule.vector, self.row_size
-        if vector:
-            tiles = schedule.grain // schedule.lanes // unit_size if isinstance(unit_size, int) and unit_size else 1
-            span = max(tiles, 1) * schedule.lanes if self.row else schedule.grain
-            unit_size *= dims.minimum(vector.extent, span)
-            axes[-1:] = [] if dims.at_most(vector.extent, span) else [Axis("chunk", dims.ceil_div(vector.extent, span))]
-        grain = schedule.grain * dims.minimum(volume(self.kernel.axes) * self.row_size // _LARGE + 1, 4)
-        with self.function.each_point(axes, dims.maximum(grain // dims.maximum(unit_size, 1), 1)) as tasks:
-            if vector:
-                start = 0 if dims.at_most(vector.extent, span) else variable("chunk") * span
-                self._chunk(vector, start, dims.minimum(start + span, vector.extent))
-            else:
+        axes, vector = self.kernel.axes, self.schedule.vector
+        if vector is None or self.along_row:
+            with self._each_point(axes, self.row_size) as tasks:
                 self._body()
+        else:
+            chunks, span = blocks_of("chunk", vector, self._chunk_length())
+            grid = axes[:-1] if dims.at_most(vector.extent, span.most) else (*axes[:-1], chunks)
+            with self._each_point(grid, self.row_size * dims.minimum(vector.extent, span.most)) as tasks:
+                self._chunk(vector, span.start, span.stop)
         return self.function.finish(tasks, loop_work(self.kernel))
+
+    def _chunk_length(self) -> int:
+        """A whole number of tiles, whose rows together are about one grain."""
+        grain, lanes = self.schedule.grain, self.schedule.lanes
+        if not self.row:
+            return grain
+        tiles = grain // lanes // self.row_size if isinstance(self.row_size, int) and self.row_size else 1
+        return max(tiles, 1) * lanes
+
+    def _each_point(self, axes: Sequence[Axis], elements_each: Dim) -> AbstractContextManager[Dim]:
+        grain = self.schedule.grain * dims.minimum(volume(self.kernel.axes) * self.row_size // _LARGE + 1, 4)
+        return self.function.each_point(axes, points_per_task(grain, elements_each))
 
     def _chunk(self, vector: Axis, start: Dim, stop: Dim) -> None:
         """Where windows hang over the ends of the axis, those positions are taken one at a time, after the others."""
@@ -87,7 +109,7 @@ class _Loops:
                 self._scatter(self.kernel)
 
     def _row_loops(self, loops: ExitStack, roots: Sequence[Expr], tests: Sequence[Expr]) -> None:
-        """Each runs only where the `tests` hold."""
+        """Opens a loop for each axis of the row. One that is not across the lanes runs only where `tests` hold."""
         values = self.values
         for place, axis in enumerate(self.row):
             if axis is self.schedule.vector:
@@ -105,15 +127,14 @@ class _Loops:
     @contextmanager
     def _pass(self, roots: Sequence[Expr], later: Sequence[Expr] = (), tests: Sequence[Expr] = ()) -> Iterator[None]:
         """Opens the loops over the row. Costly values that `later` passes need again are saved for them."""
-        values = self.values
+        values, lanes = self.values, self.schedule.lanes
         values.hoist(roots, self.row)
         needed = walk(*roots, into=lambda expr: expr not in self.saved and not isinstance(expr, Reduce))
-        again = set(walk(*later, into=lambda expr: expr not in needed))
-        to_save = [expr for expr in needed if expr in again and expr not in self.saved and self._worth_saving(expr)]
-        lanes = self.schedule.lanes
-        places = {
-            expr: self.function.scratch(values.fresh("saved"), expr.dtype, self.row_size + lanes) for expr in to_save
-        }
+        needed_again = set(walk(*later, into=lambda expr: expr not in needed))
+        places = {}
+        for expr in needed:
+            if expr in needed_again and expr not in self.saved and self._worth_saving(expr):
+                places[expr] = self.function.scratch(values.fresh("saved"), expr.dtype, self.row_size + lanes)
         with ExitStack() as loops:
             self._row_loops(loops, roots, tests)
             for expr in needed:
@@ -132,9 +153,9 @@ class _Loops:
 
     def _map_reduce(self, kernel: MapReduce) -> None:
         stages = kernel.stages
-        passes = [[reduction.body for reduction in stage] for stage in stages] + [[kernel.value]] * kernel.stores_row
         for number, stage in enumerate(stages):
-            self._stage(stage, number, later=[root for roots in passes[number + 1 :] for root in roots])
+            later = [reduction.body for following in stages[number + 1 :] for reduction in following]
+            self._stage(stage, number, [*later, kernel.value] if kernel.stores_row else later)
         if kernel.stores_row:
             with self._pass([kernel.value]):
                 self._prefetch(len(stages))
@@ -145,35 +166,44 @@ class _Loops:
             self.values.store(self.values.tile(value), at)
 
     def _stage(self, reductions: Sequence[Reduce], number: int, later: Sequence[Expr]) -> None:
-        values = self.values
-        totals = {reduction: values.fresh("total") for reduction in reductions}
-        sums = (each for each in reductions if self.along_row and each.combine is Op.ADD)
-        counts = {each: flags for each in sums if (flags := _counted(each.body))}
-        for reduction, total in totals.items():
-            if reduction in counts:
-                self.function.line(f"{total} = 0")
-                continue
-            across = self.along_row or values.varies(reduction)
-            self._start(total, reduction.combine, self._accumulator(reduction), across)
+        """One pass over the row, which computes reductions that do not depend on each other."""
+        totals = {reduction: self._start_total(reduction) for reduction in reductions}
         tests = [test for test in _matters_if(reductions[0]) if all(test in _matters_if(each) for each in reductions)]
         with self._pass([reduction.body for reduction in reductions], later, tests):
             self._prefetch(number)
             for reduction, total in totals.items():
-                if reduction in counts:
-                    self.function.line(f"{total} += count_lanes({values.tile(counts[reduction], '0')})")
-                    continue
-                if self.along_row and values.lanes and values.lanes.left is not None:
-                    term = values.tile(
-                        reduction.body, literal(identity(reduction.combine, reduction.dtype), reduction.dtype)
-                    )
-                else:
-                    term = values.operand(reduction.body, bare=False)
-                term = term if self._accumulator(reduction) == reduction.dtype else f"f64({term})"
-                self.function.line(f"{total} = {applied(reduction.combine, total, term)}")
+                self._accumulate(reduction, total)
         for reduction, total in totals.items():
-            fold = "i64" if reduction in counts else f"reduce_{reduction.combine.value}"
-            result = f"{fold}({total})" if self.along_row else total
-            values.define(reduction, result if self._accumulator(reduction) == reduction.dtype else f"f32({result})")
+            if self._counted_flags(reduction):
+                total = f"i64({total})"
+            elif self.along_row:
+                total = f"reduce_{reduction.combine.value}({total})"
+            self.values.define(reduction, total if self._accumulator(reduction) == reduction.dtype else f"f32({total})")
+
+    def _counted_flags(self, reduction: Reduce) -> Expr | None:
+        """The bools that a sum along the lanes counts, if that is all it does. Its total is then a scalar."""
+        return _as_flags(reduction.body) if self.along_row and reduction.combine is Op.ADD else None
+
+    def _start_total(self, reduction: Reduce) -> str:
+        total, across_lanes = self.values.fresh("total"), self.along_row or self.values.varies(reduction)
+        if self._counted_flags(reduction):
+            self.function.line(f"{total} = 0")
+        else:
+            self._start(total, reduction.combine, self._accumulator(reduction), across_lanes)
+        return total
+
+    def _accumulate(self, reduction: Reduce, total: str) -> None:
+        values, dtype = self.values, reduction.dtype
+        if flags := self._counted_flags(reduction):
+            self.function.line(f"{total} += count_lanes({values.tile(flags, '0')})")
+            return
+        if self.along_row and values.lanes and values.lanes.left is not None:
+            term = values.tile(reduction.body, past_end=literal(identity(reduction.combine, dtype), dtype))
+        else:
+            term = values.operand(reduction.body, bare=False)
+        if self._accumulator(reduction) != dtype:
+            term = f"f64({term})"
+        self.function.line(f"{total} = {applied(reduction.combine, total, term)}")
 
     def _prefetch(self, number: int) -> None:
         """Memory would idle between a row's first pass and its last. So the first asks for the row of the output, and
@@ -200,9 +230,8 @@ class _Loops:
     def _scan(self, kernel: Scan) -> None:
         self._start("total", kernel.combine, kernel.value.dtype, across_lanes=self.values.lanes is not None)
         with self._pass([kernel.value]):
-            self.function.line(
-                f"total = {applied(kernel.combine, 'total', self.values.operand(kernel.value, bare=False))}"
-            )
+            term = self.values.operand(kernel.value, bare=False)
+            self.function.line(f"total = {applied(kernel.combine, 'total', term)}")
             self.values.store("total")
 
     def _scatter(self, kernel: Scatter) -> None:
@@ -216,12 +245,12 @@ class _Loops:
                 self.function.line(f"store({place}, {update}{count})")
 
 
-def _counted(term: Expr) -> Expr | None:
+def _as_flags(term: Expr) -> Expr | None:
     """The bools that a term of int64 stands for. To add those up takes no wide tile."""
     match term:
         case Apply(op=Op.CAST, args=(flag,)) if (flag.dtype, term.dtype) == (BOOL, INT64):
             return flag
-        case Apply(op=Op.WHERE, args=(inside, part, Const(value=0))) if flags := _counted(part):
+        case Apply(op=Op.WHERE, args=(inside, part, Const(value=0))) if flags := _as_flags(part):
             return Apply(BOOL, Op.WHERE, (inside, flags, const(False, BOOL)))
     return None
 
@@ -240,8 +269,8 @@ def _at_every_tap(kernel: Loops, axis: Axis) -> dict[Expr, Dim]:
     for test in (test for test in walk(kernel.value) if axis in test.axes and not test.axes.isdisjoint(kernel.row)):
         dim = tested(test) or 0
         if dim != 0 and all(isinstance(dims.stride(dim, tap), int) for tap in kernel.row):
-            ends = ((tap, dims.fixed(dims.stride(dim, tap) or 0) < 0) for tap in kernel.row)
-            least[test] = dims.substitute(dim, {tap: (tap.extent - 1) * falls for tap, falls in ends})
+            falling = [tap for tap in kernel.row if dims.fixed(dims.stride(dim, tap) or 0) < 0]
+            least[test] = dims.substitute(dim, {tap: tap.extent - 1 if tap in falling else 0 for tap in kernel.row})
     return least
 
 
@@ -252,7 +281,9 @@ def _narrowed(axis: Axis, tests: Mapping[Expr, Dim]) -> tuple[Dim, Dim, list[Exp
     for test, dim in tests.items():
         slope, rest = dims.linear(dim, axis) or (0, 0)
         if isinstance(slope, int) and slope:
-            starts += [-(rest // slope)] * (slope > 0)
-            stops += [rest // -slope + 1] * (slope < 0)
+            if slope > 0:
+                starts.append(-(rest // slope))
+            else:
+                stops.append(rest // -slope + 1)
             settled.append(test)
     return dims.maximum(*starts), dims.minimum(*stops), settled

@@ -1,16 +1,11 @@
 """How ops and numbers are spelled in kernel source."""
 
-from graphkiln.backends.common import literal
+from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.ir.dtypes import DType, Scalar
 from graphkiln.ir.ops import Op
 
-# Any other op is a function of the op's own name.
-PREFIX = {Op.NEG: "-", Op.NOT: "~"}
-INFIX = {
-    Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.FLOOR_DIV: "//", Op.AND: "&", Op.OR: "|", Op.XOR: "^",
-    Op.SHL: "<<", Op.SHR: ">>", Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<=",
-}  # fmt: skip
+PREFIX = {Op.NEG: "-", Op.NOT: "~"}  # An op that has no operator is a function of the op's own name.
 
 
 def typed(value: Scalar, dtype: DType) -> str:

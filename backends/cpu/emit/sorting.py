@@ -5,7 +5,9 @@ pass over the row then counts the keys below and collects those between, and onl
 proves wrong, the pass is repeated with no limit on that side. Tasks share nothing, so there is no merge.
 """
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.cpu.emit.function import Function
+from graphkiln.backends.cpu.emit.loops import points_per_task
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import LoopSchedule
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
@@ -23,10 +25,10 @@ _COST = 64  # Of a key that is sorted, in multiply-adds.
 
 
 def emit_sort(kernel: Sort, schedule: LoopSchedule) -> Emitted:
-    return _Sort(kernel, schedule).emit()
+    return _SampleSort(kernel, schedule).emit()
 
 
-class _Sort:
+class _SampleSort:
     def __init__(self, kernel: Sort, schedule: LoopSchedule) -> None:
         self.kernel, self.schedule, self.function = kernel, schedule, Function(kernel)
         self.values = Values(self.function)
@@ -40,7 +42,7 @@ class _Sort:
             function.scratch(name, self.dtype, 2 * self.length + 4 * lanes)
         function.scratch("slots", INT64, _SLOTS)
         function.scratch("ends", INT64, 2)
-        per_task = dims.maximum(self.schedule.grain // dims.maximum(self.length, 1), 1)
+        per_task = points_per_task(self.schedule.grain, self.length)
         with function.each_point((*kernel.axes, self.part), per_task) as tasks:
             self.values.hoist([kernel.key], [kernel.along])
             function.line("ends[0], ends[1] = {}, {}".format(*extremes(self.dtype)))
@@ -50,17 +52,18 @@ class _Sort:
                     self._guess()
             self._collect()
             self._sort("found")
-            below = variable("below")
+            below, width = variable("below"), min(lanes, 8)
             start = dims.maximum(below - self.first, 0)
             stop = function.let("stop", dims.minimum(below + variable("found"), self.stop) - self.first)
-            with self.values.loop(kernel.along, start, stop, width := min(lanes, 8), aligned=False):
+            with self.values.loop(kernel.along, start, stop, width, aligned=False):
                 place = 2 * (dims.of(kernel.along) + self.first - below) + 1
                 self.values.store(f"i64(load_spaced(pairs + {place}, 2, 1, {width}))")
-        rows = dims.product(axis.extent for axis in kernel.axes)
-        return function.finish(tasks * dims.minimum(kernel.count, 1), rows * (self.length * 4 + kernel.count * _COST))
+        work = volume(kernel.axes) * (self.length * 4 + kernel.count * _COST)
+        return function.finish(tasks * dims.minimum(kernel.count, 1), work)
 
     def _key(self) -> str:
-        return f"{'~' * self.kernel.descending}ordered({self.values.tile(self.kernel.key)})"
+        key = f"ordered({self.values.tile(self.kernel.key)})"
+        return f"~{key}" if self.kernel.descending else key
 
     def _guess(self) -> None:
         """The sample is jittered, since data is often periodic."""

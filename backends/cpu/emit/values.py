@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from graphkiln.backends.common import literal
+from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.cpu.access import MAX_STEP
 from graphkiln.backends.cpu.emit.function import Function, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
-from graphkiln.backends.cpu.emit.names import INFIX, PREFIX, applied, typed
+from graphkiln.backends.cpu.emit.names import PREFIX, applied, typed
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Scope, enclosed, variable
 from graphkiln.ir import dims
@@ -55,19 +55,21 @@ class Values(Scope):
         outer, stop, function = self.lanes, axis.extent if stop is None else stop, self.function
         lanes = Lanes(axis, width or 1, None, aligned)
         with self.nested(), ExitStack() as blocks:
-            if lanes.width > 1 and over and (cut := Segments(lanes, over, inner, axis.name)).worthwhile:
+            cut = Segments(lanes, over, inner) if lanes.width > 1 and over else None
+            if cut and cut.worthwhile:
                 start, stop = blocks.enter_context(self._segments(cut, start, stop))
                 lanes = replace(lanes, aligned=False, steady=cut.steady, level=cut.level)
             position = blocks.enter_context(function.loop(axis.name, start, stop, lanes.width))
             if width:
-                whole, end = lanes.aligned and axis.extent % width == 0, axis.extent if lanes.aligned else stop
-                self.lanes = replace(lanes, left=None if whole else function.let("left", end - position))
+                end = axis.extent if lanes.aligned else stop
+                all_tiles_full = lanes.aligned and axis.extent % width == 0
+                self.lanes = replace(lanes, left=None if all_tiles_full else function.let("left", end - position))
             yield
         self.lanes = outer
 
     @contextmanager
     def _segments(self, cut: Segments, start: Dim, stop: Dim) -> Iterator[tuple[Dim, Dim]]:
-        function, end = self.function, variable(f"{cut.name}_stop")
+        function, end = self.function, variable(f"{cut.axis}_stop")
         function.line(f"{cut.start} = {start}")
         with function.block(f"while {cut.start} < {stop}"):
             for formula, name in cut.quotients.items():
@@ -123,10 +125,8 @@ class Values(Scope):
             case Load():
                 return self._load(expr)
             case Checked():
-                index = self._widened(expr.index, self.varies(expr))
-                return (
-                    f"checked({index}, {expr.length}, status, {expr.check}{self._mask(expr.mask, self.varies(expr))})"
-                )
+                index, mask = self._widened(expr.index, self.varies(expr)), self._mask(expr.mask, self.varies(expr))
+                return f"checked({index}, {expr.length}, status, {expr.check}{mask})"
             case Reinterpreted():
                 return f"as_{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.bits)})"
             case Apply(op=Op.CAST):
@@ -147,7 +147,8 @@ class Values(Scope):
 
     def _choose(self, expr: Expr, condition: Expr, inside: Expr, outside: Expr) -> str:
         """Between the parts of a concat. If all lanes are in the same part, no other is computed."""
-        (scalars, others), wide = self._tests(condition), self.varies(expr)
+        scalars, others = self._tests(condition)
+        wide = self.varies(expr)
 
         def if_inside() -> str:
             if not others:
@@ -190,7 +191,7 @@ class Values(Scope):
         return f"({dims.substitute(dim, {axis: dims.of(tile)})})"
 
     def _mask(self, mask: Expr | None, across_lanes: bool) -> str:
-        """The optional last argument of a load."""
+        """The optional last argument of a load: how many leading lanes to read if that says it all, or else a mask."""
         scalars, others = self._tests(mask) if mask else ([], [])
         left = self.lanes.left if self.lanes and across_lanes else None
         tests = [f"({test})" for test in scalars]
@@ -198,10 +199,12 @@ class Values(Scope):
             tests += [f"holds({self.operand(other)})" for other in others]
             return f", {' * '.join([enclosed(str(left)), *tests])}"
         tests = [*(f"b8{test}" for test in tests), *(self.operand(other, bare=False) for other in others)]
-        tests += [f"first({left}, {self.lanes.width})"] if self.lanes and left is not None else []
+        if self.lanes and left is not None:
+            tests.append(f"first({left}, {self.lanes.width})")
         return f", {' & '.join(tests)}" if tests else ""
 
     def _load(self, load: Load) -> str:
+        """Takes the cheapest primitive that suits how the address changes from one lane to the next."""
         base, scattered, lanes = f"x{load.param}", self.varies(load.indirect), self.lanes
         indirect = self.operand(load.indirect, bare=False) if load.indirect else None
         if indirect and not scattered:
@@ -209,10 +212,11 @@ class Values(Scope):
         mask = self._mask(load.mask, self.varies(load))
         if not (lanes and self.varies(load)):
             return f"load({offset(base, load.offset)}, 1{mask})"
-        (step, times), start = lanes.spacing(load.offset) or (None, 1), offset(base, lanes.formula(load.offset))
+        step, times = lanes.spacing(load.offset) or (None, 1)
+        start = offset(base, lanes.formula(load.offset))
         if scattered and step == 0:
             return f"gather({start}, {indirect}{mask})"
-        if (step, times) == (1, 1) and not scattered:
+        if step == 1 and times == 1 and not scattered:
             return f"load({start}, {lanes.width}{mask})"
         if step == 0 and not mask:
             return f"fill(load({start}, 1), {lanes.width})"

@@ -61,10 +61,11 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)
+    reloc, features = "default", target.features
+    if target.triple.startswith("x86_64"):
+        # Otherwise LLVM splits vpdpwssd in two for the sake of its latency, which a tile's many sums already hide.
+        reloc, features = "static", f"{features},+fast-dpwssd".lstrip(",")
     # The JIT's code model, since the loader may put code and its constants any distance apart.
-    reloc = "static" if (x86 := target.triple.startswith("x86_64")) else "default"
-    # Otherwise LLVM splits vpdpwssd in two for the sake of its latency, which a tile's many sums already hide.
-    features = ",".join(filter(None, [target.features, "+fast-dpwssd" * x86]))
     return family.create_target_machine(target.cpu, features, 2, reloc, codemodel="jitdefault", jit=True)
 
 
@@ -96,5 +97,6 @@ def _export(
     b.function.attributes.add("nounwind")
     expected = (arg.type for arg in body.args[1:])
     args = [word if want == I64 else b.inttoptr(word, want) for word, want in zip(words, expected, strict=True)]
-    b.call(body, [result := b.alloca(I64), *args])
+    result = b.alloca(I64)
+    b.call(body, [result, *args])
     b.ret(b.load(result))

@@ -32,7 +32,7 @@ class PointerType(types.Type):  # type: ignore[misc]
         super().__init__(f"pointer({element})")
 
 
-class _Model(models.PrimitiveModel):  # type: ignore[misc]
+class _DataModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: TileType | PointerType) -> None:
         if isinstance(numba_type, TileType):
             super().__init__(manager, numba_type, ir.VectorType(element_type(numba_type.element), numba_type.lanes))
@@ -40,8 +40,8 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
             super().__init__(manager, numba_type, memory_type(numba_type.element).as_pointer())
 
 
-register_default(TileType)(_Model)
-register_default(PointerType)(_Model)
+register_default(TileType)(_DataModel)
+register_default(PointerType)(_DataModel)
 
 
 class Primitive:
@@ -55,8 +55,8 @@ class Primitive:
         self, function: Callable[..., Any], on_scalars: Callable[..., Any] | None = None, pure: bool = False
     ) -> None:
         self.function, self.on_scalars, self.pure = function, on_scalars, pure
-        self._signature = inspect.signature(function)
-        parameters = self._signature.parameters.values()
+        self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
         self._literals = {number for number, parameter in enumerate(parameters) if parameter.annotation is int}
         self.numba_type = PrimitiveType(self)
 
@@ -68,11 +68,11 @@ class Primitive:
 
     def arrange(self, args: Sequence[Any], keywords: Mapping[str, Any], constant: Callable[[Any], Any]) -> list[Any]:
         """All by position. `constant` makes an argument of a default."""
-        parameters = list(self._signature.parameters.values())[len(args) :] if keywords else []
+        parameters = list(self.signature.parameters.values())[len(args) :] if keywords else []
         return [*args, *(keywords.get(each.name) or constant(each.default) for each in parameters)]
 
     def typed(self, args: Sequence[Any]) -> Any:
-        return _signature(self, tuple(x if n in self._literals else types.unliteral(x) for n, x in enumerate(args)))
+        return _typed_call(self, tuple(x if n in self._literals else types.unliteral(x) for n, x in enumerate(args)))
 
     def emit(self, b: Any, args: Sequence[Any], values: Sequence[Any]) -> tuple[Any, Any]:
         """The result's Numba type, and its LLVM value."""
@@ -100,8 +100,8 @@ register_default(PrimitiveType)(models.OpaqueModel)
 
 
 @lru_cache(maxsize=4096)
-def _signature(primitive: Primitive, args: tuple[Any, ...]) -> Any:
-    if primitive._signature.return_annotation is None:
+def _typed_call(primitive: Primitive, args: tuple[Any, ...]) -> Any:
+    if primitive.signature.return_annotation is None:
         return signature(types.none, *args)
     parameters = [default_manager[arg].get_value_type() for arg in args]
     scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "scratch")

@@ -42,7 +42,8 @@ def _floor_div(b: Any, x: Any, y: Any) -> Any:
         sign = b.ashr(x, I64(63))
         return b.xor(b.udiv(b.xor(x, sign), y), sign)
     by_zero = b.icmp_signed("==", y, I64(0))
-    quotient = b.sdiv(x, safe := b.select(by_zero, I64(1), y))
+    safe = b.select(by_zero, I64(1), y)
+    quotient = b.sdiv(x, safe)
     inexact = b.icmp_signed("!=", b.mul(quotient, safe), x)
     return b.select(by_zero, y, b.add(quotient, b.select(inexact, b.ashr(b.xor(x, safe), I64(63)), I64(0))))
 

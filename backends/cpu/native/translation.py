@@ -96,11 +96,13 @@ class _Translator:
         return target
 
     def temporary(self, value: Any, block: Any = None) -> Any:
-        self.temporaries.add((target := self.variable()).name)
+        target = self.variable()
+        self.temporaries.add(target.name)
         return self.assign(target, value, block)
 
     def constant(self, value: Any) -> Any:
-        if (key := (type(value), repr(value))) not in self.constants:
+        key = type(value), repr(value)
+        if key not in self.constants:
             held = ir.Global(key[1], value, _NOWHERE) if isinstance(value, Primitive) else ir.Const(value, _NOWHERE)
             self.constants[key] = found = self.temporary(held, self.prologue)
             self.known[found.name] = value
@@ -211,7 +213,8 @@ class _Translator:
                         self.locals[name] = self.value(item)
                         self.statements(body)
             case ast.Continue() | ast.Break():
-                self.jump(self.loops[-1][isinstance(node, ast.Break)])
+                latch, after = self.loops[-1]
+                self.jump(after if isinstance(node, ast.Break) else latch)
             case ast.Return(ast.expr() as value):
                 self.end(ir.Return(self.temporary(ir.Expr.cast(self.value(value), _NOWHERE)), _NOWHERE))
             case _:
@@ -256,7 +259,8 @@ class _Translator:
 
     def count(self, name: str, bounds: list[Any], body: Sequence[ast.stmt]) -> None:
         """A loop over a range, whose step must be positive."""
-        start, stop, step, *_ = *[self.constant(0)] * (len(bounds) == 1), *bounds, self.constant(1)
+        zero, one = self.constant(0), self.constant(1)
+        start, stop, step, *_ = (zero, *bounds, one) if len(bounds) == 1 else (*bounds, one)
         counter = self.assign(self.variable(), start)
 
         def test(inside: Any, after: Any) -> None:

@@ -1,6 +1,6 @@
 """Prints the loads and the arithmetic that turn weights in a block format into float32."""
 
-from graphkiln.backends.gpu.blocks import STEP, Layout
+from graphkiln.backends.gpu.blocks import STEP, SectionLayout
 from graphkiln.backends.gpu.emit.values import Values, cast, pointer, typed
 from graphkiln.ir.dtypes import FLOAT32, INT64
 from graphkiln.ir.expr import Load
@@ -14,10 +14,10 @@ _NUMBERS = {
 }
 
 
-class Decoder:
+class BlockDecoder:
     """The function has `col`, and then `step`. The position in a step may be a number or a block."""
 
-    def __init__(self, values: Values, weights: Load, layout: Layout) -> None:
+    def __init__(self, values: Values, weights: Load, layout: SectionLayout) -> None:
         """Points at each column's start in each section."""
         self.line, self.layout, self.form = values.function.line, layout, layout.form
         matrix, panel = f"x{weights.param}", layout.panel
@@ -56,7 +56,8 @@ class Decoder:
         form = self.form
         for name, (width, place) in self.layout.parts.items():
             bits = name.removesuffix("s")
-            bits += f" >> {position} % {STEP // width} * {width} & {(1 << width) - 1}" * (width < STEP)
+            if width < STEP:
+                bits += f" >> {position} % {STEP // width} * {width} & {(1 << width) - 1}"
             self.line(f"code |= ({bits}) << {place}" if place else f"code = {bits}")
         if form.fields is None:
             return _NUMBERS[form.dtype]

@@ -15,8 +15,7 @@ from graphkiln.backends.gpu.emit.matmul import correction, padded_matrix
 from graphkiln.backends.gpu.emit.operands import base, converted
 from graphkiln.backends.gpu.emit.parts import Parts, dense, function_for, launches
 from graphkiln.backends.gpu.emit.values import Values, scratch_of, type_name
-from graphkiln.backends.gpu.schedules import BlockSchedule
-from graphkiln.backends.gpu.size_classes import SizeClass, TiledSchedule
+from graphkiln.backends.gpu.size_classes import SizeClass, Tile, TiledSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
@@ -26,7 +25,7 @@ from graphkiln.ir.kernel import Conv
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan.backend import Emitted
 
-_STAGING = BlockSchedule(1024, 1)
+_STAGING = Tile(1024, 1)
 _LINE = 128  # Bytes in a line of the GPU's caches.
 _MAX_UNROLLED_TAPS = 9  # Of a depthwise conv. Their loads are in flight together, and each takes registers.
 
@@ -37,9 +36,9 @@ def packed_shape(kernel: Conv, schedule: TiledSchedule) -> tuple[int, ...]:
     return dims.fixed(volume(kernel.axes)), columns, math.prod(kernel.taps), depth
 
 
-def emit_conv(kernel: Conv, schedule: TiledSchedule | BlockSchedule, arithmetic: Arithmetic) -> list[Emitted]:
+def emit_conv(kernel: Conv, schedule: TiledSchedule | Tile, arithmetic: Arithmetic) -> list[Emitted]:
     staging = [_Conv(kernel, arithmetic, Function(kernel, _STAGING)).stage()] if _is_worth_staging(kernel) else []
-    if isinstance(schedule, BlockSchedule):
+    if isinstance(schedule, Tile):
         return [*staging, _Conv(kernel, arithmetic, Function(kernel, schedule)).depthwise()]
     return [*staging, *launches(schedule, partial(_Dense, kernel, arithmetic, packed_shape(kernel, schedule)))]
 

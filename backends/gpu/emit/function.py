@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.gpu.reach import reach
-from graphkiln.backends.gpu.schedules import BlockSchedule
+from graphkiln.backends.gpu.size_classes import Tile
 from graphkiln.backends.writer import Writer, enclosed, variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim, Symbol
@@ -24,14 +26,16 @@ class Function(Writer):
 
     trailing_params = "scratch, status"
 
-    def __init__(self, kernel: Kernel, schedule: BlockSchedule, arguments: Sequence[str] = ()) -> None:
+    def __init__(self, kernel: Kernel, schedule: Tile, arguments: Sequence[str] = ()) -> None:
         """`arguments` name integers that each launch is passed after the lengths."""
         super().__init__(kernel)
         self.schedule = schedule
         self._volume = dims.product(item.extent for item in contents(kernel) if isinstance(item, Axis))
         self.wide = typical(reach(kernel), 1) >= NARROW_REACH
         self._may_widen = bool(self.lengths) and not self.wide
-        self._as_index = f".to({self.lengths[0]}.dtype)" if self._may_widen else ".to(tl.int64)" * self.wide
+        self._as_index = ".to(tl.int64)" if self.wide else ""
+        if self._may_widen:
+            self._as_index = f".to({self.lengths[0]}.dtype)"
         self.lengths += tuple(map(Symbol, arguments))
 
     def program(self) -> Dim:
@@ -45,7 +49,7 @@ class Function(Writer):
     def split(self, number: Dim, axes: Sequence[Axis]) -> None:
         """Defines each axis as a digit of `number`, the last one varying fastest. No extent is 0 in a launch."""
         for position, axis in enumerate(axes):
-            stride = dims.product(inner.extent for inner in axes[position + 1 :])
+            stride = volume(axes[position + 1 :])
             digit = self.index(number) + (f" // {enclosed(self.index(stride))}" if stride != 1 else "")
             digit += f" % {enclosed(self.index(axis.extent))}" if position else ""
             self.line(f"{axis} = {0 if axis.extent == 1 else digit}")
@@ -56,11 +60,9 @@ class Function(Writer):
     def _atom(self, atom: Atom) -> str:
         if not isinstance(atom, Call):
             return str(atom)
-        first, *rest = args = [self.index(arg) for arg in atom.args]
+        args = [self.index(arg) for arg in atom.args]
         if atom.function in _CALLS:
-            for arg in rest:
-                first = f"{_CALLS[atom.function]}({first}, {arg})"
-            return first
+            return reduce(lambda left, right: f"{_CALLS[atom.function]}({left}, {right})", args)
         a, b = atom.args
         in_loop = any(isinstance(v, Axis) for v in dims.variables(a)) and self._volume % b == 0  # So it is not 0.
         if dims.at_most(0, a) and (dims.at_most(1, b) or (dims.at_most(0, b) and in_loop)):  # Triton's // truncates.

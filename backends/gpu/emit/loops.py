@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TypeAlias, TypeVar
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.values import Values, applied, in_memory, type_name, typed
 from graphkiln.backends.gpu.loop_schedules import LoopSchedule
@@ -32,12 +33,13 @@ def flattened(kernel: K) -> tuple[K, Axis, Axis]:
 
 def _joined(kernel: K, name: str, axes: Sequence[Axis]) -> tuple[K, Axis]:
     """Makes one axis of several, with each of them as a digit of it."""
-    joint = Axis(name, dims.product(axis.extent for axis in axes))
+    joint = Axis(name, volume(axes))
     digits: dict[Variable, Dim] = {}
     for position, axis in enumerate(axes):
-        digit = dims.of(joint) // dims.product(inner.extent for inner in axes[position + 1 :])
+        digit = dims.of(joint) // volume(axes[position + 1 :])
         digits[axis] = digit % axis.extent if position else digit
-    return substitute(kernel, digits, {axis: (joint,) * (axis is axes[0]) for axis in axes}, magnify=False), joint
+    loops = {axis: (joint,) if axis is axes[0] else () for axis in axes}
+    return substitute(kernel, digits, loops, magnify=False), joint
 
 
 def _combiner(combine: Op, dtype: DType) -> str:
@@ -59,13 +61,13 @@ class LoopPrinter:
         self.values = Values(self.function)
         self.resident = dims.at_most(self.r.extent, schedule.columns)  # The whole row is one block.
         self.blocks = dims.ceil_div(self.i.extent, schedule.rows)
-        self.span = f"0, {self.function.index(self.r.extent)}"  # Of the row, what a program walks,
-        self.share = self.r.extent  # and how long that is at most.
+        self.span = f"0, {self.function.index(self.r.extent)}"  # The part of the row that a program walks.
+        self.share = self.r.extent  # How long that part is at most.
 
     def whole(self) -> Emitted:
         kernel, function, rows = self.kernel, self.function, self.schedule.rows
         start = function.program() * rows
-        positions = f"{start} + {function.arange(rows, '[:, None]' * self.has_row)}"
+        positions = f"{start} + {function.arange(rows, '[:, None]' if self.has_row else '')}"
         if isinstance(kernel, MapReduce) and not self.has_row and not kernel.also:
             self._map(start, positions)
         else:

@@ -5,8 +5,8 @@ from functools import partial
 
 from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic
-from graphkiln.backends.gpu.blocks import STEP, Layout
-from graphkiln.backends.gpu.emit.blocks import Decoder
+from graphkiln.backends.gpu.blocks import STEP, SectionLayout
+from graphkiln.backends.gpu.emit.blocks import BlockDecoder
 from graphkiln.backends.gpu.emit.operands import base, converted, loaded
 from graphkiln.backends.gpu.emit.parts import Parts, function_for, launches
 from graphkiln.backends.gpu.emit.values import Values, cast, pointer, type_name
@@ -35,16 +35,16 @@ def padded_matrix(kernel: Matmul | Conv, schedule: TiledSchedule) -> tuple[int, 
     return Sizes({}).shape((padded(kernel.n.extent, columns), padded(kernel.k.extent, depth)))
 
 
-def block_layout(kernel: Matmul, schedule: TiledSchedule) -> Layout:
+def block_layout(kernel: Matmul, schedule: TiledSchedule) -> SectionLayout:
     columns, panel = padded_matrix(kernel, schedule)[0], min(tile.columns for tile in schedule.tiles)
-    return Layout(FORMATS[kernel.format], dims.fixed(kernel.k.extent), columns, panel)
+    return SectionLayout(FORMATS[kernel.format], dims.fixed(kernel.k.extent), columns, panel)
 
 
 def emit_matmul(kernel: Matmul, schedule: TiledSchedule, arithmetic: Arithmetic) -> list[Emitted]:
-    return launches(schedule, partial(_Matmul, kernel, schedule, arithmetic))
+    return launches(schedule, partial(_MatmulPrinter, kernel, schedule, arithmetic))
 
 
-class _Matmul:
+class _MatmulPrinter:
     def __init__(self, kernel: Matmul, schedule: TiledSchedule, arithmetic: Arithmetic, size: SizeClass) -> None:
         self.kernel, self.schedule, self.arithmetic, self.tile = kernel, schedule, arithmetic, size.tile
         self.function = function_for(kernel, size)
@@ -60,7 +60,7 @@ class _Matmul:
         programs = self._place((*self.parts.axes, *kernel.axes))
         if kernel.b.indirect:
             self.values.named(kernel.b.indirect)
-        decoder = Decoder(self.values, kernel.b, block_layout(kernel, self.schedule)) if kernel.format else None
+        decoder = BlockDecoder(self.values, kernel.b, block_layout(kernel, self.schedule)) if kernel.format else None
         if decoder and self.tile.rows == 1:
             self._matvec(decoder)
         else:
@@ -99,7 +99,7 @@ class _Matmul:
     def _steps(self) -> str:
         return f"range({self.parts.share(self.function.index(dims.ceil_div(self.kernel.k.extent, self.tile.depth)))})"
 
-    def _dots(self, decoder: Decoder | None) -> None:
+    def _dots(self, decoder: BlockDecoder | None) -> None:
         kernel, function, values, depth = self.kernel, self.function, self.values, self.tile.depth
         ragged = kernel.k.extent % depth != 0
         self._start(self.tile.rows)
@@ -112,9 +112,8 @@ class _Matmul:
                 decoder.load("j")
                 b = converted(decoder.value("j"), FLOAT32, self.arithmetic)
             else:
-                values.lay_out(
-                    kernel.k, f"step * {depth} + {function.arange(depth, '[:, None]')}", ragged and not self.packed
-                )
+                positions = f"step * {depth} + {function.arange(depth, '[:, None]')}"
+                values.lay_out(kernel.k, positions, masked=ragged and not self.packed)
                 b = self._packed() if self.packed else loaded(values, kernel.b, [kernel.k, kernel.n], self.arithmetic)
             function.line(f"b = {b}")
             function.line(f"total = {self.arithmetic.dot('a', 'b', 'total')}")
@@ -123,7 +122,7 @@ class _Matmul:
         depth = padded_matrix(self.kernel, self.schedule)[1]
         return f"tl.load({base(self.kernel.b.param, self.arithmetic)} + col * {depth} + k)"
 
-    def _matvec(self, decoder: Decoder) -> None:
+    def _matvec(self, decoder: BlockDecoder) -> None:
         """A thread takes a step of a few columns, and sums it in float32. No sum crosses threads until the end."""
         kernel, function, values, steps = self.kernel, self.function, self.values, self.tile.depth // STEP
         ragged = kernel.k.extent % self.tile.depth != 0
@@ -131,7 +130,7 @@ class _Matmul:
         with function.block(f"for stretch in {self._steps()}"):
             function.line(f"step = stretch * {steps} + {function.arange(steps, '[:, None]')}")
             with function.block(f"for first in tl.static_range(0, {STEP}, {decoder.run})"):
-                decoder.load("first", f"step < {decoder.layout.steps}" * ragged)
+                decoder.load("first", f"step < {decoder.layout.steps}" if ragged else "")
                 with function.block(f"for j in tl.static_range(first, first + {decoder.run})"):
                     values.lay_out(kernel.k, f"step * {STEP} + j", ragged)
                     function.line(f"a = {cast(values.load(kernel.a, [kernel.m, kernel.k]), kernel.a.dtype, FLOAT32)}")

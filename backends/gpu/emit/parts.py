@@ -11,7 +11,6 @@ from typing import Protocol
 from graphkiln.backends.common import volume
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.values import Values, scratch_of
-from graphkiln.backends.gpu.schedules import BlockSchedule
 from graphkiln.backends.gpu.size_classes import SizeClass, Tile, TiledSchedule
 from graphkiln.backends.writer import enclosed, variable
 from graphkiln.ir import dims
@@ -37,8 +36,7 @@ def launches(schedule: TiledSchedule, printer: Callable[[SizeClass], Printer]) -
 
 
 def function_for(kernel: Kernel, size: SizeClass) -> Function:
-    block = BlockSchedule(size.tile.rows, size.tile.columns, warps=size.tile.warps, stages=size.tile.stages)
-    return Function(kernel, block, () if isinstance(size.parts, int) else ("parts",))
+    return Function(kernel, size.tile, () if isinstance(size.parts, int) else ("parts",))
 
 
 class Parts:
@@ -57,7 +55,7 @@ class Parts:
 
     def _array(self, axes: Sequence[Axis]) -> tuple[str, str]:
         """Makes room for one, and returns the present part's addresses in it, and their mask."""
-        size = volume(tuple(axes))
+        size = volume(axes)
         place = self.values.address(scratch_of(self.dtype), self._end + variable("part") * size + dense(axes), axes)
         self._end += dims.minimum(self.count, 2 * self.count - 2) * size  # One part alone is never stored.
         return place, self.values.mask(axes)
@@ -90,4 +88,4 @@ class Parts:
 
 def dense(axes: Sequence[Axis]) -> Dim:
     """The offset in a dense array that has these axes."""
-    return sum((dims.of(axis) * volume(tuple(axes[place + 1 :])) for place, axis in enumerate(axes)), 0)
+    return sum((dims.of(axis) * volume(axes[place + 1 :]) for place, axis in enumerate(axes)), 0)

@@ -7,10 +7,11 @@ only as many elements as the last rank that is wanted, which makes a top-k cheap
 from collections.abc import Callable
 from dataclasses import replace
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.gpu.emit.loops import flattened
 from graphkiln.backends.gpu.emit.values import Values, cast, pointer, typed
-from graphkiln.backends.gpu.schedules import BlockSchedule
+from graphkiln.backends.gpu.size_classes import Tile, at_least
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
@@ -19,16 +20,16 @@ from graphkiln.ir.kernel import Sort
 from graphkiln.ir.plan.backend import Emitted
 
 _WAYS = 8
-_MERGE = BlockSchedule(128, _WAYS)
+_MERGE = Tile(128, _WAYS)
 _LONGEST_ROW = 1 << 36  # No GPU has the memory for a longer one's scratch.
 
 
-def emit_sort(kernel: Sort, schedule: BlockSchedule) -> list[Emitted]:
+def emit_sort(kernel: Sort, schedule: Tile) -> list[Emitted]:
     """The merges are one source. Those of runs as long as the row have no programs."""
-    launches, width = [_Sort(kernel, schedule).runs()], schedule.columns
+    launches, width = [_MergeSort(kernel, schedule).runs()], schedule.columns
     if dims.at_most(kernel.along.extent, width):
         return launches
-    merger = _Sort(kernel, _MERGE, "width", "side")
+    merger = _MergeSort(kernel, _MERGE, "width", "side")
     merge = merger.merge(only=dims.at_most(kernel.along.extent, width * _WAYS))
     while width < _LONGEST_ROW and not dims.at_most(kernel.along.extent, width):
         tasks, side = merger.merging(width), (len(launches) - 1) % 2
@@ -37,14 +38,10 @@ def emit_sort(kernel: Sort, schedule: BlockSchedule) -> list[Emitted]:
     return launches
 
 
-def _exceeds(length: Dim, width: int) -> Dim:
-    return dims.minimum(dims.maximum(length - width, 0), 1)
-
-
-class _Sort:
+class _MergeSort:
     """Scratch holds positions and then keys. Each has two sides, of which a merge reads one and writes the other."""
 
-    def __init__(self, kernel: Sort, block: BlockSchedule, *arguments: str) -> None:
+    def __init__(self, kernel: Sort, block: Tile, *arguments: str) -> None:
         self.block, self.function = block, Function(kernel, block, arguments)
         self.kernel, self.i, self.r = flattened(kernel)
         self.function.kernel = self.kernel
@@ -62,7 +59,7 @@ class _Sort:
         values.lay_out(self.r, f"run * {width} + {function.arange(width, '[None, :]')}")
         function.line(f"valid, greatest = i_valid & r_valid, {typed(extremes(self.key_type)[1], self.key_type)}")
         key = f"ordinal({cast(values.operand(kernel.key), kernel.key.dtype, compute_type(kernel.key.dtype))}, greatest)"
-        function.line(f"key = tl.where(valid, {'-1 - ' * kernel.descending}{key}, greatest)")
+        function.line(f"key = tl.where(valid, {f'-1 - {key}' if kernel.descending else key}, greatest)")
         function.line(f"position, rank = {values.operand(kernel.value)}, rank_in_run(key)")
 
         def keep() -> None:
@@ -75,7 +72,7 @@ class _Sort:
             keep()
         else:
             self._store_if(f"{function.index(length)} <= {width}", keep)
-        return function.finish(grid[0].extent * grid[1].extent, "runs", self.scratch_bytes * _exceeds(length, width))
+        return function.finish(volume(grid), "runs", self.scratch_bytes * at_least(length, width + 1))
 
     def merge(self, only: bool) -> Emitted:
         """Runs are `width` apart. The first `kept` of each are there, or as many as the row's end leaves."""
@@ -101,7 +98,7 @@ class _Sort:
     def merging(self, width: int) -> Dim:
         """How many programs merge runs of this width."""
         items = self.i.extent * dims.ceil_div(self.r.extent, width) * dims.minimum(width, self.stop)
-        return dims.ceil_div(items, self.block.rows) * _exceeds(self.r.extent, width)
+        return dims.ceil_div(items, self.block.rows) * at_least(self.r.extent, width + 1)
 
     def _find_scratch(self) -> None:
         self.function.line(f"positions = {pointer('scratch', INT64)}")
@@ -123,7 +120,7 @@ class _Sort:
     def _store(self) -> None:
         """Writes the result, once a rank is that in the whole row."""
         kernel, index, rank = self.kernel, self.function.index, Axis("rank", self.r.extent)
-        after_start = f" & (rank >= {index(kernel.start)})" * (kernel.start != 0)
+        after_start = f" & (rank >= {index(kernel.start)})" if kernel.start != 0 else ""
         self.function.line(f"wanted = valid{after_start} & (rank < {index(self.stop)})")
         self.values.blocks |= dict.fromkeys((self.i, rank), "wanted")
         offset = dims.substitute(kernel.offset, {self.r: dims.of(rank) - kernel.start})

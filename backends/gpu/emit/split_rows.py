@@ -6,11 +6,10 @@ order, and not by atomics, so the result is the same in every run.
 
 from collections.abc import Sequence
 
-from graphkiln.backends.common import padded
+from graphkiln.backends.common import fitted, padded, volume
 from graphkiln.backends.gpu.emit.loops import LoopPrinter, Walked, folded
-from graphkiln.backends.gpu.emit.values import applied, in_memory, scratch_of, typed
+from graphkiln.backends.gpu.emit.values import applied, from_memory, in_memory, scratch_of, typed
 from graphkiln.backends.gpu.loop_schedules import LoopSchedule
-from graphkiln.backends.gpu.schedules import fitted
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
@@ -76,7 +75,8 @@ class _SplitPrinter(LoopPrinter):
     def _place(self, in_parts: bool) -> Dim:
         """Finds this program's points and its part of their rows, and returns the number of programs."""
         function, rows, columns = self.function, self.schedule.rows, self.schedule.columns
-        grid = [self.part] * in_parts + [Axis("block", self.blocks)]
+        block = Axis("block", self.blocks)
+        grid = (self.part, block) if in_parts else (block,)
         function.split(function.program(), grid)
         self.values.lay_out(self.i, f"{variable('block') * rows} + {function.arange(rows, '[:, None]')}")
         if not isinstance(self.parts, int):
@@ -86,7 +86,7 @@ class _SplitPrinter(LoopPrinter):
             steps = f"tl.cdiv({length}, {self.parts * columns}) * {columns}"
             function.line(f"share = {self.share if isinstance(self.share, int) else steps}")
             function.line(f"first, last = part * share, tl.minimum(part * share + share, {length})")
-        return dims.product(axis.extent for axis in grid)
+        return volume(grid)
 
     def _join_for(self, roots: Sequence[Expr]) -> None:
         """Defines the reductions that `roots` read."""
@@ -104,7 +104,7 @@ class _SplitPrinter(LoopPrinter):
             self.values.lay_out(other, f"start + {function.arange(width, '[None, :]')}", end=count)
             nothing = in_memory(typed(identity(combine, dtype), dtype), dtype)
             terms = f"tl.load({self._partial(reduction, other)}, i_valid & p_valid, {nothing})"
-            function.line(f"{total} = {applied(combine, dtype, total, terms + ' != 0' * (dtype == BOOL))}")
+            function.line(f"{total} = {applied(combine, dtype, total, from_memory(terms, dtype))}")
         return folded(total, combine, dtype)
 
     def _partial(self, reduction: Reduce, part: Axis) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from graphkiln.backends.common import literal
+from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.gpu.emit.function import Function
 from graphkiln.backends.writer import Scope, enclosed
 from graphkiln.ir import dims
@@ -17,6 +17,7 @@ from graphkiln.ir.plan.driver import CHECK_WORDS
 
 # By op, and then by the first class of dtype that matches; "" matches any. `{}` is an operand, safe beside operators.
 _SPELLINGS: dict[Op, dict[str, str]] = {
+    **{op: {"": f"{{}} {symbol} {{}}"} for op, symbol in INFIX.items()},  # Some are overridden below.
     Op.NEG: {"f": "{} * -1.0", "": "0 - {}"},  # Triton's own negation loses the sign of zero.
     Op.ABS: {"": "tl.abs({})"},
     Op.NOT: {"b": "{} == 0", "": "0 - {} - 1"},
@@ -33,14 +34,7 @@ _SPELLINGS: dict[Op, dict[str, str]] = {
     Op.LT: {"b": "({} == 0) & {}", "": "{} < {}"},
     Op.LE: {"b": "({} == 0) | {}", "": "{} <= {}"},
     Op.WHERE: {"": "tl.where({}, {}, {})"},
-    **{
-        op: {"": f"{{}} {symbol} {{}}"}
-        for op, symbol in (
-            (Op.ADD, "+"), (Op.SUB, "-"), (Op.MUL, "*"), (Op.DIV, "/"), (Op.AND, "&"), (Op.OR, "|"), (Op.XOR, "^"),
-            (Op.EQ, "=="), (Op.NE, "!="),
-        )
-    },
-}  # fmt: skip
+}
 
 
 def type_name(dtype: DType) -> str:
@@ -117,7 +111,8 @@ class Values(Scope):
     def address(self, base: str, offset: Dim, axes: Iterable[Axis], indirect: Expr | None = None) -> str:
         """It is as wide as `axes`, even where it does not vary along them."""
         terms = [base, *([self.operand(indirect, bare=False)] if indirect else [])]
-        terms += [self.function.index(offset)] * (offset != 0)
+        if offset != 0:
+            terms.append(self.function.index(offset))
         covered, wanted = {*dims.variables(offset), *(indirect.axes if indirect else ())}, set(axes)
         return " + ".join([*terms, *(f"{axis} * 0" for axis in self.blocks if axis in wanted and axis not in covered)])
 
@@ -131,8 +126,7 @@ class Values(Scope):
     def load(self, load: Load, axes: Iterable[Axis]) -> str:
         mask = self.mask(axes, load.mask)
         place = self.address(f"x{load.param}", load.offset, axes, load.indirect)
-        text = f"tl.load({place}, {mask}, 0)" if mask else f"tl.load({place})"
-        return f"{text} != 0" if load.dtype == BOOL else text
+        return from_memory(f"tl.load({place}, {mask}, 0)" if mask else f"tl.load({place})", load.dtype)
 
     def _print(self, expr: Expr) -> str:
         match expr:
@@ -168,3 +162,7 @@ class Values(Scope):
 
 def in_memory(value: str, dtype: DType) -> str:
     return f"{enclosed(value)}.to(tl.uint8)" if dtype == BOOL else value
+
+
+def from_memory(value: str, dtype: DType) -> str:
+    return f"{value} != 0" if dtype == BOOL else value
