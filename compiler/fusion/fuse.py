@@ -26,7 +26,7 @@ from graphkiln.compiler.fusion.loops import add_copies, pairs
 from graphkiln.compiler.fusion.operands import in_memory
 from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import block_weights
-from graphkiln.compiler.passes.rewrite import copied
+from graphkiln.compiler.passes.rewrite import behind, copied
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Shape
 from graphkiln.ir.dims.sizes import typical
@@ -50,13 +50,7 @@ def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, capabilities: C
 
 def _unreshaped(node: Node) -> Node:
     """The node whose buffer already holds `node`'s elements in order."""
-    while node.op is Op.RESHAPE:
-        (node,) = node.args
-    return node
-
-
-def _viewed(node: Node) -> Node:
-    return _viewed(node.args[0]) if node.op in VIEWS else node
+    return behind(node, lambda x: x.op is Op.RESHAPE)
 
 
 def _separate_results(graph: Graph) -> Graph:
@@ -140,7 +134,8 @@ class _Fuser:
         if group and node is group.root:
             self.rematerializable[node] = node, 0
         elif node.op is Op.CONCAT:  # Of whole rows that are in memory anyway, such as a stream's past and its chunk.
-            stored = all(_viewed(arg).op in LEAVES or arg in self.rematerializable for arg in node.args)
+            computed = (arg for arg in node.args if behind(arg, lambda x: x.op in VIEWS).op not in LEAVES)
+            stored = all(arg in self.rematerializable for arg in computed)
             if stored and len(node.args) == 2 and dims.product(node.shape[node.attrs["axis"] + 1 :]) != 1:
                 self.rematerializable[node] = node, 1
         elif node.op in VIEWS or (node.op in POINTWISE and not POINTWISE[node.op].costly):

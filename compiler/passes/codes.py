@@ -6,7 +6,7 @@ A dequantize then lies right before the arithmetic that needs it, where a produc
 import numpy as np
 
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.passes.rewrite import Rules, known, rewrite
+from graphkiln.compiler.passes.rewrite import Rules, behind, known, rewrite
 from graphkiln.compiler.passes.selections import select_again, sources
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Shape
@@ -100,9 +100,8 @@ def move_codes_of_one_scale(node: Node) -> Node | None:
 @rules.on(Op.WHEN)
 def share_quantized_weights_between_branches(node: Node) -> Node | None:
     """`pack_codes` puts what is left to be decoded at run time back into the branch that needs it."""
-    x = base = node.args[0]
-    while base.op in _VIEWS:
-        (base,) = base.args
+    (x,) = node.args
+    base = behind(x, lambda each: each.op in _VIEWS)
     return x if is_dequantized(base) and base.size != 1 and all(a.op is Op.CONSTANT for a in base.args) else None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from graphkiln.compiler.passes.rewrite import behind
 from graphkiln.ir.dtypes import FLOAT32, DType, kind
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import VIEWS, Op
@@ -25,7 +26,7 @@ def unrounded(node: Node) -> Node:
 
 def common_half(operands: Iterable[Node]) -> DType | None:
     """The storage type that holds each exactly, if there is one. A constant's own cast has been folded by now."""
-    sources = [_source(operand) for operand in operands]
+    sources = [behind(operand, lambda x: x.op in VIEWS or widens(x)) for operand in operands]
     match list({source.dtype for source in sources if source.op is not Op.CONSTANT}):
         case [half] if kind(half) == "s" and all(_fits(source, half) for source in sources if source.op is Op.CONSTANT):
             return half
@@ -41,12 +42,6 @@ def attention_half(graph: Graph, result: Node, operands: Iterable[Node]) -> DTyp
 
     half = common_half(operands)
     return half if half is not None and is_rounded(result) else None
-
-
-def _source(node: Node) -> Node:
-    while node.op in VIEWS or widens(node):
-        (node,) = node.args
-    return node
 
 
 def _fits(constant: Node, half: DType) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from graphkiln.compiler.passes.codes import has_codes
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.quantized import depth_of
-from graphkiln.compiler.passes.rewrite import Rules, known, rewrite
+from graphkiln.compiler.passes.rewrite import Rules, behind, known, rewrite
 from graphkiln.compiler.passes.selections import select_again
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT32, Array, extremes
@@ -17,6 +17,7 @@ from graphkiln.ir.ops import Op
 
 _ROUNDING = 4 * np.finfo(FLOAT32).eps  # What a bias has lost on its way from int32, relative to its size.
 _MAX_BIAS, _MAX_DEPTH = 2**30, 2**14  # Their sum stays in int32.
+_CORRECTIONS = Op.ADD, Op.SUB, Op.RESHAPE, Op.PERMUTE  # What may lie between a product and the scaling of its sums.
 _MAX_MERGED = 4  # Ops between a quantize and the scales that it is merged with.
 
 rules = Rules()
@@ -26,19 +27,12 @@ def requantize(graph: Graph) -> Graph:
     return rewrite(graph, rules) if has_codes(graph) else graph
 
 
-def _product_behind(sums: Node) -> Node | None:
-    """The integer product, if this is its sums, with their corrections."""
-    while sums.op in (Op.ADD, Op.SUB, Op.RESHAPE, Op.PERMUTE) and sums.dtype == INT32:
-        sums = sums.args[0]
-    return sums if "sums" in sums.attrs else None
-
-
 def _scaled_sums(node: Node) -> tuple[Node, Node, Array] | None:
     """The integer product, its corrected sums, and their constant scale."""
     match node:
         case Node(Op.MUL, (Node(Op.CAST, (sums,)), factor)) if node.dtype == FLOAT32:
-            product, scale = _product_behind(sums), known(factor)
-            return None if product is None or scale is None else (product, sums, scale)
+            product, scale = behind(sums, lambda x: x.op in _CORRECTIONS and x.dtype == INT32), known(factor)
+            return (product, sums, scale) if "sums" in product.attrs and scale is not None else None
     return None
 
 

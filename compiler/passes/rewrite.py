@@ -75,6 +75,13 @@ def scalar(node: Node) -> Scalar | None:
     return node.attrs["value"].item() if node.op is Op.CONSTANT and node.size == 1 else None
 
 
+def behind(node: Node, skipped: Callable[[Node], bool]) -> Node:
+    """Follows first operands, up to the first node that is not `skipped`."""
+    while skipped(node):
+        node = node.args[0]
+    return node
+
+
 def known(node: Node) -> Array | None:
     """The value of a constant, in a branch or not."""
     while node.op is Op.WHEN:
