@@ -66,7 +66,7 @@ class Model(Handle):
     @property
     def delay(self) -> int:
         """With `stream` on an input: by how many of its positions the output may lag behind. Otherwise 0."""
-        return self.session.executable.plan.wiring.delay
+        return self.session.executable.plan.streaming.delay
 
     @needs_memory("run the model")
     def iterate(

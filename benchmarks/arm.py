@@ -48,7 +48,7 @@ def _attention(builder):
 
 def _byte_matmul(builder):
     x, weights = builder.input("x", "uint8", ["rows", _SIDE]), builder.constant(np.ones((_SIDE, _SIDE), np.int8))
-    return builder._make(Op.MATMUL, x, weights, sums="int32")
+    return builder.make(Op.MATMUL, x, weights, sums="int32")
 
 
 def _block_matmul(name, builder):

@@ -38,10 +38,10 @@ def run_in_pieces(
 
 def _by_chunks(model: Model, feeds: dict[str, Any], size: int | None, seed: int) -> Iterator[dict[str, Any]]:
     feeds = dict(zip((spec.name for spec in model.inputs), check_feeds(model.inputs, feeds)[0], strict=True))
-    streamed, runner = model.session.executable.plan.wiring.streamed, model.runner(seed)
-    length = feeds[streamed[0].input].shape[streamed[0].axis]
+    streamed, runner = model.session.executable.plan.streaming.inputs, model.runner(seed)
+    length = feeds[streamed[0].name].shape[streamed[0].axis]
     size = size or length // _CHUNKS + 1
-    parts = {each.input: np.split(feeds[each.input], range(size, length, size), each.axis) for each in streamed}
+    parts = {each.name: np.split(feeds[each.name], range(size, length, size), each.axis) for each in streamed}
     for chunks in zip(*parts.values(), strict=True):
         yield runner.run(feeds | dict(zip(parts, chunks, strict=True)))
     yield runner.flush()

@@ -10,7 +10,7 @@ from graphkiln.engine.programs import Programs
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import RANDOM_STATE, State
-from graphkiln.ir.wiring import LAST, SEEN, as_length
+from graphkiln.ir.streaming import LAST, SEEN, as_length
 
 _COUNTS, _HISTORY = "graphkiln.counts", "graphkiln.state"
 

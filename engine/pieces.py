@@ -10,7 +10,7 @@ from graphkiln.engine.programs import Programs
 from graphkiln.engine.runner import Runner
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan.options import Part
-from graphkiln.ir.wiring import LENGTH, PACE, SIZE, as_length
+from graphkiln.ir.streaming import LENGTH, PACE, SIZE, as_length
 
 _GROWTH, _MOST_PIECES = 2, 16  # Each run computes more pieces than the last, to share the reading of the weights.
 
@@ -18,11 +18,9 @@ _GROWTH, _MOST_PIECES = 2, 16  # Each run computes more pieces than the last, to
 def in_pieces(runner: Runner, head: Case, values: dict[str, Any], size: int) -> Iterator[dict[str, Any]]:
     """`values` are the outputs of the head."""
     case = head._replace(part=Part.TAIL, plain=False)
-    named, wiring = (
-        dict(runner.programs.recipe.options.stream or ()),
-        runner.programs.program(case).executable.plan.wiring,
-    )
-    axes = {each.input: each.axis for each in wiring.output_axes}
+    named = dict(runner.programs.recipe.options.stream or ())
+    streaming = runner.programs.program(case).executable.plan.streaming
+    axes = {each.name: each.axis for each in streaming.outputs}
     steps = int(np.asarray(values.pop(PACE)))
     totals = [int(np.asarray(values.pop(f"{SIZE}{name}"))) for name in named]
     fed = {name: as_length(int(np.asarray(x))) if name.startswith(LENGTH) else x for name, x in values.items()}
@@ -34,7 +32,7 @@ def in_pieces(runner: Runner, head: Case, values: dict[str, Any], size: int) -> 
         longest = max(outputs[name].shape[axes[name]] for name in named)
         return _split(outputs, axes, max(round(longest / size), 1))
 
-    count, ahead = pace, wiring.delay
+    count, ahead = pace, streaming.delay
     while steps > count + ahead + pace:
         yield from run(count + ahead, ends=False)
         steps, count, ahead = steps - count - ahead, min(count * _GROWTH, pace * _MOST_PIECES), 0
@@ -51,7 +49,7 @@ def _split(outputs: dict[str, Any], axes: Mapping[str, int], count: int) -> Iter
 def time_axes(programs: Programs) -> dict[str, int]:
     """Of the outputs of a model that streams."""
     program = programs.program(Case(part=Part.TAIL)) if programs.streams_outputs else programs.latest()
-    return {each.input: each.axis for each in program.executable.plan.wiring.output_axes}
+    return {each.name: each.axis for each in program.executable.plan.streaming.outputs}
 
 
 def joined(pieces: Sequence[Mapping[str, Any]], programs: Programs) -> dict[str, Array]:

@@ -63,7 +63,7 @@ class Programs:
         self.observers = tuple(observers)
         self._start()
         self._root: Compiled | Fork | None = self.entry(Case())
-        self.streams_inputs = bool(recipe.options.stream and self.latest().executable.plan.wiring.streamed)
+        self.streams_inputs = bool(recipe.options.stream and self.latest().executable.plan.streaming.inputs)
         self.streams_outputs = bool(recipe.options.stream) and not self.streams_inputs
         if self.streams_outputs:
             for part in (Part.HEAD, Part.TAIL):  # Now, so that what cannot stream is refused at the compile.
@@ -198,7 +198,7 @@ class Programs:
 
     def copy(self, threads: int | None = None) -> "Programs":
         """Code and weights never change, so a copy shares them. Only for other `threads` does it need the source."""
-        other = copy.copy(self)
+        other: Programs = copy.copy(self)
         other._start()
         other._entries, other._last = self.entries, self._last
         if threads not in (None, self.recipe.threads):

@@ -14,7 +14,7 @@ from graphkiln.engine.programs import Compiled, Programs, View
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import RANDOM_STATE
 from graphkiln.ir.signature import SharedLengthError
-from graphkiln.ir.wiring import FINAL, LAST
+from graphkiln.ir.streaming import FINAL, LAST
 from graphkiln.runtime.executor import Executor, Feeds, Trace
 from graphkiln.runtime.memory import HOST_MEMORY
 from graphkiln.runtime.state import Values, held_in

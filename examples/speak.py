@@ -1,6 +1,7 @@
 """Speaks a sentence through a Piper voice, into a .wav file, piece by piece. Your own text needs espeak-ng."""
 
 import argparse
+import io
 import json
 import re
 import shutil
@@ -74,11 +75,13 @@ def main(argv=None):
     pieces = gk.compile(args.voice, stream={"output": -1}).iterate(feeds, seed=args.seed)
 
     rate = config["audio"]["sample_rate"]
-    with args.output.open("wb") as file, wave.open(file) as wav:
+    sound = io.BytesIO()  # An older file is spared if the speech fails.
+    with wave.open(sound, "wb") as wav:
         wav.setparams((1, 2, rate, 0, "NONE", ""))
         for piece in pieces:  # A player could start on the first.
             wav.writeframes(np.rint(piece["output"].ravel().clip(-1, 1) * 32767).astype(np.int16))
-        print(f"wrote {wav.getnframes() / rate:.1f} s of speech to {args.output}")
+    args.output.write_bytes(sound.getvalue())
+    print(f"wrote {wav.getnframes() / rate:.1f} s of speech to {args.output}")
 
 
 if __name__ == "__main__":

@@ -50,32 +50,32 @@ class Builder:
 
     def __init__(self, name: str = "graph") -> None:
         self._name = name
-        self._origin = ""
-        self._inputs: list[Node] = []
-        self._updates: dict[Node, Node] = {}
+        self.origin = ""
+        self.inputs: list[Node] = []
+        self.updates: dict[Node, Node] = {}
         self._names: dict[str, Node] = {}
         self._assumed: list[Guard] = []
-        self._lengths: dict[str, Node] = {}
+        self.lengths: dict[str, Node] = {}
         self._measured = ValueNumbers[Dim]()
-        self._facts = Facts(lambda dim: self._assume(0, "<=", dim))
-        self._branch: tuple[Dim, ...] = ()  # The conditions of the branches around what is being built.
+        self._facts = Facts(lambda dim: self.assume(0, "<=", dim))
+        self.branch: tuple[Dim, ...] = ()  # The conditions of the branches around what is being built.
         self._conditions: dict[Node, frozenset[Dim]] = {}
         self._loops = itertools.count()
-        self._counters: tuple[Tensor, ...] = ()  # Of the loops around what is being built.
-        self._draws = 0  # The random ops so far.
+        self.counters: tuple[Tensor, ...] = ()  # Of the loops around what is being built.
+        self.draws = 0  # The random ops so far.
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
         """A string in `shape` is a length that is known only at run time: a name, or a formula such as "2 * n"."""
         if isinstance(shape, str) or not isinstance(shape, Iterable):
             raise GraphkilnError(f"the shape of input {name!r} must be a list, such as [{shape!r}]")
         lengths = tuple(parse_dim(dim) if isinstance(dim, str) else as_dim(dim) for dim in shape)
-        tensor = self._add(Op.INPUT, name=name, dtype=as_dtype(dtype), shape=lengths)
-        self._inputs.append(tensor._node)
+        tensor = self.make_as_is(Op.INPUT, name=name, dtype=as_dtype(dtype), shape=lengths)
+        self.inputs.append(tensor.node)
         return tensor
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
         """A weight. The graph keeps its own copy, except of an array over `bytes`, which cannot change."""
-        return self._adopt(_copy(value, dtype))
+        return self.adopt(_copy(value, dtype))
 
     def state(self, name: str, initial: ArrayLike, *, in_place: bool = False) -> Tensor:
         """A tensor that lasts between runs. It reads as `initial` until a run replaces it through `update`.
@@ -83,109 +83,109 @@ class Builder:
         A state that only an `ops.scatter` into it reads is not copied. `in_place` makes any other use an error.
         """
         value, required = _copy(initial, None), {"in_place": True} if in_place else {}
-        return self._make(Op.STATE, name=name, dtype=as_dtype(value.dtype), shape=value.shape, value=value, **required)
+        return self.make(Op.STATE, name=name, dtype=as_dtype(value.dtype), shape=value.shape, value=value, **required)
 
     def update(self, state: Tensor, value: Tensor) -> None:
         """Makes `value` the state's value in the next run."""
-        self._updates[self._node(state)] = self._node(value)
+        self.updates[self.node_of(state)] = self.node_of(value)
 
     def arange(self, size: Dim) -> Tensor:
         """0, 1, ..., `size - 1`, as int64."""
-        return self._make(Op.IOTA, size=as_dim(size))
+        return self.make(Op.IOTA, size=as_dim(size))
 
     def name(self, name: str, tensor: Tensor) -> Tensor:
         """Names a value, so that `compile(graph, outputs=[name])` can ask for it."""
-        self._names[name] = self._node(tensor)
+        self._names[name] = self.node_of(tensor)
         return tensor
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
         """Errors and dumps call the nodes that are made in this block `name`."""
-        outer, self._origin = self._origin, name
+        outer, self.origin = self.origin, name
         try:
             yield
         finally:
-            self._origin = outer
+            self.origin = outer
 
     def build(self, outputs: Mapping[str, Tensor]) -> Graph:
         if not isinstance(outputs, Mapping):
             raise GraphkilnError('build takes a dict that names the outputs, such as {"y": y}')
-        nodes = {name: self._node(tensor) for name, tensor in outputs.items()}
+        nodes = {name: self.node_of(tensor) for name, tensor in outputs.items()}
         graph = Graph(
             self._name,
-            tuple(self._inputs),
+            tuple(self.inputs),
             nodes,
-            dict(self._updates),
+            dict(self.updates),
             dict(self._names),
             tuple(self._assumed),
-            lengths=dict(self._lengths),
+            lengths=dict(self.lengths),
         )
         verify_interface(graph)
         return graph
 
     # The rest serves Tensor, ops and the other front ends.
 
-    def _optional_input(self, name: str, length: str, default: tuple[int, ...]) -> Tensor:
+    def optional_input(self, name: str, length: str, default: tuple[int, ...]) -> Tensor:
         """A list of int64 that a caller may leave out. A compiled model does not list it among its inputs."""
-        tensor = self._add(Op.INPUT, name=name, dtype=INT64, shape=(symbol(length),), default=default)
-        self._inputs.append(tensor._node)
+        tensor = self.make_as_is(Op.INPUT, name=name, dtype=INT64, shape=(symbol(length),), default=default)
+        self.inputs.append(tensor.node)
         return tensor
 
-    def _node(self, tensor: Tensor) -> Node:
-        if not isinstance(tensor, Tensor) or tensor._builder is not self:
+    def node_of(self, tensor: Tensor) -> Node:
+        if not isinstance(tensor, Tensor) or tensor.builder is not self:
             raise GraphkilnError(f"{tensor!r:.60} is not a tensor of this builder")
-        return tensor._node
+        return tensor.node
 
-    def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
-        attrs = {name: self._simplified(value) for name, value in attrs.items()}
-        if self._branch:  # A constant need not wait for the branch, unless the node has lengths to guard.
+    def make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
+        attrs = {name: self.simplified(value) for name, value in attrs.items()}
+        if self.branch:  # A constant need not wait for the branch, unless the node has lengths to guard.
             sized = any(isinstance(part, Poly) for part in attrs.get("shape", ()))
-            args = tuple(x if x._node.op is Op.CONSTANT and not sized else self._inside(x) for x in args)
-        return self._add(op, *args, **attrs)
+            args = tuple(x if x.node.op is Op.CONSTANT and not sized else self.inside(x) for x in args)
+        return self.make_as_is(op, *args, **attrs)
 
-    def _add(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
-        node = make(op, *map(self._node, args), origin=self._origin, **attrs)
+    def make_as_is(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
+        node = make(op, *map(self.node_of, args), origin=self.origin, **attrs)
         if (self._conditions or op is Op.WHEN) and (conditions := conditions_of(node, self._conditions)):
             self._conditions[node] = conditions
         self._facts.learn(node.shape)
         return Tensor(self, node)
 
-    def _inside(self, x: Tensor) -> Tensor:
-        for condition in self._branch:
-            if condition not in self._conditions.get(x._node, ()):
-                x = self._add(Op.WHEN, x, condition=condition)
+    def inside(self, x: Tensor) -> Tensor:
+        for condition in self.branch:
+            if condition not in self._conditions.get(x.node, ()):
+                x = self.make_as_is(Op.WHEN, x, condition=condition)
         return x
 
-    def _simplified(self, value: Any) -> Any:
+    def simplified(self, value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(map(self._simplified, value))
+            return tuple(map(self.simplified, value))
         return self._facts.simplify(value) if isinstance(value, Poly) else value
 
-    def _assume(self, left: Dim, relation: str, right: Dim) -> None:
-        guard = Guard(left, relation, right, self._origin).under(self._branch)
+    def assume(self, left: Dim, relation: str, right: Dim) -> None:
+        guard = Guard(left, relation, right, self.origin).under(self.branch)
         if guard.refuted:
             raise GraphkilnError(f"it needs {guard}")
         if not guard.proved:
             self._assumed.append(guard)
 
-    def _length(self, value: Tensor) -> Dim:
+    def measure(self, value: Tensor) -> Dim:
         """A dim that takes an integer's value at run time, and fails the run if that is negative."""
         value = value.astype(INT64).reshape(())
-        if self._varies(value):
+        if self.varies(value):
             raise UnsteadyLoopError("a length depends on the iteration")
-        for condition in self._conditions.get(value._node, ()):  # It is 0 if its branch is not taken.
-            value = self._add(Op.EITHER, value, self.constant(0), condition=condition)
-        node = self._node(value)
+        for condition in self._conditions.get(value.node, ()):  # It is 0 if its branch is not taken.
+            value = self.make_as_is(Op.EITHER, value, self.constant(0), condition=condition)
+        node = self.node_of(value)
 
         def new_symbol() -> Dim:
-            taken = {str(dim) for each in self._inputs for dim in each.shape} | self._lengths.keys()
-            name = next(f"length{n}" for n in itertools.count(len(self._lengths)) if f"length{n}" not in taken)
-            self._lengths[name] = node
+            taken = {str(dim) for each in self.inputs for dim in each.shape} | self.lengths.keys()
+            name = next(f"length{n}" for n in itertools.count(len(self.lengths)) if f"length{n}" not in taken)
+            self.lengths[name] = node
             return symbol(name)
 
         return self._measured.memo(node, new_symbol)
 
-    def _loop(
+    def loop(
         self,
         count: Dim,
         initial: Sequence[Tensor],
@@ -199,67 +199,67 @@ class Builder:
         """
         number = next(self._loops)
         counter, *values = carried = [
-            self._add(Op.CARRIED, self._inside(x), loop=number, slot=slot)
+            self.make_as_is(Op.CARRIED, self.inside(x), loop=number, slot=slot)
             for slot, x in enumerate([self.constant(0), *initial])
         ]
-        outer, self._counters = self._counters, (*self._counters, counter)
+        outer, self.counters = self.counters, (*self.counters, counter)
         try:
             pairs = zip(carried, [counter + 1, *body(counter, values.copy())], strict=True)
         finally:
-            self._counters = outer
+            self.counters = outer
         ending = {} if flag is None else {"flag": flag + 1}
-        loop = self._make(Op.LOOP, *(x for pair in pairs for x in pair), size=count, **ending)
-        return [self._make(Op.FINAL, loop, value) for value in values]
+        loop = self.make(Op.LOOP, *(x for pair in pairs for x in pair), size=count, **ending)
+        return [self.make(Op.FINAL, loop, value) for value in values]
 
-    def _either(self, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
+    def either(self, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         """The results of the first of two sides if a condition is 1, or else of the second. Only that one runs."""
         results = []
         for side, holds in zip(sides, (condition, 1 - condition), strict=True):
-            with self._within((*self._branch, holds)):
+            with self.within((*self.branch, holds)):
                 results.append(side())
-        return [self._add(Op.EITHER, a, b, condition=condition) for a, b in zip(*results, strict=True)]
+        return [self.make_as_is(Op.EITHER, a, b, condition=condition) for a, b in zip(*results, strict=True)]
 
-    def _varies(self, x: Tensor) -> bool:
+    def varies(self, x: Tensor) -> bool:
         """Whether a value differs between the iterations of a loop that is being built."""
-        return bool(self._counters and enclosing_loops(post_order([x._node], lambda node: node.args))[x._node])
+        return bool(self.counters and enclosing_loops(post_order([x.node], lambda node: node.args))[x.node])
 
     @contextmanager
-    def _within(self, branch: tuple[Dim, ...]) -> Iterator[None]:
+    def within(self, branch: tuple[Dim, ...]) -> Iterator[None]:
         """The nodes of this block are computed, and their guards checked, only if all these conditions are 1."""
-        outer = self._branch, self._facts
-        self._branch, self._facts = branch, self._facts.copy()
+        outer = self.branch, self._facts
+        self.branch, self._facts = branch, self._facts.copy()
         try:
             yield
         finally:
-            self._branch, self._facts = outer
+            self.branch, self._facts = outer
 
-    def _adopt(self, array: Array) -> Tensor:
+    def adopt(self, array: Array) -> Tensor:
         """A constant from an array that nobody else will write."""
-        return self._make(Op.CONSTANT, value=array)
+        return self.make(Op.CONSTANT, value=array)
 
-    def _lift(self, operands: Sequence[Operand]) -> list[Tensor]:
+    def lift(self, operands: Sequence[Operand]) -> list[Tensor]:
         """Arrays become constants. Python numbers and lengths take the dtype of the tensors beside them."""
         typed = (as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.ndarray | np.generic))
         plain = [item for x in operands if not hasattr(x, "dtype") for item in np.array(x, object).flat]
         whole = BOOL if set(map(type, plain)) == {bool} else INT64
         dtype = next(typed, FLOAT32 if any(isinstance(x, float) for x in plain) else whole)
-        return [x if isinstance(x, Tensor) else self._literal(x, dtype) for x in operands]
+        return [x if isinstance(x, Tensor) else self.literal(x, dtype) for x in operands]
 
-    def _literal(self, value: Any, dtype: DType) -> Tensor:
+    def literal(self, value: Any, dtype: DType) -> Tensor:
         if isinstance(value, Poly):
-            return self._make(Op.DIM, size=value).astype(dtype)
+            return self.make(Op.DIM, size=value).astype(dtype)
         if isinstance(value, np.ndarray | np.generic):
             return self.constant(value)
         # A mask of -1e9 beside float16 means minus infinity, as it does in NumPy.
         return self.constant(from_python(value, FLOAT64 if kind(dtype) in "fs" else dtype), dtype)
 
-    def _compute(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
+    def compute(self, op: Op, *operands: Operand, **attrs: Any) -> Tensor:
         """An arithmetic node. On a storage type it works in float32, and rounds its result back."""
-        args = self._lift(operands)
+        args = self.lift(operands)
         dtype = args[0].dtype
         if kind(dtype) != "s" or any(arg.dtype != dtype for arg in args):
-            return self._make(op, *args, **attrs)
-        result = self._make(op, *(arg.astype(compute_type(dtype)) for arg in args), **attrs)
+            return self.make(op, *args, **attrs)
+        result = self.make(op, *(arg.astype(compute_type(dtype)) for arg in args), **attrs)
         return result if result.dtype == BOOL else result.astype(dtype)
 
 

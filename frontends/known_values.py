@@ -116,58 +116,58 @@ class KnownValues:
         (element,) = np.ravel(np.array(self._in_part(item), object))
         if not isinstance(element, _Unknown):
             return as_dim(element)
-        self._measured[element] = self._builder._length(self._source(element))
+        self._measured[element] = self._builder.measure(self._source(element))
         self._values.clear()
         return self._measured[element]
 
     def fold(self, tensor: Tensor) -> Tensor:
         """The same value, cut loose from the nodes that computed it, if it is a known integer tensor."""
-        value = self.of(tensor) if tensor.dtype in (INT32, INT64) and tensor._node.args else None
+        value = self.of(tensor) if tensor.dtype in (INT32, INT64) and tensor.node.args else None
         return tensor if value is None else self.tensor(value, tensor.dtype)
 
     def tensor(self, value: Array, dtype: DType = INT64) -> Tensor:
         if not _holds(value, Poly):
             return self._builder.constant(value, dtype)
         builder = self._builder
-        key = builder._simplified(tuple(value.flat)), value.shape, dtype, builder._branch
+        key = builder.simplified(tuple(value.flat)), value.shape, dtype, builder.branch
         if key not in self._tensors:  # An exported model asks for the same few shapes over and over.
-            items = [builder._literal(item, dtype).reshape(1) for item in value.flat]
+            items = [builder.literal(item, dtype).reshape(1) for item in value.flat]
             self._tensors[key] = ops.concat(items).reshape(value.shape)
         return self._tensors[key]
 
     def truth(self, tensor: Tensor) -> Dim | None:
         """1 or 0, as a formula, for a condition that follows from lengths alone."""
         found: dict[Node, Dim | None] = {}
-        for node in post_order([tensor._node], lambda n: n.args if n.size == 1 and n.op in _LOGIC else ()):
+        for node in post_order([tensor.node], lambda n: n.args if n.size == 1 and n.op in _LOGIC else ()):
             value = self.of(Tensor(self._builder, node)) if node.size == 1 and kind(node.dtype) in "bi" else None
             if value is not None:
                 found[node] = as_dim(value.item())
             elif node.size == 1 and node.op in _LOGIC and node.dtype == BOOL:
                 args = [found.get(arg) for arg in node.args]
                 found[node] = None if None in args else _LOGIC[node.op](*args)
-        return found.get(tensor._node)
+        return found.get(tensor.node)
 
     def formula(self, scalar: Tensor) -> Dim | None:
         """The value of an integer in which all that is not known cancels out, as in `(i + 1) * n - i * n`."""
         found: dict[Node, Dim] = {}
-        for node in post_order([scalar._node], lambda n: n.args if n.size == 1 and n.op in _RING else ()):
+        for node in post_order([scalar.node], lambda n: n.args if n.size == 1 and n.op in _RING else ()):
             if node.size == 1 and (value := self.of(Tensor(self._builder, node))) is not None:
                 found[node] = as_dim(value.item())
             elif node.size == 1 and node.op in _RING:
                 found[node] = _RING[node.op](*(found[arg] for arg in node.args))
             else:
                 found[node] = dims.symbol(f"?{len(found)}")
-        result = found[scalar._node]
+        result = found[scalar.node]
         return None if any(v.name.startswith("?") for v in dims.variables(result)) else result
 
     def _source(self, item: _Unknown) -> Tensor:
         return Tensor(self._builder, item.node).reshape(-1)[item.position].astype(INT64)
 
     def _in_part(self, tensor: Tensor) -> Array | None:
-        for node in post_order([tensor._node], lambda n: n.args if n not in self._values and is_small(n) else ()):
+        for node in post_order([tensor.node], lambda n: n.args if n not in self._values and is_small(n) else ()):
             if node not in self._values:
                 self._values[node] = self._evaluate(node) if is_small(node) else None
-        return self._values[tensor._node]
+        return self._values[tensor.node]
 
     def _quotient(self, node: Node, depth: int = 12) -> tuple[Dim, int] | None:
         """A float that follows from lengths, as a formula over a whole number: exporters round `n / stride` up so.

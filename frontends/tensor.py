@@ -39,14 +39,14 @@ def _operators(rule: Op | _Binary) -> tuple[_Method, _Method]:
     """A binary operator and its reflection."""
 
     def apply(builder: Builder, left: Operand, right: Operand) -> Tensor:
-        return builder._compute(rule, left, right) if isinstance(rule, Op) else rule(*builder._lift((left, right)))
+        return builder.compute(rule, left, right) if isinstance(rule, Op) else rule(*builder.lift((left, right)))
 
-    return (lambda x, other: apply(x._builder, x, other)), (lambda x, other: apply(x._builder, other, x))
+    return (lambda x, other: apply(x.builder, x, other)), (lambda x, other: apply(x.builder, other, x))
 
 
 def _remainder(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The remainder of truncating division, and where its quotient is above that of floor division."""
-    rest = a._builder._compute(Op.REM, a, b)
+    rest = a.builder.compute(Op.REM, a, b)
     return rest, (rest != 0) & ((rest < 0) ^ (b < 0))
 
 
@@ -54,33 +54,33 @@ def _mod(a: Tensor, b: Tensor) -> Tensor:
     if kind(a.dtype) in "iu":
         return (a - a // b * b) * (b != 0).astype(a.dtype)
     rest, overshot = _remainder(a, b)
-    return a._builder._make(Op.WHERE, overshot, rest + b, rest)
+    return a.builder.make(Op.WHERE, overshot, rest + b, rest)
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    builder = a._builder
+    builder = a.builder
     if kind(a.dtype) in "iu":
-        return builder._compute(Op.FLOOR_DIV, a, b)
+        return builder.compute(Op.FLOOR_DIV, a, b)
     # floor(a / b) can be 1 too high, as 1 // 0.1 shows. Taking the exact remainder off first avoids that.
     rest, overshot = _remainder(a, b)
-    whole = builder._compute(Op.ROUND, (a - rest) / b) - overshot.astype(a.dtype)
-    return builder._make(Op.WHERE, b == 0, a / b, whole)
+    whole = builder.compute(Op.ROUND, (a - rest) / b) - overshot.astype(a.dtype)
+    return builder.make(Op.WHERE, b == 0, a / b, whole)
 
 
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
     if kind(base.dtype) in "fs":
-        return base._builder._compute(Op.POW, base, exponent)
-    value = exponent._node.attrs["value"] if exponent._node.op is Op.CONSTANT else None
+        return base.builder.compute(Op.POW, base, exponent)
+    value = exponent.node.attrs["value"] if exponent.node.op is Op.CONSTANT else None
     if value is None or value.ndim or value < 0:
         raise GraphkilnError("an integer power needs an exponent that is one constant, and not negative")
-    result = base._builder.constant(1, base.dtype).broadcast_to(base.shape)
+    result = base.builder.constant(1, base.dtype).broadcast_to(base.shape)
     for bit in bin(int(value))[2:]:
         result = result * result * base if bit == "1" else result * result
     return result
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    product = a._builder._compute(Op.MATMUL, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+    product = a.builder.compute(Op.MATMUL, a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
     *batch, rows, columns = product.shape
     kept = (length for length, x in ((rows, a), (columns, b)) if x.ndim > 1)
     return product.reshape(*batch, *kept)
@@ -92,15 +92,15 @@ class Tensor:
     __array_ufunc__ = None  # So that `array + tensor` comes here.
 
     def __init__(self, builder: Builder, node: Node) -> None:
-        self._builder, self._node = builder, node
+        self.builder, self.node = builder, node
 
     @property
     def dtype(self) -> DType:
-        return self._node.dtype
+        return self.node.dtype
 
     @property
     def shape(self) -> Shape:
-        return self._node.shape
+        return self.node.shape
 
     @property
     def ndim(self) -> int:
@@ -131,33 +131,33 @@ class Tensor:
     __le__, __ge__ = _operators(Op.LE)
 
     def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return self._builder._compute(Op.EQ, self, other)
+        return self.builder.compute(Op.EQ, self, other)
 
     def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
-        return self._builder._compute(Op.NE, self, other)
+        return self.builder.compute(Op.NE, self, other)
 
     def __neg__(self) -> Tensor:
-        return self._builder._compute(Op.NEG, self)
+        return self.builder.compute(Op.NEG, self)
 
     def __abs__(self) -> Tensor:
-        return self._builder._compute(Op.ABS, self)
+        return self.builder.compute(Op.ABS, self)
 
     def __invert__(self) -> Tensor:
-        return self._builder._compute(Op.NOT, self)
+        return self.builder.compute(Op.NOT, self)
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         dtype = as_dtype(dtype)
-        return self if dtype == self.dtype else self._builder._make(Op.CAST, self, dtype=dtype)
+        return self if dtype == self.dtype else self.builder.make(Op.CAST, self, dtype=dtype)
 
     # Movement
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Tensor:
-        resolved = resolve_shape(self._node.size, _spread(shape))
-        return self if resolved == self.shape else self._builder._make(Op.RESHAPE, self, shape=resolved)
+        resolved = resolve_shape(self.node.size, _spread(shape))
+        return self if resolved == self.shape else self.builder.make(Op.RESHAPE, self, shape=resolved)
 
     def transpose(self, *axes: int | Sequence[int]) -> Tensor:
         order = tuple(resolve_axis(axis, self.ndim) for axis in _spread(axes) or reversed(range(self.ndim)))
-        return self._builder._make(Op.PERMUTE, self, axes=order)
+        return self.builder.make(Op.PERMUTE, self, axes=order)
 
     def swapaxes(self, first: int, second: int) -> Tensor:
         first, second = resolve_axis(first, self.ndim), resolve_axis(second, self.ndim)
@@ -165,7 +165,7 @@ class Tensor:
 
     def broadcast_to(self, shape: Sequence[Dim]) -> Tensor:
         lengths = tuple(map(as_dim, shape))
-        return self if lengths == self.shape else self._builder._make(Op.BROADCAST, self, shape=lengths)
+        return self if lengths == self.shape else self.builder.make(Op.BROADCAST, self, shape=lengths)
 
     def __getitem__(self, key: Any) -> Tensor:
         """Integers, slices, `None` and `...`. For indices that are data, see `ops.take`."""
@@ -197,23 +197,23 @@ class Tensor:
                 starts.append(from_end(as_dim(item), next(lengths)))
                 steps.append(1)
                 sizes.append(1)
-        sliced = self._builder._make(Op.SLICE, self, starts=tuple(starts), steps=tuple(steps), shape=tuple(sizes))
+        sliced = self.builder.make(Op.SLICE, self, starts=tuple(starts), steps=tuple(steps), shape=tuple(sizes))
         whole = sliced.shape == self.shape and not any(starts) and all(step == 1 for step in steps)
         return (self if whole else sliced).reshape(shape)
 
     # Reductions
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce(Op.ADD, axis, keepdims)
+        return self.reduce(Op.ADD, axis, keepdims)
 
     def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce(Op.MUL, axis, keepdims)
+        return self.reduce(Op.MUL, axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce(Op.MIN, axis, keepdims)
+        return self.reduce(Op.MIN, axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce(Op.MAX, axis, keepdims)
+        return self.reduce(Op.MAX, axis, keepdims)
 
     def any(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return self.astype(BOOL).max(axis, keepdims)
@@ -222,19 +222,19 @@ class Tensor:
         return self.astype(BOOL).min(axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        count = dims.product(self.shape[a] for a in self._axes(axis))
+        count = dims.product(self.shape[a] for a in self.axes(axis))
         return (self.astype(compute_type(self.dtype)).sum(axis, keepdims) / count).astype(self.dtype)
 
     def cumsum(self, axis: int) -> Tensor:
-        return self._builder._compute(Op.SCAN, self, combine=Op.ADD, axis=resolve_axis(axis, self.ndim))
+        return self.builder.compute(Op.SCAN, self, combine=Op.ADD, axis=resolve_axis(axis, self.ndim))
 
-    def _axes(self, axis: Axes) -> tuple[int, ...]:
+    def axes(self, axis: Axes) -> tuple[int, ...]:
         given = range(self.ndim) if axis is None else _spread([axis])
         return tuple(sorted(resolve_axis(a, self.ndim) for a in given))
 
-    def _reduce(self, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
-        axes = self._axes(axis)
-        result = self._builder._compute(Op.REDUCE, self, combine=combine, axes=axes)
+    def reduce(self, combine: Op, axis: Axes, keepdims: bool) -> Tensor:
+        axes = self.axes(axis)
+        result = self.builder.compute(Op.REDUCE, self, combine=combine, axes=axes)
         return result if keepdims else result.reshape([d for a, d in enumerate(self.shape) if a not in axes])
 
 

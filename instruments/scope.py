@@ -107,7 +107,7 @@ class Scope:
                             else flat.reshape(trace.sizes.shape(entry.shape))
                         )
         raise GraphkilnError(
-            f"the scope has no {name!r}: it is closed, or its latest run, if any, did not succeed or did not compute that"
+            f"the scope has no {name!r}: it is closed, or its latest run, if any, failed or did not compute that"
         )
 
     def close(self) -> None:

@@ -16,8 +16,8 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.infer import infer
 from graphkiln.ir.ops import Op
 from graphkiln.ir.signature import Default, TensorSpec, suggest
+from graphkiln.ir.streaming import NO_STREAM, Streaming
 from graphkiln.ir.text.syntax import format_type
-from graphkiln.ir.wiring import UNWIRED, Wiring
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ class Graph:
     assumed: tuple[Guard, ...] = ()  # Guards beyond the nodes' own: those of nodes that a pass removed.
     source_ops: Mapping[str, str] = field(default_factory=dict)  # The source model's op for each origin.
     lengths: Mapping[str, Node] = field(default_factory=dict)  # Symbols that are computed from data, in order.
-    wiring: Wiring = UNWIRED  # The option `stream` makes it, so no file holds it.
+    streaming: Streaming = NO_STREAM  # The option `stream` makes it, so no file holds it.
 
     @property
     def results(self) -> tuple[Node, ...]:

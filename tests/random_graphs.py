@@ -41,7 +41,7 @@ class RandomGraph:
 
     def move(self, x):
         y = getattr(self, self.rng.choice([move for moves in MOVES[: x.ndim + 1] for move in moves]))(x)
-        return y if y is not None and y.ndim <= 5 and all(sizes(y._node.size) < 400_000 for sizes in _LARGEST) else None
+        return y if y is not None and y.ndim <= 5 and all(sizes(y.node.size) < 400_000 for sizes in _LARGEST) else None
 
     def feeds(self):
         sizes = Sizes({"a": self.rng.choice(SIZES), "b": self.rng.choice(SIZES)})
@@ -61,7 +61,7 @@ class RandomGraph:
     def leaf(self, shape, dtype="float32", variable=False):
         if not variable and all(isinstance(dim, int) for dim in shape) and self.rng.random() < 0.5:
             return self.builder.constant(self.data(dtype, shape))
-        return self.builder.input(f"x{len(self.builder._inputs)}", dtype, shape)
+        return self.builder.input(f"x{len(self.builder.inputs)}", dtype, shape)
 
     def beside(self, x, dtype="float32"):
         """An old value or a new leaf that broadcasts against `x`."""
@@ -106,16 +106,16 @@ class RandomGraph:
 
     def branch(self, x):
         on_data = self.rng.random() < 0.5
-        count = self.builder._length(self.leaf([], "int64", variable=True) % 2) if on_data else dims.symbol("a") % 2
+        count = self.builder.measure(self.leaf([], "int64", variable=True) % 2) if on_data else dims.symbol("a") % 2
         condition, sides = dims.minimum(count, 1), []
         for holds in (condition, 1 - condition):
-            with self.builder._within((*self.builder._branch, holds)):
+            with self.builder.within((*self.builder.branch, holds)):
                 y = x
                 for _ in range(self.rng.randint(0, 3)):
                     if (moved := self.move(y)) is not None and moved.ndim == x.ndim:
                         y = y if on_data and moved.shape != x.shape else moved  # No input can have that length.
                 sides.append(y)
-        return self.builder._add(Op.EITHER, *sides, condition=condition)
+        return self.builder.make_as_is(Op.EITHER, *sides, condition=condition)
 
     def loop(self, x):
         """Its body keeps the shape. It may also collect a value from each iteration, as a Scan does."""
@@ -128,11 +128,11 @@ class RandomGraph:
             return [ops.tanh(y), *(ops.scatter(history, y, number) for history in values[1:])]
 
         empty = self.builder.constant(np.float32(0)).broadcast_to([3, *x.shape])
-        return self.builder._loop(count, [x, *[empty] * collects], body)[-1]
+        return self.builder.loop(count, [x, *[empty] * collects], body)[-1]
 
     def remember(self, x):
         """Adds a state, which then takes in the mean of `x` over the axes that are not fixed."""
-        if self.builder._branch:  # An update holds on every run.
+        if self.builder.branch:  # An update holds on every run.
             return None
         varying = [axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)]
         mean = x.sum(varying, True) / (dims.product(x.shape[axis] for axis in varying) + 1) if varying else x

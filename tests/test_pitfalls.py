@@ -176,7 +176,7 @@ def test_a_long_sum_does_not_stall(shape):
 @every_backend
 def test_a_quantized_block_sums_past_float16(device):
     blocks = quantize_q8_0(np.ones((1, 32), "f"))
-    graph = graph_of(lambda x: x @ ops.dequantize(x._builder.constant(blocks), "q8_0").transpose(), x=[1, 32])
+    graph = graph_of(lambda x: x @ ops.dequantize(x.builder.constant(blocks), "q8_0").transpose(), x=[1, 32])
     assert_allclose(compile_for(device, graph)(np.full((1, 32), 3000, "f")), 96000, rtol=1e-3)
 
 

@@ -46,7 +46,7 @@ def rewrite_knowing(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> 
         graph.guards,
         graph.source_ops,
         {name: new[node] for name, node in graph.lengths.items()},
-        graph.wiring,
+        graph.streaming,
     )
 
 

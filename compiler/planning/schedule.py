@@ -56,7 +56,7 @@ def schedule(
     used = {buffer.name for buffer in buffers.all if buffer.place is Place.STATE}
     held = tuple(state for state in states if state.bound or state.name in used)
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, held)
-    plan = replace(plan, wiring=original.wiring, defaults=original.defaults)
+    plan = replace(plan, streaming=original.streaming, defaults=original.defaults)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 
 

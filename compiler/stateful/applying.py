@@ -24,15 +24,15 @@ def apply_options(graph: Graph, options: Options, part: Part = Part.WHOLE) -> Gr
     if options.stream:
         axes, of_inputs = _axes(graph, dict(options.stream))
         if of_inputs:
-            graph = stream_inputs(graph, axes, True)
+            graph = stream_inputs(graph, axes)
         elif options.state:
             raise GraphkilnError("a model that streams its outputs cannot also take `state`")
         elif part is not Part.WHOLE:
-            head, tail = stream_outputs(graph, axes, True)
+            head, tail = stream_outputs(graph, axes)
             return head if part is Part.HEAD else tail
     if pairs:
         graph = bind_state(merge_duplicates(simplify(graph)), pairs)
-    return remember_feeds(graph) if graph.wiring.streamed else graph
+    return remember_feeds(graph) if graph.streaming.inputs else graph
 
 
 def _axes(graph: Graph, asked: dict[str, int]) -> tuple[dict[str, int], bool]:

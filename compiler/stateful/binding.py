@@ -17,7 +17,7 @@ from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import Op
 from graphkiln.ir.signature import SharedLengthError, unshared_axes
-from graphkiln.ir.wiring import FINAL, LAST
+from graphkiln.ir.streaming import FINAL, LAST
 
 CACHE_FLAG = "use_cache_branch"  # What a merged decoder calls the input that says that its past is not empty.
 
@@ -47,7 +47,7 @@ def bind_state(graph: Graph, pairs: Mapping[str, str], keep: Mapping[str, int] |
 
 def remember_feeds(graph: Graph) -> Graph:
     """Keeps a stream's last inputs, emptied along time, as state. They are what its flush is fed."""
-    time_axes = {each.input: each.axis for each in graph.wiring.streamed}
+    time_axes = {each.name: each.axis for each in graph.streaming.inputs}
     updates = dict(graph.updates)
     for number, node in enumerate(graph.inputs):
         name, rank = node.attrs["name"], len(node.shape)

@@ -11,14 +11,11 @@ from graphkiln.ir.dims import Shape, Symbol
 from graphkiln.ir.dtypes import INT64, UINT8, DType
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
-from graphkiln.ir.wiring import FINAL, SEEN, Streamed, Wiring
+from graphkiln.ir.streaming import FINAL, SEEN, Streaming, TimeAxis
 
 
 class StreamState:
-    """With `caches`, a state that is appended to grows in place."""
-
-    def __init__(self, symbol: Symbol, caches: bool) -> None:
-        self.caches = caches
+    def __init__(self, symbol: Symbol) -> None:
         # The positions before this run, those in it, and 1 if it ends the signal.
         self.seen, self.chunk, self.final = (dims.symbol(f"{symbol}_{part}") for part in ("seen", "chunk", "final"))
         self.symbols = {self.seen, self.chunk, self.final}  # These and the lengths of the states that grow.
@@ -37,7 +34,7 @@ class StreamState:
         self.symbols.add(length)
         return length
 
-    def bind(self, graph: Graph, inputs: Iterable[Streamed], outputs: Iterable[Streamed], delay: int) -> Graph:
+    def bind(self, graph: Graph, inputs: Iterable[TimeAxis], outputs: Iterable[TimeAxis], delay: int) -> Graph:
         """Adds the states to a graph that reads them."""
         seen, seen_next = (
             length_input(SEEN, self.seen),
@@ -50,6 +47,6 @@ class StreamState:
             graph,
             inputs=(*graph.inputs, final, *updates),
             outputs={**graph.outputs, **dict(zip(pairs.values(), updates.values(), strict=True))},
-            wiring=Wiring(streamed=tuple(inputs), delay=delay, output_axes=tuple(outputs)),
+            streaming=Streaming(inputs=tuple(inputs), delay=delay, outputs=tuple(outputs)),
         )
         return bind_state(graph, pairs, {state.attrs["name"]: most for state, most in self.read_back.items()})

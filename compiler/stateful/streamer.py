@@ -46,12 +46,11 @@ class Streamer:
         self,
         graph: Graph,
         positions: Positions,
-        caches: bool,
         total: Dim | None = None,
         given: Callable[[Node], Node | None] = lambda _: None,
     ) -> None:
         self.graph, self.positions, self.time, self.given = graph, positions, positions.time, given
-        self.state = StreamState(self.time.symbol, caches)
+        self.state = StreamState(self.time.symbol)
         self.now = self.state.seen + self.state.chunk
         self.total = self.now + (1 - self.state.final) * ENDLESS if total is None else total
         self.rules = SliceRules(positions, self.total, ends_unseen=total is None)
@@ -235,7 +234,7 @@ class Streamer:
     def _with_history(self, stream: Stream, kept: int | None) -> Node:
         """Attention's keys and values are a cache that grows in place, since most of them stay from run to run."""
         fresh, axis, state = stream.fresh, stream.axis, self.state
-        grows = kept is None or (self._in_attention and state.caches)
+        grows = kept is None or self._in_attention
         length = state.growing_length() if grows or kept is None else kept
         history = state.new(fresh.dtype, with_length(fresh.shape, axis, length))
         joined = Maker(fresh)(Op.CONCAT, history, fresh, axis=axis)

@@ -21,7 +21,7 @@ from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import BOOL
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import ANCHORS, Op
-from graphkiln.ir.wiring import LENGTH, PACE, SIZE, Streamed
+from graphkiln.ir.streaming import LENGTH, PACE, SIZE, TimeAxis
 
 _LEAST_SHARE = 0.1  # Of a model's products, that pieces must put off to be worth the name.
 
@@ -49,7 +49,7 @@ def _advance(streamer: Streamer, node: Node) -> None:
             streamer.add(node)
 
 
-def _results(streamer: Streamer, asked: Mapping[str, int]) -> tuple[dict[str, Node], list[Streamed], int]:
+def _results(streamer: Streamer, asked: Mapping[str, int]) -> tuple[dict[str, Node], list[TimeAxis], int]:
     """What a run returns of each output, the time axis of those that have one, and the greatest delay."""
     results, timed, delay = {}, [], 0
     for name, node in streamer.graph.outputs.items():
@@ -64,11 +64,11 @@ def _results(streamer: Streamer, asked: Mapping[str, int]) -> tuple[dict[str, No
             ready = streamer.time.earliest(streamer.ready(node, axis))
             results[name] = streamer.window(node, axis, streamer.window_of(ready, node.shape[axis]))
             delay = max(delay, streamer.time.delay(ready, node.shape[axis]))
-        timed.append(Streamed(name, axis))
+        timed.append(TimeAxis(name, axis))
     return results, timed, delay
 
 
-def _finished(streamer: Streamer, graph: Graph, inputs: list[Streamed], outputs: list[Streamed], delay: int) -> Graph:
+def _finished(streamer: Streamer, graph: Graph, inputs: list[TimeAxis], outputs: list[TimeAxis], delay: int) -> Graph:
     """Gives the source model's names to the values of a run, and binds the state."""
     kept = set(post_order((*graph.inputs, *graph.results, *streamer.state.updates.values()), lambda node: node.args))
     found = {name: streamer.streams[x].fresh if x in streamer.streams else x for name, x in graph.names.items()}
@@ -76,12 +76,11 @@ def _finished(streamer: Streamer, graph: Graph, inputs: list[Streamed], outputs:
     return streamer.state.bind(replace(graph, names=names), inputs, outputs, delay)
 
 
-def stream_inputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> Graph:
-    """With `caches`, attention's keys and values grow in place."""
+def stream_inputs(graph: Graph, axes: Mapping[str, int]) -> Graph:
     inputs = {node.attrs["name"]: node for node in graph.inputs}
     time = Timeline(_time_symbol("input", {name: inputs[name].shape[axis] for name, axis in axes.items()}))
     graph, longest = prepared(graph, time)
-    streamer = Streamer(graph, Positions(graph, time), caches)
+    streamer = Streamer(graph, Positions(graph, time))
     state = streamer.state
     for name, node in inputs.items():
         if time.axes(node) != ([axes[name]] if name in axes else []):
@@ -108,7 +107,7 @@ def stream_inputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> Graph:
     updates = {own: _once_a_signal(own, update, state.final) for own, update in graph.updates.items()}
     guards = (*map(so_far, longest), *at_the_end)
     graph = replace(graph, inputs=tuple(inputs.values()), outputs=results, updates=updates, assumed=guards)
-    graph = _finished(streamer, graph, [Streamed(name, axis) for name, axis in axes.items()], timed, delay)
+    graph = _finished(streamer, graph, [TimeAxis(name, axis) for name, axis in axes.items()], timed, delay)
     for node in graph.nodes:
         if any(map(time.varies, node.symbolic)):
             raise CannotStreamError(node, "what it reads depends on the length of the whole signal")
@@ -133,7 +132,7 @@ def _time_symbol(kind: str, lengths: Mapping[str, Dim]) -> Symbol:
     return symbols.pop()
 
 
-def stream_outputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> tuple[Graph, Graph]:
+def stream_outputs(graph: Graph, axes: Mapping[str, int]) -> tuple[Graph, Graph]:
     """The part that needs the whole input, and the rest, as a stream that takes the first part's outputs.
 
     Those include each length that the rest needs, by its own name, and the signal's as `PACE`.
@@ -150,8 +149,8 @@ def stream_outputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> tuple
             handed[node] = make(Op.INPUT, name=f"graphkiln.value{len(handed)}", dtype=node.dtype, shape=shape)
         return handed[node] if node in whole else None
 
-    refusals = _find_whole(Streamer(graph, positions, caches, total, given), whole)
-    streamer = Streamer(graph, positions, caches, total, given)
+    refusals = _find_whole(Streamer(graph, positions, total, given), whole)
+    streamer = Streamer(graph, positions, total, given)
     for node in graph.nodes:
         _advance(streamer, node)
     products = {node: typical(work_of(node)) for node in graph.nodes if node.op in ANCHORS and time.axes(node)}
@@ -170,7 +169,7 @@ def stream_outputs(graph: Graph, axes: Mapping[str, int], caches: bool) -> tuple
         outputs[node.attrs["name"]] = length_value(time.length if node.shape[0] == total else node.shape[0])
     sizes = {f"{SIZE}{name}": length_value(graph.outputs[name].shape[axis]) for name, axis in axes.items()}
     first = replace(graph, outputs=outputs | sizes, assumed=graph.guards)
-    return first, _finished(streamer, rest, [Streamed(PACE, 0)], timed, delay)
+    return first, _finished(streamer, rest, [TimeAxis(PACE, 0)], timed, delay)
 
 
 def _find_whole(trial: Streamer, whole: set[Node]) -> list[CannotStreamError]:

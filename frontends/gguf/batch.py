@@ -24,8 +24,8 @@ class Batch:
             raise GraphkilnError(f"a KV cache is {' or '.join(KV_TYPES)}, not {kv!r:.60}")
         self.builder, self.context, self.sequences, self.kv = builder, context, sequences, kv
         tokens, start = builder.input("tokens", "int64", ["n"]), builder.input("start", "int64", [])
-        self.slots, offsets = (builder._optional_input(name, "b", (0,)) for name in ("slots", "offsets"))
-        self.wanted = builder._optional_input("wanted", "m", (-1,))
+        self.slots, offsets = (builder.optional_input(name, "b", (0,)) for name in ("slots", "offsets"))
+        self.wanted = builder.optional_input("wanted", "m", (-1,))
         (self.size,) = self.slots.shape
         self.length = tokens.shape[0] // self.size
         self.rows = self.size * self.length

@@ -63,7 +63,7 @@ def _ranks(scores: Tensor) -> Tensor:
 
 def _deal(uses: Tensor, chosen: Tensor) -> _Tiles:
     """`uses` is [tokens, experts], and true at the experts that `chosen` lists."""
-    builder, (tokens, experts), pairs = uses._builder, uses.shape, dims.product(chosen.shape)
+    builder, (tokens, experts), pairs = uses.builder, uses.shape, dims.product(chosen.shape)
     height = dims.minimum(dims.maximum(pairs // (_TILES_AN_EXPERT * experts), 1), _TALLEST_TILE)
     count = dims.minimum(pairs, (pairs + experts * (height - 1)) // height)
 
@@ -83,4 +83,4 @@ def _deal(uses: Tensor, chosen: Tensor) -> _Tiles:
         places = positions(chosen, 1).broadcast_to(chosen.shape)
         return _Tiles(narrow(chosen.reshape(pairs), 0, 0, count), full_like(chosen, 0, [count, height]), places)
 
-    return _Tiles(*builder._either(dims.minimum(dims.maximum(tokens - 1, 0), 1), by_expert, as_chosen))
+    return _Tiles(*builder.either(dims.minimum(dims.maximum(tokens - 1, 0), 1), by_expert, as_chosen))

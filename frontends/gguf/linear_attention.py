@@ -74,5 +74,5 @@ def _delta_rule(qk: Tensor, v: Tensor, decay: Tensor, rate: Tensor, memory: Tens
         result = recalled[:, 0] + now(overlap) * change
         return [memory * now(decay) + now(qk)[:, 1] * change, ops.scatter(results, result, token, axis=1)]
 
-    memory, results = v._builder._loop(v.shape[1], [memory, full_like(v, 0)], step)
+    memory, results = v.builder.loop(v.shape[1], [memory, full_like(v, 0)], step)
     return results, memory

@@ -110,7 +110,7 @@ def _bound(value: Any, size: Dim, step: int) -> Dim | None:
         if step < 0 or value.ndim or value.dtype.kind not in "iu":
             raise
     bound = tensor(value, INT64)
-    return recorder()._length(ops.maximum(ops.where(bound < 0, bound + size, bound), 0))
+    return recorder().measure(ops.maximum(ops.where(bound < 0, bound + size, bound), 0))
 
 
 def _put(whole: Tensor, parts: Sequence[Any], value: Tensor, axis: int = 0) -> Tensor:
@@ -168,7 +168,7 @@ def _picked(base: Tracer, axis: int, indices: list[Tensor]) -> Tracer:
 def _last_wins(whole: Tensor, part: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
     """A scatter's order is not defined, so all the updates to one element take the value of the last."""
     end = axis + part.ndim - whole.ndim + len(indices)
-    picked, source = part.shape[axis:end], part._node.args[0] if part._node.op is Op.BROADCAST else part._node
+    picked, source = part.shape[axis:end], part.node.args[0] if part.node.op is Op.BROADCAST else part.node
     if dims.product(picked) == 1 or source.size == 1:
         return part
     turns = recorder().arange(count := dims.product(picked)).reshape(picked)

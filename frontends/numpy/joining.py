@@ -117,7 +117,7 @@ def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
             return _repeat(a, counts.item(), axis) if x.ndim == array(a).ndim else _repeat(x, counts.item())
         return ops.take(x, np.repeat(np.arange(recorder().pin(x.shape[axis])), counts), axis=axis)
     each = tensor(array(repeats).astype(INT64, casting="safe")).broadcast_to([x.shape[axis]])
-    total = recorder()._length(ops.where((each < 0).any(), -1, each.sum()))
+    total = recorder().measure(ops.where((each < 0).any(), -1, each.sum()))
     picks = np.searchsorted(array(each.cumsum(0)), count_to(length(total)), "right")
     return ops.take(x, tensor(picks), axis=axis)
 

@@ -164,7 +164,7 @@ class Length(Number):
 
     @property
     def tensor(self) -> Tensor:
-        return self.owner._literal(self.dim, INT64)
+        return self.owner.literal(self.dim, INT64)
 
     @property
     def recorder(self) -> Recorder | None:

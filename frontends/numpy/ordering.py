@@ -108,11 +108,11 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Te
 @rule(np.isin)
 def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
     x, table = promoted(array(element), np.ravel(array(test_elements)))
-    builder = x._builder
+    builder = x.builder
 
     def search() -> list[Tensor]:
         ordered = arrays.sort(table)
-        place = _searchsorted(ordered, builder._inside(x))
+        place = _searchsorted(ordered, builder.inside(x))
         return [(place < table.shape[0]) & (ops.take(ops.pad(ordered, [(0, 1)]), place) == x)]
 
     if kind(x.dtype) not in "iu" or x.dtype == "uint64" or dims.at_most(dims.product(x.shape), _LONGEST_FLAGS // 256):
@@ -120,13 +120,13 @@ def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert:
     else:  # Integers that lie close together get a flag each.
         low, high = table.astype(INT64).min(), table.astype(INT64).max()
         close = (low <= high) & ((high - low).astype("uint64") < _LONGEST_FLAGS)
-        length = builder._length(ops.where(close, high - low + 1, 0))
+        length = builder.measure(ops.where(close, high - low + 1, 0))
 
         def look_up() -> list[Tensor]:
             flags = ops.scatter(arrays.full_like(close, False, [length + 1]), True, table.astype(INT64) - low)
             return [ops.take(flags, ops.minimum((x.astype(INT64) - low).astype("uint64"), length))]
 
-        (found,) = builder._either(dims.minimum(length, 1), look_up, search)
+        (found,) = builder.either(dims.minimum(length, 1), look_up, search)
     return ~found if invert else found
 
 
@@ -150,7 +150,7 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Tensor:
     size = np.where(np.any(x < 0), -1, needed)  # A negative one fails the run.
     empty = recorder().is_known(dim_of(x.size)) and x.size == 0  # NumPy then gives integers, whatever the weights.
     updates = tensor(1) if weights is None or empty else tensor(weights, FLOAT64)
-    zeros = arrays.full_like(updates, 0, [recorder()._length(tensor(size))])
+    zeros = arrays.full_like(updates, 0, [recorder().measure(tensor(size))])
     return ops.scatter(zeros, updates, tensor(x), combine="add")
 
 
@@ -186,8 +186,8 @@ def _quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepd
     below = array(np.floor(place)).astype(INT64)
     first: dims.Dim = 0
     above, ranks = np.minimum(below + 1, last), None
-    if not q.ndim and not recorder()._varies(tensor(below)):  # Two ranks take no sort.
-        first = recorder()._length(tensor(np.clip(below, 0, last)))
+    if not q.ndim and not recorder().varies(tensor(below)):  # Two ranks take no sort.
+        first = recorder().measure(tensor(np.clip(below, 0, last)))
         ranks = first, dims.minimum(2, dim_of(x.shape[-1]) - first)
     ordered = array(arrays.sort(tensor(x), ranks=ranks)).astype(dtype if kind(dtype) == "f" else FLOAT64)
     ordered = np.moveaxis(ordered, -1, 0)

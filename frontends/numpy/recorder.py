@@ -92,7 +92,7 @@ class Recorder(Builder):
             self.pin(dims.symbol(name))
 
     def argument(self, array: Any) -> Tensor:
-        number = len(self._inputs)
+        number = len(self.inputs)
         leading = [self.resolve(dims.symbol(f"rows{number}"))] if array.shape else []
         return self.input(f"arg{number}", array.dtype, [*leading, *array.shape[1:]])
 
@@ -125,7 +125,7 @@ class Recorder(Builder):
         name, value = f"outside{len(self.tape.inputs)}", self.tape.values[slot]
         self.tape.inputs[name] = slot
         tensor = self.input(name, value.dtype, value.shape)
-        self._from_tape[tensor._node] = slot, pin
+        self._from_tape[tensor.node] = slot, pin
         return tensor
 
     def resolve(self, dim: Dim) -> Dim:
@@ -168,7 +168,7 @@ class Recorder(Builder):
 
     def evaluate(self, tensor: Tensor) -> Array:
         """The value of what does not depend on the arguments' elements. What it does depend on is pinned."""
-        graph = Graph(self._name, (), {"value": tensor._node})
+        graph = Graph(self._name, (), {"value": tensor.node})
         lengths = [dim for node in graph.nodes for dim in node.symbolic]
         inputs = [node for node in graph.nodes if node.op is Op.INPUT]
         if any(node not in self._from_tape for node in inputs) or not self.is_known(*lengths):
@@ -180,7 +180,7 @@ class Recorder(Builder):
             slot, pin = self._from_tape[node]
             feeds[node] = self.tape.values[slot]
             pin()
-        value = next(value for node, value in each_value(graph, feeds, self.sizes) if node is tensor._node).copy()
+        value = next(value for node, value in each_value(graph, feeds, self.sizes) if node is tensor.node).copy()
         value.flags.writeable = False  # A write to it would be lost.
         return value
 
@@ -202,25 +202,25 @@ class Recorder(Builder):
             lengths={name: nodes[node] for name, node in graph.lengths.items()},
         )
 
-    def _node(self, tensor: Tensor) -> Node:
-        if tensor._builder is not self:
+    def node_of(self, tensor: Tensor) -> Node:
+        if tensor.builder is not self:
             raise GraphkilnError(
                 "this reads a traced array that an earlier call stored; return it, and pass it back in"
             )
-        return tensor._node
+        return tensor.node
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, tuple):
             return tuple(map(self._resolved, value))
         return self.resolve(value) if isinstance(value, Poly) else value
 
-    def _make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
-        self._origin = self._user_line()
+    def make(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
+        self.origin = self._user_line()
         try:
-            tensor = super()._make(op, *args, **attrs)
+            tensor = super().make(op, *args, **attrs)
         except GraphkilnError as error:
             raise MismatchError(str(error)) from None
-        for guard in tensor._node.guards:
+        for guard in tensor.node.guards:
             if self.is_known(guard.left, guard.right):
                 if not is_met(guard, self.sizes):
                     shapes = " and ".join(f"{arg.dtype}{list(map(self._shown, arg.shape))}" for arg in args)
@@ -232,7 +232,7 @@ class Recorder(Builder):
     def _shown(self, dim: Dim) -> Dim:
         return self.sizes(dim) if self.is_known(dim) else dim
 
-    def _assume(self, left: Dim, relation: str, right: Dim) -> None:
+    def assume(self, left: Dim, relation: str, right: Dim) -> None:
         self.require(left, relation, right, f"it needs {Guard(self._shown(left), relation, self._shown(right))}")
 
     def _note(self, guard: Guard) -> None:

@@ -75,8 +75,8 @@ def _fold(
         _not_empty(x, axes)
     if where is not True:
         x = ops.where(tensor(where).broadcast_to(x.shape), x, tensor(identity(combine, x.dtype), x.dtype))
-    result = x._reduce(combine, axes, keepdims)
-    return (result if initial is None else x._builder._compute(combine, result, tensor(initial, x.dtype))).astype(dtype)
+    result = x.reduce(combine, axes, keepdims)
+    return (result if initial is None else x.builder.compute(combine, result, tensor(initial, x.dtype))).astype(dtype)
 
 
 def _running(ufunc: np.ufunc, a: Any, axis: int | None = None, dtype: Any = None) -> Tensor:

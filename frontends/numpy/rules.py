@@ -120,7 +120,7 @@ def size_of(value: Any) -> Dim:
     except UnknownValueError:
         if not isinstance(value, Tracer) or value.ndim or value.dtype.kind not in "iu":
             raise
-    return recorder()._length(value.tensor)
+    return recorder().measure(value.tensor)
 
 
 def dims_of(shape: Any) -> list[Dim]:
@@ -137,7 +137,7 @@ def require_equal(a: Any, b: Any, complaint: str) -> None:
 def require_none(faults: Any, complaint: str) -> None:
     """For what NumPy checks of the elements. The run stops to count the faults."""
     if (real := array(faults).real_array) is None:
-        recorder().require(recorder()._length(tensor(faults, INT64).sum()), "==", 0, complaint)
+        recorder().require(recorder().measure(tensor(faults, INT64).sum()), "==", 0, complaint)
     elif real.any():
         raise MismatchError(complaint)
 

@@ -73,7 +73,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
             tensor = self.memory.read()
             for view in self.views:
                 tensor = view.read(tensor)
-        owner = tensor._builder
+        owner = tensor.builder
         assert isinstance(owner, Recorder)
         return self._remember(tensor.reshape([owner.resolve(dim) for dim in tensor.shape]))
 
@@ -87,7 +87,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         if self.real_array is not None:
             return None
         content = self.memory.content
-        return content._builder if isinstance(content, Tensor) else recorder()  # type: ignore[return-value]
+        return content.builder if isinstance(content, Tensor) else recorder()  # type: ignore[return-value]
 
     def value(self) -> Any:
         if (owner := self.recorder) is None:

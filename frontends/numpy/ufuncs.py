@@ -30,10 +30,10 @@ def _same(x: Tensor) -> Tensor:
 
 
 def _integer_power(base: Tensor, exponent: Tensor) -> Tensor:
-    if exponent._node.op is Op.CONSTANT and not exponent.ndim:
+    if exponent.node.op is Op.CONSTANT and not exponent.ndim:
         return base**exponent
     if kind(exponent.dtype) == "i":
-        base._builder._length(exponent.min())  # A negative one fails the run, as it fails in NumPy.
+        base.builder.measure(exponent.min())  # A negative one fails the run, as it fails in NumPy.
     return elementary.integer_power(base, exponent)
 
 
@@ -41,12 +41,12 @@ def _gcd(a: Tensor, b: Tensor) -> Tensor:
     def euclid(_: Tensor, values: list[Tensor]) -> list[Tensor]:
         x, y = values[:2]
         for _step in range(4):
-            x, y = ops.where(y == 0, x, y), x._builder._compute(Op.REM, x, y)  # The remainder by 0 is 0.
+            x, y = ops.where(y == 0, x, y), x.builder.compute(Op.REM, x, y)  # The remainder by 0 is 0.
         return [x, y, (y != 0).max().astype(INT64)]
 
     rounds = 3 * a.dtype.itemsize + 1  # The worst case, Fibonacci's numbers, takes 1.44 steps for each bit.
-    start = [*(x.broadcast_to((a + b).shape) for x in (a, b)), a._builder.constant(1)]
-    return abs(a._builder._loop(rounds, start, euclid, flag=2)[0])
+    start = [*(x.broadcast_to((a + b).shape) for x in (a, b)), a.builder.constant(1)]
+    return abs(a.builder.loop(rounds, start, euclid, flag=2)[0])
 
 
 def _bit_count(x: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ UFUNCS: dict[np.ufunc, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     np.divide: operator.truediv,
     np.floor_divide: operator.floordiv,
     np.remainder: operator.mod,
-    np.fmod: lambda a, b: a._builder._compute(Op.REM, a, b),
+    np.fmod: lambda a, b: a.builder.compute(Op.REM, a, b),
     np.divmod: lambda a, b: (a // b, a % b),
     np.power: _by_kind("iu", _integer_power, operator.pow),
     np.float_power: operator.pow,

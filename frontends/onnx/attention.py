@@ -74,7 +74,7 @@ def _standard_attention(call: OnnxNode) -> list[Tensor]:
         limits.append(at + (ahead + 1))
     keys, behind, mask = call.builder.arange(k.shape[2]), call.attr("left_window_size", -1), call.optional(3)
     if mask is not None and call.opset >= 24:  # It may leave out the last keys.
-        call.builder._assume(mask.shape[-1], "<=", k.shape[2])
+        call.builder.assume(mask.shape[-1], "<=", k.shape[2])
         mask = mask if mask.dtype == BOOL else mask.astype(compute_type(q.dtype))
         mask = ops.pad(mask, [(0, k.shape[2] - mask.shape[-1])], value=False if mask.dtype == BOOL else -math.inf)
     heads, masks = _Heads(q, k, v), [mask, keys >= at - behind if behind >= 0 else None]
@@ -114,7 +114,7 @@ def _self_or_cross(
     """`k` and `v` begin with `past` earlier positions."""
     (batch, _, time, _), keys, lengths = q.shape, k.shape[2], None
     if call.attr("unidirectional", 0):
-        call.builder._assume(past + time, "==", keys)
+        call.builder.assume(past + time, "==", keys)
         lengths = positions(q, 2) + (past + 1)
     return join_heads(_Heads(q, k, v).attend(call, [_padding(call, mask, batch, keys), bias], lengths))
 
@@ -191,7 +191,7 @@ def _group_query_attention(call: OnnxNode) -> list[Tensor]:
     else:
         q, k, v = split_heads(call[0], heads), split_heads(call[1], shared), split_heads(call[2], shared)
     (total,), ends = call.dims(6), call[5].astype(INT64).reshape(batch, 1, 1, 1) + 1
-    call.builder._assume(k.shape[2], "==", time)
+    call.builder.assume(k.shape[2], "==", time)
     earlier = ops.where(like(ends, total) == time, 0, ends - time)  # A prompt is padded on the right.
     at = earlier + positions(q, 2)
     if call.attr("do_rotary", 0):

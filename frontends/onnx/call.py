@@ -119,7 +119,7 @@ class OnnxNode:
     def decide(self, item: Dim | Tensor) -> int | None:
         """The value of an integer on which a rank or an axis depends, unless it is computed from data."""
         if isinstance(item, Tensor):
-            self._ask(*_short_inputs_behind(item._node))
+            self._ask(*_short_inputs_behind(item.node))
         elif isinstance(item, Poly):
             self._ask(item)
             return answer if isinstance(answer := self.answers.get(item), int) else None
@@ -127,7 +127,7 @@ class OnnxNode:
 
     def _ask(self, *questions: Question) -> None:
         for question in questions:
-            measured = isinstance(question, Poly) and any(v.name in self.builder._lengths for v in question.variables)
+            measured = isinstance(question, Poly) and any(v.name in self.builder.lengths for v in question.variables)
             if question not in self.answers and not measured:
                 raise UndecidedError(question)
 

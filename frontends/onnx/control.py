@@ -24,7 +24,7 @@ def _if(call: OnnxNode) -> list[Value]:
     def branch(taken: Dim) -> list[Value]:
         return call.subgraph(call.attr("then_branch" if taken else "else_branch"), [], 1)
 
-    if builder._varies(test) and call.known.truth(test) is None:
+    if builder.varies(test) and call.known.truth(test) is None:
         return [_select(test, *pair) for pair in zip(branch(1), branch(0), strict=True)]
     if isinstance(chosen := condition_of(call, test), int):
         return branch(chosen)
@@ -33,7 +33,7 @@ def _if(call: OnnxNode) -> list[Value]:
     sides, faults = [], {}
     for taken, holds in ((1, chosen), (0, 1 - chosen)):
         try:
-            with builder._within((*builder._branch, holds)):
+            with builder.within((*builder.branch, holds)):
                 sides.append(branch(taken))
         except (UndecidedError, UnsteadyLoopError):
             raise
@@ -42,12 +42,12 @@ def _if(call: OnnxNode) -> list[Value]:
     for taken, fault in faults.items():  # It is an error only for a run that takes that branch.
         if not sides:
             raise fault
-        with builder.scope(f"{builder._origin}, whose branch cannot run ({fault}),"):
-            builder._assume(chosen, "!=", taken)
+        with builder.scope(f"{builder.origin}, whose branch cannot run ({fault}),"):
+            builder.assume(chosen, "!=", taken)
         return branch(1 - taken)
     pairs = [(a, b) for a, b in zip(*sides, strict=True) if isinstance(a, Tensor) and isinstance(b, Tensor)]
     if len(pairs) == len(sides[0]) and all(a.ndim == b.ndim for a, b in pairs):
-        return [builder._add(Op.EITHER, a, b, condition=chosen) for a, b in pairs]
+        return [builder.make_as_is(Op.EITHER, a, b, condition=chosen) for a, b in pairs]
     if (decided := call.decide(test if call.known.truth(test) is None else chosen)) is None:
         raise GraphkilnError("its branches give sequences or different ranks, and its condition depends on data")
     return branch(decided)
@@ -78,7 +78,7 @@ def _scan_one(call: OnnxNode, operands: list[Tensor], backwards: Sequence[int]) 
     states, sequences = operands[:-scanned], []
     for x, axis, backward in _with_options(operands[-scanned:], call.attr("scan_input_axes", ()), backwards):
         sequences.append(_move_axis(flip(x, axis) if backward else x, axis, 0))
-        call.builder._assume(sequences[-1].shape[0], "==", sequences[0].shape[0])
+        call.builder.assume(sequences[-1].shape[0], "==", sequences[0].shape[0])
 
     def body(number: Tensor, values: Sequence[Value], copies: int) -> list[Value]:
         return call.subgraph(call.attr("body"), [*values, *(ops.take(x, number) for x in sequences)], copies)

@@ -71,7 +71,7 @@ def import_model(
     except UndecidedError as error:
         kept, question = model if resumed else copy.deepcopy(model), error.question  # The caller may change theirs.
         error.outputs = list(wanted)
-        error.inputs = [TensorSpec(x.attrs["name"], x.dtype, x.shape) for x in shared.builder._inputs]
+        error.inputs = [TensorSpec(x.attrs["name"], x.dtype, x.shape) for x in shared.builder.inputs]
         error.resume = lambda answer, known=shared.answers: import_model(
             kept, folder, outputs, {**known, question: answer}
         )  # type: ignore[misc]

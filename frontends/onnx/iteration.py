@@ -20,7 +20,7 @@ _MAX_UNCOUNTED = 64  # Iterations that are unrolled of a loop whose count is kno
 
 def condition_of(call: OnnxNode, test: Tensor) -> Dim:
     """1 or 0."""
-    return dims.minimum(call.builder._length(test), 1) if (known := call.known.truth(test)) is None else known
+    return dims.minimum(call.builder.measure(test), 1) if (known := call.known.truth(test)) is None else known
 
 
 class Iteration:
@@ -39,7 +39,7 @@ class Iteration:
         try:
             return self.native(count, strict=isinstance(count, int) and count > 0)
         except UnsteadyLoopError:
-            if self.builder._counters and not isinstance(count, int):
+            if self.builder.counters and not isinstance(count, int):
                 raise
         if (decided := self.call.decide(count)) is None:
             return self.unrolled_while(dims.minimum(count, 1), lambda number, _: dims.minimum(count // number, 1))
@@ -64,7 +64,7 @@ class Iteration:
         stages, conditions = [tensors_of(self.initial)], [starts]
         with ExitStack() as branches:
             while len(stages) == 1 or (len(stages) <= copies and conditions[-1] != 0):
-                branches.enter_context(builder._within((*builder._branch, *_unless_sure(conditions[-1]))))
+                branches.enter_context(builder.within((*builder.branch, *_unless_sure(conditions[-1]))))
                 results = tensors_of(self.body(builder.constant(len(stages) - 1), stages[-1][:carried], copies))
                 rows = [row[None] for row in results[carried:]]
                 stages[0] = (
@@ -72,17 +72,19 @@ class Iteration:
                 )
                 stages.append([*results[:carried], *map(ops.concat, zip(stages[-1][carried:], rows, strict=True))])
                 conditions.append(goes_on(len(stages) - 1, results[:carried]))
-            with builder.scope(
-                f"{builder._origin}, a loop that changes shapes and so has {copies} iterations at most,"
-            ):
-                builder._assume(conditions[-1], "==", 0)
+            with builder.scope(f"{builder.origin}, a loop that changes shapes and so has {copies} iterations at most,"):
+                builder.assume(conditions[-1], "==", 0)
         finals = stages.pop()
         for condition, earlier in zip(conditions[-2::-1], stages[::-1], strict=True):
             if any(a.ndim != b.ndim for a, b in zip(finals, earlier, strict=True)):
                 raise GraphkilnError("an iteration changes a rank, and the number of iterations depends on data")
             pairs = zip(finals, earlier, strict=True)
             finals = [
-                builder._add(Op.EITHER, a, b, condition=condition) if _unless_sure(condition) else a if condition else b
+                builder.make_as_is(Op.EITHER, a, b, condition=condition)
+                if _unless_sure(condition)
+                else a
+                if condition
+                else b
                 for a, b in pairs
             ]
         return finals
@@ -98,19 +100,19 @@ class Iteration:
             stacks = zip(values[len(initial) :], results[len(initial) :], strict=False)
             return [*states, *(ops.scatter(stack, row, number) for stack, row in stacks)]
 
-        return self.builder._loop(count, [*initial, *(full_like(x, 0, (count, *x.shape)) for x in rows)], step, flag)
+        return self.builder.loop(count, [*initial, *(full_like(x, 0, (count, *x.shape)) for x in rows)], step, flag)
 
     def trial(self) -> list[Value]:
         """The results of one iteration, only to look at."""
         results: list[Value] = []
-        draws = self.builder._draws
+        draws = self.builder.draws
 
         def step(number: Tensor, states: list[Tensor]) -> list[Tensor]:
             results.extend(self.body(number, states, _PASSES))
             return states
 
-        self.builder._loop(0, tensors_of(self.initial), step)
-        self.builder._draws = draws
+        self.builder.loop(0, tensors_of(self.initial), step)
+        self.builder.draws = draws
         return results
 
 
@@ -125,7 +127,7 @@ def _shaped_like(new: Tensor, old: Tensor, strict: bool) -> Tensor:
     if new.ndim != old.ndim or any(a != b and (strict or Guard(a, "==", b).refuted) for a, b in pairs):
         raise UnsteadyLoopError(f"an iteration turns a {old} into a {new}")
     for a, b in pairs:
-        new._builder._assume(a, "==", b)
+        new.builder.assume(a, "==", b)
     return new.reshape(old.shape)
 
 

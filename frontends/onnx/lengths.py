@@ -33,8 +33,8 @@ def _range(call: OnnxNode) -> Tensor:
 
 def _number(call: OnnxNode, x: Tensor) -> Dim | float | None:
     """The value, if it is known, as a Dim if it is whole. Exporters cast lengths to floats to make ranges of floats."""
-    if x._node.op is Op.CAST and kind(x.dtype) == "f" and kind(x._node.args[0].dtype) == "i":
-        x = Tensor(call.builder, x._node.args[0])
+    if x.node.op is Op.CAST and kind(x.dtype) == "f" and kind(x.node.args[0].dtype) == "i":
+        x = Tensor(call.builder, x.node.args[0])
     number = None if (value := call.known.of(x)) is None else value.item()
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
@@ -87,7 +87,7 @@ def _lexical_order(columns: Tensor) -> Tensor:
     def refine(count: Tensor, orders: list[Tensor]) -> list[Tensor]:
         return [ops.take(orders[0], argsort(ops.take(columns, -1 - count, orders[0])))]
 
-    return columns._builder._loop(rows, [columns._builder.arange(columns.shape[1])], refine)[0]
+    return columns.builder.loop(rows, [columns.builder.arange(columns.shape[1])], refine)[0]
 
 
 CONVERTERS: dict[str, Converter] = {

@@ -20,7 +20,7 @@ _ENDLESS = 1 << 62  # Iterations.
 
 def convert_loop(call: OnnxNode) -> Sequence[Value]:
     """What is only appended to is collected as rows, so that the loop's own shapes stay the same."""
-    graph, states, draws = call.attr("body"), call.inputs[2:], call.builder._draws
+    graph, states, draws = call.attr("body"), call.inputs[2:], call.builder.draws
     wanted = any(call.proto.output[len(states) :])
     if appends := {n: node for n in range(len(states)) if (node := _append_to(graph, n))}:
         others = [state for n, state in enumerate(states) if n not in appends]
@@ -30,7 +30,7 @@ def convert_loop(call: OnnxNode) -> Sequence[Value]:
             for n, rows in collected.items():
                 results.insert(n, _appended(states[n], rows, appends[n]))
             return results[: -len(appends)]
-    call.builder._draws = draws
+    call.builder.draws = draws
     try:
         return _repeat(call, graph, states, wanted, unroll=True)
     except UnsteadyLoopError:
@@ -92,21 +92,21 @@ def _repeat(call: OnnxNode, graph: GraphProto, states: list[Value], rows: bool, 
         ended = dims.at_most(call.known.length(limit), done)
         return 0 if ended else condition_of(call, tensors_of(values)[0] != 0)
 
-    draws = builder._draws
-    if nested := builder._varies(starts) or builder._varies(limit):  # No length can say whether it starts at all.
+    draws = builder.draws
+    if nested := builder.varies(starts) or builder.varies(limit):  # No length can say whether it starts at all.
         count: Dim = _ENDLESS
     else:
         count = call.known.length(limit) * condition_of(call, starts)
         with suppress(_MayStopEarlyError):
             return (Iteration.run if unroll else Iteration.native)(Iteration(call, to_the_end, states), count)
-    builder._draws, zero = draws, builder.constant(0)
+    builder.draws, zero = draws, builder.constant(0)
     stopping = Iteration(call, while_true, [zero, zero, *states])
     try:
         _, done, *finals = stopping.native(count, flag=0)
     except UnsteadyLoopError:
-        if builder._counters or not unroll:
+        if builder.counters or not unroll:
             raise
-        builder._draws = draws
+        builder.draws = draws
         return stopping.unrolled_while(dims.minimum(count, 1), goes_on, call.known.length(limit))[2:]
     if nested:
         done, *finals = (
@@ -115,8 +115,8 @@ def _repeat(call: OnnxNode, graph: GraphProto, states: list[Value], rows: bool, 
         )
     if not rows:
         return finals
-    builder._draws = draws  # The rows need room, so the loop runs again, now that its length is known.
-    return Iteration(call, lambda *args: body(*args)[1], states).native(builder._length(done))
+    builder.draws = draws  # The rows need room, so the loop runs again, now that its length is known.
+    return Iteration(call, lambda *args: body(*args)[1], states).native(builder.measure(done))
 
 
 class _MayStopEarlyError(Exception):

@@ -71,7 +71,7 @@ def _softmax(function: Callable[[Tensor, Sequence[int]], Tensor]) -> Converter:
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
-    return a._builder._compute(Op.TRUNC_DIV, a, b) if kind(a.dtype) in "iu" else a / b
+    return a.builder.compute(Op.TRUNC_DIV, a, b) if kind(a.dtype) in "iu" else a / b
 
 
 def _in_floats(function: Reducer) -> Converter:
@@ -112,9 +112,9 @@ def _log_softmax(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _log(x: Tensor) -> Tensor:
     """Makes a log-softmax that is written out as accurate as the op."""
-    total = _unrounded(x._node)
+    total = _unrounded(x.node)
     if total.op is Op.REDUCE and total.attrs["combine"] is Op.ADD and _unrounded(total.args[0]).op is Op.EXP:
-        return like(x, _log_of_sum(Tensor(x._builder, total.args[0]), total.attrs["axes"]))
+        return like(x, _log_of_sum(Tensor(x.builder, total.args[0]), total.attrs["axes"]))
     return ops.log(x)
 
 
@@ -158,7 +158,7 @@ def _pow(call: OnnxNode) -> Tensor:
 
 def _mod(call: OnnxNode) -> Tensor:
     a, b = call[0], call[1]
-    return call.builder._compute(Op.REM, a, b) if call.attr("fmod", 0) else a % b
+    return call.builder.compute(Op.REM, a, b) if call.attr("fmod", 0) else a % b
 
 
 def _clip(call: OnnxNode) -> Tensor:

@@ -52,7 +52,7 @@ def _reshape(call: OnnxNode) -> Tensor:
     for axis, (item, old) in enumerate(zip(shape, copied, strict=False)):
         shape[axis] = ops.where(item == 0, old, item) if isinstance(item, Tensor) else old if item == 0 else item
     if any(isinstance(item, Tensor) for item in shape):  # Only a run can tell whether one of those is -1.
-        rest = call.builder._literal(dims.product(x.shape), INT64) // -functools.reduce(operator.mul, shape)
+        rest = call.builder.literal(dims.product(x.shape), INT64) // -functools.reduce(operator.mul, shape)
         shape = [ops.where(item == -1, rest, item) if isinstance(item, Tensor) else item for item in shape]
     return x.reshape([call.known.length(item) for item in shape])
 
@@ -68,7 +68,7 @@ def _squeeze(call: OnnxNode) -> Tensor:
     if not (axes := [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ())]):
         axes = [axis for axis, dim in enumerate(x.shape) if dim == 1]
         for dim in (dim for dim in x.shape if dim != 1):
-            call.builder._assume(dim, "!=", 1)  # A rank cannot change at run time.
+            call.builder.assume(dim, "!=", 1)  # A rank cannot change at run time.
     return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
 
 
@@ -109,7 +109,7 @@ def _slice(call: OnnxNode) -> Tensor:
     key = [slice(None)] * x.ndim
     for axis, first, last, step in zip(axes, starts, ends, steps, strict=True):
         axis = resolve_axis(axis, x.ndim)
-        varying = any(isinstance(bound, Tensor) and call.builder._varies(bound) for bound in (first, last))
+        varying = any(isinstance(bound, Tensor) and call.builder.varies(bound) for bound in (first, last))
         if varying or not isinstance(step, int):
             x = ops.take(x, _slice_positions(call, x.shape[axis], first, last, step), axis=axis)
             continue
@@ -122,10 +122,10 @@ def _slice(call: OnnxNode) -> Tensor:
 
 def _slice_positions(call: OnnxNode, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
     """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
-    start, end, step = call.builder._lift([call.builder.constant(0), first, last, by])[1:]
+    start, end, step = call.builder.lift([call.builder.constant(0), first, last, by])[1:]
     span = call.known.formula(end - start)
     if isinstance(by, int) and by > 0 and span is not None and not dims.at_most(span, -1):
-        call.builder._assume(0, "<=", span)  # An end before the start may be one that counts from the back.
+        call.builder.assume(0, "<=", span)  # An end before the start may be one that counts from the back.
         at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
         return ops.where((start < 0) & (end >= 0), length, at)
     back = (step < 0).astype(INT64)

@@ -40,7 +40,7 @@ class ElementType:
     def cast(self, x: Tensor) -> Tensor:
         """Drops the higher bits."""
         if not self.bits:
-            return Tensor(x._builder, x._node).astype(self.dtype)
+            return Tensor(x.builder, x.node).astype(self.dtype)
         return _Narrow(x.astype(INT32).astype(self.dtype) << 8 - self.bits >> 8 - self.bits, self)
 
 
@@ -56,7 +56,7 @@ class _Narrow(Tensor):
     """Bytes that remember their narrower type, which sets the range that a quantize saturates to."""
 
     def __init__(self, x: Tensor, element: ElementType) -> None:
-        super().__init__(x._builder, x._node)
+        super().__init__(x.builder, x.node)
         self.element = element
 
 
@@ -76,6 +76,6 @@ def unpacked(rows: Tensor, bits: int, dtype: DType = UINT8) -> Tensor:
 
 def constant_of(builder: Builder, tensor: TensorProto, folder: Folder | None) -> Tensor:
     if (element := NARROW_TYPES.get(tensor.data_type)) is None:
-        return builder._adopt(read_tensor(tensor, folder))
-    codes = unpacked(builder._adopt(read_packed(tensor, element.bits, folder)), element.bits, element.dtype)
+        return builder.adopt(read_tensor(tensor, folder))
+    codes = unpacked(builder.adopt(read_packed(tensor, element.bits, folder)), element.bits, element.dtype)
     return _Narrow(codes[: dims.product(tensor.dims)].reshape(tuple(tensor.dims)), element)

@@ -57,9 +57,9 @@ def _matmul_n_bits(call: OnnxNode) -> Tensor:
         zero = unpacked(zero.reshape(columns, dims.ceil_div(blocks * bits, 8)), bits)[:, :blocks]
     zero = None if zero is None else zero.reshape(columns, blocks, 1)
     form = f"n{bits}" if zero is None else f"n{bits}_z"
-    constant = all(each is None or each._node.op is Op.CONSTANT for each in map(call.optional, (1, 2, 3)))
+    constant = all(each is None or each.node.op is Op.CONSTANT for each in map(call.optional, (1, 2, 3)))
     if call.attr("accuracy_level", 0) == _INT8_LEVEL and form in FORMATS and size % ACTIVATION_BLOCK == 0 and constant:
-        call.builder._assume(x.shape[-1], "==", depth)
+        call.builder.assume(x.shape[-1], "==", depth)
         weights = ops.dequantize(_as_blocks(form, rows, scale, zero, depth), form).transpose()
         x = extended(x, x.ndim - 1, weights.shape[0])
     else:
@@ -76,7 +76,7 @@ def _decoded(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
 def _as_blocks(name: str, rows: Tensor, scale: Tensor, zero: Tensor | None, depth: int) -> Tensor:
     """Constants, as the rows of a block format. A longer block is several, which repeat its scale."""
-    form, builder = FORMATS[name], rows._builder
+    form, builder = FORMATS[name], rows.builder
     factors = [scale] if zero is None else [scale, scale * zero.astype(FLOAT32)]
     codes, *values = map(_value, (rows, *factors))
     codes = codes.reshape(*codes.shape[:2], -1, form.values * form.bits // 8)
@@ -88,9 +88,9 @@ def _as_blocks(name: str, rows: Tensor, scale: Tensor, zero: Tensor | None, dept
 def _value(x: Tensor) -> Array:
     """Of a tensor that follows from constants."""
     values: dict[Node, Array] = {}
-    for node in post_order([x._node], lambda node: node.args):
+    for node in post_order([x.node], lambda node: node.args):
         values[node] = evaluate(node, [values[arg] for arg in node.args], Sizes({}))
-    return np.ascontiguousarray(values[x._node])
+    return np.ascontiguousarray(values[x.node])
 
 
 @supporting("K", "N", "block_size", "quant_type", "training_mode", "transB", inputs=3)

@@ -20,16 +20,16 @@ class UnroundedBuilder(Builder):
 
     def rounded(self, x: Tensor) -> Tensor:
         """The same value, without a twin."""
-        node, args = x._node, (Tensor(self, arg) for arg in x._node.args)
-        return Builder._add(self, node.op, *args, **node.attrs) if node in self._twins else x
+        node, args = x.node, (Tensor(self, arg) for arg in x.node.args)
+        return Builder.make_as_is(self, node.op, *args, **node.attrs) if node in self._twins else x
 
-    def _add(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
-        if op is Op.CAST and attrs["dtype"] == FLOAT32 and args[0]._node in self._twins:
-            return self._twins[args[0]._node]
-        result = super()._add(op, *args, **attrs)
+    def make_as_is(self, op: Op, *args: Tensor, **attrs: Any) -> Tensor:
+        if op is Op.CAST and attrs["dtype"] == FLOAT32 and args[0].node in self._twins:
+            return self._twins[args[0].node]
+        result = super().make_as_is(op, *args, **attrs)
         if op is Op.CAST and args[0].dtype == FLOAT32 and kind(result.dtype) == "s":
-            self._twins[result._node] = args[0]
-        elif self._twins and op in _MOVES and any(arg._node in self._twins for arg in args):
-            wide = (self._add(Op.CAST, arg, dtype=FLOAT32) if arg.dtype == result.dtype else arg for arg in args)
-            self._twins[result._node] = super()._add(op, *wide, **attrs)
+            self._twins[result.node] = args[0]
+        elif self._twins and op in _MOVES and any(arg.node in self._twins for arg in args):
+            wide = (self.make_as_is(Op.CAST, arg, dtype=FLOAT32) if arg.dtype == result.dtype else arg for arg in args)
+            self._twins[result.node] = super().make_as_is(op, *wide, **attrs)
         return result

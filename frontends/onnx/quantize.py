@@ -21,20 +21,20 @@ from graphkiln.ir.ops import Op
 
 def quantize(x: Tensor, scale: Operand, zero: Tensor) -> Tensor:
     x = x.astype(FLOAT32)
-    return x._builder._make(Op.QUANTIZE, x, like(x, scale), zero)
+    return x.builder.make(Op.QUANTIZE, x, like(x, scale), zero)
 
 
 def dequantize(codes: Tensor, scale: Operand, zero: Tensor | None) -> Tensor:
     """To float32."""
-    factor = like(codes._builder.constant(0, FLOAT32), scale)
-    return codes._builder._make(Op.DEQUANTIZE_LINEAR, codes, factor, like(codes, 0) if zero is None else zero)
+    factor = like(codes.builder.constant(0, FLOAT32), scale)
+    return codes.builder.make(Op.DEQUANTIZE_LINEAR, codes, factor, like(codes, 0) if zero is None else zero)
 
 
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Bytes that span the values and 0, their scale, and their zero point."""
     low, high = ops.minimum(x.min(), 0), ops.maximum(x.max(), 0)
     scale = ops.where(low == high, 1, (high - low) / 255)
-    zero = quantize(-low, scale, x._builder.constant(0, UINT8))
+    zero = quantize(-low, scale, x.builder.constant(0, UINT8))
     return quantize(x, scale, zero), scale, zero
 
 
@@ -54,7 +54,7 @@ def extended(x: Tensor, axis: int, length: Dim) -> Tensor:
         return x
     shape = with_axis(x.shape, axis, length - x.shape[axis])
     if all(isinstance(n, int) for n in shape):
-        return ops.concat([x, x._builder.constant(np.zeros(Sizes({}).shape(shape), x.dtype))], axis)
+        return ops.concat([x, x.builder.constant(np.zeros(Sizes({}).shape(shape), x.dtype))], axis)
     return ops.concat([x, like(x, 0).broadcast_to(shape)], axis)
 
 

@@ -20,8 +20,8 @@ def _numbers(call: OnnxNode, x: Tensor) -> list[float | Tensor]:
         return list(known.ravel().tolist())
     if x.ndim != 1 or not isinstance(count := x.shape[0], int) or count > 2 * MAX_RANK:
         raise GraphkilnError(f"scales and regions must be short vectors of a fixed length, not {x}")
-    if x._node.op is Op.CONCAT:
-        return [number for part in x._node.args for number in _numbers(call, Tensor(call.builder, part))]
+    if x.node.op is Op.CONCAT:
+        return [number for part in x.node.args for number in _numbers(call, Tensor(call.builder, part))]
     return [x[position] for position in range(count)]
 
 

@@ -50,7 +50,7 @@ def _split(call: OnnxNode) -> TensorList:
         if count is None or count > _MAX_PARTS:
             raise GraphkilnError(f"the number of parts must not depend on data, nor be more than {_MAX_PARTS}")
         sizes = [*sizes * (count - 1), length - sizes[0] * (count - 1)][:count]
-    call.builder._assume(sum(sizes, 0), "==", length)
+    call.builder.assume(sum(sizes, 0), "==", length)
     parts = (narrow(x, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False))
     return TensorList(
         tuple(parts if split is not None or call.attr("keepdims", 1) else (along(p, axis, 0) for p in parts))
@@ -72,7 +72,7 @@ def _at(call: OnnxNode) -> Tensor:
 
 def _length(call: OnnxNode) -> Tensor:
     count = rows.stacked.shape[0] if isinstance(rows := call.inputs[0], Rows) else len(_tensors(call))
-    return call.builder._literal(count, INT64)
+    return call.builder.literal(count, INT64)
 
 
 def _content(call: OnnxNode) -> Value:

@@ -121,7 +121,7 @@ def _non_max_suppression(call: OnnxNode) -> Tensor:
 
     start = at.broadcast_to(scores.shape) if least is None else ops.where(scores > least, at, _GONE)
     rounds = 0 if limit is None else call.known.length(ops.minimum(ops.relu(limit), count))
-    image, label, place = nonzero(builder._loop(rounds, [start, builder.constant(1)], keep_best, flag=1)[0] == _KEPT)
+    image, label, place = nonzero(builder.loop(rounds, [start, builder.constant(1)], keep_best, flag=1)[0] == _KEPT)
     return ops.concat([x[:, None] for x in (image, label, ops.take(order, image, label, place))], 1)
 
 

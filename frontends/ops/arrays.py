@@ -28,11 +28,11 @@ def narrow(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
     if (start, length) == (0, x.shape[axis]):
         return x
     starts, shape = with_axis((0,) * x.ndim, axis, start), with_axis(x.shape, axis, length)
-    return x._builder._make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
+    return x.builder.make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
 
 
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
-    axes = x._axes(axis)
+    axes = x.axes(axis)
     return x[tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
 
 
@@ -72,7 +72,7 @@ def diagonal(x: Tensor, first: int, second: int, offset: int = 0) -> Tensor:
     first, second = resolve_axis(first, x.ndim), resolve_axis(second, x.ndim)
     x = x.transpose(*(axis for axis in range(x.ndim) if axis not in (first, second)), first, second)
     row, column = max(-offset, 0), max(offset, 0)
-    steps = x._builder.arange(dims.maximum(dims.minimum(x.shape[-2] - row, x.shape[-1] - column), 0))
+    steps = x.builder.arange(dims.maximum(dims.minimum(x.shape[-2] - row, x.shape[-1] - column), 0))
     return take(x, steps + row, steps + column, axis=-2)
 
 
@@ -82,7 +82,7 @@ def combiner(x: Tensor, combine: Op) -> Op:
 
 
 def cumulative(x: Tensor, combine: Op, axis: int) -> Tensor:
-    return x._builder._compute(Op.SCAN, x, combine=combine, axis=resolve_axis(axis, x.ndim))
+    return x.builder.compute(Op.SCAN, x, combine=combine, axis=resolve_axis(axis, x.ndim))
 
 
 # Indices that are data
@@ -137,7 +137,7 @@ def put_slice(x: Tensor, axis: int, part: slice, updates: Operand) -> Tensor:
     start, count = resolve_slice(length, part.start, part.stop, step)
     values = full_like(x, updates, with_axis(x.shape, axis, count))
     if step != 1:
-        return scatter(x, values, x._builder.arange(count) * step + start, axis=axis)
+        return scatter(x, values, x.builder.arange(count) * step + start, axis=axis)
     start = dims.minimum(start, length)
     parts = narrow(x, axis, 0, start), values, narrow(x, axis, start + count, length - start - count)
     return concat([each for each in parts if each is values or each.shape[axis] != 0], axis)
@@ -146,7 +146,7 @@ def put_slice(x: Tensor, axis: int, part: slice, updates: Operand) -> Tensor:
 def nonzero(x: Tensor) -> list[Tensor]:
     """For each axis, the positions of the elements that are not 0. Their count is a length from data."""
     mask = x.astype(BOOL).reshape(x.shape or (1,))
-    builder, size, count = x._builder, dims.product(x.shape), count_true(mask)
+    builder, size, count = x.builder, dims.product(x.shape), count_true(mask)
     flat = mask.reshape(size)
     slots = where(flat, flat.astype(INT64).cumsum(0) - 1, count)  # The zeros all go to a spare slot.
     found = scatter(builder.constant(0).broadcast_to([count + 1]), builder.arange(size), slots)[:count]
@@ -159,9 +159,9 @@ def nonzero(x: Tensor) -> list[Tensor]:
 
 def count_true(mask: Tensor) -> Dim:
     """A mask and its complement take one length between them."""
-    if mask._node.op is Op.NOT:
-        return dims.maximum(dims.product(mask.shape) - count_true(Tensor(mask._builder, mask._node.args[0])), 0)
-    return mask._builder._length(mask.astype(INT64).sum())
+    if mask.node.op is Op.NOT:
+        return dims.maximum(dims.product(mask.shape) - count_true(Tensor(mask.builder, mask.node.args[0])), 0)
+    return mask.builder.measure(mask.astype(INT64).sum())
 
 
 # Order
@@ -173,7 +173,7 @@ def argsort(x: Tensor, axis: int = -1, descending: bool = False, ranks: tuple[Di
     `ranks` are the start and the length of the only part that is wanted, which takes no full sort.
     """
     attrs = ({"descending": True} if descending else {}) | ({"start": ranks[0], "size": ranks[1]} if ranks else {})
-    return x._builder._make(Op.ARGSORT, x.astype(compute_type(x.dtype)), axis=resolve_axis(axis, x.ndim), **attrs)
+    return x.builder.make(Op.ARGSORT, x.astype(compute_type(x.dtype)), axis=resolve_axis(axis, x.ndim), **attrs)
 
 
 def sort(x: Tensor, axis: int = -1, descending: bool = False, ranks: tuple[Dim, Dim] | None = None) -> Tensor:

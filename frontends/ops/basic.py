@@ -23,16 +23,16 @@ _MAX_CONCAT = 8  # A kernel tests each part of a concat in turn, so a longer one
 def builder_of(operands: Sequence[Operand]) -> Builder:
     for operand in operands:
         if isinstance(operand, Tensor):
-            return operand._builder
+            return operand.builder
     raise GraphkilnError("at least one operand must be a tensor; make one with Builder.input or Builder.constant")
 
 
 def _unary(op: Op) -> Callable[[Tensor], Tensor]:
-    return lambda x: builder_of([x])._compute(op, x)
+    return lambda x: builder_of([x]).compute(op, x)
 
 
 def _binary(op: Op) -> Callable[[Operand, Operand], Tensor]:
-    return lambda a, b: builder_of([a, b])._compute(op, a, b)
+    return lambda a, b: builder_of([a, b]).compute(op, a, b)
 
 
 def rounds_once(function: Callable[Concatenate[Tensor, _P], Tensor]) -> Callable[Concatenate[Tensor, _P], Tensor]:
@@ -53,12 +53,12 @@ minimum, maximum = map(_binary, (Op.MIN, Op.MAX))
 
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
     builder = builder_of([condition, a, b])
-    return builder._make(Op.WHERE, *builder._lift([condition]), *builder._lift([a, b]))
+    return builder.make(Op.WHERE, *builder.lift([condition]), *builder.lift([a, b]))
 
 
 def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
     """The numbers of another type of the same width that have the same bits."""
-    return x._builder._make(Op.BITCAST, x, dtype=as_dtype(dtype))
+    return x.builder.make(Op.BITCAST, x, dtype=as_dtype(dtype))
 
 
 def isnan(x: Tensor) -> Tensor:
@@ -79,19 +79,19 @@ def sign(x: Tensor) -> Tensor:
 
 def concat(parts: Sequence[Operand], axis: int = 0) -> Tensor:
     builder = builder_of(parts)
-    tensors = builder._lift(parts)
+    tensors = builder.lift(parts)
     axis = resolve_axis(axis, tensors[0].ndim)
     while len(tensors) > 1:
         groups = (tensors[start : start + _MAX_CONCAT] for start in range(0, len(tensors), _MAX_CONCAT))
-        tensors = [builder._make(Op.CONCAT, *group, axis=axis) for group in groups]
+        tensors = [builder.make(Op.CONCAT, *group, axis=axis) for group in groups]
     return tensors[0]
 
 
 def take(x: Operand, *indices: Operand, axis: int = 0) -> Tensor:
     """`x[:, ..., i, j]` for integer arrays at `axis` and after. An index that is out of range fails the run."""
     builder = builder_of([x, *indices])
-    (data,) = builder._lift([x])
-    return builder._make(Op.GATHER, data, *_indices(builder, indices), axis=resolve_axis(axis, data.ndim))
+    (data,) = builder.lift([x])
+    return builder.make(Op.GATHER, data, *_indices(builder, indices), axis=resolve_axis(axis, data.ndim))
 
 
 def scatter(x: Operand, updates: Operand, *indices: Operand, axis: int = 0, combine: str | None = None) -> Tensor:
@@ -100,18 +100,18 @@ def scatter(x: Operand, updates: Operand, *indices: Operand, axis: int = 0, comb
     `combine` is "add", "mul", "min" or "max". Without it, which of several updates to one element wins is unspecified.
     """
     builder = builder_of([x, updates, *indices])
-    data, values = builder._lift([x, updates])
+    data, values = builder.lift([x, updates])
     if combine not in (None, *(op.value for op in COMBINERS)):
         raise GraphkilnError(f"scatter cannot combine with {combine!r}; use one of {COMBINERS}")
     args = data, values.broadcast_to(take(data, *indices, axis=axis).shape), *_indices(builder, indices)
     if combine is None:
-        return builder._make(Op.SCATTER, *args, axis=resolve_axis(axis, data.ndim))
+        return builder.make(Op.SCATTER, *args, axis=resolve_axis(axis, data.ndim))
     wide = (arg.astype(compute_type(arg.dtype)) for arg in args)
-    return builder._make(Op.SCATTER, *wide, axis=resolve_axis(axis, data.ndim), combine=Op(combine)).astype(data.dtype)
+    return builder.make(Op.SCATTER, *wide, axis=resolve_axis(axis, data.ndim), combine=Op(combine)).astype(data.dtype)
 
 
 def _indices(builder: Builder, indices: Sequence[Operand]) -> list[Tensor]:
-    picks = builder._lift(indices)
+    picks = builder.lift(indices)
     if not picks or any(kind(pick.dtype) not in "iu" for pick in picks):
         raise GraphkilnError(f"expected integer indices, not {picks}")
     # A huge unsigned index must stay out of range, not turn negative.
@@ -134,7 +134,7 @@ def _first_position(x: Tensor, best: Tensor, axis: int, keepdims: bool) -> Tenso
 def positions(x: Tensor, axis: int) -> Tensor:
     """Each element's own position along `axis`, in a shape that broadcasts to `x`'s."""
     axis = resolve_axis(axis, x.ndim)
-    return x._builder.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+    return x.builder.arange(x.shape[axis]).reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 
 def relu(x: Tensor) -> Tensor:
@@ -181,12 +181,12 @@ def attention(
     `lengths` is how many of the leading keys each query sees, and with a `window` it sees only that many of the last of
     those. Keys past all lengths are never read. A query that sees no key gives zeros.
     """
-    builder, factor = q._builder, 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
+    builder, factor = q.builder, 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
     scores = q @ like(q, k).swapaxes(-1, -2) * factor
     if mask is None and lengths is None and window is None:
         return softmax(scores) @ like(q, v)
     if mask is not None:
-        scores = with_mask(scores, *builder._lift([mask]))
+        scores = with_mask(scores, *builder.lift([mask]))
     return attend(scores, like(q, v), lengths, window)
 
 
@@ -200,16 +200,16 @@ def with_mask(scores: Tensor, mask: Tensor) -> Tensor:
 
 def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None, window: int | None = None) -> Tensor:
     """What `attention` does with its masked scores."""
-    builder, scores = v._builder, scores.broadcast_to([*(scores @ v).shape[:-1], scores.shape[-1]])
+    builder, scores = v.builder, scores.broadcast_to([*(scores @ v).shape[:-1], scores.shape[-1]])
     limits = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
     attrs = {} if window is None else {"window": window}
-    return builder._make(Op.ATTENTION, scores, v, *limits, zero_rows="masked", **attrs)
+    return builder.make(Op.ATTENTION, scores, v, *limits, zero_rows="masked", **attrs)
 
 
 def dequantize(blocks: Tensor, format: str) -> Tensor:
     """Rows of bytes in one of GGUF's block formats, as float32. A product with their transpose keeps them packed."""
-    return builder_of([blocks])._make(Op.DEQUANTIZE, blocks, format=format)
+    return builder_of([blocks]).make(Op.DEQUANTIZE, blocks, format=format)
 
 
 def like(x: Tensor, operand: Operand) -> Tensor:
-    return x._builder._lift([x, operand])[1].astype(x.dtype)
+    return x.builder.lift([x, operand])[1].astype(x.dtype)

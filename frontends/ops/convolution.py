@@ -114,7 +114,7 @@ def conv_transpose(
             gaps = [run.dilation for run in runs]
             y = _convolve(x, _phase_weights(w, runs, groups), frames, [1] * rank, gaps, reach, groups)
         else:
-            y = x._builder.constant(0, x.dtype).broadcast_to([x.shape[0], *frames, width])
+            y = x.builder.constant(0, x.dtype).broadcast_to([x.shape[0], *frames, width])
         y = y if shifts is None else y + concat([shifts] * math.prod(counts), 1).reshape(width)
         return y.reshape(x.shape[0], *frames, groups, *counts, filters)
 
@@ -128,7 +128,7 @@ def conv_transpose(
     y = joined([]).transpose(0, *interleaved, rank + 1, -1)
     y = y.reshape(x.shape[0], *(n * s for n, s in zip(frames, strides, strict=True)), groups * filters)
     shape = (x.shape[0], *lengths, groups * filters)
-    return channels_first(x._builder._make(Op.SLICE, y, starts=(0, *starts, 0), steps=(1,) * x.ndim, shape=shape))
+    return channels_first(x.builder.make(Op.SLICE, y, starts=(0, *starts, 0), steps=(1,) * x.ndim, shape=shape))
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _convolve(
     """Takes channels first, and gives them last."""
     windows = {"strides": tuple(strides), "dilations": tuple(dilations), "pads": tuple(pads), "groups": groups}
     shape = (x.shape[0], *lengths, w.shape[-1])
-    return x._builder._make(Op.CONV, x.transpose(0, *range(2, x.ndim), 1), w, **windows, shape=shape)
+    return x.builder.make(Op.CONV, x.transpose(0, *range(2, x.ndim), 1), w, **windows, shape=shape)
 
 
 def channels_first(y: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ def hypot(a: Tensor, b: Operand) -> Tensor:
 
 def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
     """Of integers, with an exponent that is data and is not negative. It takes one step for each bit."""
-    builder = base._builder
+    builder = base.builder
 
     def steps(values: list[Tensor]) -> list[Tensor]:
         result, square, rest = values
@@ -67,15 +67,15 @@ def integer_power(base: Tensor, exponent: Tensor) -> Tensor:
         return [result, square, rest]
 
     def start() -> list[Tensor]:
-        return [builder._inside(x.broadcast_to((base + exponent).shape)) for x in (like(base, 1), base, exponent)]
+        return [builder.inside(x.broadcast_to((base + exponent).shape)) for x in (like(base, 1), base, exponent)]
 
     def all_bits() -> Tensor:
-        return builder._loop(-(-8 * base.dtype.itemsize // _BITS_AT_ONCE), start(), lambda _, x: steps(x))[0]
+        return builder.loop(-(-8 * base.dtype.itemsize // _BITS_AT_ONCE), start(), lambda _, x: steps(x))[0]
 
-    if builder._varies(exponent):
+    if builder.varies(exponent):
         return all_bits()
-    small = dims.minimum(builder._length(exponent.max() < 2**_BITS_AT_ONCE), 1)
-    return builder._either(small, lambda: [steps(start())[0]], lambda: [all_bits()])[0]
+    small = dims.minimum(builder.measure(exponent.max() < 2**_BITS_AT_ONCE), 1)
+    return builder.either(small, lambda: [steps(start())[0]], lambda: [all_bits()])[0]
 
 
 @rounds_once

@@ -44,8 +44,8 @@ def roots_of_unity(x: Tensor, rows: Dim, columns: Dim, period: Dim) -> Tensor:
         case int(m), int(n), int(count) if max(m * n, count) <= _MAX_TABLE:
             roots = np.exp(-2j * np.pi * np.arange(count) / count).view(np.float64).reshape(count, 2)
             roots[abs(roots) < 1e-15] = 0  # So that the first and last bins are exactly real.
-            return x._builder._adopt(roots.astype(x.dtype)[np.outer(np.arange(m), np.arange(n)) % max(count, 1)])
-    return _phasors(x, x._builder.arange(rows)[:, None] * x._builder.arange(columns), period)
+            return x.builder.adopt(roots.astype(x.dtype)[np.outer(np.arange(m), np.arange(n)) % max(count, 1)])
+    return _phasors(x, x.builder.arange(rows)[:, None] * x.builder.arange(columns), period)
 
 
 def _phasors(x: Tensor, steps: Tensor, period: Dim) -> Tensor:
@@ -76,11 +76,11 @@ def _by_factors(z: Tensor, rows: Dim, columns: Dim, *, recurse: bool) -> Tensor:
 
 def _by_chirps(z: Tensor) -> Tensor:
     """Bluestein's method, for any length: a convolution with a chirp, through transforms of a square length."""
-    (*batch, n, _), builder = z.shape, z._builder
+    (*batch, n, _), builder = z.shape, z.builder
     if isinstance(n, int):
         side: Dim = math.isqrt(2 * n) + 1
     else:
-        side = builder._length(ceil(sqrt(builder._literal(2 * n + 1, FLOAT64))))
+        side = builder.measure(ceil(sqrt(builder.literal(2 * n + 1, FLOAT64))))
     size = side * side
     at = builder.arange(size)
     distance = minimum(at, -at + size)

@@ -11,7 +11,7 @@ def determinant(x: Tensor) -> Tensor:
     """Of each matrix in the last two axes, by Gaussian elimination with partial pivoting."""
     if x.ndim < 2:
         raise GraphkilnError(f"a determinant needs square matrices, not {x}")
-    x._builder._assume(x.shape[-2], "==", x.shape[-1])
+    x.builder.assume(x.shape[-2], "==", x.shape[-1])
     rows = positions(x, -2)
 
     def eliminate(step: Tensor, values: list[Tensor]) -> list[Tensor]:
@@ -24,4 +24,4 @@ def determinant(x: Tensor) -> Tensor:
         return [a - factors * chosen, product * where(best == step, pivot, -pivot)]
 
     one = full_like(x, 1, [*x.shape[:-2], 1, 1])
-    return x._builder._loop(x.shape[-1], [x, one], eliminate)[1].reshape(x.shape[:-2])
+    return x.builder.loop(x.shape[-1], [x, one], eliminate)[1].reshape(x.shape[:-2])

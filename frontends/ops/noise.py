@@ -42,23 +42,23 @@ def _unit(bits: Tensor, dtype: DType) -> Tensor:
 
 
 def _bits(x: Tensor, seed: float | None) -> Tensor:
-    builder = x._builder
+    builder = x.builder
     if not isinstance(seed, Real | None):
         raise GraphkilnError(f"a seed must be a number, not {seed!r:.40}")
-    builder._draws += 1
-    name = f"op {builder._draws}" if seed is None else f"seed {int(seed) if seed % 1 == 0 else float(seed)}"
+    builder.draws += 1
+    name = f"op {builder.draws}" if seed is None else f"seed {int(seed) if seed % 1 == 0 else float(seed)}"
     key = _mix(_mix(_run_number(builder)) + int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
-    for counter in builder._counters:  # Each iteration of a loop draws anew.
+    for counter in builder.counters:  # Each iteration of a loop draws anew.
         key = _mix(key + counter.astype(np.uint64))
     return _mix(builder.arange(dims.product(x.shape)).reshape(x.shape).astype(np.uint64) * _GOLDEN + key)
 
 
 def _run_number(builder: Builder) -> Tensor:
-    for state in builder._updates:
+    for state in builder.updates:
         if state.attrs.get("name") == RANDOM_STATE:
             return Tensor(builder, state)
     number = builder.state(RANDOM_STATE, np.uint64(0))
-    with builder._within(()):
+    with builder.within(()):
         builder.update(number, number + 1)
     return number
 

@@ -16,7 +16,7 @@ Fold: TypeAlias = Callable[[Tensor, Op], Tensor]
 
 
 def over(axis: Axes, keepdims: bool = False) -> Fold:
-    return lambda x, combine: x._reduce(combine, axis, keepdims)
+    return lambda x, combine: x.reduce(combine, axis, keepdims)
 
 
 def vector_norm(x: Tensor, order: float, fold: Fold) -> Tensor:
@@ -40,7 +40,7 @@ def variance(centred: Tensor, freedom: Tensor, fold: Fold) -> Tensor:
 
 def variance_and_mean(x: Tensor, axis: Axes, correction: float = 0) -> tuple[Tensor, Tensor]:
     """Both keep the axes. It takes two passes, because the mean of the squares less the squared mean would cancel."""
-    mean, count = x.mean(axis, keepdims=True), dims.product(x.shape[each] for each in x._axes(axis))
+    mean, count = x.mean(axis, keepdims=True), dims.product(x.shape[each] for each in x.axes(axis))
     return variance(x - mean, like(x, count) - correction, over(axis, keepdims=True)), mean
 
 

@@ -98,7 +98,7 @@ def recur(
 
     Past its length, a row gives zeros and keeps its states. Without `collects`, all the outputs are left as zeros.
     """
-    builder, (time, batch, _) = driven._builder, driven.shape
+    builder, (time, batch, _) = driven.builder, driven.shape
     # The gather fails the run for a length that is out of range.
     ends = None if lengths is None else take(builder.arange(time + 1), lengths.astype("uint64")).reshape(batch, 1)
     blank = full_like(driven, 0, [time, *initial[0].shape])
@@ -110,5 +110,5 @@ def recur(
         new = new if ends is None else [where(now < ends, a, b) for a, b in zip(new, old, strict=True)]
         return [*new, scatter(values[-1], output, now)] if collects else new
 
-    final = builder._loop(time, [*initial, blank] if collects else initial, body)
+    final = builder.loop(time, [*initial, blank] if collects else initial, body)
     return [final.pop() if collects else blank, *final]

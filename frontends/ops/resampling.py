@@ -60,16 +60,16 @@ class Stretch:
             return Stretch(old, old * up // down, up, down)
         if isinstance(old, int):
             return Stretch(old, math.floor(np.float32(old) * single), up, down)
-        return Stretch(old, x._builder._length(x._builder._literal(old, FLOAT32) * single), up, down)
+        return Stretch(old, x.builder.measure(x.builder.literal(old, FLOAT32) * single), up, down)
 
     @staticmethod
     def _measured(old: Dim, scale: Tensor) -> Stretch:
         """Looks at run time for the simple fraction that a scale stands for. One out of range fails the run."""
-        builder, exact = scale._builder, scale.astype(FLOAT64)
+        builder, exact = scale.builder, scale.astype(FLOAT64)
         tried = (builder.arange(_SIMPLE) + 1).astype(FLOAT64)
         down = where(like(scale, rint(tried * exact) / tried) == scale, tried, _FINE).min()
         new = where((scale >= 2**-24) & (scale <= 2**24), scale * old, -1)
-        return Stretch(old, *map(builder._length, (new, rint(down * exact), down)))
+        return Stretch(old, *map(builder.measure, (new, rint(down * exact), down)))
 
 
 def _half_pixel(at: Tensor, s: Stretch) -> Positions:
@@ -125,7 +125,7 @@ class Sampler:
         repeats = self.mode == "nearest" and (coordinates, self.rounding) in _REPEATING
         if repeats and (stretch.down, stretch.new) == (1, stretch.old * stretch.up):
             return repeat(x, stretch.up, axis)
-        return self.sample(x, axis, stretch, *_COORDINATES[coordinates](x._builder.arange(stretch.new), stretch))
+        return self.sample(x, axis, stretch, *_COORDINATES[coordinates](x.builder.arange(stretch.new), stretch))
 
     def sample(self, x: Tensor, axis: int, stretch: Stretch, top: Tensor, bottom: Dim) -> Tensor:
         """The values at the positions `top / bottom`."""
@@ -163,7 +163,7 @@ class Sampler:
         """`taps` for a filter that is widened by the scale, along a new last axis."""
         wider = dims.maximum(s.down, s.up)
         reach = dims.ceil_div(self._radius * wider, s.up)
-        taps = left._builder.arange(2 * reach) + (1 - reach)
+        taps = left.builder.arange(2 * reach) + (1 - reach)
         places, distance = left[:, None] + taps, abs(past[:, None] - like(past, taps)) * (like(past, s.up) / wider)
         weights = where(distance < 1, self._weight(distance, True), self._weight(distance, False))
         counted = distance < self._radius

@@ -61,13 +61,13 @@ def pad(x: Tensor, padding: Sequence[Dim | tuple[Dim, Dim]], *, mode: str = "con
         else:
             x = narrow(x, axis, added[0] - before, length - sum(added, 0))
             if added != (0, 0):
-                x = take(x, _SOURCES[mode](x._builder.arange(length) - added[0], x.shape[axis]), axis=axis)
+                x = take(x, _SOURCES[mode](x.builder.arange(length) - added[0], x.shape[axis]), axis=axis)
     return x
 
 
 def _windows(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int, dilation: int = 1) -> Tensor:
     shape = with_axis(x.shape, axis, count, taps)
-    return x._builder._make(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
+    return x.builder.make(Op.WINDOWS, x, axis=axis, stride=stride, dilation=dilation, shape=shape)
 
 
 def unfold(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int = 1) -> Tensor:
@@ -149,8 +149,8 @@ class Pool:
             if (low, high) == (0, before + length + after + self._overhang(a, length)):
                 divisor = divisor * self.taps[a]
                 continue
-            starts = x._builder.arange(self._count(a, length)) * self.strides[a]
-            at = starts[:, None] + x._builder.arange(self.taps[a]) * self.dilations[a]
+            starts = x.builder.arange(self._count(a, length)) * self.strides[a]
+            at = starts[:, None] + x.builder.arange(self.taps[a]) * self.dilations[a]
             counted = ((at >= low) & (at < high)).astype(x.dtype).sum(1)
             divisor = divisor * counted.reshape(*counted.shape, *[1] * (x.ndim - 3 - a))
         return self.sum(x) / divisor
@@ -208,6 +208,6 @@ def stft(x: Tensor, size: Dim, hop: Dim, window: Operand | None = None, *, onesi
     if isinstance(hop, int):
         frames = _windows(x, x.ndim - 1, count, size, hop)
     else:
-        x._builder._assume(1, "<=", hop)
-        frames = take(x, x._builder.arange(count)[:, None] * hop + x._builder.arange(size), axis=-1)
+        x.builder.assume(1, "<=", hop)
+        frames = take(x, x.builder.arange(count)[:, None] * hop + x.builder.arange(size), axis=-1)
     return (frames @ basis).reshape(*x.shape[:-1], count, bins, 2)

@@ -50,7 +50,7 @@ class AtenNode:
         if isinstance(x, Tensor):
             return x.astype(dtype)
         with np.errstate(all="ignore"):
-            return self.builder._adopt(np.array(x).astype(dtype))
+            return self.builder.adopt(np.array(x).astype(dtype))
 
     def operand(self, x: Number) -> Tensor:
         """In the type that PyTorch computes the result in. Bools count as bytes."""

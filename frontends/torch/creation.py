@@ -62,7 +62,7 @@ def _cosine_window(call: AtenNode, size: Dim, periodic: bool, *weights: float) -
     """A window of one sample is 1."""
     turns = call.builder.arange(size).astype(FLOAT64) * (2 * math.pi) / dims.maximum(size - (not periodic), 1)
     window = reduce(operator.add, (ops.cos(turns * k) * (weight * (-1) ** k) for k, weight in enumerate(weights)))
-    return ops.where(call.builder._literal(size, INT64) == 1, 1, window)
+    return ops.where(call.builder.literal(size, INT64) == 1, 1, window)
 
 
 def _hamming(call: AtenNode, size: Dim, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46) -> Tensor:

@@ -171,8 +171,8 @@ class Importer:
                 self._convert(node)
             return list(map(self.result, results))
 
-        chosen = dims.minimum(self.builder._length(self.builder._lift([self.result(test)])[0].astype(BOOL)), 1)
-        return self.builder._either(chosen, lambda: side(then), lambda: side(otherwise))
+        chosen = dims.minimum(self.builder.measure(self.builder.lift([self.result(test)])[0].astype(BOOL)), 1)
+        return self.builder.either(chosen, lambda: side(then), lambda: side(otherwise))
 
     def _arguments(self, node: Node) -> list[Any]:
         formals = node.target._schema.arguments

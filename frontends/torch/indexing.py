@@ -76,14 +76,14 @@ def _masked_select(call: AtenNode, x: Tensor, mask: Tensor) -> Tensor:
 
 def _runs(starts: Tensor, size: Dim) -> Tensor:
     """For each of `size` positions, which of the runs that begin at `starts` it is in."""
-    marks = ops.scatter(starts._builder.constant(0).broadcast_to([size + 1]), 1, from_start(starts), combine="add")
+    marks = ops.scatter(starts.builder.constant(0).broadcast_to([size + 1]), 1, from_start(starts), combine="add")
     return marks[:size].cumsum(0) - 1
 
 
 def _repeat_interleave(call: AtenNode, counts: Tensor, size: Dim | None) -> Tensor:
     counts = counts.astype(INT64)
     require((counts >= 0).all() & (True if size is None else counts.sum() == size))
-    return _runs(counts.cumsum(0) - counts, call.builder._length(counts.sum()) if size is None else size)
+    return _runs(counts.cumsum(0) - counts, call.builder.measure(counts.sum()) if size is None else size)
 
 
 def _search(call: AtenNode, x: Number, edges: Tensor, right: bool) -> Tensor:

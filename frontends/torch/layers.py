@@ -38,7 +38,7 @@ def _grouped_product(
     """A mixture of experts: each matrix takes its own run of rows, whose length is measured. Rows left over are 0."""
     if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3):
         raise GraphkilnError("it must take a matrix, a stack of matrices and offsets, and no bias")
-    bounds = [0, *(call.builder._length(ends[n]) for n in range(fixed("the number of groups", weights.shape[0])))]
+    bounds = [0, *(call.builder.measure(ends[n]) for n in range(fixed("the number of groups", weights.shape[0])))]
     products = [
         _product(call, arrays.narrow(x, 0, start, stop - start), weights[n])
         for n, (start, stop) in enumerate(pairwise(bounds))

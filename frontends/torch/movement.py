@@ -32,7 +32,7 @@ def _slice(call: AtenNode, x: Tensor, axis: int, start: Dim | None, stop: Dim | 
     axis, step = resolve_axis(axis, x.ndim), fixed("the step", step)
     starts = with_axis((0,) * x.ndim, axis, resolve_slice(x.shape[axis], start, None, step)[0])
     steps = with_axis((1,) * x.ndim, axis, min(step, 1 << 40))
-    return call.builder._make(Op.SLICE, x, starts=starts, steps=steps, shape=call.shape)
+    return call.builder.make(Op.SLICE, x, starts=starts, steps=steps, shape=call.shape)
 
 
 def fixed(name: str, value: Dim) -> int:
@@ -101,8 +101,8 @@ def _strided_places(
     if not is_dense(example):
         raise GraphkilnError("its operand has gaps or repeats in memory; call contiguous() on it first")
     start = call.scalars.dim(call.node.args[0].meta["val"].storage_offset()) if offset is None else offset
-    call.builder._assume(0, "<=", start := start - call.scalars.dim(example.storage_offset()))
-    places = call.builder._literal(start, INT64)
+    call.builder.assume(0, "<=", start := start - call.scalars.dim(example.storage_offset()))
+    places = call.builder.literal(start, INT64)
     for size, stride in zip(sizes, strides, strict=True):
         places = places[..., None] + call.builder.arange(size) * stride
     return x.transpose(memory_order(example)).reshape(dims.product(x.shape)), places

@@ -57,7 +57,7 @@ def _unique_consecutive(call: AtenNode, x: Tensor, inverse: bool, counts: bool, 
 
 
 def _bincount(call: AtenNode, x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:
-    count = call.builder._length(ops.pad(x.astype(INT64) + 1, [(1, 0)]).max())
+    count = call.builder.measure(ops.pad(x.astype(INT64) + 1, [(1, 0)]).max())
     return _tally(call, from_start(x), dims.maximum(count, least), 1 if weights is None else weights)
 
 

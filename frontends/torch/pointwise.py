@@ -51,9 +51,9 @@ def _divisor(call: AtenNode, divisor: Number) -> Tensor:
         return value
     with builder.scope(f"{call.node.meta.get('origin', call.node.name)} (integer division by zero)"):
         if isinstance(given, torch.fx.Node) and isinstance(given.meta["val"], torch.Tensor):
-            builder._assume(builder._length((value == 0).astype(INT64).sum()), "==", 0)
+            builder.assume(builder.measure((value == 0).astype(INT64).sum()), "==", 0)
         elif isinstance(given, torch.fx.Node):
-            builder._assume(call.scalars.dim(given.meta["val"]), "!=", 0)
+            builder.assume(call.scalars.dim(given.meta["val"]), "!=", 0)
         elif given == 0:
             raise GraphkilnError("integer division by zero")
     return value
@@ -66,12 +66,12 @@ def _division(function: _Function) -> Converter:
 def _divide(call: AtenNode, dividend: Number, divisor: Number, rounding: str | None = None) -> Tensor:
     a, b = call.operand(dividend), _divisor(call, divisor)
     if rounding == "trunc":
-        return ops.trunc(a / b) if kind(a.dtype) == "f" else call.builder._compute(Op.TRUNC_DIV, a, b)
+        return ops.trunc(a / b) if kind(a.dtype) == "f" else call.builder.compute(Op.TRUNC_DIV, a, b)
     return a // b if rounding else a / b
 
 
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    known = exponent._node.attrs["value"] if exponent._node.op is Op.CONSTANT and not exponent.ndim else None
+    known = exponent.node.attrs["value"] if exponent.node.op is Op.CONSTANT and not exponent.ndim else None
     if kind(base.dtype) == "f":
         return 1 / ops.sqrt(base) if known == -0.5 else ops.sqrt(base) if known == 0.5 else base**exponent
     if known is not None and known >= 0:
@@ -139,7 +139,7 @@ CONVERTERS = table(
         "sub.Tensor sub.Scalar": _scaled(operator.sub),
         "floor_divide floor_divide.Scalar": _division(operator.floordiv),
         "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": _division(operator.mod),
-        "fmod.Tensor fmod.Scalar": _division(lambda a, b: a._builder._compute(Op.REM, a, b)),
+        "fmod.Tensor fmod.Scalar": _division(lambda a, b: a.builder.compute(Op.REM, a, b)),
         "div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode": _divide,
         "floor": _rounding(ops.floor),
         "ceil": _rounding(ops.ceil),

@@ -126,7 +126,7 @@ class Scalars:
             for part in condition.args:
                 self.require(part)
         elif name in _GUARDS and all(side.is_integer for side in condition.args):
-            self._builder._assume(*_GUARDS[name](*map(self._dim, condition.args)))
+            self._builder.assume(*_GUARDS[name](*map(self._dim, condition.args)))
         else:
             require(self._tensor(condition))
 
@@ -142,7 +142,7 @@ class Scalars:
             return _ON_DIMS[name](*map(self._dim, args))  # type: ignore[no-any-return]
         if name in _ROUNDED and (ratio := self._ratio(args[0])):
             return _ROUNDED[name](*ratio)
-        value, length = self._tensor(formula), self._builder._length
+        value, length = self._tensor(formula), self._builder.measure
         if (known := self._known.of(value.astype(INT64))) is not None:  # It is a tensor, but follows from lengths.
             return as_dim(known.item())
         if self._env.bound_sympy(formula).lower >= 0:
@@ -165,7 +165,7 @@ class Scalars:
         name, builder = type(formula).__name__, self._builder
         if formula.is_Symbol:
             value = self._symbol(formula)
-            return value if isinstance(value, Tensor) else builder._literal(value, INT64)
+            return value if isinstance(value, Tensor) else builder.literal(value, INT64)
         if name in ("BooleanTrue", "BooleanFalse"):
             return builder.constant(bool(formula))
         if formula.is_Number:
@@ -192,4 +192,4 @@ class Scalars:
 
 def require(condition: Tensor) -> None:
     """Fails the run unless it holds: -1 is no length."""
-    condition._builder._length(condition.astype(BOOL).astype(INT64) - 1)
+    condition.builder.measure(condition.astype(BOOL).astype(INT64) - 1)

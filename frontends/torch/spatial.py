@@ -60,7 +60,7 @@ def _tap_axes(rank: int) -> range:
 def _peaks(x: Tensor, rank: int, windows: Callable[[Tensor, Operand], Tensor]) -> tuple[Tensor, Tensor]:
     """Each window's maximum, and where in its plane that first occurs. `windows` also takes what to pad with."""
     values, taps, area = windows(x, extremes(x.dtype)[0]), _tap_axes(rank), dims.product(x.shape[-rank:])
-    places = windows(x._builder.arange(area).reshape(*[1] * (x.ndim - rank), *x.shape[-rank:]), area)
+    places = windows(x.builder.arange(area).reshape(*[1] * (x.ndim - rank), *x.shape[-rank:]), area)
     best = values.max(taps, keepdims=True)
     return values.max(taps), ops.where((values == best) | ops.isnan(values), places, area).min(taps)
 
@@ -98,8 +98,8 @@ def _adaptive_windows(x: Tensor, counts: Sequence[Dim], repeat_last: bool) -> Te
         if (length := x.shape[axis]) % count == 0:
             x = x.reshape(with_axis(x.shape, axis, count, length // count))
             continue
-        start, stop = _adaptive_bounds(x._builder.arange(count)[:, None], length, count)
-        at = start + x._builder.arange(dims.ceil_div(length, count) + 1)
+        start, stop = _adaptive_bounds(x.builder.arange(count)[:, None], length, count)
+        at = start + x.builder.arange(dims.ceil_div(length, count) + 1)
         x = ops.take(x, ops.minimum(at, stop - 1), axis=axis)
         x = x if repeat_last else ops.where((at < stop).reshape(*at.shape, *[1] * (x.ndim - axis - 2)), x, 0)
     return x
@@ -141,7 +141,7 @@ def _nearest(shift: float) -> Converter:
                 continue
             if not shift and x.ndim > 3:
                 _refuse_ignored_scale(call, stretch)
-            step = call.builder._literal(stretch.down, FLOAT32) / stretch.up
+            step = call.builder.literal(stretch.down, FLOAT32) / stretch.up
             at = ((call.builder.arange(stretch.new).astype(FLOAT32) + shift) * step).astype(INT64)
             x = ops.take(x, ops.minimum(at, stretch.old - 1), axis=axis)
         return x
@@ -157,7 +157,7 @@ def _refuse_ignored_scale(call: AtenNode, s: Stretch) -> None:
         if excess == 0:
             raise GraphkilnError(problem)
         with call.builder.scope(f"{call.node.name} ({problem})"):
-            call.builder._assume(excess, "!=", 0)
+            call.builder.assume(excess, "!=", 0)
 
 
 def _copy_if_as_long(s: Stretch) -> Stretch:

@@ -13,7 +13,7 @@ from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.signature import Default, TensorSpec
-from graphkiln.ir.wiring import UNWIRED, Wiring
+from graphkiln.ir.streaming import NO_STREAM, Streaming
 
 ALIGNMENT = 64
 RANDOM_STATE = "graphkiln.random"  # The uint64 that random ops draw from. Each run adds 1 to it.
@@ -165,7 +165,7 @@ class Plan:
     slots: tuple[Slot, ...]  # Each comes after those below it.
     lengths: tuple[Length, ...] = ()
     states: tuple[State, ...] = ()
-    wiring: Wiring = UNWIRED
+    streaming: Streaming = NO_STREAM
     defaults: tuple[Default, ...] = ()
 
     def segment_of(self, *sizes: Dim) -> int:

@@ -83,7 +83,7 @@ def test_weights_are_stored_once_and_stay_in_the_file_until_they_are_used(tmp_pa
         return int(entry.split("Rss:")[1].split()[0]) * 1024 if entry else None
 
     table, path = random(1 << 15, 256), tmp_path / "table.kiln"
-    gk.compile(graph_of(lambda i: ops.take(i._builder.constant(table), i), i=("int64", ["n"]))).save(path)
+    gk.compile(graph_of(lambda i: ops.take(i.builder.constant(table), i), i=("int64", ["n"]))).save(path)
     assert table.nbytes < path.stat().st_size < 1.01 * table.nbytes
     descriptors = len(os.listdir("/proc/self/fd"))  # noqa: PTH208
     model = gk.load(path)

@@ -51,7 +51,7 @@ def codec():
     def layers(x):
         x = ops.tanh(ops.conv(x, wave(4, 4, 5) / 2, padding=2))
         x = ops.conv(x, wave(4, 4, 3, phase=1) / 2, stride=2, padding=1).swapaxes(1, 2)
-        positions = x._builder.arange(x.shape[1])
+        positions = x.builder.arange(x.shape[1])
         distance = positions[:, None] - positions[None]
         x = x + ops.attention(x, x, x, mask=(distance >= 0) & (distance < 5))
         return ops.conv(x.swapaxes(1, 2), wave(2, 4, 3, phase=2), padding=1)
@@ -64,8 +64,8 @@ def table():
     """A state that is written in place."""
 
     def write_row(x, row):
-        rows = x._builder.state("rows", np.zeros((6, 4), np.float32), in_place=True)
-        x._builder.update(rows, written := ops.scatter(rows, x, row))
+        rows = x.builder.state("rows", np.zeros((6, 4), np.float32), in_place=True)
+        x.builder.update(rows, written := ops.scatter(rows, x, row))
         return written * 2
 
     steps = [{"x": wave(4, phase=step), "row": row} for step, row in enumerate((4, 0, 2, 5, 0))]

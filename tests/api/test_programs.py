@@ -20,7 +20,7 @@ WITH_NAN = np.where(np.arange(300) == 200, np.float32("nan"), X)
 
 def voice():
     def layers(x):
-        hidden = x._builder.name("hidden", ops.tanh(ops.conv(x - x.mean(2, keepdims=True), W, padding=1)))
+        hidden = x.builder.name("hidden", ops.tanh(ops.conv(x - x.mean(2, keepdims=True), W, padding=1)))
         return ops.conv(hidden, W, padding=1), hidden[:, :, ::2]
 
     return graph_of(layers, x=[1, 64, "t"])

@@ -10,7 +10,7 @@ from tests.support import assert_close, check, every_backend, every_cpu, graph_o
 
 
 def repeated(x, axis, times):
-    return ops.take(x, x._builder.arange(x.shape[axis] * times) // times, axis=axis)
+    return ops.take(x, x.builder.arange(x.shape[axis] * times) // times, axis=axis)
 
 
 def shuffled(x):

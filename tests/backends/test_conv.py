@@ -197,8 +197,8 @@ def test_winograd_can_be_turned_off():
 
 def test_check_blames_the_node_before_a_winograd_conv_and_not_its_kernel():
     def network(x):
-        with x._builder.scope("root"):
-            x = x._builder.name("rooted", ops.sqrt(x))
+        with x.builder.scope("root"):
+            x = x.builder.name("rooted", ops.sqrt(x))
         return case(case(x))
 
     case = Case((64,), 32, 32, (7,), padding=3)

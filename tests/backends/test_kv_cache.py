@@ -55,7 +55,7 @@ def test_nan_in_unused_slots(device):
 
 
 def decoder(x, start):
-    b = x._builder
+    b = x.builder
     positions = b.arange(x.shape[0]) + start
     cache = b.state("cache", np.broadcast_to(np.float32(0), (150, 8)), in_place=True)
     b.update(cache, filled := ops.scatter(cache, x, positions))
@@ -90,8 +90,8 @@ def test_a_cache_is_not_stored_and_survives_text_scope_and_reset():
 
 def test_state_in_place_cannot_be_read_before_its_update():
     def reads_old(x):
-        cache = x._builder.state("cache", np.zeros(4, "f"), in_place=True)
-        x._builder.update(cache, ops.scatter(cache, x, 0))
+        cache = x.builder.state("cache", np.zeros(4, "f"), in_place=True)
+        x.builder.update(cache, ops.scatter(cache, x, 0))
         return cache + 1
 
     with pytest.raises(gk.GraphkilnError, match="nothing else may read it"):

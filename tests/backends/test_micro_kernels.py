@@ -42,16 +42,16 @@ def codes(*shape, dtype):
 
 def byte_matmul(w):
     return graph_of(
-        lambda x: x._builder._make(Op.MATMUL, x, x._builder.constant(w), sums="int32"), x=("uint8", ["m", len(w)])
+        lambda x: x.builder.make(Op.MATMUL, x, x.builder.constant(w), sums="int32"), x=("uint8", ["m", len(w)])
     )
 
 
 def byte_conv(x, w, fill, stride=1, groups=1):
-    rank, make = x.ndim - 2, x._builder._make
+    rank, make = x.ndim - 2, x.builder.make
     lengths = [(n - 1) // stride + 1 for n in x.shape[1:-1]]
     windows = {"strides": (stride,) * rank, "dilations": (1,) * rank, "pads": tuple(n // 2 for n in w.shape[:-2])}
     shape = (x.shape[0], *lengths, w.shape[-1])
-    return make(Op.CONV, x, x._builder.constant(w), fill, **windows, groups=groups, shape=shape, sums="int32")
+    return make(Op.CONV, x, x.builder.constant(w), fill, **windows, groups=groups, shape=shape, sums="int32")
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (37, 19), (2100, 32)])
@@ -210,7 +210,7 @@ def test_rounded_attention(device, transposed):
 def test_what_leads_to_an_index_stays_float32():
     first, second, table = random(256, 128), random(256, 128, seed=1), random(128, 4)
     graph = graph_of(
-        lambda x: (ops.take(x._builder.constant(table), ops.argmax(x @ first, 1)), x @ second), x=["m", 256]
+        lambda x: (ops.take(x.builder.constant(table), ops.argmax(x @ first, 1)), x @ second), x=["m", 256]
     )
     device = Device(replace(targets.AVX2, triple="x86_64-linux-gnu", features="+avx2"))
     routines = [called.name for source in sources_of(graph, device, precision="fast")[1] for called in source.calls]

@@ -190,7 +190,7 @@ def test_what_has_left_the_window_reaches_no_query(device, dtype):
 @pytest.mark.parametrize("mask", [lambda seen: seen, lambda seen: ops.where(seen, 0.0, -inf)], ids=["bool", "added"])
 def test_a_nan_does_not_reach_back_in_a_stream(mask):
     def attend(x):
-        at = x._builder.arange(x.shape[1])
+        at = x.builder.arange(x.shape[1])
         return ops.attention(x, x, x, mask(at[None] <= at[:, None]))
 
     x, graph = random(1, 12, 8), graph_of(attend, x=[1, "t", 8])

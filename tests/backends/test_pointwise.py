@@ -42,7 +42,7 @@ def test_every_op(device, dtype):
     x = awkward(dtype)
 
     def function(a, b):
-        return [*(a._builder._make(op, *(b, a)[: POINTWISE[op].arity]) for op in usable), ops.where(a < b, a, b)]
+        return [*(a.builder.make(op, *(b, a)[: POINTWISE[op].arity]) for op in usable), ops.where(a < b, a, b)]
 
     run(function, x[:, None], x, device=device, rtol=1e-6, atol=1e-37)
 

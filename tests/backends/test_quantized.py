@@ -72,7 +72,7 @@ def values_of(blocks, name):
 
 def linear(blocks, name):
     def layer(x):
-        return x @ ops.dequantize(x._builder.constant(blocks), name).transpose() + random(len(blocks))
+        return x @ ops.dequantize(x.builder.constant(blocks), name).transpose() + random(len(blocks))
 
     return graph_of(layer, x=["rows", blocks.shape[1] // FORMATS[name].nbytes * FORMATS[name].values])
 
@@ -152,7 +152,7 @@ def test_each_family_gets_its_instruction(name, triple, shape, features, instruc
 def test_an_embedding_reads_only_its_rows(device):
     blocks = blocks_of("q4_k", 50, 256)
     graph = graph_of(
-        lambda ids: ops.take(ops.dequantize(ids._builder.constant(blocks), "q4_k"), ids), ids=("int64", ["n"])
+        lambda ids: ops.take(ops.dequantize(ids.builder.constant(blocks), "q4_k"), ids), ids=("int64", ["n"])
     )
     assert_close(check(graph, {"ids": [49, 3]}, device=device)[0], by_gguf(blocks, "q4_k")[[49, 3]])
     assert all("n" in str(step.about.shape) for step in plan_of(graph, device).steps)
@@ -197,7 +197,7 @@ def test_a_product_with_picked_experts_reads_their_packed_weights(device, name):
     stack = blocks_of(name, 5 * 37, 256).reshape(5, 37, -1)
 
     def mixture(x, experts):
-        return x @ ops.take(ops.dequantize(x._builder.constant(stack), name), experts).swapaxes(-1, -2)
+        return x @ ops.take(ops.dequantize(x.builder.constant(stack), name), experts).swapaxes(-1, -2)
 
     graph = graph_of(mixture, x=["groups", "rows", 256], experts=("int64", ["groups"]))
     model, weights = compile_for(device, graph), values_of(stack, name)

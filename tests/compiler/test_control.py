@@ -16,7 +16,7 @@ from tests.support import check, compile_for, every_backend, f32, graph_of, plan
 
 def recurrence(x):
     """h = tanh(h @ w + x[t] @ u), for each t."""
-    b, (w, u) = x._builder, random(2, 5, 5)
+    b, (w, u) = x.builder, random(2, 5, 5)
     driven = x @ u
 
     def step(t, values):
@@ -24,7 +24,7 @@ def recurrence(x):
         h = ops.tanh(h @ w + ops.take(driven, t))
         return h, ops.scatter(history, h, t)
 
-    return b._loop(x.shape[0], [b.constant(np.ones((2, 5), "f")), b.constant(f32(0)).broadcast_to(x.shape)], step)
+    return b.loop(x.shape[0], [b.constant(np.ones((2, 5), "f")), b.constant(f32(0)).broadcast_to(x.shape)], step)
 
 
 @every_backend
@@ -47,7 +47,7 @@ def test_a_loop_does_once_what_does_not_vary_and_collects_in_place():
 @every_backend
 def test_carried_values_may_trade_places_or_stay(device):
     def fibonacci(a, b):
-        return a._builder._loop(a.shape[0], [a, b, a, a], lambda _, v: [v[1], v[0] + v[1], v[2], b * 2])
+        return a.builder.loop(a.shape[0], [a, b, a, a], lambda _, v: [v[1], v[0] + v[1], v[2], b * 2])
 
     a, b, same, constant = check(graph_of(fibonacci, a=["n"], b=["n"]), {"a": [0] * 6, "b": [1] * 6}, device=device)
     assert (a[0], b[0], same[0], constant[0]) == (8, 13, 0, 2)
@@ -56,13 +56,13 @@ def test_carried_values_may_trade_places_or_stay(device):
 @every_backend
 def test_nested_loops(device):
     def triangle(x):
-        b = x._builder
+        b = x.builder
 
         def outer(i, values):
-            (inner,) = b._loop(x.shape[0], [b.constant(f32(1))], lambda j, v: [v[0] + (j <= i).astype("f") * x.sum()])
+            (inner,) = b.loop(x.shape[0], [b.constant(f32(1))], lambda j, v: [v[0] + (j <= i).astype("f") * x.sum()])
             return [values[0] + inner]
 
-        return b._loop(3, [b.constant(f32(0))], outer)
+        return b.loop(3, [b.constant(f32(0))], outer)
 
     assert check(graph_of(triangle, x=["n"]), {"x": []}, {"x": [1, 1, 0, 0]}, device=device) == [3 + 2 * (1 + 2 + 3)]
 
@@ -73,7 +73,7 @@ def test_a_loop_may_span_the_cpu_and_the_gpu(device):
         def step(i, values):
             return (values[0] + 1) @ x, ops.scatter(values[1], values[0].sum(), i % 2, combine="mul")
 
-        return x._builder._loop(3, [x, x[0]], step)
+        return x.builder.loop(3, [x, x[0]], step)
 
     check(
         graph_of(powers, x=("float64", [2, 2])),
@@ -85,7 +85,7 @@ def test_a_loop_may_span_the_cpu_and_the_gpu(device):
 @every_backend
 def test_a_fault_in_a_loop_leaves_the_model_usable(device):
     def total(x, picks):
-        return x._builder._loop(3, [x[0]], lambda i, v: [v[0] + ops.take(x, ops.take(picks, i))])
+        return x.builder.loop(3, [x[0]], lambda i, v: [v[0] + ops.take(x, ops.take(picks, i))])
 
     model = compile_for(device, graph_of(total, x=[2], picks=("int64", [3])))
     with pytest.raises(gk.GraphkilnError, match="index 7 is out of range"):
@@ -94,9 +94,9 @@ def test_a_fault_in_a_loop_leaves_the_model_usable(device):
 
 
 def stretched(x, counts):
-    b = x._builder
-    first = b.arange(b._length(counts.sum())).astype("f") * x.sum()
-    second = b.arange(b._length(counts.max() + first.shape[0]))
+    b = x.builder
+    first = b.arange(b.measure(counts.sum())).astype("f") * x.sum()
+    second = b.arange(b.measure(counts.max() + first.shape[0]))
     return second.astype("f")[:, None] + first + x[0], x * 2, first.sum()
 
 
@@ -118,7 +118,7 @@ def test_a_bad_length_is_refused_and_the_model_carries_on(device):
 
 
 def test_one_length_computed_twice_is_one_symbol():
-    graph = graph_of(lambda n: [n._builder.arange(n._builder._length(n + 1)) for _ in "ab"], n=("int64", []))
+    graph = graph_of(lambda n: [n.builder.arange(n.builder.measure(n + 1)) for _ in "ab"], n=("int64", []))
     assert len(graph.lengths) == 1
 
 
@@ -155,10 +155,10 @@ def test_a_malformed_loop_is_refused(old, new, complaint):
 
 def test_errors_name_the_node_behind_a_length_and_check_finds_its_nan():
     def durations(x):
-        with x._builder.scope("log"):
-            logs = x._builder.name("logs", ops.log(x))
-        with x._builder.scope("total"):
-            frames = x._builder.arange(x._builder._length(ops.exp(logs).sum() + 0.5)).astype("f")
+        with x.builder.scope("log"):
+            logs = x.builder.name("logs", ops.log(x))
+        with x.builder.scope("total"):
+            frames = x.builder.arange(x.builder.measure(ops.exp(logs).sum() + 0.5)).astype("f")
         return ops.conv(frames[None, None], random(8, 1, 3))
 
     graph = graph_of(durations, x=[2])

@@ -25,7 +25,7 @@ def self_attention(x):
 
 
 def soft_capped(x):
-    causal = x._builder.arange(x.shape[1])
+    causal = x.builder.arange(x.shape[1])
     return ops.softmax(ops.where(causal[:, None] >= causal, ops.tanh(x @ x.swapaxes(1, 2) / 30) * 30, -1e9)) @ x
 
 

@@ -14,14 +14,14 @@ def ops_left(function, **inputs):
 
 def test_constants_fold_unless_they_grow():
     def function(x):
-        column = x._builder.constant(random(50, 1))
-        return x * ops.exp(column + 1), x + column * column.transpose(), x + x._builder.arange(50).astype("float32")
+        column = x.builder.constant(random(50, 1))
+        return x * ops.exp(column + 1), x + column * column.transpose(), x + x.builder.arange(50).astype("float32")
 
     assert ops_left(function, x=[50]) == ["mul", "mul", "add", "iota", "cast", "add"]
 
 
 def test_state_is_never_folded():
-    assert ops_left(lambda x: x._builder.state("s", f32(1)) + 1, x=[]) == ["add"]
+    assert ops_left(lambda x: x.builder.state("s", f32(1)) + 1, x=[]) == ["add"]
 
 
 def test_duplicates_merge_but_look_alikes_do_not():

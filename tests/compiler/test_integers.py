@@ -164,7 +164,7 @@ def test_kernels_with_several_results(device, shape, producer):
 
 def test_a_clip_that_saturation_does_not_imply_stays():
     def function(x):
-        zero = x._builder.constant(10, "uint8")
+        zero = x.builder.constant(10, "uint8")
         return (
             quantize(ops.relu(x), 0.1, zero),
             quantize(ops.minimum(x, 1), 0.1, zero),
@@ -178,7 +178,7 @@ def test_a_clip_that_saturation_does_not_imply_stays():
 
 def test_only_equal_parameters_cancel():
     def function(x):
-        zero = x._builder.constant(7, "uint8")
+        zero = x.builder.constant(7, "uint8")
         y = dequantize(x, 0.3, zero).transpose()
         return (
             quantize(y, 0.3, zero),
@@ -194,7 +194,7 @@ def test_only_equal_parameters_cancel():
 
 def test_scales_along_the_depth_are_not_moved_past_the_sum():
     def function(x):
-        w = x._builder.constant(codes(8, 5, dtype="int8"))
+        w = x.builder.constant(codes(8, 5, dtype="int8"))
         return dequantize(x, scales(8), None) @ dequantize(w, 0.1, None), dequantize(x, 0.1, None) @ dequantize(
             w, scales(8, 1), None
         )
@@ -206,7 +206,7 @@ def test_scales_along_the_depth_are_not_moved_past_the_sum():
 
 def test_a_bias_between_two_steps_is_not_rounded():
     def function(x):
-        return dequantize(x, 1, None) @ dequantize(x._builder.constant(codes(8, 5, dtype="int8")), 2, None) + 0.5
+        return dequantize(x, 1, None) @ dequantize(x.builder.constant(codes(8, 5, dtype="int8")), 2, None) + 0.5
 
     check(graph_of(function, x=(x := codes(3, 8))), {"x": x}, rtol=0, atol=0)
 
@@ -215,8 +215,8 @@ def test_a_bias_between_two_steps_is_not_rounded():
 @pytest.mark.parametrize("zero", [None, codes(70)], ids=["symmetric", "asymmetric"])
 def test_floats_times_bytes(device, zero):
     def function(x):
-        w = x._builder.constant(codes(300, 70, dtype="int8" if zero is None else "uint8"))
-        return x @ dequantize(w, scales(70) / 256, None if zero is None else x._builder.constant(zero))
+        w = x.builder.constant(codes(300, 70, dtype="int8" if zero is None else "uint8"))
+        return x @ dequantize(w, scales(70) / 256, None if zero is None else x.builder.constant(zero))
 
     graph = graph_of(function, x=["n", 300])
     assert len(groups_of(graph)) == 1 + (zero is not None)
@@ -225,7 +225,7 @@ def test_floats_times_bytes(device, zero):
 
 def test_a_conv_of_floats_gets_its_weights_ahead():
     def function(x):
-        return ops.conv(x, dequantize(x._builder.constant(codes(8, 4, 3, 3, dtype="int8")), scales(8, 1, 1, 1), None))
+        return ops.conv(x, dequantize(x.builder.constant(codes(8, 4, 3, 3, dtype="int8")), scales(8, 1, 1, 1), None))
 
     graph = graph_of(function, x=[1, 4, 6, 6])
     assert groups_of(graph)[0].conv

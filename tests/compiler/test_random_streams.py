@@ -12,10 +12,9 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.compiler.stateful.streams import stream_inputs
 from graphkiln.frontends.ops.recurrent import RnnCell, recur
-from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.streaming import FINAL
 from graphkiln.ir.verify import verify
-from graphkiln.ir.wiring import FINAL, SEEN, as_length
 from tests.compiler.test_streaming import CHANNELS, LAYERS, weights
 from tests.support import assert_close, random
 
@@ -27,7 +26,7 @@ def pick(rng, *options):
 
 
 def positions(x):
-    return x._builder.arange(x.shape[2])
+    return x.builder.arange(x.shape[2])
 
 
 def wide_pool(x, rng):
@@ -54,7 +53,7 @@ def cropped(x, rng):
 
 
 def table(x, rng):
-    rows = x._builder.constant(weights(rng, CHANNELS, pick(rng, 700, 20_000)))
+    rows = x.builder.constant(weights(rng, CHANNELS, pick(rng, 700, 20_000)))
     return x + (rows[:, : x.shape[2]] if rng.random() < 0.7 else ops.take(rows, positions(x), axis=1))
 
 
@@ -75,7 +74,7 @@ def reads_length(x, rng):
 def picked(x, rng):
     at, last = positions(x), x.shape[2] - 1
     scale = pick(rng, 2, 3, 5, 7)
-    in_floats = x._builder.arange(x.shape[2] * scale).astype("float32")
+    in_floats = x.builder.arange(x.shape[2] * scale).astype("float32")
     places = pick(
         rng,
         lambda: at // 2,
@@ -109,8 +108,8 @@ def masked(x, rng):
         lambda: (back >= 0) & keeps,
         lambda: (back >= 0) & ((back < 3) | keeps),
         lambda: (back >= 0) & (key < n - 1),
-        lambda: x._builder.constant(triangle)[:n, :n],
-        lambda: x._builder.constant(triangle & ~np.tri(700, k=-9, dtype=bool))[:n, :n],
+        lambda: x.builder.constant(triangle)[:n, :n],
+        lambda: x.builder.constant(triangle & ~np.tri(700, k=-9, dtype=bool))[:n, :n],
     )()
     if rng.random() < 0.4:
         return ops.attention(rows, rows, rows, mask=seen).transpose(0, 2, 1)
@@ -137,7 +136,7 @@ def summarised(x, rng):
 
 
 def recurrent(x, rng):
-    builder = x._builder
+    builder = x.builder
     cell = RnnCell(["hidden"], [ops.tanh], builder.constant(weights(rng, CHANNELS, CHANNELS)))
     initial = builder.constant(0.5, "float32").broadcast_to(x.shape[:2])
     return recur(cell, x.transpose(2, 0, 1), [initial], backward=False)[0].transpose(1, 2, 0)
@@ -175,15 +174,9 @@ def random_graph(seed):
 
 def interpreted(streamed, chunks):
     """Does a runner's work. The last chunk ends the stream."""
-    sizes, ties = Sizes({"batch": len(chunks[0])}), streamed.wiring.ties
-    dtypes = {spec.name: spec.dtype for spec in streamed.input_specs}
-    state, seen = {tie.input: np.zeros(sizes.shape(tie.initial), dtypes[tie.input]) for tie in ties}, 0
+    state = {}
     for number, chunk in enumerate(chunks, 1):
-        results = interpret(
-            streamed, {"x": chunk, SEEN: as_length(seen), FINAL: as_length(number == len(chunks))} | state
-        )
-        state, seen = {tie.input: results[tie.output] for tie in ties}, seen + chunk.shape[2]
-        yield results["y"]
+        yield interpret(streamed, {"x": chunk, FINAL: np.zeros(int(number == len(chunks)), np.int64)}, state)["y"]
 
 
 def signals(graph, seed):
@@ -203,7 +196,7 @@ def check(seed):
     """Returns whether the graph streams."""
     graph = random_graph(seed)
     try:
-        streamed = stream_inputs(graph, {"x": 2}, caches=False)
+        streamed = stream_inputs(graph, {"x": 2})
     except gk.GraphkilnError as refusal:
         assert "cannot stream" in str(refusal)
         return False

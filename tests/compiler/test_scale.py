@@ -42,9 +42,9 @@ def test_folding_lets_go_of_intermediates():
     weight = random(512, 512)
 
     def chain(x):
-        value = x._builder.constant(weight)
+        value = x.builder.constant(weight)
         for number in range(20):
-            value = x._builder.name(f"step{number}", value + 1)
+            value = x.builder.name(f"step{number}", value + 1)
         return x + value
 
     graph = graph_of(chain, x=[512, 512])
@@ -54,7 +54,7 @@ def test_folding_lets_go_of_intermediates():
 
 def test_a_transposed_weight_is_copied_only_to_be_packed():
     weight = random(2048, 1024)
-    graph = graph_of(lambda x: x @ x._builder.constant(weight).transpose(1, 0), x=["n", 1024])
+    graph = graph_of(lambda x: x @ x.builder.constant(weight).transpose(1, 0), x=["n", 1024])
     plan_of(graph_of(lambda x: x @ random(8, 8), x=["n", 8]))  # What is imported on first use does not count.
     assert peak_bytes(lambda: plan_of(graph)) < 1.5 * weight.nbytes
 

@@ -31,7 +31,7 @@ CASES = {
         5,
         2,
     ),
-    "positions": (lambda x: [x._builder.arange(99)[t : t + 48].astype("f") * x for t in (0, 7, 30)], [48], [], 3, 1),
+    "positions": (lambda x: [x.builder.arange(99)[t : t + 48].astype("f") * x for t in (0, 7, 30)], [48], [], 3, 1),
     "flat lengths": (lambda x: [ops.exp(x[:n]) for n in (64, 128, 640)], [640], [], 3, 1),
     "rows of a product": (lambda x: [x[:n] @ W for n in (33, 50, 200)], [200, 48], [], 3, 1),
     "rows of a norm": (lambda x: [ops.softmax(x[:n]) for n in (40, 77)], [77, 48], [], 2, 1),

@@ -20,7 +20,11 @@ from tests.support import assert_close, by_hand, parsed, random
         ("frame z", "next_frame z_next", "z"),
         ("src r1i r2i", "fgr r1o r2o", "r1i r2i"),
         ("chunk att_cache", "output r_att_cache", "att_cache"),
-        ("x cache_last_time cache_last_channel_len", "y cache_last_time_next cache_last_channel_next_len", "cache_last_time cache_last_channel_len"),
+        (
+            "x cache_last_time cache_last_channel_len",
+            "y cache_last_time_next cache_last_channel_next_len",
+            "cache_last_time cache_last_channel_len",
+        ),
     ],
 )  # fmt: skip
 def test_names_tell_the_state_in_any_order(inputs, outputs, bound):
@@ -72,7 +76,8 @@ def test_a_cache_that_an_input_trims_starts_empty(tmp_path):
 
 def test_states_that_start_as_ones_and_share_the_names_of_the_image(tmp_path):
     """As in video matting. Each state is expanded to a size of its own."""
-    proto = parsed("""m (float[n, 2, h, w] x, float[n, c, h, w] a, float[n, c, h, w] b) => (float[] y, float[] a1, float[] b1) {
+    proto = parsed("""m (float[n, 2, h, w] x, float[n, c, h, w] a, float[n, c, h, w] b)
+        => (float[] y, float[] a1, float[] b1) {
         half = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (x)
         size = Shape(half)
         wide = Expand(a, size)
@@ -118,7 +123,8 @@ def test_a_branch_may_empty_a_state(tmp_path):
 
 def test_a_merged_decoder_appends_and_keeps_what_its_first_run_made(tmp_path):
     proto = parsed("""m (float[1, n, 4] x, float[1, e, 4] encoded, bool[1] use_cache_branch, float[1, p, 4] past_self,
-            float[1, q, 4] past_cross) => (float[] y, float[] present_self, float[] present_cross) <int64[1] time = {1}> {
+            float[1, q, 4] past_cross) => (float[] y, float[] present_self, float[] present_cross)
+            <int64[1] time = {1}> {
         y, present_self, present_cross = If (use_cache_branch) <
           then_branch = later () => (float[] y1, float[] s1, float[] c1) {
             s1 = Concat <axis = 1> (past_self, x)

@@ -61,7 +61,7 @@ def attend(x, seen, fill=-np.inf):
 
 def back(x):
     """How far each key lies before each query."""
-    at = x._builder.arange(x.shape[1])
+    at = x.builder.arange(x.shape[1])
     return at[:, None] - at
 
 
@@ -99,7 +99,7 @@ def test_a_finite_mask_serves_if_the_scores_are_bounded():
 def far_table(x):
     table = np.tri(3000, dtype=bool)
     table[2500, 2990] = True
-    return attend(x, x._builder.constant(table)[: x.shape[1], : x.shape[1]])
+    return attend(x, x.builder.constant(table)[: x.shape[1], : x.shape[1]])
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def far_table(x):
         (lambda x: x[:, :9000] * 2, 0),
         (
             lambda x: ops.take(
-                x, (x._builder.arange(x.shape[1] * 3).astype("float32") * (1 / 3)).astype("int64"), axis=1
+                x, (x.builder.arange(x.shape[1] * 3).astype("float32") * (1 / 3)).astype("int64"), axis=1
             ),
             0,
         ),
@@ -122,7 +122,7 @@ def far_table(x):
     ],
 )
 def test_the_delay(function, delay):
-    assert stream_inputs(graph_of(function, x=["batch", "time", 2]), {"x": 1}, caches=True).wiring.delay == delay
+    assert stream_inputs(graph_of(function, x=["batch", "time", 2]), {"x": 1}).streaming.delay == delay
 
 
 @pytest.mark.parametrize(

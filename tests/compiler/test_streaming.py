@@ -62,7 +62,7 @@ def joined(x, rng):
 
 
 def attention(x, rng, window=5):
-    rows, at = x.transpose(0, 2, 1), x._builder.arange(x.shape[2])
+    rows, at = x.transpose(0, 2, 1), x.builder.arange(x.shape[2])
     seen = (at[:, None] >= at) & (at[:, None] - at < window) if window else at[:, None] >= at
     scores = ops.where(seen, (rows @ weights(rng, CHANNELS, CHANNELS)) @ x, -np.inf)
     return (ops.softmax(scores, -1) @ rows).transpose(0, 2, 1)
@@ -74,8 +74,8 @@ LAYERS = {
     "sliced": lambda x, rng: x[:, :, int(rng.integers(3)) : -int(rng.integers(1, 3))],
     "thinned": lambda x, rng: x[:, :, ::2],
     "summed": lambda x, rng: x.cumsum(2) * 0.2,
-    "positions": lambda x, rng: x + ops.sin(x._builder.arange(x.shape[2]).astype("float32")),
-    "first position": lambda x, rng: x + (x._builder.arange(x.shape[2])[:1] + 1).astype("float32"),
+    "positions": lambda x, rng: x + ops.sin(x.builder.arange(x.shape[2]).astype("float32")),
+    "first position": lambda x, rng: x + (x.builder.arange(x.shape[2])[:1] + 1).astype("float32"),
     "normed": lambda x, rng: x / ops.sqrt((x * x).mean(1, keepdims=True) + 0.1),
 }
 
@@ -189,7 +189,7 @@ def test_a_window_bounds_the_cache():
 )
 def test_what_cannot_stream_is_refused_by_name(function, reason):
     def named(x):
-        with x._builder.scope("culprit"):
+        with x.builder.scope("culprit"):
             return function(x)
 
     with pytest.raises(gk.GraphkilnError, match="culprit") as refusal:

@@ -42,7 +42,7 @@ def at_limits(*shape):
 
 
 def product(a, weights):
-    return a._builder._make(Op.MATMUL, a, a._builder.constant(weights), sums="int32")
+    return a.builder.make(Op.MATMUL, a, a.builder.constant(weights), sums="int32")
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Conv:
         sums = {"sums": "int32"} if x.dtype == np.uint8 else {}
         weights = at_limits(*shape) if sums else random(*shape) / f32(np.sqrt(np.prod(shape[:-1])))
         spans = (n + 2 * self.pad - (k - 1) * self.dilation for n, k in zip(x.shape[1:-1], self.taps, strict=True))
-        return x._builder._make(
+        return x.builder.make(
             Op.CONV,
             x,
-            x._builder.constant(weights),
+            x.builder.constant(weights),
             *fill,
             strides=(self.stride,) * rank,
             dilations=(self.dilation,) * rank,
@@ -149,7 +149,7 @@ def test_convs_of_bytes_are_exact(device, conv):
 @pytest.mark.parametrize("conv", [BYTE_CONVS[0], BYTE_CONVS[3]])
 def test_a_conv_of_bytes_has_a_constant_fill_or_none(device, conv, fill):
     x = codes(*conv.shape(1))
-    graph = graph_of(lambda x: conv(x, *(x._builder.constant(np.uint8(code)) for code in fill)), x=x)
+    graph = graph_of(lambda x: conv(x, *(x.builder.constant(np.uint8(code)) for code in fill)), x=x)
     check(graph, {"x": x}, device=device)
 
 
@@ -157,7 +157,7 @@ def test_a_conv_of_bytes_has_a_constant_fill_or_none(device, conv, fill):
 @pytest.mark.parametrize("conv", [BYTE_CONVS[0], BYTE_CONVS[3]])
 def test_a_conv_quantizes_its_input_once(device, conv):
     def layer(x, scale, zero):
-        return conv(x._builder._make(Op.QUANTIZE, x, scale, zero), zero).astype("float32") * scale
+        return conv(x.builder.make(Op.QUANTIZE, x, scale, zero), zero).astype("float32") * scale
 
     feeds = {"x": random(*conv.shape(2)), "scale": f32(0.01), "zero": np.array(131, np.uint8)}
     check(graph := graph_of(layer, **feeds), feeds, device=device, rtol=0, atol=0)

@@ -16,7 +16,7 @@ from tests.support import check, every_gpu, gpu_listings, graph_of, plan_of, ran
 
 def fixed(name, rows, columns, depth):
     weights = blocks_of(name, columns, depth)
-    return graph_of(lambda x: x @ ops.dequantize(x._builder.constant(weights), name).transpose(), x=[rows, depth])
+    return graph_of(lambda x: x @ ops.dequantize(x.builder.constant(weights), name).transpose(), x=[rows, depth])
 
 
 @pytest.mark.parametrize(("columns", "depth"), [(576, 576), (576, 1536), (9000, 576), (256, 32768)])
@@ -69,7 +69,7 @@ def test_each_token_takes_its_own_experts(device):
     stack = blocks_of("q3_k", 3 * 6, 256).reshape(3, 6, -1)
 
     def mixture(x, experts):
-        return x @ ops.take(ops.dequantize(x._builder.constant(stack), "q3_k"), experts).swapaxes(-1, -2)
+        return x @ ops.take(ops.dequantize(x.builder.constant(stack), "q3_k"), experts).swapaxes(-1, -2)
 
     graph = graph_of(mixture, x=["n", 1, 1, 256], experts=("int64", ["n", 2]))
     assert classes(graph, device, n=2) == ["matvec"]

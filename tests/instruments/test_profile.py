@@ -15,11 +15,11 @@ W = random(64, 96)
 
 
 def layers(x):
-    with x._builder.scope("norm"):
+    with x.builder.scope("norm"):
         x = ops.layer_norm(x)
-    with x._builder.scope("dense"):
+    with x.builder.scope("dense"):
         x = ops.relu(x @ W)
-    with x._builder.scope("softmax"):
+    with x.builder.scope("softmax"):
         return ops.softmax(x)
 
 

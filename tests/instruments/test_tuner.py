@@ -202,9 +202,9 @@ def test_a_choice_holds_only_in_its_size_class(judge):
 
 def test_a_fusion_is_tried_the_other_way(judge):
     def network(x):
-        with x._builder.scope("act"):
+        with x.builder.scope("act"):
             x = ops.tanh(x)
-        with x._builder.scope("conv"):
+        with x.builder.scope("conv"):
             return ops.conv(x, random(16, 16, 3))
 
     model, x = gk.compile(graph := graph_of(network, x=[1, 16, 40])), random(1, 16, 40)

@@ -66,8 +66,8 @@ def test_random_states_survive_failures_forks_and_pickles(device, seed):
 
 
 def cache(x, rows):
-    state = x._builder.state("cache", np.broadcast_to(np.float32(0), (1 << 20, 256)))
-    x._builder.update(state, filled := ops.scatter(state, x, rows))
+    state = x.builder.state("cache", np.broadcast_to(np.float32(0), (1 << 20, 256)))
+    x.builder.update(state, filled := ops.scatter(state, x, rows))
     return ops.take(filled, rows - 1)
 
 

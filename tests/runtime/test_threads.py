@@ -154,7 +154,7 @@ def test_usable_cores(tmp_path, monkeypatch, files, cores):
     ("function", "shape"),
     [
         (lambda x: x @ random(512, 40), (90, 512)),
-        (lambda x: x @ gk.ops.dequantize(x._builder.constant(Q8), "q8_0").transpose(), (90, 512)),
+        (lambda x: x @ gk.ops.dequantize(x.builder.constant(Q8), "q8_0").transpose(), (90, 512)),
         (lambda x: gk.ops.attention(x, x, x), (2, 90, 64)),
         (lambda x: gk.ops.attention(x, x, x, lengths=np.arange(400), window=200), (1, 400, 64)),
         (lambda x: gk.ops.conv(x, random(32, 64, 3, 3), padding=1), (1, 64, 27, 30)),

@@ -20,16 +20,16 @@ def as_length(value: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Streamed:
-    input: str
+class TimeAxis:
+    name: str  # Of an input or an output.
     axis: int
 
 
 @dataclass(frozen=True)
-class Wiring:
-    streamed: tuple[Streamed, ...] = ()
+class Streaming:
+    inputs: tuple[TimeAxis, ...] = ()
     delay: int = 0  # In positions of the input: by how many a stream's output may lag.
-    output_axes: tuple[Streamed, ...] = ()  # The time axis of each output that has one.
+    outputs: tuple[TimeAxis, ...] = ()  # The time axis of each output that has one.
 
 
-UNWIRED = Wiring()
+NO_STREAM = Streaming()
