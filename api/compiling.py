@@ -35,6 +35,7 @@ def compile(
     quantize: str | None = None,
     state: str | Mapping[str, str] | None = None,
     stream: Mapping[str, int] | None = None,
+    skip_padding: bool | None = None,
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
@@ -47,9 +48,11 @@ def compile(
     constant matrices of products in 8 bits.
     `state` binds outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time
     axes: of inputs, which then come in chunks, or of outputs, for `Model.iterate`.
+    With `skip_padding=True`, the positions that attention's mask hides are not computed, and are 0 in the outputs.
     A `.kiln` has its own values for the options that are left as None.
     """
-    options = Options(device, precision, cpu_fallback, winograd, quantize, cast(Any, state), cast(Any, stream))
+    pairs = cast(Any, state), cast(Any, stream)
+    options = Options(device, precision, cpu_fallback, winograd, quantize, *pairs, skip_padding)
     return model_of(make_recipe(source, options, threads, outputs, tuning))
 
 

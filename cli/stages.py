@@ -59,7 +59,7 @@ def drawing(graph: Graph, scheduled: Scheduled | None = None) -> Report:
 def fusion(scheduled: Scheduled) -> Report:
     plan, ids = scheduled.plan, node_ids(scheduled.fused.graph)
     steps: list[dict[str, Any]] = []
-    lines = []
+    lines = [f"skipped: {each}" for each in plan.skipped]
     for number, step in enumerate(plan.steps):
         lines += [f"the segment ends, and {n.symbol} is read" for n in plan.lengths if n.step == number]
         if isinstance(step, Repeat):
@@ -94,7 +94,7 @@ def fusion(scheduled: Scheduled) -> Report:
         lines += [
             f"    {key.replace('_', ' ')}: {v if isinstance(v, str) else ' '.join(v)}" for key, v in facts.items() if v
         ]
-    return Report(_join(lines), {"steps": steps})
+    return Report(_join(lines), {"steps": steps, "skipped": list(map(str, plan.skipped))})
 
 
 def _sizes(plan: Plan, lengths: Sequence[str]) -> Sizes:

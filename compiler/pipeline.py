@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from graphkiln.base.log import phase
+from graphkiln.compiler.demand.narrowing import narrow
+from graphkiln.compiler.demand.packing import pack_batches
 from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.compiler.fusion.lower import lower
 from graphkiln.compiler.passes.affine import fold_batch_norm
@@ -45,6 +47,8 @@ def graph_passes(
         keep_codes,
         multiply_codes,
         partial(find_attention, halves=capabilities.multiplies_halves, disabled=tuning.plain_attention),
+        narrow,
+        pack_batches,
         choose_layouts,
         requantize,
         fold_batch_norm,

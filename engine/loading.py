@@ -21,6 +21,8 @@ def load(recipe: Recipe, first: bool = True) -> tuple[Recipe, Executable, int]:
         found = recipe.look_up()
     log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
     program, dependencies, compiled = (*found, 0) if found else _compile(recipe, first)
+    if first and recipe.options.skip_padding and program.plan.padding_is_read:
+        log.warning("skip_padding saves no work in %r: %s", program.plan.name, program.plan.padding_is_read)
     with phase("load"):
         return replace(recipe, dependencies=dependencies), recipe.device.load(program, recipe.threads), compiled
 

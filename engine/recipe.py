@@ -93,11 +93,15 @@ class Recipe:
         return self.applied_to(self.imported().graph)
 
     def applied_to(self, graph: "Graph") -> "Graph":
-        if not (self.options.state or self.options.stream):
-            return graph
-        from graphkiln.compiler.stateful.applying import apply_options
+        if self.options.state or self.options.stream:
+            from graphkiln.compiler.stateful.applying import apply_options
 
-        return apply_options(graph, self.options, self.part)
+            graph = apply_options(graph, self.options, self.part)
+        if self.options.skip_padding:
+            from graphkiln.compiler.demand.skip_padding import zero_padding
+
+            graph = zero_padding(graph)
+        return graph
 
     def imported(self) -> Imported:
         imported = self.source.load(self.outputs)

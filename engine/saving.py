@@ -48,7 +48,7 @@ def pack(programs: Programs) -> Iterator[bytes | memoryview]:
         raise GraphkilnError(f"{root.undecided}; run it on each case that you want saved, and then save it")
     has_cases_or_defaults = isinstance(root, Fork) or root.executable.defaults
     newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or has_cases_or_defaults
-    return writer.packer.chunks(manifest, version=2 if newer else 1)
+    return writer.packer.chunks(manifest, version=3 if recipe.options.skip_padding else 2 if newer else 1)
 
 
 class _Writer:

@@ -57,7 +57,8 @@ def main(argv=None):
         sys.exit(f"there is no {args.corpus}")
 
     tokenizer = read_tokenizer(args.tokenizer or hf_hub_download(REPOSITORY, "tokenizer.json"))
-    model = gk.compile(args.model)  # Once, here. The actors on a node share one copy of it, in the object store.
+    # Once, here. The actors on a node share one copy of it, in the object store.
+    model = gk.compile(args.model, skip_padding=True)
     if not ray.is_initialized():
         ray.init()
     share = (ray.cluster_resources()["CPU"] - 1) // args.actors  # With none left for reading, nothing would start.

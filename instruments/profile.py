@@ -15,6 +15,7 @@ from graphkiln.base.log import log
 from graphkiln.engine.programs import Observer
 from graphkiln.engine.runner import Runner
 from graphkiln.ir.plan import Launch, Transfer
+from graphkiln.ir.skipping import Skipped
 from graphkiln.ir.text.syntax import format_shape
 from graphkiln.runtime.executor import Trace
 from graphkiln.runtime.storage.atomic import write_file
@@ -65,6 +66,11 @@ class Profile:
         return sum(step.ms for step in self.steps)
 
     @property
+    def skipped(self) -> tuple[Skipped, ...]:
+        """The positions that this run did not compute, since nothing reads them."""
+        return tuple(each.at(self._trace.sizes) for each in self._trace.plan.skipped)
+
+    @property
     def by_op(self) -> tuple[Row, ...]:
         return self._group(lambda step: step.op)
 
@@ -87,6 +93,7 @@ class Profile:
 
     def __str__(self) -> str:
         lines = [f"graph {self.name!r}: {len(self.steps)} steps, {self.total_ms:.3f} ms"]
+        lines += [f"skipped: {each}" for each in self.skipped]
         for title, rows in (("by op", self.by_op), ("by op and output shape", self.by_shape[:_TOP_SHAPES])):
             lines += ["", f"{'ms':>10} {'calls':>6} {'%':>6}  {title}"]
             lines += [f"{row.ms:10.3f} {row.calls:6} {row.percent:6.1f}  {row.name}" for row in rows]

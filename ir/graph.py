@@ -16,6 +16,7 @@ from graphkiln.ir.dtypes import DType
 from graphkiln.ir.infer import infer
 from graphkiln.ir.ops import Op
 from graphkiln.ir.signature import Default, TensorSpec, suggest
+from graphkiln.ir.skipping import Skipped
 from graphkiln.ir.streaming import NO_STREAM, Streaming
 from graphkiln.ir.text.syntax import format_type
 
@@ -144,6 +145,8 @@ class Graph:
     source_ops: Mapping[str, str] = field(default_factory=dict)  # The source model's op for each origin.
     lengths: Mapping[str, Node] = field(default_factory=dict)  # Symbols that are computed from data, in order.
     streaming: Streaming = NO_STREAM  # The option `stream` makes it, so no file holds it.
+    skipped: tuple[Skipped, ...] = ()  # What the passes have found that nothing reads.
+    padding_is_read: str = ""  # Why they have packed no batch, if they have not.
 
     @property
     def results(self) -> tuple[Node, ...]:

@@ -281,8 +281,8 @@ def _attention(
     _expect(
         window is None or (lengths is not None and window > 0), "takes a window of at least 1, and only with lengths"
     )
-    fits = lengths is None or (lengths.dtype, lengths.shape, zero_rows) == (INT64, scores.shape[:-1], "masked")
-    _expect(fits, "takes an int64 length for each row of scores, and then zeroes masked rows")
+    fits = lengths is None or (lengths.dtype, lengths.shape) == (INT64, scores.shape[:-1])
+    _expect(fits, "takes an int64 length for each row of scores")
     _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")
     result = _matmul(scores, values, rounding=rounding)
     _expect(result.shape[:-1] == scores.shape[:-1], "cannot broadcast the scores")

@@ -243,6 +243,8 @@ def _attend(zero_rows: str, window: int | None, scores: Array, values: Array, le
     weights = np.exp(scores - peak, dtype=FLOAT64)
     weights /= weights.sum(-1, keepdims=True)
     zeroed = {"none": False, "masked": peak == -np.inf, "all": ~np.isfinite(peak)}[zero_rows]
+    if lengths is not None:
+        zeroed = zeroed | (lengths[..., None] <= 0)
     sums = weights @ np.where(np.isfinite(values), values, 0)
     if not np.isfinite(values).all():  # Those reach only the queries that see them. A NaN is an infinity of each sign.
         for infinity, found in (np.inf, ~(values < np.inf)), (-np.inf, ~(values > -np.inf)):

@@ -154,7 +154,8 @@ class Attention(_Kernel):
     """`value` is the epilogue, in which `Product` is the sum over `key` of `softmax(score) * v`.
 
     In `score`, `Product` is the sum over `depth` of `q * k`. Those two are absent if the scores come from elsewhere.
-    `k` and `v` may have an `indirect` that is the same for a whole matrix, and with a `limit` be of a storage type.
+    `q`, `k` and `v` may have an `indirect` that is the same for a whole matrix. With a `limit`, the last two may be
+    of a storage type, and a query that sees no key gives zeros.
     """
 
     query: Axis

@@ -17,7 +17,7 @@ from graphkiln.frontends.torch.tensors import as_array, as_real, extent, is_dens
 from graphkiln.integrations.torch_weights import FrozenModels, HostWeights
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 
-_OPTIONS = "freeze", "threads", "precision", "winograd", "quantize", "cpu_fallback", "tuning"
+_OPTIONS = "freeze", "threads", "precision", "winograd", "quantize", "skip_padding", "cpu_fallback", "tuning"
 
 
 @needs_memory("trace the module")

@@ -120,4 +120,5 @@ def _attention_micro(kernel: Attention, target: Target) -> MicroKernel:
     micro, depth, width = fastest(target, least_bytes=2), kernel.depth.extent, kernel.channel.extent
     fitting = all(isinstance(length, int) and 48 <= length <= 256 for length in (depth, width))
     few = dims.at_most(dims.minimum(kernel.query.extent, kernel.key.extent), 31)
-    return micro if kernel.rounding and micro.rate > 1 and fitting and not few and not kernel.limit else FMA
+    reads_cache = kernel.limit and not (kernel.q and kernel.q.indirect)  # A packed batch has limits too.
+    return micro if kernel.rounding and micro.rate > 1 and fitting and not few and not reads_cache else FMA

@@ -35,7 +35,8 @@ def profile(
     if trace:
         result.export_chrome_trace(trace)
     if as_json:
-        tables = {name: [asdict(row) for row in getattr(result, name)] for name in ("steps", "by_op", "by_shape")}
+        names = "steps", "by_op", "by_shape", "skipped"
+        tables = {name: [asdict(row) for row in getattr(result, name)] for name in names}
         return print_json({"total_ms": result.total_ms, **tables})
     print(result)
     rows = (

@@ -161,10 +161,14 @@ class _Fuser:
         return not returned and all(block_weights(user) is rows and user.args[0] is not each for each, user in products)
 
     def _read_matrices(self, anchor: Node) -> None:
-        """Right operands may be picked from a stack. A cache's keys and values may also be of a storage type."""
+        """Right operands and queries may be picked from a stack.
+
+        A cache's keys and values may also be of a storage type.
+        """
         matrix, attention = slice(-2, None), self.epilogues.owner[anchor].attention
         if anchor.op is Op.MATMUL:
-            self._read_in_place(anchor, 0, matrix, may_widen=self.capabilities.multiplies_halves)
+            halves = self.capabilities.multiplies_halves
+            self._read_in_place(anchor, 0, matrix, may_pick=bool(attention), may_widen=halves)
         if rows := block_weights(anchor):
             for indices in rows.args[0].args[1:]:
                 self._keep_in_memory(indices, anchor)

@@ -17,8 +17,7 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
     """With `halves`, also where a float16 or bfloat16 model rounds the weights between the two."""
     if disabled:
         return graph
-    results = set(graph.results)
-    private = {node for node, users in graph.users.items() if len(users) == 1 and node not in results}
+    private = _private(graph)
     found = {node: match for node in graph.nodes if (match := _match(graph, node, private, halves))}
     products = {product for scores, _ in found.values() for product in _products_behind(scores, private)}
 
@@ -33,6 +32,22 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
         return new.setdefault(original, node)
 
     return rewrite_knowing(graph, rule)
+
+
+def attention_scores(graph: Graph) -> dict[Node, Node]:
+    """The scores of each attention node, and of each product that `find_attention` would make one."""
+    private, found = _private(graph), {}
+    for node in graph.nodes:
+        if node.op is Op.ATTENTION:
+            found[node] = node.args[0]
+        elif match := _match(graph, node, private, halves=True):
+            found[node] = match[0]
+    return found
+
+
+def _private(graph: Graph) -> set[Node]:
+    results = set(graph.results)
+    return {node for node, users in graph.users.items() if len(users) == 1 and node not in results}
 
 
 def _match(graph: Graph, node: Node, private: set[Node], halves: bool) -> tuple[Node, str] | None:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -37,16 +38,13 @@ def rewrite_knowing(graph: Graph, rule: Callable[[Node, Node], Node | None]) -> 
         for arg in node.args:
             if last_reader[arg] is node:
                 new.pop(arg, None)
-    return Graph(
-        graph.name,
-        graph.inputs,
-        {name: new[node] for name, node in graph.outputs.items()},
-        {new[state] if new[state].op is Op.STATE else state: new[value] for state, value in graph.updates.items()},
-        {name: found for name, node in graph.names.items() if (found := surviving.get(node))},
-        graph.guards,
-        graph.source_ops,
-        {name: new[node] for name, node in graph.lengths.items()},
-        graph.streaming,
+    return replace(
+        graph,
+        outputs={name: new[node] for name, node in graph.outputs.items()},
+        updates={new[old] if new[old].op is Op.STATE else old: new[value] for old, value in graph.updates.items()},
+        names={name: found for name, node in graph.names.items() if (found := surviving.get(node))},
+        assumed=graph.guards,
+        lengths={name: new[node] for name, node in graph.lengths.items()},
     )
 
 

@@ -57,6 +57,7 @@ def schedule(
     held = tuple(state for state in states if state.bound or state.name in used)
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, held)
     plan = replace(plan, streaming=original.streaming, defaults=original.defaults)
+    plan = replace(plan, skipped=fused.graph.skipped, padding_is_read=fused.graph.padding_is_read)
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 
 

@@ -13,6 +13,7 @@ from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.signature import Default, TensorSpec
+from graphkiln.ir.skipping import Skipped
 from graphkiln.ir.streaming import NO_STREAM, Streaming
 
 ALIGNMENT = 64
@@ -167,6 +168,8 @@ class Plan:
     states: tuple[State, ...] = ()
     streaming: Streaming = NO_STREAM
     defaults: tuple[Default, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    padding_is_read: str = ""  # Why no batch is packed, if none is.
 
     def segment_of(self, *sizes: Dim) -> int:
         """The first segment in which these are known."""

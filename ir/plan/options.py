@@ -32,6 +32,7 @@ class Options:
     quantize: str | None = None
     state: str | tuple[tuple[str, str], ...] | None = None  # "auto", or pairs of an input and an output.
     stream: tuple[tuple[str, int], ...] | None = None  # Pairs of a name and an axis.
+    skip_padding: bool | None = None
 
     @property
     def rounding(self) -> str | None:
@@ -52,9 +53,8 @@ class Options:
         if state not in ("auto", AUTO_OF_FORMAT_2):
             state = _pairs(state, str, "state must be 'auto', or map inputs to outputs")
         stream = _pairs(full.stream, int, "stream must map inputs, or outputs, to their time axes")
-        return replace(
-            full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd), state=state, stream=stream
-        )
+        switches = {name: bool(getattr(full, name)) for name in ("cpu_fallback", "winograd", "skip_padding")}
+        return Options(**vars(full) | switches | {"state": state, "stream": stream})
 
     def plain(self) -> "Options":
         """Without the fast paths that may give way, so that the program never raises `NonFiniteError`."""
@@ -77,4 +77,4 @@ def _pairs(given: object, kind: type, complaint: str) -> Any:
     return tuple(map(tuple, pairs))
 
 
-DEFAULTS = Options("cpu", "float32", cpu_fallback=True, winograd=True)
+DEFAULTS = Options("cpu", "float32", cpu_fallback=True, winograd=True, skip_padding=False)

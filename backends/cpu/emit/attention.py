@@ -77,6 +77,7 @@ class _Attention(Queries):
         self.keeps = dims.minimum(self.blocks - 1, 1)  # 1 if packed keys are kept for the head's next task, or else 0.
         # A thin product sums in another order than a tile does, so parts of a cache never take one.
         self.may_read_in_place = not schedule.part_keys and _may_read_in_place(kernel, self.tile.lanes)
+        self.q = Matrix.picked(self.values, kernel.q, kernel.query, kernel.depth) if kernel.q else None
         self.k = Matrix.picked(self.values, kernel.k, kernel.depth, kernel.key) if kernel.k else None
         self.v = Matrix.picked(self.values, kernel.v, kernel.key, kernel.channel)
         dense = (self.v.row_stride, self.v.column_stride, kernel.channel.extent) == (self.width, 1, self.width)
@@ -97,6 +98,8 @@ class _Attention(Queries):
 
     def emit(self) -> Emitted:
         kernel, function = self.kernel, self.function
+        if kernel.limit and not self.schedule.part_keys:
+            self.drop_idle_queries()
         start, begin, end = self._key_range()
         with function.block(f"if {begin} < {end}") if self.schedule.part_keys else nullcontext():
             q = self._queries()
@@ -162,8 +165,8 @@ class _Attention(Queries):
     def _multiply_keys(self, q: Matrix, k: Panels, tile: _ScoreTile) -> None:
         kernel, function, lanes, depth = self.kernel, self.function, self.tile.lanes, self.kernel.depth.extent
         for in_place in self._ways():
-            if in_place and kernel.q and self.k:
-                left, right = Matrix.of(kernel.q, kernel.query, kernel.depth).at(tile.row0, 0), self.k.at(0, tile.key0)
+            if in_place and self.q and self.k:
+                left, right = self.q.at(tile.row0, 0), self.k.at(0, tile.key0)
                 width = lanes if right.column_stride != 1 else _widest(self.schedule.block_keys, lanes)
                 thin_dot(function, self.scores, left, right, (tile.rows, depth, tile.keys), width, add=False)
                 continue
@@ -236,9 +239,9 @@ class _Attention(Queries):
 
     def _queries(self) -> Matrix | None:
         kernel = self.kernel
-        if not kernel.q:
+        if not self.q:
             return None
-        rows = Matrix.of(kernel.q, kernel.query, kernel.depth).at(self.top, 0)
+        rows = self.q.at(self.top, 0)
         count, depth, most = self.bottom - self.top, kernel.depth.extent, self.schedule.block_queries
         if self.key_rounding and rows.column_stride != 1:
             pitch = self.key_rounding.block

@@ -35,7 +35,7 @@ class Matrix:
 
     @classmethod
     def picked(cls, values: Values, load: Load, rows: Axis, columns: Axis) -> "Matrix":
-        """For a right operand, whose place may come from data."""
+        """For an operand whose place may come from data."""
         return replace(cls.of(load, rows, columns), pointer=picked(values, load))
 
     def at(self, row: Dim, column: Dim) -> "Matrix":
@@ -52,7 +52,7 @@ class Matrix:
 
 
 def picked(values: Values, load: Load, stride: Dim = 1) -> str:
-    """The pointer of a right operand, moved by `stride` for each unit of its `indirect`."""
+    """The pointer of an operand, moved by `stride` for each unit of its `indirect`."""
     if load.indirect is None:
         return f"x{load.param}"
     index, name = values.operand(load.indirect, bare=stride == 1), values.fresh("picked")

@@ -56,6 +56,19 @@ class Queries:
                 limit = f"min(max({self.values.operand(kernel.limit)}, 0), {kernel.key.extent})"
                 function.line(f"store(limits + {dims.of(kernel.query) - self.top}, {limit})")
 
+    def drop_idle_queries(self) -> None:
+        """Stores the results of the last queries if they see no key, as padding does, and moves `bottom` up."""
+        kernel, function, values = self.kernel, self.function, self.values
+        function.line(f"busy = {self.top}")
+        with function.loop("query", self.top, self.bottom) as query:
+            function.line(f"busy = query + 1 if {self.limit(query)} > 0 else busy")
+        with values.loop(kernel.query, variable("busy"), self.bottom):
+            values.hoist([kernel.value], [kernel.channel])
+            with values.loop(kernel.channel, width=self.tile.lanes):
+                values.define_product(kernel.value, f"fill({typed(0, self.dtype)}, {self.tile.lanes})")
+                values.store()
+        self.bottom = variable("busy")
+
     def in_scratch(self) -> Running:
         def rows(name: str, columns: Dim) -> Matrix:
             pointer = self.function.scratch(name, self.dtype, self.schedule.block_queries * columns)
@@ -84,7 +97,8 @@ class Queries:
         function = self.function
         with function.loop("query", self.top, self.bottom) as query:
             function.line(f"store({running.maxima.at(query, 0).address}, {typed(-math.inf, self.dtype)})")
-            start = f"{TYPE_NAMES[self.dtype.name]}({self.kernel.key.extent} == 0)"  # With no keys, it gives 0 / 1.
+            keys = self.limit(query) if self.kernel.limit else self.kernel.key.extent
+            start = f"{TYPE_NAMES[self.dtype.name]}({keys} == 0)"  # With no keys, it gives 0 / 1.
             function.line(f"store({running.totals.at(query, 0).address}, {self.fill(start)})")
             with function.loop("j", 0, self.width, self.span) as j:
                 function.line(f"store({running.sums.at(query, j).address}, {self.fill(typed(0, self.dtype))})")

@@ -43,7 +43,7 @@ class _Attention:
         programs = self._start((*self.parts.axes, *kernel.axes))
         if self.shallow:
             self._load_queries("")
-        values.hoist([kernel.score, *(x.indirect for x in (kernel.k, kernel.v) if x and x.indirect)], [kernel.key])
+        values.hoist([kernel.score, *(x.indirect for x in (kernel.q, kernel.k, kernel.v) if x and x.indirect)], [kernel.key])
         end, steps = self._keys()
         with self._each_step(steps):
             values.lay_out(kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
@@ -141,11 +141,10 @@ class _Attention:
 
     def _load_queries(self, start: str) -> None:
         if q := self.kernel.q:
-            across = Axis(
-                "d", self.kernel.depth.extent
-            )  # Triton wants a variable that outlives a loop to keep its shape.
+            # Triton wants a variable that outlives a loop to keep its shape.
+            across = Axis("d", self.kernel.depth.extent)
             self._along(across, start, self.head_step, "[None, :]")
-            q = Load(q.dtype, q.param, dims.substitute(q.offset, {self.kernel.depth: dims.of(across)}), None, None)
+            q = Load(q.dtype, q.param, dims.substitute(q.offset, {self.kernel.depth: dims.of(across)}), q.indirect, None)
             self.line(f"queries = {loaded(self.values, q, [self.kernel.query, across], self.arithmetic)}")
 
     def _multiply_keys(self, start: str) -> None:
@@ -179,6 +178,8 @@ class _Attention:
 
     def _finish(self) -> None:
         kernel = self.kernel
+        if kernel.limit and kernel.zero_rows not in ZERO_IF:
+            self.line(f"total = tl.where({self.values.operand(kernel.limit)} <= 0, 1.0, total)")
         if not dims.at_most(1, kernel.key.extent):
             self.line(f"total = tl.where({self.function.index(kernel.key.extent)} == 0, 1.0, total)")
         zero_if = ZERO_IF.get(kernel.zero_rows)

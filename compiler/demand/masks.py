@@ -1,0 +1,157 @@
+"""Finds the mask in attention's scores, however an exporter has spelled it.
+
+A value is *heavy* if a product leads to it. All others are cheap enough to compute before a batch is packed, so no
+proof has to know a mask's values: each run computes them, and sees which keys they hide.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from graphkiln.compiler.demand.layouts import Factor, Layout, operand_layouts
+from graphkiln.compiler.demand.picking import DEEPEST, folded, tabled
+from graphkiln.compiler.passes.magnitudes import magnitude
+from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.rewrite import scalar
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.dtypes import FLOAT32, kind
+from graphkiln.ir.graph import Graph, Node, post_order
+from graphkiln.ir.ops import ANCHORS, CONTROL, Op
+
+BATCH, QUERY, KEY = range(3)  # The factors of scores.
+HIDDEN = -1e3  # A bias of this or less marks a key as padding.
+_GREATEST_PRODUCT = 1e30  # What a product is taken to stay below, where the weights give no bound.
+_UNDERFLOW = 128  # The exp of minus this is 0.
+
+
+def heavy_nodes(graph: Graph) -> set[Node]:
+    heavy: set[Node] = set()
+    for node in graph.nodes:
+        unusual = node.op in CONTROL or node in graph.conditions
+        if node.op in ANCHORS or unusual or not heavy.isdisjoint(node.args):
+            heavy.add(node)
+    return heavy
+
+
+def inputs_behind(*nodes: Node) -> frozenset[Node]:
+    return frozenset(node for node in post_order(nodes, lambda each: each.args) if node.op is Op.INPUT)
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """Scores are `low` to `high`, which are tables, plus or minus the sum of the weighted `bounded` values."""
+
+    low: Node
+    high: Node
+    bounded: tuple[tuple[float, Node], ...] = ()
+
+
+class Mask:
+    """Of one attention, whose scores have the factors `batch`, their queries and their keys."""
+
+    def __init__(self, scores: Node, batch: Dim, heavy: set[Node]) -> None:
+        self._heavy, self._new, rank = heavy, Maker(scores), len(scores.shape)
+        self._zero = self._new.constant(np.zeros((1, 1, 1)), FLOAT32)
+        queries, keys = scores.shape[-2:]
+        self.layout: Layout = (
+            None if batch == 1 else Factor(0, batch, scores.shape[0] // batch),
+            None if queries == 1 else Factor(rank - 2, queries),
+            Factor(rank - 1, keys),
+        )
+        self._terms = self._split(scores, self.layout, 0)
+        self.inputs = inputs_behind(self._terms.high) if self._terms.high.shape[KEY] != 1 else frozenset()
+
+    def visible(self) -> Node:
+        """[batch, key]: whether any query sees a key."""
+        new, high = self._new, self._terms.high
+        best = new.reshape(new(Op.REDUCE, high, combine=Op.MAX, axes=(QUERY,)), high.shape[BATCH], high.shape[KEY])
+        return new(Op.NOT, new(Op.LE, best, new.constant(HIDDEN, FLOAT32)))
+
+    def leaks(self, live: Node, of_queries: bool) -> Node:
+        """[batch, 1]: whether a key that is not `live` may get a weight, as in a row that is all masked.
+
+        With `of_queries`, only the queries that are `live` count.
+        """
+        new, (batch, length) = self._new, live.shape
+        keys = new.reshape(live, batch, 1, length)
+        dead = new(Op.WHERE, keys, new.constant(-math.inf, FLOAT32), self._terms.high)
+        worst, best = (new(Op.REDUCE, x, combine=Op.MAX, axes=(KEY,)) for x in (dead, self._terms.low))
+        leaks = new(Op.NOT, new(Op.LT, worst, new(Op.SUB, best, new.constant(self._margin, FLOAT32))))
+        if of_queries:
+            leaks = new(Op.AND, leaks, new.reshape(live, batch, length, 1))
+        return new.reshape(new(Op.REDUCE, leaks, combine=Op.MAX, axes=(QUERY,)), batch, 1)
+
+    @property
+    def can_hide(self) -> bool:
+        """Whether the mask can be low enough to outweigh any score."""
+        return self._depth > self._margin
+
+    @cached_property
+    def _depth(self) -> float:
+        """The size of the largest float that the mask is made of."""
+        floats = [x for x in post_order([self._terms.high], lambda x: x.args) if kind(x.dtype) in "fs"]
+        largest = max(float(np.abs(x.attrs["value"]).max(initial=0)) for x in floats if x.op is Op.CONSTANT)
+        is_given = any(x.op is Op.INPUT for x in floats) and largest < -HIDDEN
+        return math.inf if is_given or any(x.op is Op.LOG for x in floats) else largest
+
+    @cached_property
+    def _margin(self) -> float:
+        """Two scores may err in opposite directions, and rounding may double each error."""
+        if self._depth > 4 * _GREATEST_PRODUCT:
+            return 4 * _GREATEST_PRODUCT
+        bound = sum(weight * magnitude(node) for weight, node in self._terms.bounded)
+        return 4 * min(bound, _GREATEST_PRODUCT) + _UNDERFLOW
+
+    def _split(self, node: Node, layout: Layout, depth: int) -> _Terms:
+        is_heavy = node in self._heavy
+        if not is_heavy and magnitude(node) < -HIDDEN:  # Such as a table of relative positions.
+            return _Terms(self._zero, self._zero, ((1, node),))
+        layouts = operand_layouts(node, layout) if depth < DEEPEST else None
+        if layouts and (terms := self._of_operands(node, layouts, depth + 1)):
+            return terms
+        if is_heavy:
+            return _Terms(self._zero, self._zero, ((1, node),))
+        table = self._new.cast(tabled(node, layout), FLOAT32)
+        return _Terms(folded(table, Op.MIN), folded(table, Op.MAX))
+
+    def _of_operands(self, node: Node, layouts: list[Layout], depth: int) -> _Terms | None:
+        new, is_heavy = self._new, node in self._heavy
+
+        def terms(position: int) -> _Terms:
+            return self._split(node.args[position], layouts[position], depth)
+
+        match node.op:
+            case Op.RESHAPE | Op.BROADCAST:
+                return terms(0)
+            case Op.CAST if is_heavy and kind(node.args[0].dtype) in "fs":
+                x = terms(0)
+                low, high = (new.cast(new.cast(end, node.dtype), FLOAT32) for end in (x.low, x.high))
+                return _Terms(low, high, x.bounded)
+            case Op.ADD | Op.MAX:
+                return self._joined(node.op, terms(0), terms(1))
+            case Op.SUB:
+                return self._joined(Op.ADD, terms(0), self._scaled(terms(1), -1))
+            case Op.MUL | Op.DIV if is_heavy and 0 < abs(number := scalar(node.args[1]) or 0) < math.inf:
+                return self._scaled(terms(0), number if node.op is Op.MUL else 1 / number)
+            case Op.WHERE if node.args[0] not in self._heavy:
+                condition = tabled(node.args[0], layouts[0])
+                if condition.shape[-1] == 1:
+                    return self._joined(Op.WHERE, terms(1), terms(2), folded(condition, Op.MAX))
+        return None
+
+    def _joined(self, op: Op, a: _Terms, b: _Terms, *condition: Node) -> _Terms:
+        def join(x: Node, y: Node) -> Node:
+            if op is Op.ADD and self._zero in (x, y):
+                return y if x is self._zero else x
+            return self._new(op, *condition, x, y)
+
+        return _Terms(join(a.low, b.low), join(a.high, b.high), a.bounded + b.bounded)
+
+    def _scaled(self, terms: _Terms, factor: float) -> _Terms:
+        def scale(x: Node) -> Node:
+            return x if x is self._zero else self._new(Op.MUL, x, self._new.constant(factor, FLOAT32))
+
+        low, high = (terms.low, terms.high) if factor > 0 else (terms.high, terms.low)
+        return _Terms(scale(low), scale(high), tuple((weight * abs(factor), x) for weight, x in terms.bounded))

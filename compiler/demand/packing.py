@@ -1,0 +1,152 @@
+"""Packs padded batches: whatever is read at live positions alone is computed at those alone. No result changes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cache
+
+from graphkiln.compiler.demand.batch import PackedBatch
+from graphkiln.compiler.demand.layouts import Layout, operand_layouts, rowwise_layouts
+from graphkiln.compiler.demand.masks import BATCH, KEY, QUERY
+from graphkiln.compiler.demand.picking import DEEPEST, rebuilt, stretched_along
+from graphkiln.compiler.demand.reads import Reads
+from graphkiln.compiler.demand.sequences import Attention, Sequences, find_sequences, tokens_of, values_layout
+from graphkiln.compiler.passes.cse import merge_duplicates
+from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.rounding import work_of
+from graphkiln.compiler.stateful.nodes import length_value
+from graphkiln.ir.dims.sizes import typical
+from graphkiln.ir.graph import Graph, Node
+from graphkiln.ir.ops import POINTWISE, Op
+from graphkiln.ir.skipping import Skipped
+
+_LEAST_SHARE = 0.5  # Of the work of a batch's products, that must be packed for packing to pay.
+
+
+def pack_batches(graph: Graph) -> Graph:
+    """The attentions of a packed batch have lengths, so each round finds one batch less."""
+    refusal = "no attention has a mask that an input decides"
+    for sequences in find_sequences(graph, {node: node.args[0] for node in graph.nodes if node.op is Op.ATTENTION}):
+        reads = Reads(sequences)
+        refusal = _refusal(sequences, reads)
+        if not refusal:
+            return pack_batches(merge_duplicates(_Packing(sequences, reads).graph()))
+    return graph if any(each.padding for each in graph.skipped) else replace(graph, padding_is_read=refusal)
+
+
+def _refusal(sequences: Sequences, reads: Reads) -> str:
+    for node, attention in sequences.attentions.items():
+        if not attention.mask.can_hide:
+            return f"the mask of node {node.label!r} may not outweigh its scores"
+    products = [node for node in sequences.layouts if node.op in (Op.MATMUL, Op.CONV)]
+    if _work(reads.packed.intersection(products)) > _LEAST_SHARE * _work(products):
+        return ""
+    wholes = [node for node in products if node in reads.whole]
+    if not wholes:
+        return f"the keys of node {next(iter(sequences.attentions)).label!r} come from no product on their positions"
+    reader = reads.whole[max(wholes, key=sequences.graph.nodes.index)]
+    return f"node {reader.label!r} {'is an output with' if reader in sequences.graph.results else 'reads'} every position"
+
+
+def _work(products: Iterable[Node]) -> int:
+    return sum(typical(work_of(node)) for node in products)
+
+
+class _Packing:
+    """Each node has a padded form, and may have a packed one. Whichever no result needs falls away."""
+
+    def __init__(self, sequences: Sequences, reads: Reads) -> None:
+        self._sequences, self._reads, self._layouts = sequences, reads, sequences.layouts
+        self._first = next(iter(sequences.attentions))
+        self._batch = PackedBatch(sequences.graph, reads.live(), Maker(self._first))
+        self._padded: dict[Node, Node] = {}
+        self._packed: dict[Node, Node] = {}
+        self._ragged: Callable[[Node, Layout, int], Node] = cache(self._make_ragged)
+
+    def graph(self) -> Graph:
+        graph, batch = self._sequences.graph, self._batch
+        for node in graph.nodes:
+            self._add(node)
+        skipped = Skipped(self._first.label, batch.total, batch.batch * batch.length, padding=True)
+        early = {name: node for name, node in graph.lengths.items() if node not in self._sequences.heavy}
+        lengths = {name: self._as_padded(node) for name, node in graph.lengths.items()}
+        forms = self._padded | self._packed
+        return replace(
+            graph,
+            outputs={name: self._as_padded(node) for name, node in graph.outputs.items()},
+            updates={state: self._as_padded(node) for state, node in graph.updates.items()},
+            names={name: forms[node] for name, node in graph.names.items() if node in forms},
+            assumed=graph.guards,
+            lengths=early | batch.lengths | lengths,
+            skipped=(*graph.skipped, skipped),
+        )
+
+    def _add(self, node: Node) -> None:
+        if attention := self._sequences.attentions.get(node):
+            self._add_attention(attention)
+        elif node in self._reads.ranges:
+            self._padded[node] = self._range(node)
+        elif node not in self._sequences.in_scores:
+            if node in self._reads.packed:
+                self._packed[node] = self._rows(node, self._layouts[node])
+            if node not in self._reads.packed or node not in self._sequences.heavy:
+                args = tuple(map(self._as_padded, node.args))
+                self._padded[node] = node if args == node.args else node.with_args(args)
+
+    def _as_padded(self, node: Node) -> Node:
+        if node not in self._padded:
+            self._padded[node] = self._batch.unpack(self._packed[node], node.shape, self._layouts[node])
+        return self._padded[node]
+
+    def _as_packed(self, x: Node, own: Layout, reader: Node, layout: Layout) -> Node:
+        if x in self._packed and self._layouts[x] == own:
+            return self._packed[x]
+        if not any(own):
+            return self._as_padded(x)
+        return self._batch.pack(*stretched_along(self._as_padded(x), own, reader, layout, range(len(layout))))
+
+    def _rows(self, node: Node, layout: Layout) -> Node:
+        operands = zip(node.args, rowwise_layouts(node, layout) or (), strict=True)
+        args = [self._as_packed(arg, own, node, layout) for arg, own in operands]
+        return rebuilt(node, layout, self._batch.packed_extents, args)
+
+    def _range(self, node: Node) -> Node:
+        """The constant counts too, if any position is dead."""
+        (x,), new, batch = node.args, Maker(node), self._batch
+        of_live = new(Op.REDUCE, self._as_packed(x, self._layouts[x], x, self._layouts[x]), **node.attrs)
+        has_dead = new(Op.LT, length_value(batch.total), length_value(batch.batch * batch.length))
+        return new(Op.WHERE, has_dead, new(node.attrs["combine"], of_live, x.args[2]), of_live)
+
+    def _add_attention(self, attention: Attention) -> None:
+        node, (batch, queries, keys) = attention.node, attention.mask.layout
+        is_packed = node in self._reads.packed
+        layout = batch, queries if is_packed else None, keys
+        scores = self._ragged(attention.scores, layout, 0)
+        values = self._ragged(node.args[1], values_layout(attention), DEEPEST)
+        lengths = self._batch.keys_seen(scores.shape[:-1], layout[:KEY])
+        result = Maker(node)(Op.ATTENTION, scores, values, lengths, **node.attrs)
+        if is_packed:
+            self._packed[node] = self._batch.packed_from_ragged(result, layout[:KEY])
+        else:
+            self._padded[node] = result
+
+    def _make_ragged(self, node: Node, layout: Layout, depth: int) -> Node:
+        """A mask's leaves are gathered, and not the mask, which may have a value for each query and key."""
+        batch, tokens = self._batch, tokens_of(layout)
+        is_light = node not in self._sequences.heavy
+        is_in_mask = is_light and depth < DEEPEST and (node.op in POINTWISE or node.op in (Op.RESHAPE, Op.BROADCAST))
+        if node in self._sequences.in_scores or (is_in_mask and layout[QUERY] and layout[KEY]):
+            if layouts := operand_layouts(node, layout):
+                operands = zip(node.args, layouts, strict=True)
+                args = [self._ragged_operand(arg, own, node, layout, depth + 1) for arg, own in operands]
+                return rebuilt(node, layout, (batch.batch, batch.longest, batch.longest), args)
+        if not (layout[QUERY] or layout[KEY]):
+            return self._as_padded(node)
+        if tokens and not is_light and node in self._packed and self._layouts[node] == tokens:
+            return batch.ragged_from_packed(self._packed[node], node.shape, tokens)
+        return batch.ragged_from_padded(self._as_padded(node), layout)
+
+    def _ragged_operand(self, x: Node, own: Layout, reader: Node, layout: Layout, depth: int) -> Node:
+        """Each sequence has live positions of its own, so what has positions needs the batch too."""
+        if layout[BATCH] and not own[BATCH] and any(own):
+            return self._batch.ragged_from_padded(*stretched_along(self._as_padded(x), own, reader, layout, [BATCH]))
+        return self._ragged(x, own, depth)

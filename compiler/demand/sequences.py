@@ -1,0 +1,145 @@
+"""Finds a graph's padded batches: the attentions that share a mask, and every value that has their positions."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+from graphkiln.compiler.demand.layouts import (
+    Layout,
+    has_all,
+    operand_layouts,
+    result_layout,
+    rowwise_layouts,
+)
+from graphkiln.compiler.demand.masks import BATCH, KEY, QUERY, Mask, heavy_nodes, inputs_behind
+from graphkiln.compiler.passes.parts import Maker
+from graphkiln.ir.dims import Dim
+from graphkiln.ir.graph import Graph, Node, post_order
+from graphkiln.ir.ops import ANCHORS, POINTWISE, Op
+
+
+@dataclass(eq=False)
+class Attention:
+    node: Node
+    scores: Node
+    mask: Mask
+    chain: dict[Node, Layout] = field(default_factory=dict)  # The scores, and what only they read back to a product.
+    sources: list[tuple[Node, Layout]] = field(default_factory=list)  # The heavy operands of those, and the values.
+
+
+def tokens_of(layout: Layout) -> Layout | None:
+    """The batch and the positions, of a part of attention that has either the queries or the keys."""
+    batch, queries, keys = layout
+    return None if bool(queries) == bool(keys) else (batch, queries or keys)
+
+
+class Sequences:
+    """`layouts` has the batch and the positions of each value in which they could be followed."""
+
+    def __init__(self, graph: Graph, heavy: set[Node], batch: Dim, attentions: list[Attention]) -> None:
+        self.graph, self.heavy, self.batch = graph, heavy, batch
+        self.attentions = {each.node: each for each in attentions}
+        self.length = attentions[0].scores.shape[-1]
+        self.layouts: dict[Node, Layout] = {}
+        self._results = set(graph.results)
+        for each in attentions:
+            self._follow_scores(each)
+        self.in_scores = {node for each in attentions for node in each.chain}
+        for each in attentions:
+            self._label(each)
+
+    def visible(self) -> Node:
+        """[batch, length]: the positions that some query sees."""
+        masks = [each.mask for each in self.attentions.values()]
+        return self.any_of([mask.visible() for mask in masks])
+
+    def any_of(self, tables: list[Node]) -> Node:
+        new = Maker(tables[0])
+        return new(Op.BROADCAST, reduce(lambda a, b: new(Op.OR, a, b), tables), shape=(self.batch, self.length))
+
+    def _follow_scores(self, attention: Attention) -> None:
+        pending = [(attention.scores, attention.mask.layout)]
+        while pending:
+            node, layout = pending.pop()
+            is_private = node is attention.scores or len(self.graph.users[node]) == 1
+            joins = is_private and node not in self._results and (node.op in POINTWISE or node.op in _TO_PRODUCT)
+            layouts = operand_layouts(node, layout) if joins else None
+            if layouts is None:
+                attention.sources.append((node, layout))
+                continue
+            attention.chain[node] = layout
+            operands = [(arg, own) for arg, own in zip(node.args, layouts, strict=True) if arg in self.heavy]
+            (attention.sources if node.op is Op.MATMUL else pending).extend(operands)
+        attention.sources.append((attention.node.args[1], values_layout(attention)))
+
+    def _label(self, attention: Attention) -> None:
+        """Queries have the keys' positions only if they come from the same values. Equal lengths do not show that."""
+        queries = []
+        for node, layout in attention.sources:
+            tokens = tokens_of(layout)
+            if tokens and self._is_complete(tokens) and layout[KEY]:
+                self._flood(node, tokens)
+            elif tokens and layout[QUERY]:
+                queries.append((node, tokens))
+        if queries and all(self.layouts.get(node) == tokens for node, tokens in queries):
+            self._flood(attention.node, attention.mask.layout[:KEY])
+
+    def _is_complete(self, tokens: Layout) -> bool:
+        return [factor.extent if factor else 1 for factor in tokens] == [self.batch, self.length]
+
+    def _flood(self, start: Node, layout: Layout) -> None:
+        pending = [(start, layout)]
+        while pending:
+            node, layout = pending.pop()
+            if node in self.layouts or node in self.in_scores or self.graph.loops[node] or node in self.graph.conditions:
+                continue
+            self.layouts[node] = layout
+            operands = zip(node.args, rowwise_layouts(node, layout) or (), strict=False)
+            pending += [(arg, own) for arg, own in operands if has_all(own, layout)]
+            for user in self.graph.users[node]:
+                # A mask is broadcast into scores, which have two axes of positions.
+                if node in self.heavy or user not in self.heavy or user.op in ANCHORS:
+                    found = result_layout(user, user.args.index(node), layout) or _past_conv(user, node, layout)
+                    if found:
+                        pending.append((user, found))
+
+
+_TO_PRODUCT = (Op.RESHAPE, Op.PERMUTE, Op.MATMUL)
+
+
+def _past_conv(user: Node, x: Node, layout: Layout) -> Layout | None:
+    """A conv along the positions mixes them, and still has them."""
+    return layout if user.op is Op.CONV and user.args[0] is x and user.shape[:-1] == x.shape[:-1] else None
+
+
+def values_layout(attention: Attention) -> Layout:
+    values, (batch, _, keys) = attention.node.args[1], attention.mask.layout
+    assert keys
+    layouts = operand_layouts(attention.node, (batch,))
+    own = layouts[1][BATCH] if layouts else None
+    return own, None, keys._replace(axis=len(values.shape) - 2, extent=values.shape[-2])
+
+
+def find_sequences(graph: Graph, scores_of: Mapping[Node, Node]) -> list[Sequences]:
+    """An encoder and a decoder have a batch each, and so do two towers with masks of their own."""
+    groups: dict[tuple[Dim, Dim, frozenset[Node]], list[Attention]] = defaultdict(list)
+    heavy = heavy_nodes(graph) if scores_of else set()
+    for node, scores in scores_of.items():
+        is_plain = len(node.args) == 2 and not graph.loops[node] and node not in graph.conditions
+        if is_plain and scores in heavy and scores.shape[-1] not in (0, 1) and 0 not in node.shape:
+            batch = _batch_of(scores, heavy)
+            mask = Mask(scores, batch, heavy)
+            if mask.inputs and operand_layouts(node, mask.layout[:QUERY]):
+                groups[batch, scores.shape[-1], mask.inputs].append(Attention(node, scores, mask))
+    return [Sequences(graph, heavy, batch, attentions) for (batch, _, _), attentions in groups.items()]
+
+
+def _batch_of(scores: Node, heavy: set[Node]) -> Dim:
+    """The first axis, or the part of it that the mask has too, if the heads are merged with it."""
+    if len(scores.shape) != 3:
+        return scores.shape[0] if len(scores.shape) > 3 else 1
+    behind = post_order([scores], lambda node: node.args if node in heavy and node.op not in ANCHORS else ())
+    masks = sorted(inputs_behind(*(node for node in behind if node not in heavy)), key=lambda node: node.attrs["name"])
+    lengths = (mask.shape[0] for mask in masks if mask.shape and scores.shape[0] % mask.shape[0] == 0)
+    return next(lengths, scores.shape[0])
