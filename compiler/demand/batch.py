@@ -30,36 +30,32 @@ class PackedBatch:
     def __init__(self, graph: Graph, live: Node, new: Maker) -> None:
         self._new, self._live = new, live
         self.batch, self.length = batch, length = live.shape
-        ones = new.cast(live, INT64)
-        ranks = new(Op.SUB, new(Op.SCAN, ones, combine=Op.ADD, axis=1), ones)
-        self._counts = new(Op.REDUCE, ones, combine=Op.ADD, axes=(1,))
-        total, longest = (new(Op.REDUCE, self._counts, combine=each, axes=(0,)) for each in (Op.ADD, Op.MAX))
+        ones, none = new.cast(live, INT64), zero(INT64)
+        self._counts = counts = new.reshape(new(Op.REDUCE, ones, combine=Op.ADD, axes=(1,)), batch)
         least = length_value(dims.minimum(batch * length, 1))  # A dead position needs some row to point at.
+        total, longest = (new(Op.MAX, self._fold(counts, combine), least) for combine in (Op.ADD, Op.MAX))
         names = _unused_name(graph, "live_positions"), _unused_name(graph, "longest_sequence")
-        self.lengths = {name: new.reshape(new(Op.MAX, x, least)) for name, x in zip(names, (total, longest), strict=True)}
+        self.lengths = dict(zip(names, (total, longest), strict=True))
         self.total, self.longest = map(dims.symbol, names)
 
-        ends = new(Op.SCAN, self._counts, combine=Op.ADD, axis=0)
-        is_longest = new(Op.EQ, self._counts, longest)
-        last = new(Op.REDUCE, new(Op.WHERE, is_longest, ends, zero(INT64)), combine=Op.MAX, axes=(0,))
-        turn = new(Op.WHERE, new(Op.LE, ends, last), new(Op.SUB, total, last), new(Op.NEG, last))
-        self._starts = self._where_any(new(Op.ADD, new(Op.SUB, ends, self._counts), turn))  # [B, 1]
-        self._slots = new(Op.MUL, new(Op.ADD, self._starts, ranks), ones)  # [B, S]: each position's packed row.
+        ends = new(Op.SCAN, counts, combine=Op.ADD, axis=0)
+        last = self._fold(new(Op.WHERE, new(Op.EQ, counts, length_value(self.longest)), ends, none), Op.MAX)
+        turn = new(Op.SUB, new(Op.WHERE, new(Op.LE, ends, last), length_value(self.total), none), last)
+        # [B]: each sequence's first packed row.
+        self._starts = new(Op.WHERE, new(Op.LT, none, counts), new(Op.ADD, new(Op.SUB, ends, counts), turn), none)
+        ranks = new(Op.SUB, new(Op.SCAN, ones, combine=Op.ADD, axis=1), ones)
+        # [B, S]: each position's packed row, or 0.
+        self._slots = new(Op.MUL, new(Op.ADD, new.reshape(self._starts, batch, 1), ranks), ones)
 
-        self._sequences = new.reshape(new(Op.IOTA, size=batch), batch, 1)
-        places = new.reshape(new(Op.IOTA, size=batch * length), batch, length)
-        self._places = self._inverse(new(Op.MUL, places, ones))  # [1, T]: each packed row's place in the padded batch.
-        self._owners = new(Op.FLOOR_DIV, self._places, length_value(length))
-        self._positions = new(Op.SUB, self._places, new(Op.MUL, self._owners, length_value(length)))
+        places = new(Op.MUL, new.reshape(new(Op.IOTA, size=batch * length), batch, length), ones)
+        empty = new(Op.BROADCAST, none, shape=(self.total,))
+        # [1, T]: each packed row's place in the padded batch, its sequence, and its position in that.
+        places = new.reshape(new(Op.SCATTER, empty, places, self._slots, axis=0, combine=Op.MAX), 1, self.total)
+        self._owners = new(Op.FLOOR_DIV, places, length_value(length))
+        self._positions = new(Op.SUB, places, new(Op.MUL, self._owners, length_value(length)))
 
-    def _where_any(self, x: Node) -> Node:
-        return self._new(Op.WHERE, self._new(Op.LT, zero(INT64), self._counts), x, zero(INT64))
-
-    def _inverse(self, values: Node) -> Node:
-        """Each packed row's entry of a table that is 0 at the dead positions."""
-        new = self._new
-        empty = new(Op.BROADCAST, zero(INT64), shape=(self.total,))
-        return new.reshape(new(Op.SCATTER, empty, values, self._slots, axis=0, combine=Op.MAX), 1, self.total)
+    def _fold(self, x: Node, combine: Op) -> Node:
+        return self._new.reshape(self._new(Op.REDUCE, x, combine=combine, axes=(0,)))
 
     @property
     def packed_extents(self) -> Shape:
@@ -81,7 +77,7 @@ class PackedBatch:
         axis, count = axes[1], dims.maximum(self.total - self.longest, 0) + 1
         windowed = (*parts[:axis], count, self.longest, *parts[axis + 1 :])
         windows = new(Op.WINDOWS, new.reshape(packed, *parts), axis=axis, stride=1, dilation=1, shape=windowed)
-        rows = new(Op.GATHER, windows, new.reshape(self._starts, self.batch), axis=axis)
+        rows = new(Op.GATHER, windows, self._starts, axis=axis)
         if 0 in axes:  # The sequences change places with the batch's axis of length 1.
             order, unit = list(range(len(windowed))), axes[0] if axes[0] < axis else axes[0] + 1
             order[axis], order[unit] = unit, axis
@@ -91,21 +87,21 @@ class PackedBatch:
     def ragged_from_padded(self, padded: Node, layout: Layout) -> Node:
         """For a part of the scores, whose layout has the batch, the queries and the keys."""
         new, batch, longest = self._new, self.batch, self.longest
-        rows = new(Op.ADD, self._starts, new(Op.IOTA, size=longest))
+        rows = new(Op.ADD, new.reshape(self._starts, batch, 1), new(Op.IOTA, size=longest))
         positions = new(Op.GATHER, new.reshape(self._positions, self.total), rows, axis=0)
         shapes = (batch, 1, 1), (batch, longest, 1), (batch, 1, longest)
-        tables = zip((self._sequences, positions, positions), shapes, strict=True)
+        tables = zip((new(Op.IOTA, size=batch), positions, positions), shapes, strict=True)
         return gathered(padded, layout, [new.reshape(table, *shape) for table, shape in tables])
 
     def packed_from_ragged(self, ragged: Node, layout: Layout) -> Node:
         new = self._new
-        starts = new(Op.GATHER, new.reshape(self._starts, self.batch), self._owners, axis=0)
+        starts = new(Op.GATHER, self._starts, self._owners, axis=0)
         ranks = new(Op.SUB, new(Op.IOTA, size=self.total), starts)
         return gathered(ragged, resized_layout(layout, (self.batch, self.longest)), (self._owners, ranks))
 
     def keys_seen(self, shape: Shape, layout: Layout) -> Node:
         """For each row of ragged scores, how many keys it sees. A dead query sees none."""
-        new, counts = self._new, self._counts
+        new, counts = self._new, self._new.reshape(self._counts, self.batch, 1)
         if layout[1]:
             counts = new(Op.WHERE, new(Op.LT, new(Op.IOTA, size=self.longest), counts), counts, zero(INT64))
         table = spread(counts, shape, resized_layout(layout, (self.batch, self.longest)))

@@ -51,6 +51,24 @@ def rowwise_layouts(node: Node, layout: Layout) -> list[Layout] | None:
     return None if partial and node.op not in POINTWISE else layouts
 
 
+def own_positions_read(gather: Node, layout: Layout) -> Layout:
+    """Where a gather's data has its factors, also those along which an index only counts, as in PyTorch's `gather`."""
+    (data, *indices), picked = gather.args, _picked(gather)
+
+    def in_data(factor: Factor) -> Factor | None:
+        if factor.axis not in picked:
+            return _beside_indices(gather, factor)
+        length = gather.shape[factor.axis]
+        for axis, index in enumerate(indices, picked.start):
+            source = index.args[0] if index.op is Op.RESHAPE else index
+            lies_along = index.shape[::-1][picked.stop - 1 - factor.axis :][:1] == (length,)
+            if source.op is Op.IOTA and lies_along and source.size == length == data.shape[axis]:
+                return factor._replace(axis=axis)
+        return None
+
+    return tuple(factor and in_data(factor) for factor in layout)
+
+
 def has_all(own: Layout, layout: Layout) -> bool:
     return [factor and factor.extent for factor in own] == [factor and factor.extent for factor in layout]
 
@@ -167,12 +185,16 @@ def _picked(gather: Node) -> range:
 
 
 def _gather(node: Node, factor: Factor) -> list[Factor | None] | None:
-    (data, *indices), picked = node.args, _picked(node)
-    if factor.axis in picked:
-        found = _broadcast(factor, node.shape[: picked.stop], [index.shape for index in indices])
-        return found and [None, *found]
-    shift = 0 if factor.axis < picked.start else len(data.shape) - len(node.shape)
-    return [factor._replace(axis=factor.axis + shift), *[None] * len(indices)]
+    indices, picked = node.args[1:], _picked(node)
+    if factor.axis not in picked:
+        return [_beside_indices(node, factor), *[None] * len(indices)]
+    found = _broadcast(factor, node.shape[: picked.stop], [index.shape for index in indices])
+    return found and [None, *found]
+
+
+def _beside_indices(gather: Node, factor: Factor) -> Factor:
+    shift = 0 if factor.axis < gather.attrs["axis"] else len(gather.args[0].shape) - len(gather.shape)
+    return factor._replace(axis=factor.axis + shift)
 
 
 def _windows(node: Node, factor: Factor) -> list[Factor] | None:

@@ -16,7 +16,7 @@ from graphkiln.compiler.passes.rounding import work_of
 from graphkiln.compiler.stateful.nodes import length_value
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.graph import Graph, Node
-from graphkiln.ir.ops import POINTWISE, Op
+from graphkiln.ir.ops import POINTWISE, VIEWS, Op
 from graphkiln.ir.skipping import Skipped
 
 _LEAST_SHARE = 0.5  # Of the work of a batch's products, that must be packed for packing to pay.
@@ -121,7 +121,7 @@ class _Packing:
         is_packed = node in self._reads.packed
         layout = batch, queries if is_packed else None, keys
         scores = self._ragged(attention.scores, layout, 0)
-        values = self._ragged(node.args[1], values_layout(attention), DEEPEST)
+        values = self._ragged(node.args[1], values_layout(attention), 0)
         lengths = self._batch.keys_seen(scores.shape[:-1], layout[:KEY])
         result = Maker(node)(Op.ATTENTION, scores, values, lengths, **node.attrs)
         if is_packed:
@@ -130,18 +130,20 @@ class _Packing:
             self._padded[node] = result
 
     def _make_ragged(self, node: Node, layout: Layout, depth: int) -> Node:
-        """A mask's leaves are gathered, and not the mask, which may have a value for each query and key."""
+        """It looks behind views, so that attention reads in place, and into masks, whose leaves are smaller."""
         batch, tokens = self._batch, tokens_of(layout)
         is_light = node not in self._sequences.heavy
-        is_in_mask = is_light and depth < DEEPEST and (node.op in POINTWISE or node.op in (Op.RESHAPE, Op.BROADCAST))
-        if node in self._sequences.in_scores or (is_in_mask and layout[QUERY] and layout[KEY]):
+        is_packed = not is_light and node in self._packed and self._layouts[node] == tokens
+        is_in_mask = is_light and bool(layout[QUERY] and layout[KEY]) and (node.op in POINTWISE or node.op in VIEWS)
+        looks_behind = depth < DEEPEST and (is_in_mask or (is_packed and node.op in VIEWS))
+        if node in self._sequences.in_scores or looks_behind:
             if layouts := operand_layouts(node, layout):
                 operands = zip(node.args, layouts, strict=True)
                 args = [self._ragged_operand(arg, own, node, layout, depth + 1) for arg, own in operands]
                 return rebuilt(node, layout, (batch.batch, batch.longest, batch.longest), args)
         if not (layout[QUERY] or layout[KEY]):
             return self._as_padded(node)
-        if tokens and not is_light and node in self._packed and self._layouts[node] == tokens:
+        if tokens and is_packed:
             return batch.ragged_from_packed(self._packed[node], node.shape, tokens)
         return batch.ragged_from_padded(self._as_padded(node), layout)
 

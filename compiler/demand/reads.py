@@ -49,7 +49,7 @@ class Reads:
                     self._need_whole(arg, node)
         elif self._is_masked_range(node):
             self.ranges.add(node)
-        elif node not in self._sequences.in_scores:
+        elif node not in self._sequences.in_scores and node not in self._sequences.in_side_terms:
             for position, arg in enumerate(node.args):
                 if arg in self._heavy and arg in self._layouts and (mark := self._mark(node, position)):
                     self.marks.append(mark)
@@ -111,7 +111,7 @@ class Reads:
             indices = [new(Op.ADD, steps, length_value(start))]
         else:
             axes = range(reader.attrs["axis"], reader.attrs["axis"] + len(indices))
-        if positions.axis not in axes or not self._heavy.isdisjoint(indices) or not takes_few(reader):
+        if positions.axis not in axes or not self._heavy.isdisjoint(indices) or not takes_few(reader, layout):
             return None
         shape = tuple(length if axis in axes else 1 for axis, length in enumerate(x.shape))
         none = new(Op.BROADCAST, new.constant(False), shape=shape)
@@ -120,6 +120,10 @@ class Reads:
         return folded(tabled(marks, tuple(f if f and f.axis in axes else None for f in layout)), Op.MAX)
 
 
-def takes_few(reader: Node) -> bool:
-    """`x[:, 1:]` would make nearly all positions live."""
-    return 2 * typical(reader.size) <= typical(reader.args[0].size)
+def takes_few(reader: Node, layout: Layout) -> bool:
+    """Whether a slice or a gather takes at most half of its operand's positions. `x[:, 1:]` does not."""
+    x, positions = reader.args[0], layout[-1]
+    assert positions
+    if reader.op is Op.SLICE:
+        return 2 * typical(reader.shape[positions.axis]) <= typical(x.shape[positions.axis])
+    return 2 * typical(reader.size) <= typical(x.size)

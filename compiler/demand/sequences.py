@@ -9,6 +9,7 @@ from graphkiln.compiler.demand.layouts import (
     Layout,
     has_all,
     operand_layouts,
+    own_positions_read,
     result_layout,
     rowwise_layouts,
 )
@@ -24,8 +25,8 @@ class Attention:
     node: Node
     scores: Node
     mask: Mask
-    chain: dict[Node, Layout] = field(default_factory=dict)  # The scores, and what only they read back to a product.
-    sources: list[tuple[Node, Layout]] = field(default_factory=list)  # The heavy operands of those, and the values.
+    # The heavy values that the scores are computed from, such as the queries and the keys, and then the values.
+    sources: list[tuple[Node, Layout]] = field(default_factory=list)
 
 
 def tokens_of(layout: Layout) -> Layout | None:
@@ -43,9 +44,10 @@ class Sequences:
         self.length = attentions[0].scores.shape[-1]
         self.layouts: dict[Node, Layout] = {}
         self._results = set(graph.results)
+        self.in_scores: set[Node] = set()  # The scores, and what only they read, back to the products.
+        self.in_side_terms: set[Node] = set()  # Those of them from a gather back, as for DeBERTa's relative positions.
         for each in attentions:
             self._follow_scores(each)
-        self.in_scores = {node for each in attentions for node in each.chain}
         for each in attentions:
             self._label(each)
 
@@ -59,18 +61,23 @@ class Sequences:
         return new(Op.BROADCAST, reduce(lambda a, b: new(Op.OR, a, b), tables), shape=(self.batch, self.length))
 
     def _follow_scores(self, attention: Attention) -> None:
-        pending = [(attention.scores, attention.mask.layout)]
+        pending = [(attention.scores, attention.mask.layout, self.in_scores)]
         while pending:
-            node, layout = pending.pop()
-            is_private = node is attention.scores or len(self.graph.users[node]) == 1
-            joins = is_private and node not in self._results and (node.op in POINTWISE or node.op in _TO_PRODUCT)
-            layouts = operand_layouts(node, layout) if joins else None
-            if layouts is None:
+            node, layout, found = pending.pop()
+            is_private = node not in self._results and (node is attention.scores or len(self.graph.users[node]) == 1)
+            layouts = operand_layouts(node, layout) if node.op in POINTWISE or node.op in _TO_PRODUCT else None
+            if is_private and node.op is Op.GATHER and self.heavy.isdisjoint(node.args[1:]):
+                self.in_side_terms.add(node)
+                pending.append((node.args[0], own_positions_read(node, layout), self.in_side_terms))
+            elif is_private and layouts:
+                found.add(node)
+                operands = [(arg, own) for arg, own in zip(node.args, layouts, strict=True) if arg in self.heavy]
+                if node.op is Op.MATMUL:
+                    attention.sources += operands
+                else:
+                    pending += [(arg, own, found) for arg, own in operands]
+            else:
                 attention.sources.append((node, layout))
-                continue
-            attention.chain[node] = layout
-            operands = [(arg, own) for arg, own in zip(node.args, layouts, strict=True) if arg in self.heavy]
-            (attention.sources if node.op is Op.MATMUL else pending).extend(operands)
         attention.sources.append((attention.node.args[1], values_layout(attention)))
 
     def _label(self, attention: Attention) -> None:
@@ -92,7 +99,8 @@ class Sequences:
         pending = [(start, layout)]
         while pending:
             node, layout = pending.pop()
-            if node in self.layouts or node in self.in_scores or self.graph.loops[node] or node in self.graph.conditions:
+            is_in_attention = node in self.in_scores or node in self.in_side_terms
+            if node in self.layouts or is_in_attention or self.graph.loops[node] or node in self.graph.conditions:
                 continue
             self.layouts[node] = layout
             operands = zip(node.args, rowwise_layouts(node, layout) or (), strict=False)

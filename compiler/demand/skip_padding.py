@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphkiln.compiler.demand.layouts import Layout, result_layout
-from graphkiln.compiler.passes.attention import attention_scores
+from graphkiln.compiler.passes.attention import attention_scores, unmerge_heads
 from graphkiln.compiler.demand.picking import spread
 from graphkiln.compiler.demand.reads import takes_few
 from graphkiln.compiler.demand.sequences import Sequences, find_sequences
@@ -25,7 +25,7 @@ _MOVES = VIEWS | {Op.CONCAT, Op.GATHER}
 
 
 def zero_padding(graph: Graph) -> Graph:
-    graph = merge_duplicates(simplify(graph))
+    graph = unmerge_heads(merge_duplicates(simplify(graph)))
     for number in range(len(find_sequences(graph, attention_scores(graph)))):
         graph = _Zeroing(find_sequences(graph, attention_scores(graph))[number]).graph()
     return graph
@@ -68,7 +68,7 @@ class _Zeroing:
         found: set[Node] = set()
         sequences = self._sequences
         for node in reversed(self._graph.nodes):
-            is_known = node in sequences.attentions or node in sequences.in_scores
+            is_known = node in sequences.attentions or node in sequences.in_scores or node in sequences.in_side_terms
             moves_to_one = node.op in _MOVES and found.issuperset(self._graph.users[node])
             if node in sequences.heavy and not is_known and (node.op in ANCHORS or moves_to_one):
                 found.add(node)
@@ -77,7 +77,7 @@ class _Zeroing:
     def _mixes_positions(self, reader: Node, position: int) -> bool:
         """A pick of a few positions, such as the first, keeps its result."""
         x = reader.args[position]
-        if x not in self._layouts or (reader.op in (Op.SLICE, Op.GATHER) and takes_few(reader)):
+        if x not in self._layouts or (reader.op in (Op.SLICE, Op.GATHER) and takes_few(reader, self._layouts[x])):
             return False
         return result_layout(reader, position, self._layouts[x]) is None
 

@@ -7,7 +7,7 @@ puts them in the same kernel, whatever pointwise ops they are.
 from dataclasses import replace
 
 from graphkiln.compiler.passes.halves import attention_half, unrounded
-from graphkiln.compiler.passes.rewrite import rewrite_knowing, scalar
+from graphkiln.compiler.passes.rewrite import reshaped, rewrite, rewrite_knowing, scalar
 from graphkiln.ir.dtypes import kind
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import POINTWISE, Op
@@ -17,6 +17,7 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
     """With `halves`, also where a float16 or bfloat16 model rounds the weights between the two."""
     if disabled:
         return graph
+    graph = unmerge_heads(graph)
     private = _private(graph)
     found = {node: match for node in graph.nodes if (match := _match(graph, node, private, halves))}
     products = {product for scores, _ in found.values() for product in _products_behind(scores, private)}
@@ -32,6 +33,21 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
         return new.setdefault(original, node)
 
     return rewrite_knowing(graph, rule)
+
+
+def unmerge_heads(graph: Graph) -> Graph:
+    """A model may reshape a softmax for a product of three axes. The values and the result are reshaped instead."""
+
+    def rule(node: Node) -> Node | None:
+        match node:
+            case Node(Op.MATMUL, (Node(Op.RESHAPE, (weights,)) as merged, values)) if _softmax_operand(weights):
+                if weights.shape[-2:] == merged.shape[-2:] and values.shape[:-2] == merged.shape[:-2]:
+                    values = reshaped(values, (*weights.shape[:-2], *values.shape[-2:]), node.origin)
+                    product = make(Op.MATMUL, weights, values, **node.attrs, origin=node.origin)
+                    return reshaped(product, node.shape, node.origin)
+        return None
+
+    return rewrite(graph, rule) if any(map(rule, graph.nodes)) else graph
 
 
 def attention_scores(graph: Graph) -> dict[Node, Node]:

@@ -139,6 +139,12 @@ def drop_neutral_operand(node: Node) -> Node | None:
     return stretched(right, node) if node.op not in (Op.SUB, Op.DIV) and _is_neutral(node.op, left) else None
 
 
+@rules.on(Op.AND, Op.OR)
+def drop_repeated_operand(node: Node) -> Node | None:
+    left, right = node.args
+    return left if left is right else None
+
+
 @rules.on(Op.POW)
 def expand_small_power(node: Node) -> Node | None:
     """The cube rounds twice. It is what PyTorch and onnxruntime compute, and within the error of `pow`."""
