@@ -5,8 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from graphkiln.base.log import phase
-from graphkiln.compiler.demand.narrowing import narrow
-from graphkiln.compiler.demand.packing import pack_batches
+from graphkiln.compiler.demand.packing import compute_what_is_read
 from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.compiler.fusion.lower import lower
 from graphkiln.compiler.passes.affine import fold_batch_norm
@@ -47,8 +46,7 @@ def graph_passes(
         keep_codes,
         multiply_codes,
         partial(find_attention, halves=capabilities.multiplies_halves, disabled=tuning.plain_attention),
-        narrow,
-        pack_batches,
+        compute_what_is_read,
         choose_layouts,
         requantize,
         fold_batch_norm,

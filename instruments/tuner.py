@@ -339,7 +339,8 @@ class Tuner:
                 if not hurry and time.monotonic() < end:
                     attempt(adding([key]))
         has_attention = best.plain_attention or any(key.startswith("attention") for key in times)
-        if has_attention and not hurry and time.monotonic() < end:
+        is_packed = any(each.padding for each in executable.plan.skipped)  # Plain attention would undo that.
+        if has_attention and not is_packed and not hurry and time.monotonic() < end:
             attempt(replace(best, plain_attention=not best.plain_attention))
         for node, stored in self._doubtful_fusions(times):
             if not hurry and time.monotonic() < end:

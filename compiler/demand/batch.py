@@ -110,4 +110,6 @@ class PackedBatch:
 
 def _unused_name(graph: Graph, stem: str) -> str:
     taken = {v.name for node in graph.nodes for dim in node.symbolic for v in dims.variables(dim)} | set(graph.lengths)
-    return next(name for name in itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(2))) if name not in taken)
+    return next(
+        name for name in itertools.chain([stem], (f"{stem}{n}" for n in itertools.count(2))) if name not in taken
+    )

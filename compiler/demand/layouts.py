@@ -207,7 +207,11 @@ def _conv(node: Node, factor: Factor) -> list[Factor | None] | None:
     (x, weights, *_), spatial = node.args, factor.axis - 1
     if factor.axis == len(node.shape) - 1 or x.shape[factor.axis] != node.shape[factor.axis]:
         return None
-    if spatial >= 0 and (weights.shape[spatial], node.attrs["strides"][spatial], node.attrs["pads"][spatial]) != (1, 1, 0):
+    if spatial >= 0 and (weights.shape[spatial], node.attrs["strides"][spatial], node.attrs["pads"][spatial]) != (
+        1,
+        1,
+        0,
+    ):
         return None
     return [factor, *[None] * (len(node.args) - 1)]
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from graphkiln.compiler.demand.layouts import Factor, Layout, operand_layouts
 from graphkiln.compiler.demand.picking import DEEPEST, folded, tabled
+from graphkiln.compiler.demand.score_bounds import score_bound
 from graphkiln.compiler.passes.magnitudes import magnitude
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import scalar
@@ -22,7 +23,8 @@ from graphkiln.ir.ops import ANCHORS, CONTROL, Op
 
 BATCH, QUERY, KEY = range(3)  # The factors of scores.
 HIDDEN = -1e3  # A bias of this or less marks a key as padding.
-_GREATEST_PRODUCT = 1e30  # What a product is taken to stay below, where the weights give no bound.
+_LEAST_DEEP = 4e30  # A mask of more than this needs no bound on the scores. They are taken to be below 1e30.
+_ROUNDING = 2**-8  # Of a sum with the mask, even in bfloat16.
 _UNDERFLOW = 128  # The exp of minus this is 0.
 
 
@@ -46,6 +48,12 @@ class _Terms:
     low: Node
     high: Node
     bounded: tuple[tuple[float, Node], ...] = ()
+
+
+def _never_holds(condition: Node) -> bool:
+    """Attention ops test their bias for -inf, which it may be unable to reach."""
+    is_test = condition.op is Op.EQ and scalar(condition.args[1]) == -math.inf
+    return is_test and magnitude(condition.args[0]) < math.inf
 
 
 class Mask:
@@ -88,21 +96,30 @@ class Mask:
         """Whether the mask can be low enough to outweigh any score."""
         return self._depth > self._margin
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the caller feeds the bias itself, so that only a run can tell how low it is."""
+        return any(kind(x.dtype) in "fs" for x in self.inputs) and self._largest_constant < -HIDDEN
+
     @cached_property
+    def _largest_constant(self) -> float:
+        behind = post_order([self._terms.high], lambda x: x.args)
+        if any(x.op is Op.LOG for x in behind):
+            return math.inf
+        floats = (x.attrs["value"] for x in behind if x.op is Op.CONSTANT and kind(x.dtype) in "fs")
+        return max((float(np.abs(value).max(initial=0)) for value in floats), default=0)
+
+    @property
     def _depth(self) -> float:
-        """The size of the largest float that the mask is made of."""
-        floats = [x for x in post_order([self._terms.high], lambda x: x.args) if kind(x.dtype) in "fs"]
-        largest = max(float(np.abs(x.attrs["value"]).max(initial=0)) for x in floats if x.op is Op.CONSTANT)
-        is_given = any(x.op is Op.INPUT for x in floats) and largest < -HIDDEN
-        return math.inf if is_given or any(x.op is Op.LOG for x in floats) else largest
+        return math.inf if self.is_given else self._largest_constant
 
     @cached_property
     def _margin(self) -> float:
-        """Two scores may err in opposite directions, and rounding may double each error."""
-        if self._depth > 4 * _GREATEST_PRODUCT:
-            return 4 * _GREATEST_PRODUCT
-        bound = sum(weight * magnitude(node) for weight, node in self._terms.bounded)
-        return 4 * min(bound, _GREATEST_PRODUCT) + _UNDERFLOW
+        """By how much one bias must be below another, for its key to get no weight whatever the two scores."""
+        if self._depth > _LEAST_DEEP:
+            return _LEAST_DEEP
+        bound = sum(weight * score_bound(node) for weight, node in self._terms.bounded)
+        return 2 * bound + _UNDERFLOW + self._depth * _ROUNDING
 
     def _split(self, node: Node, layout: Layout, depth: int) -> _Terms:
         is_heavy = node in self._heavy
@@ -135,6 +152,8 @@ class Mask:
                 return self._joined(Op.ADD, terms(0), self._scaled(terms(1), -1))
             case Op.MUL | Op.DIV if is_heavy and 0 < abs(number := scalar(node.args[1]) or 0) < math.inf:
                 return self._scaled(terms(0), number if node.op is Op.MUL else 1 / number)
+            case Op.WHERE if _never_holds(node.args[0]):
+                return terms(2)
             case Op.WHERE if node.args[0] not in self._heavy:
                 condition = tabled(node.args[0], layouts[0])
                 if condition.shape[-1] == 1:

@@ -83,7 +83,10 @@ def _selections(graph: Graph, reader: Node, results: set[Node]) -> Iterator[_Sel
     if x.op is Op.RESHAPE and len(indices) == 1 and len(graph.users[x]) == 1 and x not in results:
         before = x.args[0].shape  # An exporter may spell a pick along two axes as one along their product.
         if len(before) > first + 1 and (*before[:first], before[first] * before[first + 1]) == x.shape[: first + 1]:
-            layout = Factor(first, x.shape[first] // before[first + 1], before[first + 1]), Factor(first, before[first + 1])
+            layout = (
+                Factor(first, x.shape[first] // before[first + 1], before[first + 1]),
+                Factor(first, before[first + 1]),
+            )
             yield _Selection(reader, x, layout, count, tuple(indices))
 
 

@@ -7,6 +7,7 @@ from functools import cache
 from graphkiln.compiler.demand.batch import PackedBatch
 from graphkiln.compiler.demand.layouts import Layout, operand_layouts, rowwise_layouts
 from graphkiln.compiler.demand.masks import BATCH, KEY, QUERY
+from graphkiln.compiler.demand.narrowing import narrow
 from graphkiln.compiler.demand.picking import DEEPEST, rebuilt, stretched_along
 from graphkiln.compiler.demand.reads import Reads
 from graphkiln.compiler.demand.sequences import Attention, Sequences, find_sequences, tokens_of, values_layout
@@ -20,6 +21,16 @@ from graphkiln.ir.ops import POINTWISE, VIEWS, Op
 from graphkiln.ir.skipping import Skipped
 
 _LEAST_SHARE = 0.5  # Of the work of a batch's products, that must be packed for packing to pay.
+
+
+def compute_what_is_read(graph: Graph) -> Graph:
+    """Narrowing goes first, unless that keeps a batch from being packed, which saves more."""
+    narrowed = narrow(graph)
+    packed = pack_batches(narrowed)
+    if packed.padding_is_read and narrowed is not graph:
+        other = pack_batches(graph)
+        return packed if other.padding_is_read else other
+    return packed
 
 
 def pack_batches(graph: Graph) -> Graph:
@@ -44,7 +55,9 @@ def _refusal(sequences: Sequences, reads: Reads) -> str:
     if not wholes:
         return f"the keys of node {next(iter(sequences.attentions)).label!r} come from no product on their positions"
     reader = reads.whole[max(wholes, key=sequences.graph.nodes.index)]
-    return f"node {reader.label!r} {'is an output with' if reader in sequences.graph.results else 'reads'} every position"
+    return (
+        f"node {reader.label!r} {'is an output with' if reader in sequences.graph.results else 'reads'} every position"
+    )
 
 
 def _work(products: Iterable[Node]) -> int:

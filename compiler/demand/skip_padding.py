@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from graphkiln.compiler.demand.layouts import Layout, result_layout
-from graphkiln.compiler.passes.attention import attention_scores, unmerge_heads
 from graphkiln.compiler.demand.picking import spread
 from graphkiln.compiler.demand.reads import takes_few
 from graphkiln.compiler.demand.sequences import Sequences, find_sequences
+from graphkiln.compiler.passes.attention import attention_scores, unmerge_heads
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.ranges import opposite_extreme
@@ -35,8 +35,8 @@ class _Zeroing:
     def __init__(self, sequences: Sequences) -> None:
         self._sequences, self._graph, self._layouts = sequences, sequences.graph, sequences.layouts
         self._visible = sequences.visible()
-        attentions = sequences.attentions.values()
-        self._weak = {each.scores: each.mask.layout for each in attentions if not each.mask.can_hide}
+        masks = {each.scores: each.mask for each in sequences.attentions.values()}
+        self._weak = {scores: mask.layout for scores, mask in masks.items() if mask.is_given or not mask.can_hide}
         self._take_zeros = self._find_readers_that_take_zeros()
 
     def graph(self) -> Graph:

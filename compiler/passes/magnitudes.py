@@ -24,12 +24,12 @@ def magnitude(root: Node) -> float:
 
 def _bounding_operands(node: Node) -> tuple[Node, ...]:
     if node.op in _SELECTING or node.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MATMUL):
-        return () if _normalised_count(node) else node.args
+        return () if normalised_count(node) else node.args
     return {Op.WHERE: node.args[1:], Op.GATHER: node.args[:1], Op.ATTENTION: node.args[1:2]}.get(node.op, ())
 
 
 def _bound(node: Node, operands: list[float]) -> float:
-    if count := _normalised_count(node):
+    if count := normalised_count(node):
         return math.sqrt(count)
     match node:
         case Node(Op.CONSTANT):
@@ -49,7 +49,7 @@ def _bound(node: Node, operands: list[float]) -> float:
     return max(operands, default=math.inf)
 
 
-def _normalised_count(node: Node) -> float | None:
+def normalised_count(node: Node) -> float | None:
     """For `x / sqrt(sum(x * x) / n + eps)`, which is the heart of a layer norm, this is `n`."""
     match node:
         case Node(Op.MUL, (x, Node(Op.DIV, (one, root)))) if scalar(one) == 1:

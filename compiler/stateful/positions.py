@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphkiln.compiler.stateful.elements import Case, Elements, Range, ends
 from graphkiln.compiler.passes.magnitudes import magnitude
+from graphkiln.compiler.stateful.elements import Case, Elements, Range, ends
 from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, Ready, Timeline
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape

@@ -22,7 +22,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT
 from graphkiln.runtime.memory import address, aligned_copy
 
-MAGIC, VERSION = b"\x89KILN\r\n\x1a", 2  # A transfer as text would change the first byte or the line end.
+MAGIC, VERSION = b"\x89KILN\r\n\x1a", 3  # A transfer as text would change the first byte or the line end.
 _HEADER = struct.Struct("<8sQQ16s")  # The magic, the version, and the index's length and checksum.
 _PART_ALIGNMENT = 128
 _MAX_INDEX = 64 << 20  # Bytes. That is room for a million parts.

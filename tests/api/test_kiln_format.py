@@ -40,7 +40,7 @@ def test_files_of_format_1_give_the_right_values(name):
 def test_files_of_format_1_give_their_names_options_and_tuning():
     recipe = gk.load(FIXTURES / "v1.kiln").session.recipe
     assert (list(recipe.graph().names), recipe.graph().source_ops) == (["hidden"], {"dense": "Gemm"})
-    assert recipe.options == Options("cpu", "float32", True, False, None)
+    assert recipe.options == Options("cpu", "float32", True, False, None, skip_padding=False)
     key = "matmul-869ba2e02258df91"
     assert recipe.source.saved.tunings == {"icelake-server avx512": Tuning({key: {"rows": 2}})}
     assert load_tuning(FIXTURES / "v1.tuning.json", SIMULATOR, "0" * 32) == Tuning({key: {"warps": 2}}, True)
@@ -51,6 +51,12 @@ def test_only_a_later_tuning_file_calls_for_an_upgrade(version, advice, tmp_path
     (path := tmp_path / "t.json").write_text(json.dumps({"format": "graphkiln tuning", "version": version}))
     with pytest.raises(gk.GraphkilnError, match=f"not 1 or 2; {advice}"):
         load_tuning(path, SIMULATOR, "")
+
+
+def test_a_file_of_format_3_keeps_skip_padding():
+    model = gk.load(FIXTURES / "v3.padding.kiln")  # Attention with equal scores gives the mean of the real positions.
+    y = model(x=f32([[2, 4], [4, 8], [9, 9]]).reshape(1, 3, 2), mask=np.array([[1, 1, 0]]))
+    assert y.tolist() == [[[3, 6], [3, 6], [0, 0]]]
 
 
 def graph_in(name):

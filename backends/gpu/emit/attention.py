@@ -43,7 +43,9 @@ class _Attention:
         programs = self._start((*self.parts.axes, *kernel.axes))
         if self.shallow:
             self._load_queries("")
-        values.hoist([kernel.score, *(x.indirect for x in (kernel.q, kernel.k, kernel.v) if x and x.indirect)], [kernel.key])
+        values.hoist(
+            [kernel.score, *(x.indirect for x in (kernel.q, kernel.k, kernel.v) if x and x.indirect)], [kernel.key]
+        )
         end, steps = self._keys()
         with self._each_step(steps):
             values.lay_out(kernel.key, f"first + {function.arange(keys, '[None, :]')}", end=end)
@@ -144,7 +146,9 @@ class _Attention:
             # Triton wants a variable that outlives a loop to keep its shape.
             across = Axis("d", self.kernel.depth.extent)
             self._along(across, start, self.head_step, "[None, :]")
-            q = Load(q.dtype, q.param, dims.substitute(q.offset, {self.kernel.depth: dims.of(across)}), q.indirect, None)
+            q = Load(
+                q.dtype, q.param, dims.substitute(q.offset, {self.kernel.depth: dims.of(across)}), q.indirect, None
+            )
             self.line(f"queries = {loaded(self.values, q, [self.kernel.query, across], self.arithmetic)}")
 
     def _multiply_keys(self, start: str) -> None:
