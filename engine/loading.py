@@ -5,6 +5,7 @@ from dataclasses import replace
 from graphkiln.base.log import log, phase
 from graphkiln.engine.progress import shown_if_slow
 from graphkiln.engine.recipe import Recipe
+from graphkiln.engine.sources import Imported
 from graphkiln.ir import memo
 from graphkiln.ir.plan import Program
 from graphkiln.runtime.executor import Executable
@@ -15,28 +16,37 @@ from graphkiln.runtime.storage.programs import SharedWeights
 def load(recipe: Recipe, first: bool = True) -> tuple[Recipe, Executable, int]:
     """The recipe with its dependencies, the program, and how many kernels were not in the cache.
 
-    A model's `first` program is made of its source as that is now. For any other, the source must not have changed.
+    A model's `first` program is made of its source as that is now. Any other needs a snapshot, or the same source.
     """
     with phase("look up"):
         found = recipe.look_up()
     log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
     program, dependencies, compiled = (*found, 0) if found else _compile(recipe, first)
+    snapshot = program.snapshot if recipe.snapshot is None else recipe.snapshot
     with phase("load"):
-        return replace(recipe, dependencies=dependencies), recipe.device.load(program, recipe.threads), compiled
+        executable = recipe.device.load(program, recipe.threads)
+    return replace(recipe, dependencies=dependencies, snapshot=snapshot), executable, compiled
 
 
 def _compile(recipe: Recipe, first: bool) -> tuple[Program, dict[str, str], int]:
     from graphkiln.engine.building import build_program, warm_up
+    from graphkiln.engine.snapshot import graph_in, take_snapshot
 
     cache = Cache()
     with shown_if_slow() as progress:
         warm_up(recipe.device, cache)
         with phase("import"):
-            imported = recipe.source.load(recipe.outputs) if first else recipe.imported()
+            if recipe.snapshot is not None:
+                imported = Imported(graph_in(recipe.snapshot), recipe.source.digest, recipe.dependencies or {})
+            else:
+                imported = recipe.source.load(recipe.outputs) if first else recipe.imported()
         weights = SharedWeights(cache)
         scheduled = recipe.plan(recipe.applied_to(imported.graph), weights.keep)
         program, compiled = build_program(scheduled, cache, progress)
         with phase("save"):
+            gives_way = any(source.gives_way for sources in scheduled.sources.values() for source in sources)
+            if gives_way and recipe.source.may_change:
+                program = replace(program, snapshot=take_snapshot(imported.graph))
             program = recipe.store(program, imported, weights)
     memo.forget()
     return program, imported.dependencies, compiled

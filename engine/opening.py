@@ -188,7 +188,7 @@ def _with_variants(
             numbers[name] = tuple(a + b * base for a, b in zip_longest(numbers.get(name, ()), added, fillvalue=0))
         return _with_variants(key, read, folder, tuple(numbers.items()))
 
-    return ModelSource(own(key), load, folder, with_unshared=with_unshared)
+    return ModelSource(own(key), load, folder, with_unshared=with_unshared, may_change=True)
 
 
 def _load_file(file: ModelFile, folder: Folder, outputs: Outputs, answers: _Answers) -> Imported:

@@ -218,7 +218,8 @@ class Programs:
                 if isinstance(entry, Fork):
                     entries[case] = Fork(entry.undecided, recipe)
                 elif not case.plain:
-                    entries[case] = replace(entry, recipe=recipe, executable=load(recipe, first=False)[1])
+                    recipe, executable, _ = load(recipe, first=False)
+                    entries[case] = replace(entry, recipe=recipe, executable=executable)
             with self.lock:
                 self._recipe, self._entries, self._root = replace(self.recipe, **changes), entries, entries[Case()]
         self._release_runners()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
@@ -15,6 +15,7 @@ from graphkiln.engine.opening import is_saved, open_source
 from graphkiln.engine.progress import Progress
 from graphkiln.engine.sources import Imported, ModelSource, Outputs, Saved
 from graphkiln.engine.tuning_file import PathLike, hardware_of, load_tuning
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import Options, Part
 from graphkiln.ir.plan.target import Target
@@ -42,6 +43,7 @@ class Recipe:
     tuning: Tuning
     dependencies: dict[str, str] | None = None  # Known once it has been compiled.
     part: Part = Part.WHOLE
+    snapshot: Array | None = field(default=None, compare=False, repr=False)  # That of its program.
 
     @cached_property
     def threads(self) -> int:
@@ -56,7 +58,7 @@ class Recipe:
 
     def with_unshared(self, unshared: Unshared) -> "Recipe":
         assert self.source.with_unshared
-        return replace(self, source=self.source.with_unshared(unshared))
+        return replace(self, source=self.source.with_unshared(unshared), snapshot=None)
 
     def look_up(self) -> tuple[Program, dict[str, str]] | None:
         """The program and its dependencies, from the source if that is a `.kiln` which has it, or from the cache."""

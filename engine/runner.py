@@ -99,7 +99,7 @@ class Runner:
             self._check_usable()
             self._state = held_in(self._memory, state)
             for executor in self._executors.values():
-                executor.state = self._state
+                executor.restart(self._state)
 
     def release(self) -> None:
         """Frees the working memory, once any run in progress has ended. With a closed model's, the state goes too."""

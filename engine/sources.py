@@ -59,6 +59,7 @@ class ModelSource:
     language: Language | None = None
     saved: Saved | None = None
     with_unshared: "Callable[[Unshared], ModelSource] | None" = None  # If the name of a length is only a hint.
+    may_change: bool = False  # Whether it is read anew, from a file or an object that is the caller's.
 
     def digest_of(self, dependency: str) -> str | None:
         try:

@@ -240,6 +240,7 @@ class Program:
     plan: Plan
     data: Mapping[int, Array]  # Weights, and initial states that are not all zero, by buffer. Only their bytes matter.
     binaries: Mapping[str, bytes]  # By kernel name.
+    snapshot: Array | None = None  # Of its graph, if it may give way and the model's source may go.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ class Source:
     warps: int = 0
     stages: int = 0
     calls: tuple["Source", ...] = ()  # Micro-kernels, which are compiled once for all the kernels that call them.
+    gives_way: bool = False  # Whether it may have the plain program run instead.
 
 
 def with_micro_kernels(sources: Sequence[Source]) -> list[Source]:

@@ -63,6 +63,11 @@ class SharedWeights:
         program, packer = self.share(program), Packer()
         keys = {n: self._stored[id(array)][1] for n, array in program.data.items() if id(array) in self._stored}
         manifest = {"program": add_program(packer, program, keys), "dependencies": dependencies}
+        if program.snapshot is not None:
+            snapshot = self.keep(program.snapshot)
+            program = replace(program, snapshot=snapshot)
+            stored = self._stored.get(id(snapshot))
+            manifest["snapshot"] = stored[1] if stored else packer.add(snapshot)
         self.cache.put("models", key, b"".join(packer.chunks(manifest)))
         return program
 
@@ -88,6 +93,9 @@ def load_program(
         return found
 
     try:
-        return read_program(archive, archive.manifest["program"], weight), dependencies
+        program = read_program(archive, archive.manifest["program"], weight)
+        if "snapshot" in archive.manifest:
+            program = replace(program, snapshot=weight(archive.manifest["snapshot"]))
+        return program, dependencies
     except _EvictedError:
         return None

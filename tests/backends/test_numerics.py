@@ -4,6 +4,7 @@ import ctypes
 import re
 
 import numpy as np
+import onnx
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
@@ -136,6 +137,26 @@ def test_winograd_gives_way_only_when_it_must():
     for ordinary in x, x * 1e9, x * 1e-20, after_silence * 30:
         assert not np.array_equal(model(ordinary), direct(ordinary))
     assert_array_equal(model(after_silence * 1e4), direct(after_silence * 1e4))
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+@pytest.mark.parametrize("warm", [True, False])
+def test_winograd_gives_way_when_the_source_is_gone(in_a_file, warm, tmp_path):
+    x, w = random(1, 64, 21, 19), random(64, 64, 3, 3) / 20
+    w[0] = np.random.default_rng().random()  # The cache must not have its plain program.
+    proto = onnx_model([helper.make_node("Conv", ["x", "w"], ["y"])], {"x": x}, ["y"], {"w": w})
+    source = tmp_path / "model.onnx" if in_a_file else proto
+    if in_a_file:
+        onnx.save(proto, source, save_as_external_data=True, location="weights")
+    if warm:
+        gk.compile(source)
+    model = gk.compile(source)
+    proto.Clear()
+    for path in tmp_path.iterdir():
+        path.unlink()
+    x[..., 9] = nan
+    assert_close(model(x), interpret(graph_of(lambda x: ops.conv(x, w), x=x), {"x": x})["y0"], atol=1e-4)
+    assert any(program.case.plain for program in model.session.programs.compiled)
 
 
 def test_the_spare_taps_of_an_antialiased_resize_read_nothing():

@@ -30,7 +30,6 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, INT32, INT64
 from graphkiln.ir.kernel import Conv
-from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.backend import Emitted
 
 # Winograd's method gives way if a tile's sum of squares is this many times both 1 and that of one of its positions.
@@ -246,4 +245,4 @@ class _Winograd(_Conv):
                 function.line(f"part = load({sums.at(0, j).address}, {lanes})")
                 function.line("own = own + part * part")
             with function.block(f"if not holds(anywhere(own * {_ENERGY_RATIO} > reduce_add(energy)))"):
-                function.line(f"status[{abi.STATUS}] = {abi.NON_FINITE}  # The plain program runs instead.")
+                function.give_way()

@@ -29,7 +29,7 @@ class Function(Writer):
         self._scratch: Dim = 0
         self._finest_cut: Dim = 1
         self._micro_kernels: dict[Source, None] = {}
-        self._flushing = False
+        self._flushing = self._gives_way = False
 
     @contextmanager
     def loop(self, name: str, start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
@@ -136,6 +136,10 @@ class Function(Writer):
         self._flushing = False
         self.line("flush_denormals(False)")
 
+    def give_way(self) -> None:
+        self.line(f"status[{abi.STATUS}] = {abi.NON_FINITE}  # The plain program runs instead.")
+        self._gives_way = True
+
     def call(self, name: str, body: str, **args: tuple[DType | None, Dim | str]) -> None:
         """Calls a micro-kernel. Each argument is a pointer with its dtype, or an integer with None.
 
@@ -151,5 +155,6 @@ class Function(Writer):
 
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
         """`tasks` are those before any cut."""
-        source, uncut = replace(self.source(), calls=tuple(self._micro_kernels)), dims.substitute(tasks, {_CUT: 1})
+        source = replace(self.source(), calls=tuple(self._micro_kernels), gives_way=self._gives_way)
+        uncut = dims.substitute(tasks, {_CUT: 1})
         return Emitted(source, uncut, work, self._scratch, finest_cut=self._finest_cut)
