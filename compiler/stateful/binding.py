@@ -164,6 +164,9 @@ def _grows(own: Dim, following: Dim) -> bool:
     variables: set[Variable] = set(dims.variables(following))
     if variables.isdisjoint(dims.variables(own)) or _broadcast_with(own, following):
         return False
+    added = following - own
+    if added != 0 and set(dims.variables(added)).isdisjoint(dims.variables(own)):
+        return True
     names = sorted(v.name for v in variables.union(dims.variables(own)))
     samples = [Sizes({name: first + step * n for n, name in enumerate(names)}) for first, step in ((1, 2), (997, -7))]
     return any(sizes(following) != sizes(own) for sizes in samples)

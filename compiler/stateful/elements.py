@@ -15,13 +15,14 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
 from graphkiln.ir.dims.inequalities import Conditions, upper_bound
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, extremes, kind
+from graphkiln.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, Array, DType, extremes, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.interpreter import evaluate
 from graphkiln.ir.ops import POINTWISE, Op
 
 _MOST_CASES, _DEEPEST = 256, 100  # Beyond these, an element is unknown.
 _WHOLE = 1 << 24  # Up to here, float32 holds every integer.
+_LONG = 1 << 22  # A formula in 32 bits is trusted if it stays exact for this many positions.
 _EXACT = (INT32, INT64, FLOAT32, FLOAT64)
 _MONOTONIC = {Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG, Op.MIN, Op.MAX, Op.TANH, Op.CAST, Op.LT, Op.LE}
 
@@ -182,7 +183,8 @@ class Elements:
         is_exact = all(x.dtype in (*_EXACT, BOOL) for x in (node, *node.args))
         are_formulas = is_exact and not are_numbers and not any(isinstance(value, Range) for value in values)
         if are_formulas and (cases := self._of_formulas(node, *values)):
-            return cases
+            may_overflow = node.op in (Op.ADD, Op.SUB, Op.MUL, Op.CAST) and node.dtype in (INT32, FLOAT32)
+            return self._anything(node) if may_overflow and not _fits(cases[0][1], node.dtype) else cases
         crosses_zero = node.op is Op.DIV and ranges[1].low <= 0 <= ranges[1].high
         of_floats = all(kind(arg.dtype) in "fs" for arg in node.args) and (node.op, node.dtype) != (Op.CAST, BOOL)
         if not are_numbers and not (node.op in _MONOTONIC and of_floats and not crosses_zero):
@@ -191,6 +193,8 @@ class Elements:
             corners = zip(node.args, zip(*product(*ranges), strict=True), strict=True)
             results = evaluate(node, [np.array(each, arg.dtype) for arg, each in corners], Sizes({}))
         results = results[results == results]  # Data is never NaN or infinite: adding -inf to it gives -inf.
+        if not are_numbers and kind(node.dtype) in "biu":  # But a NaN fails every test, and casts to 0.
+            results = np.append(results, np.zeros(1, node.dtype))
         return self._between(node, results.min(), results.max()) if results.size else self._anything(node)
 
     def _of_formulas(self, node: Node, a: Dim, b: Dim = 0, *_: Dim) -> list[tuple[Conditions, Dim]] | None:
@@ -223,6 +227,13 @@ class Elements:
                 sides = ((-1 - b - a,), (), (), (), (a - 2 * b,))
                 return [((*side, a - q * b, q * b + b - 1 - a), q) for q, side in zip(turns, sides, strict=True)]
         return None
+
+
+def _fits(formula: Dim, dtype: DType) -> bool:
+    """Whether it neither wraps nor rounds."""
+    sizes = Sizes({variable.name: _LONG for variable in dims.variables(formula)})
+    terms = (math.prod((sizes(dims.of(atom)) for atom in atoms), start=c) for atoms, c in dims.terms_of(formula))
+    return sum(map(abs, terms)) <= (_WHOLE if dtype == FLOAT32 else np.iinfo(INT32).max)
 
 
 def _ignores_next(op: Op | None, operand: Node, earlier: tuple[Any, ...]) -> bool:

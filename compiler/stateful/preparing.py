@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from graphkiln.compiler.stateful.timeline import ENDLESS, IrregularLengthError, 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Call, Dim
 from graphkiln.ir.dims.guards import Guard
-from graphkiln.ir.dtypes import INT64, kind
-from graphkiln.ir.graph import Graph, Node, make
-from graphkiln.ir.ops import Op
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, INT64
+from graphkiln.ir.graph import Graph, Node, make, post_order
+from graphkiln.ir.ops import VIEWS, Op
 
 _SIMPLE = 64  # The greatest denominator of a fraction that a float is taken to mean.
+# With larger constants, float32 would round while a signal is still short. An index into it is no larger than it is.
+_LARGEST_FACTOR, _LARGEST_CONSTANT = 64, 1 << 16
 # Whether a guard holds, from its left side less its right, and its left side less 1.
 _HOLDS = {
     "==": lambda gap, _: gap == 0,
@@ -48,11 +51,15 @@ def prepared(graph: Graph, time: Timeline) -> tuple[Graph, list[Guard]]:
     if 0 < stop < ENDLESS:
         graph, longest = _without_idle_clamps(graph, time, stop), [Guard(time.length, "<=", stop - 1, stops[stop])]
     positions = Positions(graph, time)
+    gathers = (node for node in graph.nodes if node.op is Op.GATHER and time.axes(node.args[0]))
+    indices = set(post_order([index for node in gathers for index in node.args[1:]], lambda node: node.args))
 
     def rule(node: Node, original: Node) -> Node | None:
         if original in positions.data or not any(map(time.axes, original.args)):
             return None
-        return _in_integers(node) if node.op is Op.CAST else _as_constant(original, positions)
+        if node.op is Op.CAST:
+            return _in_integers(node, _LARGEST_CONSTANT if original in indices else _LARGEST_FACTOR)
+        return _as_constant(original, positions)
 
     graph = rewrite_knowing(graph, rule)
     return rewrite(find_attention(merge_duplicates(simplify(graph))), _rules), longest
@@ -99,44 +106,77 @@ def _as_constant(node: Node, positions: Positions) -> Node | None:
     return None if value is None else stretched(Maker(node).constant(value, node.dtype), node)
 
 
-def _in_integers(cast: Node) -> Node | None:
+def _in_integers(cast: Node, largest_factor: int) -> Node | None:
     """An index that is computed in floats, as PyTorch exports a resize, drifts without bound once they round."""
     (x,) = cast.args
-    if cast.dtype != INT64 or kind(x.dtype) != "f":
+    ratio = _as_ratio(x, largest_factor) if cast.dtype == INT64 else None
+    if ratio is None:
         return None
-    fraction = _as_fraction(x)
-    if fraction is None:
-        return None
-    new, (numerator, denominator) = Maker(cast), fraction
-    return new(Op.TRUNC_DIV, numerator, new.constant(denominator, INT64))
+    new = Maker(cast)
+    return new(Op.TRUNC_DIV, ratio.numerator, new.constant(ratio.denominator, INT64))
 
 
-def _as_fraction(node: Node) -> tuple[Node, int] | None:
-    """Integers and their denominator, for a float that is computed from integers and simple fractions."""
-    new, number = Maker(node), scalar(node)
+class _Ratio(NamedTuple):
+    """What a float means. Its whole part is the same, until there are too many positions for float32."""
+
+    numerator: Node
+    denominator: int
+    number: Fraction | None = None  # If it is a constant.
+    signed: bool = False  # Whether it may be negative.
+    rounded: bool = False  # The float may then be a little too high, but is never just below a whole number.
+
+
+def _as_ratio(node: Node, largest_factor: int) -> _Ratio | None:
+    """Only one fraction may be inexact, and only as a factor. The errors of two could add up to a lower whole part."""
+    new = Maker(node)
 
     def times(x: Node, factor: int) -> Node:
         return new(Op.MUL, x, new.constant(factor, INT64))
 
+    if node.dtype not in (FLOAT32, FLOAT64):
+        return None
     if node.op is Op.CAST and node.args[0].dtype == INT64:
-        return node.args[0], 1
-    if number is not None and abs(number) < 2**24:
-        meant = Fraction(number).limit_denominator(_SIMPLE)
-        # A product with it must not round to just below a whole number.
-        is_close = abs(meant) * (1 - Fraction(1, 2**25)) <= abs(number) <= abs(meant) * (1 + Fraction(1, 2**24))
-        return (
-            (new.constant(np.full(node.attrs["value"].shape, meant.numerator), INT64), meant.denominator)
-            if is_close
-            else None
-        )
+        return _Ratio(node.args[0], 1, signed=not _is_count(node.args[0]))
+    if (number := scalar(node)) is not None:
+        return _of_constant(node, number)
     if node.op not in (Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.FLOOR):
         return None
-    match node.op, [_as_fraction(arg) for arg in node.args]:
-        case Op.FLOOR, [(a, m)]:
-            return new(Op.FLOOR_DIV, a, new.constant(m, INT64)), 1
-        case Op.MUL, [(a, m), (b, n)]:
-            return (new(Op.MUL, a, b), m * n) if scalar(a) is not None or scalar(b) is not None else None
-        case op, [(a, m), (b, n)]:
-            common = math.lcm(m, n)
-            return new(op, times(a, common // m), times(b, common // n)), common
-    return None
+    ratios = list(filter(None, (_as_ratio(arg, largest_factor) for arg in node.args)))
+    if len(ratios) < len(node.args):
+        return None
+    if node.op is Op.FLOOR:
+        (a,) = ratios
+        return _Ratio(new(Op.FLOOR_DIV, a.numerator, new.constant(a.denominator, INT64)), 1, signed=a.signed)
+
+    a, b = ratios
+    rounded, signed = a.rounded or b.rounded, a.signed or b.signed
+    if node.op is Op.MUL:
+        x, factor = (b, a) if b.number is None else (a, b)
+        if factor.number is None or abs(factor.number) > largest_factor or x.rounded or (rounded and signed):
+            return None
+        return _Ratio(new(Op.MUL, a.numerator, b.numerator), a.denominator * b.denominator, None, signed, rounded)
+    is_inexact_term = any(each.rounded and each.number is not None for each in ratios)
+    if is_inexact_term or (b.rounded and (a.rounded or node.op is Op.SUB)):
+        return None
+    common = math.lcm(a.denominator, b.denominator)
+    numerator = new(node.op, times(a.numerator, common // a.denominator), times(b.numerator, common // b.denominator))
+    signed = {Op.SUB: True, Op.MAX: a.signed and b.signed}.get(node.op, signed)
+    return _Ratio(numerator, common, None, signed, rounded)
+
+
+def _of_constant(node: Node, number: float) -> _Ratio | None:
+    """A product with it must not round to just below a whole number."""
+    if not abs(number) <= _LARGEST_CONSTANT:
+        return None
+    meant, epsilon = Fraction(number).limit_denominator(_SIMPLE), Fraction(float(np.finfo(node.dtype).eps))
+    if not abs(meant) * (1 - epsilon / 4) <= abs(number) <= abs(meant) * (1 + epsilon / 2):
+        return None
+    numerator = Maker(node).constant(np.full(node.attrs["value"].shape, meant.numerator), INT64)
+    return _Ratio(numerator, meant.denominator, meant, meant < 0, meant != number)
+
+
+def _is_count(node: Node) -> bool:
+    """Whether it plainly holds no negative integer."""
+    if node.op in VIEWS or node.op in (Op.ADD, Op.MUL):
+        return all(map(_is_count, node.args))
+    return node.op is Op.IOTA or (node.op is Op.CONSTANT and bool((node.attrs["value"] >= 0).all()))

@@ -14,6 +14,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims.inequalities import upper_bound
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.streaming import FINAL
 from tests.support import assert_close, graph_of, onnx_model, random
 
 LEAST = float(np.finfo("f").min)
@@ -96,6 +97,29 @@ def test_a_finite_mask_serves_if_the_scores_are_bounded():
     assert_close(np.concatenate(pieces, 1), interpret(graph, feeds)["y0"], rtol=1e-3, atol=1e-3)
 
 
+def floats(x, dtype="float32"):
+    return x.builder.arange(x.shape[1]).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: floats(x, "float64") * 0.7,
+        lambda x: floats(x) * 0.7 - 0.1,
+        lambda x: floats(x) * 0.1 * 0.7 * 10,
+        lambda x: ops.floor(floats(x) * (-1 / 7)),
+        lambda x: 100 - floats(x) * (1 / 7),
+        lambda x: floats(x) * 1_000_003,
+        lambda x: (floats(x) + 0.5) * (1 / 7) - 0.5,
+    ],
+)
+def test_the_whole_part_of_a_float_is_that_of_the_whole_run(function):
+    graph = graph_of(lambda x: x + function(x).astype("int64"), x=("int64", [1, "time"]))
+    feeds = {"x": np.zeros((1, 3000), np.int64)}
+    streamed = interpret(stream_inputs(graph, {"x": 1}), feeds | {FINAL: np.zeros(1, np.int64)}, {})
+    np.testing.assert_array_equal(streamed["y0"], interpret(graph, feeds)["y0"])
+
+
 def far_table(x):
     table = np.tri(3000, dtype=bool)
     table[2500, 2990] = True
@@ -112,6 +136,7 @@ def far_table(x):
         (lambda x: ops.avg_pool(x.transpose(0, 2, 1), 41, stride=1, padding=20, count_include_pad=False), 20),
         (lambda x: x[:, ::20_011][:, ::3], 0),
         (lambda x: x[:, :9000] * 2, 0),
+        (lambda x: ops.take(x, ((floats(x[:, 299::300]) + 0.5) * 300 - 0.5).astype("int64"), axis=1), 0),
         (
             lambda x: ops.take(
                 x, (x.builder.arange(x.shape[1] * 3).astype("float32") * (1 / 3)).astype("int64"), axis=1
@@ -135,6 +160,10 @@ def test_the_delay(function, delay):
         (lambda x: attend(x, (back(x) >= 0) & (x[:, None, :, 0] > 0), LEAST), "whole row"),
         (lambda x: attend(x, (back(x) >= 0) | (x[:, None, :, 0] > 5)), "any later position"),
         (lambda x: x + ops.random_normal(x), "cannot stream"),
+        (lambda x: attend(x, back(x).astype("int32") * 2**24 * 4 >= 0), "any later position"),  # It wraps.
+        (lambda x: attend(x, (back(x) * 2**24 * 4).astype("int32") >= 0), "any later position"),
+        (lambda x: attend(x, (at := floats(x) + 2**24)[:, None] >= at), "any later position"),  # It rounds.
+        (lambda x: attend(x, (back(x) >= 0) | ~(ops.tanh(ops.sqrt(x[:, None, :, 0])) <= 2)), "any later position"),
     ],
 )
 def test_what_cannot_be_proved_is_refused(function, reason):
