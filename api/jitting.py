@@ -55,11 +55,17 @@ def jit(
     variants: dict[Hashable, list[_Variant]] = {}
     recent: dict[Hashable, _Variant] = {}
 
+    newest: list[Guards] = []
     models = weakref.WeakValueDictionary[str, Model]()  # By their graph, which a new trace often shares.
 
     @needs_memory("compile the function")
     def new_variant(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Variant:
+        if newest and not newest[0].hold():  # Then the traces for other shapes may be stale too.
+            recent.clear()
+            for alike in list(variants.values()):
+                _drop_stale(alike)
         traced = trace(function, args, kwargs)
+        newest[:] = [traced.guards]
         key = digest(to_text(traced.graph, digest_array))
         model = models[key] = models.get(key) or compile(traced.graph, device, threads, precision=precision)
         return _Variant(traced, model)
@@ -97,6 +103,14 @@ def _serving(
             if feeds is not None:
                 return variant, feeds
     variant = make()
+    _drop_stale(variants)
+    variants.append(variant)
+    feeds = variant.trace.feeds(arrays, floats)
+    assert feeds is not None
+    return variant, feeds
+
+
+def _drop_stale(variants: list[_Variant]) -> None:
     current: list[_Variant] = []
     stale: list[_Variant] = []
     for old in variants[-_RECENT:]:
@@ -104,10 +118,7 @@ def _serving(
             current.append(old)
         elif not old.trace.guards.keeps_arrays():  # Or it would keep alive those that the user has replaced.
             stale.append(old)
-    variants[:] = *stale[-_STALE:], *current, variant
-    feeds = variant.trace.feeds(arrays, floats)
-    assert feeds is not None
-    return variant, feeds
+    variants[:] = *stale[-_STALE:], *current
 
 
 def _signature(value: Any, arrays: list[Any], floats: list[float]) -> tuple[Any, ...]:

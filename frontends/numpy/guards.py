@@ -63,6 +63,7 @@ class Guards:
         self._values: dict[tuple[int, Hashable], tuple[Callable[[], object], object]] = {}
         self._generators: list[tuple[Callable[[], object], str]] = []
         self._pending: list[Any] = []
+        self._left_behind: list[object] = []  # The arrays under an earlier trace's tracers. No proxy reaches them.
         for root in roots:
             self._reach(None, root)
         while self._pending:  # New code names new attributes, which lead to more code.
@@ -70,6 +71,7 @@ class Guards:
                 self._visit(self._pending.pop())
             for owner in list(self._objects.values()):
                 self._visit_attributes(owner)
+        self.expose(*self._left_behind)
         if "random" in self.names:
             self._visit(np.random.get_bit_generator())  # type: ignore[attr-defined]
         if "getenv" in self.names:
@@ -132,9 +134,10 @@ class Guards:
                 pending += gc.get_referents(value)
 
     def _reach(self, owner: object, value: Any) -> None:
-        if isinstance(value, Tracer):  # An earlier trace left it behind.
+        if isinstance(value, Tracer):
             value = value.real_array
-        if isinstance(value, _SCALARS) and not hasattr(value, "__dict__"):
+            self._left_behind.append(value)
+        if isinstance(value, _SCALARS) and not hasattr(value, "__dict__") and not isinstance(value, np.void):
             return
         if isinstance(value, (*_SINKS, Traced)) or value is _MISSING or _is_ours(value):
             return
@@ -152,12 +155,12 @@ class Guards:
 
     def _follow(self, owner: object, key: Hashable, read: Callable[[], object], is_read: bool = True) -> None:
         """A count or a list that the code only adds to cannot affect its result."""
-        if (id(owner), key) not in self._values and (is_read or not isinstance(read(), _SCALARS + _CONTAINERS)):
+        if (id(owner), key) not in self._values and (is_read or not _is_passive(read())):
             self._reach(owner, self._watch(owner, key, read))
 
     def _visit(self, value: Any) -> None:
         if not is_native(type(value)):
-            self._reach(value, type(value))
+            self._follow(value, "class", partial(type, value))
         match value:
             case FunctionType():
                 self._visit_function(value)
@@ -207,9 +210,12 @@ class Guards:
         uses, names = uses_of(function.__code__), function.__globals__
         self._attributes |= uses.attributes
         self._read |= uses.read
+        if not is_of_a_library(function, self._package):  # A notebook's autoreload replaces it.
+            self._watch(function, "code", partial(getattr, function, "__code__"))
         self._follow(function, "defaults", partial(getattr, function, "__defaults__"))
         self._reach(function, function.__kwdefaults__)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        free = function.__code__.co_freevars
+        for name, cell in zip(free, function.__closure__ or (), strict=True):
             if name in uses.variables:
                 self._follow(function, (name,), partial(_contents, cell), name in uses.read)
         if package_of(function) in sys.stdlib_module_names and is_of_a_library(function, self._package):
@@ -221,7 +227,8 @@ class Guards:
         of_library = is_of_a_library(function, self._package)
         if not of_library and _ANY_GLOBAL & uses.variables - names.keys():
             raise GraphkilnError(f"{function.__qualname__} calls globals, eval or exec, so its reads cannot be checked")
-        for name in names.keys() & uses.variables:
+        # A later global may hide a builtin.
+        for name in names.keys() & uses.variables if of_library else uses.variables - set(free):
             if not of_library or _is_beside(names[name], function):
                 self._follow(function, (name,), partial(names.get, name, _MISSING), name in uses.read)
         for name in () if of_library else uses.imports:
@@ -235,6 +242,7 @@ class Guards:
         has_dict = bool(type(owner).__dictoffset__) or isinstance(owner, _NAMESPACES)
         own = owner.__dict__ if has_dict else {}
         any_attribute = bool(self.names & _ANY_ATTRIBUTE) and not _is_installed(owner)
+        any_attribute |= _is_of_numpy(owner)
         if any_attribute and has_dict and not isinstance(owner, FunctionType):
             self._watch(owner, "names", partial(tuple, own))
         inherited = _class_attributes(owner if isinstance(owner, type) else type(owner))
@@ -271,6 +279,16 @@ def _is_ours(value: object) -> bool:
     if not isinstance(value, type):
         return False
     return is_native(value) or value.__module__.partition(".")[0] in ("graphkiln", "numpy")
+
+
+def _is_of_numpy(value: object) -> bool:
+    """NumPy's own code is not followed, so nothing says which attributes of a polynomial or a masked array it reads."""
+    return not is_native(type(value)) and type(value).__module__.partition(".")[0] == "numpy"
+
+
+def _is_passive(value: object) -> bool:
+    """Whether to add to it runs none of the user's code."""
+    return isinstance(value, _SCALARS + _CONTAINERS) and is_native(type(value))
 
 
 def _is_beside(value: object, function: FunctionType) -> bool:

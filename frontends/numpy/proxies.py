@@ -131,9 +131,7 @@ class Proxies:
     def _data(self, value: Any) -> Any:
         """What the code gets of a value with which it may do anything."""
         guards = self._guards
-        if isinstance(value, Tracer) and guards.knows(value.real_array):  # An earlier trace left it behind.
-            guards.expose(value.real_array)
-        elif guards.knows(value) and not guards.is_exposed(value) and id(value) not in self._made:
+        if guards.knows(value) and not guards.is_exposed(value) and id(value) not in self._made:
             self._made[id(value)] = None
             self._made[id(value)] = self._input(value) if _is_plain(value) else self._copy(value)
         if self._made.get(id(value)) is None:

@@ -259,6 +259,32 @@ def test_a_replaced_array_compiles_nothing_and_is_freed(made):
     assert len(made.graphs) == 1 and not any(array() is not None for array in old)
 
 
+def test_a_replaced_array_is_freed_by_the_traces_for_other_shapes(made):
+    held, old = SimpleNamespace(w=weights()), []
+    ours = gk.jit(lambda x: x.sum() * held.w)
+    for shape in (1, 1), (2, 1), (2, 2), (2, 3):
+        old.append(weakref.ref(held.w))
+        held.w = held.w + 1
+        ours(np.ones(shape))
+    gc.collect()
+    assert not any(array() is not None for array in old)
+
+
+def test_an_array_that_the_function_makes_on_its_first_call(made):
+    cache = {}
+    ours = gk.jit(lambda x: x * cache.setdefault("w", np.ones(4, "float32")))
+    for times in 1, 2, 3:
+        assert_same(ours(X), X * times)
+        cache["w"] += 1
+
+
+def test_a_later_global_hides_a_builtin(made, monkeypatch):
+    ours = gk.jit(lambda x: x * pow(2, 1))
+    ours(X)
+    monkeypatch.setitem(globals(), "pow", lambda *_: 3)
+    assert_same(ours(X), X * 3)
+
+
 def test_only_a_read_only_array_is_a_constant(made):
     w = weights()
     w.flags.writeable = False
@@ -302,6 +328,16 @@ def set_last(held):
     held[-1] = 3
 
 
+class Scales(list):
+    def add(self, x):
+        return x + self[-1]
+
+
+class Tripled(Settings):
+    def __getitem__(self, _):
+        return 3.0
+
+
 def local():
     held = threading.local()
     held.scale = 1.0
@@ -323,6 +359,12 @@ VALUES = {
     "array": (lambda: array.array("i", [1]), lambda x, held: x * held[-1], set_last),
     "ChainMap": (collections.ChainMap, lambda x, held: x * held.get(-1, 1), set_last),
     "set": (set, lambda x, held: x * len(held), lambda held: held.add(1)),
+    "list's own add": (lambda: Scales([1]), lambda x, held: held.add(x), set_last),
+    "record": (lambda: np.ones(1, "f,f")[0], lambda x, held: x * held[-1], set_last),
+    "polynomial": (lambda: np.polynomial.Polynomial([1.0]), lambda x, held: x * held(2), lambda p: set_last(p.coef)),
+    "mask": (lambda: np.ma.array([2.0], mask=[0]), lambda x, held: x * held.filled(0), lambda m: set_last(m.mask)),
+    "class": (Settings, lambda x, held: x * held[0], lambda held: setattr(held, "__class__", Tripled)),
+    "code": (lambda: lambda x: x, lambda x, held: held(x), lambda f: setattr(f, "__code__", (lambda x: -x).__code__)),
     "method": (Layer, lambda x, held: held(x), lambda held: setattr(held, "factor", 3.0)),
 }
 
