@@ -126,6 +126,8 @@ class ToleranceSearch:
         self.unseen = self.every if session.shared else range(len(self.used), len(cases))
         alike = not session.shared and len({program.case._replace(part=Part.WHOLE) for program in served}) == 1
         self.sample = self.used[:1] if alike else self.used
+        # A state can hold a layer's effect back until after the last case, so only measuring shows that it has any.
+        self.may_lag = bool(self.programs.recipe.options.state or (session.shared and not self.programs.streams_inputs))
         reference = self._spliced({})
         self.expected = cache(lambda cases: self._results(reference, cases))
         self.options: dict[str, dict[str, Point]] = {}  # For each layer, the arithmetics that are worth a thought.
@@ -173,15 +175,19 @@ class ToleranceSearch:
                 known = any(self._kernels(layer, how) == self._kernels(layer, other) for other in plainer)
                 if known or ms >= (1 - _LEAST_GAIN) * min(point.ms for point in own.values()):
                     continue
-                slight = whole[how] < self.tolerance / 10 < math.inf
-                if slight or time.monotonic() > deadline:
+                slight, late = whole[how] < self.tolerance / 10 < math.inf, time.monotonic() > deadline
+                if (slight or late) and not self.may_lag:
                     error = whole[how] * math.sqrt(exact[layer] / times[EXACT].total)
+                elif late:
+                    continue
                 else:
                     error = self._judge(self._spliced({layer: how}), self.sample)[0]
                 if error:
                     own[how] = Point(ms, error)
                 else:  # What it computes has not reached an output.
                     self.measured.discard(layer)
+            if self.may_lag and len(own) == 1:
+                self.measured.discard(layer)
 
     def _kernels(self, layer: str, how: str) -> list[tuple[str, ...]]:
         return [each.variants[how].kernels(layer) for each in self.compilers.values() if layer in each.steps]

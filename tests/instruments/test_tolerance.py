@@ -128,3 +128,17 @@ def test_a_layer_that_has_not_run_stays_exact():
     proto.graph.initializer.extend(onnx.numpy_helper.from_array(random(256, 256, seed=ord(n)), n) for n in "ab")
     found = chosen(gk.tune(gk.compile(proto), [case | {"rare": False} for case in CASES], tolerance=5e-2))
     assert found["seldom"] == "float32" != found["often"]
+
+
+def test_a_layer_whose_effect_comes_after_the_last_case_stays_exact():
+    """The whole model's error is slight, which says nothing of a layer that has not reached an output."""
+    proto = parsed("""g (float[40, 256] x, float[200, 256] queue) => (float[] y, float[] queue_next) {
+        early = MatMul(x, a)
+        late = MatMul(x, b)
+        first, rest = Split(queue, parts)
+        queue_next = Concat <axis = 0> (rest, late)
+        y = Sum(x, early, first) }""")
+    constants = {"a": random(256, 256) * np.float32(1e-6), "b": random(256, 256, seed=1), "parts": np.int64([40, 160])}
+    proto.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in constants.items())
+    found = chosen(gk.tune(gk.compile(proto, state="auto"), CASES, tolerance=1e-4))
+    assert found["late"] == "float32" != found["early"]
