@@ -77,6 +77,7 @@ class Executor(ABC):
         self.state: Values = {}
         self._before: Values | None = None  # The state before the run that is not committed,
         self._written: Values = {}  # and the buffers that it was given.
+        self._spares: dict[str, list[Any]] = {}  # Buffers that a state has had, and may have again.
 
     @abstractmethod
     def run(self, feeds: Feeds) -> dict[str, Any]: ...
@@ -104,6 +105,11 @@ class Executor(ABC):
         """A copy of an arena buffer, in its type and shape."""
         buffer = self.plan.buffers[number]
         return self.read(number, number).view(buffer.dtype).reshape(self._sizes().shape(buffer.shape))
+
+    def restart(self, state: Values) -> None:
+        """Takes another state, and frees the memory that served the last."""
+        self.state = state
+        self._spares.clear()
 
     def commit(self) -> None:
         self._before, self._written = None, {}

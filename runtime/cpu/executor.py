@@ -59,7 +59,6 @@ class CpuExecutor(Executor):
         self._shapes: object = None  # Of the inputs and the state for which the first segment is bound.
         self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
         self._inputs: list[Array] = []  # Kept while native code may read them.
-        self._spares: dict[str, list[Array]] = {}  # The last two buffers of each state, which take turns.
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         if self.executable.defaults:
@@ -110,8 +109,9 @@ class CpuExecutor(Executor):
         return outputs
 
     def _spare(self, name: str, shape: Lengths, dtype: DType) -> Array:
-        """A buffer for a state's next value. Memory takes longer to get from the system than to fill."""
+        """A buffer for a state's next value. Its last two take turns, as memory takes longer to get than to fill."""
         present = self._written[name].array
+        array: Array
         for array in self._spares.get(name, ()):
             if array is not present and array.shape == shape:
                 return array

@@ -116,3 +116,13 @@ def test_a_stream_keeps_nothing_of_its_callers(device):
     gc.collect()
     assert [each() for each in alive] == [None, None]
     assert_close(np.concatenate([first, runner.flush()["y0"]], 2), expected)
+
+
+def test_a_reset_frees_the_buffers_of_the_state():
+    graph = graph_of(lambda x, past: (x * 2, ops.concat([x, past])), x=["n"], past=["m"])
+    runner, buffers = gk.compile(graph, state={"past": "y1"}).runner(), []
+    for _ in range(3):
+        runner.run({"x": random(5)})
+        buffers.append(weakref.ref(runner._state["past"].array))
+    runner.reset()
+    assert not any(buffer() is not None for buffer in buffers)
