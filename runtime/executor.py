@@ -77,7 +77,7 @@ class Executor(ABC):
         self.state: Values = {}
         self._before: Values | None = None  # The state before the run that is not committed,
         self._written: Values = {}  # and the buffers that it was given.
-        self._spares: dict[str, list[Any]] = {}  # Buffers that a state has had, and may have again.
+        self._spares: dict[str, list[Array]] = {}  # Buffers on the host that a state has had, and may have again.
 
     @abstractmethod
     def run(self, feeds: Feeds) -> dict[str, Any]: ...

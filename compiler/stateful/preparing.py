@@ -139,7 +139,9 @@ def _as_ratio(node: Node, largest_factor: int) -> _Ratio | None:
         return _Ratio(node.args[0], 1, signed=not _is_count(node.args[0]))
     if (number := scalar(node)) is not None:
         return _of_constant(node, number)
-    if node.op not in (Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX, Op.FLOOR):
+    if node.op is Op.DIV and all(map(scalar, node.args)):
+        return _of_constant(node, np.divide(*(arg.attrs["value"] for arg in node.args)).item())
+    if node.op not in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MIN, Op.MAX, Op.FLOOR):
         return None
     ratios = list(filter(None, (_as_ratio(arg, largest_factor) for arg in node.args)))
     if len(ratios) < len(node.args):
@@ -150,6 +152,11 @@ def _as_ratio(node: Node, largest_factor: int) -> _Ratio | None:
 
     a, b = ratios
     rounded, signed = a.rounded or b.rounded, a.signed or b.signed
+    if node.op is Op.DIV:  # A quotient that is whole is exact.
+        if rounded or b.number is None or b.number * largest_factor < 1:
+            return None
+        is_inexact = b.number.numerator.bit_count() > 1
+        return _Ratio(times(a.numerator, b.denominator), a.denominator * b.number.numerator, None, signed, is_inexact)
     if node.op is Op.MUL:
         x, factor = (b, a) if b.number is None else (a, b)
         if factor.number is None or abs(factor.number) > largest_factor or x.rounded or (rounded and signed):
@@ -171,7 +178,7 @@ def _of_constant(node: Node, number: float) -> _Ratio | None:
     meant, epsilon = Fraction(number).limit_denominator(_SIMPLE), Fraction(float(np.finfo(node.dtype).eps))
     if not abs(meant) * (1 - epsilon / 4) <= abs(number) <= abs(meant) * (1 + epsilon / 2):
         return None
-    numerator = Maker(node).constant(np.full(node.attrs["value"].shape, meant.numerator), INT64)
+    numerator = Maker(node).constant(np.full([1] * len(node.shape), meant.numerator), INT64)
     return _Ratio(numerator, meant.denominator, meant, meant < 0, meant != number)
 
 

@@ -111,7 +111,6 @@ class CpuExecutor(Executor):
     def _spare(self, name: str, shape: Lengths, dtype: DType) -> Array:
         """A buffer for a state's next value. Its last two take turns, as memory takes longer to get than to fill."""
         present = self._written[name].array
-        array: Array
         for array in self._spares.get(name, ()):
             if array is not present and array.shape == shape:
                 return array

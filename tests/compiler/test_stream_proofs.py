@@ -110,6 +110,8 @@ def floats(x, dtype="float32"):
         lambda x: ops.floor(floats(x) * (-1 / 7)),
         lambda x: 100 - floats(x) * (1 / 7),
         lambda x: floats(x) * 1_000_003,
+        lambda x: floats(x) / 0.7,
+        lambda x: (floats(x) - 50) / 7 + 0.5,
         lambda x: (floats(x) + 0.5) * (1 / 7) - 0.5,
     ],
 )
@@ -136,6 +138,8 @@ def far_table(x):
         (lambda x: ops.avg_pool(x.transpose(0, 2, 1), 41, stride=1, padding=20, count_include_pad=False), 20),
         (lambda x: x[:, ::20_011][:, ::3], 0),
         (lambda x: x[:, :9000] * 2, 0),
+        (lambda x: ops.take(x, (floats(x) / 3).astype("int64"), axis=1), 0),
+        (lambda x: ops.take(x, (floats(x) * (x.builder.constant(2, "float32") / 3)).astype("int64"), axis=1), 0),
         (lambda x: ops.take(x, ((floats(x[:, 299::300]) + 0.5) * 300 - 0.5).astype("int64"), axis=1), 0),
         (
             lambda x: ops.take(
