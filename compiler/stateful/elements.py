@@ -80,10 +80,8 @@ class Elements:
             yield Case((), bounds)
         elif node.op is Op.IOTA:
             yield Case((), index[0])
-        elif node.op is Op.DIM:  # A factor such as `min(n - 1, 1)` is a number in all but one case.
-            atom = dims.as_atom(node.attrs["size"])
-            parts = atom.args if isinstance(atom, dims.Call) and atom.function == "min" else (node.attrs["size"],)
-            yield from self.under((), ((tuple(other - part for other in parts), part) for part in parts))
+        elif node.op is Op.DIM:
+            yield from self.under((), _of_length(node.attrs["size"]))
         elif node.op is Op.CONSTANT:
             yield from self.under((), self._of_table(node, index))
         elif node.op in POINTWISE:
@@ -227,6 +225,19 @@ class Elements:
                 sides = ((-1 - b - a,), (), (), (), (a - 2 * b,))
                 return [((*side, a - q * b, q * b + b - 1 - a), q) for q, side in zip(turns, sides, strict=True)]
         return None
+
+
+def _of_length(length: Dim) -> Iterator[Case]:
+    """A length with a term such as `min(n - 1, 1)` is a number in all but one case."""
+    minima = [atom for atom in dims.atoms(length) if isinstance(atom, dims.Call) and atom.function == "min"]
+    if len(minima) != 1:
+        yield Case((), length)
+        return
+    (least,) = minima
+    for part in least.args:
+        replacements = {atom: part if atom == least else dims.of(atom) for atom in dims.atoms(length)}
+        value = dims.map_atoms(length, replacements.__getitem__)
+        yield Case(tuple(other - part for other in least.args), value)
 
 
 def _fits(formula: Dim, dtype: DType) -> bool:

@@ -1,4 +1,4 @@
-"""Small pieces of graph that ties and streams are built of."""
+"""Small pieces of graph that state bindings and streams are built of."""
 
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.ir.dims import Dim, Shape

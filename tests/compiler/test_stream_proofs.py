@@ -221,3 +221,13 @@ def test_iterate_cuts_every_output_that_has_time():
         assert_close(np.concatenate([piece[name] for piece in pieces], axis), whole[name], atol=1e-4)
     for piece, name in itertools.product(pieces, ("y4", "y5")):
         assert_close(piece[name], whole[name], atol=1e-3)
+
+
+@pytest.mark.parametrize(("mode", "scale"), [("linear", 1.5), ("nearest", 1.5), ("nearest", 0.5)])
+def test_an_exported_resize_by_a_fraction(mode, scale):
+    import torch
+
+    module, x = torch.nn.Upsample(scale_factor=scale, mode=mode), torch.from_numpy(random(1, 2, 61))
+    program = torch.export.export(module, (x,), dynamic_shapes=[{2: torch.export.Dim.AUTO}])
+    pieces = pieces_of(gk.compile(program, stream={"input": 2}), {"input": x.numpy()}, 7, 2)
+    assert_close(np.concatenate(pieces, 2), module(x).numpy(), atol=1e-4)
