@@ -131,12 +131,14 @@ def build(
         with selectors.DefaultSelector() as selector:
             while waiting or busy:
                 while waiting and free:
-                    busy[worker := free.pop()] = waiting.popleft()
+                    worker = free.pop()
+                    busy[worker] = waiting.popleft()
                     selector.register(worker.replies, selectors.EVENT_READ, worker)
                     worker.send(product, busy[worker], target)
                 for key, _ in selector.select():
                     selector.unregister(key.fileobj)
-                    source = busy[worker := key.data]
+                    worker = key.data
+                    source = busy[worker]
                     if (binary := worker.receive(source)) is not None:
                         free.append(worker)
                         yield busy.pop(worker), binary

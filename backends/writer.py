@@ -124,7 +124,7 @@ def enclosed(text: str) -> str:
     """Adds parentheses, if there is an operator outside all others."""
     depth = 0
     for char in text:
-        depth += (char in "([") - (char in ")]")
+        depth += {"(": 1, "[": 1, ")": -1, "]": -1}.get(char, 0)
         if depth == 0 and (char in " ~" or text[0] == "-"):
             return f"({text})"
     return text

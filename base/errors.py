@@ -18,7 +18,8 @@ class NonFiniteError(GraphkilnError):
 
 
 def out_of_memory(task: str, error: Exception) -> GraphkilnError:
-    return GraphkilnError(f"there is not enough memory to {task}" + f" ({error!s:.200})" * bool(str(error)))
+    detail = f" ({error!s:.200})" if str(error) else ""
+    return GraphkilnError(f"there is not enough memory to {task}{detail}")
 
 
 @contextmanager

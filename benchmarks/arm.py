@@ -76,10 +76,10 @@ def loops_of(product, core):
     device = Device(replace(targets.NEON, triple=_TRIPLE, cpu=core, features="+neon,+dotprod"))
     with mock.patch.object(micro_kernels, "TABLE", [row for row in micro_kernels.TABLE if row.name not in denied]):
         ((backend, sources),) = plan_for(graph, device, Options().settled()).sources.items()
-    routines = {called: None for source in sources for called in source.calls if "max_rows" in called.text}
+    callees = {called: None for source in sources for called in source.calls if "max_rows" in called.text}
     listings = {}
-    for routine, listing in backend.disassemble(list(routines)):
-        name = f"{product}, packed" if "packed_dot" in routine.name else product
+    for micro_kernel, listing in backend.disassemble(list(callees)):
+        name = f"{product}, packed" if "packed_dot" in micro_kernel.name else product
         listings[name] = listings.get(name, "") + listing.decode()
     return {name: _multiplying_loops(listings[name]) for name in sorted(listings)}
 

@@ -84,7 +84,7 @@ def sizes_of(config) -> dict:
     """The metadata keys that start with the architecture's name, without that. Those that do not apply are None."""
     given, rope = config.to_dict().get, config.rope_parameters.get("full_attention", config.rope_parameters)
     head_size, scaled = given("head_dim"), rope["rope_type"] in ("linear", "yarn")
-    turning = rope.get("partial_rotary_factor")
+    rotated_share = rope.get("partial_rotary_factor")
     return {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -99,7 +99,7 @@ def sizes_of(config) -> dict:
         "final_logit_softcapping": given("final_logit_softcapping"),
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
-        "rope.dimension_count": turning and int(turning * head_size),
+        "rope.dimension_count": rotated_share and int(rotated_share * head_size),
         "rope.dimension_sections": [*rope["mrope_section"], 0] if "mrope_section" in rope else None,
         "rope.scaling.type": rope["rope_type"] if scaled else None,
         "rope.scaling.factor": rope["factor"] if scaled else None,

@@ -99,11 +99,11 @@ class Builder:
         return tensor
 
     @contextmanager
-    def scope(self, name: str) -> Iterator[None]:
+    def scope(self, name: str) -> Iterator[str]:
         """Errors and dumps call the nodes that are made in this block `name`."""
         outer, self.origin = self.origin, name
         try:
-            yield
+            yield name
         finally:
             self.origin = outer
 

@@ -157,7 +157,7 @@ def _race(engines: Sequence[_Engine], cases: Sequence[Feeds], runs: int, budget_
     for case in cases:
         times: list[list[float]] = [[], []]
         for number in range(runs):
-            for side in (0, 1)[:: -1 if number % 2 else 1]:
+            for side in (1, 0) if number % 2 else (0, 1):
                 times[side].append(engines[side].run(case)[1])
                 spent += times[side][-1]
                 if spent >= budget_ms:

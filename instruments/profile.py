@@ -126,7 +126,7 @@ def make_profile(trace: Trace, roofline: Roofline | None = None) -> Profile:
 
 
 def _limit(step: Step, launch: Launch, trace: Trace, roofline: Roofline) -> str | None:
-    threads = 1 if launch.on_gpu else len(trace.tracks) - trace.plan.on_gpu
+    threads = 1 if launch.on_gpu else len(trace.tracks.keys() - {"gpu"})
     causes = {
         None: step.gflops >= _NEAR * roofline.gflops,
         "bandwidth": step.gbps >= _NEAR * roofline.gbps,

@@ -69,7 +69,8 @@ def matcher(pattern: str | None, mode: str) -> Matcher:
     if mode not in ("values", "kernels"):
         raise GraphkilnError(f"a scope's mode must be 'values' or 'kernels', not {mode!r}")
     try:
-        (search := re.compile(pattern or "").search)("")
+        search = re.compile(pattern or "").search
+        search("")  # A pattern of bytes fails only here.
         return search
     except (re.error, TypeError, OverflowError, RecursionError) as error:
         raise GraphkilnError(f"the filter {pattern!r} is not a regular expression: {error}") from None
@@ -165,7 +166,8 @@ def _summary(weight: Array) -> list[float]:
     for part in np.nditer(
         weight, ["external_loop", "buffered", "zerosize_ok"], op_dtypes="f8", casting="unsafe", buffersize=1 << 16
     ):
-        finite = (values := np.asarray(part))[np.isfinite(values)]
+        values = np.asarray(part)
+        finite = values[np.isfinite(values)]
         figures[:3] += len(finite), np.isnan(values).sum(), (values == 0).sum()
         figures[3:5] = finite.min(initial=figures[3]), finite.max(initial=figures[4])
         figures[5:] += finite.sum(), np.square(finite).sum()

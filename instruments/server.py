@@ -21,7 +21,7 @@ from graphkiln.instruments.scoping import Views, open_scope
 
 _log = logging.getLogger(__name__)
 
-_POLL_S = 0.1  # How long a departed reader, or a closed server, can go unnoticed.
+_POLL_S = 0.1  # How long a departed client, or a closed server, can go unnoticed.
 _SCRIPTS = ("colour", "dagre.min", "dom", "drawing", "graph", "layout", "main", "panel", "runs", "stream", "viewport")
 _FILES = {"/": "index.html", "/viewer.css": "viewer.css"} | {f"/{name}.js": f"{name}.js" for name in _SCRIPTS}
 _STREAM = "/scope/stream"
@@ -73,14 +73,15 @@ def serve_scope(model: object, port: int = 0) -> ScopeServer:
 
 def is_foreign(host: str, origin: str | None) -> bool:
     """Host stops DNS rebinding, and Origin other sites' scripts. Any port will do, for the sake of SSH tunnels."""
-    name = re.sub(r":\d*$", "", host := host.lower()).removeprefix("[").removesuffix("]")
+    host = host.lower()
+    name = re.sub(r":\d*$", "", host).removeprefix("[").removesuffix("]")
     try:
         return origin not in (None, f"http://{host}") or not (name == "localhost" or ip_address(name).is_loopback)
     except ValueError:
         return True
 
 
-class Reader(Protocol):
+class Client(Protocol):
     """The client of one request. Any method may raise `ConnectionError` once it has left."""
 
     def has_left(self) -> bool: ...
@@ -96,64 +97,64 @@ class Viewer:
     def __init__(self, model: Handle) -> None:
         self._model, self.views = model, Views()
 
-    def answer(self, reader: Reader, path: str, query: str, fetch_site: str | None) -> None:
-        """`fetch_site` is the header Sec-Fetch-Site. A stream lasts until its reader leaves, or the model closes."""
+    def answer(self, client: Client, path: str, query: str, fetch_site: str | None) -> None:
+        """`fetch_site` is the header Sec-Fetch-Site. A stream lasts until its client leaves, or the model closes."""
         if name := _FILES.get(path):
-            _begin(reader, HTTPStatus.OK, _CONTENT_TYPES[PurePath(name).suffix])
-            reader.write((files("graphkiln.instruments") / "viewer" / name).read_bytes())
+            _begin(client, HTTPStatus.OK, _CONTENT_TYPES[PurePath(name).suffix])
+            client.write((files("graphkiln.instruments") / "viewer" / name).read_bytes())
         elif path != _STREAM:
-            _refuse(reader, HTTPStatus.NOT_FOUND, "no such page")
+            _refuse(client, HTTPStatus.NOT_FOUND, "no such page")
         elif fetch_site not in (None, "none", "same-origin"):
             # An <img> on another site sends no Origin. It could not read the frames, but it would take the scope.
-            _refuse(reader, HTTPStatus.FORBIDDEN, "another site cannot open the scope")
+            _refuse(client, HTTPStatus.FORBIDDEN, "another site cannot open the scope")
         else:
-            self._stream(reader, dict(parse_qsl(query)))
+            self._stream(client, dict(parse_qsl(query)))
 
-    def _stream(self, reader: Reader, query: dict[str, str]) -> None:
+    def _stream(self, client: Client, query: dict[str, str]) -> None:
         begun = False
 
         def progress(done: int, total: int) -> None:
             """Otherwise the answer waits for the scope, so that a client may run the model as soon as it has that."""
             nonlocal begun
-            if reader.has_left():
+            if client.has_left():
                 raise ConnectionAbortedError
             if "progress" in query:
                 if not begun:
-                    _begin(reader, HTTPStatus.OK, "text/event-stream")
+                    _begin(client, HTTPStatus.OK, "text/event-stream")
                 begun = True
-                _tell(reader, f"Compiling kernels: {done} of {total}…" if total else "Planning the scope…")
+                _tell(client, f"Compiling kernels: {done} of {total}…" if total else "Planning the scope…")
 
         programs = self._model.session.programs
         try:
             scope = open_scope(programs, query.get("filter"), query.get("mode", "values"), self.views, progress)
         except GraphkilnError as error:
             status = HTTPStatus.SERVICE_UNAVAILABLE if isinstance(error, ScopeTakenError) else HTTPStatus.BAD_REQUEST
-            return _tell(reader, f"!{error}") if begun else _refuse(reader, status, str(error))
+            return _tell(client, f"!{error}") if begun else _refuse(client, status, str(error))
         with scope:
             if not begun:
-                _begin(reader, HTTPStatus.OK, "text/event-stream")
+                _begin(client, HTTPStatus.OK, "text/event-stream")
             if "progress" in query:
-                _tell(reader, "Waiting for the model to run…")
-            while not (reader.has_left() or scope.closed):
+                _tell(client, "Waiting for the model to run…")
+            while not (client.has_left() or scope.closed):
                 if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
-                    reader.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
+                    client.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
         if programs.closed:
             self.views.clear()
         return None
 
 
-def _tell(reader: Reader, news: str) -> None:
+def _tell(client: Client, news: str) -> None:
     """As a comment in the stream. After a "!", it is why there will be no frames."""
-    reader.write(f": {' '.join(news.split())}\n\n".encode(errors="replace"))
+    client.write(f": {' '.join(news.split())}\n\n".encode(errors="replace"))
 
 
-def _refuse(reader: Reader, status: HTTPStatus, reason: str) -> None:
-    _begin(reader, status, "text/plain")
-    reader.write(reason.encode(errors="replace"))
+def _refuse(client: Client, status: HTTPStatus, reason: str) -> None:
+    _begin(client, status, "text/plain")
+    client.write(reason.encode(errors="replace"))
 
 
-def _begin(reader: Reader, status: HTTPStatus, content_type: str) -> None:
-    reader.begin(status, {"Content-Type": f"{content_type}; charset=utf-8", **_HEADERS})
+def _begin(client: Client, status: HTTPStatus, content_type: str) -> None:
+    client.begin(status, {"Content-Type": f"{content_type}; charset=utf-8", **_HEADERS})
 
 
 class _Listener(ThreadingHTTPServer):

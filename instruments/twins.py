@@ -30,7 +30,8 @@ def differences(model: Session, twin: Session, feeds: Feeds) -> list[Difference]
         def compared() -> Iterator[Difference]:
             errors: list[float] = []
             for node in nodes:
-                errors.append(inherited := max((errors[source] for source in node["src"]), default=0))
+                inherited = max((errors[source] for source in node["src"]), default=0)
+                errors.append(inherited)
                 if (node["name"], *node["shape"]) in shared and "stats" in node and _kind(node) in "fs":
                     errors[-1] = relative_error(ours.tensor(node["name"]), theirs.tensor(node["name"]))
                     if not node["plumbing"] or errors[-1] > 2 * inherited:

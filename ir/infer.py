@@ -152,7 +152,8 @@ def _slice(x: Typed, *, starts: Shape, steps: tuple[int, ...], shape: Shape) -> 
     _expect(0 not in steps, "cannot step by 0")
     guards = _valid(shape)
     for length, start, step, size in zip(x.shape, starts, steps, shape, strict=True):
-        low, high = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
+        last = start + step * (size - 1)
+        low, high = (start, last) if step > 0 else (last, start)
         taken = dims.minimum(size, 1)  # An empty slice may start anywhere.
         inside = (Guard(0, "<=", low), Guard(high + 1, "<=", length))
         guards += [Guard(g.left * taken, "<=", g.right * taken) for g in inside if not g.proved]

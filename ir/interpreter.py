@@ -60,7 +60,8 @@ def each_value(graph: Graph, leaves: Mapping[Node, Array], sizes: Sizes) -> Iter
             if node.op is Op.LOOP:
                 carried, following = node.args[::2], node.args[1::2]
                 values.update({each: values[each.args[0]] for each in carried})
-                for _ in range(count := sizes(node.attrs["size"])):
+                count = sizes(node.attrs["size"])
+                for _ in range(count):
                     yield from ((each, values[each]) for each in carried)
                     yield from run(place + len(carried), end, outermost=False)
                     values.update(zip(carried, [values[each] for each in following], strict=True))

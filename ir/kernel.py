@@ -54,8 +54,9 @@ class MapReduce(_Kernel):
         passes: dict[Expr, int] = {}
         stages: dict[int, list[Reduce]] = {}
         for expr in walk(self.value, *self.also):
-            passes[expr] = max((passes[operand] for operand in expr.operands), default=0) + isinstance(expr, Reduce)
+            passes[expr] = max((passes[operand] for operand in expr.operands), default=0)
             if isinstance(expr, Reduce):
+                passes[expr] += 1
                 stages.setdefault(passes[expr], []).append(expr)
         return [stages[number] for number in sorted(stages)]
 

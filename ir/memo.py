@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import TypeVar, cast
 
-Function = TypeVar("Function", bound=Callable[..., object])
+F = TypeVar("F", bound=Callable[..., object])
 
 _SIZE = 4096  # That covers the work on a few layers, which later ones repeat.
 _clearers: list[Callable[[], None]] = []
 
 
-def memo(function: Function) -> Function:
+def memo(function: F) -> F:
     remembering = lru_cache(_SIZE)(function)
     _clearers.append(remembering.cache_clear)
-    return cast(Function, remembering)
+    return cast(F, remembering)
 
 
 def forget() -> None:

@@ -9,14 +9,14 @@ import numpy as np
 
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import heuristics
-from graphkiln.backends.cpu.blocks import Layout, pack_blocks
+from graphkiln.backends.cpu.blocks import BlockLayout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import emit_attention
 from graphkiln.backends.cpu.emit.conv import emit_conv
 from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
 from graphkiln.backends.cpu.emit.integers import emit_integer_matmul
 from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import emit_matmul
-from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_turned
+from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
 from graphkiln.backends.cpu.emit.sorting import emit_sort
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
@@ -27,7 +27,7 @@ from graphkiln.backends.cpu.schedules import (
     InterleavedSchedule,
     LoopSchedule,
     MatmulSchedule,
-    TurnedSchedule,
+    TransposedSchedule,
 )
 from graphkiln.base.versions import require_version
 from graphkiln.ir import dims
@@ -65,8 +65,8 @@ class CpuBackend:
         match kernel, schedule:
             case MapReduce() | Scan() | Scatter(), LoopSchedule():
                 return [emit_loops(kernel, schedule)]
-            case MapReduce(), TurnedSchedule():
-                return [emit_turned(kernel, schedule)]
+            case MapReduce(), TransposedSchedule():
+                return [emit_transposed(kernel, schedule)]
             case MapReduce(), InterleavedSchedule():
                 return [emit_interleaved(kernel, schedule)]
             case Sort(), LoopSchedule():
@@ -92,7 +92,7 @@ class CpuBackend:
             case Conv(), DepthwiseSchedule():
                 return pack_depthwise(weight, schedule.width)
             case Matmul(), IntegerSchedule():
-                return pack_blocks(weight, Layout(FORMATS[kernel.format], schedule.micro), schedule.tile.columns)
+                return pack_blocks(weight, BlockLayout(FORMATS[kernel.format], schedule.micro), schedule.tile.columns)
             case Matmul(), MatmulSchedule():
                 if kernel.format:
                     weight = np.ascontiguousarray(weight).view(as_dtype(FORMATS[kernel.format].dtype)).T

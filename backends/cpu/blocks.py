@@ -20,7 +20,7 @@ WORDS = STEP // 4  # Of whole bytes, in a step.
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     """All sizes are in bytes, for one column."""
 
     form: BlockFormat
@@ -101,7 +101,7 @@ class Layout:
         return [(place + word * width // 8, word * width % 8, width, place) for width, place in places]
 
 
-def pack_blocks(rows: Array, layout: Layout, columns: int) -> Array:
+def pack_blocks(rows: Array, layout: BlockLayout, columns: int) -> Array:
     """[n, bytes] becomes [panel, block, bytes], some panels at a time to bound the memory that unpacking takes."""
     form, panels = layout.form, -(-len(rows) // columns)
     packed = np.empty((panels, rows.shape[1] // form.nbytes, layout.block_bytes * columns), np.uint8)
@@ -113,7 +113,7 @@ def pack_blocks(rows: Array, layout: Layout, columns: int) -> Array:
     return packed
 
 
-def _pack_panels(rows: Array, layout: Layout) -> Array:
+def _pack_panels(rows: Array, layout: BlockLayout) -> Array:
     (code, scale, minimum), d, dmin = unpack(rows, layout.form)
     panels, columns, blocks, _ = code.shape
     if layout.signed and dmin is not None:  # The codes have no zero to be centred on, so the minimum moves.

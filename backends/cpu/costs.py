@@ -38,9 +38,10 @@ def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithm
 
 def product_cost(how: Arithmetic, rows: int, depth: int, columns: int, lanes: int) -> float:
     """Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
-    each = depth / how.rate + _FINISH * how.scaled * -(-depth // how.block)
+    finishes = -(-depth // how.block) if how.scaled else 0
+    each = depth / how.rate + _FINISH * finishes
     return math.hypot(rows * each * columns / lanes, depth * columns * how.weights.itemsize / _BYTES_PER_OP)
 
 
 def rounding_cost(how: Arithmetic, rows: float, depth: int, lanes: int) -> float:
-    return how.scaled * rows * (depth / lanes * _ROUND_VECTOR + -(-depth // how.block) * _ROUND_BLOCK)
+    return rows * (depth / lanes * _ROUND_VECTOR + -(-depth // how.block) * _ROUND_BLOCK) if how.scaled else 0

@@ -2,7 +2,7 @@
 
 from graphkiln.backends.common import fitted
 from graphkiln.backends.cpu.access import crossing_loads, is_near
-from graphkiln.backends.cpu.schedules import InterleavedSchedule, LoopSchedule, TurnedSchedule
+from graphkiln.backends.cpu.schedules import InterleavedSchedule, LoopSchedule, TransposedSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, stride
 from graphkiln.ir.dtypes import FLOAT32
@@ -57,7 +57,7 @@ def _on_two_axes(kernel: MapReduce, target: Target, grain: int) -> Schedule | No
         return None
     lanes = target.lanes(FLOAT32)
     rows = max(fitted(across.extent, _SIDE), lanes)
-    return TurnedSchedule(across, rows, _BLOCK // rows, lanes, grain)
+    return TransposedSchedule(across, rows, _BLOCK // rows, lanes, grain)
 
 
 def _chases(kernel: Loops) -> bool:

@@ -71,7 +71,7 @@ class Arithmetic:
     """How a product is computed, a *block* of its depth at a time.
 
     A block of a panel is its words. Before them come a float32 scale for each column if it is `scaled`, and before
-    those each column's sum if the left operand is `off_centre`. A block of a row has its scale just before it, and its
+    those each column's sum if the left operand is `asymmetric`. A block of a row has its scale just before it, and its
     zero point before that.
 
     Under a micro-kernel that saturates, the few weights that could make it do so are taken out of their words, and
@@ -108,7 +108,7 @@ class Arithmetic:
         return FLOAT32 if self.scaled else INT32
 
     @property
-    def off_centre(self) -> bool:
+    def asymmetric(self) -> bool:
         """Whether 0 is some other code in the left operand, so that a multiple of each column's sum must be taken off.
 
         Floats that are rounded to bytes have a zero point, which spends the codes on the side where the values are.
@@ -123,7 +123,7 @@ class Arithmetic:
     def panel_header(self, columns: int) -> int:
         if self.micro.saturates:
             return _HEADER
-        words_each = [self.scaled, self.off_centre].count(True)
+        words_each = [self.scaled, self.asymmetric].count(True)
         return words_each * 4 * columns // self.weights.itemsize
 
     def row_length(self, depth: Dim) -> Dim:

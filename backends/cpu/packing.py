@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
+from graphkiln.backends.cpu.outliers import take_outliers
 from graphkiln.backends.cpu.rounding import round_columns
 from graphkiln.backends.cpu.schedules import ConvSchedule
-from graphkiln.backends.cpu.spills import take_spills
 from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, INT32, Array
@@ -20,7 +20,7 @@ def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
     packed = np.empty((-(-width // columns), dims.fixed(how.panel_length(depth, columns))), how.weights)
     for panel, start in zip(packed, range(0, width, columns), strict=True):
         panel[:] = _panel(weight[:, start : start + columns], columns, how)
-    return _with_spills(packed, depth, columns, how)
+    return _with_outliers(packed, depth, columns, how)
 
 
 def pack_stack(matrices: Array, pack: Callable[[Array], Array]) -> Array:
@@ -42,7 +42,7 @@ def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
     for group, panel in np.ndindex(groups, -(-filters // columns)):
         part = weight[..., group * filters : (group + 1) * filters][..., panel * columns : (panel + 1) * columns]
         packed[group, panel // panels, :, panel % panels] = _panel(pieces_of(part), columns, how)
-    return _with_spills(packed, depth, columns, how)
+    return _with_outliers(packed, depth, columns, how)
 
 
 def pack_depthwise(weight: Array, width: int) -> Array:
@@ -63,7 +63,7 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
         block, scale = part[..., start : start + how.block, :], None
         if how.scaled:
             block, scale = round_columns(block, how.weights)
-        sums = block.sum(-2, INT32, keepdims=True).astype(how.sums) if how.off_centre else None
+        sums = block.sum(-2, INT32, keepdims=True).astype(how.sums) if how.asymmetric else None
         words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
         present = (np.ascontiguousarray(each) for each in (sums, scale, words) if each is not None)
         if how.micro.saturates:
@@ -72,19 +72,19 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
     return np.concatenate(pieces, -1)
 
 
-def _with_spills(packed: Array, depth: int, columns: int, how: Arithmetic) -> Array:
+def _with_outliers(packed: Array, depth: int, columns: int, how: Arithmetic) -> Array:
     """Takes each block's outliers out of it, puts them after all the panels, and notes their place in its header."""
     if not how.micro.saturates:
         return packed
-    flat, end, spills = packed.reshape(-1), packed.size, []
+    flat, end, outliers = packed.reshape(-1), packed.size, []
     for panel, k0 in itertools.product(range(0, packed.size, packed.shape[-1]), range(0, depth, how.block)):
         start = panel + dims.fixed(how.in_panel(k0, columns))
         words = flat[start : start + min(how.block, depth - k0 + -depth % how.step) * columns].reshape(-1, columns, 4)
-        own = np.concatenate(take_spills(words, how.run))
-        spills.append(own)
+        own = np.concatenate(take_outliers(words, how.run))
+        outliers.append(own)
         flat[start - 8 : start].view(INT32)[:] = end - start, len(own)
         end += own.size
-    return np.concatenate([flat, *(own.reshape(-1) for own in spills)])
+    return np.concatenate([flat, *(own.reshape(-1) for own in outliers)])
 
 
 def _pieces_of(weight: Array, schedule: ConvSchedule) -> Callable[[Array], Array]:

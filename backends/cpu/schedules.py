@@ -19,7 +19,7 @@ class LoopSchedule:
 
 
 @dataclass(frozen=True)
-class TurnedSchedule:
+class TransposedSchedule:
     """A map that reads along another axis than it writes. It goes by blocks of `rows` of that, and `columns`."""
 
     across: Axis

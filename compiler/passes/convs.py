@@ -206,7 +206,7 @@ def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
     reach = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1
     amounts = dims.maximum(pad, 0), dims.maximum(reach - pad - x.shape[axis], 0)
-    before, after = ([new(Op.BROADCAST, fill, shape=(*head, n, *tail))] * (n != 0) for n in amounts)
+    before, after = ([new(Op.BROADCAST, fill, shape=(*head, n, *tail))] if n != 0 else [] for n in amounts)
     x = new(Op.CONCAT, *before, x, *after, axis=axis)
     if (skipped := dims.maximum(-pad, 0)) == 0:
         return x

@@ -106,7 +106,8 @@ class _Scheduler:
         body = self.order[: self.order.index(loop)]
         for placed in (self.calls[node] for node in body if node in self.calls and node not in self.born_in):
             root = placed.call.group.root
-            for arg in (*placed.call.args, *root.args[: root.op is Op.SCATTER]):
+            overwritten = root.args[:1] if root.op is Op.SCATTER else ()
+            for arg in (*placed.call.args, *overwritten):
                 if arg in self.born_in or arg.op in (Op.INPUT, Op.STATE):
                     self.buffers.to_read(arg, placed.on_gpu)
         self.open[loop] = len(self.steps)

@@ -30,7 +30,8 @@ def import_gguf(
 
     By default, the later parts of a split model are beside the first.
     """
-    decoder = _Decoder(file := open_whole(path, locate or path.with_name), context, sequences, kv)
+    file = open_whole(path, locate or path.with_name)
+    decoder = _Decoder(file, context, sequences, kv)
     graph = decoder.build()
     for name in file.unread:
         if not (layer := _LAYER.match(name)) or int(layer[1]) not in decoder.config.spare_layers:
@@ -110,7 +111,7 @@ class _Decoder:
 
     def rotate(self, name: str, x: Tensor, rope: Rope) -> Tensor:
         if rope not in self.rope_tables:
-            with self.builder.scope(own := "rope" if rope == self.config.rope else "rope_swa"):
+            with self.builder.scope("rope" if rope == self.config.rope else "rope_swa") as own:
                 cos, sin = rope.tables(self.batch.positions, self.rope_divisors)
                 self.rope_tables[rope] = self.builder.name(f"{own}.cos", cos), self.builder.name(f"{own}.sin", sin)
         cos, sin = self.rope_tables[rope]
@@ -129,7 +130,7 @@ class _Decoder:
         mixed = mix_experts(self.weights, layer, x, self.config.experts)
         if not self.architecture.shared_expert:
             return mixed
-        with self.builder.scope(name := f"{layer}.ffn_gate_inp_shexp"):
+        with self.builder.scope(f"{layer}.ffn_gate_inp_shexp") as name:
             score = (x * self.weights.values(f"{name}.weight", self.config.width)).sum(-1, keepdims=True)
             return mixed + self.dense(layer, x, "_shexp") * ops.sigmoid(self.builder.name(name, score))
 

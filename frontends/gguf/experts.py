@@ -29,7 +29,7 @@ class _Tiles(NamedTuple):
 def mix_experts(weights: Weights, layer: str, x: Tensor, experts: Experts) -> Tensor:
     builder, width = weights.builder, weights.config.width
     scores = weights.linear(f"{layer}.ffn_gate_inp", x, experts.count)
-    with builder.scope(name := f"{layer}.ffn_experts"):
+    with builder.scope(f"{layer}.ffn_experts") as name:
         ranks = _ranks(scores)
         wanted = builder.arange(experts.used).astype("int32")[:, None]
         chosen = builder.name(name, ops.where(ranks[:, None] == wanted, positions(ranks, -1), 0).max(-1))
@@ -37,7 +37,7 @@ def mix_experts(weights: Weights, layer: str, x: Tensor, experts: Experts) -> Te
         inputs = ops.take(x, tiles.tokens)
 
     def product(part: str, x: Tensor, rows: int) -> Tensor:
-        with builder.scope(name := f"{layer}.ffn_{part}_exps"):
+        with builder.scope(f"{layer}.ffn_{part}_exps") as name:
             stack = weights.matrix(name, experts.count, rows, dims.fixed(x.shape[-1]))
             return builder.name(name, x @ ops.take(stack, tiles.experts).swapaxes(-1, -2))
 
@@ -47,7 +47,7 @@ def mix_experts(weights: Weights, layer: str, x: Tensor, experts: Experts) -> Te
     else:
         gate, up = (product(part, inputs, experts.hidden) for part in ("gate", "up"))
     outputs = product("down", weights.activate(layer, gate, up, "_exps"), width)
-    with builder.scope(name := f"{layer}.ffn_mixed"):
+    with builder.scope(f"{layer}.ffn_mixed") as name:
         shares = ops.softmax(take_along(scores, chosen, -1))
         results = ops.take(outputs.reshape(dims.product(tiles.tokens.shape), width), tiles.places)
         return builder.name(name, (results * shares[..., None]).sum(1))

@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
     format: str
 
 
-class _Reader(gguf.GGUFReader):
+class _LimitedReader(gguf.GGUFReader):
     """The package's reader, which trusts every count in a file, with limits."""
 
     _items = 0
@@ -69,7 +69,7 @@ def _at_most(count: int, limit: int, things: str) -> int:
     return count
 
 
-def _open(path: Path) -> _Reader:
+def _open(path: Path) -> _LimitedReader:
     with path.open("rb") as file:
         magic, version = file.read(4), file.read(4)
     if magic != b"GGUF":
@@ -78,7 +78,7 @@ def _open(path: Path) -> _Reader:
         raise GraphkilnError("the file is big-endian; use a little-endian one")
     try:
         with np.errstate(over="raise"):  # An offset could wrap around.
-            reader = _Reader(os.fspath(path))
+            reader = _LimitedReader(os.fspath(path))
     except (ValueError, LookupError, ArithmeticError) as error:
         unknown = "GGMLQuantizationType" in str(error)
         problem = "has an unknown tensor type" if unknown else "cannot be parsed by the gguf package"

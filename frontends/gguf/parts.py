@@ -25,7 +25,8 @@ def open_whole(path: Path, locate: Locate) -> GgufFile:
             f"this is {_describe(place)}, and the others are found by its name, which must end in {_ending(1, count)}"
         )
     for number in range(2, count + 1):
-        found = locate(name := stem + _ending(number, count))
+        name = stem + _ending(number, count)
+        found = locate(name)
         with reading(name):
             part = GgufFile(found)
             if (actual := _place(part)) != (expected := (number, count, tensors)):

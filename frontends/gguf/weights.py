@@ -59,7 +59,7 @@ class Weights:
 
     def activate(self, layer: str, gate: Tensor, up: Tensor, suffix: str = "") -> Tensor:
         activation = self.config.architecture.activation
-        with self.builder.scope(name := f"{layer}.ffn_{activation}{suffix}"):
+        with self.builder.scope(f"{layer}.ffn_{activation}{suffix}") as name:
             return self.builder.name(name, _ACTIVATIONS[activation](gate) * up)
 
     def read_parts(self, prefix: str, columns: int, **rows: int) -> dict[str, Affine]:

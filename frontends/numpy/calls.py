@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.functions import FUNCTIONS
-from graphkiln.frontends.numpy.memory import Layout, Memory
+from graphkiln.frontends.numpy.memory import Memory, Strides
 from graphkiln.frontends.numpy.recorder import ACTIVE, MismatchError, UnknownValueError
 from graphkiln.frontends.numpy.rules import VIEWS, require_equal, tensor, writable, write_out
 from graphkiln.frontends.numpy.traced import call_on_values, leaves, map_leaves, owner_of, traced_in
@@ -62,12 +62,12 @@ def _parameters(function: Any) -> list[str]:
 
 def _by_rule(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     operands = [x for x in leaves((args, kwargs)) if isinstance(x, np.ndarray) and x.ndim > 1]
-    ordered = all(x.layout if isinstance(x, Tracer) else Layout.of(x) for x in operands)
+    ordered = all(x.layout if isinstance(x, Tracer) else Strides.of(x) for x in operands)
 
     def wrapped(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        layout = Layout.CONTIGUOUS if ordered or value.ndim < 2 else Layout.ANY
+        layout = Strides.CONTIGUOUS if ordered or value.ndim < 2 else Strides.ANY
         return Tracer(Memory(value), layout, scalar=not value.shape)
 
     if len(args) > 1 and "out" in (names := _parameters(function))[: len(args)]:
@@ -95,7 +95,7 @@ def _on_values(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict
                 return each
             if real is not None and np.may_share_memory(real, result):
                 shared = isinstance(each, Tracer)
-                return Tracer(each.memory.perhaps_shared(result), Layout.of(result)) if shared else result
+                return Tracer(each.memory.perhaps_shared(result), Strides.of(result)) if shared else result
         return Tracer.of(result)
 
     return map_leaves(wrapped, call_on_values(function, args, kwargs))

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.lengths import dim_of, length
-from graphkiln.frontends.numpy.memory import Layout
+from graphkiln.frontends.numpy.memory import Strides
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import (
     array,
@@ -33,9 +33,9 @@ MAKERS = {
 }  # fmt: skip
 
 
-def _layout(order: str | None, source: Any = None) -> Layout:
+def _layout(order: str | None, source: Any = None) -> Strides:
     kept = order in (None, "K", "A") and (source is None or source.layout)
-    return Layout.CONTIGUOUS if order == "C" or kept else Layout.ANY
+    return Strides.CONTIGUOUS if order == "C" or kept else Strides.ANY
 
 
 @rule(np.array)
@@ -45,7 +45,7 @@ def _array(
     a = object if isinstance(object, Tracer) else array(tensor(object, dtype))
     if copy or a.scalar or (dtype is not None and dtype != a.dtype):
         a = new(tensor(a, dtype), _layout(order, a))
-    elif order == "F" or (order == "C" and a.layout < Layout.CONTIGUOUS):
+    elif order == "F" or (order == "C" and a.layout < Strides.CONTIGUOUS):
         a = Tracer(a.memory.perhaps_shared(a.tensor), _layout(order))
     elif order == "C":
         a.memory.reshaped = True  # It is the same array only because of its layout.
@@ -109,7 +109,7 @@ def _linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dt
     (count,), span = dims_of(num), stop - start
     num = length(count)
     steps = count_to(num).reshape(num, *[1] * span.ndim)
-    values = steps.astype(natural) * (span / length(dims.maximum(count - bool(endpoint), 1))) + start
+    values = steps.astype(natural) * (span / length(dims.maximum(count - 1 if endpoint else count, 1))) + start
     values = np.where((steps == num - 1) & (steps > 0), stop, values) if endpoint else values
     return tensor(np.floor(values) if dtype is not None and np.dtype(dtype).kind in "iu" else values, dtype)
 

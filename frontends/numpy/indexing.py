@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.creation import count_to
 from graphkiln.frontends.numpy.lengths import Length, dim_of, length
-from graphkiln.frontends.numpy.memory import Layout, Memory, View
+from graphkiln.frontends.numpy.memory import Memory, Strides, View
 from graphkiln.frontends.numpy.recorder import MismatchError, UnknownValueError, recorder
 from graphkiln.frontends.numpy.rules import (
     array,
@@ -84,7 +84,7 @@ def _basic(a: Tracer, items: Sequence[Any]) -> Tracer:
     fixed = not traced_in(items)
     return a.viewed(
         View(lambda x: x[key], lambda whole, part: _put(whole, parts, part)),
-        a.layout if dense else min(a.layout, Layout.ORDERED),
+        a.layout if dense else min(a.layout, Strides.ORDERED),
         (lambda real: real[(*key, ...)]) if fixed else None,
     )
 
@@ -162,7 +162,7 @@ def _picked(base: Tracer, axis: int, indices: list[Tensor]) -> Tracer:
     def write(whole: Tensor, part: Tensor) -> Tensor:
         return ops.scatter(whole, _last_wins(whole, part, axis, indices), *indices, axis=axis)
 
-    return base.viewed(View(lambda x: ops.take(x, *indices, axis=axis), write), Layout.ANY)
+    return base.viewed(View(lambda x: ops.take(x, *indices, axis=axis), write), Strides.ANY)
 
 
 def _last_wins(whole: Tensor, part: Tensor, axis: int, indices: list[Tensor]) -> Tensor:
@@ -171,7 +171,8 @@ def _last_wins(whole: Tensor, part: Tensor, axis: int, indices: list[Tensor]) ->
     picked, source = part.shape[axis:end], part.node.args[0] if part.node.op is Op.BROADCAST else part.node
     if dims.product(picked) == 1 or source.size == 1:
         return part
-    turns = recorder().arange(count := dims.product(picked)).reshape(picked)
+    count = dims.product(picked)
+    turns = recorder().arange(count).reshape(picked)
     last = ops.scatter(
         arrays.full_like(turns, 0, whole.shape[axis : axis + len(indices)]), turns, *indices, combine="max"
     )
@@ -204,7 +205,7 @@ def _getitem(a: Tracer, key: Any) -> Any:
     leading = (
         isinstance(items[0], Tracer) and a.layout and all(item.layout for item in items if isinstance(item, Tracer))
     )
-    return new(part.tensor, Layout.CONTIGUOUS if leading or part.ndim == 1 else Layout.ANY)
+    return new(part.tensor, Strides.CONTIGUOUS if leading or part.ndim == 1 else Strides.ANY)
 
 
 def _real_key(key: Any) -> Any:

@@ -46,7 +46,7 @@ def _as_column(a: Any) -> Any:
 
 
 class Joiner:
-    """Stands in for `np.r_` or `np.c_`, which hand NumPy's own code their operands."""
+    """The proxy of `np.r_` or `np.c_`, which hand NumPy's own code their operands."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

@@ -20,7 +20,8 @@ def length(dim: Dim, owner: Recorder | None = None) -> Any:
     """A plain int if it can be."""
     if isinstance(dim, int):
         return dim
-    dim = (owner := owner or recorder()).resolve(dim)
+    owner = owner or recorder()
+    dim = owner.resolve(dim)
     return dim if isinstance(dim, int) else Length(owner, dim)
 
 

@@ -19,7 +19,7 @@ NOT_LOCAL = (
 )
 
 
-class Layout(IntEnum):
+class Strides(IntEnum):
     """What is certain of the strides that NumPy would give an array. It decides whether a reshape is a view."""
 
     ANY = 0
@@ -27,8 +27,8 @@ class Layout(IntEnum):
     CONTIGUOUS = 2
 
     @staticmethod
-    def of(array: Array) -> Layout:
-        return Layout.CONTIGUOUS if array.flags.c_contiguous else Layout.ANY
+    def of(array: Array) -> Strides:
+        return Strides.CONTIGUOUS if array.flags.c_contiguous else Strides.ANY
 
 
 class View(NamedTuple):

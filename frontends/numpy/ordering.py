@@ -1,6 +1,7 @@
 """Sorting, searching and counting."""
 
 import math
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -134,8 +135,8 @@ def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert:
 def _unique(ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
     flat = tensor(np.ravel(ar))
     firsts, members, counts = arrays.groups(flat, arrays.argsort(flat))
-    results = [ops.take(flat, firsts), *[firsts] * return_index]
-    results += [members.reshape(ar.tensor.shape)] * return_inverse + [counts] * return_counts
+    extras = firsts, members.reshape(ar.tensor.shape), counts
+    results = [ops.take(flat, firsts), *compress(extras, (return_index, return_inverse, return_counts))]
     return tuple(results) if len(results) > 1 else results[0]
 
 

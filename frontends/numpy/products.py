@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.numpy.memory import Layout, View
+from graphkiln.frontends.numpy.memory import Strides, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import Rule, array, inexact, promoted, require_equal, rule, rules, tensor
 from graphkiln.frontends.ops.einsum import einsum
@@ -74,7 +74,7 @@ def _einsum(*operands: Any, dtype: Any = None, optimize: Any = False, order: Any
     except GraphkilnError as error:
         raise MismatchError(f"np.einsum: {error}") from None
     if result.ndim and len(given) == 1 and _sums_nothing(equation) and result.dtype == array(given[0]).dtype:
-        return array(given[0]).viewed(View(lambda x: einsum(equation, x), None), Layout.ANY)  # NumPy gives a view too.
+        return array(given[0]).viewed(View(lambda x: einsum(equation, x), None), Strides.ANY)  # NumPy gives a view too.
     return result
 
 

@@ -22,7 +22,7 @@ from graphkiln.frontends.numpy.creation import MAKERS
 from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.numpy.guards import Guards, can_change, is_native
 from graphkiln.frontends.numpy.joining import Joiner
-from graphkiln.frontends.numpy.memory import Layout, Memory
+from graphkiln.frontends.numpy.memory import Memory, Strides
 from graphkiln.frontends.numpy.recorder import Recorder
 from graphkiln.frontends.numpy.traced import Traced, call, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
@@ -145,7 +145,7 @@ class Proxies:
         if not can_change(array):
             return None
         tensor = self._recorder.outside_array(array, pin=partial(self._guards.expose, array))
-        return Tracer(Memory(tensor, local=False), Layout.of(array))
+        return Tracer(Memory(tensor, local=False), Strides.of(array))
 
     def _copy(self, value: Any) -> Any:
         parts = _parts(value)

@@ -114,7 +114,7 @@ def _position(find: Callable[[Tensor, int, bool], Tensor]) -> Callable[..., Tens
     def position(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         x = tensor(a)
         if axis is None:
-            return position(x.reshape(-1), 0).reshape([1] * x.ndim * keepdims)
+            return position(x.reshape(-1), 0).reshape([1] * x.ndim if keepdims else [])
         return find(_not_empty(x, _axes(axis, x.ndim)), axis, keepdims)
 
     return position
@@ -247,7 +247,8 @@ def _nan_position(function: Callable[..., Any], fill: float) -> Callable[..., An
 
 
 def _nanvar(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Tensor:
-    result = _var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=(numbers := ~np.isnan(a)))
+    numbers = ~np.isnan(a)
+    result = _var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=numbers)
     return ops.where(tensor(_count(a, axis, keepdims, numbers) > ddof), result, np.nan)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.numpy.lengths import Float, Length, Number, dim_of
-from graphkiln.frontends.numpy.memory import NOT_LOCAL, Layout, Memory
+from graphkiln.frontends.numpy.memory import NOT_LOCAL, Memory, Strides
 from graphkiln.frontends.numpy.recorder import MismatchError, UnknownValueError, recorder
 from graphkiln.frontends.numpy.traced import Traced, map_leaves, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
@@ -44,7 +44,7 @@ def rules(table: dict[Any, Rule], *, view: bool = False) -> None:
         rule(function, view=view)(implementation)
 
 
-def new(value: Tensor, layout: Layout = Layout.CONTIGUOUS) -> Any:
+def new(value: Tensor, layout: Strides = Strides.CONTIGUOUS) -> Any:
     """An array, even if it has no axes."""
     return Tracer(Memory(value), layout)
 

@@ -14,7 +14,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.calls import dispatch
 from graphkiln.frontends.numpy.guards import Guards, can_change
 from graphkiln.frontends.numpy.lengths import Float, Number
-from graphkiln.frontends.numpy.memory import Layout, Memory
+from graphkiln.frontends.numpy.memory import Memory, Strides
 from graphkiln.frontends.numpy.proxies import Proxies, package_behind
 from graphkiln.frontends.numpy.recorder import (
     ACTIVE,
@@ -59,14 +59,14 @@ class TracedFunction:
     graph: Graph  # Its inputs are the arrays among the arguments, and then those of the tape.
     result: Any  # With an `Output` for each traced value.
     conditions: tuple[Guard, ...]
-    layouts: list[Layout] | None  # Of the arrays, if they matter.
+    layouts: list[Strides] | None  # Of the arrays, if they matter.
     tape: Tape
     guards: Guards
 
     def fits(self, arrays: Sequence[Any]) -> bool:
         """For arrays that differ from those of the trace in their leading lengths at most."""
         sizes = Sizes(leading_lengths(arrays))
-        return all(is_met(c, sizes) for c in self.conditions) and self.layouts in (None, list(map(Layout.of, arrays)))
+        return all(is_met(c, sizes) for c in self.conditions) and self.layouts in (None, list(map(Strides.of, arrays)))
 
     def feeds(self, arrays: Sequence[Any], floats: Sequence[float] = ()) -> dict[str, Any] | None:
         """Returns None if these floats would take another path."""
@@ -137,7 +137,7 @@ def record(
         if not is_array(value):
             return value
         memory = Memory(recorder.argument(value), local=False)
-        return Tracer(memory, Layout.of(value), scalar=isinstance(value, np.generic))
+        return Tracer(memory, Strides.of(value), scalar=isinstance(value, np.generic))
 
     def to_output(value: Any) -> Any:
         if not isinstance(value, Traced) and not is_array(value):
@@ -166,7 +166,7 @@ def record(
         guards.expose(*unfaithful)
         return record(function, args, kwargs, guards, floats=floats)
     outputs = outputs or {"nothing": recorder.constant(0)}  # A graph needs an output.
-    layouts = list(map(Layout.of, arrays)) if recorder.relies_on_layout else None
+    layouts = list(map(Strides.of, arrays)) if recorder.relies_on_layout else None
     return TracedFunction(recorder.finish(outputs), result, tuple(recorder.conditions), layouts, tape, guards)
 
 

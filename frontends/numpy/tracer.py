@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.lengths import length
-from graphkiln.frontends.numpy.memory import Layout, Memory, View, constant
+from graphkiln.frontends.numpy.memory import Memory, Strides, View, constant
 from graphkiln.frontends.numpy.recorder import Recorder, UnknownValueError, recorder
 from graphkiln.frontends.numpy.traced import Traced, call, on_value
 from graphkiln.frontends.tensor import Tensor
@@ -32,7 +32,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
 
     __slots__ = "_read", "_real", "layout", "memory", "scalar", "views"
 
-    def __init__(self, memory: Memory, layout: Layout = Layout.CONTIGUOUS, *, scalar: bool = False) -> None:
+    def __init__(self, memory: Memory, layout: Strides = Strides.CONTIGUOUS, *, scalar: bool = False) -> None:
         """`scalar` makes it one of NumPy's immutable scalars."""
         self.memory, self.layout, self.scalar = memory, layout, scalar
         self.views: tuple[View, ...] = ()
@@ -41,9 +41,9 @@ class Tracer(Traced, NDArrayOperatorsMixin):
 
     @staticmethod
     def of(array: Array, *, local: bool = True) -> Tracer:
-        return Tracer(Memory(array, local=local), Layout.of(array))
+        return Tracer(Memory(array, local=local), Strides.of(array))
 
-    def viewed(self, view: View, layout: Layout, real: Callable[[Any], Any] | None = None) -> Tracer:
+    def viewed(self, view: View, layout: Strides, real: Callable[[Any], Any] | None = None) -> Tracer:
         """`real` takes the same view of a real array."""
         part = Tracer(Memory(self.tensor) if self.scalar else self.memory, layout)
         part.views = (*self.views, view)
@@ -51,7 +51,7 @@ class Tracer(Traced, NDArrayOperatorsMixin):
         if part._real is None:
             part._remember(view.read(self.tensor))  # Now, so that an error comes from this line.
         else:
-            part.layout = Layout.of(part._real)
+            part.layout = Strides.of(part._real)
         return part
 
     def write(self, value: Tensor) -> None:

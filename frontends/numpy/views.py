@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.numpy.lengths import dim_of, length
-from graphkiln.frontends.numpy.memory import Layout, View
+from graphkiln.frontends.numpy.memory import Strides, View
 from graphkiln.frontends.numpy.recorder import MismatchError, recorder
 from graphkiln.frontends.numpy.rules import array, dims_of, is_weak, listed, require_equal, rule, rules, tensor
 from graphkiln.frontends.numpy.tracer import Tracer
@@ -35,7 +35,7 @@ def transpose(a: Any, axes: Any = None) -> Any:
     if order == tuple(range(a.ndim)):
         return a
     view = View(lambda x: x.transpose(order), lambda _, part: part.transpose(np.argsort(order).tolist()))
-    return a.viewed(view, Layout.ANY, lambda real: real.transpose(order))
+    return a.viewed(view, Strides.ANY, lambda real: real.transpose(order))
 
 
 @rule(np.reshape, view=True)
@@ -56,7 +56,7 @@ def reshape(a: Any, shape: Any = None, order: str = "C", *, newshape: Any = None
         )
     if [dim for dim in target if dim != 1] == [dim for dim in map(dim_of, a.shape) if dim != 1]:
         return a.viewed(view, a.layout)
-    if a.layout is Layout.CONTIGUOUS:
+    if a.layout is Strides.CONTIGUOUS:
         a.memory.reshaped = True
         return a.viewed(view, a.layout)
     return Tracer(a.memory.perhaps_shared(view.read(a.tensor)), a.layout)
@@ -79,7 +79,7 @@ def _inferred(a: Any, shape: list[Any]) -> list[dims.Dim]:
 @rule(np.ravel, view=True)
 def _ravel(a: Any, order: str = "C") -> Any:
     """It copies what is strided, where `reshape` need not."""
-    if (flat := reshape(a, -1, order)).layout is Layout.CONTIGUOUS:
+    if (flat := reshape(a, -1, order)).layout is Strides.CONTIGUOUS:
         flat.memory.reshaped = True
         return flat
     return flat.copy() if flat.real_array is not None else Tracer(flat.memory.perhaps_shared(flat.tensor))
@@ -96,7 +96,8 @@ def _squeeze(a: Any, axis: Any = None) -> Any:
 
 @rule(np.expand_dims, view=True)
 def _expand_dims(a: Any, axis: Any) -> Any:
-    added = normalize_axis_tuple(axis, rank := array(a).ndim + len(listed(axis)))
+    rank = array(a).ndim + len(listed(axis))
+    added = normalize_axis_tuple(axis, rank)
     return array(a)[(*(None if each in added else slice(None) for each in range(rank)), ...)]
 
 
@@ -155,14 +156,14 @@ def _narrow(a: Any, axis: int, start: dims.Dim, size: dims.Dim) -> Any:
     """A slice whose length is this very formula, so that equal parts are seen to be equal."""
     part = slice(start, start + size)
     view = View(lambda x: arrays.narrow(x, axis, start, size), lambda x, new: arrays.put_slice(x, axis, part, new))
-    layout = a.layout if axis == 0 else min(a.layout, Layout.ORDERED)
+    layout = a.layout if axis == 0 else min(a.layout, Strides.ORDERED)
     return a.viewed(view, layout, lambda real: along(real, axis, part))
 
 
 # Read-only views
 
 
-def _read_only(a: Any, read: Callable[[Tensor], Tensor], layout: Layout = Layout.ANY) -> Any:
+def _read_only(a: Any, read: Callable[[Tensor], Tensor], layout: Strides = Strides.ANY) -> Any:
     return array(a).viewed(View(read, None), layout)
 
 

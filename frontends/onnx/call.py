@@ -38,7 +38,7 @@ class Rows:
 
     def joined(self, axis: int, new_axis: bool) -> Tensor:
         count, *shape = self.stacked.shape
-        axis = resolve_axis(axis, len(shape) + new_axis)
+        axis = resolve_axis(axis, len(shape) + 1 if new_axis else len(shape))
         moved = self.stacked.transpose(*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
         return moved if new_axis else moved.reshape(*shape[:axis], count * shape[axis], *shape[axis + 1 :])
 

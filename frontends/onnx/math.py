@@ -198,12 +198,12 @@ def _layer_norm(call: OnnxNode) -> list[Tensor]:
 def _cumulative(combine: Op) -> Converter:
     def convert(call: OnnxNode) -> Tensor:
         (axis,) = (resolve_axis(axis, call[0].ndim) for axis in call.ints(1))
-        turned = [axis] if call.attr("reverse", 0) else []
-        x = flip(call[0], turned)
+        backwards = [axis] if call.attr("reverse", 0) else []
+        x = flip(call[0], backwards)
         if call.attr("exclusive", 0):
             start = like(x, identity(combine, compute_type(x.dtype))).broadcast_to(with_axis(x.shape, axis, 1))
             x = along(ops.concat([start, x], axis), axis, slice(-1))
-        return flip(cumulative(x, combine, axis), turned)
+        return flip(cumulative(x, combine, axis), backwards)
 
     return convert
 

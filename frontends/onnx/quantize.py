@@ -62,7 +62,8 @@ def in_blocks(
     function: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, scale: Tensor, zero: Tensor, axis: int, size: int
 ) -> Tensor:
     """Applies a function of values, scales and zero points, of which each `size` positions of an axis share one."""
-    length = x.shape[axis := resolve_axis(axis, x.ndim)]
+    axis = resolve_axis(axis, x.ndim)
+    length = x.shape[axis]
     count = dims.ceil_div(length, size)
     padded = extended(x, axis, count * size)
 

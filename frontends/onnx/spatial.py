@@ -12,7 +12,7 @@ from graphkiln.frontends.ops.arrays import from_start, full_like
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.ops.convolution import steps, window_count
 from graphkiln.frontends.ops.norms import over, variance_and_mean, vector_norm
-from graphkiln.frontends.ops.windows import Pool
+from graphkiln.frontends.ops.windows import Pooling
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
@@ -38,11 +38,11 @@ def _amounts(call: OnnxNode, length: Dim, before: Dim | Tensor, after: Dim | Ten
     return before, added - before
 
 
-def _pool(call: OnnxNode) -> Pool:
+def _pool(call: OnnxNode) -> Pooling:
     expect_entries("kernel_shape", taps := call.attr("kernel_shape"), call[0].ndim - 2)
     ceil_mode = bool(call.attr("ceil_mode", 0))
     options = call.attr("strides", 1), window_padding(call, taps), call.attr("dilations", 1)
-    return replace(Pool.over(call[0], taps, *options, ceil_mode), lenient=True)
+    return replace(Pooling.over(call[0], taps, *options, ceil_mode), lenient=True)
 
 
 def _max_pool(call: OnnxNode) -> list[Tensor]:
@@ -135,7 +135,7 @@ def _group_norm(call: OnnxNode) -> Tensor:
 def _lrn(call: OnnxNode) -> Tensor:
     x, size = call[0].astype(compute_type(call[0].dtype)), call.attr("size")
     squares = (x * x).reshape(x.shape[0], 1, x.shape[1], dims.product(x.shape[2:]))
-    pool = Pool.over(squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1, ceil_mode=False)
+    pool = Pooling.over(squares, (size, 1), 1, [((size - 1) // 2, size // 2), 0], 1, ceil_mode=False)
     energy = pool.sum(squares).reshape(x.shape) * (call.attr("alpha", 1e-4) / size) + call.attr("bias", 1.0)
     return like(call[0], x / energy ** call.attr("beta", 0.75))
 

@@ -59,7 +59,8 @@ def _roi_align(call: OnnxNode) -> Tensor:
     centred = (
         choice(call, "coordinate_transformation_mode", ("half_pixel", "output_half_pixel"), default) == "half_pixel"
     )
-    corners = like(x, call[1]).reshape(regions, 1, 1, 1, 1, 4) * call.attr("spatial_scale", 1.0) - 0.5 * centred
+    shift = 0.5 if centred else 0.0
+    corners = like(x, call[1]).reshape(regions, 1, 1, 1, 1, 4) * call.attr("spatial_scale", 1.0) - shift
 
     def samples(axis: int, name: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Along one axis: their places, how many a bin has, which are among those, and which are on the image."""

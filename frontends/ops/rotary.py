@@ -15,10 +15,10 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tens
     They have an entry for each value. The angle is negated for the first of a pair, which gives its sine the sign.
     """
     width = cos.shape[-1]
-    turning = narrow(x, -1, 0, width)
-    pairs = turning.reshape(*x.shape[:-1], *((width // 2, 2) if interleaved else (2, width // 2)))
-    partners = flip(pairs, _pair_axis(interleaved)).reshape(turning.shape)
-    y = (turning * like(x, cos) + partners * like(x, sin)).reshape(turning.shape)  # The tables may not stretch `x`.
+    rotated = narrow(x, -1, 0, width)
+    pairs = rotated.reshape(*x.shape[:-1], *((width // 2, 2) if interleaved else (2, width // 2)))
+    partners = flip(pairs, _pair_axis(interleaved)).reshape(rotated.shape)
+    y = (rotated * like(x, cos) + partners * like(x, sin)).reshape(rotated.shape)  # The tables may not stretch `x`.
     return y if width == x.shape[-1] else concat([y, x[..., width:]], -1)
 
 

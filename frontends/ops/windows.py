@@ -77,7 +77,7 @@ def unfold(x: Tensor, axis: int, count: Dim, taps: Dim, stride: int = 1) -> Tens
 
 
 @dataclass(frozen=True)
-class Pool:
+class Pooling:
     """The windows over the spatial axes of a tensor."""
 
     taps: tuple[int, ...]
@@ -90,13 +90,13 @@ class Pool:
     @staticmethod
     def over(
         x: Tensor, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
-    ) -> Pool:
+    ) -> Pooling:
         rank = x.ndim - 2
         if rank < 1:
             raise GraphkilnError(f"a pool needs [batch, channels, *lengths], not {x}")
         taps, dilations = steps("the window's size", size, rank), steps("dilation", dilation, rank)
         strides = taps if stride is None else steps("stride", stride, rank)
-        return Pool(taps, strides, dilations, pad_pairs(padding, rank), ceil_mode)
+        return Pooling(taps, strides, dilations, pad_pairs(padding, rank), ceil_mode)
 
     @property
     def tap_axes(self) -> range:
@@ -127,7 +127,7 @@ class Pool:
             x = pool.windows(x, 0).sum(self.tap_axes)
         return x
 
-    def _passes(self) -> list[Pool]:
+    def _passes(self) -> list[Pooling]:
         """Large windows that overlap are folded along one axis at a time, the last first."""
         axes = range(len(self.taps))
         if math.prod(self.taps) <= sum((self.taps[a] + _PASS_COST) * math.prod(self.strides[:a]) for a in axes):
@@ -136,7 +136,7 @@ class Pool:
         def only(a: int, values: Sequence[Any], otherwise: Any = 1) -> tuple[Any, ...]:
             return tuple(values[a] if each == a else otherwise for each in axes)
 
-        def along(a: int) -> Pool:
+        def along(a: int) -> Pooling:
             taps, strides, dilations = only(a, self.taps), only(a, self.strides), only(a, self.dilations)
             return replace(self, taps=taps, strides=strides, dilations=dilations, pads=only(a, self.pads, (0, 0)))
 
@@ -178,7 +178,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """`x` is [batch, channels, *lengths]. By default the stride is the size."""
-    return Pool.over(x, size, stride, padding, dilation, ceil_mode).max(x)
+    return Pooling.over(x, size, stride, padding, dilation, ceil_mode).max(x)
 
 
 @rounds_once
@@ -193,7 +193,7 @@ def avg_pool(
     count_include_pad: bool = True,
 ) -> Tensor:
     """What hangs over the padding in `ceil_mode` is never counted."""
-    return Pool.over(x, size, stride, padding, dilation, ceil_mode).mean(x, count_include_pad)
+    return Pooling.over(x, size, stride, padding, dilation, ceil_mode).mean(x, count_include_pad)
 
 
 @rounds_once

@@ -120,7 +120,8 @@ class Captured:
             return made[node]
 
         for node, value in traced.mutated.items():
-            graph.call_function(_write, (target := argument(node), computed(value)))
+            target = argument(node)
+            graph.call_function(_write, (target, computed(value)))
             made[value] = target
         sharers = Counter(base(node) for node in set(traced.outputs) if isinstance(node, Node))
         graph.output(torch.fx.map_arg(tuple(traced.outputs), make))

@@ -60,7 +60,8 @@ def _multinomial(call: AtenNode, chances: Tensor, count: Dim, replacement: bool)
 
 def _cosine_window(call: AtenNode, size: Dim, periodic: bool, *weights: float) -> Tensor:
     """A window of one sample is 1."""
-    turns = call.builder.arange(size).astype(FLOAT64) * (2 * math.pi) / dims.maximum(size - (not periodic), 1)
+    period = dims.maximum(size if periodic else size - 1, 1)
+    turns = call.builder.arange(size).astype(FLOAT64) * (2 * math.pi) / period
     window = reduce(operator.add, (ops.cos(turns * k) * (weight * (-1) ** k) for k, weight in enumerate(weights)))
     return ops.where(call.builder.literal(size, INT64) == 1, 1, window)
 

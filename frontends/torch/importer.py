@@ -55,7 +55,7 @@ def _unsupported(nodes: list[Node]) -> Iterator[str]:
         elif op_name(node.target) == "with_effects":
             yield op_name(node.args[1])
         elif _is_op(node) and _converter(node) is None:
-            yield op_name(node.target) + " of complex tensors" * _is_complex(node)
+            yield op_name(node.target) + (" of complex tensors" if _is_complex(node) else "")
 
 
 def refuse_unsupported(nodes: list[Node]) -> None:
@@ -110,7 +110,7 @@ class Importer:
         check_tensor(f"input {name!r}", example)
         order = order or list(range(example.ndim))
         shape = [self._input_length(example.shape[axis], f"{name}_{axis}") for axis in order]
-        pair = [2] * example.is_complex()
+        pair = [2] if example.is_complex() else []
         value = self.builder.input(name, dtype_of(example.dtype), [*shape, *pair])
         if order != sorted(order):
             value = value.transpose(*inverse(order), *[-1] * len(pair))

@@ -89,7 +89,8 @@ def _slice_scatter(
 
 
 def _diagonal_scatter(call: AtenNode, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
-    places = call.builder.arange(size := dims.product(x.shape)).reshape(x.shape)
+    size = dims.product(x.shape)
+    places = call.builder.arange(size).reshape(x.shape)
     return ops.scatter(x.reshape(size), call.cast(source), arrays.diagonal(places, first, second, offset))
 
 
@@ -101,7 +102,8 @@ def _strided_places(
     if not is_dense(example):
         raise GraphkilnError("its operand has gaps or repeats in memory; call contiguous() on it first")
     start = call.scalars.dim(call.node.args[0].meta["val"].storage_offset()) if offset is None else offset
-    call.builder.assume(0, "<=", start := start - call.scalars.dim(example.storage_offset()))
+    start -= call.scalars.dim(example.storage_offset())
+    call.builder.assume(0, "<=", start)
     places = call.builder.literal(start, INT64)
     for size, stride in zip(sizes, strides, strict=True):
         places = places[..., None] + call.builder.arange(size) * stride
@@ -125,7 +127,8 @@ def _as_strided_scatter(
 
 
 def _resize(call: AtenNode, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
-    flat = x.transpose(memory_order(call.node.args[0].meta["val"])).reshape(size := dims.product(x.shape))
+    size = dims.product(x.shape)
+    flat = x.transpose(memory_order(call.node.args[0].meta["val"])).reshape(size)
     return ops.pad(flat, [(0, dims.product(sizes) - size)])
 
 

@@ -33,7 +33,8 @@ def _median(skip_nan: bool) -> Converter:
             rank = ops.maximum((x == x).astype(INT64).sum(axis, keepdims=True) - 1, 0) // 2
             place = arrays.take_along(arrays.argsort(x, axis), rank, axis)
         else:
-            first_nan = ops.where(x != x, positions(x, axis), length := x.shape[axis]).min(axis, keepdims=True)
+            length = x.shape[axis]
+            first_nan = ops.where(x != x, positions(x, axis), length).min(axis, keepdims=True)
             middle = arrays.argsort(x, axis, ranks=((length - 1) // 2, 1))
             place = ops.where(first_nan < length, first_nan, middle)
         return arrays.take_along(x, place, axis), place
@@ -53,7 +54,8 @@ def _distinct(x: Tensor, order: Tensor) -> list[Tensor]:
 def _unique_consecutive(call: AtenNode, x: Tensor, inverse: bool, counts: bool, axis: int | None) -> list[Tensor]:
     if axis is not None and x.ndim > 1:
         raise GraphkilnError("it takes a dim only for a vector")
-    return _distinct(flat := _flat(x), call.builder.arange(flat.shape[0]))
+    flat = _flat(x)
+    return _distinct(flat, call.builder.arange(flat.shape[0]))
 
 
 def _bincount(call: AtenNode, x: Tensor, weights: Tensor | None, least: Dim) -> Tensor:

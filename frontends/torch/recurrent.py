@@ -50,7 +50,8 @@ def _recurrence(kind: type[Cell], gates: Sequence[str], *activations: Activation
     ) -> list[Tensor]:
         if dropout and train and layers > 1:
             raise GraphkilnError("dropout between layers is for training; call eval() on the model")
-        x, ways = x.swapaxes(0, 1) if batch_first else x, 1 + both_ways
+        x = x.swapaxes(0, 1) if batch_first else x
+        ways = 2 if both_ways else 1
         share, last = len(weights) // (layers * ways), []
         for layer in range(layers):
             outputs = []
@@ -74,7 +75,7 @@ def result_examples(x: torch.Tensor, initial: Any, *options: Any) -> tuple[torch
     """For tracing. PyTorch finds these by unrolling the loop, which takes long and fixes its length."""
     (*_, both_ways, batch_first), states = options, _listed(initial)
     time, batch = x.shape[1::-1] if batch_first else x.shape[:2]
-    y = x.new_empty(time, batch, states[0].shape[-1] * (1 + both_ways))
+    y = x.new_empty(time, batch, states[0].shape[-1] * (2 if both_ways else 1))
     return y.transpose(0, 1) if batch_first else y, *(x.new_empty(state.shape) for state in states)
 
 

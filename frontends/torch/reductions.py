@@ -40,7 +40,8 @@ def _scan(combine: Op) -> Converter:
 def _running_extreme(combine: Op) -> Converter:
     def convert(call: AtenNode, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """Of equal values, and of NaNs, the last counts."""
-        best = arrays.cumulative(x := with_an_axis(call.operand(x)), combine, axis)
+        x = with_an_axis(call.operand(x))
+        best = arrays.cumulative(x, combine, axis)
         return best, arrays.cumulative(ops.where((x == best) | ops.isnan(x), positions(x, axis), 0), Op.MAX, axis)
 
     return convert

@@ -10,7 +10,7 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
 from graphkiln.frontends.ops.sampling import grid_sample
-from graphkiln.frontends.ops.windows import Pool
+from graphkiln.frontends.ops.windows import Pooling
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Operand, Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter, table
@@ -46,11 +46,11 @@ def _convolution(
     )
 
 
-def _pool(x: Tensor, rank: int, size: _Sizes, stride: _Sizes, *rest: _Sizes, ceil: bool) -> tuple[Tensor, Pool]:
+def _pool(x: Tensor, rank: int, size: _Sizes, stride: _Sizes, *rest: _Sizes, ceil: bool) -> tuple[Tensor, Pooling]:
     """The batch axis is optional."""
     x = x if x.ndim == rank + 2 else x[None]
     size, stride, padding, dilation = (_each(values, rank) for values in (size, stride or size, *rest))
-    return x, Pool.over(x, size, stride, padding, dilation, ceil)
+    return x, Pooling.over(x, size, stride, padding, dilation, ceil)
 
 
 def _tap_axes(rank: int) -> range:

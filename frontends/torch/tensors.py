@@ -85,7 +85,8 @@ def is_dense(x: torch.Tensor) -> bool:
 def extent(x: torch.Tensor) -> range:
     """The addresses from its first byte to its last."""
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * bool(x.numel()))
+    nbytes = (last + 1) * x.element_size() if x.numel() else 0
+    return range(x.data_ptr(), x.data_ptr() + nbytes)
 
 
 def _hints(numbers: Any) -> list[int]:

@@ -242,7 +242,7 @@ def _limits(atom: Atom, upper: bool) -> tuple[Callable[[Iterable[bool]], bool], 
             if at_most(0, a):
                 end = atom_bounds(atom)[1]
                 return any, (a, *([int(end)] if math.isfinite(end) else []))
-    end = atom_bounds(atom)[upper]
+    end = atom_bounds(atom)[1 if upper else 0]
     return any, ((int(end),) if math.isfinite(end) else ())
 
 

@@ -17,9 +17,7 @@ class Formulas:
         if isinstance(dim, int):
             return f"{dim:d}"
         if dim not in self._known:
-            terms = [
-                " * ".join([*map(self._atom, atoms), *[f"{c:d}"] * (c != 1 or not atoms)]) for atoms, c in dim.terms
-            ]
+            terms = [self._term(atoms, coefficient) for atoms, coefficient in dim.terms]
             self._known[dim] = self.let(" + ".join(terms) if len(terms) < 32 else f"sum({self.listed(terms)})")
         return self._known[dim]
 
@@ -45,6 +43,10 @@ class Formulas:
         scope: dict[str, Callable[..., Any]] = {helper.__name__: helper for helper in helpers}
         exec("\n    ".join(lines), scope)
         return scope["evaluate"]
+
+    def _term(self, atoms: Iterable[Atom], coefficient: int) -> str:
+        factors = list(map(self._atom, atoms))
+        return " * ".join(factors if factors and coefficient == 1 else [*factors, f"{coefficient:d}"])
 
     def _atom(self, atom: Atom) -> str:
         if not isinstance(atom, Call):

@@ -50,8 +50,8 @@ class Guard:
         """The guard that asks nothing unless all the conditions are 1."""
         if (active := dims.product(conditions)) == 1:
             return self
-        apart = (1 - active) * (self.relation == "!=")
-        return Guard(self.left * active + apart, self.relation, self.right * active, self.origin)
+        gap = 1 - active if self.relation == "!=" else 0
+        return Guard(self.left * active + gap, self.relation, self.right * active, self.origin)
 
     def __str__(self) -> str:
         return f"{self.left} {RELATIONS[self.relation].phrase} {self.right}"

@@ -110,8 +110,8 @@ class Poly(Interned):
     def bounds(self) -> tuple[float, float]:
         low = high = 0.0
         for monomial, coefficient in self.terms:
-            ends = _monomial_bounds(monomial)
-            low, high = low + coefficient * ends[coefficient < 0], high + coefficient * ends[coefficient > 0]
+            ends = [coefficient * end for end in _monomial_bounds(monomial)]
+            low, high = low + min(ends), high + max(ends)
         return low, high
 
     @cached_property
@@ -301,7 +301,8 @@ def monomial_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 
 def factor_out(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
-    slope = collect([(m[: (at := m.index(atom))] + m[at + 1 :], c) for m, c in terms_of(dim) if atom in m])
+    places = ((m, m.index(atom), c) for m, c in terms_of(dim) if atom in m)
+    slope = collect([(m[:at] + m[at + 1 :], c) for m, at, c in places])
     return slope, _from_ordered([term for term in terms_of(dim) if atom not in term[0]])
 
 

@@ -36,20 +36,20 @@ Decode = Callable[[str], bytes | memoryview]
 
 def from_text(text: str, decode: Decode | None = None) -> Graph:
     """`decode` gives the bytes that a constant's string stands for. By default, the string is their base64."""
-    reader = _Reader(decode or partial(base64.b64decode, validate=True))
+    parser = _Parser(decode or partial(base64.b64decode, validate=True))
     for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         try:
             for statement in _statements(line):
-                reader.read(statement)
+                parser.read(statement)
         except GraphkilnError as error:
             raise GraphkilnError(f"line {number}: {error}") from None
         except UNREADABLE:
             raise GraphkilnError(f"line {number}: cannot read {line.strip()[:60]!r}") from None
-    if reader.name is None or not reader.ended:
+    if parser.name is None or not parser.ended:
         raise GraphkilnError("the text stops before its `end()` line, so it is truncated")
-    inputs = tuple(node for node in reader.nodes.values() if node.op is Op.INPUT)
+    inputs = tuple(node for node in parser.nodes.values() if node.op is Op.INPUT)
     graph = Graph(
-        reader.name, inputs, reader.outputs, reader.updates, reader.names, tuple(reader.assumed), {}, reader.lengths
+        parser.name, inputs, parser.outputs, parser.updates, parser.names, tuple(parser.assumed), {}, parser.lengths
     )
     verify_interface(graph)
     return graph
@@ -70,7 +70,7 @@ def _statements(line: str) -> list[ast.stmt]:
 
 
 @dataclass
-class _Reader:
+class _Parser:
     decode: Decode
     name: str | None = None
     ended: bool = False

@@ -16,7 +16,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
-from graphkiln.runtime.cpu.pool import Pool, load_dispatcher, new_queue, pool_of
+from graphkiln.runtime.cpu.pool import ThreadPool, load_dispatcher, new_queue, pool_of
 from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
@@ -137,7 +137,7 @@ class Frame:
             check = self.code.launches[words[abi.STEP] - 1].checks[words[abi.STATUS] - 1]
             raise index_error(check.origin, words[abi.BAD_INDEX], self.sizes(check.length))
 
-    def _walk(self, pool: Pool | None) -> None:
+    def _walk(self, pool: ThreadPool | None) -> None:
         words, walk = self.words, self.code.dispatcher.walk
         words[abi.POOL_QUEUE] = pool.queue if pool else words[abi.OWN_QUEUE]
         try:

@@ -35,7 +35,7 @@ def new_queue(workers: int) -> Array:
     return queue
 
 
-class Pool:
+class ThreadPool:
     """`threads - 1` helpers, shared by all models. One run at a time leads them, and the others work alone.
 
     A helper never leaves native code. It spins while there is work about, and otherwise sleeps.
@@ -60,8 +60,8 @@ class Pool:
 
 @cache
 @needs_memory("start the model's threads")
-def pool_of(dispatcher: Dispatcher, threads: int) -> Pool:
-    return Pool(dispatcher, threads)
+def pool_of(dispatcher: Dispatcher, threads: int) -> ThreadPool:
+    return ThreadPool(dispatcher, threads)
 
 
 os.register_at_fork(after_in_child=pool_of.cache_clear)  # Threads do not survive a fork.

@@ -37,7 +37,7 @@ def _call(name: str, *args: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Function:
+class _LoadedKernel:
     module: Any
     handle: Any
     threads: int
@@ -118,7 +118,7 @@ class CudaDriver:
     def clear(self, target: int, nbytes: int, stream: int) -> None:
         _call("cuMemsetD8Async", target, 0, nbytes, stream)
 
-    def load(self, image: Image) -> _Function:
+    def load(self, image: Image) -> _LoadedKernel:
         if image.shared_bytes > 1024 * SHARED_KB[self.arch]:
             raise GraphkilnError(
                 f"kernel {image.name} needs {image.shared_bytes} bytes of shared memory, too many for this GPU"
@@ -132,18 +132,18 @@ class CudaDriver:
         if image.shared_bytes > _DEFAULT_SHARED_BYTES:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call("cuFuncSetAttribute", handle, limit, image.shared_bytes)
-        return _Function(module, handle, image.threads, image.shared_bytes)
+        return _LoadedKernel(module, handle, image.threads, image.shared_bytes)
 
-    def unload(self, function: _Function) -> None:
+    def unload(self, function: _LoadedKernel) -> None:
         _call("cuModuleUnload", function.module)
 
-    def launch(self, function: _Function, programs: int, arguments: Arguments, stream: int) -> None:
+    def launch(self, function: _LoadedKernel, programs: int, arguments: Arguments, stream: int) -> None:
         words = np.array(arguments.words(), np.int64)
         pointers = address(words) + 8 * np.arange(len(words), dtype=np.int64)
         grid, block = (programs, 1, 1), (function.threads, 1, 1)
         _call("cuLaunchKernel", function.handle, *grid, *block, function.shared_bytes, stream, address(pointers), 0)
 
-    def capture(self, launches: Sequence[tuple[_Function, int, Arguments]]) -> Any:
+    def capture(self, launches: Sequence[tuple[_LoadedKernel, int, Arguments]]) -> Any:
         """On a stream of its own, and in the relaxed mode, so that other threads can go on launching."""
         stream = int(_call("cuStreamCreate", int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self._capturing.acquire()

@@ -39,7 +39,8 @@ class Packer:
     def add(self, data: Array | bytes) -> str:
         """Returns the part's name. Equal bytes have one name, and are stored once."""
         array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
-        self.parts.setdefault(name := digest_array(array), array)
+        name = digest_array(array)
+        self.parts.setdefault(name, array)
         return name
 
     def add_json(self, value: object) -> str:
@@ -51,7 +52,8 @@ class Packer:
         yield _HEADER.pack(MAGIC, version, len(index), bytes.fromhex(digest_bytes(index))) + index
         end = _HEADER.size + len(index)
         for array in self.parts.values():
-            yield bytes(padding := -end % _PART_ALIGNMENT)
+            padding = -end % _PART_ALIGNMENT
+            yield bytes(padding)
             yield as_bytes(array)
             end += padding + array.nbytes
         check_files(self.parts.values())
@@ -94,7 +96,8 @@ class Archive:
             raise GraphkilnError("this is not a regular file")
         if path.stat().st_size <= _MAX_COPIED:
             return Archive.in_memory(np.frombuffer(path.read_bytes(), np.uint8))
-        mapped = MappedFile(file := FileIO(path), file.fileno())
+        file = FileIO(path)
+        mapped = MappedFile(file, file.fileno())
         weakref.finalize(mapped, file.close)
         return Archive(np.asarray(mapped), mapped)
 

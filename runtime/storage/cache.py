@@ -66,7 +66,8 @@ class Cache:
     def _open(self, section: str, key: str) -> Iterator[FileIO]:
         if not self.trusted:
             raise PermissionError
-        with FileIO(path := self.root / section / key) as file:
+        path = self.root / section / key
+        with FileIO(path) as file:
             if exposure(status := os.fstat(file.fileno())):  # The folder may have been swapped since it was checked.
                 raise PermissionError
             self.evictor.note_use(path, status.st_size)

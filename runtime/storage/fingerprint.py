@@ -20,7 +20,8 @@ _IMPORT = re.compile(r"^ *from (graphkiln[\w.]*) import (\([^)]*\)|.*)", re.MULT
 @cache
 def fingerprint(target: Target | GpuTarget) -> str:
     """For a whole program."""
-    return digest(repr(target), code_fingerprint(), *_versions(*["triton"] * isinstance(target, GpuTarget)))
+    triton = _versions("triton") if isinstance(target, GpuTarget) else []
+    return digest(repr(target), code_fingerprint(), *triton)
 
 
 @cache

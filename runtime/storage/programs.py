@@ -48,7 +48,8 @@ class SharedWeights:
             return array
         if array.nbytes <= _MAX_INLINE:
             return np.require(array, requirements=["C", "O"])
-        key, mapped = self.cache.put_weight(array := np.ascontiguousarray(array))
+        array = np.ascontiguousarray(array)
+        key, mapped = self.cache.put_weight(array)
         kept = np.require(array, requirements="O") if mapped is None else mapped.view(array.dtype).reshape(array.shape)
         self._stored[id(kept)] = kept, key
         return kept

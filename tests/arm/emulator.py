@@ -115,4 +115,4 @@ def emulate(core, monkeypatch):
     monkeypatch.setattr("graphkiln.backends.cpu.targets.host_target", host_target)
     monkeypatch.setattr("graphkiln.engine.host.cpu_identity", list)  # Or the Target would come from the cache.
     monkeypatch.setattr(Device, "_load", lambda _, program, threads: EmulatedExecutable(emulated, program, threads))
-    monkeypatch.setattr("tests.routines.call_routine", partial(by_name, "tests.routines:call_routine"))
+    monkeypatch.setattr("tests.native_calls.call_native", partial(by_name, "tests.native_calls:call_native"))

@@ -111,8 +111,8 @@ def test_depthwise_convs_of_floats(device, options):
 
 def rounded(graph, device, precision):
     """A function of `x`, which runs against guard pages. Its products must all be on integers."""
-    routines = [called.name for source in sources_of(graph, device, precision=precision)[1] for called in source.calls]
-    assert routines and not any("fma" in name for name in routines)
+    callees = [called.name for source in sources_of(graph, device, precision=precision)[1] for called in source.calls]
+    assert callees and not any("fma" in name for name in callees)
     runner = guarded_runner(compile_for(device, graph, precision=precision), at_end=True)
     return lambda x: runner.run({"x": x})["y0"]
 
@@ -213,8 +213,8 @@ def test_what_leads_to_an_index_stays_float32():
         lambda x: (ops.take(x.builder.constant(table), ops.argmax(x @ first, 1)), x @ second), x=["m", 256]
     )
     device = Device(replace(targets.AVX2, triple="x86_64-linux-gnu", features="+avx2"))
-    routines = [called.name for source in sources_of(graph, device, precision="fast")[1] for called in source.calls]
-    assert [name.split("_")[1] for name in routines] == ["fma", "round", "vpmaddwd"]
+    callees = [called.name for source in sources_of(graph, device, precision="fast")[1] for called in source.calls]
+    assert [name.split("_")[1] for name in callees] == ["fma", "round", "vpmaddwd"]
 
 
 def test_a_sliver_of_the_work_stays_float32_beside_what_must():

@@ -25,7 +25,7 @@ def test_inner_loops_keep_their_sums_in_registers(pytestconfig, product, precisi
     builder = gk.Builder()
     graph = builder.build({"y": PRODUCTS[product][0](builder)})
     backend, sources = sources_of(graph, _ICE_LAKE, precision=precision)
-    routines = [called for source in sources for called in source.calls if "max_rows" in called.text]
-    loops = [body for _, listing in backend.disassemble(routines) for _, body in _SELF_LOOP.findall(listing.decode())]
+    callees = [called for source in sources for called in source.calls if "max_rows" in called.text]
+    loops = [body for _, listing in backend.disassemble(callees) for _, body in _SELF_LOOP.findall(listing.decode())]
     assert max(len(re.findall(r"\t(vfmadd|vpdp)", loop)) for loop in loops) >= 48
     assert not [line for loop in loops for line in loop.splitlines() if "%zmm" in line and "(%rsp)" in line]

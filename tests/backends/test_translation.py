@@ -7,7 +7,7 @@ import pytest
 from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.source import Source
-from tests.routines import call_routine
+from tests.native_calls import call_native
 from tests.support import HOST
 
 BODIES = {
@@ -34,7 +34,7 @@ def compiled(body):
     source = Source(name := f"{abi.MICRO_KERNEL}f", f"def {name}(x, y):\n    {body}\n", ("length", "length"))
     ((_, binary),) = CpuBackend(HOST.cpu).build([source])
     exec(source.text, scope := {})
-    return scope[name], lambda pairs: call_routine(binary, name, pairs)
+    return scope[name], lambda pairs: call_native(binary, name, pairs)
 
 
 @pytest.mark.parametrize("name", BODIES)

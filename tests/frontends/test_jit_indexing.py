@@ -73,14 +73,14 @@ def columns(x):
 
 def views_and_bases(x):
     y = x * 2
-    row, flat, turned, (left, right) = y[1], y.reshape(-1), y.T, np.split(y, 2, axis=1)
+    row, flat, transposed, (left, right) = y[1], y.reshape(-1), y.T, np.split(y, 2, axis=1)
     row += 1
     flat[::3] = 0
-    turned[2, 1:] *= -1
+    transposed[2, 1:] *= -1
     y[:, 0] -= right[:, 1]
     np.flip(left)[0] = 9
     y[1:] = y[:-1]
-    return y, row, flat, turned, left, y.diagonal()
+    return y, row, flat, transposed, left, y.diagonal()
 
 
 def copies_stay_apart(x):

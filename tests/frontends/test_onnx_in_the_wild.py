@@ -56,8 +56,8 @@ def test_one_name_for_two_lengths():
 def test_float32_is_kept_between_float16_ops_but_a_cast_rounds():
     text = """m (float16[n, 2] x) => (float16[?, ?] kept, float16[?, ?] cast) {
         square = Mul(x, x)
-        turned = Transpose(square)
-        kept = Sqrt(turned)
+        transposed = Transpose(square)
+        kept = Sqrt(transposed)
         wide = Cast <to = 1> (x)
         wide_square = Mul(wide, wide)
         narrow = Cast <to = 10> (wide_square)

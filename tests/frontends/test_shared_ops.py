@@ -58,8 +58,8 @@ def test_vector_norms(order):
 def test_rope_multiplies_each_pair_by_a_complex_phase(interleaved, pairs):
     x, angles = random(2, 5, 8), random(5, pairs, seed=1)
     real, imaginary = np.arange(2 * pairs).reshape(pairs, 2).T if interleaved else np.arange(2 * pairs).reshape(2, -1)
-    expected, turned = x.copy(), (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
-    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    expected, rotated = x.copy(), (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * angles)
+    expected[..., real], expected[..., imaginary] = rotated.real, rotated.imag
 
     def function(x, cos, sin):
         return rotary.rope(x, *rotary.rope_tables(cos, sin, interleaved), interleaved)

@@ -11,9 +11,9 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
-from tests.gpu.stand_in import StandIn
+from tests.gpu.fake_cuda import FakeCuda
 
-needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="the stand-in for libcuda needs a C compiler")
+needs_cc = pytest.mark.skipif(not shutil.which("cc"), reason="the fake libcuda needs a C compiler")
 
 
 def in_new_process(scenario, folder):
@@ -24,7 +24,7 @@ def in_new_process(scenario, folder):
 
 
 def whole_life(folder):
-    cuda = StandIn(folder)
+    cuda = FakeCuda(folder)
     from tests.support import assert_close, gpu_listings, graph_of, open_device, random, sources_of
 
     table, weight = random(50, 256), random(256, 64) / 16
@@ -73,7 +73,7 @@ def whole_life(folder):
 
 
 def no_device(folder):
-    cuda = StandIn(folder, gpus=0)
+    cuda = FakeCuda(folder, gpus=0)
     with pytest.raises(gk.GraphkilnError, match=r"no NVIDIA GPU is available .*NO_DEVICE.*'cuda-sim'"):
         gk.compile("never read.onnx", device="cuda")
     assert cuda.calls == ["cuInit"]

@@ -1,4 +1,4 @@
-"""The clock is a stand-in that the engines advance, so nothing here depends on real time."""
+"""The clock is a fake that the engines advance, so nothing here depends on real time."""
 
 import math
 from dataclasses import replace

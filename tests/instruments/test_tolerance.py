@@ -1,4 +1,4 @@
-"""Tuning to a tolerance. All is really run and compared, but a stand-in says how long each step takes."""
+"""Tuning to a tolerance. All is really run and compared, but a fake says how long each step takes."""
 
 import json
 from pathlib import Path

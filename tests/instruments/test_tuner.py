@@ -1,4 +1,4 @@
-"""The probe really runs and compares every candidate here, but a stand-in says which is faster."""
+"""The probe really runs and compares every candidate here, but a fake says which is faster."""
 
 import json
 import random as stdlib_random

@@ -10,7 +10,7 @@ import graphkiln as gk
 from graphkiln.engine.programs import View
 from graphkiln.ir.plan import Place, abi
 from graphkiln.ir.quantized import quantize_q8_0
-from graphkiln.runtime.cpu.pool import Pool, pool_of
+from graphkiln.runtime.cpu.pool import ThreadPool, pool_of
 from graphkiln.runtime.cpu.sizing import best_cut
 from graphkiln.runtime.threads import resolve_threads, usable_cores
 from tests.support import assert_close, dense_model, executor_of, graph_of, random
@@ -198,14 +198,14 @@ def test_a_team_fits_its_work_and_every_member_wakes():
 
 
 def test_an_interrupt_right_after_the_pool_is_taken_leaves_it_free(monkeypatch):
-    def interrupted(pool, running, follows=Pool.follows):
+    def interrupted(pool, running, follows=ThreadPool.follows):
         led.append(follows(pool, running))
         if len(led) == 1:
             raise KeyboardInterrupt
         return led[-1]
 
     model, x, led = gk.compile(dense_model(W), threads=3), random(3000, 128), []
-    monkeypatch.setattr(Pool, "follows", interrupted)
+    monkeypatch.setattr(ThreadPool, "follows", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model(x)
     assert_close(model.runner().run({"x": x})["y"], np.maximum(x @ W, 0))

@@ -23,7 +23,7 @@ def offset(pointer: str, by: Dim) -> str:
     return pointer if by == 0 else f"{pointer} + {by}"
 
 
-class Function(Writer):
+class CpuFunction(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._scratch: Dim = 0

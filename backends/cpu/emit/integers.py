@@ -3,8 +3,8 @@
 One tile of rows reads the packed weights as they stream from memory. More share a panel that is unpacked once.
 """
 
-from graphkiln.backends.cpu.blocks import STEP, Layout
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.blocks import STEP, BlockLayout
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.matmul import finish_tile, place_task
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, picked
 from graphkiln.backends.cpu.emit.values import Values
@@ -19,7 +19,7 @@ from graphkiln.ir.quantized import FORMATS
 
 
 def emit_integer_matmul(kernel: Matmul, schedule: IntegerSchedule) -> Emitted:
-    function, tile, layout = Function(kernel), schedule.tile, Layout(FORMATS[kernel.format], schedule.micro)
+    function, tile, layout = CpuFunction(kernel), schedule.tile, BlockLayout(FORMATS[kernel.format], schedule.micro)
     values, depth = Values(function), dims.fixed(kernel.k.extent)
     steps, panel_bytes = depth // STEP, depth // layout.form.values * layout.block_bytes * tile.columns
     kind = f"{kernel.format.upper()}, {layout.micro.name}"

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from graphkiln.backends.common import accumulator_type, literal, volume
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.names import applied, typed
-from graphkiln.backends.cpu.emit.turning import Span
+from graphkiln.backends.cpu.emit.transposing import Span
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import LoopSchedule
 from graphkiln.backends.writer import variable
@@ -50,7 +50,7 @@ def blocks_of(name: str, axis: Axis, size: int) -> tuple[Axis, Span]:
 class _LoopNest:
     def __init__(self, kernel: Loops, schedule: LoopSchedule) -> None:
         self.kernel, self.schedule = kernel, schedule
-        self.function = Function(kernel)
+        self.function = CpuFunction(kernel)
         self.values = Values(self.function)
         self.row, self.row_size = kernel.row, volume(kernel.row)
         self.along_row = schedule.vector in self.row

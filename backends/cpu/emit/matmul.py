@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.costs import SLICE_BYTES
-from graphkiln.backends.cpu.emit.function import Function
+from graphkiln.backends.cpu.emit.function import CpuFunction
 from graphkiln.backends.cpu.emit.panels import (
     Matrix,
     RowTiles,
@@ -51,7 +51,7 @@ class _Block(NamedTuple):
     ahead_width: Dim | None = None  # Of each row of `ahead`, if those do not lie end to end.
 
 
-def place_task(function: Function, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
+def place_task(function: CpuFunction, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
     """Finds the task's rows and columns. The blocks of rows are of even size."""
     m, n = kernel.m.extent, kernel.n.extent
     tiles, blocks = dims.ceil_div(m, tile.rows), dims.ceil_div(m, block_rows)
@@ -78,7 +78,7 @@ def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row
             values.store()
 
 
-def _prefetch_tile(function: Function, kernel: Matmul, task: Task, row0: Dim, rows: Dim, columns: int) -> None:
+def _prefetch_tile(function: CpuFunction, kernel: Matmul, task: Task, row0: Dim, rows: Dim, columns: int) -> None:
     """What the epilogue will write, and any residual that it will read, arrive while the tile is multiplied."""
     with function.loop(kernel.m.name, row0, row0 + rows):
         function.prefetch_output(kernel.n, columns, {kernel.n: task.col0})
@@ -86,7 +86,7 @@ def _prefetch_tile(function: Function, kernel: Matmul, task: Task, row0: Dim, ro
             function.prefetch(load, kernel.n, columns, {kernel.n: task.col0})
 
 
-def _stage_rows(function: Function, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
+def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
     """Puts the task's rows in the form that an integer micro-kernel takes. Each thread does that for itself."""
     how, lanes, k, values = schedule.arithmetic, schedule.tile.lanes, kernel.k.extent, Values(function)
     left, source = how.micro.left, Matrix.of(kernel.a, kernel.m, kernel.k)
@@ -117,7 +117,7 @@ class _Product:
 
     def __init__(self, kernel: Matmul, schedule: MatmulSchedule) -> None:
         self.kernel, self.schedule, self.tile, self.how = kernel, schedule, schedule.tile, schedule.arithmetic
-        self.function = function = Function(kernel)
+        self.function = function = CpuFunction(kernel)
         self.dtype = self.how.sums if self.how.on_integers else kernel.a.dtype
         function.dtypes[kernel.b.param] = self.how.weights
         if self.how.on_integers:

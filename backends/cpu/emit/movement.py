@@ -1,30 +1,31 @@
 """Prints the map kernels that work on two axes at once: transpositions, and results whose last axis is short."""
 
 from graphkiln.backends.cpu.access import crossing_loads
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.loops import blocks_of, loop_work, points_per_task
-from graphkiln.backends.cpu.emit.turning import Turned
+from graphkiln.backends.cpu.emit.transposing import TransposedLoads
 from graphkiln.backends.cpu.emit.values import Values
-from graphkiln.backends.cpu.schedules import InterleavedSchedule, TurnedSchedule
+from graphkiln.backends.cpu.schedules import InterleavedSchedule, TransposedSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.kernel import MapReduce
 from graphkiln.ir.plan.backend import Emitted
 
 
-def emit_turned(kernel: MapReduce, schedule: TurnedSchedule) -> Emitted:
-    function, vector = Function(kernel), kernel.axes[-1]
+def emit_transposed(kernel: MapReduce, schedule: TransposedSchedule) -> Emitted:
+    function, vector = CpuFunction(kernel), kernel.axes[-1]
     down, across = blocks_of("down", schedule.across, schedule.rows)
     right, along = blocks_of("right", vector, schedule.columns)
     values, outer = Values(function), [axis for axis in kernel.axes if axis not in (vector, schedule.across)]
-    turned = Turned(values, crossing_loads(kernel.value, vector, schedule.across), along, across, schedule.lanes)
+    crossing = crossing_loads(kernel.value, vector, schedule.across)
+    transposed = TransposedLoads(values, crossing, along, across, schedule.lanes)
     block = dims.minimum(schedule.across.extent, schedule.rows) * dims.minimum(vector.extent, schedule.columns)
     grid = [axis for axis in (*outer, down, right) if axis.extent != 1]
     with function.each_point(grid, points_per_task(schedule.grain, block)) as tasks:
-        turned.fill()
+        transposed.fill()
         with values.loop(across.axis, across.start, across.stop):
             values.hoist([kernel.value], [vector])
             with values.loop(vector, along.start, along.stop, schedule.lanes, over=[kernel.value]):
-                turned.read()
+                transposed.read()
                 values.store()
     return function.finish(tasks, 2 * loop_work(kernel))
 
@@ -32,7 +33,7 @@ def emit_turned(kernel: MapReduce, schedule: TurnedSchedule) -> Emitted:
 def emit_interleaved(kernel: MapReduce, schedule: InterleavedSchedule) -> Emitted:
     """The lanes go along the last axis but one, and a tile for each position of the last is shuffled into place."""
     *outer, vector, last = kernel.axes
-    function, lanes, count = Function(kernel), schedule.lanes, dims.fixed(last.extent)
+    function, lanes, count = CpuFunction(kernel), schedule.lanes, dims.fixed(last.extent)
     values = Values(function)
     chunk, span = blocks_of("chunk", vector, schedule.grain)
     function.scratch("parts", kernel.value.dtype, count * lanes)

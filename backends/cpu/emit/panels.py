@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from graphkiln.backends.common import matrix_layout
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
@@ -78,7 +78,7 @@ class IndirectionBuffer:
         return offset(self.pointer, self.start)
 
 
-def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: Dim, lanes: int) -> None:
+def pack(function: CpuFunction, panel: Matrix, source: Matrix, depth: Dim, width: Dim, lanes: int) -> None:
     """Copies `depth` by `width` of `source`. `panel` needs room for both, rounded up to a multiple of `lanes`."""
     if source.row_stride == 1 and source.column_stride != 1:
         transpose(function, panel, replace(source, row_stride=source.column_stride), width, depth, lanes)
@@ -90,7 +90,7 @@ def pack(function: Function, panel: Matrix, source: Matrix, depth: Dim, width: D
         function.line(f"store({panel.at(d, j).address}, {value})")
 
 
-def transpose(function: Function, target: Matrix, source: Matrix, rows: Dim, columns: Dim, lanes: int) -> None:
+def transpose(function: CpuFunction, target: Matrix, source: Matrix, rows: Dim, columns: Dim, lanes: int) -> None:
     """Transposes `rows` by `columns` of `source`. `target` needs room for both, rounded up to whole `lanes`."""
     whole = ", whole=1" if columns % lanes == 0 else ""
     function.call(
@@ -108,7 +108,7 @@ def transpose(function: Function, target: Matrix, source: Matrix, rows: Dim, col
 class RowTiles:
     """Cuts rows into tiles whose heights differ by 1 at most, since a very short tile is slow."""
 
-    def __init__(self, function: Function, count: Dim, most: int) -> None:
+    def __init__(self, function: CpuFunction, count: Dim, most: int) -> None:
         self.function, self.count = function, function.let("tiles", dims.ceil_div(count, most))
         self._height = function.let("height", count // self.count)
         self._taller = function.let("taller", count % self.count)
@@ -126,7 +126,7 @@ class RowTiles:
 
 
 def dot(
-    function: Function,
+    function: CpuFunction,
     c: Matrix,
     a: Matrix | IndirectionBuffer,
     b: Matrix,
@@ -164,7 +164,7 @@ def dot(
     body = f"dot({', '.join(f'({x})' for x in operands)}, {passed('rows', rows)}, {passed('depth', depth)}"
     body += f", max_rows={tile.rows}, columns={tile.columns}, lanes={tile.lanes}, add={passed('add', add)} != 0"
     if arithmetic and arithmetic.on_integers:
-        body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, off_centre={arithmetic.off_centre:d}"
+        body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, asymmetric={arithmetic.asymmetric:d}"
         body += f", run={arithmetic.run}"
     if shifts:
         table, pieces, down = passed("shifts", shifts[0], INT64), passed("pieces", shifts[1]), passed("step", shifts[2])
@@ -176,7 +176,7 @@ def dot(
     function.call(f"{micro.name.lower()}_{tile.rows}x{tile.columns}", f"{body})", **args)
 
 
-def dot_transposed(function: Function, c: Matrix, a: Matrix, b: Matrix, shape: Shape, rows: int, lanes: int) -> None:
+def dot_transposed(function: CpuFunction, c: Matrix, a: Matrix, b: Matrix, shape: Shape, rows: int, lanes: int) -> None:
     """See `tile.matrix.dot_transposed`. `shape` is the rows, the depth and the columns. A tile has up to `rows`."""
     function.call(
         f"dot_transposed_{rows}",
@@ -194,7 +194,7 @@ def dot_transposed(function: Function, c: Matrix, a: Matrix, b: Matrix, shape: S
 
 
 def round_rows(
-    function: Function, target: Matrix, source: Matrix, rows: Dim, most: int, depth: Dim, how: Arithmetic, lanes: int
+    function: CpuFunction, target: Matrix, source: Matrix, rows: Dim, most: int, depth: Dim, how: Arithmetic, lanes: int
 ) -> None:
     """Makes a left operand of up to `most` float32 rows, which must be dense."""
     group = min((4, 3, 2, 1), key=lambda n: -(-(rows if isinstance(rows, int) else most) // n) * (n + 2))
@@ -211,7 +211,7 @@ def round_rows(
     )
 
 
-def round_panel(function: Function, target: Matrix, source: Matrix, depth: Dim, how: Arithmetic, tile: Tile) -> None:
+def round_panel(function: CpuFunction, target: Matrix, source: Matrix, depth: Dim, how: Arithmetic, tile: Tile) -> None:
     """Makes one block of a right operand."""
     function.call(
         "round_panel",
@@ -253,7 +253,7 @@ def odd_lines(length: Dim, dtype: DType) -> int:
 
 
 def thin_dot(
-    function: Function, c: Matrix, a: Matrix, b: Matrix, shape: tuple[Dim, Dim, Dim], width: int, add: bool
+    function: CpuFunction, c: Matrix, a: Matrix, b: Matrix, shape: tuple[Dim, Dim, Dim], width: int, add: bool
 ) -> None:
     """`shape` is the rows, the depth and the columns. `b` must be dense along one of its axes."""
     if b.column_stride == 1:

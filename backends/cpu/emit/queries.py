@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graphkiln.backends.common import ZERO_IF, padded, volume
-from graphkiln.backends.cpu.emit.function import Function
+from graphkiln.backends.cpu.emit.function import CpuFunction
 from graphkiln.backends.cpu.emit.names import typed
 from graphkiln.backends.cpu.emit.panels import Matrix
 from graphkiln.backends.cpu.emit.values import Values
@@ -35,7 +35,7 @@ class Queries:
     def __init__(self, kernel: Attention, schedule: AttentionSchedule, task_for_each_part: bool) -> None:
         self.dtype, self.schedule, self.tile = kernel.score.dtype, schedule, schedule.tile
         self.kernel = replace(kernel, params=(*kernel.params, Param(self.dtype))) if schedule.part_keys else kernel
-        self.function = function = Function(self.kernel)
+        self.function = function = CpuFunction(self.kernel)
         self.values = Values(function)
         function.tag_scratch()
         self.span = min(2 * self.tile.lanes, self.tile.columns & -self.tile.columns)  # Scores in one softmax step.

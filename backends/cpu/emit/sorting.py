@@ -6,7 +6,7 @@ proves wrong, the pass is repeated with no limit on that side. Tasks share nothi
 """
 
 from graphkiln.backends.common import volume
-from graphkiln.backends.cpu.emit.function import Function
+from graphkiln.backends.cpu.emit.function import CpuFunction
 from graphkiln.backends.cpu.emit.loops import points_per_task
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.schedules import LoopSchedule
@@ -30,7 +30,7 @@ def emit_sort(kernel: Sort, schedule: LoopSchedule) -> Emitted:
 
 class _SampleSort:
     def __init__(self, kernel: Sort, schedule: LoopSchedule) -> None:
-        self.kernel, self.schedule, self.function = kernel, schedule, Function(kernel)
+        self.kernel, self.schedule, self.function = kernel, schedule, CpuFunction(kernel)
         self.values = Values(self.function)
         self.dtype = INT64 if kernel.key.dtype.itemsize == 8 else INT32
         self.length, self.first, self.stop = kernel.along.extent, kernel.start, kernel.start + kernel.count

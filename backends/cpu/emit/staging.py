@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
 from graphkiln.backends.cpu.access import crossing_loads
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, round_rows, staged_as
-from graphkiln.backends.cpu.emit.turning import Span, Turned
+from graphkiln.backends.cpu.emit.transposing import Span, TransposedLoads
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import Arithmetic
 from graphkiln.backends.cpu.schedules import TiledAxis, line_of
@@ -39,7 +39,7 @@ class Block:
 
     def __init__(self, kernel: Conv, tiling: Sequence[TiledAxis], width: int, lanes: int) -> None:
         self.kernel, self.tiling, self.width, self.lanes = kernel, tiling, width, lanes
-        self.function = Function(kernel)
+        self.function = CpuFunction(kernel)
         self.values = Values(self.function)
         self.chunks = -(-dims.fixed(kernel.n.extent) // width)
         self.line = tiling.index(line_of(tiling))
@@ -116,7 +116,9 @@ class Block:
         target = row.at(0, dims.of(kernel.k) - start).address
         crossing = crossing_loads(kernel.source, kernel.k, kernel.inputs[-1]) if self.plain_line else []
         own = Span(kernel.k, start, stop, self.width if kernel.depthwise else channels)
-        transposed = Turned(values, crossing, own, self._inside_line()[1], self.lanes)  # The channels-first loads.
+        transposed = TransposedLoads(
+            values, crossing, own, self._inside_line()[1], self.lanes
+        )  # Of channels-first data.
         with self.loops("s", self.spans[:-1]) as outer:
             if transposed.blocks:
                 with function.block(f"if {self.locate_input(outer)}"):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.cpu.access import MAX_STEP
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
 from graphkiln.backends.cpu.emit.names import PREFIX, applied, typed
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
@@ -30,9 +30,9 @@ from graphkiln.ir.ops import Op
 
 
 class Values(Scope):
-    function: Function
+    function: CpuFunction
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: CpuFunction) -> None:
         super().__init__(function)
         self.lanes: Lanes | None = None
         self._assumed: frozenset[Expr] = frozenset()  # Bounds tests that hold at this point of the function.

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from graphkiln.backends.cpu.blocks import STEP, WORDS, Layout
+from graphkiln.backends.cpu.blocks import STEP, WORDS, BlockLayout
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
 from graphkiln.backends.cpu.tile.instructions import (
@@ -35,8 +35,8 @@ _HELD_WORDS = 2  # Of a row, in one register. The weights that they meet must st
 _AHEAD = 4096  # Bytes. About what memory delivers in the time that a request takes, twice over.
 
 
-def _layout(form: int, micro: int) -> Layout:
-    return Layout(list(FORMATS.values())[form], TABLE[micro])
+def _layout(form: int, micro: int) -> BlockLayout:
+    return BlockLayout(list(FORMATS.values())[form], TABLE[micro])
 
 
 def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> None:
@@ -60,7 +60,7 @@ def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> N
 class _Packed:
     """One step of a panel. Each method reads the tile of columns that starts at `column`."""
 
-    layout: Layout
+    layout: BlockLayout
     panel: Pointer
     step: Vec
     columns: int
@@ -192,7 +192,7 @@ def _multiply(
         store(c + (row * columns.stop + column), total.get())
 
 
-def _way_to_add(layout: Layout) -> Callable[[_Totals, _Packed, Sequence[Pointer], range, range], None]:
+def _way_to_add(layout: BlockLayout) -> Callable[[_Totals, _Packed, Sequence[Pointer], range, range], None]:
     if layout.micro.saturates:
         return _add_widened if layout.widened else _add_in_runs
     return _add_by_lane if layout.micro.by_lane else _add_words

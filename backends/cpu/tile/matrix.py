@@ -43,7 +43,7 @@ def dot(
     add: Vec,
     micro: int = 0,
     scaled: int = 0,
-    off_centre: int = 0,
+    asymmetric: int = 0,
     run: int = 1,
     ahead: Ahead | None = None,
     shifts: tuple[Pointer, Vec, Vec] | None = None,
@@ -57,15 +57,15 @@ def dot(
     """
     for count in for_each_height(rows, max_rows):
         tile = _Tile(TABLE[micro], a, b, count, range(0, columns, lanes))
-        tile.start(c[0], bool(scaled), bool(off_centre))
+        tile.start(c[0], bool(scaled), bool(asymmetric))
         if shifts is None:
             tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
         else:
             with repeat(shifts[1]) as piece:
                 tile.multiply(depth, run, None, count == max_rows, element(shifts[0], piece), piece * shifts[2])
         if tile.micro.saturates:
-            tile.add_spills()
-        tile.finish(c, add, bool(scaled), bool(off_centre))
+            tile.add_outliers()
+        tile.finish(c, add, bool(scaled), bool(asymmetric))
 
 
 def for_each_height(rows: Vec, most: int) -> Iterator[int]:
@@ -74,7 +74,8 @@ def for_each_height(rows: Vec, most: int) -> Iterator[int]:
     done = builder.append_basic_block("done")
     switch = builder.switch(rows.scalar, done)
     for count in range(1, most + 1):
-        switch.add_case(I64(count), block := builder.append_basic_block(f"rows{count}"))
+        block = builder.append_basic_block(f"rows{count}")
+        switch.add_case(I64(count), block)
         builder.position_at_end(block)
         yield count
         builder.branch(done)
@@ -95,10 +96,10 @@ class _Tile:
     def _of_row(self, row: int, back: int) -> Vec:
         return load(self.rows[row].retyped(FLOAT32) + -back, 1)
 
-    def start(self, c: Pointer, scaled: bool, off_centre: bool) -> None:
+    def start(self, c: Pointer, scaled: bool, asymmetric: bool) -> None:
         for column in self.columns:
             zero = zeros(c.retyped(INT32) if scaled else c, self.lanes)
-            first = self._header(INT32, 1, column) * 128 if off_centre and not scaled else zero
+            first = self._header(INT32, 1, column) * 128 if asymmetric and not scaled else zero
             self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
 
     def multiply(
@@ -123,7 +124,7 @@ class _Tile:
         with repeat(depth - pairs * 2) as k:
             step(pairs * 2 + k, prefetches=lines)
 
-    def add_spills(self) -> None:
+    def add_outliers(self) -> None:
         start, count = (load(self.b[0].retyped(INT32) + back, 1).convert(INT64) for back in (-2, -1))
         with repeat(count) as number:
             outlier = self.b[0] + (start + number * (4 + 4 * self.columns.stop))
@@ -146,7 +147,7 @@ class _Tile:
                 total = self.sums[row, column]
                 total.set(add_products(micro, total.get(), left, right[column]))
 
-    def finish(self, c: Rows, add: Vec, scaled: bool, off_centre: bool) -> None:
+    def finish(self, c: Rows, add: Vec, scaled: bool, asymmetric: bool) -> None:
         """What `c` holds is added last, so that a deep product is a sum of short sums, which drifts far less."""
         with add.b.if_else(add.scalar) as sides:
             for side, adding in zip(sides, (True, False), strict=True):
@@ -154,16 +155,16 @@ class _Tile:
                     for (row, column), total in sorted(self.sums.items()):
                         place, value = c[0] + c[1] * row + column, total.get()
                         if scaled:
-                            value, scale = self._in_steps(value, row, column, off_centre), self._of_row(row, 1)
+                            value, scale = self._in_steps(value, row, column, asymmetric), self._of_row(row, 1)
                             value *= self._header(FLOAT32, 1, column)
                             store(place, fma(value, scale, load(place, self.lanes)) if adding else value * scale)
                         else:
                             store(place, value + load(place, self.lanes) if adding else value)
 
-    def _in_steps(self, total: Vec, row: int, column: int, off_centre: bool) -> Vec:
+    def _in_steps(self, total: Vec, row: int, column: int, asymmetric: bool) -> Vec:
         """Of the two scales. A block's sums of bytes are under 2**24, so taking off the zero point is exact."""
         total = total.convert(FLOAT32)
-        return fma(-self._header(FLOAT32, 2, column), self._of_row(row, 2), total) if off_centre else total
+        return fma(-self._header(FLOAT32, 2, column), self._of_row(row, 2), total) if asymmetric else total
 
 
 def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int, whole: int = 0) -> None:

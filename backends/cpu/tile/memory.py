@@ -125,8 +125,9 @@ def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:
         return tile.like(b.insert_element(tile.value, element.scalar, lane))
 
     def all_lanes() -> Vec:
+        start = offsets.shuffle([0])
         return branch(
-            (offsets != arange(start := offsets.shuffle([0]), lanes)).any(),
+            (offsets != arange(start, lanes)).any(),
             lambda: functools.reduce(with_lane, map(I32, range(lanes)), zeros(pointer, lanes)),
             lambda: load(pointer + start, lanes),
         )
@@ -193,7 +194,7 @@ def load_spaced(pointer: Pointer, step: int, times: int, lanes: int, mask: Vec |
             continue
         wanted = mask if mask is None or mask.lanes == 1 else _any_of(mask, within, size)
         piece = load(pointer + start, size, wanted).shuffle([at or 0 for at in within])
-        result = result.shuffle([lane + lanes * (at is not None) for lane, at in enumerate(within)], piece)
+        result = result.shuffle([lane if at is None else lane + lanes for lane, at in enumerate(within)], piece)
     return result
 
 

@@ -10,7 +10,8 @@ def ordered(x: Vec) -> Vec:
     dtype = INT64 if x.dtype.itemsize == 8 else INT32
     least, greatest = extremes(dtype)
     if kind(x.dtype) == "f":
-        size = (bits := x.bits_as(dtype)) & greatest
+        bits = x.bits_as(dtype)
+        size = bits & greatest
         return select(x != x, greatest, select(bits < 0, -size, size))
     return x.bits_as(dtype) ^ least if kind(x.dtype) == "u" and x.dtype.itemsize >= 4 else x.convert(dtype)
 
@@ -24,7 +25,8 @@ def collect(pairs: Pointer, keys: Vec, start: Vec, wanted: Vec) -> None:
             store(pairs, keys.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], places))
         with some:
             end = Variable(integer(b, 0))
-            store(spilled := pairs + 2 * lanes, keys)
+            spilled = pairs + 2 * lanes
+            store(spilled, keys)
             with each_lane(wanted) as lane:
                 store(pairs + end.get(), load(spilled + lane, 1))
                 store(pairs + (end.get() + 1), (start + lane).convert(keys.dtype))

@@ -10,7 +10,7 @@ from functools import partial
 
 from graphkiln.backends.common import padded, volume
 from graphkiln.backends.gpu.arithmetic import BYTES, Arithmetic, multiplies_bytes, multiplies_halves
-from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.function import GpuFunction
 from graphkiln.backends.gpu.emit.matmul import correction, padded_matrix
 from graphkiln.backends.gpu.emit.operands import base, converted
 from graphkiln.backends.gpu.emit.parts import Parts, dense, function_for, launches
@@ -37,9 +37,9 @@ def packed_shape(kernel: Conv, schedule: TiledSchedule) -> tuple[int, ...]:
 
 
 def emit_conv(kernel: Conv, schedule: TiledSchedule | Tile, arithmetic: Arithmetic) -> list[Emitted]:
-    staging = [_Conv(kernel, arithmetic, Function(kernel, _STAGING)).stage()] if _is_worth_staging(kernel) else []
+    staging = [_Conv(kernel, arithmetic, GpuFunction(kernel, _STAGING)).stage()] if _is_worth_staging(kernel) else []
     if isinstance(schedule, Tile):
-        return [*staging, _Conv(kernel, arithmetic, Function(kernel, schedule)).depthwise()]
+        return [*staging, _Conv(kernel, arithmetic, GpuFunction(kernel, schedule)).depthwise()]
     return [*staging, *launches(schedule, partial(_Dense, kernel, arithmetic, packed_shape(kernel, schedule)))]
 
 
@@ -59,7 +59,7 @@ def _unwidened(source: Expr) -> Expr:
 
 
 class _Conv:
-    def __init__(self, kernel: Conv, arithmetic: Arithmetic, function: Function) -> None:
+    def __init__(self, kernel: Conv, arithmetic: Arithmetic, function: GpuFunction) -> None:
         self.kernel, self.arithmetic, self.function = kernel, arithmetic, function
         self.block = block = function.schedule
         self.values = Values(self.function)
@@ -71,7 +71,7 @@ class _Conv:
         self.input_axes = (*kernel.inputs, *kernel.axes, kernel.k)
         self.staged = _is_worth_staging(kernel)
         self.scratch = scratch_of(self.source.dtype)
-        self.scratch_bytes = volume(self.input_axes) * self.source.dtype.itemsize * self.staged
+        self.scratch_bytes = volume(self.input_axes) * self.source.dtype.itemsize if self.staged else 0
 
     def stage(self) -> Emitted:
         function, rows = self.function, self.block.rows
@@ -89,8 +89,8 @@ class _Conv:
         taps = [tap for tap in self.taps if tap.extent != 1]
         with values.nested(), ExitStack() as loops:
             for number, tap in enumerate(taps):
-                unrolled = dims.at_most(volume(tuple(taps[number:])), _MAX_UNROLLED_TAPS)
-                loops.enter_context(function.block(f"for {tap} in {'tl.static_' * unrolled}range({tap.extent})"))
+                counter = "tl.static_range" if dims.at_most(volume(taps[number:]), _MAX_UNROLLED_TAPS) else "range"
+                loops.enter_context(function.block(f"for {tap} in {counter}({tap.extent})"))
             self._find_inputs()
             self._read()
             function.line(f"b = tl.load(x{kernel.weights} + {function.index(dense([*taps, kernel.k]))}, k_valid, 0)")
@@ -101,7 +101,8 @@ class _Conv:
 
     def _spread(self, name: str, positions: str, axes: tuple[Axis, ...]) -> None:
         """Lays out one block over several axes, which share its mask."""
-        self.values.lay_out(joint := Axis(name, volume(axes)), positions)
+        joint = Axis(name, volume(axes))
+        self.values.lay_out(joint, positions)
         self.function.split(dims.of(joint), axes)
         self.values.blocks |= {axis: self.values.blocks[joint] for axis in axes if axis.extent != 1}
 
@@ -121,8 +122,8 @@ class _Conv:
         kernel, function = self.kernel, self.function
         for number, (axis, position, tap) in enumerate(zip(kernel.inputs, kernel.positions, self.taps, strict=True)):
             at = dims.of(position) * kernel.strides[number] - kernel.pads[number]
-            at += dims.of(tap) * kernel.dilations[number] * (tap.extent != 1)
-            function.line(f"{axis} = {function.index(at)}{' + row * 0' * (position.extent == 1)}")
+            at += dims.of(tap) * kernel.dilations[number] if tap.extent != 1 else 0
+            function.line(f"{axis} = {function.index(at)}{' + row * 0' if position.extent == 1 else ''}")
         inside = (f"({axis} >= 0) & ({axis} < {function.index(axis.extent)})" for axis in kernel.inputs[1:])
         function.line(f"inside = row_valid & {' & '.join(inside)}")
         self.values.blocks |= dict.fromkeys(kernel.inputs, "inside")
@@ -162,9 +163,8 @@ class _Dense(_Conv):
         with self.values.nested(), function.block(f"for step in range({self.parts.share(str(taps * piece.extent))})"):
             function.split(variable("step"), [axis for axis in (*self.taps, piece) if axis.extent != 1])
             self._find_inputs()
-            self.values.lay_out(
-                kernel.k, f"piece * {step} + " * (piece.extent != 1) + function.arange(step, "[None, :]")
-            )
+            start = "" if piece.extent == 1 else f"piece * {step} + "
+            self.values.lay_out(kernel.k, start + function.arange(step, "[None, :]"))
             self._read()
             a, b = converted("a", self.source.dtype, self.arithmetic), f"tl.load(weights + step * {step})"
             function.line(f"total = {self.arithmetic.dot(a, b, 'total')}")

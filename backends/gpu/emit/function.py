@@ -18,7 +18,7 @@ from graphkiln.ir.plan.driver import NARROW_REACH
 _CALLS = {"min": "tl.minimum", "max": "tl.maximum", "broadcast": "broadcast"}
 
 
-class Function(Writer):
+class GpuFunction(Writer):
     """Its indices are 64-bit if it is `wide`, which means that even the least lengths need that.
 
     Otherwise they have the type of its lengths, and the same text is compiled for 32 bits or for 64.

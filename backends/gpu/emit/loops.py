@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TypeAlias, TypeVar
 
 from graphkiln.backends.common import volume
-from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.function import GpuFunction
 from graphkiln.backends.gpu.emit.values import Values, applied, in_memory, type_name, typed
 from graphkiln.backends.gpu.loop_schedules import LoopSchedule
 from graphkiln.ir import dims
@@ -54,7 +54,7 @@ def folded(block: str, combine: Op, dtype: DType) -> str:
 
 class LoopPrinter:
     def __init__(self, kernel: Walked, schedule: LoopSchedule) -> None:
-        self.schedule, self.function = schedule, Function(kernel, schedule)
+        self.schedule, self.function = schedule, GpuFunction(kernel, schedule)
         self.has_row = bool(kernel.row) and not isinstance(kernel, Scatter)
         self.kernel, self.i, self.r = flattened(kernel)
         self.function.kernel = self.kernel

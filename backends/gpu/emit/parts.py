@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from graphkiln.backends.common import volume
-from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.function import GpuFunction
 from graphkiln.backends.gpu.emit.values import Values, scratch_of
 from graphkiln.backends.gpu.size_classes import SizeClass, Tile, TiledSchedule
 from graphkiln.backends.writer import enclosed, variable
@@ -35,8 +35,8 @@ def launches(schedule: TiledSchedule, printer: Callable[[SizeClass], Printer]) -
     return [launch for launch in found if launch.tasks != 0]
 
 
-def function_for(kernel: Kernel, size: SizeClass) -> Function:
-    return Function(kernel, size.tile, () if isinstance(size.parts, int) else ("parts",))
+def function_for(kernel: Kernel, size: SizeClass) -> GpuFunction:
+    return GpuFunction(kernel, size.tile, () if isinstance(size.parts, int) else ("parts",))
 
 
 class Parts:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from graphkiln.backends.common import volume
-from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.function import GpuFunction
 from graphkiln.backends.gpu.emit.loops import flattened
 from graphkiln.backends.gpu.emit.values import Values, cast, pointer, typed
 from graphkiln.backends.gpu.size_classes import Tile, at_least
@@ -42,7 +42,7 @@ class _MergeSort:
     """Scratch holds positions and then keys. Each has two sides, of which a merge reads one and writes the other."""
 
     def __init__(self, kernel: Sort, block: Tile, *arguments: str) -> None:
-        self.block, self.function = block, Function(kernel, block, arguments)
+        self.block, self.function = block, GpuFunction(kernel, block, arguments)
         self.kernel, self.i, self.r = flattened(kernel)
         self.function.kernel = self.kernel
         self.values = Values(self.function)

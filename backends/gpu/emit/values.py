@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from graphkiln.backends.common import INFIX, literal
-from graphkiln.backends.gpu.emit.function import Function
+from graphkiln.backends.gpu.emit.function import GpuFunction
 from graphkiln.backends.writer import Scope, enclosed
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
@@ -91,9 +91,9 @@ def cast(text: str, source: DType, target: DType) -> str:
 
 
 class Values(Scope):
-    function: Function
+    function: GpuFunction
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: GpuFunction) -> None:
         super().__init__(function)
         self.blocks: dict[Axis, str | None] = {}  # The axes whose variables are blocks, and each one's mask.
 

@@ -11,7 +11,7 @@ from graphkiln.ir.dtypes import INT8, INT32, Array
 from graphkiln.ir.quantized import overflows_16_bits
 
 
-def take_spills(words: Array, run: int) -> list[Array]:
+def take_outliers(words: Array, run: int) -> list[Array]:
     """Makes a block of [word, column, 4] safe, in place."""
 
     def unsafe(runs: Array) -> Array:
@@ -23,7 +23,7 @@ def take_spills(words: Array, run: int) -> list[Array]:
         words[numbers] -= taken
         return np.hstack([numbers.astype(INT32)[:, None].view(INT8), taken.reshape(len(numbers), words[0].size)])
 
-    spills = [moved_out(unsafe(words[:, None]), [0, 1, 0, 1])]  # One product alone always fits.
+    outliers = [moved_out(unsafe(words[:, None]), [0, 1, 0, 1])]  # One product alone always fits.
     if run == 2:
-        spills.append(moved_out(2 * unsafe(words.reshape(-1, 2, *words.shape[1:])), [1, 1, 1, 1]))
-    return spills
+        outliers.append(moved_out(2 * unsafe(words.reshape(-1, 2, *words.shape[1:])), [1, 1, 1, 1]))
+    return outliers

@@ -1,4 +1,4 @@
-"""A stand-in for libcuda.so.1, so that the real driver class can run without a GPU.
+"""A fake libcuda.so.1, so that the real driver class can run without a GPU.
 
 It records every call, holds each to the driver API's rules, and runs launches in the simulator. A launch's parameters
 are read as the driver would read them: as many, and as wide, as the kernel's PTX declares.
@@ -31,7 +31,7 @@ def put(address, value, kind=c_uint64):
     kind.from_address(address).value = value
 
 
-class StandIn:
+class FakeCuda:
     """Each method named for a driver function takes its arguments as words; those annotated `int` are 32 bits wide."""
 
     def __init__(self, folder, gpus=2):

@@ -20,14 +20,14 @@ class Span:
     most: int
 
 
-class Turned:
+class TransposedLoads:
     """For a loop with `lanes` along one span, inside a loop over the other."""
 
     def __init__(self, values: Values, loads: Sequence[Load], along: Span, across: Span, lanes: int) -> None:
         self.values, self.along, self.across, self.lanes = values, along, across, lanes
         self.blocks: dict[Load, Matrix] = {}
         for load in loads:
-            pitch, name = odd_lines(self._padded(along), load.dtype), values.fresh("turned")
+            pitch, name = odd_lines(self._padded(along), load.dtype), values.fresh("transposed")
             values.function.scratch(name, load.dtype, (self._padded(across) + 8) * pitch)
             self.blocks[load] = Matrix(name, load.dtype, 0, pitch)
 
@@ -36,9 +36,9 @@ class Turned:
 
     def fill(self) -> None:
         for load, block in self.blocks.items():
-            self._turn(load, block, min(self.lanes, self.lanes * 4 // load.dtype.itemsize))
+            self._transpose(load, block, min(self.lanes, self.lanes * 4 // load.dtype.itemsize))
 
-    def _turn(self, load: Load, block: Matrix, lanes: int) -> None:
+    def _transpose(self, load: Load, block: Matrix, lanes: int) -> None:
         values, function, along, across = self.values, self.values.function, self.along, self.across
         columns = across.stop - across.start
         if not load.mask and dims.linear(load.offset, along.axis) and dims.stride(load.offset, across.axis) == 1:
@@ -48,8 +48,9 @@ class Turned:
         pitch = odd_lines(self._padded(across) + lanes, load.dtype)
         rows = Matrix(function.scratch(values.fresh("rows"), load.dtype, lanes * pitch), load.dtype, 0, pitch)
         with function.loop("strip", along.start, along.stop, lanes) as top:
+            bottom = dims.minimum(top + lanes, along.stop)
             with (
-                values.loop(along.axis, top, bottom := dims.minimum(top + lanes, along.stop)),
+                values.loop(along.axis, top, bottom),
                 values.loop(across.axis, across.start, across.stop, lanes, over=[load], aligned=False),
             ):
                 place = rows.at(dims.of(along.axis) - top, dims.of(across.axis) - across.start)
