@@ -1,6 +1,7 @@
 """Content hashes, for cache keys and checksums."""
 
 from collections.abc import Iterable
+from functools import partial
 from io import RawIOBase
 from typing import Any
 
@@ -42,7 +43,4 @@ def digest_chunks(chunks: Iterable[bytes]) -> str:
 
 def digest_file(file: RawIOBase) -> str:
     """`digest_bytes` of the rest of a file. It goes through a small buffer, so its pages do not become our memory."""
-    state, chunk = xxhash.xxh3_128(), memoryview(bytearray(1 << 18))
-    while count := file.readinto(chunk):
-        state.update(chunk[:count])
-    return state.hexdigest()
+    return digest_chunks(iter(partial(file.read, 1 << 18), b""))

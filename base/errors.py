@@ -1,7 +1,7 @@
 """The exceptions that graphkiln raises."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -15,6 +15,11 @@ class ScopeTakenError(GraphkilnError):
 
 class NonFiniteError(GraphkilnError):
     """A fast path met a value that it would spread to outputs that do not read it. The plain program must run."""
+
+
+def unsupported_ops(framework: str, counts: Mapping[str, int]) -> GraphkilnError:
+    listed = ", ".join(f"{name} ({n} {'nodes' if n > 1 else 'node'})" for name, n in sorted(counts.items()))
+    return GraphkilnError(f"the model uses {framework} ops that are not supported: {listed}")
 
 
 def out_of_memory(task: str, error: Exception) -> GraphkilnError:

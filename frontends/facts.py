@@ -1,10 +1,9 @@
 """What the shapes so far say about the symbols: a model that has a tensor of length `n - 8` only runs where n >= 8."""
 
-import math
 from collections.abc import Callable
 
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Atom, Call, Dim, Poly, Shape
+from graphkiln.ir.dims import Atom, Call, Dim, Shape
 
 
 class Facts:
@@ -48,5 +47,5 @@ class Facts:
 def _as_bound(dim: Dim) -> tuple[Dim, int]:
     """`dim >= 0`, as a formula in its lowest terms and its least value: `2 * n - 1 >= 0` is `n >= 1`."""
     constant = dims.constant_term(dim)
-    factor = math.gcd(*(c for monomial, c in dim.terms if monomial)) if isinstance(dim, Poly) else 1
+    factor = dims.content(dim - constant) or 1
     return (dim - constant) // factor, -(constant // factor)

@@ -22,7 +22,7 @@ def resolve_slice(length: Dim, start: Dim | None, stop: Dim | None, step: int) -
 
 def from_end(index: Dim, length: Dim) -> Dim:
     """`index`, counted from the end if it is negative."""
-    return index + length * dims.minimum(dims.maximum(-index, 0), 1)
+    return index + length * dims.is_at_least(-1, index)
 
 
 def _position(bound: Dim, length: Dim, low: Dim | None, high: Dim | None) -> Dim:

@@ -49,7 +49,7 @@ class NonFinite:
 def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
     """Each kernel is judged on the inputs that it really had, so an error does not spread to those after it."""
     scheduled, names = captured.scheduled, root_names(captured.scheduled)
-    launches = {**scheduled.plan.launches(on_gpu=False), **scheduled.plan.launches(on_gpu=True)}
+    launches = scheduled.plan.launches()
     ran = {placed.call.group: n for n, placed in reversed(scheduled.steps.items()) if captured.sizes(launches[n].tasks)}
     carried = cells(scheduled.fused.graph)
     for group, step in reversed(ran.items()):

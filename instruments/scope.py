@@ -18,7 +18,7 @@ from graphkiln.engine.runner import Runner
 from graphkiln.ir.dims import Shape
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.plan import ALIGNMENT, SUMMARY, Launch, Place, Watched
+from graphkiln.ir.plan import ALIGNMENT, SUMMARY, Place, Watched
 from graphkiln.ir.signature import suggest
 from graphkiln.runtime.executor import Executable, Trace
 
@@ -58,7 +58,7 @@ class Instrumented:
         )
         self.sides = [side for side in sides if side]
         self.rows = {buffer: row for row, buffer in enumerate(buffer for side in self.sides for buffer in side)}
-        self.watching = [n for n, s in enumerate(plan.steps) if isinstance(s, Launch) and s.about.op == "watch"]
+        self.watching = [number for number, step in plan.launches().items() if step.about.op == "watch"]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.compiler.passes.rewrite import behind
 from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.compiler.planning.state import written_in_place
 from graphkiln.engine.programs import Compiled, Programs
@@ -127,8 +128,7 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
     progress(0, 0)
     if mode == "kernels":
         scheduled = recipe.plan(graph)
-        names, plan = root_names(scheduled), scheduled.plan
-        launches = {**plan.launches(on_gpu=False), **plan.launches(on_gpu=True)}
+        names, launches = root_names(scheduled), scheduled.plan.launches()
         kernels = {placed.call.group.root: launches[step].about for step, placed in scheduled.steps.items()}
         computed = (node for node in names if node.op not in LEAVES and node not in scheduled.fused.graph.needed_under)
         bases = {node: node for node in computed if any(map(matches, names[node]))}
@@ -154,9 +154,7 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
 
 def _base(node: Node) -> Node:
     """A reshape or a transposition has the statistics of what it views, and needs no memory of its own."""
-    while node.op in (Op.RESHAPE, Op.PERMUTE) and node.args[0].op not in LEAVES:
-        (node,) = node.args
-    return node
+    return behind(node, lambda x: x.op in (Op.RESHAPE, Op.PERMUTE) and x.args[0].op not in LEAVES)
 
 
 @np.errstate(all="ignore")

@@ -302,9 +302,8 @@ class Tuner:
         """Milliseconds by kernel, most first. Transfers are left out."""
         executor = self.call.executor(executable)
         trace = median_trace([executor.trace(self.call.feeds)[1] for _ in executor.repeats(5)])
-        launches = {**trace.plan.launches(on_gpu=False), **trace.plan.launches(on_gpu=True)}
         times: dict[str, float] = defaultdict(float)
-        for step, launch in launches.items():
+        for step, launch in trace.plan.launches().items():
             if trace.sizes(launch.tasks):
                 times[launch.about.key] += int(trace.steps[step, 1] - trace.steps[step, 0]) / 1e6
         return {key: ms for key, ms in sorted(times.items(), key=lambda item: -item[1]) if ms}

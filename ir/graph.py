@@ -191,6 +191,11 @@ class Graph:
         return users
 
     @cached_property
+    def read_once(self) -> frozenset[Node]:
+        """The nodes that have one reader and are no result, so that a pass may merge them into that reader."""
+        return frozenset(node for node, users in self.users.items() if len(users) == 1).difference(self.results)
+
+    @cached_property
     def guards(self) -> tuple[Guard, ...]:
         own = (guard.under(self.conditions.get(node, ())) for node in self.nodes for guard in node.guards)
         return tuple(dict.fromkeys((*self.assumed, *own)))

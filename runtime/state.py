@@ -10,7 +10,7 @@ from graphkiln.base.mapping import check_files
 from graphkiln.ir.dims.formulas import Formulas
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.plan import Launch, Place, Plan, Program, State
+from graphkiln.ir.plan import Place, Plan, Program, State
 from graphkiln.ir.signature import TensorSpec, symbol_binder
 
 Lengths = tuple[int, ...]
@@ -137,8 +137,7 @@ class StateKeeper:
 def journal_steps(plan: Plan) -> set[int]:
     """Those that fill the journals."""
     names = {name for state in plan.states for name in state.journal}
-    launches = ((number, step) for number, step in enumerate(plan.steps) if isinstance(step, Launch))
-    return {number for number, step in launches if plan.buffers[step.buffers[-1]].name in names}
+    return {number for number, step in plan.launches().items() if plan.buffers[step.buffers[-1]].name in names}
 
 
 def _evaluator(rows: Sequence[Sequence[Any]]) -> Callable[[Mapping[str, int]], Sequence[Lengths]]:

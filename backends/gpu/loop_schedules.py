@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from graphkiln.backends.common import fitted, volume
-from graphkiln.backends.gpu.size_classes import Tile, at_least
+from graphkiln.backends.gpu.size_classes import Tile
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.kernel import Loops, MapReduce, Scatter, Sort, strided_accesses
@@ -37,7 +37,7 @@ def choose(kernel: Loops, knobs: Knobs, multiprocessors: int) -> LoopSchedule:
     programs = multiprocessors * knobs.pick("programs_each", _PROGRAMS_EACH, (8, 16))
     blocks, steps = dims.ceil_div(volume(kernel.axes), rows), dims.ceil_div(volume(kernel.row), columns)
     parts = dims.minimum(programs // dims.maximum(blocks, 1), steps // _MIN_STEPS)
-    return LoopSchedule(rows, columns, warps=warps, parts=parts, is_split=at_least(parts, _MIN_PARTS))
+    return LoopSchedule(rows, columns, warps=warps, parts=parts, is_split=dims.is_at_least(parts, _MIN_PARTS))
 
 
 def _block(kernel: Loops, multiprocessors: int) -> tuple[int, int]:

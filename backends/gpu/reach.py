@@ -23,7 +23,7 @@ def reach(kernel: Kernel) -> Dim:
     starts = [item.offset for item in items if isinstance(item, Load)]
     greatest: dict[Monomial, int] = {}
     for formula in (*formulas, *extents, *starts, kernel.offset, *_implied(kernel)):
-        for part in _with_arguments(formula):
+        for part in dims.subformulas(formula):
             for monomial, coefficient in terms_of(_magnitude(part)):
                 greatest[monomial] = max(coefficient, greatest.get(monomial, 0))
     return collect(greatest.items())
@@ -48,11 +48,6 @@ def _implied(kernel: Kernel) -> list[Dim]:
         case Scatter():
             return [volume((*kernel.axes, *kernel.row))]
     return [volume(kernel.axes), volume(kernel.row)]
-
-
-def _with_arguments(formula: Dim) -> list[Dim]:
-    calls = (atom for atom in dims.atoms(formula) if isinstance(atom, Call))
-    return [formula, *(part for call in dict.fromkeys(calls) for arg in call.args for part in _with_arguments(arg))]
 
 
 @memo

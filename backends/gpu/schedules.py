@@ -12,7 +12,7 @@ from graphkiln.backends.common import fitted, padded, volume
 from graphkiln.backends.gpu.arithmetic import multiplies_bytes, multiplies_halves
 from graphkiln.backends.gpu.blocks import STEP
 from graphkiln.backends.gpu.footprint import WARP
-from graphkiln.backends.gpu.size_classes import Tile, TiledSchedule, Work, at_least
+from graphkiln.backends.gpu.size_classes import Tile, TiledSchedule, Work
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Load, walk
@@ -50,7 +50,7 @@ def choose(kernel: Matmul | Conv | Attention, knobs: Knobs, multiprocessors: int
 
 
 def _matmul(kernel: Matmul, work: Work, knobs: Knobs) -> TiledSchedule:
-    few_rows = 1 - at_least(work.rows, _MAX_MATVEC_ROWS + 1) if kernel.format else 0
+    few_rows = 1 - dims.is_at_least(work.rows, _MAX_MATVEC_ROWS + 1) if kernel.format else 0
     choices = {"matvec": (_matvec(work, knobs), few_rows)} if few_rows != 0 else {}
     if few_rows != 1:
         sides = _roomy(_MATMUL_TILES, kernel, (kernel.m,))

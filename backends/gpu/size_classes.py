@@ -72,12 +72,12 @@ class Work:
     def suits(self, tile: Tile) -> Dim:
         """1 where there are rows for more than half of the tile, and it can occupy the GPU."""
         programs = self.tiles(tile) * self._longest_cut(tile)
-        suits = at_least(self.rows, tile.rows // 2 + 1) * at_least(programs, self.multiprocessors)
+        suits = dims.is_at_least(self.rows, tile.rows // 2 + 1) * dims.is_at_least(programs, self.multiprocessors)
         return 1 if _when_shortest(suits) else suits
 
     def _longest_cut(self, tile: Tile) -> Dim:
         steps = self.taps * dims.ceil_div(self.depth, tile.depth)
-        parts = steps // max(tile.rows // _ROWS_FOR_A_STEP, 1) * at_least(steps, _MIN_STEPS_TO_CUT)
+        parts = steps // max(tile.rows // _ROWS_FOR_A_STEP, 1) * dims.is_at_least(steps, _MIN_STEPS_TO_CUT)
         return dims.minimum(dims.maximum(parts, 1), self.most_parts)
 
     def choices(self, ladder: list[Tile], tuned: Callable[[Tile, str], Tile]) -> dict[str, tuple[Tile, Dim]]:
@@ -105,8 +105,3 @@ class Work:
 def _when_shortest(formula: Dim) -> int:
     """Work grows with the lengths, so what is not needed when they are all 1 is not compiled."""
     return typical(formula, 1)
-
-
-def at_least(length: Dim, least: int) -> Dim:
-    """1 if it is, and 0 if not."""
-    return dims.minimum(dims.maximum(length - least + 1, 0), 1)

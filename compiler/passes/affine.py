@@ -11,7 +11,6 @@ from graphkiln.ir.ops import Op
 
 
 def fold_batch_norm(graph: Graph) -> Graph:
-    results = set(graph.results)
     private: dict[Node, tuple[Node, Node | None]] = {}  # A conv with its bias, if only one node reads it.
 
     def rule(node: Node, original: Node) -> Node:
@@ -22,7 +21,7 @@ def fold_batch_norm(graph: Graph) -> Graph:
             x, constant = sorted(node.args, key=lambda arg: arg.op is Op.CONSTANT)
             if x in private and _is_per_channel(constant, x) and (found := _folded(node.op, *private[x], constant)):
                 node = found[0] if found[1] is None else replace(node, op=Op.ADD, args=(found[0], found[1]))
-        if found and len(graph.users[original]) == 1 and original not in results:
+        if found and original in graph.read_once:
             private[node] = found
         return node
 

@@ -17,10 +17,8 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
     """With `halves`, also where a float16 or bfloat16 model rounds the weights between the two."""
     if disabled:
         return graph
-    results = set(graph.results)
-    private = {node for node, users in graph.users.items() if len(users) == 1 and node not in results}
-    found = {node: match for node in graph.nodes if (match := _match(graph, node, private, halves))}
-    products = {product for scores, _ in found.values() for product in _products_behind(scores, private)}
+    found = {node: match for node in graph.nodes if (match := _match(graph, node, halves))}
+    products = {product for scores, _ in found.values() for product in _products_behind(scores, graph.read_once)}
 
     new: dict[Node, Node] = {}
 
@@ -35,9 +33,9 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
     return rewrite_knowing(graph, rule)
 
 
-def _match(graph: Graph, node: Node, private: set[Node], halves: bool) -> tuple[Node, str] | None:
+def _match(graph: Graph, node: Node, halves: bool) -> tuple[Node, str] | None:
     """The scores, and what becomes of rows of NaN."""
-    if node.op is not Op.MATMUL or node.args[0] not in private or node.shape[:-1] != node.args[0].shape[:-1]:
+    if node.op is not Op.MATMUL or node.args[0] not in graph.read_once or node.shape[:-1] != node.args[0].shape[:-1]:
         return None
     rounds = halves and attention_half(graph, node, node.args) is not None
 
@@ -64,7 +62,7 @@ def _folds_last_axis(node: Node, combine: Op, operand: Node) -> bool:
     return node.op is Op.REDUCE and node.args == (operand,) and node.attrs == wanted
 
 
-def _products_behind(scores: Node, private: set[Node]) -> list[Node]:
+def _products_behind(scores: Node, private: frozenset[Node]) -> list[Node]:
     def operands(node: Node) -> list[Node]:
         return [arg for arg in node.args if arg in private] if node.op in POINTWISE or node.op is Op.RESHAPE else []
 

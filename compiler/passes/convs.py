@@ -1,7 +1,7 @@
 """Gives a conv network's work the kernels that do it best. The dense convs that remain have constant weights."""
 
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.passes.rewrite import Rules, known, rewrite_knowing, scalar, zero
+from graphkiln.compiler.passes.rewrite import Rules, behind, known, rewrite_knowing, scalar, zero
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes, typical
@@ -22,11 +22,9 @@ rules = Rules()
 def rewrite_convs(graph: Graph) -> Graph:
     convs = [node for node in graph.nodes if node.op is Op.CONV]
     followed = set(post_order((conv.args[0] for conv in convs), lambda node: node.args))
-    return (
-        rewrite_knowing(graph, lambda node, old: rules(node if old in followed else _as_stencil(node)))
-        if convs
-        else graph
-    )
+    if not convs:
+        return graph
+    return rewrite_knowing(graph, lambda node, old: rules(node if old in followed else _as_stencil(node)))
 
 
 def _as_stencil(node: Node) -> Node:
@@ -82,9 +80,7 @@ def fold_explicit_padding(node: Node) -> Node | None:
 
 def _uniform(node: Node) -> Scalar | None:
     """The value of a scalar that is only stretched."""
-    while node.op in (Op.BROADCAST, Op.RESHAPE, Op.PERMUTE):
-        (node,) = node.args
-    return scalar(node)
+    return scalar(behind(node, lambda x: x.op in (Op.BROADCAST, Op.RESHAPE, Op.PERMUTE)))
 
 
 @rules.on(Op.CONV)
@@ -204,14 +200,14 @@ def _padded(conv: Node, x: Node, a: int, axis: int) -> Node:
     new, fill = Maker(conv), conv.args[2] if conv.args[2:] else zero(x.dtype)
     stride, dilation, pad = (conv.attrs[name][a] for name in ("strides", "dilations", "pads"))
     head, tail = x.shape[:axis], x.shape[axis + 1 :]
-    reach = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1
-    amounts = dims.maximum(pad, 0), dims.maximum(reach - pad - x.shape[axis], 0)
+    span = (conv.shape[a + 1] - 1) * stride + (conv.args[1].shape[a] - 1) * dilation + 1
+    amounts = dims.maximum(pad, 0), dims.maximum(span - pad - x.shape[axis], 0)
     before, after = ([new(Op.BROADCAST, fill, shape=(*head, n, *tail))] if n != 0 else [] for n in amounts)
     x = new(Op.CONCAT, *before, x, *after, axis=axis)
     if (skipped := dims.maximum(-pad, 0)) == 0:
         return x
     starts = (*[0] * axis, skipped, *[0] * len(tail))
-    return new(Op.SLICE, x, starts=starts, steps=(1,) * len(starts), shape=(*head, dims.maximum(reach, 0), *tail))
+    return new(Op.SLICE, x, starts=starts, steps=(1,) * len(starts), shape=(*head, dims.maximum(span, 0), *tail))
 
 
 def _windows(conv: Node, x: Node, a: int, axis: int, stride: Dim, dilation: Dim) -> Node:

@@ -11,7 +11,6 @@ def sort_only_what_is_read(graph: Graph) -> Graph:
     if not any(node.op is Op.ARGSORT for node in graph.nodes):
         return graph
     private: set[Node] = set()  # Sorts, and the slices and gathers by them, that have one reader.
-    results = set(graph.results)
 
     def rule(node: Node, original: Node) -> Node:
         if node.op is Op.SLICE and node.args[0] in private:
@@ -19,7 +18,7 @@ def sort_only_what_is_read(graph: Graph) -> Graph:
             derived = True
         else:
             derived = node.op is Op.ARGSORT or (node.op is Op.GATHER and not private.isdisjoint(node.args[1:]))
-        if derived and len(graph.users[original]) == 1 and original not in results:
+        if derived and original in graph.read_once:
             private.add(node)
         return node
 

@@ -99,7 +99,7 @@ def divide_the_constants_instead(node: Node) -> Node | None:
     return steps and new(Op.QUANTIZE, steps, new.constant(1, FLOAT32), zero)
 
 
-def _divided(x: Node, step: Array, reach: int) -> Node | None:
+def _divided(x: Node, step: Array, depth: int) -> Node | None:
     """`x / step` with no division, if `x` is made of scaled sums or codes."""
     new = Maker(x)
 
@@ -113,9 +113,9 @@ def _divided(x: Node, step: Array, reach: int) -> Node | None:
     if _scaled_sums(x) or x.op is Op.DEQUANTIZE_LINEAR:
         scale = constant(x.args[1])
         return scale and new(x.op, x.args[0], scale, *x.args[2:])
-    if not reach or x.op not in (Op.RESHAPE, Op.PERMUTE, Op.MUL, Op.ADD, Op.SUB, Op.MIN, Op.MAX):
+    if not depth or x.op not in (Op.RESHAPE, Op.PERMUTE, Op.MUL, Op.ADD, Op.SUB, Op.MIN, Op.MAX):
         return None
-    scaled = {arg: found for arg in x.args if (found := _divided(arg, step, reach - 1))}
+    scaled = {arg: found for arg in x.args if (found := _divided(arg, step, depth - 1))}
     if not scaled:
         return None
     if x.op is Op.MUL:

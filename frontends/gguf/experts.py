@@ -83,4 +83,4 @@ def _deal(uses: Tensor, chosen: Tensor) -> _Tiles:
         places = positions(chosen, 1).broadcast_to(chosen.shape)
         return _Tiles(narrow(chosen.reshape(pairs), 0, 0, count), full_like(chosen, 0, [count, height]), places)
 
-    return _Tiles(*builder.either(dims.minimum(dims.maximum(tokens - 1, 0), 1), by_expert, as_chosen))
+    return _Tiles(*builder.either(dims.is_at_least(tokens, 2), by_expert, as_chosen))

@@ -98,15 +98,6 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     return _concatenate([along(arr, axis, slice(obj)), middle, along(arr, axis, slice(obj, None))], axis)
 
 
-@rule(np.tile)
-def _tile(A: Any, reps: Any) -> Tensor:
-    x, counts = tensor(A), dims_of(reps)
-    x = x[(None,) * (len(counts) - x.ndim)]
-    for axis, count in enumerate(counts, x.ndim - len(counts)):
-        x = arrays.tile(x, count, axis)
-    return x
-
-
 @rule(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Tensor:
     x, axis = (tensor(a).reshape(-1), 0) if axis is None else (tensor(a), axis)
@@ -223,6 +214,7 @@ rules(
         np.dstack: _stacking(np.atleast_3d, 2),
         np.column_stack: _stacking(_as_column, 1),
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
+        np.tile: lambda A, reps: arrays.tile(tensor(A), dims_of(reps)),
         np.tril: _triangle(upper=False),
         np.triu: _triangle(upper=True),
         np.diagflat: lambda v, k=0: _diag(np.ravel(array(v)), k),

@@ -85,26 +85,16 @@ def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     """A denormal is first made normal."""
     wide = x.astype(compute_type(x.dtype))
     facts, tiny = np.finfo(wide.dtype), abs(wide) < float(np.finfo(wide.dtype).tiny)
-    bits = _bits(ops.where(tiny, wide * 2.0**64, wide))
+    bits = elementary.bits_of(ops.where(tiny, wide * 2.0**64, wide))
     exponent = (bits >> facts.nmant & 2 * facts.maxexp - 1) + facts.minexp
     fraction = bitcast(bits - (exponent << facts.nmant), wide.dtype).astype(x.dtype)
     ordinary = _is_ordinary(x)
     return ops.where(ordinary, fraction, x), ops.where(ordinary, ops.where(tiny, exponent - 64, exponent), 0)
 
 
-def _bits(x: Tensor) -> Tensor:
-    return bitcast(x, f"i{x.dtype.itemsize}")
-
-
-def _copysign(x: Tensor, sign: Tensor) -> Tensor:
-    """It works on the bits, since a NaN has a sign too."""
-    magnitude = 2 ** (8 * x.dtype.itemsize - 1) - 1
-    return bitcast(_bits(x) & magnitude | _bits(sign) & ~magnitude, x.dtype)
-
-
 def _nextafter(x: Tensor, towards: Tensor) -> Tensor:
     """Floats of one sign are in the order of their bits."""
-    bits, least = _bits(x), 1 - 2 ** (8 * x.dtype.itemsize - 1)
+    bits, least = elementary.bits_of(x), 1 - 2 ** (8 * x.dtype.itemsize - 1)
     from_zero = ops.where(towards < 0, least, full_like(bits, 1))
     moved = ops.where(x == 0, from_zero, ops.where((towards > x) == (x > 0), bits + 1, bits - 1))
     return ops.where((x == towards) | ops.isnan(towards), towards, ops.where(ops.isnan(x), x, bitcast(moved, x.dtype)))
@@ -139,8 +129,8 @@ UFUNCS: dict[np.ufunc, Callable[..., Tensor | tuple[Tensor, Tensor]]] = {
     np.absolute: _by_kind("b", _same, abs),
     np.fabs: abs,
     np.sign: ops.sign,
-    np.signbit: lambda x: _bits(x) < 0,
-    np.copysign: _copysign,
+    np.signbit: elementary.signbit,
+    np.copysign: elementary.copysign,
     np.heaviside: lambda x, at_zero: ops.where(x == 0, at_zero, ops.maximum(ops.sign(x), 0)),
     np.square: lambda x: x * x,
     np.reciprocal: _by_kind("iu", lambda x: ops.where(abs(x) == 1, x, 0), lambda x: 1 / x),

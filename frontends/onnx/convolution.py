@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
-from graphkiln.frontends.onnx.options import choice
+from graphkiln.frontends.onnx.options import choice, expect_entries
 from graphkiln.frontends.ops.convolution import per_axis, steps
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -31,8 +30,8 @@ def _auto_pad(call: OnnxNode) -> str:
 
 def _given_pads(call: OnnxNode) -> list[tuple[Dim, Dim]]:
     rank = call[0].ndim - 2
-    if len(pads := call.attr("pads", [0] * 2 * rank)) != 2 * rank:
-        raise GraphkilnError(f"pads needs {2 * rank} entries, not {pads}")
+    pads = call.attr("pads", [0] * 2 * rank)
+    expect_entries("pads", pads, 2 * rank)
     return [(0, 0)] * rank if _auto_pad(call) == "VALID" else list(zip(pads[:rank], pads[rank:], strict=True))
 
 

@@ -58,14 +58,14 @@ def _qlinear_matmul(call: OnnxNode) -> Tensor:
     return requantized(call, scaled_product(_operand(call, 0, 1, 2), _operand(call, 3, 4, 5)), 6)
 
 
-def _conv_integer(call: OnnxNode, x_zero: int, w: int, w_zero: int, bias: Tensor | None = None) -> Tensor:
+def _conv_integer(call: OnnxNode, w: int, w_zero: int, bias: Tensor | None = None) -> Tensor:
     """The other arguments are positions of inputs. Padding stands for the zero point, so it comes after centring."""
-    x = _centred(call[0], None if call.optional(x_zero) is None else call[x_zero].reshape(()), 0)
+    x = _centred(call[0], None if call.optional(2) is None else call[2].reshape(()), 0)
     return convolve(call, x, _centred(call[w], call.optional(w_zero), 0), bias)
 
 
 def qlinear_conv(call: OnnxNode) -> Tensor:
-    sums = _conv_integer(call, 2, 3, 5, call.optional(8)).astype(FLOAT32)
+    sums = _conv_integer(call, 3, 5, call.optional(8)).astype(FLOAT32)
     return requantized(call, sums * (like(sums, call[1].reshape(())) * like(sums, on_axis(call[4], sums, 1))), 6)
 
 
@@ -106,7 +106,7 @@ def _qattention(call: OnnxNode) -> list[Tensor]:
 
 
 CONVERTERS: dict[str, Converter] = {
-    "ConvInteger": lambda call: _conv_integer(call, 2, 1, 3),
+    "ConvInteger": lambda call: _conv_integer(call, 1, 3),
     "MatMulInteger": lambda call: _matmul_integer(call[0], call.optional(2), call[1], call.optional(3)),
     "QLinearConv": qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,

@@ -16,7 +16,7 @@ from graphkiln.frontends.ops.arrays import along, cumulative, flip
 from graphkiln.frontends.ops.basic import bitcast, like, positions, rounds_once
 from graphkiln.frontends.ops.einsum import einsum
 from graphkiln.frontends.ops.linalg import determinant
-from graphkiln.frontends.ops.norms import inverse_rms, over, vector_norm
+from graphkiln.frontends.ops.norms import layer_statistics, over, vector_norm
 from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -191,8 +191,7 @@ def _layer_norm(call: OnnxNode) -> list[Tensor]:
     if len(call.proto.output) == 1:
         return [y]
     stashed = x.astype(element_type(call.attr("stash_type", 1)))
-    mean = stashed.mean(axes, keepdims=True)
-    return [y, mean, inverse_rms(stashed - mean, axes, eps)]
+    return [y, *layer_statistics(stashed, axes, eps)]
 
 
 def _cumulative(combine: Op) -> Converter:

@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable
-from itertools import accumulate
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.narrow_types import constant_of
+from graphkiln.frontends.onnx.options import expect_entries
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.basic import like, positions
 from graphkiln.frontends.slicing import resolve_axis, with_axis
@@ -86,12 +86,9 @@ def _expand(call: OnnxNode) -> Tensor:
 
 
 def _tile(call: OnnxNode) -> Tensor:
-    x, repeats = call[0], call.dims(1)
-    if len(repeats) != x.ndim:
-        raise GraphkilnError(f"repeats needs {x.ndim} entries, not {repeats}")
-    for axis, count in enumerate(repeats):
-        x = arrays.tile(x, count, axis)
-    return x
+    repeats = call.dims(1)
+    expect_entries("repeats", repeats, call[0].ndim)
+    return arrays.tile(call[0], repeats)
 
 
 def _bound(call: OnnxNode, bound: Dim | Tensor, length: Dim, step: int) -> Dim:
@@ -143,7 +140,7 @@ def _split(call: OnnxNode) -> list[Tensor]:
     part = dims.ceil_div(x.shape[axis], count)
     sizes = call.dims(1, "split", ()) or [part] * (count - 1) + [x.shape[axis] - part * (count - 1)]
     whole = x.reshape(with_axis(x.shape, axis, sum(sizes, 0)))  # Guards that the parts add up.
-    return [arrays.narrow(whole, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+    return arrays.split(whole, axis, sizes)
 
 
 def _nd_indices(call: OnnxNode) -> list[Tensor]:

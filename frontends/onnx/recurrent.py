@@ -6,7 +6,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.activations import ACTIVATIONS
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
-from graphkiln.frontends.onnx.options import of_rank, supporting
+from graphkiln.frontends.onnx.options import choice, of_rank, supporting
 from graphkiln.frontends.onnx.quantize import dequantize, dynamic_quantize
 from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.ops.recurrent import Activation, Cell, GruCell, LstmCell, RnnCell, recur
@@ -26,12 +26,10 @@ class _Recurrence:
     rounded: Activation = lambda x: x  # What the products see of the input and of the hidden state.
 
     def convert(self, call: OnnxNode) -> list[Tensor]:
-        if (backwards := _BACKWARDS.get(call.attr("direction", "forward"))) is None:
-            raise GraphkilnError(f"direction {call.attr('direction')!r:.40} is unknown")
-        if call[0].ndim != 3:
-            raise GraphkilnError(f"the input must have rank 3, not be {call[0]}")
+        backwards = _BACKWARDS[choice(call, "direction", _BACKWARDS, "forward")]
+        x = of_rank(call, 0, 3)
         swapped, ways = call.attr("layout", 0), len(backwards)
-        x = (call[0].swapaxes(0, 1) if swapped else call[0]).astype(compute_type(call[0].dtype))
+        x = (x.swapaxes(0, 1) if swapped else x).astype(compute_type(x.dtype))
         (_, batch, depth), size = x.shape, call.attr("hidden_size", call[2].shape[-1])
 
         def given(position: int, *shape: Dim) -> Tensor:

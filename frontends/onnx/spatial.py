@@ -39,7 +39,8 @@ def _amounts(call: OnnxNode, length: Dim, before: Dim | Tensor, after: Dim | Ten
 
 
 def _pool(call: OnnxNode) -> Pooling:
-    expect_entries("kernel_shape", taps := call.attr("kernel_shape"), call[0].ndim - 2)
+    taps = call.attr("kernel_shape")
+    expect_entries("kernel_shape", taps, call[0].ndim - 2)
     ceil_mode = bool(call.attr("ceil_mode", 0))
     options = call.attr("strides", 1), window_padding(call, taps), call.attr("dilations", 1)
     return replace(Pooling.over(call[0], taps, *options, ceil_mode), lenient=True)
@@ -65,25 +66,26 @@ def _average_pool(call: OnnxNode) -> Tensor:
     return like(call[0], _pool(call).mean(x, bool(call.attr("count_include_pad", 0))))
 
 
-def _order(call: OnnxNode) -> int:
-    if (p := int(call.attr("p", 2))) < 1:
-        raise GraphkilnError(f"p must be positive, not {p}")
-    return p
+def _positive(call: OnnxNode, name: str, *default: int) -> int:
+    if (value := int(call.attr(name, *default))) < 1:
+        raise GraphkilnError(f"{name} must be positive, not {value}")
+    return value
 
 
 def _lp_pool(call: OnnxNode) -> Tensor:
-    x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
+    x, p = call[0].astype(compute_type(call[0].dtype)), _positive(call, "p", 2)
     return like(call[0], vector_norm(x, p, lambda powers, _: _pool(call).sum(powers)))
 
 
 def _global_lp_pool(call: OnnxNode) -> Tensor:
-    x, p = call[0].astype(compute_type(call[0].dtype)), _order(call)
+    x, p = call[0].astype(compute_type(call[0].dtype)), _positive(call, "p", 2)
     return like(call[0], vector_norm(x, p, over(range(2, x.ndim), keepdims=True)))
 
 
 def _max_unpool(call: OnnxNode) -> Tensor:
     x, size = call[0], dims.product(call[0].shape)
-    expect_entries("kernel_shape", taps := call.attr("kernel_shape"), x.ndim - 2)
+    taps = call.attr("kernel_shape")
+    expect_entries("kernel_shape", taps, x.ndim - 2)
     axes = zip(x.shape[2:], taps, strides_and_dilations(call)[0], window_padding(call, taps), strict=True)
     shape = call.dims(2, default=[*x.shape[:2], *((n - 1) * stride + k - sum(pads, 0) for n, k, stride, pads in axes)])
     blank = full_like(x, 0, [dims.product(shape)])
@@ -142,14 +144,14 @@ def _lrn(call: OnnxNode) -> Tensor:
 
 def _lp_normalization(call: OnnxNode) -> Tensor:
     """Scaled by the peak first, so that the powers neither overflow nor vanish."""
-    x, axis, p = call[0].astype(compute_type(call[0].dtype)), call.attr("axis", -1), _order(call)
+    x, axis, p = call[0].astype(compute_type(call[0].dtype)), call.attr("axis", -1), _positive(call, "p", 2)
     peak = abs(x).max(axis, keepdims=True)
     scaled = x / ops.where(peak < math.inf, peak, 1)
     return like(call[0], ops.where(peak == 0, 0, scaled / vector_norm(scaled, p, over(axis, keepdims=True))))
 
 
 def _depth_to_space(call: OnnxNode) -> Tensor:
-    x, (batch, channels, height, width), n = call[0], call[0].shape, _block_size(call)
+    x, (batch, channels, height, width), n = call[0], call[0].shape, _positive(call, "blocksize")
     mode = choice(call, "mode", ("DCR", "CRD"), "DCR")
     depth = channels // (n * n)
     split, order = ((n, n, depth), (3, 4, 1, 5, 2)) if mode == "DCR" else ((depth, n, n), (1, 4, 2, 5, 3))
@@ -157,17 +159,11 @@ def _depth_to_space(call: OnnxNode) -> Tensor:
 
 
 def _space_to_depth(call: OnnxNode) -> Tensor:
-    x, (batch, channels, height, width), n = call[0], call[0].shape, _block_size(call)
+    x, (batch, channels, height, width), n = call[0], call[0].shape, _positive(call, "blocksize")
     mode = choice(call, "mode", ("DCR", "CRD"), "DCR")
     blocks = x.reshape(batch, channels, height // n, n, width // n, n)
     blocks = blocks.transpose(0, *((3, 5, 1) if mode == "DCR" else (1, 3, 5)), 2, 4)
     return blocks.reshape(batch, channels * n * n, height // n, width // n)
-
-
-def _block_size(call: OnnxNode) -> int:
-    if (size := int(call.attr("blocksize"))) < 1:
-        raise GraphkilnError(f"blocksize must be positive, not {size}")
-    return size
 
 
 CONVERTERS: dict[str, Converter] = {

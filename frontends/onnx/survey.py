@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx import NodeProto
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, unsupported_ops
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import (
     Functions,
@@ -59,8 +59,7 @@ def refuse_unsupported(nodes: Sequence[NodeProto], opsets: Opsets, functions: Fu
     if size_of(nodes, opsets, 0) > MAX_NODES:
         raise GraphkilnError(f"the model has more than {MAX_NODES:,} nodes once its functions are expanded")
     if missing:
-        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(missing.items()))
-        raise GraphkilnError(f"the model uses ONNX ops that are not supported: {listed}")
+        raise unsupported_ops("ONNX", missing)
 
 
 def require_text(name: object) -> None:

@@ -1,6 +1,7 @@
 """Ways to rearrange, index and order a tensor that NumPy, PyTorch and ONNX share."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from graphkiln.base.errors import GraphkilnError
@@ -31,6 +32,10 @@ def narrow(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
     return x.builder.make(Op.SLICE, x, starts=starts, steps=(1,) * x.ndim, shape=shape)
 
 
+def split(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+    return [narrow(x, axis, start, size) for start, size in zip(accumulate(sizes, initial=0), sizes, strict=False)]
+
+
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     axes = x.axes(axis)
     return x[tuple(slice(None, None, -1 if each in axes else 1) for each in range(x.ndim))]
@@ -42,9 +47,12 @@ def roll(x: Tensor, shift: Dim, axis: int) -> Tensor:
     return concat([narrow(x, axis, length - moved, moved), narrow(x, axis, 0, length - moved)], axis)
 
 
-def tile(x: Tensor, count: Dim, axis: int) -> Tensor:
-    """The whole axis, `count` times."""
-    return _copies(x, count, resolve_axis(axis, x.ndim), after=False)
+def tile(x: Tensor, counts: Sequence[Dim]) -> Tensor:
+    """Each of the last axes, whole, that many times. With more counts than axes, it gains leading ones."""
+    x = x.reshape(*[1] * (len(counts) - x.ndim), *x.shape)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = _copies(x, count, axis, after=False)
+    return x
 
 
 def repeat(x: Tensor, count: Dim, axis: int) -> Tensor:

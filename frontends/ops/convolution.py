@@ -110,9 +110,9 @@ def conv_transpose(
         counts = [run.count for run in runs]
         width = groups * math.prod(counts) * filters
         if all(run.taps for run in runs):
-            reach = [(run.taps - 1) * run.dilation + run.lag - skip for run, skip in zip(runs, skipped, strict=True)]
+            before = [(run.taps - 1) * run.dilation + run.lag - skip for run, skip in zip(runs, skipped, strict=True)]
             gaps = [run.dilation for run in runs]
-            y = _convolve(x, _phase_weights(w, runs, groups), frames, [1] * rank, gaps, reach, groups)
+            y = _convolve(x, _phase_weights(w, runs, groups), frames, [1] * rank, gaps, before, groups)
         else:
             y = x.builder.constant(0, x.dtype).broadcast_to([x.shape[0], *frames, width])
         y = y if shifts is None else y + concat([shifts] * math.prod(counts), 1).reshape(width)

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.basic import (
+    bitcast,
     cos,
     exp,
     isinf,
@@ -38,13 +39,20 @@ _BITS_AT_ONCE = 6  # Of an integer exponent. With more, most powers overflow.
 _HUGE = 1e9  # Beyond it, x² + 1 rounds to x² in any float, and soon overflows.
 
 
+def bits_of(x: Tensor) -> Tensor:
+    """As a signed integer of the same width."""
+    return bitcast(x, f"i{x.dtype.itemsize}")
+
+
 def signbit(x: Tensor) -> Tensor:
-    """True for -0.0 too. A NaN counts as positive."""
-    return (x < 0) | (1 / x < 0)
+    """True for -0.0 too, and for a NaN that has the sign."""
+    return bits_of(x) < 0
 
 
 def copysign(x: Tensor, sign: Tensor) -> Tensor:
-    return where(signbit(sign), -abs(x), abs(x))
+    """It works on the bits, since a NaN has a sign too."""
+    magnitude = 2 ** (8 * x.dtype.itemsize - 1) - 1
+    return bitcast(bits_of(x) & magnitude | bits_of(sign) & ~magnitude, x.dtype)
 
 
 @rounds_once

@@ -49,6 +49,12 @@ def inverse_rms(x: Tensor, axis: Axes, eps: float) -> Tensor:
     return 1 / sqrt((x * x).mean(axis, keepdims=True) + eps)
 
 
+def layer_statistics(x: Tensor, axis: Axes, eps: float) -> tuple[Tensor, Tensor]:
+    """The mean and the inverse of the standard deviation, which a layer norm gives beside its result."""
+    mean = x.mean(axis, keepdims=True)
+    return mean, inverse_rms(x - mean, axis, eps)
+
+
 @rounds_once
 def rms_norm(x: Tensor, scale: Operand | None = None, axis: Axes = -1, eps: float = 1e-5) -> Tensor:
     y = x * inverse_rms(x, axis, eps)

@@ -162,8 +162,8 @@ class Sampler:
     def _widened(self, left: Tensor, past: Tensor, s: Stretch) -> tuple[Tensor, Tensor]:
         """`taps` for a filter that is widened by the scale, along a new last axis."""
         wider = dims.maximum(s.down, s.up)
-        reach = dims.ceil_div(self._radius * wider, s.up)
-        taps = left.builder.arange(2 * reach) + (1 - reach)
+        radius = dims.ceil_div(self._radius * wider, s.up)
+        taps = left.builder.arange(2 * radius) + (1 - radius)
         places, distance = left[:, None] + taps, abs(past[:, None] - like(past, taps)) * (like(past, s.up) / wider)
         weights = where(distance < 1, self._weight(distance, True), self._weight(distance, False))
         counted = distance < self._radius

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, unsupported_ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import IMPLIED, AtenNode, Converter
@@ -60,8 +60,7 @@ def _unsupported(nodes: list[Node]) -> Iterator[str]:
 
 def refuse_unsupported(nodes: list[Node]) -> None:
     if missing := Counter(_unsupported(nodes)):
-        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(missing.items()))
-        raise GraphkilnError(f"the model uses PyTorch ops that are not supported: {listed}")
+        raise unsupported_ops("PyTorch", missing)
 
 
 def _is_op(node: Node) -> bool:

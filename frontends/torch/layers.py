@@ -9,13 +9,12 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.einsum import einsum
-from graphkiln.frontends.ops.norms import inverse_rms
+from graphkiln.frontends.ops.norms import layer_statistics
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import AtenNode, Number, table
 from graphkiln.frontends.torch.movement import fixed
 from graphkiln.frontends.torch.pointwise import times
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import compute_type
 
 
 def _product(call: AtenNode, a: Tensor, b: Tensor) -> Tensor:
@@ -52,17 +51,11 @@ def _add_product(call: AtenNode, x: Tensor, a: Tensor, b: Tensor, beta: Number, 
     return product if not isinstance(beta, Tensor) and beta == 0 else product + times(call, x, beta)
 
 
-def _with_statistics(y: Tensor, x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    x = x.astype(compute_type(x.dtype))
-    mean = x.mean(axes, keepdims=True)
-    return y, mean, inverse_rms(x - mean, axes, eps)
-
-
 def _layer_norm(
     call: AtenNode, x: Tensor, shape: Sequence[Dim], scale: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, ...]:
     axes = range(x.ndim - len(shape), x.ndim)
-    return _with_statistics(ops.layer_norm(x, scale, bias, axes, eps), x, axes, eps)
+    return ops.layer_norm(x, scale, bias, axes, eps), *layer_statistics(call.operand(x), axes, eps)
 
 
 def _group_norm(
@@ -77,7 +70,7 @@ def _group_norm(
     eps: float,
 ) -> tuple[Tensor, ...]:
     grouped = x.reshape(n, groups, c // groups * size)
-    return _with_statistics(ops.group_norm(x, groups, scale, bias, eps), grouped, [2], eps)
+    return ops.group_norm(x, groups, scale, bias, eps), *layer_statistics(call.operand(grouped), 2, eps)
 
 
 def _batch_norm(

@@ -1,6 +1,5 @@
 """Converters for ATen's views, copies, and ops that join or pad. PyTorch has already worked out their shapes."""
 
-import itertools
 import operator
 from collections.abc import Sequence
 
@@ -41,21 +40,9 @@ def fixed(name: str, value: Dim) -> int:
     return value
 
 
-def _split(call: AtenNode, x: Tensor, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
-    starts = itertools.accumulate(sizes, initial=0)
-    return [arrays.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
-
-
 def _concat(call: AtenNode, parts: Sequence[Tensor], axis: int) -> Tensor:
     filled = [call.cast(part) for part in parts if 0 not in part.shape]  # An empty vector joins any rank.
     return ops.concat(filled, axis) if filled else call.full(0)
-
-
-def _repeat(call: AtenNode, x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    x = x.reshape(*[1] * (len(counts) - x.ndim), *x.shape)
-    for axis, count in enumerate(counts):
-        x = arrays.tile(x, count, axis)
-    return x
 
 
 def _unfold(call: AtenNode, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
@@ -160,11 +147,11 @@ CONVERTERS = table(
         "flip": lambda call, x, axes: arrays.flip(with_an_axis(x), axes),
         "slice.Tensor": _slice,
         "select.int": lambda call, x, axis, index: arrays.along(x, axis, index),
-        "split_with_sizes": _split,
+        "split_with_sizes": lambda call, x, sizes, axis: arrays.split(x, axis, sizes),
         "diagonal": lambda call, x, offset, first, second: arrays.diagonal(x, first, second, offset),
         "unfold": _unfold,
         "cat": _concat,
-        "repeat": _repeat,
+        "repeat": lambda call, x, counts: arrays.tile(x, counts),
         "triu": lambda call, x, diagonal: arrays.triangle(x, diagonal, upper=True),
         "tril": lambda call, x, diagonal: arrays.triangle(x, diagonal, upper=False),
         "reflection_pad1d reflection_pad2d reflection_pad3d": _pad("reflect"),

@@ -164,7 +164,7 @@ def _copy_if_as_long(s: Stretch) -> Stretch:
     """A scale a little over 1 leaves a short axis as long as it was. PyTorch then ignores the scale."""
     if not (isinstance(s.up, int) and isinstance(s.down, int) and s.down < s.up < 2 * s.down):
         return s
-    return replace(s, up=s.down + (s.up - s.down) * dims.minimum(dims.maximum(s.new - s.old, 0), 1))
+    return replace(s, up=s.down + (s.up - s.down) * dims.is_at_least(s.new, s.old + 1))
 
 
 def _interpolate(mode: str, antialias: bool = False) -> Converter:

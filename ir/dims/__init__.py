@@ -37,6 +37,7 @@ from graphkiln.ir.dims.poly import (
     of,
     product,
     stride,
+    subformulas,
     symbol,
     terms_of,
     variables,
@@ -47,10 +48,9 @@ from graphkiln.ir.memo import memo
 
 __all__ = [
     "FUNCTIONS", "Atom", "Axis", "Call", "Dim", "Poly", "Shape", "Symbol", "Variable", "as_atom", "at_most", "atoms",
-    "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide",
-    "factor_out", "fixed",
-    "linear", "map_atoms", "maximum", "minimum", "of", "ones_together", "product", "recombine", "stride", "substitute",
-    "symbol", "terms_of", "variables", "without_factor",
+    "bounds", "broadcast", "by_axes", "ceil_div", "constant_term", "content", "count_calls", "divide", "factor_out",
+    "fixed", "is_at_least", "linear", "map_atoms", "maximum", "minimum", "of", "ones_together", "product", "recombine",
+    "stride", "subformulas", "substitute", "symbol", "terms_of", "variables", "without_factor",
 ]  # fmt: skip
 
 _MAX_ARGUMENTS = 64  # Of a min or a max. Far above what real models need: each new one is compared with all the others.
@@ -59,6 +59,11 @@ _MAX_STRETCHED = 1024  # Lengths in one broadcast. A sum of that many inputs has
 
 def ceil_div(a: Dim, b: Dim) -> Dim:
     return (a + b - 1) // b
+
+
+def is_at_least(a: Dim, b: Dim) -> Dim:
+    """A formula that is 1 where `a >= b`, and 0 elsewhere."""
+    return minimum(maximum(a - b + 1, 0), 1)
 
 
 def minimum(*args: Dim) -> Dim:

@@ -165,6 +165,12 @@ def atoms(dim: Dim) -> Iterator[Atom]:
     return (atom for monomial, _ in terms_of(dim) for atom in monomial)
 
 
+def subformulas(dim: Dim) -> list[Dim]:
+    """`dim`, and the arguments of its calls at any depth."""
+    calls = dict.fromkeys(atom for atom in atoms(dim) if isinstance(atom, Call))
+    return [dim, *(part for call in calls for arg in call.args for part in subformulas(arg))]
+
+
 def variables(dim: Dim) -> tuple[Variable, ...]:
     return () if isinstance(dim, int) else dim.variables
 

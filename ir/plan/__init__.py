@@ -216,18 +216,19 @@ class Plan:
         """Whether the model's own device is a GPU. The first buffer is always on that device."""
         return self.buffers[0].on_gpu
 
-    def launches(self, on_gpu: bool) -> dict[int, Launch]:
-        """By step."""
-        return {n: step for n, step in enumerate(self.steps) if isinstance(step, Launch) and step.on_gpu == on_gpu}
+    def launches(self, on_gpu: bool | None = None) -> dict[int, Launch]:
+        """By step. By default, those of both devices."""
+        steps = enumerate(self.steps)
+        return {n: step for n, step in steps if isinstance(step, Launch) and on_gpu in (None, step.on_gpu)}
 
     @property
     def kernels(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(step.kernel for step in self.steps if isinstance(step, Launch)))
+        return tuple(dict.fromkeys(step.kernel for step in self.launches().values()))
 
     @property
     def kernel_keys(self) -> list[str]:
         """What a tuning file calls its kernels."""
-        return list(dict.fromkeys(step.about.key for step in self.steps if isinstance(step, Launch)))
+        return list(dict.fromkeys(step.about.key for step in self.launches().values()))
 
     def arena(self, on_gpu: bool) -> list[Slot]:
         return [slot for slot in self.slots if self.buffers[slot.buffer].on_gpu == on_gpu]

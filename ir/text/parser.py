@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.ir.dims import Call, Dim, Shape, atoms
+from graphkiln.ir.dims import Dim, Shape, subformulas, terms_of
 from graphkiln.ir.dims.guards import RELATIONS, Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType, as_dtype
@@ -157,16 +157,9 @@ def _list_of(item: Callable[[ast.expr], Any]) -> Callable[[ast.expr], tuple[Any,
 def _dim(tree: ast.expr) -> Dim:
     """Kernels count in 64 bits."""
     dim = read_dim(tree)
-    if not all(-(2**63) <= number < 2**63 for number in _integers_in(dim)):
+    if not all(-(2**63) <= number < 2**63 for part in subformulas(dim) for _, number in terms_of(part)):
         raise GraphkilnError(f"{ast.unparse(tree)[:60]} does not fit 64 bits")
     return dim
-
-
-def _integers_in(dim: Dim) -> list[int]:
-    if isinstance(dim, int):
-        return [dim]
-    inner = (arg for atom in atoms(dim) if isinstance(atom, Call) for arg in atom.args)
-    return [*(coefficient for _, coefficient in dim.terms), *(n for arg in inner for n in _integers_in(arg))]
 
 
 def _integer(tree: ast.expr) -> int:

@@ -121,8 +121,8 @@ class _Direct(_Conv):
     def _taps(self) -> Iterator[tuple[Dim, Dim]]:
         """Yields each piece's number, and how far its rows are from the first piece's."""
         with self.loops("tap", self.runs) as taps:
-            reach = [tap * tiled.dilation for tap, tiled in zip(taps, self.tiling, strict=True)]
-            yield self.function.let("piece", weighted(taps, strides_of(self.runs, 1))), weighted(reach, self.strides)
+            offsets = [tap * tiled.dilation for tap, tiled in zip(taps, self.tiling, strict=True)]
+            yield self.function.let("piece", weighted(taps, strides_of(self.runs, 1))), weighted(offsets, self.strides)
 
     def _lay_out(self) -> None:
         self.lay_out(self.left, self._rounded_pitch() if self.how.scaled else self.channels)

@@ -46,9 +46,9 @@ class _Depthwise(Block):
         function.scratch("starts", INT64, math.prod(self.runs))
         with self.loops("tap", self.runs) as index:
             steps = (t.dilation * (schedule.run if on else 1) for t, on in zip(tiling, self.on_line, strict=True))
-            reach = [at * step for at, step in zip(index, steps, strict=True)]
+            offsets = [at * step for at, step in zip(index, steps, strict=True)]
             run = weighted(index, strides_of(self.runs, 1))
-            function.line(f"starts[{run}] = {weighted(reach, self.table_strides)}")
+            function.line(f"starts[{run}] = {weighted(offsets, self.table_strides)}")
         with self.loops("t", [1 if on else n for on, n in zip(self.on_line, self.counts, strict=True)]) as index:
             read = [at * tiled.stride for at, tiled in zip(index, tiling, strict=True)]
             shape = f"outputs={schedule.outputs}, run={schedule.run}, stride={line.stride}, lanes={self.lanes}"

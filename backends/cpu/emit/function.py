@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
 from graphkiln.base.digest import digest
@@ -49,7 +50,7 @@ class CpuFunction(Writer):
     def split(self, number: Dim, axes: Sequence[Axis]) -> None:
         """Defines each axis as a digit of `number`, the last one varying fastest."""
         for position, axis in enumerate(axes):
-            digit = number // dims.product(inner.extent for inner in axes[position + 1 :])
+            digit = number // volume(axes[position + 1 :])
             self.line(f"{axis} = {digit % axis.extent if position else digit}")
 
     def cut(self, finest: Dim) -> Dim:
@@ -74,7 +75,7 @@ class CpuFunction(Writer):
 
         Only the first point takes divisions. From there the axes are counted on, like the wheels of an odometer.
         """
-        points, task = dims.product(axis.extent for axis in axes), variable("task")
+        points, task = volume(axes), variable("task")
         if not axes or per_task == 1:
             self.split(task, axes)
             yield points

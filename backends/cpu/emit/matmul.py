@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from graphkiln.backends.common import padded
+from graphkiln.backends.common import padded, volume
 from graphkiln.backends.cpu.costs import SLICE_BYTES
 from graphkiln.backends.cpu.emit.function import CpuFunction
 from graphkiln.backends.cpu.emit.panels import (
@@ -65,7 +65,7 @@ def place_task(function: CpuFunction, kernel: Matmul, tile: Tile, block_rows: in
     count = function.let("count", dims.minimum(stop * tile.rows, m) - top)
     end = col0 + tile.columns
     right = function.let("right", end if n % tile.columns == 0 else dims.minimum(end, n))
-    return Task(top, count, col0, right, panel.extent, dims.product(axis.extent for axis in grid))
+    return Task(top, count, col0, right, panel.extent, volume(grid))
 
 
 def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, tile: Tile) -> None:
@@ -149,7 +149,7 @@ class _Product:
                 self._along_depth()
             with function.block("else"):
                 self._by_panels()
-        batch = dims.product(axis.extent for axis in kernel.axes)
+        batch = volume(kernel.axes)
         # Reading a weight costs about as much as using it in a tile of rows.
         return function.finish(self.task.total, batch * (rows + self.tile.rows) * kernel.n.extent * kernel.k.extent)
 

@@ -46,9 +46,9 @@ class Matrix:
     def address(self) -> str:
         return offset(self.pointer, self.start)
 
-    @property
-    def rows(self) -> str:
-        return f"({self.address}, {self.row_stride})"
+    def passed_as(self, name: str) -> dict[str, tuple[DType | None, Dim | str]]:
+        """Two arguments of a micro-kernel: the address, and the stride between rows."""
+        return {name: (self.dtype, self.address), f"{name}_stride": (None, self.row_stride)}
 
 
 def picked(values: Values, load: Load, stride: Dim = 1) -> str:
@@ -96,10 +96,8 @@ def transpose(function: CpuFunction, target: Matrix, source: Matrix, rows: Dim, 
     function.call(
         "transpose",
         f"transpose((target, target_stride), (source, source_stride), rows, columns, {lanes}{whole})",
-        target=(target.dtype, target.address),
-        target_stride=(None, target.row_stride),
-        source=(source.dtype, source.address),
-        source_stride=(None, source.row_stride),
+        **target.passed_as("target"),
+        **source.passed_as("source"),
         rows=(None, rows),
         columns=(None, columns),
     )
@@ -181,10 +179,8 @@ def dot_transposed(function: CpuFunction, c: Matrix, a: Matrix, b: Matrix, shape
     function.call(
         f"dot_transposed_{rows}",
         f"dot_transposed((c, c_stride), (a, a_stride), (b, b_stride), rows, depth, columns, {rows}, {lanes})",
-        c=(c.dtype, c.address),
-        c_stride=(None, c.row_stride),
-        a=(a.dtype, a.address),
-        a_stride=(None, a.row_stride),
+        **c.passed_as("c"),
+        **a.passed_as("a"),
         b=(b.dtype, b.address),
         b_stride=(None, b.column_stride),
         rows=(None, shape[0]),
@@ -202,10 +198,8 @@ def round_rows(
     function.call(
         f"round_to_{target.dtype}",
         f"round_rows((target, target_stride), (source, source_stride), rows, depth, {shape})",
-        target=(target.dtype, target.address),
-        target_stride=(None, target.row_stride),
-        source=(FLOAT32, source.address),
-        source_stride=(None, source.row_stride),
+        **target.passed_as("target"),
+        **source.passed_as("source"),
         rows=(None, rows),
         depth=(None, depth),
     )

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.cpu.access import crossing_loads
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, round_rows, staged_as
@@ -71,7 +72,7 @@ class Block:
         self.col0 = function.let("col0", variable("chunk") * self.width)
         whole, n = self.kernel.n.extent % self.width == 0, self.kernel.n.extent
         self.columns = self.width if whole else function.let("columns", dims.minimum(n - self.col0, self.width))
-        return dims.product(axis.extent for axis in grid)
+        return volume(grid)
 
     def lay_out(self, dtype: DType, pitch: int, spare: int = 0, least: int = 0) -> None:
         """Sets aside room for the staged input, of at least `least` elements.
@@ -201,4 +202,4 @@ class Block:
 
     def work(self, depth: int) -> Dim:
         kernel = self.kernel
-        return dims.product(axis.extent for axis in (*kernel.axes, *kernel.positions, kernel.n)) * (depth + 16)
+        return volume((*kernel.axes, *kernel.positions, kernel.n)) * (depth + 16)

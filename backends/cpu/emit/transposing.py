@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from graphkiln.backends.common import padded
 from graphkiln.backends.cpu.emit.panels import Matrix, odd_lines, transpose
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.ir import dims
@@ -27,12 +28,9 @@ class TransposedLoads:
         self.values, self.along, self.across, self.lanes = values, along, across, lanes
         self.blocks: dict[Load, Matrix] = {}
         for load in loads:
-            pitch, name = odd_lines(self._padded(along), load.dtype), values.fresh("transposed")
-            values.function.scratch(name, load.dtype, (self._padded(across) + 8) * pitch)
+            pitch, name = odd_lines(padded(along.most, lanes), load.dtype), values.fresh("transposed")
+            values.function.scratch(name, load.dtype, (padded(across.most, lanes) + 8) * pitch)
             self.blocks[load] = Matrix(name, load.dtype, 0, pitch)
-
-    def _padded(self, span: Span) -> int:
-        return -(-span.most // self.lanes) * self.lanes
 
     def fill(self) -> None:
         for load, block in self.blocks.items():
@@ -45,7 +43,7 @@ class TransposedLoads:
             source = Matrix.of(load, along.axis, across.axis).at(along.start, across.start)
             transpose(function, block, source, along.stop - along.start, columns, lanes)
             return
-        pitch = odd_lines(self._padded(across) + lanes, load.dtype)
+        pitch = odd_lines(padded(across.most, self.lanes) + lanes, load.dtype)
         rows = Matrix(function.scratch(values.fresh("rows"), load.dtype, lanes * pitch), load.dtype, 0, pitch)
         with function.loop("strip", along.start, along.stop, lanes) as top:
             bottom = dims.minimum(top + lanes, along.stop)

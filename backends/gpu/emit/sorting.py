@@ -11,7 +11,7 @@ from graphkiln.backends.common import volume
 from graphkiln.backends.gpu.emit.function import GpuFunction
 from graphkiln.backends.gpu.emit.loops import flattened
 from graphkiln.backends.gpu.emit.values import Values, cast, pointer, typed
-from graphkiln.backends.gpu.size_classes import Tile, at_least
+from graphkiln.backends.gpu.size_classes import Tile
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
@@ -72,7 +72,7 @@ class _MergeSort:
             keep()
         else:
             self._store_if(f"{function.index(length)} <= {width}", keep)
-        return function.finish(volume(grid), "runs", self.scratch_bytes * at_least(length, width + 1))
+        return function.finish(volume(grid), "runs", self.scratch_bytes * dims.is_at_least(length, width + 1))
 
     def merge(self, only: bool) -> Emitted:
         """Runs are `width` apart. The first `kept` of each are there, or as many as the row's end leaves."""
@@ -98,7 +98,7 @@ class _MergeSort:
     def merging(self, width: int) -> Dim:
         """How many programs merge runs of this width."""
         items = self.i.extent * dims.ceil_div(self.r.extent, width) * dims.minimum(width, self.stop)
-        return dims.ceil_div(items, self.block.rows) * at_least(self.r.extent, width + 1)
+        return dims.ceil_div(items, self.block.rows) * dims.is_at_least(self.r.extent, width + 1)
 
     def _find_scratch(self) -> None:
         self.function.line(f"positions = {pointer('scratch', INT64)}")
