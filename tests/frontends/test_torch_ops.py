@@ -410,3 +410,8 @@ def test_short_compositions():
         ]
 
     check(function, randn(5, 12) * 3, torch.tensor([0, 1, 2, -1, -2.5, 1e-6, 1e30, math.inf, math.nan]))
+
+
+def test_the_sign_of_a_nan_counts():
+    x, signs = torch.ones(4), torch.tensor([1.0, -1.0, 1.0, -1.0])
+    check(lambda x, nan: (x.copysign(nan), nan.signbit()), x, torch.full((4,), torch.nan).copysign(signs))
