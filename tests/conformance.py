@@ -15,6 +15,7 @@ import warnings
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,11 +28,12 @@ from onnx.reference import ReferenceEvaluator
 
 import graphkiln as gk
 from graphkiln import onnx_backend
-from graphkiln.engine.specialising import Fork
+from graphkiln.engine.cases import Fork
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import op_name
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.plan.options import DEFAULTS
 from graphkiln.ir.undecided import UndecidedError
 
 BAR = 1925
@@ -162,7 +164,8 @@ def _interpreted(model, feeds):
         try:
             return list(interpret(attempt(), feeds).values())
         except UndecidedError as undecided:
-            attempt = functools.partial(undecided.resume, Fork(undecided, ()).answer(feeds))
+            fork = Fork(undecided, SimpleNamespace(options=DEFAULTS))
+            attempt = functools.partial(undecided.resume, fork.answer(feeds))
 
 
 def judge_all(names, device="CPU", jobs=1):
