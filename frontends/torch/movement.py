@@ -1,6 +1,5 @@
 """Converters for ATen's views, copies, and ops that join or pad. PyTorch has already worked out their shapes."""
 
-import itertools
 import operator
 from collections.abc import Sequence
 
@@ -41,21 +40,9 @@ def fixed(name: str, value: Dim) -> int:
     return value
 
 
-def _split(call: AtenNode, x: Tensor, sizes: Sequence[Dim], axis: int) -> list[Tensor]:
-    starts = itertools.accumulate(sizes, initial=0)
-    return [arrays.narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
-
-
 def _concat(call: AtenNode, parts: Sequence[Tensor], axis: int) -> Tensor:
     filled = [call.cast(part) for part in parts if 0 not in part.shape]  # An empty vector joins any rank.
     return ops.concat(filled, axis) if filled else call.full(0)
-
-
-def _repeat(call: AtenNode, x: Tensor, counts: Sequence[Dim]) -> Tensor:
-    x = x.reshape(*[1] * (len(counts) - x.ndim), *x.shape)
-    for axis, count in enumerate(counts):
-        x = arrays.tile(x, count, axis)
-    return x
 
 
 def _unfold(call: AtenNode, x: Tensor, axis: int, size: Dim, step: Dim) -> Tensor:
@@ -89,7 +76,8 @@ def _slice_scatter(
 
 
 def _diagonal_scatter(call: AtenNode, x: Tensor, source: Tensor, offset: int, first: int, second: int) -> Tensor:
-    places = call.builder.arange(size := dims.product(x.shape)).reshape(x.shape)
+    size = dims.product(x.shape)
+    places = call.builder.arange(size).reshape(x.shape)
     return ops.scatter(x.reshape(size), call.cast(source), arrays.diagonal(places, first, second, offset))
 
 
@@ -101,7 +89,8 @@ def _strided_places(
     if not is_dense(example):
         raise GraphkilnError("its operand has gaps or repeats in memory; call contiguous() on it first")
     start = call.scalars.dim(call.node.args[0].meta["val"].storage_offset()) if offset is None else offset
-    call.builder.assume(0, "<=", start := start - call.scalars.dim(example.storage_offset()))
+    start -= call.scalars.dim(example.storage_offset())
+    call.builder.assume(0, "<=", start)
     places = call.builder.literal(start, INT64)
     for size, stride in zip(sizes, strides, strict=True):
         places = places[..., None] + call.builder.arange(size) * stride
@@ -125,7 +114,8 @@ def _as_strided_scatter(
 
 
 def _resize(call: AtenNode, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
-    flat = x.transpose(memory_order(call.node.args[0].meta["val"])).reshape(size := dims.product(x.shape))
+    size = dims.product(x.shape)
+    flat = x.transpose(memory_order(call.node.args[0].meta["val"])).reshape(size)
     return ops.pad(flat, [(0, dims.product(sizes) - size)])
 
 
@@ -157,11 +147,11 @@ CONVERTERS = table(
         "flip": lambda call, x, axes: arrays.flip(with_an_axis(x), axes),
         "slice.Tensor": _slice,
         "select.int": lambda call, x, axis, index: arrays.along(x, axis, index),
-        "split_with_sizes": _split,
+        "split_with_sizes": lambda call, x, sizes, axis: arrays.split(x, axis, sizes),
         "diagonal": lambda call, x, offset, first, second: arrays.diagonal(x, first, second, offset),
         "unfold": _unfold,
         "cat": _concat,
-        "repeat": _repeat,
+        "repeat": lambda call, x, counts: arrays.tile(x, counts),
         "triu": lambda call, x, diagonal: arrays.triangle(x, diagonal, upper=True),
         "tril": lambda call, x, diagonal: arrays.triangle(x, diagonal, upper=False),
         "reflection_pad1d reflection_pad2d reflection_pad3d": _pad("reflect"),

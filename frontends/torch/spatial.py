@@ -10,7 +10,7 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
 from graphkiln.frontends.ops.sampling import grid_sample
-from graphkiln.frontends.ops.windows import Pool
+from graphkiln.frontends.ops.windows import Pooling
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Operand, Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter, table
@@ -46,11 +46,11 @@ def _convolution(
     )
 
 
-def _pool(x: Tensor, rank: int, size: _Sizes, stride: _Sizes, *rest: _Sizes, ceil: bool) -> tuple[Tensor, Pool]:
+def _pool(x: Tensor, rank: int, size: _Sizes, stride: _Sizes, *rest: _Sizes, ceil: bool) -> tuple[Tensor, Pooling]:
     """The batch axis is optional."""
     x = x if x.ndim == rank + 2 else x[None]
     size, stride, padding, dilation = (_each(values, rank) for values in (size, stride or size, *rest))
-    return x, Pool.over(x, size, stride, padding, dilation, ceil)
+    return x, Pooling.over(x, size, stride, padding, dilation, ceil)
 
 
 def _tap_axes(rank: int) -> range:
@@ -164,7 +164,7 @@ def _copy_if_as_long(s: Stretch) -> Stretch:
     """A scale a little over 1 leaves a short axis as long as it was. PyTorch then ignores the scale."""
     if not (isinstance(s.up, int) and isinstance(s.down, int) and s.down < s.up < 2 * s.down):
         return s
-    return replace(s, up=s.down + (s.up - s.down) * dims.minimum(dims.maximum(s.new - s.old, 0), 1))
+    return replace(s, up=s.down + (s.up - s.down) * dims.is_at_least(s.new, s.old + 1))
 
 
 def _interpolate(mode: str, antialias: bool = False) -> Converter:

@@ -110,8 +110,8 @@ class Poly(Interned):
     def bounds(self) -> tuple[float, float]:
         low = high = 0.0
         for monomial, coefficient in self.terms:
-            ends = _monomial_bounds(monomial)
-            low, high = low + coefficient * ends[coefficient < 0], high + coefficient * ends[coefficient > 0]
+            ends = [coefficient * end for end in _monomial_bounds(monomial)]
+            low, high = low + min(ends), high + max(ends)
         return low, high
 
     @cached_property
@@ -163,6 +163,12 @@ def as_atom(dim: Dim) -> Atom | None:
 def atoms(dim: Dim) -> Iterator[Atom]:
     """The factors of the terms of `dim`, without looking inside calls."""
     return (atom for monomial, _ in terms_of(dim) for atom in monomial)
+
+
+def subformulas(dim: Dim) -> list[Dim]:
+    """`dim`, and the arguments of its calls at any depth."""
+    calls = dict.fromkeys(atom for atom in atoms(dim) if isinstance(atom, Call))
+    return [dim, *(part for call in calls for arg in call.args for part in subformulas(arg))]
 
 
 def variables(dim: Dim) -> tuple[Variable, ...]:
@@ -301,7 +307,8 @@ def monomial_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 
 def factor_out(dim: Dim, atom: Atom) -> tuple[Dim, Dim]:
-    slope = collect([(m[: (at := m.index(atom))] + m[at + 1 :], c) for m, c in terms_of(dim) if atom in m])
+    places = ((m, m.index(atom), c) for m, c in terms_of(dim) if atom in m)
+    slope = collect([(m[:at] + m[at + 1 :], c) for m, at, c in places])
     return slope, _from_ordered([term for term in terms_of(dim) if atom not in term[0]])
 
 
