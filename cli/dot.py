@@ -20,7 +20,8 @@ def to_dot(graph: Graph, clusters: Mapping[str, Sequence[Node]] | None = None) -
     for node in (node for node in graph.nodes if node not in inline):
         title = " ".join([node.op.value, *(f"{arg.attrs['value'].flat[0]!s}" for arg in node.args if arg in inline)])
         label = _quote(title, format_type(node.dtype, node.shape), node.attrs.get("name", node.origin))
-        lines.append(f"  {ids[node]} [label={label}{', style=dashed' * (node.op in LEAVES)}];")
+        style = ", style=dashed" if node.op in LEAVES else ""
+        lines.append(f"  {ids[node]} [label={label}{style}];")
         lines += [f"  {ids[arg]} -> {ids[node]};" for arg in node.args if arg not in inline]
     for number, (name, node) in enumerate(graph.outputs.items()):
         lines += [f"  out{number} [label={_quote(name)}, style=bold];", f"  {ids[node]} -> out{number};"]

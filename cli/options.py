@@ -55,7 +55,7 @@ _FLAGS = {  # One for each field of Options.
     ],
     "quantize": Annotated[str | None, Option(metavar="FORMAT", help="Store large matrices in fewer bits: q8_0.")],
     "state": Annotated[
-        list[str] | None, Option(metavar="auto|INPUT=OUTPUT", help="Tie an output to an input of the next run.")
+        list[str] | None, Option(metavar="auto|INPUT=OUTPUT", help="Bind an output to an input of the next run.")
     ],
     "stream": Annotated[
         list[str] | None, Option(metavar="NAME=AXIS", help="The time axis of an input or of an output to stream.")

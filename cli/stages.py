@@ -23,7 +23,7 @@ from graphkiln.ir.signature import TensorSpec
 from graphkiln.ir.text.printer import node_ids, to_text
 from graphkiln.ir.text.syntax import format_type
 
-_SIDES = ("cpu", "gpu")
+_SIDES = {False: "cpu", True: "gpu"}
 _CHART_WIDTH = 56
 _LAUNCH_COLUMNS = {  # A heading and a format for each figure.
     "step": ("step", "d"),
@@ -64,9 +64,8 @@ def fusion(scheduled: Scheduled) -> Report:
         lines += [f"the segment ends, and {n.symbol} is read" for n in plan.lengths if n.step == number]
         if isinstance(step, Repeat):
             steps.append({"repeat_from": step.first, "count": str(step.count)})
-            lines.append(
-                f"step {number}: the steps from {step.first} on run {step.count} times{' at most' * bool(step.buffers)}"
-            )
+            limit = " at most" if step.buffers else ""
+            lines.append(f"step {number}: the steps from {step.first} on run {step.count} times{limit}")
             continue
         if isinstance(step, Transfer):
             target = plan.buffers[step.buffers[1]]

@@ -174,7 +174,10 @@ class Programs:
         with self._compiling:
             if case not in self._entries:
                 self._check_open()
-                entry = _open(case, self._recipe_for(case))
+                try:
+                    entry = _open(case, self._recipe_for(case))
+                except UndecidedError as further:  # An answer has led to the next question.
+                    entry = Fork(further, self.entry(case._replace(answers=case.answers[:-1])).recipe)
                 with self.lock:
                     self._check_open()
                     self._entries[case] = entry

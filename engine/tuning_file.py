@@ -59,7 +59,9 @@ def tuning_in(section: dict[str, Any], model: str | None) -> Tuning:
 
 def section_with(section: dict[str, Any], model: str, tuning: Tuning) -> dict[str, Any]:
     """A section holds what was found on one kind of hardware."""
-    plain = {*section.get("plain_attention", ())} - {model} | {*[model] * tuning.plain_attention}
+    plain = {*section.get("plain_attention", ())} - {model}
+    if tuning.plain_attention:
+        plain.add(model)
     own = {name: dict(found) for name in _OF_A_MODEL if (found := getattr(tuning, name))}
     models = {digest: each for digest, each in {**section.get("models", {}), model: own}.items() if each}
     section = section | {"kernels": {**section.get("kernels", {}), **tuning.kernels}, "plain_attention": sorted(plain)}

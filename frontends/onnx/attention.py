@@ -99,7 +99,7 @@ def _padding(call: OnnxNode, mask: Tensor | None, batch: Dim, keys: Dim) -> Tens
         return None
     if mask.ndim == 1:
         at, has_starts = call.builder.arange(keys), mask.shape[0] == 2 * batch
-        bounds = mask.astype(INT64).reshape(1 + has_starts, batch, 1, 1, 1)
+        bounds = mask.astype(INT64).reshape(2 if has_starts else 1, batch, 1, 1, 1)
         kept = (at < bounds[0]) & (at >= bounds[1]) if has_starts else at < bounds[0]
     elif mask.ndim in (2, 3):
         kept = (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0

@@ -86,10 +86,10 @@ def rotated(x: Tensor, places: Tensor, cos: Tensor, sin: Tensor, interleaved: bo
 
 @supporting("interleaved", "num_heads", "rotary_embedding_dim", inputs=4, is_packed_batching=0, scale=1.0)
 def _rotary_embedding(call: OnnxNode) -> Tensor:
-    x, places, turned = of_rank(call, 0, 3, 4), call[1].astype(INT64), call.attr("rotary_embedding_dim", 0)
-    tables = [narrow(of_rank(call, n, 2), 1, 0, turned // 2) if turned else of_rank(call, n, 2) for n in (2, 3)]
+    x, places, rotated = of_rank(call, 0, 3, 4), call[1].astype(INT64), call.attr("rotary_embedding_dim", 0)
+    tables = [narrow(of_rank(call, n, 2), 1, 0, rotated // 2) if rotated else of_rank(call, n, 2) for n in (2, 3)]
     if x.ndim == 3:
-        x = split_heads(x, call.attr("num_heads") if turned else x.shape[2] // (2 * tables[0].shape[1]))
+        x = split_heads(x, call.attr("num_heads") if rotated else x.shape[2] // (2 * tables[0].shape[1]))
     if places.ndim < 2:  # The first position.
         places = places.reshape(1, 1) + call.builder.arange(x.shape[2])
     y = rotated(x, places, tables[0], tables[1], bool(call.attr("interleaved", 0)))

@@ -164,8 +164,8 @@ def test_errors_name_the_node_behind_a_length_and_check_finds_its_nan():
     graph = graph_of(durations, x=[2])
     with pytest.raises(gk.GraphkilnError, match=r"length0 = 0 \(length0 is computed from them, by node 'total'\)"):
         gk.compile(graph)([5, -1])
-    assert behind_failure(graph, {"x": [5, -1]}).node == "log"
-    assert behind_failure(graph, {"x": [0.1, 0.1]}) is None
+    assert behind_failure(call_of(gk.compile(graph).session, {"x": [5, -1]})).node == "log"
+    assert behind_failure(call_of(gk.compile(graph).session, {"x": [0.1, 0.1]})) is None
     with pytest.raises(gk.GraphkilnError, match="--dim gives length0 too"):
         stages.memory(plan_of(graph), [])
     assert stages.memory(plan_of(graph), ["length0=9"]).data["lengths"] == {"length0": 9}

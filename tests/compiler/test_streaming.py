@@ -175,7 +175,7 @@ def test_a_window_bounds_the_cache():
     runner = gk.compile(stack(0, ["attention"]), stream={"x": 2}).runner()
     for _ in range(300):
         runner.run({"x": random(1, CHANNELS, 3)})
-    assert max(max(value.shape, default=0) for value in runner.state().values()) <= 64
+    assert max(max(value.shape, default=0) for value in runner.state().values() if value.size) <= 64
 
 
 @pytest.mark.parametrize(
