@@ -174,7 +174,10 @@ class Programs:
         with self._compiling:
             if case not in self._entries:
                 self._check_open()
-                entry = _open(case, self._recipe_for(case))
+                try:
+                    entry = _open(case, self._recipe_for(case))
+                except UndecidedError as further:  # An answer has led to the next question.
+                    entry = Fork(further, self.entry(case._replace(answers=case.answers[:-1])).recipe)
                 with self.lock:
                     self._check_open()
                     self._entries[case] = entry
@@ -218,7 +221,8 @@ class Programs:
                 if isinstance(entry, Fork):
                     entries[case] = Fork(entry.undecided, recipe)
                 elif not case.plain:
-                    entries[case] = replace(entry, recipe=recipe, executable=load(recipe, first=False)[1])
+                    recipe, executable, _ = load(recipe, first=False)
+                    entries[case] = replace(entry, recipe=recipe, executable=executable)
             with self.lock:
                 self._recipe, self._entries, self._root = replace(self.recipe, **changes), entries, entries[Case()]
         self._release_runners()

@@ -18,9 +18,8 @@ def find_attention(graph: Graph, halves: bool = False, disabled: bool = False) -
     if disabled:
         return graph
     graph = unmerge_heads(graph)
-    private = _private(graph)
-    found = {node: match for node in graph.nodes if (match := _match(graph, node, private, halves))}
-    products = {product for scores, _ in found.values() for product in _products_behind(scores, private)}
+    found = {node: match for node in graph.nodes if (match := _match(graph, node, halves))}
+    products = {product for scores, _ in found.values() for product in _products_behind(scores, graph.read_once)}
 
     new: dict[Node, Node] = {}
 
@@ -52,23 +51,18 @@ def unmerge_heads(graph: Graph) -> Graph:
 
 def attention_scores(graph: Graph) -> dict[Node, Node]:
     """The scores of each attention node, and of each product that `find_attention` would make one."""
-    private, found = _private(graph), {}
+    found = {}
     for node in graph.nodes:
         if node.op is Op.ATTENTION:
             found[node] = node.args[0]
-        elif match := _match(graph, node, private, halves=True):
+        elif match := _match(graph, node, halves=True):
             found[node] = match[0]
     return found
 
 
-def _private(graph: Graph) -> set[Node]:
-    results = set(graph.results)
-    return {node for node, users in graph.users.items() if len(users) == 1 and node not in results}
-
-
-def _match(graph: Graph, node: Node, private: set[Node], halves: bool) -> tuple[Node, str] | None:
+def _match(graph: Graph, node: Node, halves: bool) -> tuple[Node, str] | None:
     """The scores, and what becomes of rows of NaN."""
-    if node.op is not Op.MATMUL or node.args[0] not in private or node.shape[:-1] != node.args[0].shape[:-1]:
+    if node.op is not Op.MATMUL or node.args[0] not in graph.read_once or node.shape[:-1] != node.args[0].shape[:-1]:
         return None
     rounds = halves and attention_half(graph, node, node.args) is not None
 
@@ -95,7 +89,7 @@ def _folds_last_axis(node: Node, combine: Op, operand: Node) -> bool:
     return node.op is Op.REDUCE and node.args == (operand,) and node.attrs == wanted
 
 
-def _products_behind(scores: Node, private: set[Node]) -> list[Node]:
+def _products_behind(scores: Node, private: frozenset[Node]) -> list[Node]:
     def operands(node: Node) -> list[Node]:
         return [arg for arg in node.args if arg in private] if node.op in POINTWISE or node.op is Op.RESHAPE else []
 

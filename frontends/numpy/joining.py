@@ -46,7 +46,7 @@ def _as_column(a: Any) -> Any:
 
 
 class Joiner:
-    """Stands in for `np.r_` or `np.c_`, which hand NumPy's own code their operands."""
+    """The proxy of `np.r_` or `np.c_`, which hand NumPy's own code their operands."""
 
     def __init__(self, real: Any) -> None:
         self._real = real
@@ -96,15 +96,6 @@ def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     shape = [added.shape[axis] if each == axis % arr.ndim else n for each, n in enumerate(arr.shape)]
     middle = tensor(added).broadcast_to(dims_of(shape))
     return _concatenate([along(arr, axis, slice(obj)), middle, along(arr, axis, slice(obj, None))], axis)
-
-
-@rule(np.tile)
-def _tile(A: Any, reps: Any) -> Tensor:
-    x, counts = tensor(A), dims_of(reps)
-    x = x[(None,) * (len(counts) - x.ndim)]
-    for axis, count in enumerate(counts, x.ndim - len(counts)):
-        x = arrays.tile(x, count, axis)
-    return x
 
 
 @rule(np.repeat)
@@ -223,6 +214,7 @@ rules(
         np.dstack: _stacking(np.atleast_3d, 2),
         np.column_stack: _stacking(_as_column, 1),
         np.append: lambda arr, values, axis=None: _concatenate([arr, values], axis),
+        np.tile: lambda A, reps: arrays.tile(tensor(A), dims_of(reps)),
         np.tril: _triangle(upper=False),
         np.triu: _triangle(upper=True),
         np.diagflat: lambda v, k=0: _diag(np.ravel(array(v)), k),

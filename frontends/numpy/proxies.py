@@ -22,7 +22,7 @@ from graphkiln.frontends.numpy.creation import MAKERS
 from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.numpy.guards import Guards, can_change, is_native
 from graphkiln.frontends.numpy.joining import Joiner
-from graphkiln.frontends.numpy.memory import Layout, Memory
+from graphkiln.frontends.numpy.memory import Memory, Strides
 from graphkiln.frontends.numpy.recorder import Recorder
 from graphkiln.frontends.numpy.traced import Traced, call, traced_in
 from graphkiln.frontends.numpy.tracer import Tracer
@@ -131,9 +131,7 @@ class Proxies:
     def _data(self, value: Any) -> Any:
         """What the code gets of a value with which it may do anything."""
         guards = self._guards
-        if isinstance(value, Tracer) and guards.knows(value.real_array):  # An earlier trace left it behind.
-            guards.expose(value.real_array)
-        elif guards.knows(value) and not guards.is_exposed(value) and id(value) not in self._made:
+        if guards.knows(value) and not guards.is_exposed(value) and id(value) not in self._made:
             self._made[id(value)] = None
             self._made[id(value)] = self._input(value) if _is_plain(value) else self._copy(value)
         if self._made.get(id(value)) is None:
@@ -145,7 +143,7 @@ class Proxies:
         if not can_change(array):
             return None
         tensor = self._recorder.outside_array(array, pin=partial(self._guards.expose, array))
-        return Tracer(Memory(tensor, local=False), Layout.of(array))
+        return Tracer(Memory(tensor, local=False), Strides.of(array))
 
     def _copy(self, value: Any) -> Any:
         parts = _parts(value)

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, unsupported_ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.torch.call import IMPLIED, AtenNode, Converter
@@ -55,13 +55,12 @@ def _unsupported(nodes: list[Node]) -> Iterator[str]:
         elif op_name(node.target) == "with_effects":
             yield op_name(node.args[1])
         elif _is_op(node) and _converter(node) is None:
-            yield op_name(node.target) + " of complex tensors" * _is_complex(node)
+            yield op_name(node.target) + (" of complex tensors" if _is_complex(node) else "")
 
 
 def refuse_unsupported(nodes: list[Node]) -> None:
     if missing := Counter(_unsupported(nodes)):
-        listed = ", ".join(f"{name} ({count} node{'s' * (count > 1)})" for name, count in sorted(missing.items()))
-        raise GraphkilnError(f"the model uses PyTorch ops that are not supported: {listed}")
+        raise unsupported_ops("PyTorch", missing)
 
 
 def _is_op(node: Node) -> bool:
@@ -110,7 +109,7 @@ class Importer:
         check_tensor(f"input {name!r}", example)
         order = order or list(range(example.ndim))
         shape = [self._input_length(example.shape[axis], f"{name}_{axis}") for axis in order]
-        pair = [2] * example.is_complex()
+        pair = [2] if example.is_complex() else []
         value = self.builder.input(name, dtype_of(example.dtype), [*shape, *pair])
         if order != sorted(order):
             value = value.transpose(*inverse(order), *[-1] * len(pair))

@@ -48,7 +48,8 @@ class SharedWeights:
             return array
         if array.nbytes <= _MAX_INLINE:
             return np.require(array, requirements=["C", "O"])
-        key, mapped = self.cache.put_weight(array := np.ascontiguousarray(array))
+        array = np.ascontiguousarray(array)
+        key, mapped = self.cache.put_weight(array)
         kept = np.require(array, requirements="O") if mapped is None else mapped.view(array.dtype).reshape(array.shape)
         self._stored[id(kept)] = kept, key
         return kept
@@ -63,6 +64,11 @@ class SharedWeights:
         program, packer = self.share(program), Packer()
         keys = {n: self._stored[id(array)][1] for n, array in program.data.items() if id(array) in self._stored}
         manifest = {"program": add_program(packer, program, keys), "dependencies": dependencies}
+        if program.snapshot is not None:
+            snapshot = self.keep(program.snapshot)
+            program = replace(program, snapshot=snapshot)
+            stored = self._stored.get(id(snapshot))
+            manifest["snapshot"] = stored[1] if stored else packer.add(snapshot)
         self.cache.put("models", key, b"".join(packer.chunks(manifest)))
         return program
 
@@ -88,6 +94,9 @@ def load_program(
         return found
 
     try:
-        return read_program(archive, archive.manifest["program"], weight), dependencies
+        program = read_program(archive, archive.manifest["program"], weight)
+        if "snapshot" in archive.manifest:
+            program = replace(program, snapshot=weight(archive.manifest["snapshot"]))
+        return program, dependencies
     except _EvictedError:
         return None

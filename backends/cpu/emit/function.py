@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
 from graphkiln.base.digest import digest
@@ -23,13 +24,13 @@ def offset(pointer: str, by: Dim) -> str:
     return pointer if by == 0 else f"{pointer} + {by}"
 
 
-class Function(Writer):
+class CpuFunction(Writer):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._scratch: Dim = 0
         self._finest_cut: Dim = 1
         self._micro_kernels: dict[Source, None] = {}
-        self._flushing = False
+        self._flushing = self._gives_way = False
 
     @contextmanager
     def loop(self, name: str, start: Dim, stop: Dim, step: Dim = 1) -> Iterator[Dim]:
@@ -49,7 +50,7 @@ class Function(Writer):
     def split(self, number: Dim, axes: Sequence[Axis]) -> None:
         """Defines each axis as a digit of `number`, the last one varying fastest."""
         for position, axis in enumerate(axes):
-            digit = number // dims.product(inner.extent for inner in axes[position + 1 :])
+            digit = number // volume(axes[position + 1 :])
             self.line(f"{axis} = {digit % axis.extent if position else digit}")
 
     def cut(self, finest: Dim) -> Dim:
@@ -74,7 +75,7 @@ class Function(Writer):
 
         Only the first point takes divisions. From there the axes are counted on, like the wheels of an odometer.
         """
-        points, task = dims.product(axis.extent for axis in axes), variable("task")
+        points, task = volume(axes), variable("task")
         if not axes or per_task == 1:
             self.split(task, axes)
             yield points
@@ -136,6 +137,10 @@ class Function(Writer):
         self._flushing = False
         self.line("flush_denormals(False)")
 
+    def give_way(self) -> None:
+        self.line(f"status[{abi.STATUS}] = {abi.NON_FINITE}  # The plain program runs instead.")
+        self._gives_way = True
+
     def call(self, name: str, body: str, **args: tuple[DType | None, Dim | str]) -> None:
         """Calls a micro-kernel. Each argument is a pointer with its dtype, or an integer with None.
 
@@ -151,5 +156,6 @@ class Function(Writer):
 
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
         """`tasks` are those before any cut."""
-        source, uncut = replace(self.source(), calls=tuple(self._micro_kernels)), dims.substitute(tasks, {_CUT: 1})
+        source = replace(self.source(), calls=tuple(self._micro_kernels), gives_way=self._gives_way)
+        uncut = dims.substitute(tasks, {_CUT: 1})
         return Emitted(source, uncut, work, self._scratch, finest_cut=self._finest_cut)

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 
+from graphkiln.backends.common import volume
 from graphkiln.backends.cpu.access import crossing_loads
-from graphkiln.backends.cpu.emit.function import Function, offset
+from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, round_rows, staged_as
-from graphkiln.backends.cpu.emit.turning import Span, Turned
+from graphkiln.backends.cpu.emit.transposing import Span, TransposedLoads
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import Arithmetic
 from graphkiln.backends.cpu.schedules import TiledAxis, line_of
@@ -39,7 +40,7 @@ class Block:
 
     def __init__(self, kernel: Conv, tiling: Sequence[TiledAxis], width: int, lanes: int) -> None:
         self.kernel, self.tiling, self.width, self.lanes = kernel, tiling, width, lanes
-        self.function = Function(kernel)
+        self.function = CpuFunction(kernel)
         self.values = Values(self.function)
         self.chunks = -(-dims.fixed(kernel.n.extent) // width)
         self.line = tiling.index(line_of(tiling))
@@ -71,7 +72,7 @@ class Block:
         self.col0 = function.let("col0", variable("chunk") * self.width)
         whole, n = self.kernel.n.extent % self.width == 0, self.kernel.n.extent
         self.columns = self.width if whole else function.let("columns", dims.minimum(n - self.col0, self.width))
-        return dims.product(axis.extent for axis in grid)
+        return volume(grid)
 
     def lay_out(self, dtype: DType, pitch: int, spare: int = 0, least: int = 0) -> None:
         """Sets aside room for the staged input, of at least `least` elements.
@@ -116,7 +117,9 @@ class Block:
         target = row.at(0, dims.of(kernel.k) - start).address
         crossing = crossing_loads(kernel.source, kernel.k, kernel.inputs[-1]) if self.plain_line else []
         own = Span(kernel.k, start, stop, self.width if kernel.depthwise else channels)
-        transposed = Turned(values, crossing, own, self._inside_line()[1], self.lanes)  # The channels-first loads.
+        transposed = TransposedLoads(
+            values, crossing, own, self._inside_line()[1], self.lanes
+        )  # Of channels-first data.
         with self.loops("s", self.spans[:-1]) as outer:
             if transposed.blocks:
                 with function.block(f"if {self.locate_input(outer)}"):
@@ -199,4 +202,4 @@ class Block:
 
     def work(self, depth: int) -> Dim:
         kernel = self.kernel
-        return dims.product(axis.extent for axis in (*kernel.axes, *kernel.positions, kernel.n)) * (depth + 16)
+        return volume((*kernel.axes, *kernel.positions, kernel.n)) * (depth + 16)
