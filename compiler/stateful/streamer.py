@@ -16,7 +16,7 @@ from graphkiln.compiler.stateful.nodes import narrowed, with_length
 from graphkiln.compiler.stateful.positions import Positions, ReceptiveField
 from graphkiln.compiler.stateful.slice_rules import SliceRules, Window
 from graphkiln.compiler.stateful.stream_state import StreamState
-from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, Ready, is_at_least
+from graphkiln.compiler.stateful.timeline import ENDLESS, CannotStreamError, Ready
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.graph import Graph, Node, post_order
@@ -148,7 +148,7 @@ class Streamer:
         over = max(time.settles(end), time.reaches(ready.steady, end))
         if time.limit(length) is None or not field.step or field.first >= 0 or not time.varies(end):
             return Ready(length, max(warm, over))
-        return Ready(dims.maximum(steady, is_at_least(time.length, over) * time.at(length, ENDLESS)), warm)
+        return Ready(dims.maximum(steady, dims.is_at_least(time.length, over) * time.at(length, ENDLESS)), warm)
 
     # Values
 

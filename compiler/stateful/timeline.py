@@ -157,7 +157,7 @@ class Timeline:
 
     def complete(self, ready: Ready, length: Dim) -> Dim:
         """The positions that are ready when the signal has a length."""
-        return (is_at_least(length, ready.warm) if ready.warm else 1) * self.at(ready.steady, length)
+        return (dims.is_at_least(length, ready.warm) if ready.warm else 1) * self.at(ready.steady, length)
 
     def delay(self, ready: Ready, length: Dim) -> int:
         """How much more signal it takes, at most, until a value has as many positions as a whole run would give."""
@@ -253,8 +253,3 @@ def _unstretched(dim: Dim) -> Dim:
         return dims.FUNCTIONS["max" if atom.function == "broadcast" else atom.function](*map(_unstretched, atom.args))
 
     return dims.map_atoms(dim, replaced)
-
-
-def is_at_least(a: Dim, b: Dim) -> Dim:
-    """A formula that is 1 or 0."""
-    return dims.minimum(dims.maximum(a - b + 1, 0), 1)
