@@ -55,9 +55,8 @@ def _refusal(sequences: Sequences, reads: Reads) -> str:
     if not wholes:
         return f"the keys of node {next(iter(sequences.attentions)).label!r} come from no product on their positions"
     reader = reads.whole[max(wholes, key=sequences.graph.nodes.index)]
-    return (
-        f"node {reader.label!r} {'is an output with' if reader in sequences.graph.results else 'reads'} every position"
-    )
+    verb = "is an output with" if reader in sequences.graph.results else "reads"
+    return f"node {reader.label!r} {verb} every position"
 
 
 def _work(products: Iterable[Node]) -> int:
@@ -149,11 +148,11 @@ class _Packing:
         is_packed = not is_light and node in self._packed and self._layouts[node] == tokens
         is_in_mask = is_light and bool(layout[QUERY] and layout[KEY]) and (node.op in POINTWISE or node.op in VIEWS)
         looks_behind = depth < DEEPEST and (is_in_mask or (is_packed and node.op in VIEWS))
-        if node in self._sequences.in_scores or looks_behind:
-            if layouts := operand_layouts(node, layout):
-                operands = zip(node.args, layouts, strict=True)
-                args = [self._ragged_operand(arg, own, node, layout, depth + 1) for arg, own in operands]
-                return rebuilt(node, layout, (batch.batch, batch.longest, batch.longest), args)
+        layouts = operand_layouts(node, layout) if looks_behind or node in self._sequences.in_scores else None
+        if layouts:
+            operands = zip(node.args, layouts, strict=True)
+            args = [self._ragged_operand(arg, own, node, layout, depth + 1) for arg, own in operands]
+            return rebuilt(node, layout, (batch.batch, batch.longest, batch.longest), args)
         if not (layout[QUERY] or layout[KEY]):
             return self._as_padded(node)
         if tokens and is_packed:

@@ -163,7 +163,7 @@ class _Attention(Queries):
                 self._multiply_values(v, tile)
 
     def _multiply_keys(self, q: Matrix, k: Panels, tile: _ScoreTile) -> None:
-        kernel, function, lanes, depth = self.kernel, self.function, self.tile.lanes, self.kernel.depth.extent
+        function, lanes, depth = self.function, self.tile.lanes, self.kernel.depth.extent
         for in_place in self._ways():
             if in_place and self.q and self.k:
                 left, right = self.q.at(tile.row0, 0), self.k.at(0, tile.key0)
