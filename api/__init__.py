@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from graphkiln.base.release import VERSION
 
 if TYPE_CHECKING:
+    from graphkiln import ort
     from graphkiln.base.errors import GraphkilnError, ScopeTakenError
     from graphkiln.compiling import compile, load
     from graphkiln.engine.runner import Runner
@@ -35,12 +36,14 @@ __all__ = [
     "jit",
     "load",
     "ops",
+    "ort",
     "probe",
     "serve_scope",
     "tune",
 ]
 __version__ = VERSION
 
+_MODULES = {"ops": "frontends.ops", "ort": "ort"}
 _HOMES = {
     "Builder": "frontends.builder",
     "Graph": "ir.graph",
@@ -61,8 +64,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        value = import_module("graphkiln.frontends.ops")
+    if name in _MODULES:
+        value = import_module(f"graphkiln.{_MODULES[name]}")
     elif name in _HOMES:
         value = getattr(import_module(f"graphkiln.{_HOMES[name]}"), name)
     else:

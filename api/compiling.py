@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @needs_memory("compile the model")
 def compile(
-    source: "str | os.PathLike[str] | onnx.ModelProto | torch.export.ExportedProgram | Graph",
+    source: "str | os.PathLike[str] | bytes | onnx.ModelProto | torch.export.ExportedProgram | Graph",
     device: str = "cpu",
     threads: int | None = None,
     *,
@@ -38,8 +38,9 @@ def compile(
 ) -> Model:
     """Compiles a model, or loads it from the cache. The result runs at any batch size and length.
 
-    `source` is an `.onnx`, `.gguf`, `.gkir` or `.kiln` path, an `onnx.ModelProto` or a `Graph`. `threads` defaults to
-    the usable cores. `outputs` names the values to return, any in the model, in place of its own outputs.
+    `source` is an `.onnx`, `.gguf`, `.gkir` or `.kiln` path, an ONNX model as bytes or as a proto, or a `Graph`.
+    `threads` defaults to the usable cores.
+    `outputs` names the values to return, any in the model, in place of its own outputs.
     `precision` lets matrix products round their operands: "fast" to 16 bits and "int8" to 8, or on a GPU to "tf32" or
     "float16". With `cpu_fallback=False`, it is an error if some node of a model for a GPU can only run on the CPU.
     `tuning` names a tuning file to use in place of the user's own.

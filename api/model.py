@@ -41,6 +41,11 @@ class Model(Handle):
     def stats(self) -> Stats:
         return self.session.interface.stats
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """An ONNX file's `metadata_props`. A `.kiln` keeps them."""
+        return dict(self.session.metadata)
+
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """New arrays, in the order of `outputs`. If the model has state, all calls of `run` share one copy of it."""
         return self.session.run(feeds)

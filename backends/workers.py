@@ -39,9 +39,9 @@ class _Worker:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_DEBUG_SETTINGS)}
         environment["OPENBLAS_NUM_THREADS"] = "1"
         command = [sys.executable, "-P", "-c", _MAIN, module, *map(str, sys.path)]
-        with _starting:  # In a group of its own, which a terminal's Ctrl-C does not reach: that is ours to handle.
+        with _starting:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=_pool.group
             )
         self.requests, self.replies = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
         self.jobs = 0
@@ -76,6 +76,7 @@ class _Worker:
 
 class _ProcessPool:
     def __init__(self) -> None:
+        self.group = 0  # Each in a group of its own, which a terminal's Ctrl-C does not reach: that is ours to handle.
         self.reset()
 
     def reset(self) -> None:
@@ -112,6 +113,11 @@ class _ProcessPool:
 _pool = _ProcessPool()
 atexit.register(_pool.stop_idle)
 os.register_at_fork(after_in_child=_pool.reset)
+
+
+def share_group() -> None:
+    """Later processes join this one's group, so that one signal ends them all."""
+    _pool.group = os.getpgrp()
 
 
 def warm_up(module: str, processes: int) -> None:

@@ -1,7 +1,7 @@
 """The exceptions that graphkiln raises."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 
@@ -15,6 +15,14 @@ class ScopeTakenError(GraphkilnError):
 
 class NonFiniteError(GraphkilnError):
     """A fast path met a value that it would spread to outputs that do not read it. The plain program must run."""
+
+
+class NotCompiledError(Exception):
+    """A program is not in the cache, and its caller does not wait for a compile. Nothing is wrong with the call."""
+
+    def __init__(self, case: Hashable) -> None:
+        super().__init__(case)
+        self.case = case
 
 
 def out_of_memory(task: str, error: Exception) -> GraphkilnError:

@@ -4,6 +4,7 @@ import argparse
 from importlib.metadata import version
 
 from benchmarks import (
+    applications,
     architectures,
     compiling,
     deploy,
@@ -30,7 +31,7 @@ from graphkiln.backends.cpu.targets import host_target
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
-SUITES |= gpu_plans.SUITES | llm_architectures.SUITES
+SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 
@@ -39,7 +40,7 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; default: all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=11, help="turns for each engine")
-    names = list(map(str, EVERY_WORKLOAD))
+    names = [*map(str, EVERY_WORKLOAD), *applications.APPLICATIONS]
     parser.add_argument(
         "--only",
         type=lambda text: text.split(","),
@@ -55,7 +56,7 @@ def main():
     workloads = [workload for workload in EVERY_WORKLOAD if str(workload) in args.only]
 
     packages = [
-        *suites.PEERS,
+        *(["onnxruntime"] if args.suites == ["applications"] else suites.PEERS),
         *["llama-cpp-python"] * any(name.startswith(("llm", "sequences")) for name in args.suites or SUITES),
     ]
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)
@@ -65,7 +66,8 @@ def main():
     print(f"{target.cpu} ({target.name}; {instructions}), {args.threads} threads, {peers}\n")
     print("| measure | graphkiln | against | ratio |\n|---|---|---|---|")
     for name in args.suites or SUITES:
-        for row in SUITES[name](args.threads, args.rounds, workloads):
+        chosen = args.only if name in applications.SUITES else workloads
+        for row in SUITES[name](args.threads, args.rounds, chosen):
             print(f"| {' | '.join(row)} |", flush=True)
 
 

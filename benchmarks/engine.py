@@ -5,13 +5,12 @@ It answers each pickled `(feeds, runs)` with the first output, the time of each 
 
 import os
 import pickle
-import resource
 import sys
 import time
 from functools import partial
-from pathlib import Path
 
 from benchmarks import function_engines, llm_engines, torch_engines
+from graphkiln.instruments.contestant import peak_bytes
 
 
 def graphkiln(path, threads, **options):
@@ -61,13 +60,6 @@ ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, 
 ENGINES |= {precision: partial(graphkiln, precision=precision) for precision in ("float32", "fast", "int8")}
 ENGINES["openvino_default"] = partial(openvino, precision=None)
 ENGINES |= function_engines.ENGINES | llm_engines.ENGINES | torch_engines.ENGINES
-
-
-def peak_bytes():
-    """On Linux, `ru_maxrss` would include the parent's size at the fork."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
 
 
 def serve(engine, path, threads):

@@ -1,57 +1,48 @@
-"""The `graphkiln` command."""
+"""The `graphkiln` command. It imports only the subcommand that is run, since `exec` must start at once."""
 
 import os
 import sys
-
-import typer
+from importlib import import_module
 
 from graphkiln.base.errors import GraphkilnError, needs_memory
-from graphkiln.cli.commands import (
-    bench,
-    cache,
-    check,
-    compile,
-    demo,
-    doctor,
-    dump,
-    generate,
-    profile,
-    run,
-    scope,
-    serve,
-    tune,
-)
-from graphkiln.cli.terminal import printable
 
-app = typer.Typer(
-    help="Compile a tensor graph into fused native kernels, run it, and look inside.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+_COMMANDS = (  # Each is a module of `commands/`, and a function in it.
+    "demo",
+    "exec",
+    "compare",
+    "run",
+    "compile",
+    "generate",
+    "serve",
+    "bench",
+    "dump",
+    "check",
+    "profile",
+    "scope",
+    "tune",
+    "cache",
+    "doctor",
 )
-for command in (
-    demo.demo,
-    run.run,
-    compile.compile,
-    generate.generate,
-    serve.serve,
-    bench.bench,
-    dump.dump,
-    check.check,
-    profile.profile,
-    scope.scope,
-    tune.tune,
-    cache.cache,
-    doctor.doctor,
-):
-    app.command()(command)
 
 
 def main() -> None:
     try:
         with needs_memory("finish the command"):
-            app(prog_name="graphkiln")
+            _run(sys.argv[1:])
     except GraphkilnError as error:
+        from graphkiln.cli.terminal import printable
+
         sys.exit(f"graphkiln: {printable(str(error))}")
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _run(arguments: list[str]) -> None:
+    import typer
+
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback(help="Compile a tensor graph into fused native kernels, run it, and look inside.")(lambda: None)
+    for name in arguments[:1] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
+        module = import_module(f"graphkiln.cli.commands.{name}")
+        app.command(context_settings=getattr(module, "PARSING", None))(getattr(module, name))
+    app(arguments, prog_name="graphkiln")

@@ -1,19 +1,19 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share. The engine is imported late, since `exec` does without it."""
 
 import functools
 from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.compiling import model_of
-from graphkiln.engine.opening import CONTEXT
-from graphkiln.engine.recipe import make_recipe
-from graphkiln.ir.plan.options import Options
-from graphkiln.model import Model
+from graphkiln.integrations.ort.settings import NOT_FOR_SESSIONS
+
+if TYPE_CHECKING:
+    from graphkiln.ir.plan.options import Options
+    from graphkiln.model import Model
 
 ModelPath = Annotated[
     str, Argument(metavar="MODEL", help="An .onnx, .gguf, .gkir or .kiln file, or hf://owner/repo/file.")
@@ -35,7 +35,7 @@ Device = Annotated[
     str | None, Option(help="cpu (the default), cuda, cuda:N, or cuda-sim for the GPU plan in Triton's interpreter.")
 ]
 Tuning = Annotated[Path | None, Option(help="A tuning file to use in place of your own.", readable=False)]
-Context = Annotated[int | None, Option(min=1, help=f"The tokens that the KV cache holds. Default: {CONTEXT}.")]
+Context = Annotated[int | None, Option(min=1, help="The tokens that the KV cache holds. Default: 2048.")]
 Sequences = Annotated[int | None, Option(min=1, help="How many sequences the KV cache holds. Default: 1.")]
 Kv = Annotated[str | None, Option(metavar="TYPE", help="Of the KV cache: float32 (the default), or float16.")]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
@@ -72,16 +72,33 @@ def _pairs(flag: str, form: str, arguments: list[str] | None, parse: Callable[[s
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command a flag for each option of a compile, in place of its parameter `asked`."""
+    return _with(command, list(_FLAGS), _as_options)
 
+
+def with_session_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """`with_flags`, for the options that leave a model's interface as it is. `asked` is a dict of those given."""
+    names = [name for name in _FLAGS if name not in NOT_FOR_SESSIONS]
+    return _with(command, names, lambda flags: {name: value for name, value in flags.items() if value is not None})
+
+
+def _as_options(flags: dict[str, Any]) -> "Options":
+    from graphkiln.ir.plan.options import Options
+
+    state = flags["state"]
+    flags["state"] = "auto" if state == ["auto"] else _pairs("state", "auto or INPUT=OUTPUT", state, str) or None
+    flags["stream"] = _pairs("stream", "NAME=AXIS, such as audio=-1", flags["stream"], int) or None
+    return Options(**flags)
+
+
+def _with(
+    command: Callable[..., None], names: list[str], gather: Callable[[dict[str, Any]], object]
+) -> Callable[..., None]:
     @functools.wraps(command)
     def gathering(**given: Any) -> None:
-        state = given["state"]
-        given["state"] = "auto" if state == ["auto"] else _pairs("state", "auto or INPUT=OUTPUT", state, str) or None
-        given["stream"] = _pairs("stream", "NAME=AXIS, such as audio=-1", given["stream"], int) or None
-        asked = Options(**{name: given.pop(name) for name in _FLAGS})
+        asked = gather({name: given.pop(name) for name in names})
         command(asked=asked, **given)
 
-    flags = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind) for name, kind in _FLAGS.items()]
+    flags = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=_FLAGS[name]) for name in names]
     own = (parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in signature(command).parameters.values())
     parameters = [each for parameter in own for each in (flags if parameter.name == "asked" else [parameter])]
     gathering.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
@@ -90,8 +107,11 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def compile_model(
-    source: object, asked: Options, threads: int | None, values: list[str] | None = None, tuning: Path | None = None
-) -> Model:
+    source: object, asked: "Options", threads: int | None, values: list[str] | None = None, tuning: Path | None = None
+) -> "Model":
+    from graphkiln.compiling import model_of
+    from graphkiln.engine.recipe import make_recipe
+
     return model_of(make_recipe(source, asked, threads, values or None, tuning))
 
 

@@ -175,13 +175,21 @@ def _spec(entry: Any) -> TensorSpec:
 def open_kiln(path: Path, name: object) -> ModelSource:
     with reading(name):
         archive = Archive.open(path)
-    return _source(archive, archive.manifest, str(name))
+    return _whole(archive, str(name))
 
 
 def kiln_in_memory(data: Array, name: str) -> ModelSource:
     with reading(name):
         archive = Archive.in_memory(data)
-    return _source(archive, archive.manifest, name)
+    return _whole(archive, name)
+
+
+def _whole(archive: Archive, name: str) -> ModelSource:
+    source = _source(archive, archive.manifest, name)
+    with reading(name):
+        part = well_formed(archive.manifest, {"metadata": str | None}, "manifest").get("metadata")
+        metadata = parse_json(archive.read(part), dict, "metadata") if part else {}
+        return replace(source, metadata=well_formed(metadata, dict.fromkeys(metadata, str), "metadata"))
 
 
 def graph_digest(graph_part: str) -> str:

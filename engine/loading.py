@@ -17,10 +17,20 @@ def load(recipe: Recipe, first: bool = True) -> tuple[Recipe, Executable, int]:
 
     A model's `first` program is made of its source as that is now. For any other, the source must not have changed.
     """
+    return load_cached(recipe) or _loaded(recipe, *_compile(recipe, first))
+
+
+def load_cached(recipe: Recipe) -> tuple[Recipe, Executable, int] | None:
+    """`load`, if that needs neither an import nor a compile."""
     with phase("look up"):
         found = recipe.look_up()
     log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
-    program, dependencies, compiled = (*found, 0) if found else _compile(recipe, first)
+    return _loaded(recipe, *found, 0) if found else None
+
+
+def _loaded(
+    recipe: Recipe, program: Program, dependencies: dict[str, str], compiled: int
+) -> tuple[Recipe, Executable, int]:
     with phase("load"):
         return replace(recipe, dependencies=dependencies), recipe.device.load(program, recipe.threads), compiled
 

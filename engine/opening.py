@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from io import BytesIO
 from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from graphkiln.base.digest import digest, digest_array, digest_bytes, digest_fil
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import Folder, decode_text, reading
 from graphkiln.engine.hub import SCHEME, HubFile
+from graphkiln.engine.metadata import read_metadata
 from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, select
 from graphkiln.ir.signature import Unshared
 from graphkiln.ir.undecided import Answer, OfInput, Question
@@ -24,7 +26,6 @@ if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
 _Answers = Mapping[Question, Answer]
-CONTEXT = Language.context
 _FIRST_PART = "-00001-of-"
 _CACHE_WORDS = {"context": "a context of", "sequences": "a number of sequences of", "kv": "a KV cache of"}
 
@@ -37,12 +38,15 @@ class ModelFile:
     given: Path | HubFile  # What errors call it.
     digest: str
     is_gguf: bool
+    metadata: Mapping[str, str]
 
     def source(self, **cache: Any) -> ModelSource:
         """`cache` has the fields of a `Language` that are not to be the default."""
         folder = Folder(self.path, self.digest)
         if not self.is_gguf:
-            return _with_variants(self.digest, partial(_load_file, self, folder), folder)
+            return replace(
+                _with_variants(self.digest, partial(_load_file, self, folder), folder), metadata=self.metadata
+            )
 
         language = Language(self.tokenizer_json, **cache)
         # Two split models may have equal first parts. Then only their names tell which later parts are whose.
@@ -102,8 +106,10 @@ def open_file(source: str | os.PathLike[str]) -> ModelFile:
                 f"this is a .kiln file, which holds native code; if you trust it, end its name in {SUFFIX}"
             )
         is_gguf = start.startswith(b"GGUF") or path.suffix.lower() == ".gguf"
+        is_onnx = not is_gguf and not _is_gkir(start, path)
+        metadata = read_metadata(file) if is_onnx else {}
         file.seek(0)
-        return ModelFile(path.absolute(), given, digest_file(file), is_gguf)
+        return ModelFile(path.absolute(), given, digest_file(file), is_gguf, metadata)
 
 
 def open_saved(source: str | os.PathLike[str], **cache: Any) -> ModelSource:
@@ -135,6 +141,8 @@ def open_source(
     if isinstance(source, str | os.PathLike):
         cache = {name: value for name, value in (("context", context), ("sequences", sequences), ("kv", kv)) if value}
         return open_saved(source, **cache) if is_saved(source) else open_file(source).source(**cache)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _of_bytes(bytes(source))
 
     from graphkiln.ir.graph import Graph
 
@@ -148,7 +156,7 @@ def open_source(
         return _of_graph(import_program(source))
     raise GraphkilnError(
         f"cannot compile a {type(source).__name__}; pass an .onnx, .gguf, .gkir or .kiln path, an hf:// address,"
-        " an onnx.ModelProto, a program from torch.export or a gk.Graph"
+        " an ONNX file's bytes, an onnx.ModelProto, a program from torch.export or a gk.Graph"
     )
 
 
@@ -168,7 +176,27 @@ def _of_proto(model: Any) -> ModelSource:
     def load(outputs: Outputs, answers: _Answers) -> Imported:  # The caller may have changed the proto since.
         return Imported(import_model(model, None, outputs, answers), digest_model(model))
 
-    return _with_variants(digest_model(model), load)
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return replace(_with_variants(digest_model(model), load), metadata=metadata)
+
+
+def _of_bytes(data: bytes) -> ModelSource:
+    if data.startswith((MAGIC, b"GGUF")) or _is_gkir(data):
+        raise GraphkilnError("only an ONNX model can be passed as bytes; pass this file's path")
+    with reading("the model's bytes"):
+        return replace(onnx_source(digest_bytes(data), lambda: data), metadata=read_metadata(BytesIO(data)))
+
+
+def onnx_source(key: str, read: Callable[[], bytes], path: Path | None = None) -> ModelSource:
+    """Of the bytes that `read` gives, whose digest is `key`. Any external data lies beside `path`."""
+    folder = Folder(path, key) if path else None
+
+    def load(outputs: Outputs, answers: _Answers) -> Imported:
+        from graphkiln.frontends.onnx.files import parse_model
+
+        return _import_onnx(parse_model(read()), key, folder, outputs, answers)
+
+    return _with_variants(key, load, folder)
 
 
 def _with_variants(
@@ -196,19 +224,29 @@ def _load_file(file: ModelFile, folder: Folder, outputs: Outputs, answers: _Answ
         data = file.path.read_bytes()
         if digest_bytes(data) != file.digest:
             raise GraphkilnError("the file has changed since the model was opened; compile it again")
-        if file.path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
+        if _is_gkir(data, file.path):
             from graphkiln.ir.text.parser import from_text
 
             if answers:
                 raise GraphkilnError("in a .gkir file, axes with one name have one length")
             return Imported(select(from_text(decode_text(data)), outputs), file.digest)
 
-        from graphkiln.frontends.onnx.files import external_digests, external_locations, parse_model
-        from graphkiln.frontends.onnx.importer import import_model
+        from graphkiln.frontends.onnx.files import external_locations, parse_model
 
         model = parse_model(data)
         del data
         for name in external_locations(model):
             file.download_beside(name)
-        dependencies = external_digests(model, folder)
-        return Imported(import_model(model, folder, outputs, answers), file.digest, dependencies)
+        return _import_onnx(model, file.digest, folder, outputs, answers)
+
+
+def _import_onnx(model: Any, key: str, folder: Folder | None, outputs: Outputs, answers: _Answers) -> Imported:
+    from graphkiln.frontends.onnx.files import external_digests
+    from graphkiln.frontends.onnx.importer import import_model
+
+    dependencies = external_digests(model, folder) if folder else {}
+    return Imported(import_model(model, folder, outputs, answers), key, dependencies)
+
+
+def _is_gkir(start: bytes, path: Path = Path()) -> bool:
+    return path.suffix.lower() == ".gkir" or start.startswith(b"gkir(")

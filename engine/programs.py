@@ -8,10 +8,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, cast
 from weakref import WeakSet
 
-from graphkiln.base.errors import GraphkilnError, NonFiniteError, ScopeTakenError, needs_memory
+from graphkiln.base.errors import GraphkilnError, NonFiniteError, NotCompiledError, ScopeTakenError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.engine.cases import Case, Fork
-from graphkiln.engine.loading import load
+from graphkiln.engine.loading import load, load_cached
 from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import Recipe
 from graphkiln.ir.plan.options import Part
@@ -55,9 +55,14 @@ class _User(Protocol):
 
 
 class Programs:
-    """A program is compiled when a call first needs it."""
+    """A program is compiled when a call first needs it.
 
-    def __init__(self, recipe: Recipe, observers: Sequence[Observer] = ()) -> None:
+    Unless the set `waits`, such a call raises `NotCompiledError` instead, until someone else has called `prepare`.
+    """
+
+    def __init__(self, recipe: Recipe, observers: Sequence[Observer] = (), *, waits: bool = True) -> None:
+        self.waits = waits
+        self._missed: set[Case] = set()  # Those that the cache was asked for in vain.
         self._recipe: Recipe | None = recipe
         self._entries: dict[Case, Compiled | Fork] = {}
         self.observers = tuple(observers)
@@ -118,7 +123,7 @@ class Programs:
         return found
 
     def entry(self, case: Case) -> Compiled | Fork:
-        return self._entries.get(case) or self._add(case)
+        return self._entries.get(case) or (self.prepare(case) if self.waits else self._from_cache(case))
 
     # Choosing
 
@@ -170,15 +175,26 @@ class Programs:
     # Compiling
 
     @needs_memory("compile the model")
-    def _add(self, case: Case) -> Compiled | Fork:
+    def prepare(self, case: Case) -> Compiled | Fork:
         with self._compiling:
             if case not in self._entries:
                 self._check_open()
-                entry = _open(case, self._recipe_for(case))
-                with self.lock:
-                    self._check_open()
-                    self._entries[case] = entry
+                self._add(case, _open(case, self._recipe_for(case)))
             return self._entries[case]
+
+    def _from_cache(self, case: Case) -> Compiled | Fork:
+        """A case with answers counts as missing, since only an import can tell its key."""
+        if case.answers or case in self._missed:
+            raise NotCompiledError(case)
+        if found := load_cached(self._recipe_for(case)):
+            return self._add(case, Compiled(case, *found))
+        self._missed.add(case)
+        raise NotCompiledError(case)
+
+    def _add(self, case: Case, entry: Compiled | Fork) -> Compiled | Fork:
+        with self.lock:
+            self._check_open()
+            return self._entries.setdefault(case, entry)
 
     def _recipe_for(self, case: Case) -> Recipe:
         """Each follows from that of the case with one condition less."""

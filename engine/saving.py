@@ -46,6 +46,8 @@ def pack(programs: Programs) -> Iterator[bytes | memoryview]:
     if manifest is None:
         assert isinstance(root, Fork)
         raise GraphkilnError(f"{root.undecided}; run it on each case that you want saved, and then save it")
+    if recipe.source.metadata:
+        manifest["metadata"] = writer.packer.add_json(dict(recipe.source.metadata))
     has_cases_or_defaults = isinstance(root, Fork) or root.executable.defaults
     newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or has_cases_or_defaults
     return writer.packer.chunks(manifest, version=2 if newer else 1)

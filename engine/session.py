@@ -52,6 +52,7 @@ class Session:
         self._question = root.question if isinstance(root, Fork) else None
         self._inputs = root.inputs if isinstance(root, Fork) else root.executable.inputs
         self._at_close: Interface | None = None
+        self.metadata = programs.recipe.source.metadata
         self.input_names = [spec.name for spec in self._inputs]
         states = () if isinstance(root, Fork) else root.executable.plan.states
         stateful = programs.recipe.options.state or any(each.name != RANDOM_STATE for each in states)

@@ -59,6 +59,7 @@ class ModelSource:
     language: Language | None = None
     saved: Saved | None = None
     with_unshared: "Callable[[Unshared], ModelSource] | None" = None  # If the name of a length is only a hint.
+    metadata: Mapping[str, str] = field(default_factory=dict)  # An ONNX file's `metadata_props`.
 
     def digest_of(self, dependency: str) -> str | None:
         try:

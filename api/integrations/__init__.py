@@ -1,1 +1,1 @@
-"""The interfaces that other libraries call: PyTorch's, ONNX's and Ray's."""
+"""The interfaces that other libraries call: PyTorch's, ONNX's, onnxruntime's and Ray's."""
