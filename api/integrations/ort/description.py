@@ -76,7 +76,11 @@ def of_file(data: bytes) -> Description:
         _outputs(model),
         [_declared(info) for info in graph.input if info.name in overridable],
         ModelMetadata(
-            *map(_text, (model.producer_name, graph.name, graph.doc_string, model.domain, model.doc_string)),  # type: ignore[call-arg, arg-type]
+            producer_name=_text(model.producer_name),
+            graph_name=_text(graph.name),
+            graph_description=_text(graph.doc_string),
+            domain=_text(model.domain),
+            description=_text(model.doc_string),
             version=model.model_version if model.HasField("model_version") else _NO_VERSION,
             custom_metadata_map={_text(entry.key): _text(entry.value) for entry in model.metadata_props},
         ),

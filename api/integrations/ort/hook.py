@@ -60,7 +60,7 @@ class _Finder:
 
 
 class _Loader:
-    """The real module's loader, and then the patch. Where there is none, the module gets the names of `graphkiln.ort`."""
+    """The real loader, and then the patch. Where there is none, the module gets the names of `graphkiln.ort`."""
 
     def __init__(self, real: Any) -> None:
         self._real = real

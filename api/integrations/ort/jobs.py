@@ -37,7 +37,7 @@ class Job(NamedTuple):
         return make_recipe(source, Options(**dict(self.settings.options)), self.threads, tuning=self.settings.tuning)
 
     def stored_description(self) -> Description | None:
-        """There is one once the model has been compiled. So a first start sees the miss without importing the engine."""
+        """There is one once the model has been compiled. So a first start sees a miss without the engine."""
         entry = Cache().get("models", self._key())
         return description.from_json(entry) if entry else None
 

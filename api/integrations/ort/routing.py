@@ -28,12 +28,14 @@ class MissingInputError(GraphkilnError, ValueError):
 
 
 class Router:
-    """`shared` is None if the session is onnxruntime's from the start. `arguments` are the rest of its constructor's."""
+    """`shared` is None if the session is onnxruntime's from the start. `arguments` are for that one's constructor."""
 
     def __init__(self, model: str | bytes, session_options: Any, providers: Any, arguments: dict[str, Any]) -> None:
         self._given, self._options, self._arguments = model, session_options, arguments | {"providers": providers}
         self._settings = settings.current
         self._lock = fork_safe(threading.RLock())
+        self.description: description.Description
+        self.providers: list[str]
         self._peer: Any = None
         self._dispensable_in: int | None = None  # The process that drops `_peer`, once graphkiln has run a call.
         self.shared: SharedModel | None = None
@@ -45,8 +47,8 @@ class Router:
         if shared and shared.session and shared.description:
             self.description = shared.description.with_lengths(options.fixed_lengths(session_options))
         else:
-            self.description = description.of_session(self.peer())  # It raises its own error for a bad model.
-            self.providers = self._peer.get_providers()
+            theirs = self.peer()  # It raises its own error for a bad model.
+            self.description, self.providers = description.of_session(theirs), theirs.get_providers()
             self._dispensable_in = os.getpid()
         if refusal:
             report(self.name, refusal)

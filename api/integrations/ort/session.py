@@ -33,7 +33,8 @@ class InferenceSession:
         if not isinstance(path_or_bytes, str | bytes | os.PathLike):
             raise TypeError(f"Unable to load from type '{type(path_or_bytes)}'")
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
-        self._model_path, self._model_bytes = (None, model) if isinstance(model, bytes) else (model, None)
+        self._model_path = model if isinstance(model, str) else None
+        self._model_bytes = model if isinstance(model, bytes) else None
         self._sess_options = SessionOptions() if sess_options is None else sess_options
         self.__arguments = model, kwargs
         self.__open(providers, provider_options)
@@ -41,9 +42,11 @@ class InferenceSession:
     def __open(self, providers: Any, provider_options: Any) -> None:
         model, kwargs = self.__arguments
         self.__router = Router(model, self._sess_options, providers, kwargs | {"provider_options": provider_options})
-        self._inputs_meta, self._outputs_meta, self._overridable_initializers, self._model_meta = (
-            self.__router.description
-        )
+        described = self.__router.description
+        self._inputs_meta: list[NodeArg] = list(described.inputs)
+        self._outputs_meta: list[NodeArg] = list(described.outputs)
+        self._overridable_initializers: list[NodeArg] = list(described.initializers)
+        self._model_meta: ModelMetadata = described.metadata
         self._providers: list[str] = self.__router.providers
 
     # Running

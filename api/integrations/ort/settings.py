@@ -33,7 +33,7 @@ def inherited() -> Settings | None:
     if VARIABLE not in os.environ:
         return None
     found = Settings(*json.loads(os.environ[VARIABLE]))
-    return found._replace(options=tuple(map(tuple, found.options)))
+    return found._replace(options=tuple((name, value) for name, value in found.options))
 
 
 def checked(

@@ -211,7 +211,7 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> Array:
         return np.empty(shape, dtype)
     if not address:
         raise GraphkilnError("a tensor cannot be bound to a null pointer")
-    return np.frombuffer((ctypes.c_byte * nbytes).from_address(address), dtype).reshape(shape)
+    return np.frombuffer(memoryview((ctypes.c_byte * nbytes).from_address(address)), dtype).reshape(shape)
 
 
 def _dtype_of(element_type: Any) -> np.dtype[Any]:
