@@ -98,7 +98,7 @@ def fusion(scheduled: Scheduled) -> Report:
 
 
 def _sizes(plan: Plan, lengths: Sequence[str]) -> Sizes:
-    computed = TensorSpec("", INT64, tuple(symbol(length.symbol) for length in plan.lengths))
+    computed = TensorSpec("", INT64, tuple(map(symbol, plan.computed_symbols)))
     held = (TensorSpec(state.name, state.dtype, state.shape) for state in plan.states)
     sizes = choose_sizes((*plan.specs(Place.INPUT), *held, *plan.specs(Place.STATE), computed), lengths, {})
     try:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.mapping import MappedFile, owner_of
 from graphkiln.frontends.facts import Facts
+from graphkiln.frontends.open_loop import OpenLoop
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
 from graphkiln.ir.dims.guards import Guard
@@ -29,20 +30,11 @@ from graphkiln.ir.dtypes import (
     from_python,
     kind,
 )
-from graphkiln.ir.graph import Graph, Node, conditions_of, enclosing_loops, make, post_order
+from graphkiln.ir.graph import Graph, Nesting, Node, conditions_of, make
 from graphkiln.ir.numbering import ValueNumbers
 from graphkiln.ir.ops import Op
 from graphkiln.ir.text.syntax import parse_dim
 from graphkiln.ir.verify import verify_interface
-
-
-class UnsteadyLoopError(GraphkilnError):
-    """A native loop has the same shapes in every iteration."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(
-            f"{cause}; that is not supported in a loop within a loop, nor for a sequence if data ends the loop"
-        )
 
 
 class Builder:
@@ -56,12 +48,15 @@ class Builder:
         self._names: dict[str, Node] = {}
         self._assumed: list[Guard] = []
         self.lengths: dict[str, Node] = {}
+        self.computed: set[str] = set()  # The symbols of those, and of the lengths that loops carry.
+        self._symbols = itertools.count()
         self._measured = ValueNumbers[Dim]()
         self._facts = Facts(lambda dim: self.assume(0, "<=", dim))
         self.branch: tuple[Dim, ...] = ()  # The conditions of the branches around what is being built.
         self._conditions: dict[Node, frozenset[Dim]] = {}
-        self._loops = itertools.count()
-        self.counters: tuple[Tensor, ...] = ()  # Of the loops around what is being built.
+        self._loop_numbers = itertools.count()
+        self.loops: tuple[OpenLoop, ...] = ()  # Those around what is being built.
+        self.nesting = Nesting()  # Of what has been built in them.
         self.draws = 0  # The random ops so far.
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:
@@ -147,6 +142,8 @@ class Builder:
         node = make(op, *map(self.node_of, args), origin=self.origin, **attrs)
         if (self._conditions or op is Op.WHEN) and (conditions := conditions_of(node, self._conditions)):
             self._conditions[node] = conditions
+        if self.loops or op is Op.CARRIED:
+            self.nesting.add(node)
         self._facts.learn(node.shape)
         return Tensor(self, node)
 
@@ -169,21 +166,28 @@ class Builder:
             self._assumed.append(guard)
 
     def measure(self, value: Tensor) -> Dim:
-        """A dim that takes an integer's value at run time, and fails the run if that is negative."""
+        """A dim that takes an integer's value at run time, and fails the run if that is negative.
+
+        In a loop, it has a value of its own in each iteration.
+        """
         value = value.astype(INT64).reshape(())
-        if self.varies(value):
-            raise UnsteadyLoopError("a length depends on the iteration")
         for condition in self._conditions.get(value.node, ()):  # It is 0 if its branch is not taken.
             value = self.make_as_is(Op.EITHER, value, self.constant(0), condition=condition)
         node = self.node_of(value)
-
-        def new_symbol() -> Dim:
-            taken = {str(dim) for each in self.inputs for dim in each.shape} | self.lengths.keys()
-            name = next(f"length{n}" for n in itertools.count(len(self.lengths)) if f"length{n}" not in taken)
+        length = self._measured.memo(node, self.new_symbol)
+        if (name := str(length)) not in self.lengths:  # An attempt that has failed may have measured it first.
             self.lengths[name] = node
-            return symbol(name)
+            self.computed.add(name)
+            self.nesting.define(name, self.nesting.nodes.get(node, frozenset()))
+        return length
 
-        return self._measured.memo(node, new_symbol)
+    def new_symbol(self, varies_in: frozenset[int] = frozenset()) -> Dim:
+        """For a length that a run computes."""
+        taken = {str(dim) for each in self.inputs for dim in each.shape}
+        name = next(f"length{n}" for n in self._symbols if f"length{n}" not in taken)
+        self.computed.add(name)
+        self.nesting.define(name, varies_in)
+        return symbol(name)
 
     def loop(
         self,
@@ -197,19 +201,34 @@ class Builder:
         To collect a result from each iteration, carry a tensor that only `ops.scatter` reads: that happens in place.
         With a `flag`, the loop also ends after an iteration that leaves 0 in that one of the values, an int64 scalar.
         """
-        number = next(self._loops)
-        counter, *values = carried = [
-            self.make_as_is(Op.CARRIED, self.inside(x), loop=number, slot=slot)
-            for slot, x in enumerate([self.constant(0), *initial])
-        ]
-        outer, self.counters = self.counters, (*self.counters, counter)
+        with self.open_loop(count) as loop:
+            carried = list(map(loop.carry, initial))
+            for value, successor in zip(carried, body(loop.counter, carried.copy()), strict=True):
+                loop.update(value, successor)
+            loop.close(None if flag is None else carried[flag])
+            return list(map(loop.final, carried))
+
+    @contextmanager
+    def open_loop(self, count: Dim) -> Iterator[OpenLoop]:
+        """The general form of `loop`, in which carried values may change their lengths."""
+        outer = self.loops
+        self.loops = (*outer, OpenLoop(self, next(self._loop_numbers), count))
         try:
-            pairs = zip(carried, [counter + 1, *body(counter, values.copy())], strict=True)
+            yield self.loops[-1]
         finally:
-            self.counters = outer
-        ending = {} if flag is None else {"flag": flag + 1}
-        loop = self.make(Op.LOOP, *(x for pair in pairs for x in pair), size=count, **ending)
-        return [self.make(Op.FINAL, loop, value) for value in values]
+            self.loops = outer
+            if not outer:
+                self.nesting = Nesting()
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If this block raises, the graph keeps none of its lengths and guards."""
+        before = self.lengths.copy(), self.computed.copy(), self._assumed.copy(), self._facts.copy(), self.draws
+        try:
+            yield
+        except Exception:
+            self.lengths, self.computed, self._assumed, self._facts, self.draws = before
+            raise
 
     def either(self, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) -> list[Tensor]:
         """The results of the first of two sides if a condition is 1, or else of the second. Only that one runs."""
@@ -221,7 +240,7 @@ class Builder:
 
     def varies(self, x: Tensor) -> bool:
         """Whether a value differs between the iterations of a loop that is being built."""
-        return bool(self.counters and enclosing_loops(post_order([x.node], lambda node: node.args))[x.node])
+        return bool(self.nesting.nodes.get(x.node))
 
     @contextmanager
     def within(self, branch: tuple[Dim, ...]) -> Iterator[None]:

@@ -6,7 +6,7 @@ other element says where it was computed.
 
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Poly
+from graphkiln.ir.dims import Axis, Dim, Poly
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import BOOL, INT32, INT64, Array, DType, kind
@@ -149,9 +149,19 @@ class KnownValues:
 
     def formula(self, scalar: Tensor) -> Dim | None:
         """The value of an integer in which all that is not known cancels out, as in `(i + 1) * n - i * n`."""
+        return self._polynomial(scalar, {})
+
+    def over_iterations(self, scalar: Tensor) -> Dim | None:
+        """Like `formula`, with an axis for the counter of each loop around it. It is only for proving bounds."""
+        loops = self._builder.loops
+        return self._polynomial(scalar, {x.counter.node: dims.of(Axis(f"i{x.number}", x.count)) for x in loops})
+
+    def _polynomial(self, scalar: Tensor, given: Mapping[Node, Dim]) -> Dim | None:
         found: dict[Node, Dim] = {}
         for node in post_order([scalar.node], lambda n: n.args if n.size == 1 and n.op in _RING else ()):
-            if node.size == 1 and (value := self.of(Tensor(self._builder, node))) is not None:
+            if node in given:
+                found[node] = given[node]
+            elif node.size == 1 and (value := self.of(Tensor(self._builder, node))) is not None:
                 found[node] = as_dim(value.item())
             elif node.size == 1 and node.op in _RING:
                 found[node] = _RING[node.op](*(found[arg] for arg in node.args))

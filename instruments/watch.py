@@ -62,7 +62,8 @@ def watch(
                 value, append(placed.backend, _summary(root.dtype), value, root.size * taken, figures), computed
             )
     lengths = tuple(replace(length, step=[*moved, len(steps)][length.step]) for length in plan.lengths)
-    plan = plan_memory(replace(plan, buffers=tuple(buffers), steps=tuple(steps), lengths=lengths))
+    rooms = tuple(replace(room, step=moved[room.step]) for room in plan.rooms)
+    plan = plan_memory(replace(plan, buffers=tuple(buffers), steps=tuple(steps), lengths=lengths, rooms=rooms))
     return replace(scheduled, plan=plan, sources={b: list(found) for b, found in sources.items()}, steps={}), watched
 
 

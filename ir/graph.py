@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape
+from graphkiln.ir.dims.carried import CarriedLength
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.infer import infer
@@ -20,6 +21,7 @@ from graphkiln.ir.streaming import NO_STREAM, Streaming
 from graphkiln.ir.text.syntax import format_type
 
 T = TypeVar("T")
+_NO_LOOPS: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
@@ -97,16 +99,66 @@ def loop_number(node: Node) -> int:
     return int((node.args[0] if node.op is Op.LOOP else node).attrs.get("loop", -1))
 
 
-def enclosing_loops(nodes: Iterable[Node]) -> dict[Node, frozenset[int]]:
-    loops: dict[Node, frozenset[int]] = {}
-    none: frozenset[int] = frozenset()
+def carried_lengths(loop: Node) -> list[CarriedLength]:
+    """A symbol is listed more than once only if the axes that have it disagree, which the verifier refuses."""
+    finals = dict(zip(loop.attrs.get("lengths", ()), loop.attrs.get("finals", ()), strict=True))
+    found = (
+        CarriedLength(str(length), initial, following, str(finals[length]))
+        for now, then in zip(loop.args[::2], loop.args[1::2], strict=True)
+        for length, initial, following in zip(now.shape, now.args[0].shape, then.shape, strict=True)
+        if length in finals
+    )
+    return list(dict.fromkeys(found))
+
+
+class Nesting:
+    """The loops in whose iterations nodes and symbols vary. A node varies with its operands and with its lengths."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[Node, frozenset[int]] = {}
+        self.symbols: dict[str, frozenset[int]] = {}  # Only those that vary.
+        self._bodies: dict[int, frozenset[int]] = {}  # For each loop, all that anything in it varies in.
+
+    def add(self, node: Node) -> None:
+        """Its operands and its symbols come first."""
+        operands = node.args[:1] if node.op is Op.FINAL else node.args
+        loops = _NO_LOOPS.union(*(self.nodes.get(arg, ()) for arg in operands))
+        if self.symbols:
+            loops |= self.of_dims(node.symbolic)
+        if node.op is Op.CARRIED:
+            loops |= {loop_number(node)}
+        elif node.op is Op.LOOP:
+            loops = loops.union(self._bodies.get(loop_number(node), ())) - {loop_number(node)}
+            for final in node.attrs.get("finals", ()):
+                self.define(str(final), loops)
+        if loops:
+            self._bodies[max(loops)] = loops.union(self._bodies.get(max(loops), ()))
+        self.nodes[node] = loops or _NO_LOOPS
+
+    def define(self, symbol: str, loops: frozenset[int]) -> None:
+        if loops:
+            self.symbols[symbol] = loops
+
+    def of_dims(self, lengths: Iterable[Dim]) -> frozenset[int]:
+        return _NO_LOOPS.union(*(self.symbols.get(v.name, ()) for dim in lengths for v in dims.variables(dim)))
+
+
+def _nesting(nodes: Sequence[Node], lengths: Mapping[str, Node]) -> Nesting:
+    nesting, loops = Nesting(), [node for node in nodes if node.op in (Op.CARRIED, Op.LOOP)]
+    if not loops:
+        nesting.nodes = dict.fromkeys(nodes, _NO_LOOPS)
+        return nesting
+    for node in loops:
+        for length in node.attrs.get("lengths", ()) if node.op is Op.LOOP else ():
+            nesting.define(str(length), frozenset({loop_number(node)}))
+    measured = defaultdict(list)
+    for name, node in lengths.items():
+        measured[node].append(name)
     for node in nodes:
-        inherited = [loops[arg] for arg in (node.args[:1] if node.op is Op.FINAL else node.args) if loops[arg]]
-        loops[node] = none.union(*inherited) if inherited else none
-        if node.op in (Op.CARRIED, Op.LOOP):
-            own = {loop_number(node)}
-            loops[node] = loops[node] | own if node.op is Op.CARRIED else loops[node] - own
-    return loops
+        nesting.add(node)
+        for name in measured.get(node, ()):
+            nesting.define(name, nesting.nodes[node])
+    return nesting
 
 
 def conditions_of(node: Node, known: Mapping[Node, frozenset[Dim]]) -> frozenset[Dim]:
@@ -117,12 +169,12 @@ def conditions_of(node: Node, known: Mapping[Node, frozenset[Dim]]) -> frozenset
     return frozenset([node.attrs["condition"]] if node.op is Op.WHEN else ()).union(*inherited)
 
 
-def _gather_bodies(nodes: list[Node]) -> list[Node]:
+def _gather_bodies(nodes: list[Node], lengths: Mapping[str, Node]) -> list[Node]:
     """Moves each loop's body up to the node that closes it, with the carried values first."""
-    if not any(node.op is Op.LOOP for node in nodes):
+    if not any(node.op in (Op.CARRIED, Op.LOOP) for node in nodes):
         return nodes
     bodies: dict[int | None, list[Node]] = defaultdict(list)
-    for node, loops in enclosing_loops(nodes).items():
+    for node, loops in _nesting(nodes, lengths).nodes.items():
         body = bodies.pop(loop_number(node), []) if node.op is Op.LOOP else []
         body.sort(key=lambda part: part.op is not Op.CARRIED or loop_number(part) != loop_number(node))
         bodies[max(loops, default=None)] += [*body, node]
@@ -156,12 +208,22 @@ class Graph:
         Operands come first, a length comes before any node that uses it, and a loop's body is all in one piece.
         """
         roots = (*self.inputs, *self.updates, *self.lengths.values(), *self.results)
-        return tuple(_gather_bodies(post_order(roots, lambda node: node.args)))
+        return tuple(_gather_bodies(post_order(roots, lambda node: node.args), self.lengths))
 
     @cached_property
+    def nesting(self) -> Nesting:
+        return _nesting(self.nodes, self.lengths)
+
+    @cached_property
+    def computed_symbols(self) -> frozenset[str]:
+        """Those whose values a run finds on its way: the measured lengths, and those that loops carry."""
+        carried = (length for node in self.nodes if node.op is Op.LOOP for length in carried_lengths(node))
+        return frozenset(self.lengths).union(*((length.symbol, length.final) for length in carried))
+
+    @property
     def loops(self) -> Mapping[Node, frozenset[int]]:
         """The loops in whose iterations each node varies."""
-        return enclosing_loops(self.nodes)
+        return self.nesting.nodes
 
     @cached_property
     def conditions(self) -> Mapping[Node, frozenset[Dim]]:
@@ -178,7 +240,9 @@ class Graph:
         found, results = dict(self.conditions), set(self.results)
         for node in reversed(self.nodes if found else ()):
             if node not in found and node not in results and (users := self.users[node]):
-                found[node] = frozenset.intersection(*(found.get(user, frozenset()) for user in users))
+                shared = frozenset.intersection(*(found.get(user, frozenset()) for user in users))
+                # A node that runs before a loop cannot wait for a condition that is decided inside it.
+                found[node] = frozenset(c for c in shared if self.nesting.of_dims([c]) <= self.loops[node])
         return {node: conditions for node, conditions in found.items() if conditions}
 
     @cached_property

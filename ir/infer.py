@@ -289,21 +289,26 @@ def _attention(
     return Inferred(_common_dtype([scores], "f"), result.shape, result.guards)
 
 
-def _carried(initial: Typed, *, loop: int, slot: int) -> Inferred:
-    return Inferred(initial.dtype, initial.shape)
+def _carried(initial: Typed, *, loop: int, slot: int, lengths: Shape | None = None) -> Inferred:
+    _expect(lengths is None or len(lengths) == len(initial.shape), "needs a length for each axis")
+    return Inferred(initial.dtype, initial.shape if lengths is None else lengths)
 
 
-def _loop(*pairs: Typed, size: Dim, flag: int | None = None) -> Inferred:
+def _loop(*pairs: Typed, size: Dim, flag: int | None = None, lengths: Shape = (), finals: Shape = ()) -> Inferred:
     _expect(bool(pairs) and len(pairs) % 2 == 0, "needs pairs of a carried value and its successor")
+    symbols = all(isinstance(dims.as_atom(length), dims.Symbol) for length in (*lengths, *finals))
+    _expect(symbols and len(lengths) == len(finals), "needs two symbols for each length that it carries")
     for now, then in zip(pairs[::2], pairs[1::2], strict=True):
-        _expect((now.dtype, now.shape) == (then.dtype, then.shape), "must keep the type of each carried value")
+        kept = all(a == b or a in lengths for a, b in zip(now.shape, then.shape, strict=False))
+        alike = (now.dtype, len(now.shape)) == (then.dtype, len(then.shape))
+        _expect(kept and alike, "must keep the type of each carried value")
     flags = [place for place, now in enumerate(pairs[::2]) if (now.dtype, now.shape) == (INT64, ())]
     _expect(flag is None or flag in flags, "needs its flag to be a carried int64 scalar")
     return Inferred(INT64, (), _valid((size,)))
 
 
-def _final(loop: Typed, carried: Typed) -> Inferred:
-    return Inferred(carried.dtype, carried.shape)
+def _final(loop: Typed, carried: Typed, *, lengths: Shape | None = None) -> Inferred:
+    return Inferred(carried.dtype, carried.shape if lengths is None else lengths)
 
 
 def _when(x: Typed, *, condition: Dim) -> Inferred:

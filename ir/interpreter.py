@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from graphkiln.ir.dims import variables
-from graphkiln.ir.dims.guards import check_guards, check_length
+from graphkiln.ir.dims.carried import first_values, next_values
+from graphkiln.ir.dims.guards import Guard, check_guards, check_length
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32, FLOAT64, Array, DType, extremes, kind
-from graphkiln.ir.graph import Graph, Node, loop_number
-from graphkiln.ir.ops import LEAVES, VIEWS, Op, identity
+from graphkiln.ir.graph import Graph, Node, carried_lengths, loop_number
+from graphkiln.ir.ops import CONTROL, LEAVES, VIEWS, Op, identity
 from graphkiln.ir.quantized import FORMATS, dequantize
 from graphkiln.ir.signature import bind_symbols, check_feeds, default_feeds, index_error
 
@@ -43,46 +44,61 @@ def each_value(graph: Graph, leaves: Mapping[Node, Array], sizes: Sizes) -> Iter
     nodes, values = graph.nodes, dict[Node, Array]()
     ends = {loop_number(node): place for place, node in enumerate(nodes) if node.op is Op.LOOP}
     last_read = {arg: place for place, node in enumerate(nodes) for arg in node.args}
-    unchecked = list(graph.guards)
+    unchecked: list[Guard] = list(graph.guards)
 
-    def check_known_guards() -> None:
+    def bind(symbols: Mapping[str, int]) -> None:
+        """Checks the guards that these symbols complete."""
+        nonlocal sizes, unchecked
+        sizes = Sizes({**sizes.symbols, **symbols})
         known = {g for g in unchecked if all(v.name in sizes.symbols for d in (g.left, g.right) for v in variables(d))}
         check_guards((guard for guard in unchecked if guard in known), sizes)
-        unchecked[:] = [guard for guard in unchecked if guard not in known]
+        unchecked = [guard for guard in unchecked if guard not in known]
 
-    def run(place: int, stop: int, outermost: bool) -> Iterator[tuple[Node, Array]]:
-        nonlocal sizes
+    def repeat(loop: Node, first: int, end: int, count: int) -> Iterator[tuple[Node, Array]]:
+        nonlocal sizes, unchecked
+        carried, following, lengths = loop.args[::2], loop.args[1::2], carried_lengths(loop)
+        outside, present = (sizes, unchecked), first_values(lengths, sizes)
+        for _ in range(count):
+            if lengths:
+                bind({length.symbol: value for length, value in zip(lengths, present, strict=True)})
+            yield from run(first, end, outermost=False)
+            values.update(zip(carried, [values[each] for each in following], strict=True))
+            present = next_values(lengths, sizes)
+            sizes, unchecked = outside
+            if "flag" in loop.attrs and not values[carried[loop.attrs["flag"]]]:
+                break
+        if lengths:
+            bind({length.final: value for length, value in zip(lengths, present, strict=True)})
+
+    def run(start: int, stop: int, outermost: bool) -> Iterator[tuple[Node, Array]]:
+        own = -1 if outermost else loop_number(nodes[stop])
+        place = start
         while place < stop:
-            end = ends[loop_number(nodes[place])] if nodes[place].op is Op.CARRIED else place
-            if not all(map(sizes, graph.conditions.get(node := nodes[end], ()))):
-                place = end + 1
-                continue
+            first, node = place, nodes[place]
+            if node.op is Op.CARRIED and loop_number(node) != own:
+                place = ends[loop_number(node)]
+                node = nodes[place]
+            taken = all(map(sizes, graph.conditions.get(node, ())))
             if node.op is Op.LOOP:
-                carried, following = node.args[::2], node.args[1::2]
-                values.update({each: values[each.args[0]] for each in carried})
-                for _ in range(count := sizes(node.attrs["size"])):
-                    yield from ((each, values[each]) for each in carried)
-                    yield from run(place + len(carried), end, outermost=False)
-                    values.update(zip(carried, [values[each] for each in following], strict=True))
-                    if "flag" in node.attrs and not values[carried[node.attrs["flag"]]]:
-                        break
-                values[node], place = np.array(count), end
-            elif node.op in LEAVES:
-                values[node] = leaves[node] if node in leaves else node.attrs["value"]
-            elif node.op is Op.FINAL:
-                values[node] = values[node.args[1]]
-            else:
-                values[node] = evaluate(node, [values[arg] for arg in operands_read(node, sizes)], sizes)
-            yield node, values[node]
-            for name in (name for name, source in graph.lengths.items() if source is node):
-                sizes = Sizes({**sizes.symbols, name: check_length(node.label, int(values[node]))})
-                check_known_guards()
-            for arg in node.args if outermost else ():
-                if last_read[arg] == place:
-                    values.pop(arg, None)
+                values.update({each: values[each.args[0]] for each in node.args[::2] if taken})
+                values[node] = np.array(sizes(node.attrs["size"]) if taken else 0)
+                yield from repeat(node, first, place, int(values[node]))
+            if taken:
+                if node.op in LEAVES:
+                    values[node] = leaves[node] if node in leaves else node.attrs["value"]
+                elif node.op is Op.FINAL:
+                    values[node] = values[node.args[1]]
+                elif node.op not in CONTROL:
+                    values[node] = evaluate(node, [values[arg] for arg in operands_read(node, sizes)], sizes)
+                yield node, values[node]
+                for name in (name for name, source in graph.lengths.items() if source is node):
+                    bind({name: check_length(node.label, int(values[node]))})
+                for arg in node.args if outermost else ():
+                    if last_read[arg] == place:
+                        values.pop(arg, None)
             place += 1
 
-    check_known_guards()
+    bind({})
     return run(0, len(nodes), outermost=True)
 
 

@@ -8,7 +8,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol
 from graphkiln.ir.dtypes import INT64
-from graphkiln.ir.graph import Graph, Node, loop_number, make
+from graphkiln.ir.graph import Graph, Node, carried_lengths, loop_number, make
 from graphkiln.ir.ops import Op
 from graphkiln.ir.text.syntax import format_type
 
@@ -47,8 +47,8 @@ def verify_interface(graph: Graph) -> None:
                 f"state {state.attrs['name']!r} changes in place, so its update must be a scatter into it, "
                 "with no `combine` if it is float16 or bfloat16, and nothing else may read it"
             )
-    _verify_symbols(graph)
     _verify_loops(graph)
+    _verify_symbols(graph)
     if inside := [node for node in graph.results if node in graph.conditions]:
         raise GraphkilnError(f"node {inside[0].label!r} is part of a branch, so it cannot be a result or a length")
     for node in graph.nodes:
@@ -66,7 +66,7 @@ def _verify_symbols(graph: Graph) -> None:
 
     def expect_bound(label: str, used: Iterable[Dim]) -> None:
         for symbol in (symbol for dim in used for symbol in dims.variables(dim) if symbol.name not in bound):
-            why = "before it is computed" if symbol.name in graph.lengths else "which is no axis of any input"
+            why = "before it is computed" if symbol.name in graph.computed_symbols else "which is no axis of any input"
             raise GraphkilnError(f"node {label!r} uses the length {symbol}, {why}")
 
     for state in graph.states:
@@ -76,7 +76,17 @@ def _verify_symbols(graph: Graph) -> None:
         if name in bound or (node.dtype, node.shape) != (INT64, ()):
             raise GraphkilnError(f"the length {name} must be one int64, and must not be an axis of an input")
         defines[node].append(name)
+    taken = bound | graph.lengths.keys()
+    for loop in (node for node in graph.nodes if node.op is Op.LOOP):
+        for name in map(str, (*loop.attrs.get("lengths", ()), *loop.attrs.get("finals", ()))):
+            if name in taken:
+                raise GraphkilnError(f"the length {name} is given twice")
+            taken.add(name)
+        bound.update(map(str, loop.attrs.get("lengths", ())))  # Whatever uses one is part of the loop.
     for node in graph.nodes:
+        if node.op is Op.LOOP:
+            expect_bound(node.label, [node.attrs["size"]])
+            bound.update(map(str, node.attrs.get("finals", ())))
         expect_bound(node.label, node.symbolic)
         bound.update(defines.get(node, ()))
     for guard in graph.guards:
@@ -91,8 +101,9 @@ def _verify_loops(graph: Graph) -> None:
     once = len(set(map(loop_number, closing))) == len(closing) and sum(len(n.args) for n in closing) == 2 * len(carried)
     if closed != Counter(carried) or not distinct or not once:
         raise GraphkilnError("each loop needs a number of its own, and must list each of its carried values once")
-    if inside := [node for node in graph.results if graph.loops[node] or node.op is Op.LOOP]:
-        raise GraphkilnError(f"node {inside[0].label!r} is part of a loop, so it cannot be a result or a length")
+    inside = [node for node in (*graph.outputs.values(), *graph.updates.values()) if graph.loops[node]]
+    if inside := inside or [node for node in graph.results if node.op is Op.LOOP]:
+        raise GraphkilnError(f"node {inside[0].label!r} is part of a loop, so it cannot be a result")
     for node in graph.nodes:
         if node.op is Op.FINAL and (node.args[0].op is not Op.LOOP or node.args[1] not in node.args[0].args[::2]):
             raise GraphkilnError(f"node {node.label!r} needs a loop, and a value that the loop carries")
@@ -100,6 +111,24 @@ def _verify_loops(graph: Graph) -> None:
             raise GraphkilnError(f"only `final` can read loop {node.label!r}")
         if node.op is Op.LOOP and max(graph.loops[node], default=-1) > loop_number(node):
             raise GraphkilnError(f"loop {node.label!r} needs a greater number than the loops around it")
+    for node in closing:
+        _verify_carried_lengths(graph, node)
+
+
+def _verify_carried_lengths(graph: Graph, loop: Node) -> None:
+    finals = dict(zip(loop.attrs.get("lengths", ()), loop.attrs.get("finals", ()), strict=True))
+    if sorted(length.symbol for length in carried_lengths(loop)) != sorted(map(str, finals)):
+        raise GraphkilnError(f"in loop {loop.label!r}, the axes that share a carried length must start and go on alike")
+    carried = loop.args[::2]
+    before = graph.nesting.of_dims([loop.attrs["size"]]).union(*(graph.loops[node.args[0]] for node in carried))
+    if loop_number(loop) in before:
+        raise GraphkilnError(f"the size and the initial values of loop {loop.label!r} cannot depend on its body")
+    for node in carried:
+        if any(a != b and a not in finals for a, b in zip(node.shape, node.args[0].shape, strict=True)):
+            raise GraphkilnError(f"node {node.label!r} changes a length that its loop does not carry")
+    for node in graph.users[loop]:
+        if node.shape != tuple(finals.get(length, length) for length in node.args[1].shape):
+            raise GraphkilnError(f"node {node.label!r} must have the final lengths of its loop")
 
 
 def _type(node: Node) -> str:

@@ -6,13 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol, Variable
-from graphkiln.ir.dims.guards import check_length
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
-from graphkiln.ir.plan import Length, Place, Plan, Program
+from graphkiln.ir.plan import Place, Plan, Program
 from graphkiln.ir.signature import default_feeds, shape_of
 from graphkiln.runtime.state import Memory, StateKeeper, Values
 
@@ -126,13 +124,3 @@ class Executor(ABC):
         feeds = self.executable.with_defaults(feeds)
         shapes = [shape_of(spec, feeds[spec.name]) for spec in self.executable.specs]
         self.state = self.executable.keeper.prepare(state, shapes)[0]
-
-    def _measure(self, length: Length, sizes: Sizes, bind: Callable[[Sizes], object]) -> None:
-        """Binds the next segment, with the length that the last one has computed."""
-        value = check_length(length.origin, int(self.read(length.buffer, length.buffer).view("int64")[0]))
-        try:
-            bind(Sizes({**sizes.symbols, length.symbol: value}))
-        except GraphkilnError as error:
-            raise GraphkilnError(
-                f"{error} ({length.symbol} is computed from them, by node {length.origin!r})"
-            ) from None

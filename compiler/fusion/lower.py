@@ -222,6 +222,9 @@ class _Lowering:
         if node in (group.attention, group.matmul, group.conv):
             last = group.key if node is group.matmul and group.key else group.axes[-1]
             return Product(node.dtype, (*group.axes[:-1], last))
+        if node.op in (Op.CARRIED, Op.FINAL) and "lengths" in node.attrs:  # Its cell's node has the initial shape.
+            offset = flatten(site.index, node.shape)
+            return Load(node.dtype, self._param(node.args[-1]), offset, None, _holds(site.conditions))
         operands = reads(node, site, group.row)
         args = [self.value(*operand) for operand in operands]
         if node.op in (Op.QUANTIZE, Op.DEQUANTIZE_LINEAR):

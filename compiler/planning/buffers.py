@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from graphkiln.compiler.fusion.groups import Fused
-from graphkiln.compiler.fusion.loops import cells
+from graphkiln.compiler.fusion.loops import cells, resized_cells
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
-from graphkiln.ir.plan import JOURNAL, Buffer, Place, Step, Transfer
+from graphkiln.ir.plan import JOURNAL, Buffer, Place, Room, Step, Transfer
 
 # Is given each weight as soon as it is packed, and returns what the plan should hold: a copy on disk, for instance.
 Keep = Callable[[Array], Array]
@@ -21,6 +21,7 @@ class Buffers:
         graph = fused.graph
         self.all: list[Buffer] = []
         self.data: dict[int, Array] = {}
+        self.rooms: list[Room] = []
         self._home, self._steps, self._keep = home_is_gpu, steps, keep
         self._holding: dict[tuple[Node, bool], int] = {}
         self._reserved: dict[tuple[Node, bool], int] = {}  # Where each result has to end up.
@@ -43,7 +44,7 @@ class Buffers:
             if stored.op is Op.SCATTER:
                 self._reserved[stored.args[0], home_is_gpu] = number
         self._results = set(fused.results)
-        self._cells = cells(graph)
+        self._cells, self._resized = cells(graph), resized_cells(graph)
 
     def to_read(self, node: Node, on_gpu: bool) -> int:
         if (node, on_gpu) not in self._holding:
@@ -69,6 +70,9 @@ class Buffers:
             number = spent[0]
         if node in self._cells:
             number = self._holding.get((self._cells[node], on_gpu))
+        if self._cells.get(node, node) in self._resized:
+            number = self._add(self._name(node), node, Place.CELL, on_gpu) if number is None else number
+            self.rooms.append(Room(number, len(self._steps), node.size * node.dtype.itemsize))
         if number is None:
             number = next((number for number in spent if self.all[number].place is Place.ARENA), None)
         if number is None:

@@ -16,7 +16,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Symbol, Variable
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.expr import Load, walk
-from graphkiln.ir.graph import Graph, Node, loop_number
+from graphkiln.ir.graph import Graph, Node, carried_lengths, loop_number
 from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Length, Place, Plan, Repeat, State, Step
@@ -56,7 +56,7 @@ def schedule(
     used = {buffer.name for buffer in buffers.all if buffer.place is Place.STATE}
     held = tuple(state for state in states if state.bound or state.name in used)
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, held)
-    plan = replace(plan, streaming=original.streaming, defaults=original.defaults)
+    plan = replace(plan, streaming=original.streaming, defaults=original.defaults, rooms=tuple(buffers.rooms))
     return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
 
 
@@ -90,7 +90,8 @@ class _Scheduler:
         if node.op is Op.LOOP:
             flags = [node.args[2 * node.attrs["flag"] + 1]] if "flag" in node.attrs else []
             cells = tuple(self.buffers.to_read(flag, self.calls[flag].on_gpu) for flag in flags)
-            self.steps.append(Repeat(self.open.pop(node), node.attrs["size"] * self._taken(node), cells))
+            count = node.attrs["size"] * self._taken(node)
+            self.steps.append(Repeat(self.open.pop(node), count, cells, tuple(carried_lengths(node))))
             return
         if node.op is Op.CARRIED and (loop := self.loops[loop_number(node)]) not in self.open:
             self._enter(loop)

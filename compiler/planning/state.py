@@ -110,7 +110,7 @@ def _fills_attention_cache(graph: Graph, state: Node, update: Node) -> bool:
 
 def _sized_by_leaves(graph: Graph, dim: Dim) -> bool:
     """Room is made before a run starts."""
-    return not any(v.name in graph.lengths for v in dims.variables(dim))
+    return not any(v.name in graph.computed_symbols for v in dims.variables(dim))
 
 
 def _buffer(state: Node, axis: int, number: int) -> Node:

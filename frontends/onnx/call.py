@@ -11,7 +11,7 @@ from graphkiln.base.reading import Folder
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.known_values import KnownValues, is_small
 from graphkiln.frontends.onnx.files import read_tensor
-from graphkiln.frontends.slicing import resolve_axis
+from graphkiln.frontends.onnx.lists import AnySequence
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
@@ -23,28 +23,18 @@ from graphkiln.ir.undecided import MAX_VALUES, Answer, OfInput, Question, Undeci
 _REQUIRED: Any = object()
 
 
-@dataclass(frozen=True)
-class TensorList:
-    """ONNX's sequence. It exists only during the import, so its length is fixed."""
-
-    tensors: tuple[Tensor, ...]
-
-
 @dataclass(frozen=True, eq=False)
-class Rows:
-    """A sequence of tensors of one shape, whose number may be known only in the run."""
+class Forked:
+    """A value whose rank depends on data. Each side is computed in its branch only."""
 
-    stacked: Tensor
-
-    def joined(self, axis: int, new_axis: bool) -> Tensor:
-        count, *shape = self.stacked.shape
-        axis = resolve_axis(axis, len(shape) + new_axis)
-        moved = self.stacked.transpose(*range(1, axis + 1), 0, *range(axis + 1, len(shape) + 1))
-        return moved if new_axis else moved.reshape(*shape[:axis], count * shape[axis], *shape[axis + 1 :])
+    condition: Dim
+    first: "Value"  # If the condition is 1.
+    second: "Value"
+    origin: str
 
 
 # None is an input that is left out, or an optional that is empty.
-Value: TypeAlias = Tensor | TensorList | Rows | None
+Value: TypeAlias = Tensor | AnySequence | Forked | None
 
 
 @dataclass(frozen=True)
@@ -56,7 +46,7 @@ class OnnxNode:
     known: KnownValues
     folder: Folder | None
     answers: Mapping[Question, Answer]
-    # Imports a graph that the node holds, on these inputs. It may be told how many times it is about to be unrolled.
+    # Imports a graph that the node holds, on these inputs. It is told how many times that may happen.
     subgraph: Callable[[onnx.GraphProto, Sequence[Value], int], list[Value]]
 
     def __getitem__(self, position: int) -> Tensor:
@@ -65,7 +55,7 @@ class OnnxNode:
         return tensor
 
     def optional(self, position: int) -> Tensor | None:
-        if isinstance(value := self.inputs[position] if position < len(self.inputs) else None, TensorList | Rows):
+        if isinstance(value := self.inputs[position] if position < len(self.inputs) else None, AnySequence | Forked):
             raise GraphkilnError(f"input {self.proto.input[position]!r} must be a tensor, not a sequence")
         return value
 
@@ -127,7 +117,7 @@ class OnnxNode:
 
     def _ask(self, *questions: Question) -> None:
         for question in questions:
-            measured = isinstance(question, Poly) and any(v.name in self.builder.lengths for v in question.variables)
+            measured = isinstance(question, Poly) and any(v.name in self.builder.computed for v in question.variables)
             if question not in self.answers and not measured:
                 raise UndecidedError(question)
 

@@ -9,7 +9,9 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorS
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
-from graphkiln.frontends.onnx.call import Rows, TensorList, Value
+from graphkiln.frontends.onnx.call import Value
+from graphkiln.frontends.onnx.lists import Ragged, Rows, TensorList
+from graphkiln.frontends.tensor import Tensor
 
 Opsets = Mapping[str, int]  # By domain; the standard one is "".
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
@@ -116,7 +118,9 @@ def _type(value: Value) -> onnx.TypeProto:
         return helper.make_sequence_type_proto(_type(next(iter(value.tensors), None)))
     if isinstance(value, Rows):
         return helper.make_sequence_type_proto(_type(value.stacked.sum(0)))
-    if value is None:
+    if isinstance(value, Ragged):
+        return helper.make_sequence_type_proto(_type(value.flat))
+    if not isinstance(value, Tensor):
         return onnx.TypeProto()
     shape = [dim if isinstance(dim, int) else str(dim) for dim in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), shape)

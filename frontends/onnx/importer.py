@@ -12,7 +12,8 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import Folder
 from graphkiln.frontends.known_values import KnownValues
-from graphkiln.frontends.onnx.call import OnnxNode, Value
+from graphkiln.frontends.onnx.branches import on_both_sides, settled
+from graphkiln.frontends.onnx.call import Forked, OnnxNode, Value
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import (
     Functions,
@@ -33,7 +34,7 @@ from graphkiln.ir.graph import Graph
 from graphkiln.ir.signature import TensorSpec, suggest
 from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
 
-_MAX_UNROLLED = 1024  # Copies of one graph, over all the loops around it.
+_MAX_IMPORTS = 1024  # Of one graph, over all the loops around it.
 _CASTS = "Cast", "CastLike"
 _MAX_NAMED = 6  # Of the nodes around a fault, in its message.
 
@@ -97,7 +98,8 @@ class _Import:
         scope.values |= {info.name: inputs.declare(info) for info in graph.input if info.name not in scope.values}
         if inputs.unranked:
             raise UndecidedError(inputs.unranked[0])
-        results = dict(zip(wanted, scope.evaluate(nodes, wanted), strict=True))
+        values = [settled(self.builder, value) for value in scope.evaluate(nodes, wanted)]
+        results = dict(zip(wanted, values, strict=True))
         if others := [name for name, value in results.items() if not isinstance(value, Tensor)]:
             raise GraphkilnError(f"output {others[0]!r} is a sequence or is empty, but only tensors can be returned")
         return {name: value for name, value in results.items() if isinstance(value, Tensor)}
@@ -142,7 +144,7 @@ class _Scope:
         try:
             inputs = list(map(self._value, node.input))
             with builder.scope(label):
-                for name, value in zip(node.output, self._results(node, inputs, label), strict=False):
+                for name, value in zip(node.output, self.results(node, inputs, label), strict=False):
                     if isinstance(value, Tensor):
                         value = builder.rounded(value) if node.op_type in _CASTS and not self.caller else value
                         value = keep_type(self.known.fold(value), node.op_type, inputs[0] if inputs else None)
@@ -159,8 +161,12 @@ class _Scope:
                 " breaks its op's definition, or this is a fault in graphkiln"
             ) from error
 
-    def _results(self, node: NodeProto, inputs: list[Value], label: str) -> Sequence[Value]:
+    def results(self, node: NodeProto, inputs: list[Value], label: str) -> Sequence[Value]:
         shared, opset = self.shared, self.opsets.get(domain_of(node), 0)
+        if any(isinstance(value, Forked) for value in inputs):
+            return on_both_sides(
+                shared.builder, inputs, lambda side: replace(self, known=self.known.copy()).results(node, side, label)
+            )
         local = shared.functions.local(node) is not None
         require_modern(node, opset)
         if not local and (convert := CONVERTERS.get(op_name(node))):
@@ -181,10 +187,8 @@ class _Scope:
     def _subgraph(self, graph: GraphProto, inputs: Sequence[Value], copies: int) -> list[Value]:
         if len(inputs) != len(graph.input):
             raise GraphkilnError(f"its graph takes {len(graph.input)} inputs, not {len(inputs)}")
-        if self.copies * copies > _MAX_UNROLLED:
-            raise GraphkilnError(
-                f"with the loops around it, its graph would be expanded more than {_MAX_UNROLLED} times"
-            )
+        if self.copies * copies > _MAX_IMPORTS:
+            raise GraphkilnError(f"with the loops around it, its graph would be read more than {_MAX_IMPORTS} times")
         values = self.values.new_child({tensor.name: tensor for tensor in graph.initializer})
         values.update(zip((info.name for info in graph.input), inputs, strict=True))
         inner = self._nested(values=values, known=self.known.copy(), copies=self.copies * copies)

@@ -1,21 +1,39 @@
-"""Repeats the body of a Loop or a Scan: in native code if each iteration has the same shapes, or else unrolled."""
+"""Repeats the body of a Loop or a Scan."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.builder import UnsteadyLoopError
+from graphkiln.frontends.onnx.branches import either, settled
 from graphkiln.frontends.onnx.call import OnnxNode, Value
-from graphkiln.frontends.ops.arrays import full_like
+from graphkiln.frontends.onnx.carrying import Carrying, ChangedRankError, States, mentions
+from graphkiln.frontends.onnx.lists import AnySequence, ItemType, Ragged, Rows, TensorList, chained
+from graphkiln.frontends.open_loop import OpenLoop
+from graphkiln.frontends.ops.arrays import full_like, narrow
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dims.guards import Guard
-from graphkiln.ir.ops import Op
+from graphkiln.ir.dims.sizes import typical
+from graphkiln.ir.dtypes import INT64
 
-_PASSES = 4  # How often the body of a native loop may be imported.
-_MAX_UNCOUNTED = 64  # Iterations that are unrolled of a loop whose count is known only in the run.
+IMPORTS = 4  # About how often a loop's body is imported, at most.
+_MAX_PEELED = 8  # Iterations that may change a rank.
+_MAX_RESERVED = 1 << 22  # Elements that are set aside for the rows of a loop that may well stop early.
+
+
+class Step(NamedTuple):
+    """What one iteration gives."""
+
+    again: Tensor | None  # A bool, unless only the count ends the loop.
+    results: Sequence[Value]  # The states, and then the rows.
+
+
+class Outcome(NamedTuple):
+    states: Sequence[Value]
+    rows: Sequence[AnySequence]  # For each of the body's other results, a sequence with that of each iteration.
 
 
 def condition_of(call: OnnxNode, test: Tensor) -> Dim:
@@ -23,113 +41,104 @@ def condition_of(call: OnnxNode, test: Tensor) -> Dim:
     return dims.minimum(call.builder.measure(test), 1) if (known := call.known.truth(test)) is None else known
 
 
+@dataclass(frozen=True)
 class Iteration:
-    """A loop that carries states, and stacks the other results of its body as rows.
+    """A loop that carries states, and collects the other results of its body."""
 
-    The body takes the iteration's number, the states, and how many copies of it there will be.
-    """
+    call: OnnxNode
+    body: Callable[[Tensor, Sequence[Value]], Step]  # It takes the iteration's number and the states.
+    initial: Sequence[Value]
+    steady: bool = False  # The states should keep their shapes, so lengths that may be equal are checked in the run.
+    first: int = 0  # The number of the first iteration.
 
-    def __init__(
-        self, call: OnnxNode, body: Callable[[Tensor, Sequence[Value], int], list[Value]], initial: Sequence[Value]
-    ):
-        self.call, self.builder, self.body, self.initial = call, call.builder, body, initial
+    def run(self, limit: Dim, starts: Dim = 1) -> Outcome:
+        """At most `limit` iterations, and none unless `starts` is 1."""
+        ways: list[Carrying | None] = [None] * len(self.initial)
+        with suppress(ChangedRankError):
+            while True:
+                try:
+                    with self.call.builder.attempt():
+                        return self._loop(limit, starts, ways)
+                except _UnsettledError as unsettled:
+                    ways = unsettled.ways
+        return self._peeled(limit, starts)
 
-    def run(self, count: Dim) -> Sequence[Value]:
-        """If it must be unrolled and the count follows from the inputs, the model is compiled for each count."""
-        try:
-            return self.native(count, strict=isinstance(count, int) and count > 0)
-        except UnsteadyLoopError:
-            if self.builder.counters and not isinstance(count, int):
-                raise
-        if (decided := self.call.decide(count)) is None:
-            return self.unrolled_while(dims.minimum(count, 1), lambda number, _: dims.minimum(count // number, 1))
-        return self._unrolled(decided) if decided else self.unrolled_while(0, lambda *_: 0)
+    def _step(self, number: Tensor, states: Sequence[Value]) -> tuple[Tensor | None, list[Value], list[Tensor]]:
+        again, results = self.body(number, states)
+        values = [settled(self.call.builder, value) for value in results]
+        return again, values[: len(states)], tensors_of(values[len(states) :])
 
-    def _unrolled(self, count: int) -> Sequence[Value]:
-        states, rows = list(self.initial), []
-        for number in range(count):
-            results = self.body(self.builder.constant(number), states, count)
-            states = results[: len(states)]
-            rows.append(tensors_of(results[len(states) :]))
-        return [*states, *(ops.concat([row[None] for row in column]) for column in zip(*rows, strict=True))]
+    def _loop(self, limit: Dim, starts: Dim, ways: list[Carrying | None]) -> Outcome:
+        builder = self.call.builder
+        with builder.open_loop(limit * starts) as loop:
+            states = States(loop, self.call.known, self.initial, ways)
+            number = loop.counter + self.first if self.first else loop.counter
+            again, following, rows = self._step(number, states.present)
+            if (needed := states.ways_for(following, self.steady)) != ways:
+                raise _UnsettledError(needed)
+            states.update(following)
+            flag = None
+            if again is not None and self.call.known.truth(again) != 1:
+                flag = loop.carry(builder.constant(1))
+                loop.update(flag, again.astype(INT64))
+            collectors = [_collect(loop, row, limit, may_stop=flag is not None) for row in rows]
+            loop.close(flag)
+            return Outcome(states.finals(), [collected() for collected in collectors])
 
-    def unrolled_while(
-        self, starts: Dim, goes_on: Callable[[int, Sequence[Value]], Dim], most: Dim = _MAX_UNCOUNTED
-    ) -> Sequence[Value]:
-        """Each iteration is a branch within the last. `goes_on` gets the count so far, and the states."""
-        builder, carried = self.builder, len(self.initial)
-        copies = min(most, _MAX_UNCOUNTED) if isinstance(most, int) else _MAX_UNCOUNTED
-        if starts == 0 and not any(self.call.proto.output[carried:]):
-            return self.initial
-        stages, conditions = [tensors_of(self.initial)], [starts]
-        with ExitStack() as branches:
-            while len(stages) == 1 or (len(stages) <= copies and conditions[-1] != 0):
-                branches.enter_context(builder.within((*builder.branch, *_unless_sure(conditions[-1]))))
-                results = tensors_of(self.body(builder.constant(len(stages) - 1), stages[-1][:carried], copies))
-                rows = [row[None] for row in results[carried:]]
-                stages[0] = (
-                    stages[0] if len(stages) > 1 else [*stages[0], *(full_like(x, 0, (0, *x.shape[1:])) for x in rows)]
-                )
-                stages.append([*results[:carried], *map(ops.concat, zip(stages[-1][carried:], rows, strict=True))])
-                conditions.append(goes_on(len(stages) - 1, results[:carried]))
-            with builder.scope(f"{builder.origin}, a loop that changes shapes and so has {copies} iterations at most,"):
-                builder.assume(conditions[-1], "==", 0)
-        finals = stages.pop()
-        for condition, earlier in zip(conditions[-2::-1], stages[::-1], strict=True):
-            if any(a.ndim != b.ndim for a, b in zip(finals, earlier, strict=True)):
-                raise GraphkilnError("an iteration changes a rank, and the number of iterations depends on data")
-            pairs = zip(finals, earlier, strict=True)
-            finals = [
-                builder.make_as_is(Op.EITHER, a, b, condition=condition)
-                if _unless_sure(condition)
-                else a
-                if condition
-                else b
-                for a, b in pairs
-            ]
-        return finals
+    def _peeled(self, limit: Dim, starts: Dim) -> Outcome:
+        """The first iteration comes before the loop, which starts from the ranks that it gives."""
+        if self.first == _MAX_PEELED:
+            raise GraphkilnError(f"a carried value still changes its rank or its type after {_MAX_PEELED} iterations")
+        builder, runs = self.call.builder, dims.minimum(limit, 1) * starts
+        call = replace(self.call, known=self.call.known.copy())
+        with builder.within(builder.branch if runs == 1 else (*builder.branch, runs)):
+            again, states, rows = self._step(builder.constant(self.first), self.initial)
+            firsts = [TensorList((row,)) for row in rows]
+            outcome = Outcome(states, firsts)
+            if (goes_on := 1 if again is None else condition_of(call, again)) != 0 and not dims.at_most(limit, 1):
+                rest = replace(self, call=call, initial=states, first=self.first + 1)
+                finals, later = rest.run(dims.maximum(limit - 1, 0), goes_on)
+                outcome = Outcome(finals, [chained(builder, *pair) for pair in zip(firsts, later, strict=True)])
+        if runs == 1:
+            return outcome
+        finals = [either(builder, 1 - runs, *pair) for pair in zip(self.initial, outcome.states, strict=True)]
+        collected = (either(builder, 1 - runs, TensorList(()), sequence) for sequence in outcome.rows)
+        return Outcome(finals, [sequence for sequence in collected if isinstance(sequence, AnySequence)])
 
-    def native(self, count: Dim, flag: int | None = None, strict: bool = False) -> list[Tensor]:
-        """With a `flag`, there are no rows. Unless `strict`, lengths that may well be equal are checked in the run."""
-        initial = tensors_of(self.initial)
-        rows = tensors_of(self.trial()[len(initial) :]) if flag is None else []
 
-        def step(number: Tensor, values: list[Tensor]) -> list[Tensor]:
-            results = tensors_of(self.body(number, values[: len(initial)], _PASSES))
-            states = [_shaped_like(new, old, strict) for new, old in zip(results, initial, strict=False)]
-            stacks = zip(values[len(initial) :], results[len(initial) :], strict=False)
-            return [*states, *(ops.scatter(stack, row, number) for stack, row in stacks)]
+class _UnsettledError(Exception):
+    """The body has to be imported again, with the states carried in these ways."""
 
-        return self.builder.loop(count, [*initial, *(full_like(x, 0, (count, *x.shape)) for x in rows)], step, flag)
+    def __init__(self, ways: list[Carrying | None]) -> None:
+        self.ways = ways
 
-    def trial(self) -> list[Value]:
-        """The results of one iteration, only to look at."""
-        results: list[Value] = []
-        draws = self.builder.draws
 
-        def step(number: Tensor, states: list[Tensor]) -> list[Tensor]:
-            results.extend(self.body(number, states, _PASSES))
-            return states
+def _collect(loop: OpenLoop, row: Tensor, limit: Dim, may_stop: bool) -> Callable[[], AnySequence]:
+    """Has a loop keep each iteration's row. The function gives them all, once the loop is closed."""
+    builder = loop.builder
+    shape = tuple(None if loop.number in builder.nesting.of_dims([length]) else length for length in row.shape)
+    if None in shape:
+        one = Ragged.of(builder, TensorList((row,)), ItemType(row.dtype, shape))
+        flat, lengths = _grown(loop, one.flat), _grown(loop, one.lengths)
+        return lambda: Ragged(loop.final(flat), loop.final(lengths), shape)
+    if may_stop and (mentions(limit, builder.computed) or typical(limit * dims.product(row.shape)) > _MAX_RESERVED):
+        grown = _grown(loop, row[None])
+        return lambda: Rows(loop.final(grown))
+    stack = loop.carry(full_like(row, 0, (loop.count, *row.shape)))
+    loop.update(stack, ops.scatter(stack, row, loop.counter))
+    if may_stop:
+        return lambda: Rows(narrow(loop.final(stack), 0, 0, loop.iterations()))
+    return lambda: Rows(loop.final(stack))
 
-        self.builder.loop(0, tensors_of(self.initial), step)
-        self.builder.draws = draws
-        return results
+
+def _grown(loop: OpenLoop, added: Tensor) -> Tensor:
+    """A carried value that starts empty, and to which each iteration appends."""
+    so_far = loop.carry(full_like(added, 0, (0, *added.shape[1:])), (loop.new_length(), *added.shape[1:]))
+    loop.update(so_far, ops.concat([so_far, added]))
+    return so_far
 
 
 def tensors_of(values: Sequence[Value]) -> list[Tensor]:
     if len(tensors := [value for value in values if isinstance(value, Tensor)]) < len(values):
-        raise UnsteadyLoopError("it carries a sequence or an optional")
+        raise GraphkilnError("only tensors can be scanned or collected, not sequences or optionals")
     return tensors
-
-
-def _shaped_like(new: Tensor, old: Tensor, strict: bool) -> Tensor:
-    pairs = list(zip(new.shape, old.shape, strict=False))
-    if new.ndim != old.ndim or any(a != b and (strict or Guard(a, "==", b).refuted) for a, b in pairs):
-        raise UnsteadyLoopError(f"an iteration turns a {old} into a {new}")
-    for a, b in pairs:
-        new.builder.assume(a, "==", b)
-    return new.reshape(old.shape)
-
-
-def _unless_sure(condition: Dim) -> list[Dim]:
-    return [] if isinstance(condition, int) else [condition]

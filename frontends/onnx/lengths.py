@@ -26,6 +26,8 @@ def _range(call: OnnxNode) -> Tensor:
             count = dims.ceil_div(end - first, step) if step > 0 else dims.ceil_div(first - end, -step)
         case int() | float() as first, int() | float() as end, int() | float() as step:
             count = math.ceil((end - first) / step)
+        case _, _, 1 if start.dtype == INT64 and (span := call.known.formula(limit - start)) is not None:
+            count = span
         case _, _, step:
             count = call.known.length(_steps_between(start, limit, None if step == 1 else delta))
     return call.builder.arange(dims.maximum(count, 0)).astype(start.dtype) * delta + start

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.onnx.call import Converter, OnnxNode
+from graphkiln.frontends.onnx.call import Converter, Forked, OnnxNode, Value
 from graphkiln.frontends.onnx.narrow_types import constant_of
 from graphkiln.frontends.ops import arrays
 from graphkiln.frontends.ops.basic import like, positions
@@ -17,6 +17,7 @@ from graphkiln.frontends.slicing import resolve_axis, with_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dtypes import FLOAT32, INT64, compute_type, kind
 from graphkiln.ir.infer import broadcast_shapes
 
@@ -63,13 +64,30 @@ def _flatten(call: OnnxNode) -> Tensor:
     return x.reshape(dims.product(x.shape[:axis]), dims.product(x.shape[axis:]))
 
 
-def _squeeze(call: OnnxNode) -> Tensor:
+def _squeeze(call: OnnxNode) -> Value:
     x = call[0]
-    if not (axes := [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ())]):
-        axes = [axis for axis, dim in enumerate(x.shape) if dim == 1]
-        for dim in (dim for dim in x.shape if dim != 1):
-            call.builder.assume(dim, "!=", 1)  # A rank cannot change at run time.
-    return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
+    if axes := [resolve_axis(axis, x.ndim) for axis in call.ints(1, "axes", ())]:
+        return x.reshape([dim for axis, dim in enumerate(x.shape) if axis not in axes])
+    return _without_ones(call, x, 0)
+
+
+def _without_ones(call: OnnxNode, x: Tensor, first: int) -> Value:
+    """From an axis on. The model is compiled for each rank that its inputs' lengths give, and forks on any other."""
+    builder = call.builder
+    for axis in range(first, x.ndim):
+        if Guard(length := x.shape[axis], "!=", 1).proved:
+            continue
+        is_one = 1 - dims.minimum(dims.maximum(length - 1, 1 - length, 0), 1)
+        dropped = with_axis(x.shape, axis)
+        if (decided := call.decide(is_one)) is None:
+            with builder.within((*builder.branch, is_one)):
+                without = _without_ones(call, x.reshape(dropped), axis)
+            with builder.within((*builder.branch, 1 - is_one)):
+                kept = _without_ones(call, x, axis + 1)
+            return Forked(is_one, without, kept, builder.origin)
+        if decided:
+            return _without_ones(call, x.reshape(dropped), axis)
+    return x
 
 
 def _unsqueeze(call: OnnxNode) -> Tensor:
@@ -121,13 +139,13 @@ def _slice(call: OnnxNode) -> Tensor:
 
 
 def _slice_positions(call: OnnxNode, length: Dim, first: Dim | Tensor, last: Dim | Tensor, by: Dim | Tensor) -> Tensor:
-    """For a step from data, or for bounds that move with a loop. Those must keep their distance, and stay inside."""
+    """For a step from data, or for bounds that move with a loop. The length is measured unless it is sure to stay."""
     start, end, step = call.builder.lift([call.builder.constant(0), first, last, by])[1:]
-    span = call.known.formula(end - start)
-    if isinstance(by, int) and by > 0 and span is not None and not dims.at_most(span, -1):
-        call.builder.assume(0, "<=", span)  # An end before the start may be one that counts from the back.
-        at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
-        return ops.where((start < 0) & (end >= 0), length, at)
+    low, high = call.known.over_iterations(start), call.known.over_iterations(end)
+    if isinstance(by, int) and by > 0 and low is not None and high is not None:
+        inside = dims.at_most(0, low) and dims.at_most(low, high) and dims.at_most(high, length)
+        if inside and (span := call.known.formula(end - start)) is not None:
+            return call.builder.arange(dims.ceil_div(span, by)) * by + start
     back = (step < 0).astype(INT64)
     start, end = (
         ops.minimum(ops.maximum(ops.where(bound < 0, bound + length, bound), least), -back + length)

@@ -22,6 +22,12 @@ def along(x: Tensor, axis: int, part: slice | Dim | None) -> Tensor:
     return x[(*[slice(None)] * resolve_axis(axis, x.ndim + 1 if part is None else x.ndim), part)]
 
 
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(resolve_axis(target, x.ndim), order.pop(resolve_axis(source, x.ndim)))
+    return x.transpose(order)
+
+
 def narrow(x: Tensor, axis: int, start: Dim, length: Dim) -> Tensor:
     """A slice that is not clamped: the run is refused if it does not fit."""
     axis = resolve_axis(axis, x.ndim)

@@ -48,8 +48,8 @@ def _bits(x: Tensor, seed: float | None) -> Tensor:
     builder.draws += 1
     name = f"op {builder.draws}" if seed is None else f"seed {int(seed) if seed % 1 == 0 else float(seed)}"
     key = _mix(_mix(_run_number(builder)) + int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
-    for counter in builder.counters:  # Each iteration of a loop draws anew.
-        key = _mix(key + counter.astype(np.uint64))
+    for loop in builder.loops:  # Each iteration of a loop draws anew.
+        key = _mix(key + loop.counter.astype(np.uint64))
     return _mix(builder.arange(dims.product(x.shape)).reshape(x.shape).astype(np.uint64) * _GOLDEN + key)
 
 

@@ -12,6 +12,7 @@ class Formulas:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
         self._known: dict[Poly, str] = {}
+        self.symbols: list[str] = []  # Those that the formulas so far read.
 
     def __call__(self, dim: Dim) -> str:
         if isinstance(dim, int):
@@ -48,6 +49,8 @@ class Formulas:
 
     def _atom(self, atom: Atom) -> str:
         if not isinstance(atom, Call):
+            if atom.name not in self.symbols:
+                self.symbols.append(atom.name)
             return self.let(f"symbols[{atom.name!r}]")
         args = list(map(self, atom.args))
         match atom.function, args:

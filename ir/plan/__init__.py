@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from itertools import accumulate, pairwise, zip_longest
+from itertools import accumulate
 from typing import TypeAlias
 
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dims.carried import CarriedLength
 from graphkiln.ir.dims.guards import Guard
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
@@ -28,6 +29,7 @@ class Place(Enum):
     STATE = "state"
     NEXT_STATE = "next state"  # Takes the place of the state of the same name, after a run that succeeds.
     ARENA = "arena"
+    CELL = "cell"  # Of a carried value whose shape changes. It has a block of its own, which grows: see `Room`.
     KEPT = "kept"  # In the arena, but never overwritten, so that a scope can read it after the run.
     SUMMARY = "summary"  # Kept too. A device's summaries lie one after another.
 
@@ -115,6 +117,7 @@ class Repeat:
     first: int
     count: Dim
     buffers: tuple[int, ...] = ()  # An int64 flag, if there is one: the loop also ends when that is 0.
+    lengths: tuple[CarriedLength, ...] = ()
 
 
 Step: TypeAlias = Launch | Transfer | Repeat
@@ -131,6 +134,39 @@ class Length:
 
 
 @dataclass(frozen=True)
+class Room:
+    """A cell must be this large before `step` writes it. When it grows, it keeps what it holds."""
+
+    buffer: int
+    step: int
+    nbytes: Dim
+
+
+@dataclass(frozen=True)
+class LoopStart:
+    """A loop in which lengths change is run by the host, segment by segment."""
+
+    repeat: Repeat
+    body: range  # Of segments.
+    inner_symbols: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LoopEnd:
+    repeat: Repeat
+    body: range
+
+
+Boundary: TypeAlias = Length | LoopStart | LoopEnd
+
+
+def _symbols_from(boundary: Boundary) -> list[str]:
+    if isinstance(boundary, Length):
+        return [boundary.symbol]
+    return [each.symbol if isinstance(boundary, LoopStart) else each.final for each in boundary.repeat.lengths]
+
+
+@dataclass(frozen=True)
 class Slot:
     """A buffer's part of its arena. At any sizes, it starts where the highest of those below it ends."""
 
@@ -142,7 +178,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Segment:
-    """The steps between one computed length and the next, and all that can be sized when they start.
+    """The steps from one place where symbols get values to the next, and all that can be sized when they start.
 
     Each has an arena of its own on each device, so a later length never moves a value that is already computed.
     """
@@ -151,7 +187,8 @@ class Segment:
     guards: list[Guard]
     slots: list[Slot]
     outputs: list[int]  # Next states too.
-    ends_with: Length | None
+    rooms: list[Room]
+    ends_with: Boundary | None
 
 
 @dataclass(frozen=True)
@@ -167,19 +204,48 @@ class Plan:
     states: tuple[State, ...] = ()
     streaming: Streaming = NO_STREAM
     defaults: tuple[Default, ...] = ()
+    rooms: tuple[Room, ...] = ()
 
     def segment_of(self, *sizes: Dim) -> int:
         """The first segment in which these are known."""
         return max((self._known_from.get(v.name, 0) for dim in sizes for v in dims.variables(dim)), default=0)
 
+    @property
+    def computed_symbols(self) -> list[str]:
+        return list(self._known_from)
+
     @cached_property
     def _known_from(self) -> dict[str, int]:
-        return {length.symbol: number for number, length in enumerate(self.lengths, 1)}
+        return {name: number for number, (_, end) in enumerate(self._boundaries, 1) for name in _symbols_from(end)}
+
+    @cached_property
+    def _boundaries(self) -> list[tuple[int, Boundary]]:
+        """In order, each with the step that it comes before."""
+        loops = {
+            number: step
+            for number, step in enumerate(self.steps)
+            if isinstance(step, Repeat) and (step.lengths or any(step.first < n.step <= number for n in self.lengths))
+        }
+        edges = [step for number, repeat in loops.items() for step in (repeat.first, number)]
+        # At one step, a length comes before the edge of a loop.
+        order = sorted([*((n.step, 0, place) for place, n in enumerate(self.lengths)), *((n, 1, 0) for n in edges)])
+        found: dict[int, Boundary] = {at: self.lengths[place] for at, (_, edge, place) in enumerate(order) if not edge}
+        for number, repeat in loops.items():  # Inner loops come first.
+            start, end = order.index((repeat.first, 1, 0)), order.index((number, 1, 0))
+            body = range(start + 1, end + 1)
+            inner = (name for at in range(start + 1, end) for name in _symbols_from(found[at]))
+            found[start] = LoopStart(repeat, body, (*(length.symbol for length in repeat.lengths), *inner))
+            found[end] = LoopEnd(repeat, body)
+        return [(step, found[at]) for at, (step, _, _) in enumerate(order)]
 
     @cached_property
     def segments(self) -> list[Segment]:
-        ends = pairwise((0, *(length.step for length in self.lengths), len(self.steps)))
-        found = [Segment(range(*steps), [], [], [], length) for steps, length in zip_longest(ends, self.lengths)]
+        found: list[Segment] = []
+        start = 0
+        for stop, end in (*self._boundaries, (len(self.steps), None)):
+            rooms = [room for room in self.rooms if start <= room.step < stop]
+            found.append(Segment(range(start, stop), [], [], [], rooms, end))
+            start = stop + 1 if isinstance(end, LoopEnd) else stop
         for guard in self.guards:
             found[self.segment_of(guard.left, guard.right)].guards.append(guard)
         for slot in self.slots:

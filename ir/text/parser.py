@@ -220,7 +220,7 @@ _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "origin": _string,
     "names": _list_of(_string),
     **dict.fromkeys(("start", "size", "condition"), _dim),
-    **dict.fromkeys(("starts", "pads", "initial"), _list_of(_dim)),
+    **dict.fromkeys(("starts", "lengths", "finals", "pads", "initial"), _list_of(_dim)),
     **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag", "window", "keep"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations", "default"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),

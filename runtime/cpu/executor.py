@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import phase
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
-from graphkiln.ir.plan import Length, Place, Program, abi
+from graphkiln.ir.plan import Place, Program, abi
 from graphkiln.ir.signature import check_feeds, symbol_binder
 from graphkiln.runtime.cpu.frame import Code, Frame
 from graphkiln.runtime.executor import Executable, Executor, Trace
 from graphkiln.runtime.memory import HOST_MEMORY, address, new_output, new_state
+from graphkiln.runtime.segments import explained, run_later_segments
 from graphkiln.runtime.state import Lengths, Values
 
 _READY = 0x101  # NumPy's flags for C order and alignment.
@@ -41,12 +42,11 @@ class CpuExecutable(Executable):
 class _Binding(NamedTuple):
     """What a segment is set up for."""
 
-    sizes: Sizes
+    values: list[int]  # Of the symbols that it depends on.
     outputs: list[tuple[Port, Lengths]]
     next_states: list[tuple[Port, Lengths]]
     start: int
     stop: int
-    ends_with: Length | None
 
 
 class CpuExecutor(Executor):
@@ -57,7 +57,8 @@ class CpuExecutor(Executor):
         self._frame, self._words = frame, frame.words
         self._no_outputs: dict[str, Any] = dict.fromkeys(spec.name for spec in executable.outputs)
         self._shapes: object = None  # Of the inputs and the state for which the first segment is bound.
-        self._bindings: list[_Binding] = []  # Of the leading segments. Each holds for as long as its sizes do.
+        self._first_sizes = Sizes({})  # What those give the symbols.
+        self._bindings: dict[int, _Binding] = {}  # By segment.
         self._inputs: list[Array] = []  # Kept while native code may read them.
         self._spares: dict[str, list[Array]] = {}  # The last two buffers of each state, which take turns.
 
@@ -70,7 +71,7 @@ class CpuExecutor(Executor):
                 return self._run_with_state(shapes)
             if shapes != self._shapes or not self._bindings:
                 self._shapes = None
-                self._bind(0, self.executable.sizes_of(shapes))
+                self._bind_first(self.executable.sizes_of(shapes))
                 self._shapes = shapes
             return self._run_segments({})
         finally:
@@ -82,14 +83,14 @@ class CpuExecutor(Executor):
         if (shapes, self._shapes_of(state)) != self._shapes or not self._bindings:
             self._shapes = None
             state, sizes = keeper.prepare(state, shapes)
-            self._bind(0, sizes)
+            self._bind_first(sizes)
             self._shapes = shapes, self._shapes_of(state)
         for name, slot, _ in self.executable.state_ports:
             words[slot] = address(state[name].array)
         self._written, self._before = state, self.state
         next_states: dict[str, Array] = {}
         outputs = self._run_segments(next_states)
-        self.state = keeper.advance(state, next_states, self._bindings[-1].sizes)
+        self.state = keeper.advance(state, next_states, self._frame.sizes)
         return outputs
 
     def _shapes_of(self, state: Values) -> list[object]:
@@ -97,17 +98,24 @@ class CpuExecutor(Executor):
 
     def _run_segments(self, next_states: dict[str, Array]) -> dict[str, Any]:
         outputs = self._no_outputs.copy()
-        for number, binding in enumerate(self._bindings):  # It grows as lengths arrive.
-            for (name, slot, dtype), shape in binding.outputs:
-                outputs[name] = output = new_output(name, shape, dtype)
-                self._words[slot] = address(output)
-            for (name, slot, dtype), shape in binding.next_states:
-                next_states[name] = spare = self._spare(name, shape, dtype)
-                self._words[slot] = address(spare)
-            self._frame.run(binding.start, binding.stop)
-            if binding.ends_with:
-                self._measure(binding.ends_with, binding.sizes, partial(self._bind, number + 1))
+        self._frame.sizes = self._first_sizes
+        self._run_segment(self._bindings[0], outputs, next_states)
+        if len(self.plan.segments) > 1:
+
+            def run(number: int, symbols: dict[str, int]) -> None:
+                self._run_segment(self._bind(number, symbols), outputs, next_states)
+
+            self._frame.sizes = run_later_segments(self.plan, self._first_sizes, run, self._frame.integer)
         return outputs
+
+    def _run_segment(self, binding: _Binding, outputs: dict[str, Any], next_states: dict[str, Array]) -> None:
+        for (name, slot, dtype), shape in binding.outputs:
+            outputs[name] = output = new_output(name, shape, dtype)
+            self._words[slot] = address(output)
+        for (name, slot, dtype), shape in binding.next_states:
+            next_states[name] = spare = self._spare(name, shape, dtype)
+            self._words[slot] = address(spare)
+        self._frame.run(binding.start, binding.stop)
 
     def _spare(self, name: str, shape: Lengths, dtype: DType) -> Array:
         """A buffer for a state's next value. Memory takes longer to get from the system than to fill."""
@@ -160,16 +168,27 @@ class CpuExecutor(Executor):
             self._words[slot] = address(array)
         return [array.shape for array in self._inputs]
 
-    def _bind(self, number: int, sizes: Sizes) -> None:
-        if number < len(self._bindings) and self._bindings[number].sizes.symbols == sizes.symbols:
-            return
-        del self._bindings[number:]  # First, since binding may stop half way.
-        with phase("bind"):
-            shapes = self._frame.bind(number, sizes)
-        segment, next_states = self.plan.segments[number], self.executable.next_states
+    def _bind_first(self, sizes: Sizes) -> None:
+        if sizes.symbols != self._first_sizes.symbols:
+            self._bindings.clear()
+        self._first_sizes = sizes
+        self._bind(0, sizes.symbols)
+
+    def _bind(self, number: int, symbols: Mapping[str, int]) -> _Binding:
+        """A segment stays bound for as long as the symbols that it depends on keep their values."""
+        self._frame.sizes = sizes = Sizes(symbols)
+        values = [symbols[name] for name in self._frame.code.sizing(number).symbols]
+        if (binding := self._bindings.get(number)) and binding.values == values:
+            return binding
+        self._bindings.pop(number, None)  # First, since binding may stop half way.
+        try:
+            with phase("bind"):
+                shapes = self._frame.bind(number, sizes)
+        except GraphkilnError as error:
+            raise explained(error, self.plan, number) from None
+        steps, next_states = self.plan.segments[number].steps, self.executable.next_states
         ports = list(zip(self.executable.output_ports[number], shapes, strict=True))
         outputs = [(port, shape) for port, shape in ports if port[1] not in next_states]
         states = [(port, shape) for port, shape in ports if port[1] in next_states]
-        self._bindings.append(
-            _Binding(sizes, outputs, states, segment.steps.start, segment.steps.stop, segment.ends_with)
-        )
+        self._bindings[number] = binding = _Binding(values, outputs, states, steps.start, steps.stop)
+        return binding

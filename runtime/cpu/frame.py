@@ -10,6 +10,7 @@ import numpy as np
 from graphkiln.base.errors import GraphkilnError, NonFiniteError
 from graphkiln.base.log import log
 from graphkiln.base.mapping import file_checker
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
@@ -48,11 +49,17 @@ class Code:
         micro_kernels = (name for name in program.binaries if name.startswith(abi.MICRO_KERNEL))
         self._library = Library(program.binaries[name] for name in (*kernels, *micro_kernels))
 
-        # A frame holds each buffer's address and then each distinct length. A step's slots are positions in it.
-        lengths = dict.fromkeys(length for step in steps for length in step.lengths)
-        self.length_slots = {length: abi.VALUES + len(plan.buffers) + n for n, length in enumerate(lengths)}
-        self.frame_words = abi.VALUES + len(plan.buffers) + len(lengths)
-        slots = [[*(abi.VALUES + n for n in step.buffers), *map(self.length_slots.get, step.lengths)] for step in steps]
+        # A frame holds each buffer's address and then each segment's lengths. A step's slots are positions in it.
+        self.frame_words = abi.VALUES + len(plan.buffers)
+        self._length_slots: list[dict[Dim, int]] = []
+        slots = []
+        for segment in plan.segments:
+            own = [self.launches[row] for row in segment.steps if row in self.launches]
+            lengths = dict.fromkeys(length for step in own for length in step.lengths)
+            places = {length: self.frame_words + n for n, length in enumerate(lengths)}
+            slots += [[*(abi.VALUES + n for n in step.buffers), *map(places.get, step.lengths)] for step in own]
+            self._length_slots.append(places)
+            self.frame_words += len(places)
         self._slots = np.array([slot for step in slots for slot in step], np.int64)
 
         self.step_table = np.zeros((len(plan.steps), abi.STEP_WORDS), np.int64)  # A frame's copy adds the tasks.
@@ -65,7 +72,8 @@ class Code:
 
     def sizing(self, segment: int) -> Sizing:
         if segment not in self._sizings:
-            self._sizings[segment] = Sizing(self.plan, self.plan.segments[segment], self.length_slots, self.threads)
+            slots = self._length_slots[segment]
+            self._sizings[segment] = Sizing(self.plan, self.plan.segments[segment], slots, self.threads)
         return self._sizings[segment]
 
 
@@ -75,6 +83,7 @@ class Frame:
     def __init__(self, code: Code) -> None:
         self.code, self.sizes = code, Sizes({})
         self._arenas, self._scratch = [allocate(0)] * len(code.plan.segments), allocate(0)
+        self.cells: dict[int, Array] = {}
         self._steps, self._queue = code.step_table.copy(), new_queue(1)
         self._words = allocate_words(code.frame_words)
         self.words, self._address = self._words.data.cast("B").cast("q"), address(self._words)
@@ -97,11 +106,24 @@ class Frame:
         if (scratch_bytes := align(sized.scratch_bytes or 1)) > words[abi.SCRATCH_STRIDE]:
             self._scratch = allocate(scratch_bytes * self.code.threads)
             words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = address(self._scratch), scratch_bytes
+        for room, nbytes in zip(self.code.plan.segments[number].rooms, sized.rooms, strict=True):
+            self._make_room(room.buffer, nbytes)
         numbers = np.array(sized.numbers, np.int64)
         self._steps.put(sizing.steps.places, numbers[sizing.steps.numbers])
         self._words[sizing.lengths.places] = numbers[sizing.lengths.numbers]
         self._words[sizing.offsets.places] = numbers[sizing.offsets.numbers] + address(self._arenas[number])
         return sized.output_shapes
+
+    def _make_room(self, number: int, nbytes: int) -> None:
+        old = self.cells.get(number)
+        if not self.code.plan.buffers[number].on_gpu and (old is None or nbytes > len(old)):
+            new = allocate(max(2 * nbytes, 0))
+            if old is not None:
+                new[: len(old)] = old
+            self.words[abi.VALUES + number], self.cells[number] = address(new), new
+
+    def integer(self, number: int) -> int:
+        return ctypes.c_int64.from_address(self.words[abi.VALUES + number]).value
 
     def trace(self, times: Array | None) -> None:
         """Has later runs note their times in a zeroed array that the caller keeps, laid out as `Trace.times`."""

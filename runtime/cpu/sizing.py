@@ -30,6 +30,7 @@ class Sized(NamedTuple):
     arena_bytes: int
     scratch_bytes: int
     output_shapes: tuple[tuple[int, ...], ...]
+    rooms: tuple[int, ...]
     numbers: tuple[int, ...]
 
 
@@ -62,8 +63,10 @@ class Sizing:
             f"all({formulas.listed(tests)})",
             *(formulas.greatest(["0", *each]) for each in (tasks.values(), teams.values(), ends, scratch)),
             formulas.listed(formulas.listed(map(formulas, plan.buffers[n].shape)) for n in segment.outputs),
+            formulas.listed(formulas(room.nbytes) for room in segment.rooms),
             formulas.listed(self._numbers),
         )
+        self.symbols = formulas.symbols
         self._evaluate = formulas.compile(formulas.listed(results), best_cut)
 
     def __call__(self, symbols: Mapping[str, int]) -> Sized:

@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -25,6 +24,7 @@ from graphkiln.runtime.cuda.outputs import OutputPool
 from graphkiln.runtime.cuda.resources import Block, Owned
 from graphkiln.runtime.executor import Executable, Executor, Trace
 from graphkiln.runtime.memory import address, new_output
+from graphkiln.runtime.segments import explained, run_later_segments
 from graphkiln.runtime.state import journal_steps
 
 _MAX_GRAPHS = 32  # For each runner. A graph is for one shape, and one set of input, output and state addresses.
@@ -70,12 +70,11 @@ class CudaExecutable(Executable):
 
 @dataclass
 class _Binding:
-    """The device's memory for one segment and those before it, at one shape."""
+    """The device's memory for one segment, at one shape."""
 
     segment: Segment
     sizes: Sizes
     nbytes: dict[int, int]  # Of the buffers whose size is known by now.
-    addresses: dict[int, int]  # Of the arena's buffers, and of the places where host inputs and outputs are staged.
     scratch: Span
     runs: list[list[int]]  # Of steps of one kind: launches on a device, journals, transfers, or loops with a flag.
 
@@ -87,7 +86,11 @@ class CudaExecutor(Executor):
         super().__init__(executable)
         self._driver = driver = executable.driver
         self._stream = Owned(driver, driver.create_stream(), driver.destroy_stream)
-        self._bindings: list[_Binding] = []  # Of the leading segments.
+        self._bindings: dict[int, _Binding] = {}  # By segment.
+        self._known = Sizes({})  # All that the present or the last run has come to know.
+        # Of the weights, the cells, the arenas' buffers, and the places where host inputs and outputs are staged.
+        self._addresses = dict(executable.data)
+        self._cells: dict[int, Block] = {}
         self._arenas: dict[int, Block] = {}
         self._outputs = OutputPool(driver)
         self._graphs: OrderedDict[Hashable, Owned | None] = OrderedDict()  # None: seen once.
@@ -112,30 +115,34 @@ class CudaExecutor(Executor):
             inputs = [borrow(driver, s, feeds[s.name], stream) for s in executable.specs]
             arrays = [x or as_input(s, feeds[s.name]) for s, x in zip(executable.specs, inputs, strict=True)]
             state, sizes = executable.keeper.prepare(self.state, [array.shape for array in arrays])
-            binding = self._bind(0, sizes)
+            first = self._bind(0, sizes.symbols)
             # The addresses that may differ from the last run's.
             moving = {number: state[name].array.address for name, number in executable.keeper.buffers.items()}
             outputs: dict[int, Any] = dict.fromkeys(self.plan.placed(Place.OUTPUT))
             self._written, self._before = state, self.state
+
+            def run_segment(number: int, symbols: Mapping[str, int]) -> None:
+                binding = self._bind(number, symbols) if number else first
+                outputs.update(self._make_outputs(binding, moving, on_device=any(inputs)))
+                self._run_steps(binding, moving, binding.runs)
+                if binding.segment.ends_with:
+                    self._raise_fault()
+
             try:
-                self._take_inputs(binding, moving, arrays)
+                self._take_inputs(first, moving, arrays)
                 if self._status.size:
                     driver.clear(self._status_words.address, self._status.nbytes, stream)
-                for segment, binding in enumerate(self._bindings):  # It grows as lengths arrive.
-                    outputs |= self._make_outputs(binding, moving, on_device=any(inputs))
-                    self._run_steps(binding, moving, binding.runs)
-                    if length := binding.segment.ends_with:
-                        self._raise_fault(binding)
-                        self._measure(length, binding.sizes, partial(self._bind, segment + 1))
+                run_segment(0, sizes.symbols)
+                self._known = run_later_segments(self.plan, sizes, run_segment, self._integer)
                 for number, output in outputs.items():
                     if isinstance(output, np.ndarray):
-                        driver.download(address(output), binding.addresses[number], output.nbytes, stream)
-                self._raise_fault(binding)
+                        driver.download(address(output), self._addresses[number], output.nbytes, stream)
+                self._raise_fault()
             except BaseException:
                 driver.synchronize(stream)  # What is queued may still use the inputs and the outputs.
                 raise
         next_states = {buffer.name: outputs.pop(n) for n, buffer in self.plan.placed(Place.NEXT_STATE).items()}
-        self.state = executable.keeper.advance(state, next_states, binding.sizes)
+        self.state = executable.keeper.advance(state, next_states, self._known)
         return {self.plan.buffers[number].name: output for number, output in outputs.items()}
 
     def trace(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Any], Trace]:
@@ -156,7 +163,7 @@ class CudaExecutor(Executor):
                     start = max(queued, clock)
                     clock = start + round(self._driver.elapsed_ms(*events) * 1e6)
                     times[[0, -1], step] = start - np.diff(times[0, step]).item(), clock  # In a loop, spans add up.
-        return outputs, Trace(self.plan, self._bindings[-1].sizes, times)
+        return outputs, Trace(self.plan, self._known, times)
 
     def time(self, run: Callable[[], object]) -> float:
         with self._driver.active():
@@ -170,7 +177,7 @@ class CudaExecutor(Executor):
     def read(self, first: int, last: int) -> Array:
         if self._frame and not self.plan.buffers[first].on_gpu:
             return self._frame.read(first, last)
-        addresses, sizes = self._bindings[-1].addresses, self._sizes()
+        addresses, sizes = self._addresses, self._known
         start, end = addresses[first], addresses[last]
         data = np.empty(end - start + sizes(self.plan.buffers[last].nbytes), np.uint8)
         with self._driver.active():
@@ -178,8 +185,11 @@ class CudaExecutor(Executor):
             self._driver.synchronize(self._stream.handle)
         return data
 
+    def _integer(self, number: int) -> int:
+        return int(self.read(number, number).view(np.int64)[0])
+
     def _sizes(self) -> Sizes:
-        return self._bindings[-1].sizes
+        return self._known
 
     def _steps_begun(self) -> int:
         return self._begun
@@ -195,10 +205,21 @@ class CudaExecutor(Executor):
         finally:
             self._timed.append((step, queued, (start, self._driver.record(self._stream.handle))))
 
-    def _bind(self, number: int, sizes: Sizes) -> _Binding:
-        if number < len(self._bindings) and self._bindings[number].sizes.symbols == sizes.symbols:
-            return self._bindings[number]
-        del self._bindings[number:]
+    def _bind(self, number: int, symbols: Mapping[str, int]) -> _Binding:
+        if number not in self._bindings or self._bindings[number].sizes.symbols != symbols:
+            if not number:
+                self._bindings.clear()
+            self._bindings.pop(number, None)  # First, since binding may stop half way.
+            try:
+                self._bindings[number] = self._new_binding(number, Sizes(dict(symbols)))
+            except GraphkilnError as error:
+                raise explained(error, self.plan, number) from None
+        self._known = self._bindings[number].sizes
+        if self._frame:
+            self._frame.sizes = self._known
+        return self._bindings[number]
+
+    def _new_binding(self, number: int, sizes: Sizes) -> _Binding:
         plan, segment, on_gpu = self.plan, self.plan.segments[number], self.executable.launches
         launches = [on_gpu[step] for step in segment.steps if step in on_gpu]
         check_guards(segment.guards, sizes)
@@ -207,6 +228,8 @@ class CudaExecutor(Executor):
         self.executable.kernels.prepare(launches, sizes)
         if self._frame:
             self._frame.bind(number, sizes)
+        for room in segment.rooms:
+            self._make_room(room.buffer, sizes(room.nbytes))
         nbytes = {n: max(sizes(b.nbytes), 0) for n, b in enumerate(plan.buffers) if plan.segment_of(b.nbytes) <= number}
         offsets, end = arena_layout(plan, sizes, on_gpu=True, segment=segment)
         ports = [n for n in segment.outputs if plan.buffers[n].place is Place.OUTPUT]
@@ -219,11 +242,19 @@ class CudaExecutor(Executor):
             purpose = f"a run with {dict(sizes.symbols)}"
             self._arenas[number] = Block(self._driver, end + scratch_bytes, purpose, self._outputs.empty)
         log.debug("at %s, the GPU arena takes %d bytes", dict(sizes.symbols), end + scratch_bytes)
-        base, earlier = self._arenas[number].address, self._bindings[-1].addresses if number else self.executable.data
-        addresses = earlier | {n: base + offset for n, offset in (offsets | staged).items()}
-        runs = self._runs(segment.steps, sizes)
-        self._bindings.append(_Binding(segment, sizes, nbytes, addresses, Span(base + end, scratch_bytes), runs))
-        return self._bindings[-1]
+        base = self._arenas[number].address
+        self._addresses |= {n: base + offset for n, offset in (offsets | staged).items()}
+        return _Binding(segment, sizes, nbytes, Span(base + end, scratch_bytes), self._runs(segment.steps, sizes))
+
+    def _make_room(self, number: int, nbytes: int) -> None:
+        buffer, old = self.plan.buffers[number], self._cells.get(number)
+        if buffer.on_gpu and (old is None or nbytes > old.nbytes):
+            new = Block(self._driver, max(nbytes, 0), f"carried value {buffer.name!r}", self._outputs.empty)
+            if old:
+                self._driver.copy(new.address, old.address, old.nbytes, self._stream.handle)
+                self._driver.synchronize(self._stream.handle)
+            self._graphs.clear()
+            self._addresses[number], self._cells[number] = new.address, new
 
     def _runs(self, steps: range, sizes: Sizes) -> list[list[int]]:
         def kind(step: int) -> tuple[type, bool, bool]:
@@ -233,7 +264,7 @@ class CudaExecutor(Executor):
 
     def _take_inputs(self, binding: _Binding, moving: dict[int, int], arrays: Sequence[Array | Borrowed]) -> None:
         for number, array in zip(self.plan.placed(Place.INPUT), arrays, strict=True):
-            staging, nbytes = binding.addresses[number], binding.nbytes[number]
+            staging, nbytes = self._addresses[number], binding.nbytes[number]
             if not isinstance(array, Borrowed):
                 self._driver.upload(staging, address(array), nbytes, self._stream.handle)
             elif array.address % ALIGNMENT:
@@ -271,7 +302,7 @@ class CudaExecutor(Executor):
             elif on_gpu:
                 self._launch(binding, moving, steps)
             elif self._frame:
-                self._raise_fault(binding)  # Now, or a fault of the CPU's could hide its cause.
+                self._raise_fault()  # Now, or a fault of the CPU's could hide its cause.
                 for step in steps:
                     self._frame.run(step, step + 1)
 
@@ -282,7 +313,7 @@ class CudaExecutor(Executor):
         (flag,), body = repeat.buffers, self._runs(range(repeat.first, step), binding.sizes)
         for _ in range(binding.sizes(repeat.count)):
             self._run_steps(binding, moving, body)
-            self._raise_fault(binding)
+            self._raise_fault()
             if not self.read(flag, flag).any():
                 break
 
@@ -290,11 +321,13 @@ class CudaExecutor(Executor):
         assert self._frame
         to_gpu = self.plan.buffers[target].on_gpu
         there, here = (target, source) if to_gpu else (source, target)
-        device, host = moving.get(there) or binding.addresses[there], self._frame.words[abi.VALUES + here]
+        device, host = moving.get(there) or self._addresses[there], self._frame.words[abi.VALUES + here]
+        cell = self._cells.get(there)
+        nbytes = min(cell.nbytes, len(self._frame.cells[here])) if cell else binding.nbytes[there]
         if to_gpu:
-            self._driver.upload(device, host, binding.nbytes[there], self._stream.handle)
+            self._driver.upload(device, host, nbytes, self._stream.handle)
         else:
-            self._driver.download(host, device, binding.nbytes[there], self._stream.handle)
+            self._driver.download(host, device, nbytes, self._stream.handle)
 
     def _launch(self, binding: _Binding, moving: dict[int, int], steps: list[int]) -> None:
         """Launches one by one the first time, captures a graph the second, and replays that from then on."""
@@ -312,14 +345,15 @@ class CudaExecutor(Executor):
             driver.replay(graph.handle, self._stream.handle)
         self._graphs[key] = graph
         self._graphs.move_to_end(key)
-        if len(self._graphs) > _MAX_GRAPHS * sum(len(each.runs) for each in self._bindings):
+        if len(self._graphs) > _MAX_GRAPHS * sum(len(each.runs) for each in self._bindings.values()):
             self._graphs.popitem(last=False)
 
     def _prepare(
         self, binding: _Binding, moving: dict[int, int], step: int, launch: Launch
     ) -> tuple[Any, int, Arguments]:
         *inputs, out = (
-            Span(moving[n] if n in moving else binding.addresses[n], binding.nbytes[n]) for n in launch.buffers
+            Span(moving.get(n) or self._addresses[n], self._cells[n].nbytes if n in self._cells else binding.nbytes[n])
+            for n in launch.buffers
         )
         check_bytes = 8 * CHECK_WORDS
         status = Span(
@@ -329,7 +363,7 @@ class CudaExecutor(Executor):
         arguments = Arguments(inputs, out, binding.sizes.shape(launch.lengths), binding.scratch, status)
         return self.executable.kernels.function(launch, binding.sizes), binding.sizes(launch.tasks), arguments
 
-    def _raise_fault(self, binding: _Binding) -> None:
+    def _raise_fault(self) -> None:
         """Waits for the stream, and reports the first index that was out of range."""
         if self._status.size:
             self._driver.download(
@@ -338,4 +372,4 @@ class CudaExecutor(Executor):
         self._driver.synchronize(self._stream.handle)
         for number in np.flatnonzero(self._status[:, 0]):
             check = self.executable.checks[number]
-            raise index_error(check.origin, int(self._status[number, 1]), binding.sizes(check.length))
+            raise index_error(check.origin, int(self._status[number, 1]), self._known(check.length))

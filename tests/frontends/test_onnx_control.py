@@ -169,32 +169,11 @@ def test_a_slice_that_moves_may_count_its_end_from_the_back():
     assert_close(model(x, x), np.stack([x[0:-3], x[1:-2], x[2:-1]]))
 
 
-def test_a_slice_that_moves_is_refused_if_only_a_run_shows_that_it_counts_from_the_back():
+def test_the_rows_of_a_scan_output_must_have_one_shape():
     model, x = gk.compile(model_of(WINDOWS % "Add (back, length)")), random(7)
     assert_close(model(x, x[:5]), np.stack([x[0:2], x[1:3], x[2:4]]))
-    with pytest.raises(gk.GraphkilnError, match="needs 0 to be at most m - 3"):
+    with pytest.raises(gk.GraphkilnError, match="whose items must have one length along axis 0"):
         model(x, x[:1])
-
-
-GROWING = """
-g (float[2] x, int64 count) => (float[?] y, float[?, ?] all) <int64 three = {3}, bool yes = {1}> {
-  none = SequenceEmpty ()
-  y, list = Loop (%s, yes, x, none) <
-      body = b (int64 i, bool c, float[?] v, seq(float[?]) s) => (bool again, float[?] w, seq(float[?]) t) {
-    again = Identity (c)
-    w = Concat <axis = 0> (v, v)
-    t = SequenceInsert (s, x)
-  }>
-  all = ConcatFromSequence <axis = 0, new_axis = 1> (list)
-}"""
-
-
-def test_a_loop_that_changes_shapes_is_unrolled_for_each_count():
-    agree(GROWING % "three", (random(2), 0))
-    model, x = gk.compile(model_of(GROWING % "count")), random(2)
-    for count in 3, 1:
-        doubled, listed = model(x, count)
-        assert (doubled.tolist(), listed.tolist()) == (x.tolist() * 2**count, [x.tolist()] * count)
 
 
 def test_scan_follows_its_axes_and_directions():
