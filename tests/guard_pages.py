@@ -50,25 +50,22 @@ def guarded_executor(executable, at_end):
 class GuardedFrame(Frame):
     def __init__(self, code, at_end):
         super().__init__(code)
-        self.at_end, self.segment = at_end, 0
+        self.at_end = at_end
+
+    def nbytes(self, number):
+        buffer = self.code.plan.buffers[number]
+        return len(self.cells[number]) if buffer.place is Place.CELL else max(self.sizes(buffer.nbytes), 0)
 
     def run(self, start, stop):
         frame, plan = self.words, self.code.plan
-        self.segment = segment = self.segment + 1 if start else 0
-        slots = [*range(abi.VALUES, abi.VALUES + len(plan.buffers)), abi.SCRATCH]
-        sizes = [
-            *(max(self.sizes(b.nbytes), 0) if plan.segment_of(b.nbytes) <= segment else 0 for b in plan.buffers),
-            frame[abi.SCRATCH_STRIDE] * self.code.threads,
-        ]
-        places = [*(buffer.place for buffer in plan.buffers), Place.ARENA]
+        used = {number for step in plan.steps[start:stop] for number in step.buffers}
+        buffers = [(abi.VALUES + number, self.nbytes(number), plan.buffers[number].place) for number in used]
+        buffers.append((abi.SCRATCH, frame[abi.SCRATCH_STRIDE] * self.code.threads, Place.ARENA))
         written = {step.buffers[-1] for step in self.code.launches.values()}  # A state may be, in place.
-        moved = [
-            (slot, frame[slot], n, place, Fenced(n, self.at_end))
-            for slot, n, place in zip(slots, sizes, places, strict=True)
-        ]
+        moved = [(slot, frame[slot], n, place, Fenced(n, self.at_end)) for slot, n, place in buffers]
         for slot, home, nbytes, place, fenced in moved:
             frame[slot] = fenced.address
-            if place in _READ_ONLY or segment:
+            if place in _READ_ONLY or start:
                 ctypes.memmove(fenced.address, home, nbytes)
             if place in _READ_ONLY and slot - abi.VALUES not in written:
                 fenced.freeze()

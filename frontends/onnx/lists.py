@@ -107,9 +107,10 @@ class Ragged:
             if each == free:
                 length = builder.measure(column.sum())
             elif length is None:
-                length = like[each] if like else builder.measure(column[:1].sum())
+                wanted = builder.literal(like[each], INT64) if like else column[:1].sum()
                 with builder.scope(f"{builder.origin}, whose items must have one length along axis {each},"):
-                    builder.assume(builder.measure((column != length).astype(INT64).sum()), "==", 0)
+                    builder.assume(builder.measure((column != wanted).astype(INT64).sum()), "==", 0)
+                length = like[each] if like else builder.measure(wanted)
             shape.append(length)
         if free is None:
             return Rows(self.flat.reshape(count, *shape)).joined(axis, new_axis)

@@ -115,12 +115,14 @@ class Frame:
         return sized.output_shapes
 
     def _make_room(self, number: int, nbytes: int) -> None:
-        old = self.cells.get(number)
-        if not self.code.plan.buffers[number].on_gpu and (old is None or nbytes > len(old)):
+        if self.code.plan.buffers[number].on_gpu:
+            return
+        if (old := self.cells.get(number)) is None or nbytes > len(old):
             new = allocate(max(2 * nbytes, 0))
             if old is not None:
                 new[: len(old)] = old
-            self.words[abi.VALUES + number], self.cells[number] = address(new), new
+            self.cells[number] = new
+        self.words[abi.VALUES + number] = address(self.cells[number])
 
     def integer(self, number: int) -> int:
         return ctypes.c_int64.from_address(self.words[abi.VALUES + number]).value

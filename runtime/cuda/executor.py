@@ -248,13 +248,16 @@ class CudaExecutor(Executor):
 
     def _make_room(self, number: int, nbytes: int) -> None:
         buffer, old = self.plan.buffers[number], self._cells.get(number)
-        if buffer.on_gpu and (old is None or nbytes > old.nbytes):
+        if not buffer.on_gpu:
+            return
+        if old is None or nbytes > old.nbytes:
             new = Block(self._driver, max(nbytes, 0), f"carried value {buffer.name!r}", self._outputs.empty)
             if old:
                 self._driver.copy(new.address, old.address, old.nbytes, self._stream.handle)
                 self._driver.synchronize(self._stream.handle)
             self._graphs.clear()
-            self._addresses[number], self._cells[number] = new.address, new
+            self._cells[number] = new
+        self._addresses[number] = self._cells[number].address
 
     def _runs(self, steps: range, sizes: Sizes) -> list[list[int]]:
         def kind(step: int) -> tuple[type, bool, bool]:
