@@ -20,6 +20,19 @@ class Case(NamedTuple):
     answers: tuple[Answer, ...] = ()  # About the ranks and axes that only a call can tell.
     part: Part = Part.WHOLE
     plain: bool = False  # A fast path has given way.
+    fed: tuple[str, ...] = ()  # The inputs with a default that the call overrides, sorted. The others are constants.
+
+    @property
+    def graph(self) -> "Case":
+        """The case of the whole program that is compiled from the same graph."""
+        return Case(self.unshared, self.answers, fed=self.fed)
+
+    @property
+    def parent(self) -> "Case":
+        """Of a graph's case: that with one condition less, in the order of `fed`, `unshared` and `answers`."""
+        if self.answers:
+            return self._replace(answers=self.answers[:-1])
+        return self._replace(unshared=self.unshared[:-1]) if self.unshared else Case()
 
 
 class Fork:

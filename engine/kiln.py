@@ -25,7 +25,7 @@ from graphkiln.ir.plan.options import AUTO_OF_FORMAT_2, Options
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.signature import TensorSpec, Unshared
 from graphkiln.ir.text.syntax import parse_dim
-from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
+from graphkiln.ir.undecided import Answer, NoDefaultError, OfInput, Question, UndecidedError
 from graphkiln.runtime.storage.archive import Archive, damaged, parse_json, well_formed
 from graphkiln.runtime.storage.fingerprint import own_fingerprint
 from graphkiln.runtime.storage.programs import read_program
@@ -39,6 +39,7 @@ _MANIFEST = {
 _FORK = {"question": {"wanted": str, "name": str}, **dict.fromkeys(("inputs", "outputs", "cases"), list)}
 _CASE = {"answer": int | list, "then": dict}
 _VARIANT = {"unshared": list, "then": dict}
+_OVERRIDE = {"fed": list, "then": dict}
 _MAX_QUESTIONS = 200  # On the way to one case.
 _LANGUAGE = {"context": int, "tokenizer": str, "sequences": int | None, "kv": str | None}
 _PROGRAM = {"parts": dict, "machine": str | None, "cpu": {field.name: field.type for field in fields(Target)}}
@@ -113,13 +114,21 @@ class _Kiln:
 
 
 def _source(archive: Archive, manifest: Any, name: str, depth: int = 0) -> ModelSource:
-    """A manifest may have another for each variant that the model had met, in which some axes are unshared."""
+    """A manifest may have another for each variant that the model had met, in which some axes are unshared, and
+    for each set of defaults that a call had overridden."""
     with reading(name):
-        listed = well_formed(manifest, {"variants": list | None}, "manifest").get("variants") or ()
-        listed = [well_formed(variant, _VARIANT, "manifest") for variant in listed]
+        well_formed(manifest, {"variants": list | None, "overrides": list | None}, "manifest")
+        listed = [well_formed(variant, _VARIANT, "manifest") for variant in manifest.get("variants") or ()]
+        fed = [well_formed(override, _OVERRIDE, "manifest") for override in manifest.get("overrides") or ()]
         if depth > _MAX_QUESTIONS:
             raise damaged("its manifest is malformed")
     variants = {json.dumps(each["unshared"]): _source(archive, each["then"], name, depth + 1) for each in listed}
+    overrides = {json.dumps(each["fed"]): _source(archive, each["then"], name, depth + 1) for each in fed}
+
+    def with_fed(names: tuple[str, ...]) -> ModelSource:
+        if json.dumps(names) not in overrides:
+            raise NoDefaultError(names[0], "; a saved model can override only the defaults that a run had overridden")
+        return overrides[json.dumps(names)]
 
     def with_unshared(unshared: Unshared) -> ModelSource:
         if json.dumps(unshared) not in variants:
@@ -127,10 +136,10 @@ def _source(archive: Archive, manifest: Any, name: str, depth: int = 0) -> Model
         return variants[json.dumps(unshared)]
 
     if "cases" in manifest:
-        source = _fork(archive, manifest, name, depth, list(variants.values()))
+        source = _fork(archive, manifest, name, depth, [*variants.values(), *overrides.values()])
     else:
         source = _Kiln(archive, manifest, name).source()
-    return replace(source, with_unshared=with_unshared)
+    return replace(source, with_unshared=with_unshared, with_fed=with_fed)
 
 
 def _fork(archive: Archive, manifest: Any, name: str, depth: int, variants: list[ModelSource]) -> ModelSource:

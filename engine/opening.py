@@ -15,7 +15,7 @@ from graphkiln.base.reading import Folder, decode_text, reading
 from graphkiln.engine.hub import SCHEME, HubFile
 from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, select
 from graphkiln.ir.signature import Unshared
-from graphkiln.ir.undecided import Answer, OfInput, Question
+from graphkiln.ir.undecided import Answer, NoDefaultError, OfInput, Question
 from graphkiln.runtime.storage.archive import MAGIC
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import code_fingerprint
@@ -172,13 +172,18 @@ def _of_proto(model: Any) -> ModelSource:
 
 
 def _with_variants(
-    key: str, read: Callable[[Outputs, _Answers], Imported], folder: Folder | None = None, unshared: Unshared = ()
+    key: str,
+    read: Callable[[Outputs, _Answers], Imported],
+    folder: Folder | None = None,
+    unshared: Unshared = (),
+    fed: tuple[str, ...] = (),
 ) -> ModelSource:
     def own(key: str) -> str:
-        return digest(key, repr(unshared)) if unshared else key
+        return digest(key, repr(unshared), *fed) if unshared or fed else key
 
     def load(outputs: Outputs) -> Imported:
-        imported = read(outputs, {OfInput("axes", name): numbers for name, numbers in unshared})
+        answers: dict[Question, Answer] = {OfInput("axes", name): numbers for name, numbers in unshared}
+        imported = read(outputs, answers | {OfInput("fed", name): 1 for name in fed})
         return replace(imported, digest=own(imported.digest))
 
     def with_unshared(further: Unshared) -> ModelSource:
@@ -186,9 +191,12 @@ def _with_variants(
         numbers, base = dict(unshared), 1 + max((max(each) for _, each in unshared), default=0)
         for name, added in further:
             numbers[name] = tuple(a + b * base for a, b in zip_longest(numbers.get(name, ()), added, fillvalue=0))
-        return _with_variants(key, read, folder, tuple(numbers.items()))
+        return _with_variants(key, read, folder, tuple(numbers.items()), fed)
 
-    return ModelSource(own(key), load, folder, with_unshared=with_unshared)
+    def with_fed(names: tuple[str, ...]) -> ModelSource:
+        return _with_variants(key, read, folder, unshared, names)
+
+    return ModelSource(own(key), load, folder, with_unshared=with_unshared, with_fed=with_fed)
 
 
 def _load_file(file: ModelFile, folder: Folder, outputs: Outputs, answers: _Answers) -> Imported:
@@ -199,6 +207,8 @@ def _load_file(file: ModelFile, folder: Folder, outputs: Outputs, answers: _Answ
         if file.path.suffix.lower() == ".gkir" or data.startswith(b"gkir("):
             from graphkiln.ir.text.parser import from_text
 
+            if fed := [asked.name for asked in answers if isinstance(asked, OfInput) and asked.wanted == "fed"]:
+                raise NoDefaultError(fed[0])
             if answers:
                 raise GraphkilnError("in a .gkir file, axes with one name have one length")
             return Imported(select(from_text(decode_text(data)), outputs), file.digest)

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, cast
@@ -16,8 +16,8 @@ from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import Recipe
 from graphkiln.ir.plan.options import Part
 from graphkiln.ir.plan.tuning import Tuning
-from graphkiln.ir.signature import SharedLengthError, Unshared
-from graphkiln.ir.undecided import OfInput, UndecidedError
+from graphkiln.ir.signature import SharedLengthError, unknown_input
+from graphkiln.ir.undecided import NoDefaultError, OfInput, UndecidedError
 from graphkiln.runtime.executor import Executable, Feeds, Trace
 
 _RECENT = 256  # Calls whose case is remembered. To answer the questions takes as long as a small model's run.
@@ -63,6 +63,10 @@ class Programs:
         self.observers = tuple(observers)
         self._start()
         self._root: Compiled | Fork | None = self.entry(Case())
+        root = self._root
+        inputs = root.inputs if isinstance(root, Fork) else root.executable.inputs
+        self._required = [spec.name for spec in inputs]
+        self._known = {*self._required, *(() if isinstance(root, Fork) else root.executable.defaults)}
         self.streams_inputs = bool(recipe.options.stream and self.latest().executable.plan.streaming.inputs)
         self.streams_outputs = bool(recipe.options.stream) and not self.streams_inputs
         if self.streams_outputs:
@@ -124,14 +128,19 @@ class Programs:
 
     def select(self, feeds: Feeds) -> Compiled:
         """The program to try first."""
-        if type(self._root) is Compiled:
-            return self._root
+        try:
+            has_more = len(feeds) > len(self._required)
+        except TypeError:  # The program says what feeds must be.
+            has_more = False
+        root = self._overriding(feeds) if has_more else self._root
+        if type(root) is Compiled:
+            return root
         asked = self._by_value
         try:
             key = tuple([(n, x if type(x) is int else (x.shape, n in asked and x.tobytes())) for n, x in feeds.items()])
         except AttributeError:  # Not all are arrays.
             key = None
-        case = self._recent.get(key) or self._find(feeds, ())
+        case = self._recent.get(key) or self._find(feeds, Case(fed=self._overridden(feeds)))
         if len(self._recent) >= _RECENT:
             self._recent.clear()
         if key and self._by_value == asked:
@@ -147,8 +156,23 @@ class Programs:
             raise cause
         return self.program(failed._replace(plain=True))
 
-    def _find(self, feeds: Feeds, unshared: tuple[Unshared, ...]) -> Case:
-        case = Case(unshared)
+    def _overridden(self, feeds: Feeds) -> tuple[str, ...]:
+        """The names that a call feeds beyond all the model's inputs, if its source may have defaults for them."""
+        recipe = self.recipe
+        if not (recipe.source.with_fed and isinstance(feeds, Mapping)) or recipe.options.stream:
+            return ()
+        extra = feeds.keys() - self._known
+        complete = all(name in feeds for name in self._required)
+        return tuple(sorted(extra)) if complete and all(isinstance(name, str) for name in extra) else ()
+
+    def _overriding(self, feeds: Feeds) -> Compiled | Fork:
+        fed = self._overridden(feeds)
+        try:
+            return self.entry(Case(fed=fed))
+        except NoDefaultError as error:
+            raise GraphkilnError(f"{unknown_input(error.name, self._required)}{error.hint}") from None
+
+    def _find(self, feeds: Feeds, case: Case) -> Case:
         try:
             while isinstance(fork := self.entry(case), Fork):
                 if isinstance(fork.question, OfInput) and fork.question.wanted == "values":
@@ -163,7 +187,7 @@ class Programs:
         if self.streams_inputs or not self.recipe.source.with_unshared or mismatch.unshared in ((), *failed.unshared):
             raise mismatch
         try:
-            return self._find(feeds, (*failed.unshared, mismatch.unshared))
+            return self._find(feeds, Case((*failed.unshared, mismatch.unshared), fed=failed.fed))
         except GraphkilnError as error:
             raise GraphkilnError(f"{mismatch}, and {error}") from None
 
@@ -188,12 +212,14 @@ class Programs:
         if case.part is not Part.WHOLE:
             return replace(self.entry(case._replace(part=Part.WHOLE)).recipe, part=case.part)
         if case.answers:
-            fork = self.entry(case._replace(answers=case.answers[:-1]))
+            fork = self.entry(case.parent)
             assert isinstance(fork, Fork)
             source = open_source(fork.undecided.resume(case.answers[-1]))
             return replace(fork.recipe, source=source, outputs=None, dependencies=None)
         if case.unshared:
-            return self.entry(Case(case.unshared[:-1])).recipe.with_unshared(case.unshared[-1])
+            return self.entry(case.parent).recipe.with_unshared(case.unshared[-1])
+        if case.fed:
+            return self.entry(case.parent).recipe.with_fed(case.fed)
         return self.recipe
 
     def copy(self, threads: int | None = None) -> "Programs":

@@ -58,6 +58,10 @@ class Recipe:
         assert self.source.with_unshared
         return replace(self, source=self.source.with_unshared(unshared))
 
+    def with_fed(self, names: tuple[str, ...]) -> "Recipe":
+        assert self.source.with_fed
+        return replace(self, source=self.source.with_fed(names))
+
     def look_up(self) -> tuple[Program, dict[str, str]] | None:
         """The program and its dependencies, from the source if that is a `.kiln` which has it, or from the cache."""
         saved = self.source.saved

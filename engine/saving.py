@@ -60,20 +60,22 @@ class _Writer:
     def manifest(self, case: Case) -> dict[str, Any] | None:
         """With those of the cases that follow from it. There is none for a question that no run has answered."""
         entry = self._entries[case]
-        others = [other for other in self._entries if other == Case(other.unshared, other.answers) != case]
-        variants = [other for other in others if not other.answers and Case(other.unshared[:-1]) == case]
-        cases = [other for other in others if other.answers and other._replace(answers=other.answers[:-1]) == case]
+        others = [other for other in self._entries if other == other.graph != case and other.parent == case]
+        cases = [other for other in others if other.answers]
+        variants = [other for other in others if other.unshared and not other.answers]
+        overrides = [other for other in others if not (other.unshared or other.answers)]
+        fed = [{"fed": each.fed, "then": then} for each in overrides if (then := self.manifest(each))]
         listed = [{"unshared": each.unshared[-1], "then": then} for each in variants if (then := self.manifest(each))]
-        extra = {"variants": listed} if listed else {}
+        extra = {name: entries for name, entries in (("variants", listed), ("overrides", fed)) if entries}
         if isinstance(entry, Compiled):
             return self._of_graph(entry) | extra
         answered = [{"answer": each.answers[-1], "then": then} for each in cases if (then := self.manifest(each))]
-        return _question(entry) | {"cases": answered} | extra if answered or listed else None
+        return _question(entry) | {"cases": answered} | extra if answered or extra else None
 
     def _of_graph(self, whole: Compiled) -> dict[str, Any]:
         """The parts of a stream and the plain programs come from the same graph."""
         recipe, device, packer = whole.recipe, whole.recipe.device, self.packer
-        own = [each.recipe for each in self._compiled if Case(each.case.unshared, each.case.answers) == whole.case]
+        own = [each.recipe for each in self._compiled if each.case.graph == whole.case]
         try:
             graph, programs = recipe.imported().graph, [each.program() for each in own]
         except GraphkilnError as error:

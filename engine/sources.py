@@ -59,6 +59,7 @@ class ModelSource:
     language: Language | None = None
     saved: Saved | None = None
     with_unshared: "Callable[[Unshared], ModelSource] | None" = None  # If the name of a length is only a hint.
+    with_fed: "Callable[[tuple[str, ...]], ModelSource] | None" = None  # If inputs may have defaults to override.
 
     def digest_of(self, dependency: str) -> str | None:
         try:

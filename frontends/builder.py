@@ -15,7 +15,7 @@ from graphkiln.base.mapping import MappedFile, owner_of
 from graphkiln.frontends.facts import Facts
 from graphkiln.frontends.tensor import Operand, Tensor, as_dim
 from graphkiln.ir.dims import Dim, Poly, symbol
-from graphkiln.ir.dims.guards import Guard
+from graphkiln.ir.dims.guards import NOT_NEGATIVE, Guard
 from graphkiln.ir.dtypes import (
     BOOL,
     FLOAT32,
@@ -57,7 +57,7 @@ class Builder:
         self._assumed: list[Guard] = []
         self.lengths: dict[str, Node] = {}
         self._measured = ValueNumbers[Dim]()
-        self._facts = Facts(lambda dim: self.assume(0, "<=", dim))
+        self._facts = Facts(lambda dim: self.assume(0, "<=", dim, NOT_NEGATIVE))
         self.branch: tuple[Dim, ...] = ()  # The conditions of the branches around what is being built.
         self._conditions: dict[Node, frozenset[Dim]] = {}
         self._loops = itertools.count()
@@ -161,8 +161,9 @@ class Builder:
             return tuple(map(self.simplified, value))
         return self._facts.simplify(value) if isinstance(value, Poly) else value
 
-    def assume(self, left: Dim, relation: str, right: Dim) -> None:
-        guard = Guard(left, relation, right, self.origin).under(self.branch)
+    def assume(self, left: Dim, relation: str, right: Dim, need: str = "") -> None:
+        """`need` completes "the node needs" in the error. In it, {0} and {1} stand for the two sides."""
+        guard = Guard(left, relation, right, self.origin, need).under(self.branch)
         if guard.refuted:
             raise GraphkilnError(f"it needs {guard}")
         if not guard.proved:

@@ -13,10 +13,10 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.slicing import from_end, resolve_axis, resolve_shape, resolve_slice
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape
+from graphkiln.ir.dims.wording import brief, brief_type
 from graphkiln.ir.dtypes import BOOL, Array, DType, Scalar, as_dtype, compute_type, kind
 from graphkiln.ir.graph import Node
 from graphkiln.ir.ops import Op
-from graphkiln.ir.text.syntax import format_type
 
 if TYPE_CHECKING:
     from graphkiln.frontends.builder import Builder
@@ -107,7 +107,7 @@ class Tensor:
         return len(self.shape)
 
     def __repr__(self) -> str:
-        return f"Tensor({format_type(self.dtype, self.shape)})"
+        return f"Tensor({brief_type(self.dtype, self.shape)})"
 
     def __bool__(self) -> NoReturn:
         raise GraphkilnError("a tensor has no value while its graph is being built; use `where` instead of `if`")
@@ -185,7 +185,7 @@ class Tensor:
             if isinstance(item, slice):
                 start, stop, step = (None if x is None else as_dim(x) for x in (item.start, item.stop, item.step))
                 if isinstance(step, Poly):
-                    raise GraphkilnError(f"a slice's step must be fixed, not {step}")
+                    raise GraphkilnError(f"a slice's step must be fixed, not {brief(step)}")
                 steps.append(1 if step is None else max(-_MAX_STEP, min(step, _MAX_STEP)))
                 first, size = resolve_slice(next(lengths), start, stop, steps[-1])
                 starts.append(first)

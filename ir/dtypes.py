@@ -1,6 +1,7 @@
 """Element types. They are NumPy dtypes; this module says which ones exist here and how they are classed."""
 
 import math
+import struct
 from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import import_module
@@ -34,6 +35,9 @@ UINT64: DType = np.dtype("uint64")
 FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
+
+_ROWS = (list, tuple, np.ndarray)
+_MAX_NESTING = 64  # NumPy's. A list may hold itself.
 
 
 def as_dtype(like: DTypeLike) -> DType:
@@ -74,6 +78,9 @@ def extremes(dtype: DType) -> tuple[Scalar, Scalar]:
 
 def from_python(value: object, dtype: DType) -> Array:
     """Python numbers, or nested lists of them, in `dtype`. Floats may be rounded; nothing else may change."""
+    if type(value) in (list, tuple):
+        with suppress(struct.error, TypeError, OverflowError, ValueError):  # The slow way says which item is at fault.
+            return _packed(value, dtype)
     items = np.array(value, object)  # NumPy's own choice for large integers would be float64.
     low, high = extremes(dtype)
     for position, item in np.ndenumerate(items):
@@ -83,3 +90,25 @@ def from_python(value: object, dtype: DType) -> Array:
                     continue
         raise GraphkilnError(f"{item!r:.40}{f' at {list(position)}' if position else ''} does not fit {dtype}")
     return items.astype(dtype)
+
+
+def _packed(lists: Any, dtype: DType) -> Array:
+    """`struct` checks each number as it converts it, and still takes less time than NumPy, which would truncate."""
+    rows, shape = [lists], [len(lists)]
+    while shape[-1] and isinstance(rows[0][0], _ROWS):
+        rows = [row for outer in rows for row in outer]
+        shape.append(len(rows[0]))
+        if len(shape) > _MAX_NESTING or not all(isinstance(row, _ROWS) and len(row) == shape[-1] for row in rows):
+            raise ValueError("the lists are ragged")
+    if shape[-1] and not isinstance(rows[0][0], int | float | np.integer | np.floating):
+        raise TypeError("the items are not real numbers")
+    wide = {"f": FLOAT64, "s": FLOAT64, "b": UINT8}.get(kind(dtype), dtype)
+    pack = struct.Struct(f"{shape[-1]}{wide.char}").pack
+    array = np.ndarray(shape, wide, bytearray().join([pack(*row) for row in rows]))
+    if wide == dtype:
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    if (narrow != array if dtype == BOOL else np.isinf(narrow) != np.isinf(array)).any():
+        raise OverflowError("an item is too large")
+    return narrow

@@ -12,6 +12,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape
 from graphkiln.ir.dims.guards import Guard
+from graphkiln.ir.dims.wording import brief_type
 from graphkiln.ir.dtypes import DType
 from graphkiln.ir.infer import infer
 from graphkiln.ir.ops import Op
@@ -20,6 +21,9 @@ from graphkiln.ir.streaming import NO_STREAM, Streaming
 from graphkiln.ir.text.syntax import format_type
 
 T = TypeVar("T")
+
+# What messages call the ops whose names mean nothing outside the IR.
+_WORDS = {Op.IOTA: "a range", Op.PERMUTE: "transpose", Op.WHEN: "a branch", Op.EITHER: "a choice of branches"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True, weakref_slot=True)
@@ -66,8 +70,8 @@ def make(op: Op, *args: Node, origin: str = "", **attrs: Any) -> Node:
     try:
         result = infer(op, args, attrs)
     except GraphkilnError as error:
-        operands = " and ".join(format_type(arg.dtype, arg.shape) for arg in args)
-        raise GraphkilnError(f"{op.value}{' of ' if args else ''}{operands} {error}") from None
+        operands = " and ".join(brief_type(arg.dtype, arg.shape) for arg in args)
+        raise GraphkilnError(f"{_WORDS.get(op, op.value)}{' of ' if args else ''}{operands} {error}") from None
     guards = tuple(replace(guard, origin=origin or op.value) for guard in result.guards)
     return Node(op, args, attrs, result.dtype, result.shape, guards, origin)
 

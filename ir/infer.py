@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Shape
-from graphkiln.ir.dims.guards import Guard
+from graphkiln.ir.dims.guards import NOT_NEGATIVE, Guard
 from graphkiln.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, Array, DType, as_dtype, kind
 from graphkiln.ir.ops import COMBINERS, POINTWISE, ROUNDINGS, ZERO_ROWS, Op
 from graphkiln.ir.quantized import block_format
@@ -60,7 +60,7 @@ def _expect_axes(axes: Sequence[int], x: Typed) -> None:
 
 
 def _valid(shape: Shape) -> list[Guard]:
-    return [Guard(0, "<=", dim) for dim in shape]
+    return [Guard(0, "<=", dim, need=NOT_NEGATIVE) for dim in shape]
 
 
 def _stretches(shape: Shape, to: Shape) -> list[Guard]:
@@ -135,7 +135,10 @@ def _dim(*, size: Dim) -> Inferred:
 
 
 def _reshape(x: Typed, *, shape: Shape) -> Inferred:
-    return Inferred(x.dtype, shape, [*_valid(shape), Guard(dims.product(x.shape), "==", dims.product(shape))])
+    need = "a new shape that holds its {0} elements, not {1}"
+    return Inferred(
+        x.dtype, shape, [*_valid(shape), Guard(dims.product(x.shape), "==", dims.product(shape), need=need)]
+    )
 
 
 def _permute(x: Typed, *, axes: tuple[int, ...]) -> Inferred:
@@ -154,8 +157,11 @@ def _slice(x: Typed, *, starts: Shape, steps: tuple[int, ...], shape: Shape) -> 
     for length, start, step, size in zip(x.shape, starts, steps, shape, strict=True):
         low, high = (start, start + step * (size - 1))[:: 1 if step > 0 else -1]
         taken = dims.minimum(size, 1)  # An empty slice may start anywhere.
-        inside = (Guard(0, "<=", low), Guard(high + 1, "<=", length))
-        guards += [Guard(g.left * taken, "<=", g.right * taken) for g in inside if not g.proved]
+        inside = (
+            Guard(0, "<=", low, need="to read inside its input, not from position {1}"),
+            Guard(high + 1, "<=", length, need="an axis of at least {0} elements to read from, not of {1}"),
+        )
+        guards += [g.under([taken]) for g in inside if not g.proved]
     return Inferred(x.dtype, shape, guards)
 
 
@@ -165,9 +171,10 @@ def _windows(x: Typed, *, axis: int, stride: int, dilation: int, shape: Shape) -
     _expect(others, f"must turn axis {axis} into two, and keep the others")
     _expect(min(stride, dilation) > 0, "needs a positive stride and dilation")
     count, taps = shape[axis : axis + 2]
-    inside = Guard((count - 1) * stride + (taps - 1) * dilation + 1, "<=", x.shape[axis])
+    span = (count - 1) * stride + (taps - 1) * dilation + 1
+    inside = Guard(span, "<=", x.shape[axis], need="an axis of at least {0} elements for its windows, not of {1}")
     taken = 1 if inside.proved else dims.minimum(count, taps, 1)
-    return Inferred(x.dtype, shape, [*_valid(shape), Guard(inside.left * taken, "<=", inside.right * taken)])
+    return Inferred(x.dtype, shape, [*_valid(shape), inside.under([taken])])
 
 
 def _concat(first: Typed, *rest: Typed, axis: int) -> Inferred:
@@ -175,7 +182,8 @@ def _concat(first: Typed, *rest: Typed, axis: int) -> Inferred:
     _expect_axes([axis], first)
     _expect(all(len(part.shape) == len(first.shape) for part in rest), "needs operands of one rank")
     shape = (*first.shape[:axis], sum((part.shape[axis] for part in parts), 0), *first.shape[axis + 1 :])
-    guards = [Guard(dim, "==", shape[i]) for part in rest for i, dim in enumerate(part.shape) if i != axis]
+    need = "parts that differ only along the axis that joins them, but another axis has the lengths {1} and {0}"
+    guards = [Guard(dim, "==", shape[i], need=need) for part in rest for i, dim in enumerate(part.shape) if i != axis]
     return Inferred(_common_dtype(parts, "biufs"), shape, guards)
 
 
@@ -191,7 +199,8 @@ def _scatter(data: Typed, updates: Typed, *indices: Typed, axis: int, combine: O
     _expect(combine is None or combine in COMBINERS, "can only add, mul, min or max")
     picked = _gather(data, *indices, axis=axis)
     _expect(len(updates.shape) == len(picked.shape), f"needs updates of rank {len(picked.shape)}")
-    guards = [*picked.guards, *(Guard(a, "==", b) for a, b in zip(updates.shape, picked.shape, strict=True))]
+    need = "an update for each place that it writes, but along one axis it has {0} updates for {1} places"
+    guards = [*picked.guards, *(Guard(a, "==", b, need=need) for a, b in zip(updates.shape, picked.shape, strict=True))]
     return Inferred(
         _common_dtype([data, updates], POINTWISE[combine].kinds if combine else "biufs"), data.shape, guards
     )
@@ -220,7 +229,11 @@ def _argsort(x: Typed, *, axis: int, descending: bool = False, start: Dim = 0, s
     _common_dtype([x], "biuf")
     length = x.shape[axis]
     size = length - start if size is None else size
-    guards = [*_valid((start, size)), Guard(start + size, "<=", length), Guard(length, "<=", MAX_SORTED)]
+    guards = [
+        *_valid((start, size)),
+        Guard(start + size, "<=", length, need="at least {0} values to choose from, not {1}"),
+        Guard(length, "<=", MAX_SORTED, need="at most {1} values to sort, not {0}"),
+    ]
     return Inferred(INT64, (*x.shape[:axis], size, *x.shape[axis + 1 :]), guards)
 
 
@@ -236,7 +249,8 @@ def _matmul(a: Typed, b: Typed, *, sums: str | None = None, rounding: str | None
     _expect(len(a.shape) >= 2 and len(b.shape) >= 2, "needs operands of rank 2 or more")
     batch, guards = broadcast_shapes((a.shape[:-2], b.shape[:-2]))
     shape = (*batch, a.shape[-2], b.shape[-1])
-    return Inferred(_sum_type(a, b, sums, rounding), shape, [*guards, Guard(a.shape[-1], "==", b.shape[-2])])
+    need = "as many columns on the left of its product as rows on the right, not {0} and {1}"
+    return Inferred(_sum_type(a, b, sums, rounding), shape, [*guards, Guard(a.shape[-1], "==", b.shape[-2], need=need)])
 
 
 def _conv(
@@ -265,7 +279,7 @@ def _conv(
     _expect(
         (shape[0], shape[-1]) == (x.shape[0], w.shape[-1]), "must keep the batch, and give a channel for each filter"
     )
-    channels = Guard(x.shape[-1], "==", w.shape[-2] * groups)
+    channels = Guard(x.shape[-1], "==", w.shape[-2] * groups, need="the {1} channels that its weights take, not {0}")
     return Inferred(_sum_type(x, w, sums, rounding), shape, [*_valid(shape), channels])
 
 

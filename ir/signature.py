@@ -85,10 +85,14 @@ def check_names(specs: Sequence[TensorSpec], feeds: Mapping[str, object]) -> Non
         raise GraphkilnError(f"feeds must be a dict with the keys {names}, not a {type(feeds).__name__}")
     for name in feeds:
         if name not in names:
-            raise GraphkilnError(f"unknown input {name!r}: the model takes {names}{suggest(name, names)}")
+            raise GraphkilnError(unknown_input(name, names))
     for spec in specs:
         if spec.name not in feeds:
             raise GraphkilnError(f"input {spec.name!r} is missing; pass a {format_type(spec.dtype, spec.shape)}")
+
+
+def unknown_input(name: object, names: list[str]) -> str:
+    return f"unknown input {name!r}: the model takes {names}{suggest(name, names)}"
 
 
 def as_input(spec: TensorSpec, value: object) -> Array:

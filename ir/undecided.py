@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dims import Poly
+from graphkiln.ir.dims.wording import brief
 from graphkiln.ir.signature import TensorSpec
 
 MAX_VALUES = 16  # An input with more elements is data, and is never asked for.
@@ -13,7 +14,10 @@ MAX_VALUES = 16  # An input with more elements is data, and is never asked for.
 
 @dataclass(frozen=True)
 class OfInput:
-    wanted: Literal["rank", "values", "axes"]  # "axes" numbers those of one name: equal numbers are equal lengths.
+    """Two are answered without being asked. "axes" numbers those of one name: equal numbers are equal lengths. "fed"
+    says that the caller overrides the input's default."""
+
+    wanted: Literal["rank", "values", "axes", "fed"]
     name: str
 
     def __str__(self) -> str:
@@ -24,6 +28,12 @@ Question: TypeAlias = OfInput | Poly  # A formula is over the lengths of the inp
 Answer: TypeAlias = int | tuple[int, ...]
 
 
+def in_words(question: Question) -> str:
+    if isinstance(question, OfInput) or brief(question) != "?":
+        return str(question)
+    return f"the lengths {', '.join(variable.name for variable in question.variables):.100}"
+
+
 class UndecidedError(GraphkilnError):
     """There is no one graph. `resume` imports the one for an answer, or asks a further question."""
 
@@ -32,5 +42,13 @@ class UndecidedError(GraphkilnError):
     resume: Callable[[Answer], object]  # It gives a graph, or whatever else can be compiled.
 
     def __init__(self, question: Question) -> None:
-        super().__init__(f"the model's ranks or axes depend on {question}, so it has no one graph")
+        super().__init__(f"the model's ranks or axes depend on {in_words(question)}, so it has no one graph")
         self.question = question
+
+
+class NoDefaultError(GraphkilnError):
+    """A call feeds a name that is no input with a default. `hint` ends the message about that unknown input."""
+
+    def __init__(self, name: str, hint: str = "") -> None:
+        super().__init__(f"the model has no input {name!r} with a default")
+        self.name, self.hint = name, hint

@@ -35,6 +35,7 @@ from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
 from graphkiln.ir.plan.backend import PLAIN, Capabilities
 
 _MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
+_MAX_JOINED_LENGTHS = 16  # Each part of a concat is tested against the sum of the lengths before it.
 
 
 def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, capabilities: Capabilities = PLAIN) -> Fused:
@@ -245,6 +246,8 @@ class _Fuser:
             return None
         if any(group.size >= MAX_NODES for group, _ in uses):
             return "the kernel that reads it is full"
+        if node.op is Op.CONCAT and len(node.args) > 2 and any(map(_joins_many_lengths, self.graph.users[node])):
+            return "it is a part of a concat of too many lengths for one kernel"
         if node.op in VIEWS:
             if any(too_intricate(through_view(node, site.index)) for _, site in uses):
                 return "its index arithmetic has grown too long"
@@ -284,6 +287,10 @@ class _Fuser:
             reason = "the tuner found that faster" if self.stored[node.origin] else None
         self.weighed[node] = reason is not None
         return reason
+
+
+def _joins_many_lengths(node: Node) -> bool:
+    return node.op is Op.CONCAT and len(dims.variables(node.shape[node.attrs["axis"]])) > _MAX_JOINED_LENGTHS
 
 
 def _loops(group: Group, site: Site) -> list[Axis]:

@@ -34,6 +34,7 @@ _HOLDS = {
 
 _rules = Rules()
 _rules.on(Op.CONV)(fold_explicit_padding)
+_SHORT_ENOUGH = "a stream of at most {1} positions, not {0}"
 
 
 def prepared(graph: Graph, time: Timeline) -> tuple[Graph, list[Guard]]:
@@ -46,7 +47,10 @@ def prepared(graph: Graph, time: Timeline) -> tuple[Graph, list[Guard]]:
                 stops[time.until(_HOLDS[guard.relation], gap, guard.left - 1)] = guard.origin
     stop, longest = min(stops, default=ENDLESS), []
     if 0 < stop < ENDLESS:
-        graph, longest = _without_idle_clamps(graph, time, stop), [Guard(time.length, "<=", stop - 1, stops[stop])]
+        graph, longest = (
+            _without_idle_clamps(graph, time, stop),
+            [Guard(time.length, "<=", stop - 1, stops[stop], _SHORT_ENOUGH)],
+        )
     positions = Positions(graph, time)
 
     def rule(node: Node, original: Node) -> Node | None:

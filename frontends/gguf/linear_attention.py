@@ -6,8 +6,10 @@ from operator import add
 from graphkiln.frontends import ops
 from graphkiln.frontends.gguf.batch import Batch
 from graphkiln.frontends.gguf.config import Recurrence
-from graphkiln.frontends.gguf.weights import Weights, silu
-from graphkiln.frontends.ops.arrays import full_like, narrow
+from graphkiln.frontends.gguf.weights import Weights
+from graphkiln.frontends.ops.arrays import narrow
+from graphkiln.frontends.ops.basic import silu
+from graphkiln.frontends.ops.linear_attention import recall
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 
@@ -33,7 +35,7 @@ def linear_attention(weights: Weights, batch: Batch, layer: str, x: Tensor, size
         v = by_token(mixed[..., 2 * keys :], *heads, 1, sizes.value_size)
         interval = ops.softplus(alpha + weights.values(f"{name}_dt.bias", sizes.heads))
         decay = by_token(ops.exp(interval * weights.values(f"{name}_a", sizes.heads)), *heads, 1, 1)
-        rule = partial(_delta_rule, qk, v, decay, by_token(ops.sigmoid(beta), *heads, 1, 1))
+        rule = partial(recall, qk, v, decay, by_token(ops.sigmoid(beta), *heads, 1, 1))
         y = batch.carry(f"{name}_state", (*heads, sizes.key_size, sizes.value_size), rule) * sizes.key_size**-0.5
         y = weights.norm(f"{name}_norm", y.reshape(batch.rows, sizes.heads, sizes.value_size))
         y = builder.name(name, y.reshape(batch.rows, values) * silu(gate))
@@ -52,27 +54,3 @@ def _convolve(weights: Weights, batch: Batch, prefix: str, x: Tensor, taps: int)
     with weights.builder.scope(name):
         kernel = weights.constant(f"{name}.weight", weights.file.values(f"{name}.weight", channels, taps).T)
         return weights.builder.name(name, silu(batch.carry(f"{prefix}_past", (taps - 1, channels), step)))
-
-
-def _delta_rule(qk: Tensor, v: Tensor, decay: Tensor, rate: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-    """What each token's query recalls, and the memory after the last token.
-
-    A token fades the memory, moves what that recalls for its key towards its value, and then asks with its query. The
-    memory is [sequences, ..., key size, value size]. The others broadcast to that at each token, which is their second
-    axis; `qk` has the query and the key along its third.
-    """
-    overlap = (qk[:, :, 0] * qk[:, :, 1]).sum(-2, keepdims=True)
-
-    def step(token: Tensor, carried: list[Tensor]) -> list[Tensor]:
-        def now(x: Tensor) -> Tensor:
-            return ops.take(x, token, axis=1)
-
-        # Both ask the old memory, in one pass. The query's answer is then corrected for what the token adds.
-        memory, results = carried
-        recalled = (memory[:, None] * now(qk)).sum(-2, keepdims=True) * now(decay)[:, None]
-        change = (now(v) - recalled[:, 1]) * now(rate)
-        result = recalled[:, 0] + now(overlap) * change
-        return [memory * now(decay) + now(qk)[:, 1] * change, ops.scatter(results, result, token, axis=1)]
-
-    memory, results = v.builder.loop(v.shape[1], [memory, full_like(v, 0)], step)
-    return results, memory

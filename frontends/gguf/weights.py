@@ -10,15 +10,11 @@ from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.gguf.config import Config
 from graphkiln.frontends.gguf.file import GgufFile, Matrix
+from graphkiln.frontends.ops.basic import silu
 from graphkiln.frontends.ops.norms import rms_norm
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array
-
-
-def silu(x: Tensor) -> Tensor:
-    return x * ops.sigmoid(x)
-
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": silu,

@@ -232,8 +232,9 @@ class Recorder(Builder):
     def _shown(self, dim: Dim) -> Dim:
         return self.sizes(dim) if self.is_known(dim) else dim
 
-    def assume(self, left: Dim, relation: str, right: Dim) -> None:
-        self.require(left, relation, right, f"it needs {Guard(self._shown(left), relation, self._shown(right))}")
+    def assume(self, left: Dim, relation: str, right: Dim, need: str = "") -> None:
+        shown = Guard(self._shown(left), relation, self._shown(right), need=need)
+        self.require(left, relation, right, f"it needs {shown}")
 
     def _note(self, guard: Guard) -> None:
         """Takes a guard that is met now."""

@@ -1,6 +1,7 @@
 """ONNX's activations: ops of their own, and what its recurrent ops call by name."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -46,6 +47,15 @@ ACTIVATIONS = {
     "Softsign": Activation(lambda x: x / (abs(x) + 1)),
     "Tanh": Activation(ops.tanh),
     "ThresholdedRelu": Activation(lambda x, alpha: ops.where(x <= alpha, 0, x), {"alpha": 1}),
+}
+
+# onnxruntime also fuses these into a conv or a product.
+FUSED_ACTIVATIONS = {
+    "Clip": Activation(lambda x, min, max: ops.minimum(ops.maximum(x, min), max), {"min": -math.inf, "max": math.inf}),
+    "ParametricSoftplus": Activation(lambda x, alpha, beta: ops.softplus(x * beta) * alpha, {"alpha": 1, "beta": 1}),
+    "Selu": Activation(
+        lambda x, alpha, gamma: ACTIVATIONS["Elu"].function(x, alpha) * gamma, {"alpha": 1.6732632, "gamma": 1.050701}
+    ),
 }
 
 CONVERTERS: dict[str, Converter] = {

@@ -9,9 +9,9 @@ from itertools import accumulate
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
-from graphkiln.frontends.onnx.microsoft import join_heads, rotated, split_heads
+from graphkiln.frontends.onnx.microsoft import join_heads, split_heads
 from graphkiln.frontends.onnx.options import expect_entries, of_rank, supporting
-from graphkiln.frontends.ops.arrays import from_start, narrow
+from graphkiln.frontends.ops.arrays import narrow
 from graphkiln.frontends.ops.basic import attend, like, positions, with_mask
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Tensor
@@ -21,7 +21,7 @@ from graphkiln.ir.dtypes import BOOL, INT64, compute_type
 
 
 @dataclass(frozen=True)
-class _Heads:
+class Heads:
     """Queries, keys and values. Several heads of queries may share one of the others."""
 
     q: Tensor
@@ -32,9 +32,17 @@ class _Heads:
         if dims.at_most(self.k.shape[1], 0) or dims.at_most(1, self.q.shape[1] % self.k.shape[1]):
             raise GraphkilnError(f"{self.q.shape[1]} heads of queries cannot share {self.k.shape[1]} of keys")
 
-    def attend(self, call: OnnxNode, masks: Sequence[Tensor | None], lengths: Tensor | None) -> Tensor:
-        """`lengths` is how many of the leading keys each query sees, and broadcasts to [batch, heads, time, 1]."""
+    def attend(
+        self, call: OnnxNode, masks: Sequence[Tensor | None], lengths: Tensor | None, sinks: Tensor | None = None
+    ) -> Tensor:
+        """`lengths` is how many of the leading keys each query sees, and broadcasts to [batch, heads, time, 1].
+
+        `sinks` has a score for each head, which takes the place of that of the first key.
+        """
         scores, lengths = self.scores(call, masks)[-1], None if lengths is None else self.grouped(lengths)[..., 0]
+        if sinks is not None:
+            own = like(scores, self.grouped(sinks.reshape(self.q.shape[1], 1, 1)))
+            scores = ops.where(positions(scores, -1) == 0, own, scores)
         return self.ungrouped(attend(scores, like(scores, self.grouped(self.v)), lengths))
 
     def scores(self, call: OnnxNode, masks: Sequence[Tensor | None]) -> list[Tensor]:
@@ -74,10 +82,10 @@ def _standard_attention(call: OnnxNode) -> list[Tensor]:
         limits.append(at + (ahead + 1))
     keys, behind, mask = call.builder.arange(k.shape[2]), call.attr("left_window_size", -1), call.optional(3)
     if mask is not None and call.opset >= 24:  # It may leave out the last keys.
-        call.builder.assume(mask.shape[-1], "<=", k.shape[2])
+        call.builder.assume(mask.shape[-1], "<=", k.shape[2], "a mask for its {1} keys at most, not for {0}")
         mask = mask if mask.dtype == BOOL else mask.astype(compute_type(q.dtype))
         mask = ops.pad(mask, [(0, k.shape[2] - mask.shape[-1])], value=False if mask.dtype == BOOL else -math.inf)
-    heads, masks = _Heads(q, k, v), [mask, keys >= at - behind if behind >= 0 else None]
+    heads, masks = Heads(q, k, v), [mask, keys >= at - behind if behind >= 0 else None]
     y = heads.attend(call, masks, functools.reduce(ops.minimum, limits) if limits else None)
     results = [y if call[0].ndim == 4 else join_heads(y), k, v]
     if any(call.proto.output[3:]):
@@ -114,9 +122,11 @@ def _self_or_cross(
     """`k` and `v` begin with `past` earlier positions."""
     (batch, _, time, _), keys, lengths = q.shape, k.shape[2], None
     if call.attr("unidirectional", 0):
-        call.builder.assume(past + time, "==", keys)
+        call.builder.assume(
+            past + time, "==", keys, "a new key for each query, since it is unidirectional: {0} in all, not {1}"
+        )
         lengths = positions(q, 2) + (past + 1)
-    return join_heads(_Heads(q, k, v).attend(call, [_padding(call, mask, batch, keys), bias], lengths))
+    return join_heads(Heads(q, k, v).attend(call, [_padding(call, mask, batch, keys), bias], lengths))
 
 
 _MASKING = ("mask_filter_value", "num_heads", "scale", "unidirectional")
@@ -170,51 +180,8 @@ def _as_heads(call: OnnxNode, position: int, count: str) -> Tensor:
     return x if x.ndim == 4 else split_heads(x, call.attr(count))
 
 
-@supporting(
-    *("num_heads", "kv_num_heads", "scale", "softcap", "local_window_size", "do_rotary", "rotary_interleaved"),
-    inputs=11,
-    outputs=3,
-    causal=1,
-    qk_output=0,
-    sliding_window_cache=0,
-    smooth_softmax=(0, -1),
-    k_quant_type="NONE",
-    v_quant_type="NONE",
-    kv_cache_bit_width=0,
-)
-def _group_query_attention(call: OnnxNode) -> list[Tensor]:
-    """Each row of the batch has its own number of earlier positions, at the front of a cache that may be longer."""
-    heads, shared, (batch, time, _) = call.attr("num_heads"), call.attr("kv_num_heads"), of_rank(call, 0, 3).shape
-    if call.optional(1) is None:
-        packed = split_heads(call[0], heads + 2 * shared)
-        q, k, v = packed[:, :heads], packed[:, heads : heads + shared], packed[:, heads + shared :]
-    else:
-        q, k, v = split_heads(call[0], heads), split_heads(call[1], shared), split_heads(call[2], shared)
-    (total,), ends = call.dims(6), call[5].astype(INT64).reshape(batch, 1, 1, 1) + 1
-    call.builder.assume(k.shape[2], "==", time)
-    earlier = ops.where(like(ends, total) == time, 0, ends - time)  # A prompt is padded on the right.
-    at = earlier + positions(q, 2)
-    if call.attr("do_rotary", 0):
-        places = at.reshape(batch, time) if call.optional(9) is None else call[9]
-        q, k = (rotated(x, places, call[7], call[8], bool(call.attr("rotary_interleaved", 0))) for x in (q, k))
-
-    def cached(past: Tensor | None, new: Tensor) -> Tensor:
-        past = narrow(new, 2, 0, 0) if past is None else past
-        cache = ops.pad(past, [(0, dims.maximum(total - past.shape[2], 0)), 0])
-        cache = ops.where(positions(cache, 2) < earlier, cache, 0)
-        return ops.scatter(cache, new, *(positions(new, axis)[..., 0] for axis in (0, 1)), from_start(at[..., 0]))
-
-    k, v, window = cached(call.optional(3), k), cached(call.optional(4), v), call.attr("local_window_size", -1)
-    recent = call.builder.arange(total) > at - window if window >= 0 else None
-    y = _Heads(q, narrow(k, 2, 0, total), narrow(v, 2, 0, total)).attend(
-        call, [call.optional(10), recent], ops.minimum(at + 1, ends)
-    )
-    return [join_heads(y), k, v]
-
-
 CONVERTERS: dict[str, Converter] = {
     "Attention": _standard_attention,
     "com.microsoft.Attention": _projected_attention,
-    "com.microsoft.GroupQueryAttention": _group_query_attention,
     "com.microsoft.MultiHeadAttention": _multi_head_attention,
 }

@@ -141,3 +141,10 @@ def _short_inputs_behind(root: Node) -> list[OfInput]:
 
 
 Converter = Callable[[OnnxNode], Value | Sequence[Value]]
+
+
+def only_tensor(results: Value | Sequence[Value]) -> Tensor:
+    """Of a converter that another calls."""
+    (result,) = results if isinstance(results, Sequence) else [results]
+    assert isinstance(result, Tensor)
+    return result

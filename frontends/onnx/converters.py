@@ -5,9 +5,14 @@ from graphkiln.frontends.onnx import (
     attention,
     control,
     convolution,
+    experts,
+    fused,
+    grouped_attention,
     indexing,
     integer_products,
+    legacy,
     lengths,
+    linear_attention,
     math,
     microsoft,
     movement,
@@ -25,7 +30,8 @@ from graphkiln.frontends.onnx import (
 from graphkiln.frontends.onnx.call import Converter
 
 _FAMILIES = (
-    activations, attention, control, convolution, indexing, integer_products, lengths, math, microsoft, movement, noise,
-    packed_weights, qlinear, quantize, recurrent, resize, sequences, spatial, spectra, vision,
+    activations, attention, control, convolution, experts, fused, grouped_attention, indexing, integer_products, legacy,
+    lengths, linear_attention, math, microsoft, movement, noise, packed_weights, qlinear, quantize, recurrent, resize,
+    sequences, spatial, spectra, vision,
 )  # fmt: skip
 CONVERTERS: dict[str, Converter] = {op: convert for family in _FAMILIES for op, convert in family.CONVERTERS.items()}

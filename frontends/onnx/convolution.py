@@ -12,6 +12,14 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 
 
+def channels_first(x: Tensor) -> Tensor:
+    return x.transpose(0, -1, *range(1, x.ndim - 1))
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
 def strides_and_dilations(call: OnnxNode) -> list[tuple[int, ...]]:
     return [steps(name, call.attr(name, 1), call[0].ndim - 2) for name in ("strides", "dilations")]
 

@@ -31,7 +31,7 @@ from graphkiln.frontends.onnx.survey import MAX_DEPTH, needed_nodes, refuse_unsu
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.signature import TensorSpec, suggest
-from graphkiln.ir.undecided import Answer, OfInput, Question, UndecidedError
+from graphkiln.ir.undecided import Answer, NoDefaultError, OfInput, Question, UndecidedError
 
 _MAX_UNROLLED = 1024  # Copies of one graph, over all the loops around it.
 _CASTS = "Cast", "CastLike"
@@ -59,8 +59,11 @@ def import_model(
     for output in graph.output:
         if output.name in wanted and (code := output.type.tensor_type.elem_type) in NARROW_TYPES:
             raise GraphkilnError(f"type {TensorProto.DataType.Name(code)} is not supported for an output")
+    defaults = {x.name for x in graph.input} & {x.name for x in graph.initializer}
+    if unknown := _overridden(answers or {}) - defaults:
+        raise NoDefaultError(min(unknown), suggest(min(unknown), defaults))
     nodes, functions = needed_nodes(graph.node, wanted), Functions(model.functions)
-    resumed = any(not (isinstance(asked, OfInput) and asked.wanted == "axes") for asked in answers or ())
+    resumed = any(not (isinstance(asked, OfInput) and asked.wanted in ("axes", "fed")) for asked in answers or ())
     if not answers:  # Once for a model, not for each of its cases.
         warn_if_newer(opsets)
     refuse_unsupported(nodes, opsets, functions)
@@ -79,6 +82,10 @@ def import_model(
     return replace(shared.builder.build(results), source_ops=shared.source_ops)
 
 
+def _overridden(answers: Mapping[Question, Answer]) -> set[str]:
+    return {asked.name for asked in answers if isinstance(asked, OfInput) and asked.wanted == "fed"}
+
+
 @dataclass(frozen=True)
 class _Import:
     """What all the scopes of one model share."""
@@ -94,7 +101,8 @@ class _Import:
     ) -> dict[str, Tensor]:
         scope = _Scope(self, KnownValues(self.builder), opsets, ChainMap({t.name: t for t in graph.initializer}))
         inputs = Inputs(self.builder, self.answers)
-        scope.values |= {info.name: inputs.declare(info) for info in graph.input if info.name not in scope.values}
+        fed = _overridden(self.answers)
+        scope.values |= {x.name: inputs.declare(x) for x in graph.input if x.name in fed or x.name not in scope.values}
         if inputs.unranked:
             raise UndecidedError(inputs.unranked[0])
         results = dict(zip(wanted, scope.evaluate(nodes, wanted), strict=True))
@@ -150,7 +158,8 @@ class _Scope:
                     if name and not self.depth and isinstance(value, Tensor):
                         builder.name(name, value)
         except GraphkilnError as error:
-            if self.depth < _MAX_NAMED:  # The error is kept, since a loop or the caller may act on its class.
+            # The error is kept, since a loop or the caller may act on its class.
+            if self.depth < _MAX_NAMED and not self.caller:  # The parts of a standard op are not in the model.
                 error.args = (f"node {own!r} ({node.op_type}): {error}",)
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

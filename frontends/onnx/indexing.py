@@ -51,7 +51,9 @@ def _tensor_scatter(call: OnnxNode) -> Tensor:
     cache, update = call[0], of_rank(call, 1, call[0].ndim)
     if (axis := resolve_axis(call.attr("axis", -2), cache.ndim)) == 0:
         raise GraphkilnError("axis 0 is the batch, and cannot be the sequence")
-    call.builder.assume(update.shape[axis], "<=", cache.shape[axis])
+    call.builder.assume(
+        update.shape[axis], "<=", cache.shape[axis], "a cache that holds its {0} new positions, not {1}"
+    )
     *leading, at = (call.builder.arange(update.shape[a])[(..., *[None] * (axis - a))] for a in range(axis + 1))
     at = at if call.optional(2) is None else at + call[2].reshape(leading[0].shape)
     circular = choice(call, "mode", ("linear", "circular"), "linear") == "circular"

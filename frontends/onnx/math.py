@@ -175,7 +175,7 @@ def _is_inf(call: OnnxNode) -> Tensor:
     return ((x == math.inf) & above) | ((x == -math.inf) & below)
 
 
-def _gemm(call: OnnxNode) -> Tensor:
+def gemm(call: OnnxNode) -> Tensor:
     a, b = call[0] if call.opset >= 29 else of_rank(call, 0, 2), of_rank(call, 1, 2)
     a = a.swapaxes(-1, -2) if call.attr("transA", 0) and a.ndim > 1 else a
     b = b.transpose() if call.attr("transB", 0) else b
@@ -236,7 +236,7 @@ CONVERTERS: dict[str, Converter] = {
     "Exp": _unary(ops.exp),
     "Floor": _unary(ops.floor),
     "Gelu": lambda call: ops.gelu(call[0], call.attr("approximate", "none") == "tanh"),
-    "Gemm": _gemm,
+    "Gemm": gemm,
     "Greater": _binary(operator.gt),
     "GreaterOrEqual": _binary(operator.ge),
     "Hardmax": _softmax(_hardmax),

@@ -13,6 +13,7 @@ from graphkiln.frontends.ops.basic import like
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
+from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import FLOAT32, INT64, UINT8, Array
 from graphkiln.ir.graph import Node, post_order
@@ -56,16 +57,22 @@ def _matmul_n_bits(call: OnnxNode) -> Tensor:
     if zero is not None and zero.dtype == UINT8:
         zero = unpacked(zero.reshape(columns, dims.ceil_div(blocks * bits, 8)), bits)[:, :blocks]
     zero = None if zero is None else zero.reshape(columns, blocks, 1)
-    form = f"n{bits}" if zero is None else f"n{bits}_z"
-    constant = all(each is None or each.node.op is Op.CONSTANT for each in map(call.optional, (1, 2, 3)))
-    if call.attr("accuracy_level", 0) == _INT8_LEVEL and form in FORMATS and size % ACTIVATION_BLOCK == 0 and constant:
-        call.builder.assume(x.shape[-1], "==", depth)
-        weights = ops.dequantize(_as_blocks(form, rows, scale, zero, depth), form).transpose()
+    if form := format_on_integers(call, bits, size, 1, 2, 3):
+        call.builder.assume(x.shape[-1], "==", depth, "rows of {1} values, as its weights have, not of {0}")
+        weights = ops.dequantize(as_blocks(form, rows, scale, zero, depth), form).transpose()
         x = extended(x, x.ndim - 1, weights.shape[0])
     else:
         weights = _decoded(unpacked(rows, bits), scale, like(rows, 2 ** (bits - 1)) if zero is None else zero)
         weights = weights.transpose(1, 2, 0).reshape(blocks * size, columns)[:depth]
     return like(call[0], plus(x @ weights, call.optional(5)))
+
+
+def format_on_integers(call: OnnxNode, bits: int, size: Dim, codes: int, scales: int, zeros: int) -> str | None:
+    """The block format of the weights at these positions, if the node lets its activations be rounded to int8."""
+    form = f"n{bits}" if call.optional(zeros) is None else f"n{bits}_z"
+    constant = all(x is None or x.node.op is Op.CONSTANT for x in map(call.optional, (codes, scales, zeros)))
+    allowed = call.attr("accuracy_level", 0) == _INT8_LEVEL
+    return form if allowed and form in FORMATS and size % ACTIVATION_BLOCK == 0 and constant else None
 
 
 def _decoded(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -74,11 +81,11 @@ def _decoded(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return (dequantize(codes, 1, None) - zero.astype(FLOAT32)) * scale
 
 
-def _as_blocks(name: str, rows: Tensor, scale: Tensor, zero: Tensor | None, depth: int) -> Tensor:
+def as_blocks(name: str, rows: Tensor, scale: Tensor, zero: Tensor | None, depth: int) -> Tensor:
     """Constants, as the rows of a block format. A longer block is several, which repeat its scale."""
     form, builder = FORMATS[name], rows.builder
     factors = [scale] if zero is None else [scale, scale * zero.astype(FLOAT32)]
-    codes, *values = map(_value, (rows, *factors))
+    codes, *values = (each.reshape(-1, *each.shape[-2:]) for each in map(_value, (rows, *factors)))
     codes = codes.reshape(*codes.shape[:2], -1, form.values * form.bits // 8)
     heads = (np.broadcast_to(value.view(UINT8)[:, :, None], (*codes.shape[:3], value.itemsize)) for value in values)
     blocks = np.concatenate([*heads, codes], -1).reshape(len(codes), -1)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx import activations, convolution, math, microsoft, spatial
-from graphkiln.frontends.onnx.call import Converter, OnnxNode, Value
+from graphkiln.frontends.onnx.call import Converter, OnnxNode, Value, only_tensor
+from graphkiln.frontends.onnx.convolution import channels_first, channels_last
 from graphkiln.frontends.onnx.integer_products import qlinear_conv, requantized
 from graphkiln.frontends.onnx.options import expect_entries, supporting
 from graphkiln.frontends.onnx.quantize import dequantize, on_axis, quantize
@@ -21,13 +22,8 @@ def _floats(call: OnnxNode, codes: int, scale: int | None = None, zero: int | No
     return dequantize(call[codes], call[scale or codes + 1].reshape(()), None if point is None else point.reshape(()))
 
 
-def _tensor(result: Value | Sequence[Value]) -> Tensor:
-    assert isinstance(result, Tensor)
-    return result
-
-
 def _unary(convert: Converter) -> Callable[[OnnxNode], Tensor]:
-    return lambda call: requantized(call, _tensor(convert(replace(call, inputs=[_floats(call, 0)]))), 3)
+    return lambda call: requantized(call, only_tensor(convert(replace(call, inputs=[_floats(call, 0)]))), 3)
 
 
 def _binary(function: Callable[[Tensor, Tensor], Tensor]) -> Converter:
@@ -38,8 +34,7 @@ def _in_either_layout(convert: Callable[[OnnxNode], Tensor]) -> Converter:
     def converter(call: OnnxNode) -> Tensor:
         if not call.attr("channels_last", 0):
             return convert(call)
-        first = call[0].transpose(0, -1, *range(1, call[0].ndim - 1))
-        return convert(replace(call, inputs=[first, *call.inputs[1:]])).transpose(0, *range(2, first.ndim), 1)
+        return channels_last(convert(replace(call, inputs=[channels_first(call[0]), *call.inputs[1:]])))
 
     return converter
 
@@ -68,7 +63,7 @@ def _conv_transpose(call: OnnxNode) -> Tensor:
     w = dequantize(call[3], on_axis(call[4], call[3], 1), on_axis(call[5], call[3], 1))
     bias = None if call.optional(8) is None else dequantize(call[8], call[1].reshape(()) * call[4], None)
     y = convolution.CONVERTERS["ConvTranspose"](replace(call, inputs=[_floats(call, 0), w, bias]))
-    return requantized(call, _tensor(y), 6)
+    return requantized(call, only_tensor(y), 6)
 
 
 @supporting("epsilon", inputs=18, outputs=2)

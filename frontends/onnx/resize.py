@@ -1,17 +1,22 @@
 """Converters for ONNX's Resize and Upsample."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.onnx.call import Converter, OnnxNode
 from graphkiln.frontends.onnx.options import choice, distinct_axes, expect_entries
-from graphkiln.frontends.ops.resampling import Sampler, Stretch
+from graphkiln.frontends.ops.basic import like
+from graphkiln.frontends.ops.resampling import Sampler, Stretch, as_floats, saturated
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
-from graphkiln.ir.dtypes import FLOAT64, INT64
+from graphkiln.ir.dtypes import FLOAT64, INT64, kind
 from graphkiln.ir.infer import MAX_RANK
 from graphkiln.ir.ops import Op
 
 _ROI_UNIT = 1 << 24  # A region's ends are counted in these parts of an axis.
+_NUDGE = 2**-12  # More than the rounding error, which would else truncate a whole number to the one below.
 
 
 def _numbers(call: OnnxNode, x: Tensor) -> list[float | Tensor]:
@@ -90,4 +95,16 @@ def _crop_and_resize(call: OnnxNode, sampler: Sampler, stretches: dict[int, Stre
     return ops.where(outside, call.attr("extrapolation_value", 0), x)
 
 
-CONVERTERS: dict[str, Converter] = {"Resize": _resize, "Upsample": _upsample}
+def _truncating(resize: Callable[[OnnxNode], Tensor]) -> Converter:
+    """On integers, onnxruntime's linear mode drops the fraction, once all the axes are done."""
+
+    def convert(call: OnnxNode) -> Tensor:
+        if kind(call[0].dtype) not in "iu" or call.attr("mode", "") != "linear" or call.attr("antialias", 0):
+            return resize(call)
+        y = resize(replace(call, inputs=[as_floats(call[0]), *call.inputs[1:]]))
+        return saturated(y + ops.where(y < 0, like(y, -_NUDGE), _NUDGE), call[0].dtype)
+
+    return convert
+
+
+CONVERTERS: dict[str, Converter] = {"Resize": _truncating(_resize), "Upsample": _truncating(_upsample)}

@@ -147,6 +147,11 @@ def sigmoid(x: Tensor) -> Tensor:
 
 
 @rounds_once
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+@rounds_once
 def gelu(x: Tensor, approximate: bool = False) -> Tensor:
     """With `approximate`, the tanh form."""
     bend = tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) if approximate else erf(x * math.sqrt(0.5))

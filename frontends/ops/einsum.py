@@ -76,7 +76,7 @@ def _without_repeats(x: Tensor, labels: list[Label]) -> _Term:
     while label := next((label for label in labels if labels.count(label) > 1), None):
         first = labels.index(label)
         second = labels.index(label, first + 1)
-        x.builder.assume(x.shape[first], "==", x.shape[second])
+        x.builder.assume(x.shape[first], "==", x.shape[second], "one length for a letter that repeats, not {0} and {1}")
         x = diagonal(x, first, second)
         labels = [*(each for axis, each in enumerate(labels) if axis not in (first, second)), label]
     return _Term(x, labels)

@@ -11,7 +11,7 @@ def determinant(x: Tensor) -> Tensor:
     """Of each matrix in the last two axes, by Gaussian elimination with partial pivoting."""
     if x.ndim < 2:
         raise GraphkilnError(f"a determinant needs square matrices, not {x}")
-    x.builder.assume(x.shape[-2], "==", x.shape[-1])
+    x.builder.assume(x.shape[-2], "==", x.shape[-1], "square matrices, not ones of {0} by {1}")
     rows = positions(x, -2)
 
     def eliminate(step: Tensor, values: list[Tensor]) -> list[Tensor]:

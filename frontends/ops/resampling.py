@@ -15,13 +15,13 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.ops.arrays import repeat
-from graphkiln.frontends.ops.basic import like, rint, take, where
+from graphkiln.frontends.ops.basic import floor, like, maximum, minimum, rint, take, where
 from graphkiln.frontends.ops.convolution import per_axis
 from graphkiln.frontends.ops.windows import clamped
 from graphkiln.frontends.tensor import Tensor, as_dim
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly
-from graphkiln.ir.dtypes import FLOAT32, FLOAT64, compute_type, kind
+from graphkiln.ir.dtypes import FLOAT32, FLOAT64, DType, compute_type, extremes, kind
 
 Positions: TypeAlias = tuple[Tensor, Dim]  # Numerators, and their denominator.
 _SIMPLE = 4096  # The greatest denominator of a fraction that a rounded scale is taken to mean.
@@ -128,12 +128,12 @@ class Sampler:
         return self.sample(x, axis, stretch, *_COORDINATES[coordinates](x.builder.arange(stretch.new), stretch))
 
     def sample(self, x: Tensor, axis: int, stretch: Stretch, top: Tensor, bottom: Dim) -> Tensor:
-        """The values at the positions `top / bottom`."""
+        """The values at the positions `top / bottom`. Integers are rounded to the nearest, as Pillow does."""
         length, trailing = x.shape[axis], [1] * (x.ndim - axis - 1)
         if self.mode == "nearest":
             return take(x, clamped(_ROUNDINGS[self.rounding](top, bottom), length), axis=axis)
         if kind(x.dtype) not in "fs":
-            raise GraphkilnError(f"{self.mode} interpolation needs floats, not {x.dtype}; cast first")
+            return saturated(floor(self.sample(as_floats(x), axis, stretch, top, bottom) + 0.5), x.dtype)
         wide, left = x.astype(compute_type(x.dtype)), top // bottom
         past = like(wide, top - left * bottom) / bottom
 
@@ -180,6 +180,18 @@ class Sampler:
         if self.mode == "linear":
             return 1 - d
         return (d - 1) * (d * d * (a + 2) - d - 1) if adjacent else (d - 1) * (d - 2) * (d - 2) * a
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """Integers that are to be interpolated, in a type that holds them and their fractions."""
+    if kind(x.dtype) == "b" or x.dtype.itemsize > 4:
+        raise GraphkilnError(f"interpolation needs floats, or integers of up to 32 bits, not {x.dtype}; cast first")
+    return x.astype(FLOAT32 if x.dtype.itemsize == 1 else FLOAT64)
+
+
+def saturated(x: Tensor, dtype: DType) -> Tensor:
+    low, high = extremes(dtype)
+    return minimum(maximum(x, low), high).astype(dtype)
 
 
 def _expect_one_of(name: str, value: object, choices: Collection[str]) -> None:

@@ -208,6 +208,6 @@ def stft(x: Tensor, size: Dim, hop: Dim, window: Operand | None = None, *, onesi
     if isinstance(hop, int):
         frames = _windows(x, x.ndim - 1, count, size, hop)
     else:
-        x.builder.assume(1, "<=", hop)
+        x.builder.assume(1, "<=", hop, "a positive step between its frames, not {1}")
         frames = take(x, x.builder.arange(count)[:, None] * hop + x.builder.arange(size), axis=-1)
     return (frames @ basis).reshape(*x.shape[:-1], count, bins, 2)

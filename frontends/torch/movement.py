@@ -101,7 +101,8 @@ def _strided_places(
     if not is_dense(example):
         raise GraphkilnError("its operand has gaps or repeats in memory; call contiguous() on it first")
     start = call.scalars.dim(call.node.args[0].meta["val"].storage_offset()) if offset is None else offset
-    call.builder.assume(0, "<=", start := start - call.scalars.dim(example.storage_offset()))
+    start -= call.scalars.dim(example.storage_offset())
+    call.builder.assume(0, "<=", start, "a view that starts inside its operand")
     places = call.builder.literal(start, INT64)
     for size, stride in zip(sizes, strides, strict=True):
         places = places[..., None] + call.builder.arange(size) * stride

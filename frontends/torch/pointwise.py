@@ -15,6 +15,8 @@ from graphkiln.ir.ops import Op
 
 _Function = Callable[..., Tensor]
 
+_DIVISOR = "another divisor: this is an integer division by zero"
+
 
 def _arithmetic(function: _Function) -> Converter:
     return lambda call, *args: function(*map(call.operand, args))
@@ -49,11 +51,11 @@ def _divisor(call: AtenNode, divisor: Number) -> Tensor:
     value, builder, given = call.operand(divisor), call.builder, call.node.args[1]
     if kind(value.dtype) == "f":
         return value
-    with builder.scope(f"{call.node.meta.get('origin', call.node.name)} (integer division by zero)"):
+    with builder.scope(call.node.meta.get("origin", call.node.name)):
         if isinstance(given, torch.fx.Node) and isinstance(given.meta["val"], torch.Tensor):
-            builder.assume(builder.measure((value == 0).astype(INT64).sum()), "==", 0)
+            builder.assume(builder.measure((value == 0).astype(INT64).sum()), "==", 0, _DIVISOR)
         elif isinstance(given, torch.fx.Node):
-            builder.assume(call.scalars.dim(given.meta["val"]), "!=", 0)
+            builder.assume(call.scalars.dim(given.meta["val"]), "!=", 0, _DIVISOR)
         elif given == 0:
             raise GraphkilnError("integer division by zero")
     return value

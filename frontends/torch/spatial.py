@@ -16,7 +16,7 @@ from graphkiln.frontends.tensor import Operand, Tensor
 from graphkiln.frontends.torch.call import AtenNode, Converter, table
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, INT64, extremes
+from graphkiln.ir.dtypes import FLOAT32, INT64, extremes, kind
 
 _Sizes = Sequence[int]
 
@@ -153,11 +153,8 @@ def _refuse_ignored_scale(call: AtenNode, s: Stretch) -> None:
     """If a fractional scale leaves an axis as long, or just doubles it, only some of PyTorch's kernels follow it."""
     if isinstance(s.up, int) and isinstance(s.down, int) and s.up // s.down in (1, 2) and s.up % s.down:
         excess = s.new - s.up // s.down * s.old + dims.maximum(2 - s.old, 0)  # With one element, all kernels agree.
-        problem = "PyTorch's result for this scale_factor and length depends on its choice of kernel; give a size"
-        if excess == 0:
-            raise GraphkilnError(problem)
-        with call.builder.scope(f"{call.node.name} ({problem})"):
-            call.builder.assume(excess, "!=", 0)
+        need = "a size: PyTorch's result for this scale_factor and length depends on its choice of kernel"
+        call.builder.assume(excess, "!=", 0, need)
 
 
 def _copy_if_as_long(s: Stretch) -> Stretch:
@@ -175,7 +172,10 @@ def _interpolate(mode: str, antialias: bool = False) -> Converter:
         if antialias and corners:
             raise GraphkilnError("antialias is not supported together with align_corners")
         x = call.operand(x)
-        for axis, stretch in enumerate(_stretches(call, x, scales), 2):
+        stretches = list(enumerate(_stretches(call, x, scales), 2))
+        if kind(x.dtype) in "iu":  # They are rounded after each axis, and PyTorch begins with the last.
+            stretches.reverse()
+        for axis, stretch in stretches:
             stretch = _copy_if_as_long(stretch) if mode == "linear" or antialias else stretch
             x = sampler.stretch(x, axis, stretch, "align_corners" if corners else "half_pixel")
         return x

@@ -1,17 +1,20 @@
 """Conditions on dims that could not be proved while compiling, and so are checked when a new shape arrives."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.wording import brief, input_lengths
+
+NOT_NEGATIVE = "a longer input or other sizes: one of its lengths would be {1}"
 
 
 @dataclass(frozen=True)
 class Relation:
-    phrase: str
+    need: str  # Of a guard that has none of its own.
     test: str  # In Python, of two integers.
     proved: Callable[[Dim, Dim], bool]  # Exact on integers.
     refuted: Callable[[Dim, Dim], bool]
@@ -22,11 +25,16 @@ def _differ(a: Dim, b: Dim) -> bool:
 
 
 RELATIONS = {
-    "==": Relation("to equal", "{0} == {1}", lambda a, b: a == b, _differ),
-    "!=": Relation("to differ from", "{0} != {1}", _differ, lambda a, b: a == b),
-    "<=": Relation("to be at most", "{0} <= {1}", dims.at_most, lambda a, b: dims.at_most(b + 1, a)),
+    "==": Relation("two lengths to be equal, not {0} and {1}", "{0} == {1}", lambda a, b: a == b, _differ),
+    "!=": Relation("a length other than {1}", "{0} != {1}", _differ, lambda a, b: a == b),
+    "<=": Relation(
+        "a length of at least {0}, not {1}", "{0} <= {1}", dims.at_most, lambda a, b: dims.at_most(b + 1, a)
+    ),
     "->": Relation(
-        "to be 1 or to equal", "{0} in (1, {1})", lambda a, b: a in (1, b), lambda a, b: _differ(a, b) and _differ(a, 1)
+        "lengths that broadcast, but {0} is neither 1 nor {1}",
+        "{0} in (1, {1})",
+        lambda a, b: a in (1, b),
+        lambda a, b: _differ(a, b) and _differ(a, 1),
     ),
 }
 
@@ -37,6 +45,7 @@ class Guard:
     relation: str  # A key of RELATIONS.
     right: Dim
     origin: str = field(default="", compare=False)
+    need: str = field(default="", compare=False)  # It completes "the node needs". {0} and {1} stand for the sides.
 
     @property
     def proved(self) -> bool:
@@ -51,10 +60,11 @@ class Guard:
         if (active := dims.product(conditions)) == 1:
             return self
         apart = (1 - active) * (self.relation == "!=")
-        return Guard(self.left * active + apart, self.relation, self.right * active, self.origin)
+        return replace(self, left=self.left * active + apart, right=self.right * active)
 
     def __str__(self) -> str:
-        return f"{self.left} {RELATIONS[self.relation].phrase} {self.right}"
+        need = self.need or RELATIONS[self.relation].need
+        return need.replace("{0}", brief(self.left)).replace("{1}", brief(self.right))
 
 
 def check_length(origin: str, length: int) -> int:
@@ -65,7 +75,8 @@ def check_length(origin: str, length: int) -> int:
 
 def check_guards(guards: Iterable[Guard], sizes: Sizes) -> None:
     for guard in guards:
-        if not RELATIONS[guard.relation].proved(sizes(guard.left), sizes(guard.right)):
-            names = dict.fromkeys(v.name for v in (*dims.variables(guard.left), *dims.variables(guard.right)))
-            found = ", ".join(f"{name} = {sizes.symbols[name]}" for name in names)
-            raise GraphkilnError(f"node {guard.origin!r} needs {guard}, but the inputs have {found}")
+        left, right = sizes(guard.left), sizes(guard.right)
+        if not RELATIONS[guard.relation].proved(left, right):
+            names = (variable.name for side in (guard.left, guard.right) for variable in dims.variables(side))
+            found = replace(guard, left=left, right=right)
+            raise GraphkilnError(f"node {guard.origin!r} needs {found}{input_lengths(names, sizes.symbols)}")

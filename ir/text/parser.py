@@ -93,10 +93,10 @@ class _Reader:
                 raise GraphkilnError("there is more after `end()`")
             case ast.AnnAssign(ast.Name(target), annotation, ast.Call(ast.Name(op), args, keywords)):
                 self.define(target, *_type(annotation), _op(op), args, {k.arg or "": k.value for k in keywords})
-            case ast.Expr(ast.Call(ast.Name("require"), [left, ast.Constant(str(how)), right, origin], [])) if (
-                how in RELATIONS
+            case ast.Expr(ast.Call(ast.Name("require"), [left, ast.Constant(str(how)), right, *words], [])) if (
+                how in RELATIONS and len(words) in (1, 2)
             ):
-                self.assumed.append(Guard(read_dim(left), how, read_dim(right), _string(origin)))
+                self.assumed.append(Guard(read_dim(left), how, read_dim(right), *map(_string, words)))
             case ast.Expr(ast.Call(ast.Name("length"), [ast.Name() as name, value], [])):
                 if str(read_dim(name)) in self.lengths:
                     raise GraphkilnError(f"the length {name.id} is given twice")

@@ -41,7 +41,8 @@ def _lines(graph: Graph, encode: Callable[[Array], str]) -> Iterator[str]:
     for name, node in graph.lengths.items():
         yield f"length({name}, {ids[node]})"
     for guard in graph.assumed:
-        yield f"require({guard.left}, {guard.relation!r}, {guard.right}, {guard.origin!r})"
+        need = f", {guard.need!r}" if guard.need else ""
+        yield f"require({guard.left}, {guard.relation!r}, {guard.right}, {guard.origin!r}{need})"
     for state, value in graph.updates.items():
         yield f"update({ids[state]}, {ids[value]})"
     for name, node in graph.outputs.items():

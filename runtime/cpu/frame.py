@@ -12,6 +12,7 @@ from graphkiln.base.log import log
 from graphkiln.base.mapping import file_checker
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.wording import input_lengths
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align
 from graphkiln.ir.signature import index_error
@@ -89,7 +90,7 @@ class Frame:
         if not sized.guards_hold:
             check_guards(self.code.plan.segments[number].guards, sizes)
         if sized.most_tasks > abi.MAX_TASKS:
-            raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
+            raise GraphkilnError(f"the tensors are too large to run{input_lengths(sizes.symbols, sizes.symbols)}")
         self.sizes, words[abi.WIDEST] = sizes, max(sized.widest_team, words[abi.WIDEST] if number else 0)
         if sized.arena_bytes > len(self._arenas[number]):
             self._arenas[number] = allocate(sized.arena_bytes + min(sized.arena_bytes, _HEADROOM))

@@ -15,6 +15,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.log import log
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
+from graphkiln.ir.dims.wording import input_lengths
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Launch, Place, Program, Repeat, Segment, Transfer, abi, align, arena_layout
 from graphkiln.ir.plan.driver import ALIGNMENT, CHECK_WORDS, Arguments, Driver, Span
@@ -203,7 +204,7 @@ class CudaExecutor(Executor):
         launches = [on_gpu[step] for step in segment.steps if step in on_gpu]
         check_guards(segment.guards, sizes)
         if any(sizes(launch.tasks) > abi.MAX_TASKS for launch in launches):
-            raise GraphkilnError(f"the inputs are too large to run: they have {dict(sizes.symbols)}")
+            raise GraphkilnError(f"the tensors are too large to run{input_lengths(sizes.symbols, sizes.symbols)}")
         self.executable.kernels.prepare(launches, sizes)
         if self._frame:
             self._frame.bind(number, sizes)
