@@ -128,11 +128,9 @@ class Programs:
 
     def select(self, feeds: Feeds) -> Compiled:
         """The program to try first."""
-        try:
-            has_more = len(feeds) > len(self._required)
-        except TypeError:  # The program says what feeds must be.
-            has_more = False
-        root = self._overriding(feeds) if has_more else self._root
+        has_more = hasattr(feeds, "keys") and len(feeds) > len(self._required)  # The program refuses what is no dict.
+        fed = self._overridden(feeds) if has_more else ()
+        root = self._overriding(fed) if fed else self._root
         if type(root) is Compiled:
             return root
         asked = self._by_value
@@ -140,7 +138,7 @@ class Programs:
             key = tuple([(n, x if type(x) is int else (x.shape, n in asked and x.tobytes())) for n, x in feeds.items()])
         except AttributeError:  # Not all are arrays.
             key = None
-        case = self._recent.get(key) or self._find(feeds, Case(fed=self._overridden(feeds)))
+        case = self._recent.get(key) or self._find(feeds, Case(fed=fed))
         if len(self._recent) >= _RECENT:
             self._recent.clear()
         if key and self._by_value == asked:
@@ -162,11 +160,9 @@ class Programs:
         if not (recipe.source.with_fed and isinstance(feeds, Mapping)) or recipe.options.stream:
             return ()
         extra = feeds.keys() - self._known
-        complete = all(name in feeds for name in self._required)
-        return tuple(sorted(extra)) if complete and all(isinstance(name, str) for name in extra) else ()
+        return tuple(sorted(extra)) if all(isinstance(name, str) for name in extra) else ()
 
-    def _overriding(self, feeds: Feeds) -> Compiled | Fork:
-        fed = self._overridden(feeds)
+    def _overriding(self, fed: tuple[str, ...]) -> Compiled | Fork:
         try:
             return self.entry(Case(fed=fed))
         except NoDefaultError as error:

@@ -16,6 +16,8 @@ from graphkiln.ir.kernel import Kernel, Param, key, symbols
 from graphkiln.ir.plan.backend import Backend, Emitted, Schedule
 from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning
 
+_MAX_SYMBOLS = 8
+
 
 @dataclass(frozen=True)
 class Implementation:
@@ -38,7 +40,7 @@ def implement(kernels: Sequence[Kernel], backend: Backend, tuning: Tuning) -> di
         families[pattern, tuple(knobs.values.items())][kernel] = parameters
     shared: dict[Kernel, Implementation] = {}
     for (_, choices), family in families.items():
-        if len(family) > 1 or any(_has_call(each) for own in family.values() for each in own):
+        if len(family) > 1 or any(_is_involved(each) for own in family.values() for each in own):
             shared |= _share(family, backend, dict(choices))
 
     def alone(kernel: Kernel) -> Implementation:
@@ -59,9 +61,13 @@ def _pattern(kernel: Kernel) -> tuple[Hashable, list[Parameter]]:
     return (fill_parameters(kernel, number), *(each.traits for each in parameters)), parameters
 
 
-def _has_call(parameter: Parameter) -> bool:
-    """Even for one kernel, a length such as `((n + 1) // 2 + 1) // 2` is better worked out once, by the caller."""
-    return isinstance(parameter.value, Poly) and dims.count_calls(parameter.value) > 0
+def _is_involved(parameter: Parameter) -> bool:
+    """Even for one kernel, a length such as `((n + 1) // 2 + 1) // 2` is better worked out once, by the caller.
+
+    So is a sum of many lengths.
+    """
+    value = parameter.value
+    return isinstance(value, Poly) and (dims.count_calls(value) > 0 or len(value.variables) > _MAX_SYMBOLS)
 
 
 def _share(family: dict[Kernel, list[Parameter]], backend: Backend, choices: Choices) -> dict[Kernel, Implementation]:

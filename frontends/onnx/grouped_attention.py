@@ -109,6 +109,8 @@ def _attend(call: OnnxNode, heads: Heads, bias: Tensor | None, earlier: Tensor, 
         raise GraphkilnError("local_window_size needs causal=1")
     if sinks is None and call.attr("smooth_softmax", 0) == 1:
         sinks = full_like(heads.q, 0, [heads.q.shape[1]])
+    if bias is not None:  # Its lengths have names of their own, and a broadcast would cut the kernel in two.
+        bias = narrow(narrow(bias, -2, 0, heads.q.shape[2]), -1, 0, heads.k.shape[2])
     if sinks is not None:
         heads = Heads(heads.q, ops.pad(heads.k, [(1, 0), 0]), ops.pad(heads.v, [(1, 0), 0]))
         bias, earlier, ends = None if bias is None else ops.pad(bias, [(1, 0)]), earlier + 1, ends + 1

@@ -239,7 +239,7 @@ def test_a_residual_unit_is_two_kernels():
         ({"dilation": (1, 1)}, "one entry for each of 1 spatial axes"),
         ({"padding": [(1, 2, 3)]}, "a pair"),
         ({"groups": 4}, "in 4 groups"),
-        ({"groups": 2}, "needs 4 to equal 8"),
+        ({"groups": 2}, "needs the 8 channels that its weights take, not 4"),
     ],
 )
 def test_bad_options_are_refused(options, complaint):
@@ -250,7 +250,7 @@ def test_bad_options_are_refused(options, complaint):
 def test_an_input_shorter_than_the_taps_is_refused():
     model = gk.compile(Case((1,), 2, 2, (5,)).graph())
     assert model(random(1, 2, 4)).shape == (1, 2, 0)
-    with pytest.raises(gk.GraphkilnError, match=r"needs 0 to be at most a - 4, but the inputs have a = 3"):
+    with pytest.raises(gk.GraphkilnError, match=r"one of its lengths would be -1; the inputs have a = 3"):
         model(random(1, 2, 3))
 
 

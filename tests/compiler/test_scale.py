@@ -25,7 +25,7 @@ def test_a_sum_of_many_inputs_with_unnamed_batch_axes(count, kernels):
     for stretched in (lambda number: False, lambda number: number % 3, lambda number: number < count - 1):
         feeds = {name: random(1 if stretched(n) else 5, 4, seed=n) for n, name in enumerate(inputs)}
         assert_close(model.run(feeds)["y"], sum(feeds.values()))
-    with pytest.raises(gk.GraphkilnError, match="to be 1 or to equal"):
+    with pytest.raises(gk.GraphkilnError, match="needs lengths that broadcast"):
         model.run({**feeds, "x40": random(2, 4)})
 
 

@@ -29,7 +29,7 @@ def test_unrelated_lengths_broadcast_at_run_time():
     graph = graph_of(lambda x, y: x + y, x=["a", "b"], y=["c", "d"])
     shapes = [((3, 40), (3, 40)), ((1, 40), (3, 1)), ((3, 1), (1, 40)), ((1, 1), (0, 5)), ((1, 1), (1, 1))]
     check(graph, *({"x": random(*x), "y": random(*y, seed=1)} for x, y in shapes))
-    with pytest.raises(gk.GraphkilnError, match=r"'add' needs .* to be 1 or to equal"):
+    with pytest.raises(gk.GraphkilnError, match=r"'add' needs lengths that broadcast, but . is neither 1 nor"):
         gk.compile(graph)(random(2, 2), random(3, 2))
 
 
@@ -102,11 +102,11 @@ def test_a_shape_may_be_a_formula():
     ("function", "message"),
     [
         (lambda x, i: x + i, r"add of float32\[2, 3\] and int64\[3\] needs operands of one dtype"),
-        (lambda x, i: x @ x, "needs 3 to equal 2"),
-        (lambda x, i: x + x.transpose(), "needs 3 to be 1 or to equal 2"),
-        (lambda x, i: x.reshape(4, -1), "needs 6 to equal 4"),
+        (lambda x, i: x @ x, "as rows on the right, not 3 and 2"),
+        (lambda x, i: x + x.transpose(), "3 is neither 1 nor 2"),
+        (lambda x, i: x.reshape(4, -1), "holds its 6 elements, not 4"),
         (lambda x, i: x.sum(2), "axis 2 is out of range for rank 2"),
-        (lambda x, i: x[2], "slice .* needs 3 to be at most 2"),
+        (lambda x, i: x[2], "slice .* at least 3 elements to read from, not of 2"),
         (lambda x, i: x[0, 0, 0], "too many indices"),
         (lambda x, i: x[i], "use `take`"),
         (lambda x, i: i * 0.5, "0.5 does not fit int64"),

@@ -109,7 +109,7 @@ def test_is_one_kernel(function):
     [
         (lambda x: ops.pad(x, [1], mode="mirror"), "mode 'mirror'"),
         (lambda x: ops.pad(x, 1), "padding must be a list"),
-        (lambda x: ops.pad(x, [(-6, -6)]), "needs 0 to be at most -2"),
+        (lambda x: ops.pad(x, [(-6, -6)]), "one of its lengths would be -2"),
         (lambda x: ops.max_pool(x, 0), "size must be fixed and positive"),
         (lambda x: ops.avg_pool(x[0], 2), r"needs \[batch, channels"),
         (lambda x: ops.group_norm(x, 3), "cannot split 4 channels in 3 groups"),

@@ -158,7 +158,7 @@ def test_multinomial_draws_in_proportion():
     [
         (Single("BitCast", TIES, to=TensorProto.INT32, opset=26), "differ in width"),
         (Single("BitShift", TIES, TIES, direction="UP"), "direction 'UP'"),
-        (Single("Det", X), "needs 3 to equal 4"),
+        (Single("Det", X), "needs square matrices, not ones of 3 by 4"),
         (Single("TopK", X, np.array([5]), outputs=2), "needs"),
         (Single("Compress", X, np.array([False, False, True]), axis=0), "index 2 is out of range"),
         (Single("ReverseSequence", X, np.array([1, 3, 0])), "index 3 is out of range"),
@@ -166,7 +166,7 @@ def test_multinomial_draws_in_proportion():
         (Single("TensorScatter", IMAGE, IMAGE[:, :, :3], np.array([0, -1]), opset=24), "out of range"),
         (Single("RoiAlign", IMAGE, REGIONS, np.array([0, 0, -1, 0])), "out of range"),
         (Single("GridSample", IMAGE, random(2, 3, 3, 3)), "no grid"),
-        (Single("STFT", random(1, 9, 1), np.array(0), fixed(4)), "needs 1 to be at most"),
+        (Single("STFT", random(1, 9, 1), np.array(0), fixed(4)), "needs a positive step between its frames, not 0"),
         (Single("MatMulInteger", TIES[0], TIES[0].T), "8-bit"),
     ],
 )

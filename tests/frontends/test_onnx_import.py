@@ -59,7 +59,7 @@ def test_arithmetic_on_lengths(node, lengths):
 def test_squeeze_without_axes_refuses_a_length_of_one():
     model = gk.compile(onnx_model([make_node("Squeeze", ["x"], ["y"])], {"x": ("float32", ["b", 1, 3])}, ["y"]))
     assert model(random(2, 1, 3)).shape == (2, 3)
-    with pytest.raises(gk.GraphkilnError, match="needs b to differ from 1"):
+    with pytest.raises(gk.GraphkilnError, match="needs a length other than 1"):
         model(random(1, 1, 3))
 
 
@@ -100,7 +100,7 @@ def test_names_never_reach_generated_source():
         ([make_node("Add", ["x"], ["y"], "sum")], r"node 'sum' \(Add\): input 1 is missing"),
         ([make_node("Concat", ["x"], ["y"])], "attribute 'axis' is missing"),
         ([make_node("Softmax", ["x"], ["y"], axis="last")], r"node 'y' \(Softmax\)"),
-        ([make_node("MatMul", ["x", "w"], ["y"], "dense")], "node 'dense' .* needs 6 to equal 5"),
+        ([make_node("MatMul", ["x", "w"], ["y"], "dense")], "node 'dense' .* as rows on the right, not 6 and 5"),
         ([make_node("Cast", ["x"], ["y"], to=TensorProto.STRING)], "type STRING is not supported"),
         (
             [make_node("ArgMax", ["x"], ["s"]), make_node("Reshape", ["x", "s"], ["y"])],

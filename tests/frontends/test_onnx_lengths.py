@@ -105,7 +105,7 @@ def test_a_range_up_to_a_length_cast_to_float_measures_nothing():
         (Single("Range", *map(np.int64, (0, 5, 0))), "step cannot be 0"),
         (Single("Range", *data(0, 5, 0)), "gives the length -1"),
         (Single("ConstantOfShape", *data([2, -3])), "gives the length -3"),
-        (Single("Reshape", X, *data([5, -1])), "needs 24 to equal"),
+        (Single("Reshape", X, *data([5, -1])), "holds its 24 elements, not 20"),
         (Single("Unsqueeze", X, *data([0])), "depend on the values of input 'x1'"),
     ],
 )

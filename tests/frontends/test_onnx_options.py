@@ -172,7 +172,7 @@ def test_a_recurrence_is_a_loop_for_each_direction_and_collects_only_what_is_ask
         (Single("BatchNormalization", WAVE, *random(4, 4), outputs=5, opset=9), "only with training_mode"),
         (Single("Resize", IMAGE, None, floats(2, 2)), "scales needs 4 entries"),
         (Single("Resize", IMAGE), "either scales or sizes"),
-        (Single("Resize", TIES, None, floats(1, 1, 2, 2), mode="linear"), "needs floats"),
+        (Single("Resize", TIES.astype("int64"), None, floats(1, 1, 2, 2), mode="linear"), "up to 32 bits"),
         (Single("Pad", WAVE, [1, 1]), "pads needs 6 entries"),
         (Single("Pad", WAVE, [1, 1, 1, 1], None, [2, -1]), "axes .* repeat"),
         (Single("Pad", WAVE, np.array([0, 0, -7] * 2)), "gives the length -3"),

@@ -276,6 +276,22 @@ def test_a_nearest_scale_on_which_pytorchs_kernels_disagree_is_refused():
         check(lambda x: F.interpolate(x, scale_factor=2.1), randn(1, 1, 4, 4))
 
 
+@pytest.mark.parametrize("antialias", [False, True])
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_resizing_bytes(mode, antialias):
+    """PyTorch rounds its weights to 16 bits, so a value that is all but halfway may go to the other code."""
+    x = torch.randint(0, 256, (1, 3, 14, 9), dtype=torch.uint8)
+
+    def function(x):
+        return F.interpolate(x, (8, 20), mode=mode, antialias=antialias)
+
+    (y,) = interpreted(export(function, x))(x.numpy())
+    apart = abs(y.astype(int) - function(x).numpy())
+    assert y.dtype == "uint8"
+    assert apart.max() <= 1
+    assert apart.mean() < 0.05
+
+
 def test_upsampling():
     def function(x):
         targets = {"size": (46, 3)}, {"scale_factor": 2}, {"scale_factor": (1.7, 0.55)}

@@ -70,7 +70,7 @@ def test_guards_of_removed_nodes_are_kept():
         ("max(v1, v3)", "max(v1, v9)", "line 6: v9 is not a value defined above"),
         ("max(v1, v3)", "max(v1)", "line 6: .*takes 2 operands"),
         ("v4: float32[2]", "v4: float32[3]", r"line 6: v4 is float32\[2\], not float32\[3\]"),
-        ("v3: float32[2]", "v3: float32[7]", "line 5: reshape .* needs 2 to equal 7"),
+        ("v3: float32[2]", "v3: float32[7]", "line 5: reshape .* holds its 2 elements, not 7"),
         ("v5: float32[9]", "v5: float32[8]", "line 7: v5 has 9 values"),
         ("v5: float32[9]", "v5: complex64[9]", "line 7: dtype complex64 is not supported"),
         ("value=[1.0, -inf]", "value=...", "line 3: this weight was left out"),
