@@ -159,7 +159,7 @@ def _fork(archive: Archive, manifest: Any, name: str, depth: int, variants: list
     def load(outputs: Outputs) -> Imported:
         if outputs is not None:
             raise GraphkilnError(f"{name} has a graph for each of several cases, so it can only give its own outputs")
-        error = UndecidedError(question)
+        error = UndecidedError(question, usual if type(usual := manifest.get("usual")) is int else None)
         error.inputs, error.outputs, error.resume = inputs, list(map(str, manifest["outputs"])), resume
         raise error
 

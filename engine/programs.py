@@ -111,10 +111,17 @@ class Programs:
 
     def latest(self) -> Compiled:
         """The model's own program, or that of the last call if its ranks or axes depend on its inputs."""
-        found = self.entry(self._last or Case())
+        found = self.entry(self._last or self.usual_case())
         if isinstance(found, Fork):
             raise GraphkilnError(f"{found.undecided}; run it first")
         return found
+
+    def usual_case(self) -> Case:
+        """Where the questions that have a usual answer lead. It stands for the model until that is called."""
+        case = Case()
+        while isinstance(fork := self.entry(case), Fork) and fork.undecided.usual is not None:
+            case = case._replace(answers=(*case.answers, fork.undecided.usual))
+        return case
 
     def program(self, case: Case) -> Compiled:
         found = self.entry(case)
@@ -194,7 +201,10 @@ class Programs:
         with self._compiling:
             if case not in self._entries:
                 self._check_open()
-                entry = _open(case, self._recipe_for(case))
+                try:
+                    entry = _open(case, self._recipe_for(case))
+                except UndecidedError as further:  # The last answer has led to another question.
+                    entry = Fork(further, self.entry(case.parent).recipe)
                 with self.lock:
                     self._check_open()
                     self._entries[case] = entry
@@ -210,8 +220,7 @@ class Programs:
         if case.answers:
             fork = self.entry(case.parent)
             assert isinstance(fork, Fork)
-            source = open_source(fork.undecided.resume(case.answers[-1]))
-            return replace(fork.recipe, source=source, outputs=None, dependencies=None)
+            return _answered(fork.recipe, fork.undecided.resume(case.answers[-1]))
         if case.unshared:
             return self.entry(case.parent).recipe.with_unshared(case.unshared[-1])
         if case.fed:
@@ -280,10 +289,16 @@ class Programs:
             runner.release()
 
 
+def _answered(recipe: Recipe, resumed: object) -> Recipe:
+    return replace(recipe, source=open_source(resumed), outputs=None, dependencies=None)
+
+
 def _open(case: Case, recipe: Recipe) -> Compiled | Fork:
     try:
         return Compiled(case, *load(recipe, first=case == Case()))
     except UndecidedError as undecided:
+        if recipe.options.stream and undecided.usual is not None:  # A stream has one graph.
+            return _open(case, _answered(recipe, undecided.presume()))
         return Fork(undecided, recipe)
     except SharedLengthError as mismatch:  # The state shows at once that a name is wrong.
         if case.answers or not recipe.source.with_unshared or recipe.source.saved:

@@ -41,6 +41,8 @@ def save(programs: Programs, name: str) -> None:
 
 def pack(programs: Programs) -> Iterator[bytes | memoryview]:
     """The bytes of a `.kiln`."""
+    if not programs.has_run:
+        programs.usual_case()  # That compiles it.
     recipe, writer = programs.recipe, _Writer(programs)
     manifest, root = writer.manifest(Case()), programs.entry(Case())
     if manifest is None:
@@ -66,10 +68,14 @@ class _Writer:
         overrides = [other for other in others if not (other.unshared or other.answers)]
         fed = [{"fed": each.fed, "then": then} for each in overrides if (then := self.manifest(each))]
         listed = [{"unshared": each.unshared[-1], "then": then} for each in variants if (then := self.manifest(each))]
-        extra = {name: entries for name, entries in (("variants", listed), ("overrides", fed)) if entries}
+        extra: dict[str, Any] = {
+            name: entries for name, entries in (("variants", listed), ("overrides", fed)) if entries
+        }
         if isinstance(entry, Compiled):
             return self._of_graph(entry) | extra
         answered = [{"answer": each.answers[-1], "then": then} for each in cases if (then := self.manifest(each))]
+        if any(each["answer"] == entry.undecided.usual for each in answered):
+            extra["usual"] = entry.undecided.usual
         return _question(entry) | {"cases": answered} | extra if answered or extra else None
 
     def _of_graph(self, whole: Compiled) -> dict[str, Any]:

@@ -41,9 +41,20 @@ class UndecidedError(GraphkilnError):
     outputs: Sequence[str]
     resume: Callable[[Answer], object]  # It gives a graph, or whatever else can be compiled.
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: Question, usual: Answer | None = None) -> None:
         super().__init__(f"the model's ranks or axes depend on {in_words(question)}, so it has no one graph")
         self.question = question
+        self.usual = usual  # The answer for all but special inputs, if there is one. Its graph refuses those.
+
+    def presume(self) -> object:
+        """`resume`, with the usual answer to this and to each further question."""
+        error = self
+        while error.usual is not None:
+            try:
+                return error.resume(error.usual)
+            except UndecidedError as further:
+                error = further
+        raise GraphkilnError(str(error))
 
 
 class NoDefaultError(GraphkilnError):

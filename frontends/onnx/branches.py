@@ -118,8 +118,8 @@ def _are_shapes(a: Value, b: Value) -> bool:
 def settled(builder: Builder, value: Value) -> Value:
     """For where a value needs one rank. A run fails if it takes the first side of a fork."""
     while isinstance(value, Forked):
-        with builder.scope(f"{value.origin}, which lets data decide the rank of an output or of a carried value,"):
-            builder.assume(value.condition, "==", 0)
+        with builder.scope(value.origin):
+            builder.assume(value.condition, "==", 0, "to give data no say in the rank of an output or a carried value")
         value = _released(builder, value.second, 1 - value.condition)
     return value
 

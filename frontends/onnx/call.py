@@ -106,20 +106,20 @@ class OnnxNode:
             raise GraphkilnError(f"input {self.proto.input[position]!r} must be constant, but it depends on data")
         return fixed
 
-    def decide(self, item: Dim | Tensor) -> int | None:
+    def decide(self, item: Dim | Tensor, usual: int | None = None) -> int | None:
         """The value of an integer on which a rank or an axis depends, unless it is computed from data."""
         if isinstance(item, Tensor):
             self._ask(*_short_inputs_behind(item.node))
         elif isinstance(item, Poly):
-            self._ask(item)
+            self._ask(item, usual=usual)
             return answer if isinstance(answer := self.answers.get(item), int) else None
         return item if isinstance(item, int) else None
 
-    def _ask(self, *questions: Question) -> None:
+    def _ask(self, *questions: Question, usual: int | None = None) -> None:
         for question in questions:
             measured = isinstance(question, Poly) and any(v.name in self.builder.computed for v in question.variables)
             if question not in self.answers and not measured:
-                raise UndecidedError(question)
+                raise UndecidedError(question, usual)
 
 
 def _short_inputs_behind(root: Node) -> list[OfInput]:

@@ -70,8 +70,8 @@ class Ragged:
     def split(x: Tensor, axis: int, extents: Tensor) -> Ragged:
         """The parts of `x` that have these lengths along an axis."""
         builder, (outer, total, inner) = x.builder, _around(x.shape, axis)
-        with builder.scope(f"{builder.origin}, whose parts must add up to its input,"):
-            builder.assume(builder.measure(ops.where((extents < 0).any(), total + 1, extents.sum())), "==", total)
+        wrong = (extents < 0).any() | (extents.sum() != total)
+        builder.assume(builder.measure(wrong), "==", 0, "parts that add up to its input")
         shape, rows = x.shape, x.reshape(outer * total, inner)
         if outer != 1:
             rows = ops.scatter(rows, rows, _flattened(_rows_of_items(extents, outer, total)))
@@ -108,8 +108,8 @@ class Ragged:
                 length = builder.measure(column.sum())
             elif length is None:
                 wanted = builder.literal(like[each], INT64) if like else column[:1].sum()
-                with builder.scope(f"{builder.origin}, whose items must have one length along axis {each},"):
-                    builder.assume(builder.measure((column != wanted).astype(INT64).sum()), "==", 0)
+                differ = builder.measure((column != wanted).any())
+                builder.assume(differ, "==", 0, f"items of one length along axis {each}")
                 length = like[each] if like else builder.measure(wanted)
             shape.append(length)
         if free is None:

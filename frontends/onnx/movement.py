@@ -79,7 +79,7 @@ def _without_ones(call: OnnxNode, x: Tensor, first: int) -> Value:
             continue
         is_one = 1 - dims.minimum(dims.maximum(length - 1, 1 - length, 0), 1)
         dropped = with_axis(x.shape, axis)
-        if (decided := call.decide(is_one)) is None:
+        if (decided := call.decide(is_one, usual=0)) is None:
             with builder.within((*builder.branch, is_one)):
                 without = _without_ones(call, x.reshape(dropped), axis)
             with builder.within((*builder.branch, 1 - is_one)):
@@ -87,6 +87,7 @@ def _without_ones(call: OnnxNode, x: Tensor, first: int) -> Value:
             return Forked(is_one, without, kept, builder.origin)
         if decided:
             return _without_ones(call, x.reshape(dropped), axis)
+        builder.assume(length, "!=", 1, f"axis {axis} not to have a length of 1, as when the model was compiled")
     return x
 
 

@@ -45,9 +45,8 @@ def _position(call: OnnxNode, number: int, default: Dim, last: Dim) -> Dim:
         raise GraphkilnError(f"position {position} is out of range for a sequence of {count} tensors")
     else:
         position = from_end(position, count)
-    with call.builder.scope(f"{call.builder.origin}, whose position must be in its sequence,"):
-        call.builder.assume(0, "<=", position)
-        call.builder.assume(position, "<=", last)
+    for low, high in (0, position), (position, last):
+        call.builder.assume(low, "<=", high, "a position that is in its sequence")
     return position
 
 

@@ -172,7 +172,7 @@ def test_a_slice_that_moves_may_count_its_end_from_the_back():
 def test_the_rows_of_a_scan_output_must_have_one_shape():
     model, x = gk.compile(model_of(WINDOWS % "Add (back, length)")), random(7)
     assert_close(model(x, x[:5]), np.stack([x[0:2], x[1:3], x[2:4]]))
-    with pytest.raises(gk.GraphkilnError, match="whose items must have one length along axis 0"):
+    with pytest.raises(gk.GraphkilnError, match="items of one length along axis 0"):
         model(x, x[:1])
 
 

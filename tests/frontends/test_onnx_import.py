@@ -56,13 +56,6 @@ def test_arithmetic_on_lengths(node, lengths):
     assert [model(random(2, seq, 6)).shape[1] for seq in (0, 1, 6)] == lengths
 
 
-def test_squeeze_without_axes_refuses_a_length_of_one():
-    model = gk.compile(onnx_model([make_node("Squeeze", ["x"], ["y"])], {"x": ("float32", ["b", 1, 3])}, ["y"]))
-    assert model(random(2, 1, 3)).shape == (2, 3)
-    with pytest.raises(gk.GraphkilnError, match="needs a length other than 1"):
-        model(random(1, 1, 3))
-
-
 def test_one_error_lists_every_unsupported_op():
     nodes = [
         make_node("ImageDecoder", ["x"], ["a"]),

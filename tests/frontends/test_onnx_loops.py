@@ -269,7 +269,7 @@ STACK = text_of(
 
 def test_a_carried_sequence_is_read_and_changed_anywhere():
     agree(STACK, (random(2, 6), [1, 3, 2], 0), (random(2, 2), [2], 4), (random(2, 6), [1, 0, 3, 2], 3))
-    with pytest.raises(gk.GraphkilnError, match="whose parts must add up to its input"):
+    with pytest.raises(gk.GraphkilnError, match="needs parts that add up to its input"):
         interpret(import_model(model_of(STACK)), {"x": random(2, 6), "sizes": [1, 3], "count": 0})
 
 
@@ -338,17 +338,19 @@ PICKED = text_of(
     ],
 )
 def test_a_squeeze_meets_a_1_that_comes_from_data(rest):
-    agree(PICKED % rest, [f32(1, -1, 2)], [f32(-1, 3)], [f32(-1)])
+    agree(PICKED % rest, [f32(1, -1, 2)], [f32(-1, 3)], [f32(-1, -2)])
 
 
 def test_data_cannot_decide_the_rank_of_an_output():
     graph = interpreted(PICKED % "y = Neg (s)", [f32(1, -1, 2)])
-    with pytest.raises(gk.GraphkilnError, match="lets data decide the rank of an output"):
+    with pytest.raises(gk.GraphkilnError, match="no say in the rank of an output"):
         interpret(graph, {"x": f32(1, -1)})
 
 
-def test_a_squeeze_meets_a_1_in_an_input():
+def test_a_squeeze_meets_a_1_in_an_input(tmp_path):
     model = gk.compile(model_of("g (float[a, 1, b] x) => (float[] y) { y = Squeeze (x) }"))
+    model.save(tmp_path / "usual.kiln")
+    assert str(model.outputs[0]) == str(gk.compile(tmp_path / "usual.kiln").outputs[0]) == "y: float32[a, b]"
     for shape in (2, 1, 3), (1, 1, 3), (1, 1, 1), (4, 1, 5):
         assert_close(model(x := random(*shape)), x.squeeze())
     assert len(model.session.programs.compiled) == 3
