@@ -23,6 +23,12 @@ class OpenLoop:
         self.counter = self.carry(builder.constant(0))
         self._successors: dict[Node, Tensor] = {}
 
+    @property
+    def resizes(self) -> bool:
+        """Whether some length differs between its iterations."""
+        symbols = self.builder.nesting.symbols
+        return any(self.number in loops and name in self.builder.computed for name, loops in symbols.items())
+
     def new_length(self) -> Dim:
         """A symbol for axes of carried values that change from one iteration to the next, and all alike."""
         length = self.builder.new_symbol(varies_in=frozenset({self.number}))
@@ -50,7 +56,7 @@ class OpenLoop:
             attrs |= {"lengths": tuple(self._finals), "finals": tuple(self._finals.values())}
         pairs = (x for carried in self._carried for x in (carried, self._successors[carried.node]))
         self._closing = builder.make(Op.LOOP, *pairs, size=self.count, **attrs)
-        if any(self.number in loops for loops in builder.nesting.symbols.values()):
+        if self.resizes:
             # A graph keeps all its lengths, so this keeps the loop that gives those in the body their values.
             self.iterations()
 

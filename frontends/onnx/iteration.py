@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
+from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.onnx.branches import either, settled
 from graphkiln.frontends.onnx.call import OnnxNode, Value
 from graphkiln.frontends.onnx.carrying import Carrying, ChangedRankError, States, mentions
-from graphkiln.frontends.onnx.lists import AnySequence, ItemType, Ragged, Rows, TensorList, chained
+from graphkiln.frontends.onnx.lists import AnySequence, ItemType, Ragged, Rows, TensorList, chained, joined
 from graphkiln.frontends.open_loop import OpenLoop
 from graphkiln.frontends.ops.arrays import full_like, narrow
 from graphkiln.frontends.tensor import Tensor
@@ -21,7 +22,8 @@ from graphkiln.ir.dtypes import INT64
 
 IMPORTS = 4  # About how often a loop's body is imported, at most.
 _MAX_PEELED = 8  # Iterations that may change a rank.
-_MAX_RESERVED = 1 << 22  # Elements that are set aside for the rows of a loop that may well stop early.
+_MAX_RESERVED = 1 << 20  # Elements that are set aside for the rows of a loop that may well stop early.
+_FIRST_CHUNK, _MAX_CHUNKS = 64, 56  # Each chunk has twice as many iterations as the last.
 
 
 class Step(NamedTuple):
@@ -50,6 +52,7 @@ class Iteration:
     initial: Sequence[Value]
     steady: bool = False  # The states should keep their shapes, so lengths that may be equal are checked in the run.
     first: int = 0  # The number of the first iteration.
+    reserves: bool = False  # The limit is low enough to set memory aside for that many rows.
 
     def run(self, limit: Dim, starts: Dim = 1) -> Outcome:
         """At most `limit` iterations, and none unless `starts` is 1."""
@@ -61,6 +64,8 @@ class Iteration:
                         return self._loop(limit, starts, ways)
                 except _UnsettledError as unsettled:
                     ways = unsettled.ways
+                except _NoRoomError:
+                    return self._in_chunks(limit, starts)
         return self._peeled(limit, starts)
 
     def _step(self, number: Tensor, states: Sequence[Value]) -> tuple[Tensor | None, list[Value], list[Tensor]]:
@@ -81,9 +86,32 @@ class Iteration:
             if again is not None and self.call.known.truth(again) != 1:
                 flag = loop.carry(builder.constant(1))
                 loop.update(flag, again.astype(INT64))
-            collectors = [_collect(loop, row, limit, may_stop=flag is not None) for row in rows]
+            reserves = self.reserves or flag is None or all(_few(builder, limit, row) for row in rows)
+            if not reserves and not loop.resizes:
+                raise _NoRoomError
+            collectors = [_collect(loop, row, reserves, may_stop=flag is not None) for row in rows]
             loop.close(flag)
             return Outcome(states.finals(), [collected() for collected in collectors])
+
+    def _in_chunks(self, limit: Dim, starts: Dim) -> Outcome:
+        """The rows need memory as they come. An outer loop provides it, so that the inner one stays in native code."""
+        builder = self.call.builder
+
+        def chunk(_: Tensor, values: Sequence[Value]) -> Step:
+            (done,) = tensors_of(values[:1])
+
+            def body(number: Tensor, states: Sequence[Value]) -> Step:
+                again, results = self.body(done + number + self.first, states[2:])
+                return Step(again, [again, done + number + 1, *results])
+
+            inner = Iteration(self.call, body, [builder.constant(True), *values], self.steady, reserves=True)
+            states, rows = inner.run(builder.measure(ops.minimum(done + _FIRST_CHUNK, limit - done)))
+            again, so_far = tensors_of(states[:2])
+            return Step(again & (so_far < limit), [*states[1:], *(joined(each, 0, new_axis=True) for each in rows)])
+
+        outer = Iteration(self.call, chunk, [builder.constant(0), *self.initial], self.steady, reserves=True)
+        states, chunks = outer.run(_MAX_CHUNKS, starts * dims.minimum(limit, 1))
+        return Outcome(states[1:], [Rows(joined(each, 0, new_axis=False)) for each in chunks])
 
     def _peeled(self, limit: Dim, starts: Dim) -> Outcome:
         """The first iteration comes before the loop, which starts from the ranks that it gives."""
@@ -113,7 +141,15 @@ class _UnsettledError(Exception):
         self.ways = ways
 
 
-def _collect(loop: OpenLoop, row: Tensor, limit: Dim, may_stop: bool) -> Callable[[], AnySequence]:
+class _NoRoomError(Exception):
+    """A loop could run in native code, but for its rows, of which only the run can tell the number."""
+
+
+def _few(builder: Builder, limit: Dim, row: Tensor) -> bool:
+    return not mentions(limit, builder.computed) and typical(limit * dims.product(row.shape)) <= _MAX_RESERVED
+
+
+def _collect(loop: OpenLoop, row: Tensor, reserves: bool, may_stop: bool) -> Callable[[], AnySequence]:
     """Has a loop keep each iteration's row. The function gives them all, once the loop is closed."""
     builder = loop.builder
     shape = tuple(None if loop.number in builder.nesting.of_dims([length]) else length for length in row.shape)
@@ -121,7 +157,7 @@ def _collect(loop: OpenLoop, row: Tensor, limit: Dim, may_stop: bool) -> Callabl
         one = Ragged.of(builder, TensorList((row,)), ItemType(row.dtype, shape))
         flat, lengths = _grown(loop, one.flat), _grown(loop, one.lengths)
         return lambda: Ragged(loop.final(flat), loop.final(lengths), shape)
-    if may_stop and (mentions(limit, builder.computed) or typical(limit * dims.product(row.shape)) > _MAX_RESERVED):
+    if not reserves:
         grown = _grown(loop, row[None])
         return lambda: Rows(loop.final(grown))
     stack = loop.carry(full_like(row, 0, (loop.count, *row.shape)))

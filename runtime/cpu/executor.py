@@ -172,7 +172,8 @@ class CpuExecutor(Executor):
         if sizes.symbols != self._first_sizes.symbols:
             self._bindings.clear()
         self._first_sizes = sizes
-        self._bind(0, sizes.symbols)
+        with phase("bind"):
+            self._bind(0, sizes.symbols)
 
     def _bind(self, number: int, symbols: Mapping[str, int]) -> _Binding:
         """A segment stays bound for as long as the symbols that it depends on keep their values."""
@@ -182,13 +183,12 @@ class CpuExecutor(Executor):
             return binding
         self._bindings.pop(number, None)  # First, since binding may stop half way.
         try:
-            with phase("bind"):
-                shapes = self._frame.bind(number, sizes)
+            shapes = self._frame.bind(number, sizes)
         except GraphkilnError as error:
             raise explained(error, self.plan, number) from None
-        steps, next_states = self.plan.segments[number].steps, self.executable.next_states
-        ports = list(zip(self.executable.output_ports[number], shapes, strict=True))
-        outputs = [(port, shape) for port, shape in ports if port[1] not in next_states]
-        states = [(port, shape) for port, shape in ports if port[1] in next_states]
-        self._bindings[number] = binding = _Binding(values, outputs, states, steps.start, steps.stop)
+        steps = self.plan.segments[number].steps
+        binding = _Binding(values, [], [], steps.start, steps.stop)
+        for port, shape in zip(self.executable.output_ports[number], shapes, strict=True):
+            (binding.next_states if port[1] in self.executable.next_states else binding.outputs).append((port, shape))
+        self._bindings[number] = binding
         return binding

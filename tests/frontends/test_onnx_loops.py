@@ -1,6 +1,7 @@
 """Loops whose shapes change, sequences of any length, and ranks that data decides."""
 
 import io
+import re
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
+from graphkiln.runtime.cpu.frame import Frame
 from tests.frontends.test_onnx_control import agree, model_of
 from tests.support import assert_close, every_backend, f32, random
 
@@ -96,6 +98,62 @@ def test_the_instruments_work_on_a_loop_that_changes_shapes(count):
     for mode in ("values", "kernels"):
         with model.scope(mode=mode):
             assert model.run(feeds)["y"].shape == (2, 3 + count)
+
+
+def test_rows_of_unknown_number_leave_the_loop_in_native_code():
+    text = text_of(
+        "(float[n] x, int64 most, int64 stop) => (float[n] y, float[?, n] rows, int64[?] numbers)",
+        """y, rows, numbers = Loop (most, yes, x) <
+            body = b (int64 i, bool c, float[n] v) => (bool again, float[n] w, float[n] row, int64 number) {
+          w = Add (v, x)  row = Neg (v)  number = Identity (i)  again = Less (i, stop)
+        }>""",
+    )
+    counts = (2**63 - 1, 0), (999, 63), (999, 64), (64, 999), (65, 999), (192, 191), (999, 500)
+    inner, outer = loops_of(agree(text, *((f32(1, 2), most, stop) for most, stop in counts)))
+    assert not carried_lengths(inner) and carried_lengths(outer)
+
+
+def test_a_run_that_fails_or_is_interrupted_in_a_loop_commits_no_state(monkeypatch):
+    text = text_of(
+        "(float[n] past, int64[k] at) => (float[?] y, float[?] present)",
+        """size = Size (at)
+        unit = Constant <value = float[1] {1}> ()
+        present = Concat <axis = 0> (past, unit)
+        y = Loop (size, yes, present) <body = b (int64 i, bool c, float[] v) => (bool again, float[] w) {
+          list = Unsqueeze (i, first)  place = Gather (at, list)  item = Gather (v, place)
+          w = Concat <axis = 0> (v, item)  again = Identity (c)
+        }>""",
+    )
+    model, run = gk.compile(model_of(text), state={"past": "present"}), Frame.run
+    assert len(model([0, 1])) == 3
+    with pytest.raises(gk.GraphkilnError, match="index 4 is out of range"):
+        model([0, 1, 4])
+    calls = iter(range(4))
+
+    def interrupted(frame, start, stop):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        run(frame, start, stop)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Frame, "run", interrupted)
+        model([0] * 9)
+    assert model([0, 1, 3]).tolist() == [1] * 5
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        (r"(final\(.*lengths=\[2, )\w+", r"\g<1>n", "not float32"),
+        (r"(loop\(.*finals=\[)\w+", r"\1n", "final lengths|given twice"),
+        (r"(loop\(.*lengths=\[)\w+", r"\1n", "must keep the type"),
+    ],
+)
+def test_a_file_cannot_lie_about_carried_lengths(old, new, complaint):
+    text, changes = re.subn(old, new, to_text(import_model(model_of(GROWING))))
+    assert changes == 1
+    with pytest.raises(gk.GraphkilnError, match=complaint):
+        from_text(text)
 
 
 SIEVE = text_of(
