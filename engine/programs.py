@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, cast
@@ -16,8 +16,8 @@ from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import Recipe
 from graphkiln.ir.plan.options import Part
 from graphkiln.ir.plan.tuning import Tuning
-from graphkiln.ir.signature import SharedLengthError, Unshared
-from graphkiln.ir.undecided import OfInput, UndecidedError
+from graphkiln.ir.signature import SharedLengthError, unknown_input
+from graphkiln.ir.undecided import NoDefaultError, OfInput, UndecidedError
 from graphkiln.runtime.executor import Executable, Feeds, Trace
 
 _RECENT = 256  # Calls whose case is remembered. To answer the questions takes as long as a small model's run.
@@ -68,6 +68,10 @@ class Programs:
         self.observers = tuple(observers)
         self._start()
         self._root: Compiled | Fork | None = self.entry(Case())
+        root = self._root
+        inputs = root.inputs if isinstance(root, Fork) else root.executable.inputs
+        self._required = [spec.name for spec in inputs]
+        self._known = {*self._required, *(() if isinstance(root, Fork) else root.executable.defaults)}
         self.streams_inputs = bool(recipe.options.stream and self.latest().executable.plan.streaming.inputs)
         self.streams_outputs = bool(recipe.options.stream) and not self.streams_inputs
         if self.streams_outputs:
@@ -112,10 +116,17 @@ class Programs:
 
     def latest(self) -> Compiled:
         """The model's own program, or that of the last call if its ranks or axes depend on its inputs."""
-        found = self.entry(self._last or Case())
+        found = self.entry(self._last or self.usual_case())
         if isinstance(found, Fork):
             raise GraphkilnError(f"{found.undecided}; run it first")
         return found
+
+    def usual_case(self) -> Case:
+        """Where the questions that have a usual answer lead. It stands for the model until that is called."""
+        case = Case()
+        while isinstance(fork := self.entry(case), Fork) and fork.undecided.usual is not None:
+            case = case._replace(answers=(*case.answers, fork.undecided.usual))
+        return case
 
     def program(self, case: Case) -> Compiled:
         found = self.entry(case)
@@ -129,14 +140,17 @@ class Programs:
 
     def select(self, feeds: Feeds) -> Compiled:
         """The program to try first."""
-        if type(self._root) is Compiled:
-            return self._root
+        has_more = hasattr(feeds, "keys") and len(feeds) > len(self._required)  # The program refuses what is no dict.
+        fed = self._overridden(feeds) if has_more else ()
+        root = self._overriding(fed) if fed else self._root
+        if type(root) is Compiled:
+            return root
         asked = self._by_value
         try:
             key = tuple([(n, x if type(x) is int else (x.shape, n in asked and x.tobytes())) for n, x in feeds.items()])
         except AttributeError:  # Not all are arrays.
             key = None
-        case = self._recent.get(key) or self._find(feeds, ())
+        case = self._recent.get(key) or self._find(feeds, Case(fed=fed))
         if len(self._recent) >= _RECENT:
             self._recent.clear()
         if key and self._by_value == asked:
@@ -152,8 +166,21 @@ class Programs:
             raise cause
         return self.program(failed._replace(plain=True))
 
-    def _find(self, feeds: Feeds, unshared: tuple[Unshared, ...]) -> Case:
-        case = Case(unshared)
+    def _overridden(self, feeds: Feeds) -> tuple[str, ...]:
+        """The names that a call feeds beyond all the model's inputs, if its source may have defaults for them."""
+        recipe = self.recipe
+        if not (recipe.source.with_fed and isinstance(feeds, Mapping)) or recipe.options.stream:
+            return ()
+        extra = feeds.keys() - self._known
+        return tuple(sorted(extra)) if all(isinstance(name, str) for name in extra) else ()
+
+    def _overriding(self, fed: tuple[str, ...]) -> Compiled | Fork:
+        try:
+            return self.entry(Case(fed=fed))
+        except NoDefaultError as error:
+            raise GraphkilnError(f"{unknown_input(error.name, self._required)}{error.hint}") from None
+
+    def _find(self, feeds: Feeds, case: Case) -> Case:
         try:
             while isinstance(fork := self.entry(case), Fork):
                 if isinstance(fork.question, OfInput) and fork.question.wanted == "values":
@@ -168,7 +195,7 @@ class Programs:
         if self.streams_inputs or not self.recipe.source.with_unshared or mismatch.unshared in ((), *failed.unshared):
             raise mismatch
         try:
-            return self._find(feeds, (*failed.unshared, mismatch.unshared))
+            return self._find(feeds, Case((*failed.unshared, mismatch.unshared), fed=failed.fed))
         except GraphkilnError as error:
             raise GraphkilnError(f"{mismatch}, and {error}") from None
 
@@ -179,7 +206,11 @@ class Programs:
         with self._compiling:
             if case not in self._entries:
                 self._check_open()
-                self._add(case, _open(case, self._recipe_for(case)))
+                try:
+                    entry = _open(case, self._recipe_for(case))
+                except UndecidedError as further:  # The last answer has led to another question.
+                    entry = Fork(further, self.entry(case.parent).recipe)
+                self._add(case, entry)
             return self._entries[case]
 
     def _from_cache(self, case: Case) -> Compiled | Fork:
@@ -204,12 +235,13 @@ class Programs:
         if case.part is not Part.WHOLE:
             return replace(self.entry(case._replace(part=Part.WHOLE)).recipe, part=case.part)
         if case.answers:
-            fork = self.entry(case._replace(answers=case.answers[:-1]))
+            fork = self.entry(case.parent)
             assert isinstance(fork, Fork)
-            source = open_source(fork.undecided.resume(case.answers[-1]))
-            return replace(fork.recipe, source=source, outputs=None, dependencies=None)
+            return _answered(fork.recipe, fork.undecided.resume(case.answers[-1]))
         if case.unshared:
-            return self.entry(Case(case.unshared[:-1])).recipe.with_unshared(case.unshared[-1])
+            return self.entry(case.parent).recipe.with_unshared(case.unshared[-1])
+        if case.fed:
+            return self.entry(case.parent).recipe.with_fed(case.fed)
         return self.recipe
 
     def copy(self, threads: int | None = None) -> "Programs":
@@ -274,10 +306,16 @@ class Programs:
             runner.release()
 
 
+def _answered(recipe: Recipe, resumed: object) -> Recipe:
+    return replace(recipe, source=open_source(resumed), outputs=None, dependencies=None)
+
+
 def _open(case: Case, recipe: Recipe) -> Compiled | Fork:
     try:
         return Compiled(case, *load(recipe, first=case == Case()))
     except UndecidedError as undecided:
+        if recipe.options.stream and undecided.usual is not None:  # A stream has one graph.
+            return _open(case, _answered(recipe, undecided.presume()))
         return Fork(undecided, recipe)
     except SharedLengthError as mismatch:  # The state shows at once that a name is wrong.
         if case.answers or not recipe.source.with_unshared or recipe.source.saved:
