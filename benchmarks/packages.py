@@ -4,6 +4,7 @@
 result and the times. `FOLDER` has the packages, and the models that they would otherwise download.
 """
 
+import logging
 import os
 import pickle
 import sys
@@ -138,6 +139,7 @@ def with_threads(threads):
 def serve(name, threads, folder):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    logging.disable(logging.INFO)
     sys.path.append(f"{folder}/site")  # Last, so that NumPy and onnxruntime are those of the other suites.
     with_threads(int(threads))
     call = globals()[name](Path(folder))

@@ -1,4 +1,4 @@
-"""The `graphkiln` command. It imports only the subcommand that is run, since `exec` must start at once."""
+"""The `graphkiln` command. It imports only the subcommand that is run."""
 
 import os
 import sys
@@ -38,11 +38,12 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["exec"]:
+        import_module("graphkiln.cli.commands.exec").exec()  # It does not return. Typer only lists it.
     import typer
 
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback(help="Compile a tensor graph into fused native kernels, run it, and look inside.")(lambda: None)
     for name in arguments[:1] if arguments and arguments[0] in _COMMANDS else _COMMANDS:
-        module = import_module(f"graphkiln.cli.commands.{name}")
-        app.command(context_settings=getattr(module, "PARSING", None))(getattr(module, name))
+        app.command()(getattr(import_module(f"graphkiln.cli.commands.{name}"), name))
     app(arguments, prog_name="graphkiln")

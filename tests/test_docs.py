@@ -80,6 +80,7 @@ def test_the_gkir_example():
     ("page", "names"),
     [
         ("api.md", [*gk.__all__, *gk.ops.__all__]),
+        ("onnxruntime.md", gk.ort.__all__),
         ("numpy.md", [function.__name__ for function in FUNCTIONS if function not in (getitem, setitem)]),
         ("onnx_ops.md", [op.rpartition(".")[2] for op in CONVERTERS]),
         ("ir.md", [op.value for op in Op]),

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -22,22 +22,23 @@ def compare(
     seed: options.Seed = None,
     rounds: Annotated[int, Option(min=1, help="Turns that each engine is timed for.")] = 5,
     *,
-    asked: dict[str, Any],
+    asked: Options,
     threads: options.Threads = None,
     tuning: options.Tuning = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare an ONNX model's speed, memory and outputs with onnxruntime's."""
     file, threads, start = onnx_path(path), resolve_threads(threads), time.perf_counter()
-    model = options.compile_model(path, Options(**asked), threads, tuning=tuning)
+    model = options.compile_model(path, asked, threads, tuning=tuning)
     feeds = gather_feeds(model.inputs, inputs or (), lengths or (), seed)
     ready_s = time.perf_counter() - start
     model.run(feeds)  # Bad inputs are refused here, and any further program gets into the cache.
     compiled = model.stats.kernels_compiled
     specs = model.inputs
     model.close()
+    given = {name: value for name, value in vars(asked).items() if value is not None}
     with status_line("Comparing"):
-        found = compare_engines(file, specs, feeds, threads, asked | {"tuning": tuning}, rounds)
+        found = compare_engines(file, specs, feeds, threads, given | {"tuning": tuning}, rounds)
     if as_json:
         print_json(asdict(found) | {"threads": threads, "compile_s": ready_s, "kernels_compiled": compiled})
     else:

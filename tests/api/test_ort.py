@@ -135,6 +135,14 @@ def test_the_interface_has_the_files_own_names(ir_version, strict):
     assert described_by(ort) == described_by(onnxruntime)
 
 
+def test_an_initializer_is_overridden(strict):
+    inputs, x = {"x": ("float32", [2]), "w": ("float32", [2])}, np.float32([1, 2])
+    model = onnx_model([make_node("Add", ["x", "w"], ["y"])], inputs, ["y"], {"w": 10 * x}).SerializeToString()
+    for given in ({"x": x}, {"x": x, "w": [5, 6]}, {"x": x, "w": None}):
+        ours, theirs = (module.InferenceSession(model).run(None, given) for module in (ort, onnxruntime))
+        assert plain(ours) == plain(theirs)
+
+
 BAD_CALLS = [
     (None, {"ids": np.arange(2)}, ValueError, "'scale'. are missing"),
     (["table"], feeds(), InvalidArgument, "unknown output 'table'"),

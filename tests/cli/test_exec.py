@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from graphkiln.cli.flags import FLAGS
+from graphkiln.ir.plan.options import Options
 from tests.ort_models import TABLE, refused, scaled, unranked, write
 
 GRAPHKILN = [sys.executable, "-P", "-c", "from graphkiln.cli.main import main; main()"]
@@ -21,6 +23,10 @@ import os, sys, time
 import numpy as np
 import onnxruntime
 from onnxruntime.capi.onnxruntime_inference_collection import Session
+from graphkiln.integrations.ort import background
+
+if "--patient" not in sys.argv:
+    background._NICENESS = 0  # Other tests keep the cores busy.
 
 FEEDS = {"ids": np.array([1, 2]), "scale": np.float32([[2], [2]])}
 theirs, real_run = [], Session.run
@@ -168,7 +174,12 @@ def wait_until(condition):
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("killed", [False, True])
 def test_no_process_outlives_the_application(killed, empty_cache):
-    command = [*GRAPHKILN, "exec", app("session = onnxruntime.InferenceSession('m.onnx'); sys.stdin.read()")]
+    command = [
+        *GRAPHKILN,
+        "exec",
+        app("session = onnxruntime.InferenceSession('m.onnx'); sys.stdin.read()"),
+        "--patient",
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as application:
         wait_until(lambda: len(processes_of(empty_cache)) > 2)
         others = processes_of(empty_cache)
@@ -180,6 +191,17 @@ def test_no_process_outlives_the_application(killed, empty_cache):
     wait_until(lambda: not processes_of(empty_cache))
     assert not any(empty_cache.glob("kernels/*"))
     assert killed or complaint.startswith("graphkiln: onnxruntime ran m.onnx, as the compile had not ended")
+
+
+def test_every_option_of_a_compile_is_a_flag():
+    assert FLAGS.keys() == vars(Options()).keys()
+    assert "--cpu-fallback, --no-cpu-fallback" in run("exec", "--help").stdout
+
+
+def test_the_launcher_imports_nothing_heavy(monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imports = run("exec", "--strict", "--threads", "2", "-c", "pass").stderr
+    assert "graphkiln.integrations.ort.hook" in imports and "typer" not in imports and "numpy" not in imports
 
 
 def test_a_first_start_does_not_import_the_engine(empty_cache):

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from graphkiln.base.digest import digest
 from graphkiln.base.errors import GraphkilnError
@@ -89,11 +89,11 @@ def _take_turn(cache: Cache) -> None:
 
 def _compile(job: Job, case: Hashable) -> None:
     from graphkiln.backends import workers
-    from graphkiln.engine.cases import Case
     from graphkiln.engine.programs import Compiled, Programs
 
     workers.share_group()
-    entry = Programs(job.recipe()).entry(cast(Case, case or Case()))
+    programs = Programs(job.recipe())
+    entry = programs.entry(cast(Any, case) or programs.usual_case())
     job.describe()
     if job.stored_description() is None or (isinstance(entry, Compiled) and entry.recipe.look_up() is None):
         raise GraphkilnError(f"its program could not be written to the cache in {Cache().root}")

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from graphkiln.integrations.ort.reports import report
 from graphkiln.integrations.ort.shared import SharedModel, shared_model
 from graphkiln.integrations.ort.values import DTYPE_NAMES
 from graphkiln.runtime.threads import usable_cores
+
+if TYPE_CHECKING:
+    from graphkiln.engine.session import Session
 
 _usable_cores = cache(usable_cores)
 os.register_at_fork(after_in_child=_usable_cores.cache_clear)
@@ -127,17 +130,19 @@ class Router:
             if self._dispensable_in and self._dispensable_in == os.getpid():
                 self._peer, self._dispensable_in = None, None
             return outputs
+        return self._give_way(shared, session, failure, names, feeds, run_options)
 
-        if isinstance(failure, NotCompiledError):
-            if not self._has_peer():
-                session.programs.prepare(failure.case)  # type: ignore[arg-type]
-                return self.run(names, feeds, run_options)
-            shared.ask_for(failure.case)
-            return self._run_on_peer(names, feeds, run_options)
+    def _give_way(self, shared: SharedModel, session: "Session", failure: Exception, *call: Any) -> list[Any]:
         if not self._has_peer():
-            raise _catchable(failure)
-        outputs = self._run_on_peer(names, feeds, run_options)  # If the call is wrong, this raises as it always has.
-        shared.note_refused_call(reason_for(failure))
+            if not isinstance(failure, NotCompiledError):
+                raise _catchable(failure)
+            session.programs.prepare(cast(Any, failure.case))
+            return self.run(*call)
+        outputs = self._run_on_peer(*call)  # If the call is wrong, this raises as it always has.
+        if isinstance(failure, NotCompiledError):
+            shared.ask_for(failure.case)
+        else:
+            shared.note_refused_call(reason_for(failure))
         return outputs
 
     def _has_peer(self) -> bool:

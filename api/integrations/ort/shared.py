@@ -77,7 +77,9 @@ class SharedModel:
     def finish(self, case: Hashable, refusal: str | None) -> None:
         try:
             if not refusal and case is None:
-                self._start(self._unchanged(self._programs(waits=True)))
+                programs = self._programs(waits=True)
+                programs.usual_case()
+                self._start(self._unchanged(programs))
             elif not refusal and self.session:
                 self.session.programs.prepare(cast(Any, case))
         except Exception as error:
