@@ -138,7 +138,7 @@ def test_the_interface_has_the_files_own_names(ir_version, strict):
 def test_an_initializer_is_overridden(strict):
     inputs, x = {"x": ("float32", [2]), "w": ("float32", [2])}, np.float32([1, 2])
     model = onnx_model([make_node("Add", ["x", "w"], ["y"])], inputs, ["y"], {"w": 10 * x}).SerializeToString()
-    for given in ({"x": x}, {"x": x, "w": [5, 6]}, {"x": x, "w": None}):
+    for given in ({"x": x}, {"x": x, "w": -x}, {"x": x, "w": None}):
         ours, theirs = (module.InferenceSession(model).run(None, given) for module in (ort, onnxruntime))
         assert plain(ours) == plain(theirs)
 
@@ -204,7 +204,7 @@ def test_weights_in_the_options_are_heeded(module, path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
-@pytest.mark.parametrize(("providers", "ours"), [([CUDA, (CPU, {})], True), ([CUDA], False), ([AZURE], False)])
+@pytest.mark.parametrize(("providers", "ours"), [([CUDA, (CPU, {})], True), ([CUDA], False), ([AZURE], True)])
 def test_another_provider_is_onnxruntimes(providers, ours, path, capsys):
     session = ort.InferenceSession(path, providers=providers)
     assert session.get_providers() == onnxruntime.InferenceSession(path, providers=providers).get_providers()

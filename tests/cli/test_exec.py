@@ -142,7 +142,8 @@ def test_flags_reach_the_sessions_of_worker_processes():
         binding.bind_output("rows")
         session.run_with_iobinding(binding)
         (rows,) = binding.get_outputs()
-        print(answer(session), recipe.options.precision, recipe.threads, type(rows) is onnxruntime.OrtValue, rows.numpy().sum())
+        is_real = type(rows) is onnxruntime.OrtValue
+        print(answer(session), recipe.options.precision, recipe.threads, is_real, rows.numpy().sum())
 
     if __name__ == "__main__":
         import multiprocessing

@@ -146,13 +146,14 @@ def cpu_providers(providers: Sequence[Any] | None) -> list[str]:
     """What `get_providers` says. It raises unless onnxruntime would run the model on its CPU provider, as asked."""
     if not isinstance(providers, Sequence | None) or isinstance(providers, str):
         raise GraphkilnError(f"providers must be a list, not {providers!r:.60}")
-    names = list(dict.fromkeys(each[0] if isinstance(each, tuple) else each for each in providers or [CPU]))
-    if CPU not in names:
-        raise GraphkilnError(f"the session asks for {names[0]}")
-    if names != [CPU]:
-        available = real.get_available_providers() if (real := peer.real()) else [CPU]
-        names = [name for name in names if name in available]
+    asked = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
+    others = [name for name in asked if name not in (CPU, _AZURE)]
+    if others and CPU not in asked:
+        raise GraphkilnError(f"the session asks for {others[0]}")
+    real = peer.real() if set(asked) - {CPU} else None
+    available = real.get_available_providers() if real else [CPU]
+    names = [name for name in dict.fromkeys([*asked, CPU]) if name in available]
     for name in names[: names.index(CPU)]:
-        if name != _AZURE:
+        if name in others:
             raise GraphkilnError(f"the session asks for {name}")
     return names
