@@ -120,6 +120,7 @@ class _Process(ExitStack):
         start = time.perf_counter()
         command = [sys.executable, "-P", "-c", _MAIN, *map(str, sys.path)]
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1"}
+        environment.pop("GRAPHKILN_EXEC", None)  # Under the drop-in, both engines would be ours.
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, process_group=0
         )

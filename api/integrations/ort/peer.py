@@ -38,7 +38,6 @@ class Call(NamedTuple):
 
 
 calls: WeakKeyDictionary[object, list[Call]] = WeakKeyDictionary()  # For its options, and for ours.
-_module: ModuleType | None = None
 _names: SimpleNamespace | None = None
 
 
@@ -56,10 +55,11 @@ def is_substitute(module: ModuleType) -> bool:
 
 
 def adopt(module: ModuleType) -> None:
-    global _module, _names
-    if module is _module:
+    """Only the first time: a module that is imported again would get the patched classes from its submodules."""
+    global _names
+    if _names is not None:
         return
-    _module, _names = module, SimpleNamespace(**vars(module))
+    _names = SimpleNamespace(**vars(module))
     for kind, methods in METHODS.items():
         owner = getattr(module, kind)
         for name in methods.keys() & vars(owner).keys():
