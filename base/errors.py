@@ -1,7 +1,7 @@
 """The exceptions that graphkiln raises."""
 
 import errno
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
 
@@ -20,6 +20,14 @@ class NonFiniteError(GraphkilnError):
 def unsupported_ops(framework: str, counts: Mapping[str, int]) -> GraphkilnError:
     listed = ", ".join(f"{name} ({n} {'nodes' if n > 1 else 'node'})" for name, n in sorted(counts.items()))
     return GraphkilnError(f"the model uses {framework} ops that are not supported: {listed}")
+
+
+class NotCompiledError(Exception):
+    """A program is not in the cache, and its caller does not wait for a compile. Nothing is wrong with the call."""
+
+    def __init__(self, case: Hashable) -> None:
+        super().__init__(case)
+        self.case = case
 
 
 def out_of_memory(task: str, error: Exception) -> GraphkilnError:

@@ -18,11 +18,21 @@ def load(recipe: Recipe, first: bool = True) -> tuple[Recipe, Executable, int]:
 
     A model's `first` program is made of its source as that is now. Any other needs a snapshot, or the same source.
     """
+    return load_cached(recipe) or _loaded(recipe, *_compile(recipe, first))
+
+
+def load_cached(recipe: Recipe) -> tuple[Recipe, Executable, int] | None:
+    """`load`, if that needs neither an import nor a compile."""
     with phase("look up"):
         found = recipe.look_up()
     log.debug("the cache %s a plan for this model, its options, tuning and release", "has" if found else "lacks")
-    program, dependencies, compiled = (*found, 0) if found else _compile(recipe, first)
-    if first and recipe.options.skip_padding and program.plan.padding_is_read:
+    return _loaded(recipe, *found, 0) if found else None
+
+
+def _loaded(
+    recipe: Recipe, program: Program, dependencies: dict[str, str], compiled: int
+) -> tuple[Recipe, Executable, int]:
+    if recipe.options.skip_padding and program.plan.padding_is_read:
         log.warning("skip_padding saves no work in %r: %s", program.plan.name, program.plan.padding_is_read)
     snapshot = program.snapshot if recipe.snapshot is None else recipe.snapshot
     with phase("load"):

@@ -41,11 +41,15 @@ def save(programs: Programs, name: str) -> None:
 
 def pack(programs: Programs) -> Iterator[bytes | memoryview]:
     """The bytes of a `.kiln`."""
+    if not programs.has_run:
+        programs.usual_case()  # That compiles it.
     recipe, writer = programs.recipe, _Writer(programs)
     manifest, root = writer.manifest(Case()), programs.entry(Case())
     if manifest is None:
         assert isinstance(root, Fork)
         raise GraphkilnError(f"{root.undecided}; run it on each case that you want saved, and then save it")
+    if recipe.source.metadata:
+        manifest["metadata"] = writer.packer.add_json(dict(recipe.source.metadata))
     has_cases_or_defaults = isinstance(root, Fork) or root.executable.defaults
     newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or has_cases_or_defaults
     return writer.packer.chunks(manifest, version=3 if recipe.options.skip_padding else 2 if newer else 1)
@@ -60,20 +64,26 @@ class _Writer:
     def manifest(self, case: Case) -> dict[str, Any] | None:
         """With those of the cases that follow from it. There is none for a question that no run has answered."""
         entry = self._entries[case]
-        others = [other for other in self._entries if other == Case(other.unshared, other.answers) != case]
-        variants = [other for other in others if not other.answers and Case(other.unshared[:-1]) == case]
-        cases = [other for other in others if other.answers and other._replace(answers=other.answers[:-1]) == case]
+        others = [other for other in self._entries if other == other.graph != case and other.parent == case]
+        cases = [other for other in others if other.answers]
+        variants = [other for other in others if other.unshared and not other.answers]
+        overrides = [other for other in others if not (other.unshared or other.answers)]
+        fed = [{"fed": each.fed, "then": then} for each in overrides if (then := self.manifest(each))]
         listed = [{"unshared": each.unshared[-1], "then": then} for each in variants if (then := self.manifest(each))]
-        extra = {"variants": listed} if listed else {}
+        extra: dict[str, Any] = {
+            name: entries for name, entries in (("variants", listed), ("overrides", fed)) if entries
+        }
         if isinstance(entry, Compiled):
             return self._of_graph(entry) | extra
         answered = [{"answer": each.answers[-1], "then": then} for each in cases if (then := self.manifest(each))]
-        return _question(entry) | {"cases": answered} | extra if answered or listed else None
+        if any(each["answer"] == entry.undecided.usual for each in answered):
+            extra["usual"] = entry.undecided.usual
+        return _question(entry) | {"cases": answered} | extra if answered or extra else None
 
     def _of_graph(self, whole: Compiled) -> dict[str, Any]:
         """The parts of a stream and the plain programs come from the same graph."""
         recipe, device, packer = whole.recipe, whole.recipe.device, self.packer
-        own = [each.recipe for each in self._compiled if Case(each.case.unshared, each.case.answers) == whole.case]
+        own = [each.recipe for each in self._compiled if each.case.graph == whole.case]
         try:
             graph, programs = recipe.imported().graph, [each.program() for each in own]
         except GraphkilnError as error:

@@ -60,6 +60,8 @@ class ModelSource:
     saved: Saved | None = None
     with_unshared: "Callable[[Unshared], ModelSource] | None" = None  # If the name of a length is only a hint.
     may_change: bool = False  # Whether it is read anew, from a file or an object that is the caller's.
+    with_fed: "Callable[[tuple[str, ...]], ModelSource] | None" = None  # If inputs may have defaults to override.
+    metadata: Mapping[str, str] = field(default_factory=dict)  # An ONNX file's `metadata_props`.
 
     def digest_of(self, dependency: str) -> str | None:
         try:

@@ -90,7 +90,7 @@ def _strided_places(
         raise GraphkilnError("its operand has gaps or repeats in memory; call contiguous() on it first")
     start = call.scalars.dim(call.node.args[0].meta["val"].storage_offset()) if offset is None else offset
     start -= call.scalars.dim(example.storage_offset())
-    call.builder.assume(0, "<=", start)
+    call.builder.assume(0, "<=", start, "a view that starts inside its operand")
     places = call.builder.literal(start, INT64)
     for size, stride in zip(sizes, strides, strict=True):
         places = places[..., None] + call.builder.arange(size) * stride
