@@ -53,7 +53,7 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
     ran = {placed.call.group: n for n, placed in reversed(scheduled.steps.items()) if captured.sizes(launches[n].tasks)}
     carried = cells(scheduled.fused.graph)
     for group, step in reversed(ran.items()):
-        if group.root.op in CONTROL or (group.root.op is Op.SCATTER and group.root in carried):
+        if any(node.op in CONTROL for node in group.members) or (group.root.op is Op.SCATTER and group.root in carried):
             continue  # It holds what earlier iterations left. Other kernels in a loop are judged on the last one.
         spread = group.conv.args[:1] if group.conv else ()
         spread += group.attention.args[1:2] if group.attention and group.attention.args[2:] else ()

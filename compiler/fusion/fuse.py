@@ -22,7 +22,7 @@ from graphkiln.compiler.fusion.indexing import (
     too_intricate,
     unbroadcast,
 )
-from graphkiln.compiler.fusion.loops import add_copies, pairs
+from graphkiln.compiler.fusion.loops import add_copies, cells, pairs
 from graphkiln.compiler.fusion.operands import in_memory
 from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import block_weights
@@ -85,7 +85,7 @@ class _Fuser:
         self.stored, self.capabilities = stored, capabilities
         self.weighed: dict[Node, bool] = {}
         self.epilogues = Epilogues(graph, set(results), capabilities)
-        self.graph, self.bundles = graph, bundles
+        self.graph, self.bundles, self.cells = graph, bundles, cells(graph)
         self.reasons = dict.fromkeys(results, "it is a result") | dict.fromkeys(bundles, "it holds several results")
         self.operands: dict[tuple[Node, int], Operand] = {}
         # For a reduction, and what is derived from it alone: the folded lengths.
@@ -118,7 +118,7 @@ class _Fuser:
         elif node.op is Op.LOOP:
             for carried, following in pairs(node):
                 copies = [carried.args[0], following]
-                if following.op is not Op.SCATTER:
+                if following.op is not Op.SCATTER and "lengths" not in carried.attrs:
                     copies.append(carried)
                 self.reasons |= dict.fromkeys(copies, f"loop {node.label!r} carries it")
         elif node.op is Op.FINAL:
@@ -242,6 +242,8 @@ class _Fuser:
 
     def _refusal(self, node: Node, uses: list[tuple[Group, Site]]) -> str | None:
         """Why `node` cannot be computed where it is read, if it cannot."""
+        if node.op is Op.CARRIED and any(group.root in self.cells for group, _ in uses):
+            return "its cell may be overwritten before it is read"
         if node.op in GENERATORS or (self.capabilities.multiplies_halves and widens(node)):
             return None
         if any(group.size >= MAX_NODES for group, _ in uses):

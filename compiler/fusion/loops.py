@@ -2,7 +2,8 @@
 
 Each carried value has a cell. Before the loop, a copy of the initial value fills it. An iteration starts by copying the
 cells out and ends by copying the successors in, so values may trade places freely. `final` copies a cell out once more.
-A cell holds its value's elements in order, whatever the shape is at the time.
+A cell holds its value's elements in order, whatever the shape is at the time. A value whose shape changes may be
+large, so its readers take it straight from its cell where fusion allows that.
 """
 
 from collections.abc import Iterator

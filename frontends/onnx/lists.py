@@ -107,10 +107,10 @@ class Ragged:
             if each == free:
                 length = builder.measure(column.sum())
             elif length is None:
-                wanted = builder.literal(like[each], INT64) if like else column[:1].sum()
+                wanted = builder.literal(like[each], INT64) if like else ops.maximum(column.max(), 0)
                 differ = builder.measure((column != wanted).any())
                 builder.assume(differ, "==", 0, f"items of one length along axis {each}")
-                length = like[each] if like else builder.measure(wanted)
+                length = like[each] if like else builder.measure(column[:1].sum())
             shape.append(length)
         if free is None:
             return Rows(self.flat.reshape(count, *shape)).joined(axis, new_axis)

@@ -28,7 +28,8 @@ def agrees(source, *cases, **tolerance):
 
 
 def is_native(model):
-    return any(isinstance(step, Repeat) for step in model.session.executable.plan.steps)
+    plan = model.session.executable.plan
+    return any(isinstance(plan.steps[number], Repeat) for segment in plan.segments for number in segment.steps)
 
 
 def test_a_branch_that_does_not_fit_fails_only_if_it_is_taken():
@@ -104,11 +105,8 @@ def test_a_loop_that_grows_a_tensor(summed):
     assert is_native(model) == (summed == "next")
 
 
-def test_a_loop_that_reads_what_grows_has_a_limit():
-    model = gk.compile(decode("longer", 2**62))
-    assert model([1])[1].tolist() == [4, 8, 10, 10]
-    with pytest.raises(gk.GraphkilnError, match="64 iterations at most"):
-        model([5])
+def test_a_loop_that_reads_what_grows_has_no_limit():
+    agrees(decode("longer", 300), {"start": np.array([1])}, {"start": np.array([5])})
 
 
 LISTED = """m (float[t, 3] x) => (float[] y) {{
@@ -137,7 +135,7 @@ def test_a_loop_that_appends_to_a_list(reader):
     source = model_of(LISTED.format(reader=reader), zero=0, minus=-1, yes=True, h0=f32(1, 2, 3))
     source.graph.output[0].type.tensor_type.ClearField("shape")
     model = agrees(source, {"x": random(5, 3)}, {"x": random(1, 3)})
-    assert "Erase" in reader or is_native(model)
+    assert is_native(model)
 
 
 def test_a_length_from_data_in_a_loop():

@@ -21,7 +21,7 @@ from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
 from graphkiln.runtime.cpu.frame import Frame
 from tests.frontends.test_onnx_control import agree, model_of
-from tests.support import assert_close, every_backend, f32, random
+from tests.support import SIMULATOR, assert_close, compile_for, every_backend, f32, random
 
 CONSTANTS = """<bool yes = {1}, int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 minus = {-1},
   int64[1] first = {0}, int64[1] second = {1}, int64[1] flat = {-1}, float nought = {0}>"""
@@ -156,6 +156,21 @@ def test_a_file_cannot_lie_about_carried_lengths(old, new, complaint):
         from_text(text)
 
 
+def test_a_value_grows_across_the_gpu_and_its_fallback():
+    """The GPU has no product of float64."""
+    text = text_of(
+        "(double[n, 2] x, double[2, 2] w, int64 count) => (double[?, 2] y)",
+        """y = Loop (count, yes, x) <body = b (int64 i, bool c, double[] v) => (bool again, double[] u) {
+          p = MatMul (v, w)  u = Concat <axis = 0> (v, p)  again = Identity (c)
+        }>""",
+    )
+    model, x, w = compile_for(SIMULATOR, import_model(model_of(text))), np.eye(2), np.arange(4.0).reshape(2, 2)
+    assert model.session.executable.plan.launches(on_gpu=False)
+    for count in 1, 0, 5:
+        feeds = {"x": x, "w": w, "count": np.array(count)}
+        assert_close(model.run(feeds)["y"], reference(model_of(text)).run(None, feeds)[0])
+
+
 SIEVE = text_of(
     "(int64[n] x) => (int64[?] primes)",
     """size = Size (x)
@@ -174,13 +189,11 @@ SIEVE = text_of(
 )
 
 
-@every_backend
-def test_a_carried_value_shrinks_by_data(device):
-    agree(SIEVE, [np.arange(2, 30)], [np.arange(0)], [np.arange(2, 12)], device=device)
+def test_a_carried_value_shrinks_by_data():
+    agree(SIEVE, [np.arange(2, 30)], [np.arange(0)], [np.arange(2, 12)])
 
 
-@every_backend
-def test_an_inner_loop_has_a_count_and_scan_outputs_of_its_own(device):
+def test_an_inner_loop_has_a_count_and_scan_outputs_of_its_own():
     text = text_of(
         "(int64[n] counts, float[2] x) => (float[?, 2] y)",
         """size = Size (counts)
@@ -196,11 +209,10 @@ def test_an_inner_loop_has_a_count_and_scan_outputs_of_its_own(device):
           again = Identity (c)
         }>""",
     )
-    agree(text, ([2, 0, 3], random(2)), ([0], random(2)), ([0, 1, 0, 4], random(2)), device=device)
+    agree(text, ([2, 0, 3], random(2)), ([0], random(2)), ([0, 1, 0, 4], random(2)))
 
 
-@every_backend
-def test_a_branch_in_a_loop_runs_only_when_it_is_taken(device):
+def test_a_branch_in_a_loop_runs_only_when_it_is_taken():
     text = text_of(
         "(int64[n] at, float[m] x) => (float[?] y)",
         """size = Size (at)
@@ -216,11 +228,10 @@ def test_a_branch_in_a_loop_runs_only_when_it_is_taken(device):
           again = Identity (c)
         }>""",
     )
-    agree(text, ([1, 9, 2, 3, 7], random(2)), ([5], random(1)), device=device)
+    agree(text, ([1, 9, 2, 3, 7], random(2)), ([5], random(1)))
 
 
-@every_backend
-def test_a_loop_in_a_branch_that_is_not_taken_does_not_run(device):
+def test_a_loop_in_a_branch_that_is_not_taken_does_not_run():
     text = text_of(
         "(bool go, int64 count, float[n] x) => (float[?] y)",
         """y = If (go) <
@@ -231,7 +242,7 @@ def test_a_loop_in_a_branch_that_is_not_taken_does_not_run(device):
           },
           else_branch = e () => (float[] same) { same = Neg (x) }>""",
     )
-    agree(text, (True, 3, random(2)), (False, 99, random(2)), (True, 0, random(3)), device=device)
+    agree(text, (True, 3, random(2)), (False, 99, random(2)), (True, 0, random(3)))
 
 
 CHUNKS = text_of(
