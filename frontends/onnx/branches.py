@@ -115,9 +115,11 @@ def _are_shapes(a: Value, b: Value) -> bool:
     return len(lists) == 2 and lists[0].shape != lists[1].shape
 
 
-def settled(builder: Builder, value: Value) -> Value:
-    """For where a value needs one rank. A run fails if it takes the first side of a fork."""
+def settled(builder: Builder, value: Value, like: Value = None) -> Value:
+    """For where a value needs one rank: that of `like`, or else the usual one. A run that gives another fails."""
     while isinstance(value, Forked):
+        if alike(value.first, like):
+            value = Forked(1 - value.condition, value.second, value.first, value.origin)
         with builder.scope(value.origin):
             builder.assume(value.condition, "==", 0, "to give data no say in the rank of an output or a carried value")
         value = _released(builder, value.second, 1 - value.condition)

@@ -29,7 +29,7 @@ class Forked:
 
     condition: Dim
     first: "Value"  # If the condition is 1.
-    second: "Value"
+    second: "Value"  # The usual one.
     origin: str
 
 

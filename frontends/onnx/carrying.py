@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.frontends.builder import OpenLoop
 from graphkiln.frontends.known_values import KnownValues
 from graphkiln.frontends.onnx.branches import alike, parts_of, with_parts
 from graphkiln.frontends.onnx.call import Value
 from graphkiln.frontends.onnx.lists import AnySequence, ItemType, Ragged, item_type
-from graphkiln.frontends.open_loop import OpenLoop
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim

@@ -45,6 +45,7 @@ def _if(call: OnnxNode) -> Sequence[Value]:
         decided = call.decide(test if call.known.truth(test) is None else chosen)
         if decided is not None:
             return branch(decided)
+        return [either(builder, 1 - chosen, b, a) for a, b in pairs]  # PyTorch's `squeeze` takes the first, as a rule.
     return [either(builder, chosen, *pair) for pair in pairs]
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
-from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.builder import Builder, OpenLoop
 from graphkiln.frontends.onnx.branches import either, settled
 from graphkiln.frontends.onnx.call import OnnxNode, Value
 from graphkiln.frontends.onnx.carrying import Carrying, ChangedRankError, States, mentions
 from graphkiln.frontends.onnx.lists import AnySequence, ItemType, Ragged, Rows, TensorList, chained, joined
-from graphkiln.frontends.open_loop import OpenLoop
 from graphkiln.frontends.ops.arrays import full_like, narrow
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -70,7 +70,9 @@ class Iteration:
 
     def _step(self, number: Tensor, states: Sequence[Value]) -> tuple[Tensor | None, list[Value], list[Tensor]]:
         again, results = self.body(number, states)
-        values = [settled(self.call.builder, value) for value in results]
+        if len(results) < len(states):
+            raise GraphkilnError(f"its graph gives {len(results)} values for the {len(states)} that it carries")
+        values = [settled(self.call.builder, value, like) for value, like in zip_longest(results, states)]
         return again, values[: len(states)], tensors_of(values[len(states) :])
 
     def _loop(self, limit: Dim, starts: Dim, ways: list[Carrying | None]) -> Outcome:

@@ -416,6 +416,26 @@ def test_data_cannot_decide_the_rank_of_an_output():
         interpret(graph, {"x": f32(1, -1)})
 
 
+def test_a_carried_value_keeps_its_rank_through_the_if_that_pytorch_writes_for_a_squeeze():
+    text = text_of(
+        "(float[2, n] x, float[2] start, int64 count) => (float[2] y)",
+        """all, y = Loop (count, yes, x, start) <
+            body = b (int64 i, bool c, float[] v, float[] h) => (bool again, float[] w, float[] k) {
+          far = Constant <value = int64[1] {9999}> ()
+          last = Slice (v, flat, far, second)
+          width = Shape <start = 1> (last)
+          single = Equal (width, second)
+          s = If (single) <then_branch = t () => (float[] less) { less = Squeeze (last, second) },
+                           else_branch = e () => (float[] same) { same = Identity (last) }>
+          k = Add (s, h)
+          more = Cos (last)
+          w = Concat <axis = 1> (v, more)
+          again = Identity (c)
+        }>""",
+    )
+    interpreted(text, (random(2, 1), random(2), 4), (random(2, 3), random(2), 0))
+
+
 def test_a_squeeze_meets_a_1_in_an_input(tmp_path):
     model = gk.compile(model_of("g (float[a, 1, b] x) => (float[] y) { y = Squeeze (x) }"))
     model.save(tmp_path / "usual.kiln")
