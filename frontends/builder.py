@@ -56,6 +56,7 @@ class Builder:
         self._loop_numbers = itertools.count()
         self.loops: tuple[OpenLoop, ...] = ()  # Those around what is being built.
         self.nesting = Nesting()  # Of what has been built in them.
+        self.may_ask = True  # Whether a front end may stop to ask about the call. See `ir/undecided.py`.
         self.draws = 0  # The random ops so far.
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim | str]) -> Tensor:

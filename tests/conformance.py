@@ -27,7 +27,7 @@ from onnx.reference import ReferenceEvaluator
 
 import graphkiln as gk
 from graphkiln import onnx_backend
-from graphkiln.engine.cases import Fork
+from graphkiln.engine.specialising import Fork
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.frontends.onnx.functions import op_name
 from graphkiln.frontends.onnx.importer import import_model

@@ -118,7 +118,7 @@ class OnnxNode:
     def _ask(self, *questions: Question, usual: int | None = None) -> None:
         for question in questions:
             measured = isinstance(question, Poly) and any(v.name in self.builder.computed for v in question.variables)
-            if question not in self.answers and not measured:
+            if question not in self.answers and not measured and self.builder.may_ask:
                 raise UndecidedError(question, usual)
 
 

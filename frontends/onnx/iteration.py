@@ -19,6 +19,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.dtypes import INT64
+from graphkiln.ir.undecided import UndecidedError
 
 IMPORTS = 4  # About how often a loop's body is imported, at most.
 _MAX_PEELED = 8  # Iterations that may change a rank.
@@ -64,9 +65,27 @@ class Iteration:
                         return self._loop(limit, starts, ways)
                 except _UnsettledError as unsettled:
                     ways = unsettled.ways
+                except UndecidedError:
+                    if (needed := self._ways_without_asking(limit, starts, ways)) == ways:
+                        raise
+                    ways = needed
                 except _NoRoomError:
                     return self._in_chunks(limit, starts)
         return self._peeled(limit, starts)
+
+    def _ways_without_asking(self, limit: Dim, starts: Dim, ways: list[Carrying | None]) -> list[Carrying | None]:
+        """A question about the first iteration's lengths is moot if it turns out that the loop changes them."""
+        builder = self.call.builder
+        builder.may_ask = False
+        try:
+            with suppress(GraphkilnError, ChangedRankError, _NoRoomError), builder.attempt():
+                self._loop(limit, starts, ways)
+                raise _UnsettledError(ways)  # So that the attempt leaves nothing behind.
+        except _UnsettledError as unsettled:
+            return unsettled.ways
+        finally:
+            builder.may_ask = True
+        return ways
 
     def _step(self, number: Tensor, states: Sequence[Value]) -> tuple[Tensor | None, list[Value], list[Tensor]]:
         again, results = self.body(number, states)
