@@ -134,5 +134,5 @@ class Executor(ABC):
             bind(Sizes({**sizes.symbols, length.symbol: value}))
         except GraphkilnError as error:
             raise GraphkilnError(
-                f"{error} ({length.symbol} is computed from them, by node {length.origin!r})"
+                f"{error} (node {length.origin!r} has computed a length of {value} from the data)"
             ) from None

@@ -11,13 +11,12 @@ from graphkiln.frontends.onnx.microsoft import total_of
 from graphkiln.frontends.onnx.narrow_types import unpacked
 from graphkiln.frontends.onnx.options import choice, of_rank, supporting
 from graphkiln.frontends.onnx.packed_weights import as_blocks, format_on_integers
-from graphkiln.frontends.onnx.quantize import dequantize
-from graphkiln.frontends.ops.arrays import full_like, take_along
+from graphkiln.frontends.ops.arrays import full_like, narrow, take_along
 from graphkiln.frontends.ops.basic import like, silu
 from graphkiln.frontends.ops.experts import Tiles, route
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
-from graphkiln.ir.dtypes import FLOAT32, UINT8
+from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, UINT8
 
 _Layer = Callable[[Tensor, Tiles], Tensor]  # Of [tiles, height, inputs], by each tile's expert.
 
@@ -126,26 +125,32 @@ class _QuantizedLayer:
 
     def _on_floats(self, x: Tensor, tiles: Tiles) -> Tensor:
         """Tiles of one row decode the weights as they sum. Taller ones take turns, and decode one matrix each."""
-        codes, (count, height, _) = unpacked(self._rows, self._bits), x.shape
-        _, outputs, blocks, size = codes.shape
-        x, shape = x.reshape(count, height, blocks * size), (count, height, outputs)
-
-        def decoded(experts: Tensor) -> Tensor:
-            zero = like(codes, 2 ** (self._bits - 1)) if self._zero is None else ops.take(self._zero, experts)
-            return dequantize(ops.take(codes, experts), ops.take(self._scale, experts), zero)
+        (count, height, _), (_, outputs, blocks, nbytes) = x.shape, self._rows.shape
+        x = x.reshape(count, height, blocks, nbytes, 8 // self._bits).swapaxes(3, 4)  # In the order of `_decoded`.
+        depth, last_row = dims.product(x.shape[2:]), tiles.places.max()
 
         def step(tile: Tensor, carried: list[Tensor]) -> list[Tensor]:
-            matrix = decoded(ops.take(tiles.experts, tile)).reshape(outputs, blocks * size)
-            return [ops.scatter(carried[0], ops.take(x, tile) @ matrix.transpose(), tile)]
+            matrix = self._decoded(ops.take(tiles.experts, tile)).reshape(outputs, depth)
+            product = matrix @ ops.take(x, tile).reshape(height, depth).transpose()  # A left operand is not packed.
+            goes_on = (tile + 1) * height <= last_row
+            return [ops.scatter(carried[0], product, tile), goes_on.astype(INT64)]
 
         def in_turns() -> list[Tensor]:
-            return x.builder.loop(count, [full_like(x, 0, shape)], step)
+            initial = [full_like(x, 0, (count, outputs, height)), x.builder.constant(1)]
+            return [x.builder.loop(count, initial, step, flag=1)[0].swapaxes(1, 2)]
 
         def at_once() -> list[Tensor]:
-            terms = x.reshape(count, height, 1, blocks, size) * decoded(tiles.experts)[:, None]
-            return [terms.sum((3, 4))]
+            sums = (narrow(x, 1, 0, 1) * self._decoded(tiles.experts)).sum((2, 3, 4))
+            return [sums[:, None].broadcast_to((count, height, outputs))]
 
         return x.builder.either(dims.minimum(height - 1, 1), in_turns, at_once)[0]
+
+    def _decoded(self, experts: Tensor) -> Tensor:
+        """A block is [codes in a byte, bytes], so that neighbouring values come from neighbouring bytes."""
+        shifts = (experts.builder.arange(8 // self._bits) * self._bits).astype(INT32)[:, None]
+        codes = ops.take(self._rows, experts)[..., None, :].astype(INT32) >> shifts & 2**self._bits - 1
+        zero = 2 ** (self._bits - 1) if self._zero is None else ops.take(self._zero, experts)[..., None].astype(FLOAT32)
+        return (codes.astype(FLOAT32) - zero) * ops.take(self._scale, experts)[..., None]
 
 
 @supporting(

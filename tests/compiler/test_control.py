@@ -162,7 +162,7 @@ def test_errors_name_the_node_behind_a_length_and_check_finds_its_nan():
         return ops.conv(frames[None, None], random(8, 1, 3))
 
     graph = graph_of(durations, x=[2])
-    with pytest.raises(gk.GraphkilnError, match=r"length0 = 0 \(length0 is computed from them, by node 'total'\)"):
+    with pytest.raises(gk.GraphkilnError, match=r"would be -2 \(node 'total' has computed a length of 0 from"):
         gk.compile(graph)([5, -1])
     assert behind_failure(graph, {"x": [5, -1]}).node == "log"
     assert behind_failure(graph, {"x": [0.1, 0.1]}) is None

@@ -10,7 +10,13 @@ from graphkiln.frontends.onnx import control, noise, sequences
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from tests import conformance
 from tests.conformance import FAULTS, PAGE, cases, judge, judge_all, subject, tally
-from tests.frontends import test_onnx_breadth, test_onnx_microsoft, test_onnx_ops, test_onnx_quantized
+from tests.frontends import (
+    test_onnx_breadth,
+    test_onnx_contrib,
+    test_onnx_microsoft,
+    test_onnx_ops,
+    test_onnx_quantized,
+)
 
 ON_BOTH = ["gridsample_bilinear", "col2im_pads", "qlinearconv"]
 SAMPLE = [
@@ -57,11 +63,12 @@ def test_every_converter_is_tested():
     by_onnx = {subject(name) for name, outcome in interpreted().items() if outcome.verdict == "passed"}
     by_onnxruntime = {
         case.id
-        for file in (test_onnx_breadth, test_onnx_microsoft, test_onnx_ops, test_onnx_quantized)
+        for file in (test_onnx_breadth, test_onnx_contrib, test_onnx_microsoft, test_onnx_ops, test_onnx_quantized)
         for case in file.CASES
     }
     apart = {op for family in (control, noise, sequences) for op in family.CONVERTERS}
     apart |= {"com.microsoft.QLinearConvTranspose", "com.microsoft.QLinearReduceMean"}  # onnxruntime runs neither.
+    apart |= {f"com.microsoft.{op}" for op in test_onnx_contrib.ONLY_FOR_GPUS}
     assert set(CONVERTERS) - by_onnx - by_onnxruntime - apart == set()
 
 

@@ -32,10 +32,8 @@ X, W = random(3, 4), random(4, 2)
 
 
 def with_defaults(x="float[n, 4]"):
-    text = (
-        f"({x} x, float[4, m] w, float least) => (float[] y) {{ p = MatMul(x, w) q = Max(p, least) y = Add(q, one) }}"
-    )
-    return parsed(text, w=W, least=np.float32(0.5), one=np.float32(1))
+    text = f"({x} x, float[4, m] w, float least) => (float[] y) {{ p = MatMul(x, w) q = Max(p, least) y = Add(q, c) }}"
+    return parsed(text, w=W, least=np.float32(0.5), c=np.float32(1))
 
 
 @pytest.mark.parametrize("x", ["float[n, 4]", "float[]"])
@@ -50,7 +48,7 @@ def test_a_call_may_override_defaults(x, tmp_path):
     copy = pickle.loads(pickle.dumps(model))
     for feeds in calls:
         assert_agrees(copy, proto, feeds)
-    with pytest.raises(gk.GraphkilnError, match="unknown input 'w'.*only the defaults that a run had overridden"):
+    with pytest.raises(gk.GraphkilnError, match=r"unknown input 'w'.*only the defaults that a run had overridden"):
         copy.run({"x": X, "w": W})
 
 
@@ -63,8 +61,8 @@ def test_a_default_stays_a_constant_until_it_is_fed():
 
 def test_only_an_input_has_a_default():
     model = gk.compile(with_defaults())
-    with pytest.raises(gk.GraphkilnError, match=r"unknown input 'one': the model takes \['x'\]$"):
-        model.run({"x": X, "one": 2.0})
+    with pytest.raises(gk.GraphkilnError, match=r"unknown input 'c': the model takes \['x'\]$"):
+        model.run({"x": X, "c": 2.0})
     with pytest.raises(gk.GraphkilnError, match="did you mean 'least'"):
         model.run({"x": X, "leest": 2.0})
     with pytest.raises(gk.GraphkilnError, match="input 'x' is missing"):

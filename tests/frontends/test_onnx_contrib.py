@@ -193,7 +193,8 @@ def test_norms_of_queries_and_keys():
     assert_close(normed.interpreted()[0], plain.expected()[0])
 
 
-# onnxruntime has the ops below only for GPUs, so they are held to the standard ops that they replace.
+# onnxruntime has no CPU kernels for these, so they are held to the standard ops that they replace.
+ONLY_FOR_GPUS = ("BiasAdd", "BiasSplitGelu", "GemmFastGelu", "GroupNorm", "NhwcConv", "NhwcFusedConv", "SkipGroupNorm")
 
 
 def first(x):
