@@ -30,7 +30,6 @@ _ATTRIBUTES = (
     "activation_alpha", "activation_beta", "activation_type", "k", "normalize_routing_weights", "swiglu_fusion",
     "swiglu_limit",
 )  # fmt: skip
-_PLAIN = {"swiglu_limit_after_activation": 0, "use_sparse_mixer": 0}
 
 
 def _mix(
@@ -65,7 +64,8 @@ def _activated(call: OnnxNode, gate: Tensor, up: Tensor | None) -> Tensor:
         gate, up = (pairs[..., part] if fusion == 1 else pairs[:, :, part] for part in range(2))
     limit = call.attr("swiglu_limit", math.inf)
     gate, up = ops.minimum(gate, limit), ops.minimum(ops.maximum(up, -limit), limit)
-    return gate * ops.sigmoid(gate * call.attr("activation_alpha", 1.0)) * (up + call.attr("activation_beta", 0.0))
+    alpha, beta = float(call.attr("activation_alpha", 1.0)), float(call.attr("activation_beta", 0.0))
+    return gate * ops.sigmoid(gate * alpha) * (up + beta)
 
 
 def _with_bias(y: Tensor, biases: Tensor | None, tiles: Tiles) -> Tensor:
@@ -79,7 +79,7 @@ def _normalized(call: OnnxNode, shares: Tensor) -> Tensor:
     return ops.where(total == 0, 0, shares / total)
 
 
-@supporting(*_ATTRIBUTES, inputs=8, **_PLAIN)
+@supporting(*_ATTRIBUTES, inputs=8, swiglu_limit_after_activation=0, use_sparse_mixer=0)
 def _mixture(call: OnnxNode) -> Tensor:
     def layer(position: int, x: Tensor, tiles: Tiles) -> Tensor:
         stack = like(x, of_rank(call, position, 3)).swapaxes(1, 2)
@@ -97,7 +97,7 @@ class _QuantizedLayer:
 
     def __init__(self, call: OnnxNode, number: int) -> None:
         position = 3 * number - 1
-        self._bits = bits = call.attr(f"fc{number}_expert_weight_bits", call.attr("expert_weight_bits", 4))
+        bits = int(call.attr(f"fc{number}_expert_weight_bits", call.attr("expert_weight_bits", 4)))
         if bits not in (2, 4, 8) or call[position].dtype != UINT8:
             raise GraphkilnError(f"codes must have 2, 4 or 8 bits and lie in uint8, not {bits} and {call[position]}")
         rows, scale, zero = of_rank(call, position, 3), of_rank(call, position + 1, 2, 3), call.optional(10 + number)
@@ -110,7 +110,7 @@ class _QuantizedLayer:
             zero = unpacked(zero, bits)[..., : scale.shape[-1]].reshape(experts, outputs, blocks, 1)
         self._rows = rows.reshape(experts, outputs, blocks, nbytes // blocks)
         self._scale, self._zero = scale.astype(FLOAT32).reshape(experts, outputs, blocks, 1), zero
-        self._biases = call.optional(position + 2)
+        self._bits, self._biases = bits, call.optional(position + 2)
         self.format = format_on_integers(call, bits, size, position, position + 1, 10 + number)
 
     def __call__(self, x: Tensor, tiles: Tiles) -> Tensor:
@@ -148,8 +148,8 @@ class _QuantizedLayer:
     def _decoded(self, experts: Tensor) -> Tensor:
         """A block is [codes in a byte, bytes], so that neighbouring values come from neighbouring bytes."""
         shifts = (experts.builder.arange(8 // self._bits) * self._bits).astype(INT32)[:, None]
-        codes = ops.take(self._rows, experts)[..., None, :].astype(INT32) >> shifts & 2**self._bits - 1
-        zero = 2 ** (self._bits - 1) if self._zero is None else ops.take(self._zero, experts)[..., None].astype(FLOAT32)
+        codes = ops.take(self._rows, experts)[..., None, :].astype(INT32) >> shifts & (1 << self._bits) - 1
+        zero = 1 << self._bits - 1 if self._zero is None else ops.take(self._zero, experts)[..., None].astype(FLOAT32)
         return (codes.astype(FLOAT32) - zero) * ops.take(self._scale, experts)[..., None]
 
 
@@ -160,7 +160,8 @@ class _QuantizedLayer:
     without=[8, 9, 10, 13],
     quant_type="int",
     weights_prepacked=(-1, 0),
-    **_PLAIN,
+    swiglu_limit_after_activation=0,
+    use_sparse_mixer=0,
 )
 def _quantized_mixture(call: OnnxNode) -> Tensor:
     def shares(scores: Tensor, chosen: Tensor) -> Tensor:

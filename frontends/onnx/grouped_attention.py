@@ -76,7 +76,7 @@ def _appended(past: Tensor | None, new: Tensor, earlier: Tensor, least: Dim) -> 
 
 def _with_sliding_cache(call: OnnxNode, new: Heads, earlier: Tensor, ends: Tensor) -> list[Tensor]:
     """The cache keeps its length. Whenever it is full, it drops all that the next query's window leaves out."""
-    window, capacity = call.attr("local_window_size", -1), of_rank(call, 3, 4).shape[2]
+    window, capacity = int(call.attr("local_window_size", -1)), of_rank(call, 3, 4).shape[2]
     if window < 1:
         raise GraphkilnError("sliding_window_cache needs a positive local_window_size")
     call.builder.assume(window, "<=", capacity, "a cache that holds its window of {0} positions, not {1}")

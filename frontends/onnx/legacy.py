@@ -25,7 +25,7 @@ def _as_standard(op: str, opset: int) -> Converter:
 @supporting("bias", "scale", inputs=1)
 def _image_scaler(call: OnnxNode) -> Tensor:
     x = of_rank(call, 0, 4)
-    return x * call.attr("scale", 1.0) + like(x, call.attr("bias")).reshape(x.shape[1], 1, 1)
+    return x * float(call.attr("scale", 1.0)) + like(x, call.attr("bias")).reshape(x.shape[1], 1, 1)
 
 
 @supporting("border", "scale", inputs=1)

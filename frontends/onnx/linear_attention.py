@@ -130,7 +130,7 @@ def _activated_decay(call: OnnxNode, x: Tensor) -> Tensor:
     shifted = x + like(x, call[8]).reshape(heads, dims.product(call[8].shape) // heads)
     if activation in ("softplus", "qwen"):
         return -speed * ops.softplus(shifted)
-    return ops.sigmoid(speed * shifted) * call.attr("gate_lower_bound", -5.0)
+    return ops.sigmoid(speed * shifted) * float(call.attr("gate_lower_bound", -5.0))
 
 
 @supporting(

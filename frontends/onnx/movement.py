@@ -125,7 +125,8 @@ def _slice_positions(call: OnnxNode, length: Dim, first: Dim | Tensor, last: Dim
     start, end, step = call.builder.lift([call.builder.constant(0), first, last, by])[1:]
     span = call.known.formula(end - start)
     if isinstance(by, int) and by > 0 and span is not None and not dims.at_most(span, -1):
-        call.builder.assume(0, "<=", span)  # An end before the start may be one that counts from the back.
+        # An end before the start may be one that counts from the back.
+        call.builder.assume(0, "<=", span, "a slice whose end is not before its start, but its length is {1}")
         at = call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
         return ops.where((start < 0) & (end >= 0), length, at)
     back = (step < 0).astype(INT64)

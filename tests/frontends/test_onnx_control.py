@@ -172,7 +172,7 @@ def test_a_slice_that_moves_may_count_its_end_from_the_back():
 def test_a_slice_that_moves_is_refused_if_only_a_run_shows_that_it_counts_from_the_back():
     model, x = gk.compile(model_of(WINDOWS % "Add (back, length)")), random(7)
     assert_close(model(x, x[:5]), np.stack([x[0:2], x[1:3], x[2:4]]))
-    with pytest.raises(gk.GraphkilnError, match="needs 0 to be at most m - 3"):
+    with pytest.raises(gk.GraphkilnError, match="its length is -2; the inputs have m = 1"):
         model(x, x[:1])
 
 
