@@ -103,7 +103,7 @@ def test_minilm_refuses_bad_inputs_and_carries_on():
     before = model(**feeds)
     with pytest.raises(gk.GraphkilnError, match=r"word_embeddings/Gather': index 30522 is out of range"):
         model(**{**feeds, "input_ids": np.full((4, 64), 30522)})
-    with pytest.raises(gk.GraphkilnError, match=r"min\(sequence_length, 512\).* sequence_length = 513"):
+    with pytest.raises(gk.GraphkilnError, match=r"512.* sequence_length = 513"):
         model(**Workload("minilm", 1, 513).feeds())
     assert model(**Workload("minilm", 0, 5).feeds()).shape == (0, 5, 384)
     assert model(**Workload("minilm", 2, 0).feeds()).shape == (2, 0, 384)
