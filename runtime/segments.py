@@ -1,6 +1,6 @@
 """The order in which a run visits a plan's segments, and the symbols' values at each visit. Both devices follow it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dims.carried import first_values, next_values
@@ -42,8 +42,9 @@ def _go_on(end: LoopStart | LoopEnd, symbols: dict[str, int], values: list[int],
     return end.body.start if again else end.body.stop
 
 
-def explained(error: GraphkilnError, plan: Plan, segment: int) -> GraphkilnError:
+def explained(error: GraphkilnError, plan: Plan, segment: int, symbols: Mapping[str, int]) -> GraphkilnError:
     """For a segment that cannot be bound: says where its newest length comes from."""
     if not segment or not isinstance(length := plan.segments[segment - 1].ends_with, Length):
         return error
-    return GraphkilnError(f"{error} ({length.symbol} is computed from them, by node {length.origin!r})")
+    source = f"node {length.origin!r} has computed a length of {symbols[length.symbol]} from the data"
+    return GraphkilnError(f"{error} ({source})")

@@ -146,7 +146,7 @@ def _slice_positions(call: OnnxNode, length: Dim, first: Dim | Tensor, last: Dim
     if isinstance(by, int) and by > 0 and low is not None and high is not None:
         inside = dims.at_most(0, low) and dims.at_most(low, high) and dims.at_most(high, length)
         if inside and (span := call.known.formula(end - start)) is not None:
-            return call.builder.arange(dims.ceil_div(span, by)) * by + start
+            return call.builder.arange(dims.maximum(dims.ceil_div(span, by), 0)) * by + start
     back = (step < 0).astype(INT64)
     start, end = (
         ops.minimum(ops.maximum(ops.where(bound < 0, bound + length, bound), least), -back + length)
