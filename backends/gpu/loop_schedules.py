@@ -63,5 +63,5 @@ def _may_split(kernel: Loops, rows: int, columns: int, multiprocessors: int) -> 
     if isinstance(kernel, Scatter) or (isinstance(kernel, MapReduce) and not kernel.stages):
         return False
     points, length, shortest = volume(kernel.axes), volume(kernel.row), _MIN_PARTS * _MIN_STEPS * columns
-    fewest = shortest if points % length == 0 else points  # Square scores have as many rows as each is long.
+    fewest = shortest if length != 0 and points % length == 0 else points  # Square scores have a row for each key.
     return not dims.at_most(length + 1, shortest) and not dims.at_most(rows * multiprocessors + 1, fewest)
