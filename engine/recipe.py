@@ -62,7 +62,7 @@ class Recipe:
 
     def with_fed(self, names: tuple[str, ...]) -> "Recipe":
         assert self.source.with_fed
-        return replace(self, source=self.source.with_fed(names))
+        return replace(self, source=self.source.with_fed(names), snapshot=None)
 
     def look_up(self) -> tuple[Program, dict[str, str]] | None:
         """The program and its dependencies, from the source if that is a `.kiln` which has it, or from the cache."""

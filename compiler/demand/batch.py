@@ -89,7 +89,7 @@ class PackedBatch:
         new, batch, longest = self._new, self.batch, self.longest
         rows = new(Op.ADD, new.reshape(self._starts, batch, 1), new(Op.IOTA, size=longest))
         positions = new(Op.GATHER, new.reshape(self._positions, self.total), rows, axis=0)
-        shapes = (batch, 1, 1), (batch, longest, 1), (batch, 1, longest)
+        shapes: list[Shape] = [(batch, 1, 1), (batch, longest, 1), (batch, 1, longest)]
         tables = zip((new(Op.IOTA, size=batch), positions, positions), shapes, strict=True)
         return gathered(padded, layout, [new.reshape(table, *shape) for table, shape in tables])
 

@@ -53,8 +53,8 @@ class Options:
         if state not in ("auto", AUTO_OF_FORMAT_2):
             state = _pairs(state, str, "state must be 'auto', or map inputs to outputs")
         stream = _pairs(full.stream, int, "stream must map inputs, or outputs, to their time axes")
-        switches = {name: bool(getattr(full, name)) for name in ("cpu_fallback", "winograd", "skip_padding")}
-        return Options(**vars(full) | switches | {"state": state, "stream": stream})
+        full = replace(full, cpu_fallback=bool(full.cpu_fallback), winograd=bool(full.winograd))
+        return replace(full, state=state, stream=stream, skip_padding=bool(full.skip_padding))
 
     def plain(self) -> "Options":
         """Without the fast paths that may give way, so that the program never raises `NonFiniteError`."""
