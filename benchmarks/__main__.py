@@ -16,6 +16,7 @@ from benchmarks import (
     language,
     llm_architectures,
     many_cores,
+    padding,
     pytorch,
     sequences,
     serving,
@@ -31,7 +32,7 @@ from graphkiln.backends.cpu.targets import host_target
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
-SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES
+SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | padding.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

@@ -53,7 +53,7 @@ _OFFLINE = {
 def applications(threads, rounds, names):
     folder, speedups = cached("applications", _prepare), {}
     for name in (name for name in APPLICATIONS if name in names):
-        seconds, speedups[name] = _race(name, folder, threads, rounds)
+        seconds, speedups[name] = race_application(name, threads, rounds)
         ours, theirs = (f"{seconds[engine] * 1e3:.1f} ms" for engine in (OURS, PEER))
         yield f"{name}, `--strict`", ours, f"{PEER} {theirs}", f"{speedups[name]:.2f}x faster"
         ours, theirs = _first_results(name, folder, threads, min(rounds, COLD_ROUNDS))
@@ -94,8 +94,9 @@ class Application(ExitStack):
         return pickle.load(self.process.stdout)
 
 
-def _race(name, folder, threads, rounds):
-    with Application(name, folder, threads, ["--strict"]) as ours, Application(name, folder, threads, None) as theirs:
+def race_application(name, threads, rounds, flags=()):
+    folder, flags = cached("applications", _prepare), ["--strict", *flags]
+    with Application(name, folder, threads, flags) as ours, Application(name, folder, threads, None) as theirs:
         engines = {OURS: ours, PEER: theirs}
         (result, _), (expected, times) = ours.run(2), theirs.run(2)
         _check(name, result, expected)

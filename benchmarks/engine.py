@@ -58,6 +58,7 @@ def openvino(path, threads, precision="f32"):
 
 ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, q8_0, onnxruntime, openvino)}
 ENGINES |= {precision: partial(graphkiln, precision=precision) for precision in ("float32", "fast", "int8")}
+ENGINES["skip_padding"] = partial(graphkiln, skip_padding=True)
 ENGINES["openvino_default"] = partial(openvino, precision=None)
 ENGINES |= function_engines.ENGINES | llm_engines.ENGINES | torch_engines.ENGINES
 

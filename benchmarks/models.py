@@ -20,6 +20,7 @@ PUBLISHED = {
     "minilm_int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
     "kokoro_int8": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx"),
 }
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SPECTRUM = "/decoder/decoder/generator/STFT_output_0"  # Kokoro's.
 
 
@@ -158,6 +159,25 @@ _EXPORTS = {
 }
 
 
+def _text_model(kind: str, repository: str, inputs: list[str], path: Path) -> None:
+    """Its first output, from the inputs of transformers that are named."""
+    import torch
+    import transformers
+
+    class First(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = getattr(transformers, kind).from_pretrained(repository)
+
+        def forward(self, *tensors):
+            return self.network(**dict(zip(inputs, tensors, strict=True)))[0]
+
+    feeds = Workload("minilm", 3, 12).feeds(padded=True)
+    example, axes = tuple(torch.from_numpy(feeds[name]) for name in inputs), {0: "batch", 1: "seq"}
+    names = {"input_names": inputs, "dynamic_axes": dict.fromkeys(inputs, axes)}
+    torch.onnx.export(First().eval(), example, path, dynamo=False, opset_version=17, **names)
+
+
 def _pip(*args) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *args, "--no-deps"], check=True)
 
@@ -235,12 +255,16 @@ def _four_bits(name: str, path: Path) -> None:
 
 
 _EFFICIENTNET_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "image_size": 224, "hidden_dim": 1280}
+_TEXT_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
 _RECIPES = {
     "ocr_det": partial(_from_wheel, "rapidocr-onnxruntime==1.4.4", "det_infer.onnx"),
     "ocr_cls": partial(_from_wheel, "rapidocr-onnxruntime==1.4.4", "cls_infer.onnx"),
     "silero": partial(_from_wheel, "silero-vad==5.1.2", "/silero_vad.onnx"),
     "whisper_dec": _whisper_decoder,
     "whisper_dec_int8": partial(_dynamically_quantized, "whisper_dec"),
+    "bert": partial(_text_model, "AutoModel", "google-bert/bert-base-uncased", _TEXT_INPUTS[:2]),
+    "bert_int8": partial(_dynamically_quantized, "bert"),
+    "cross_encoder": partial(_text_model, "AutoModelForSequenceClassification", CROSS_ENCODER, _TEXT_INPUTS),
     "mobilenet": partial(_seeded_classifier, "MobileNetV2"),
     "effnet": partial(_seeded_classifier, "EfficientNet", **_EFFICIENTNET_B0),
     "mobilenet_qdq": partial(_calibrated, "mobilenet", "QDQ"),

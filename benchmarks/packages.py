@@ -13,6 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.paragraphs import paragraphs
+
 TEXT = """\
 A kiln is an insulated chamber that reaches temperatures high enough to harden clay.
 The first firing drives out the water that is bound in the clay, and leaves a porous body that takes up glaze.
@@ -23,7 +25,7 @@ Stoneware matures near twelve hundred degrees, and then holds water without any 
 A kiln that cools too fast will crack its load.
 Porcelain was a secret for a thousand years, until an alchemist in Saxony found a white clay that would do.
 """.splitlines()
-PASSAGES = [" ".join(TEXT[(first + n) % len(TEXT)] for n in range(1 + first % 5)) for first in range(16)]
+PASSAGES = paragraphs(32)
 
 
 def page():
@@ -45,7 +47,7 @@ def chromadb(folder):
 
     def index_and_query():
         collection.upsert([str(number) for number in range(len(PASSAGES))], documents=PASSAGES)
-        return np.array(collection.query(query_texts=["How hot does a kiln get?"], n_results=4)["distances"])
+        return np.array(collection.query(query_texts=["What does a for loop do?"], n_results=4)["distances"])
 
     return index_and_query
 

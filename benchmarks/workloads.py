@@ -43,6 +43,7 @@ class Workload:
         mask = np.ones_like(tokens)
         if padded:
             mask[1:] = np.arange(length) < rng.integers(1, length + 1, (batch - 1, 1))
+        falling = (np.arange(length) < np.linspace(length, length // 8, batch)[:, None]).astype(np.int64)
         phonemes = rng.integers(14, 60, (1, length))
 
         def noise(deviation, *shape):
@@ -50,6 +51,7 @@ class Workload:
 
         return {
             "minilm": lambda: {"input_ids": tokens * mask, "attention_mask": mask, "token_type_ids": 0 * tokens},
+            "bert": lambda: {"input_ids": tokens * falling, "attention_mask": falling},
             "gpt2": lambda: {"input_ids": tokens * mask},
             "whisper": lambda: {"input_features": noise(0.5, batch, 80, 3000)},
             **dict.fromkeys(_CLASSIFIERS, lambda: {"pixel_values": noise(1, batch, 3, 224, 224)}),
@@ -76,6 +78,7 @@ def _page(width: int) -> np.ndarray:
 
 MINILM = (Workload("minilm", 1, 16), Workload("minilm", 1, 128), Workload("minilm", 16, 64))
 DAC, PIPER = Workload("dac", 1, _DAC_FRAMES_A_SECOND), Workload("piper", 1, 100)
+BERT, BERT_INT8 = Workload("bert", 8, 256), Workload("bert_int8", 8, 256)  # Padded to the longest row.
 RESNET = Workload("resnet50", 1, 224)
 WORKLOADS = (*MINILM, Workload("gpt2", 1, 64), Workload("whisper", 1, 3000), RESNET, DAC, PIPER)
 KOKORO = Workload("kokoro", 1, 100)  # Apart from the rest, since no two engines agree on its waveform.

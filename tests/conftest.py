@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
         return isinstance(value, Device) and (value.gpu or value.cpu.vector_bytes != 16)
 
     def foreign(item):
-        if GPU is None and item.get_closest_marker("gpu"):
+        if GPU is None and not config.option.collectonly and item.get_closest_marker("gpu"):
             return True
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         return config.option.arm and any(map(unfit_for_arm, values))

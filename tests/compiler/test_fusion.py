@@ -60,7 +60,7 @@ def batched_heads(x):
         (lambda x: ops.softmax(x) @ W, "attention"),
         (soft_capped, "attention"),
         (batched_heads, "attention"),
-        (self_attention, "attention matmul"),
+        (self_attention, "map attention matmul"),
         (lambda x: (x, y := -x, y.reshape(-1)), "map map map"),
     ],
 )

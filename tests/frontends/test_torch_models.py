@@ -40,7 +40,7 @@ def attentions(model):
 
 def test_bert_compiles_once_for_every_size(built):
     bert = make(hf.BertModel, hf.BertConfig, vocab_size=100, **WIDTHS)
-    compiled = torch.compile(bert, backend="graphkiln", dynamic=True)
+    compiled = torch.compile(bert, backend="graphkiln", dynamic=True, options={"freeze": True})
     for args in (tokens(3, 9), tokens(2, 21)):
         torch.testing.assert_close(compiled(*args).to_tuple(), bert(*args).to_tuple(), rtol=1e-4, atol=1e-4)
     (model,) = built

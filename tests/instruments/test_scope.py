@@ -179,5 +179,5 @@ def test_a_file_that_changed_is_noticed(tmp_path):
     onnx.save(dense_model(W), path := tmp_path / "m.onnx")
     model = gk.compile(path)
     onnx.save(dense_model(-W), path)
-    with pytest.raises(gk.GraphkilnError, match="has changed since it was compiled"):
+    with pytest.raises(gk.GraphkilnError, match="has changed since"):
         model.scope()

@@ -103,7 +103,7 @@ def convs(x):
 def test_a_stream_is_judged_through_its_flush(tolerance):
     """Every chunk is shorter than the delay, so no run but the flush gives any output."""
     graph, x = graph_of(convs, x=[1, 128, "t"]), random(1, 128, 50)
-    model = gk.compile(graph, stream={"x": 2})
+    model = gk.compile(graph, stream={"x": 2}, winograd=False)  # With AVX2, nothing would beat Winograd's method.
     result = gk.tune(model, [{"x": random(1, 128, 2, seed=n)} for n in range(3)], tolerance=tolerance)
     runner = model.runner()
     actual = np.concatenate([runner.run({"x": x})["y0"], runner.flush()["y0"]], 2)

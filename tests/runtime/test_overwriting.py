@@ -230,7 +230,7 @@ def test_a_bus_error_in_other_memory_still_ends_the_process(path):
 
 @on_linux
 @pytest.mark.parametrize("how", ["cp", "truncated", "same times"])
-def test_nothing_is_cached_from_a_file_that_changes_during_the_compile(path, saved, how, monkeypatch):
+def test_nothing_is_cached_from_a_file_that_changes_during_the_compile(path, saved, how, monkeypatch, empty_cache):
     make_plan = building.make_plan
 
     def overwrite_and_plan(*args):

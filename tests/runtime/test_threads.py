@@ -158,7 +158,7 @@ def test_usable_cores(tmp_path, monkeypatch, files, cores):
         (lambda x: gk.ops.attention(x, x, x), (2, 90, 64)),
         (lambda x: gk.ops.attention(x, x, x, lengths=np.arange(400), window=200), (1, 400, 64)),
         (lambda x: gk.ops.conv(x, random(32, 64, 3, 3), padding=1), (1, 64, 27, 30)),
-        (lambda x: gk.ops.conv(x, random(32, 64, 1, 1), stride=2), (1, 64, 40, 31)),
+        (lambda x: gk.ops.conv(x, random(32, 64, 1, 1), stride=2), (1, 64, 80, 31)),
         (lambda x: gk.ops.conv(x, random(32, 64, 7), dilation=3), (1, 64, 500)),
     ],
 )
