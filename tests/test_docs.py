@@ -31,7 +31,7 @@ def blocks(page, language):
 @pytest.mark.models
 def test_the_readme_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (example,), (_, commands) = blocks("README.md", "python"), blocks("README.md", "sh")
+    (example,), (*_, commands) = blocks("README.md", "python"), blocks("README.md", "sh")
     exec(example, scope := {})
     assert (scope["hidden"].shape, scope["y"].shape) == ((1, 4, 384), (4,))
 
