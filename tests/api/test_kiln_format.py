@@ -203,7 +203,7 @@ def test_broken_files_are_refused_by_name(whole, written):
         (flipped(whole, 100), "index fails its checksum"),
         (flipped(whole, whole.index(b"\x7fELF" if b"\x7fELF" in whole else b'{"plan"')), "part at byte .* fails"),
         (whole[:16] + b"\xff" * 8 + whole[24:], "header is impossible"),
-        (sealed(index, parts, version=3), "format 3, not 2; upgrade graphkiln"),
+        (sealed(index, parts, version=4), "format 4, not 3; upgrade graphkiln"),
         (sealed(b"[" * 100_000), "index is malformed"),
         (sealed({**index, "parts": {"a": 1 << 80, "b": -1 << 80}}), "index is malformed"),
         (sealed({**index, "parts": {}}), "it has no part"),
