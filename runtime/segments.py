@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dims.carried import first_values, next_values
-from graphkiln.ir.dims.guards import check_length
+from graphkiln.ir.dims.guards import GuardError, check_length
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.plan import Length, LoopEnd, LoopStart, Plan
+
+_MAX_SOURCES = 3  # That an error names.
 
 
 def run_later_segments(
@@ -42,9 +44,12 @@ def _go_on(end: LoopStart | LoopEnd, symbols: dict[str, int], values: list[int],
     return end.body.start if again else end.body.stop
 
 
-def explained(error: GraphkilnError, plan: Plan, segment: int, symbols: Mapping[str, int]) -> GraphkilnError:
-    """For a segment that cannot be bound: says where its newest length comes from."""
-    if not segment or not isinstance(length := plan.segments[segment - 1].ends_with, Length):
-        return error
-    source = f"node {length.origin!r} has computed a length of {symbols[length.symbol]} from the data"
-    return GraphkilnError(f"{error} ({source})")
+def explained(error: GraphkilnError, plan: Plan, symbols: Mapping[str, int]) -> GraphkilnError:
+    """For a guard that has failed: says which nodes have computed its lengths."""
+    names = error.symbols if isinstance(error, GuardError) else ()
+    sources = [
+        f"node {end.origin!r} has computed a length of {symbols[end.symbol]} from the data"
+        for end in (segment.ends_with for segment in plan.segments)
+        if isinstance(end, Length) and end.symbol in names
+    ]
+    return GraphkilnError(f"{error} ({'; '.join(sources[-_MAX_SOURCES:])})") if sources else error

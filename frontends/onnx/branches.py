@@ -16,6 +16,7 @@ from graphkiln.ir.ops import Op
 from graphkiln.ir.undecided import UndecidedError
 
 _MAX_BRANCHES = 6  # Around a node that is forked once more. Each doubles its copies.
+_ONE_RANK = "to give one rank to an output or a carried value, but this run's data gives it another"
 
 
 def parts_of(value: Value) -> list[Tensor]:
@@ -80,8 +81,7 @@ def each_side(builder: Builder, condition: Dim, side: Callable[[int], Sequence[V
     for taken, fault in faults.items():
         if not sides:
             raise fault
-        with builder.scope(f"{builder.origin}, whose branch cannot run ({fault}),"):
-            builder.assume(condition, "!=", taken)
+        builder.assume(condition, "!=", taken, f"to stay out of a branch that cannot run ({fault})")
     return sides
 
 
@@ -118,10 +118,12 @@ def _are_shapes(a: Value, b: Value) -> bool:
 def settled(builder: Builder, value: Value, like: Value = None) -> Value:
     """For where a value needs one rank: that of `like`, or else the usual one. A run that gives another fails."""
     while isinstance(value, Forked):
+        if alike(value.first, value.second):  # Two shapes, which were kept apart in case they should give a rank.
+            return either(builder, value.condition, value.first, value.second)
         if alike(value.first, like):
             value = Forked(1 - value.condition, value.second, value.first, value.origin)
         with builder.scope(value.origin):
-            builder.assume(value.condition, "==", 0, "to give data no say in the rank of an output or a carried value")
+            builder.assume(value.condition, "==", 0, _ONE_RANK)
         value = _released(builder, value.second, 1 - value.condition)
     return value
 

@@ -129,7 +129,7 @@ class States:
                         a if group is None else b for a, b, group in zip(old.shape, new.shape, groups, strict=True)
                     ]
                     for a, b in zip(new.shape, shape, strict=True):
-                        self._builder.assume(a, "==", b)
+                        self._builder.assume(a, "==", b, "its states to keep their lengths, but {1} becomes {0}")
                     if new.shape != tuple(shape):
                         new = self._builder.make_as_is(Op.RESHAPE, new, shape=tuple(shape))
                     self._loop.update(old, new)

@@ -74,7 +74,8 @@ def _scan_one(call: OnnxNode, operands: list[Tensor], backwards: Sequence[int]) 
     states, sequences = operands[:-scanned], []
     for x, axis, backward in _with_options(operands[-scanned:], call.attr("scan_input_axes", ()), backwards):
         sequences.append(move_axis(flip(x, axis) if backward else x, axis, 0))
-        call.builder.assume(sequences[-1].shape[0], "==", sequences[0].shape[0])
+        steps = sequences[0].shape[0], sequences[-1].shape[0]
+        call.builder.assume(steps[0], "==", steps[1], "scanned inputs of one length, not {0} and {1}")
 
     def body(number: Tensor, values: Sequence[Value]) -> Step:
         inputs = [*values, *(ops.take(x, number) for x in sequences)]

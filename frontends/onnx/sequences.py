@@ -90,7 +90,7 @@ def _split(call: OnnxNode) -> AnySequence:
             rows = move_axis(x, axis, 0)
             return Rows(along(rows, axis + 1, None) if keeps_axis else rows)
         sizes = [*sizes * (count - 1), length - size * (count - 1)][:count]
-    builder.assume(sum(sizes, 0), "==", length)
+    builder.assume(sum(sizes, 0), "==", length, "parts that add up to its input's length of {1}, not to {0}")
     items = (narrow(x, axis, *part) for part in zip(accumulate(sizes, initial=0), sizes, strict=False))
     return TensorList(tuple(items if keeps_axis else (along(item, axis, 0) for item in items)))
 

@@ -1,6 +1,6 @@
 """Conditions on dims that could not be proved while compiling, and so are checked when a new shape arrives."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphkiln.base.errors import GraphkilnError
@@ -67,6 +67,10 @@ class Guard:
         return need.replace("{0}", brief(self.left)).replace("{1}", brief(self.right))
 
 
+class GuardError(GraphkilnError):
+    symbols: Sequence[str] = ()  # Those that the guard depends on.
+
+
 def check_length(origin: str, length: int) -> int:
     if length < 0:
         raise GraphkilnError(f"node {origin!r} gives the length {length}, but a length cannot be negative")
@@ -77,6 +81,8 @@ def check_guards(guards: Iterable[Guard], sizes: Sizes) -> None:
     for guard in guards:
         left, right = sizes(guard.left), sizes(guard.right)
         if not RELATIONS[guard.relation].proved(left, right):
-            names = (variable.name for side in (guard.left, guard.right) for variable in dims.variables(side))
+            names = [variable.name for side in (guard.left, guard.right) for variable in dims.variables(side)]
             found = replace(guard, left=left, right=right)
-            raise GraphkilnError(f"node {guard.origin!r} needs {found}{input_lengths(names, sizes.symbols)}")
+            error = GuardError(f"node {guard.origin!r} needs {found}{input_lengths(names, sizes.symbols)}")
+            error.symbols = names
+            raise error

@@ -184,7 +184,7 @@ class CpuExecutor(Executor):
         try:
             shapes = self._frame.bind(number, sizes)
         except GraphkilnError as error:
-            raise explained(error, self.plan, number, symbols) from None
+            raise explained(error, self.plan, symbols) from None
         steps = self.plan.segments[number].steps
         binding = _Binding(values, [], [], steps.start, steps.stop)
         for port, shape in zip(self.executable.output_ports[number], shapes, strict=True):

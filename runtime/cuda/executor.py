@@ -214,7 +214,7 @@ class CudaExecutor(Executor):
             try:
                 self._bindings[number] = self._new_binding(number, Sizes(dict(symbols)))
             except GraphkilnError as error:
-                raise explained(error, self.plan, number, symbols) from None
+                raise explained(error, self.plan, symbols) from None
         self._known = self._bindings[number].sizes
         if self._frame:
             self._frame.sizes = self._known

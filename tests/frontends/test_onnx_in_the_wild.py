@@ -38,7 +38,7 @@ def test_a_branch_that_does_not_fit_fails_only_if_it_is_taken():
                       else_branch = b () => (float[] q) { q = MatMul(x, w3) }> }"""
     model, x = gk.compile(model_of(text, w3=random(3, 2), w4=random(4, 2))), random(2, 3)
     assert_close(model(x, False), x @ random(3, 2))
-    with pytest.raises(gk.GraphkilnError, match=r"branch cannot run \(node 'p' \(MatMul\)"):
+    with pytest.raises(gk.GraphkilnError, match=r"branch that cannot run \(node 'p' \(MatMul\)"):
         model(x, True)
 
 

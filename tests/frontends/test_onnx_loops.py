@@ -412,8 +412,43 @@ def test_a_squeeze_meets_a_1_that_comes_from_data(rest):
 
 def test_data_cannot_decide_the_rank_of_an_output():
     graph = interpreted(PICKED % "y = Neg (s)", [f32(1, -1, 2)])
-    with pytest.raises(gk.GraphkilnError, match="no say in the rank of an output"):
+    with pytest.raises(gk.GraphkilnError, match="one rank to an output"):
         interpret(graph, {"x": f32(1, -1)})
+
+
+def test_the_shape_of_a_value_whose_rank_data_decides_may_be_an_output():
+    interpreted(PICKED % "t = Shape (s)  y = Cast <to = 1> (t)", [f32(1, -1, 2)], [f32(1, -1)])
+    text = (PICKED % "y = Shape (s)").replace("(float[] y)", "(int64[] y)")
+    interpreted(text, [f32(1, -1, 2)], [f32(1, -1)], [f32(-1, -2)])
+
+
+def test_an_error_names_the_nodes_that_computed_its_lengths_and_no_others():
+    nodes = """up = Greater (x, nought)  ups = Compress (x, up)  down = Less (x, nought)  downs = Compress (x, down)
+        level = Equal (x, nought)  levels = Compress (x, level)
+        total = ReduceSum (levels)  scaled = Mul (downs, total)  y = MatMul (ups, scaled)"""
+    model = gk.compile(model_of(text_of("(float[n] x) => (float[] y)", nodes)))
+    with pytest.raises(gk.GraphkilnError) as raised:
+        model(f32(1, 2, -1, -2, -3, 0))
+    assert sorted(re.findall(r"'(\w+)' has computed a length of (\d)", str(raised.value))) == [
+        ("downs", "3"),
+        ("ups", "2"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "need"),
+    [((1, 2, 2), "states to keep their lengths, but 1 becomes 2"), ((2, 2, 3), "inputs of one length, not 2 and 3")],
+)
+def test_a_scan_says_what_it_needs(lengths, need):
+    text = text_of(
+        "(float[n] x, float[t, 2] a, float[u] b) => (float[] y)",
+        """y = Scan <num_scan_inputs = 2, body = b (float[] v, float[] p, float q) => (float[] w) {
+          r = Mul (p, q)  w = Add (v, r)
+        }> (x, a, b)""",
+    )
+    n, t, u = lengths
+    with pytest.raises(gk.GraphkilnError, match=need):
+        interpret(import_model(model_of(text)), {"x": random(n), "a": random(t, 2), "b": random(u)})
 
 
 def test_a_carried_value_keeps_its_rank_through_the_if_that_pytorch_writes_for_a_squeeze():
