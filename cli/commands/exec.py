@@ -46,7 +46,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _is_command(name: str) -> bool:
-    """Such as `uvicorn`. Python gets the rest, and says so if there is no such file."""
-    if name.startswith("-") or name.endswith(".py") or os.path.exists(name):  # noqa: PTH110 (pathlib is slow to import)
+    """Such as `uvicorn` or `./start.sh`. Python gets the rest, and says so if there is no such file."""
+    if name.startswith("-") or name.endswith(".py") or shutil.which(name) is None:
         return False
-    return shutil.which(name) is not None
+    if os.path.isdir(name):  # noqa: PTH112 (pathlib is slow to import)
+        return not os.path.exists(f"{name}/__main__.py")  # noqa: PTH110
+    try:
+        with open(name, "rb") as file:  # noqa: PTH123
+            first_line = file.readline(256)
+    except OSError:
+        return True
+    return first_line.startswith(b"\x7fELF") or (first_line.startswith(b"#!") and b"python" not in first_line)

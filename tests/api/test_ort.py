@@ -1,6 +1,7 @@
 """`graphkiln.ort` beside onnxruntime itself, call for call."""
 
 import os
+import signal
 import threading
 
 import numpy as np
@@ -12,9 +13,10 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument, Invalid
 
 import graphkiln as gk
 from graphkiln import ort
+from graphkiln.base.log import log
 from graphkiln.integrations.ort import content, reports, settings
 from tests.ort_models import TABLE, feeds, refused, scaled, write
-from tests.support import onnx_model, python
+from tests.support import onnx_model, parsed, python
 
 CPU, AZURE, CUDA = (f"{name}ExecutionProvider" for name in ("CPU", "Azure", "CUDA"))
 LARGE = np.tile(TABLE, (30_000, 1))  # Its file is not kept in memory.
@@ -105,6 +107,7 @@ CALLS = {
     "the interface": lambda s, _: (s.get_inputs(), s.get_outputs(), s.get_overridable_initializers()),
     "metadata": lambda s, _: (s.get_modelmeta(), s._model_path, s._model_bytes, s.end_profiling()),
     "providers": lambda s, _: (s.set_providers([AZURE, CPU]), s.get_providers(), s.get_provider_options()),
+    "what libraries read": lambda s, _: (s._providers, s._provider_options),
     "options": lambda s, _: s.get_session_options().intra_op_num_threads,
 }
 
@@ -220,6 +223,60 @@ def test_a_refused_call_runs_on_onnxruntime_though_the_file_has_gone(tmp_path, c
         assert [session.run(["rows"], feeds())[0].tolist() for _ in range(2)] == [TABLE[:2].tolist()] * 2
     (line,) = capsys.readouterr().err.splitlines()
     assert "runs some calls of" in line and "ZeroDivisionError" in line
+
+
+@pytest.mark.parametrize(
+    "during", ["graphkiln.engine.session.Session.run", "graphkiln.integrations.ort.content.FileIO"]
+)
+def test_what_a_signal_handler_raises_reaches_the_application(during, path, capsys, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError("the task's own")
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with monkeypatch.context() as interrupted, pytest.raises(TimeoutError, match="the task's own"):
+            interrupted.setattr(during, lambda *_: signal.raise_signal(signal.SIGUSR1))
+            ort.InferenceSession(path).run(None, feeds())
+        try:
+            signal.raise_signal(signal.SIGUSR1)
+        except TimeoutError:  # One that is being handled is not raised again.
+            with pytest.raises(InvalidArgument):
+                ort.InferenceSession(path).run(["absent"], feeds())
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert ort.InferenceSession(path).onnxruntime_session() is None
+    assert "graphkiln:" not in capsys.readouterr().err
+
+
+def test_an_asynchronous_run_takes_the_feeds_of_its_call(path, strict, monkeypatch):
+    session, inputs, results, threads = ort.InferenceSession(path), feeds(), [], []
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: threads.append(thread))
+    session.run_async(["rows"], inputs, lambda outputs, *_: results.extend(outputs), None)
+    inputs["ids"] = np.array([3, 3])
+    threads[0].run()
+    assert results[0].tolist() == TABLE[:2].tolist()
+
+
+@pytest.mark.parametrize(
+    ("again", "total", "ours"),
+    [("Less (i, two)", 3, False), ("Identity (c)", 9, True), ("Constant <value = bool {1}> ()", 9, True)],
+)
+def test_a_body_ends_a_loop_without_a_condition_as_in_onnxruntime(again, total, ours):
+    model = parsed(f"""g (int64 count, int64 x) => (int64 y) <int64 one = {{1}}, int64 two = {{2}}> {{
+      y = Loop (count, "", x) <body = b (int64 i, bool c, int64 v) => (bool again, int64 w) {{
+        w = Add (v, one)  again = {again}
+      }}> }}""")
+    session = ort.InferenceSession(model.SerializeToString())
+    assert session.run(None, {"count": np.array(9), "x": np.array(0)}) == [total]
+    assert (session.onnxruntime_session() is None) == ours
+
+
+def test_an_application_is_warned_once(monkeypatch, caplog):
+    monkeypatch.setattr(settings, "current", settings.Settings(installed=True))
+    monkeypatch.setattr(reports, "_warned", set())
+    for model in "aab":
+        log.warning("skip_padding saves no work in %r", model)
+    assert caplog.messages == [f"skip_padding saves no work in {model!r}" for model in "ab"]
 
 
 def test_a_second_session_reads_nothing(tmp_path, strict, monkeypatch):

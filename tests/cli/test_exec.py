@@ -16,6 +16,7 @@ import pytest
 from graphkiln.cli.flags import FLAGS
 from graphkiln.ir.plan.options import Options
 from tests.ort_models import TABLE, refused, scaled, unranked, write
+from tests.support import parsed
 
 GRAPHKILN = [sys.executable, "-P", "-c", "from graphkiln.cli.main import main; main()"]
 PRELUDE = """
@@ -81,6 +82,18 @@ def test_a_program_runs_as_under_python(program, tmp_path, monkeypatch):
     expected = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, input="typed")
     done = run("exec", "--threads", "1", *arguments, input="typed")
     assert (done.returncode, done.stdout, done.stderr) == (7, expected.stdout, "")
+
+
+@pytest.mark.parametrize(
+    "program", [[sys.executable, "app.py"], ["./start"], ["./app"]], ids=["python", "sh", "script"]
+)
+def test_a_program_may_be_an_executable_file(program):
+    script = "import sys; print('graphkiln.integrations.ort.hook' in sys.modules)"
+    files = {"app.py": script, "app": f"#!/absent/python\n{script}", "start": f"#!/bin/sh\n'{sys.executable}' app.py"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    assert lines(*program) == ["True"]
 
 
 def test_mistakes_are_refused_before_the_program_starts():
@@ -227,6 +240,20 @@ def test_another_user_reads_the_cache(empty_cache):
         os.seteuid(0)
     """
     assert lines("--strict", app(script)) == ["graphkiln 66.0"]
+
+
+def test_a_model_with_cases_is_taken_from_a_cache_that_cannot_be_written(empty_cache):
+    write("squeeze.onnx", parsed("g (float[n] x) => (float[] y) { y = Squeeze (x) }"))
+    script = """
+    import threading
+    session = onnxruntime.InferenceSession("squeeze.onnx")
+    while any(thread.name == "graphkiln compiler" for thread in threading.enumerate()):
+        time.sleep(0.05)
+    print(answer(session, {"x": np.float32([1, 2])}))
+    """
+    assert lines("--strict", app(script)) == ["graphkiln 3.0"]
+    (empty_cache / ".graphkiln-compiling").mkdir()  # Not even root can open this for writing.
+    assert lines("app.py") == ["graphkiln 3.0"]
 
 
 def test_compare_reports_costs_and_differences():

@@ -65,10 +65,8 @@ def of_session(session: Any) -> Description:
     )
 
 
-def of_file(data: bytes) -> Description:
-    from graphkiln.frontends.onnx.files import parse_model
-
-    model = parse_model(data)
+def of_model(model: Any) -> Description:
+    """This drops the model's large weights."""
     graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
     overridable = constants if model.ir_version >= 4 else set()  # Before that, every constant had to be an input.
     return Description(

@@ -42,10 +42,22 @@ class Job(NamedTuple):
         return description.from_json(entry) if entry else None
 
     def describe(self) -> Description:
+        """Of a model that has been compiled, which the cache is told."""
+        cache = Cache()
         if (found := self.stored_description()) is None:
-            found = description.of_file(self.content.read())
-            Cache().put("models", self._key(), found.to_json())
+            from graphkiln.frontends.onnx.files import parse_model
+            from graphkiln.integrations.ort.differences import refuse_differences
+
+            refuse_differences(model := parse_model(self.content.read()))
+            found = description.of_model(model)
+            cache.put("models", self._key(), found.to_json())
+        if not cache.get("models", receipt := self.receipt_key()):
+            cache.put("models", receipt, b"compiled")
         return found
+
+    def receipt_key(self) -> str:
+        """Of the entry which says that the model has been compiled for this kind of machine."""
+        return digest("receipt", self._key(), self.recipe().identity)
 
     def _key(self) -> str:
         return digest("session", VERSION, self.content.digest, repr(self.settings.options))
@@ -62,7 +74,7 @@ def main() -> None:
     job, case = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_application, daemon=True).start()
     try:
-        _take_turn(Cache())
+        _take_turn(Cache(), job)
         _compile(job, case)
         print(file=replies, flush=True)
     except Exception as error:
@@ -75,7 +87,7 @@ def _end_with_application() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _take_turn(cache: Cache) -> None:
+def _take_turn(cache: Cache, job: Job) -> None:
     """Worker processes all ask for the same model. One compiles it, and the others then find it in the cache."""
     if not cache.trusted:
         raise GraphkilnError(f"another user could change the cache folder {cache.root}, so it is not used")
@@ -83,6 +95,8 @@ def _take_turn(cache: Cache) -> None:
         cache.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = open_private(cache.root / ".graphkiln-compiling", os.O_WRONLY | os.O_CREAT)
     except OSError as error:
+        if cache.get("models", job.receipt_key()):  # It may all be there, though only an import can tell a case's key.
+            return
         raise GraphkilnError(f"it is not in the cache, and {cache.root} cannot be written: {error.strerror}") from None
     fcntl.flock(lock, fcntl.LOCK_EX)
 

@@ -13,6 +13,7 @@ from graphkiln.base.errors import GraphkilnError, NotCompiledError
 from graphkiln.base.forks import fork_safe
 from graphkiln.integrations.ort import description, options, peer, settings
 from graphkiln.integrations.ort.content import Content
+from graphkiln.integrations.ort.interrupts import pass_on_interrupt
 from graphkiln.integrations.ort.jobs import Job, reason_for
 from graphkiln.integrations.ort.reports import report
 from graphkiln.integrations.ort.shared import SharedModel, shared_model
@@ -77,6 +78,7 @@ class Router:
                 return shared.refusal
             shared.open()
         except Exception as error:
+            pass_on_interrupt(error)
             if self._falls_back():
                 if shared:
                     shared.refusal = reason_for(error)
@@ -123,6 +125,7 @@ class Router:
             results = session.run(self._arrays(feeds))
             outputs = [results[name] for name in wanted]
         except Exception as error:
+            pass_on_interrupt(error)
             failure = error
         else:
             shared.refused_calls = 0
@@ -149,7 +152,8 @@ class Router:
         """The file may have been overwritten, or be one that only graphkiln can load."""
         try:
             self.peer()
-        except Exception:
+        except Exception as error:
+            pass_on_interrupt(error)
             return False
         return True
 
@@ -190,7 +194,12 @@ class Router:
 
 def _catchable(error: Exception) -> Exception:
     """An application that expects onnxruntime's error for a bad call catches ours too."""
-    if type(error) is GraphkilnError and settings.current.installed and peer.real():
+    if (
+        isinstance(error, GraphkilnError)
+        and not isinstance(error, ValueError)
+        and settings.current.installed
+        and peer.real()
+    ):
         return _invalid_argument()(*error.args).with_traceback(error.__traceback__)
     return error
 

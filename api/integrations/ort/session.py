@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
@@ -14,6 +15,12 @@ from graphkiln.integrations.ort.routing import Router
 from graphkiln.integrations.ort.values import Bindings, as_value
 
 Names = Sequence[str] | None
+
+# The attributes that only a session of onnxruntime's has. `_sess` is its native one.
+_THEIRS = (
+    "_sess", "_enable_fallback", "_fallback_providers", "_input_epdevices", "_input_meminfos", "_output_meminfos",
+    "_profiling_start_time_ns", "_read_config_from_model", "_sess_options_initial",
+)  # fmt: skip
 
 
 class InferenceSession:
@@ -48,6 +55,7 @@ class InferenceSession:
         self._overridable_initializers: list[NodeArg] = list(described.initializers)
         self._model_meta: ModelMetadata = described.metadata
         self._providers: list[str] = self.__router.providers
+        self._provider_options = self.__if_theirs("get_provider_options") or {name: {} for name in self._providers}
 
     # Running
 
@@ -73,10 +81,11 @@ class InferenceSession:
         run_options: Any = None,
     ) -> None:
         """Calls `callback(outputs, user_data, error)` on another thread. The error is empty if there is none."""
+        names, feeds = copy(output_names), dict(input_feed)  # The caller may reuse both for its next call.
 
         def run() -> None:
             try:
-                outputs, message = self.__router.run(output_names, input_feed, run_options), ""
+                outputs, message = self.__router.run(names, feeds, run_options), ""
             except Exception as error:
                 outputs, message = [], str(error)
             callback(outputs, user_data, message)
@@ -125,7 +134,7 @@ class InferenceSession:
         return self._providers
 
     def get_provider_options(self) -> Any:
-        return self.__if_theirs("get_provider_options") or {name: {} for name in self._providers}
+        return self._provider_options
 
     def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
         self.__open(providers, provider_options)
@@ -145,9 +154,9 @@ class InferenceSession:
         return theirs and getattr(theirs, method)()
 
     def __getattr__(self, name: str) -> Any:
-        """The rest of the interface is onnxruntime's. `_sess` is its native session."""
+        """The rest of the interface is onnxruntime's."""
         real = None if name.startswith("__") else peer.real()
-        if real and (name == "_sess" or hasattr(real.InferenceSession, name)):
+        if real and (name in _THEIRS or hasattr(real.InferenceSession, name)):
             try:
                 return getattr(self.__router.lend_peer(), name)
             except GraphkilnError as error:
