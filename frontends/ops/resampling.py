@@ -114,6 +114,8 @@ class Sampler:
         tensor is smallest."""
         shrinks = self.antialias or any(dims.at_most(s.up + 1, s.down) for s in stretches.values())
         order = sorted(stretches, key=lambda axis: (axis >= 2, -axis), reverse=shrinks)
+        if kind(x.dtype) in "iu":  # Each axis is rounded and clipped, so the order shows. This is Pillow's.
+            order = sorted(stretches, reverse=True)
         for axis in stretches if self.mode == "nearest" else order:
             x = self.stretch(x, axis, stretches[axis], coordinates)
         return x

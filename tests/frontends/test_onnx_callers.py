@@ -133,6 +133,13 @@ def test_linear_resizing_of_integers(dtype, scales, options, apart):
     assert abs(y.astype(int) - expected).max() <= apart
 
 
+@pytest.mark.parametrize(("scales", "antialias"), [([1, 1.5, 1.5, 1], 0), ([1, 1, 2, 1.5], 1)])
+def test_cubic_resizing_of_bytes_clips_the_width_first(scales, antialias):
+    x = np.random.default_rng(0).integers(0, 256, (1, 6, 7, 3)).astype(np.uint8)
+    single = Single("Resize", x, None, list(np.float32(scales)), mode="cubic", antialias=antialias)
+    assert abs(single.interpreted()[0].astype(int) - single.expected()[0]).max() <= 1
+
+
 def test_resizing_leaves_a_flat_picture_flat():
     x = np.arange(256, dtype="uint8").reshape(1, 256, 1, 1).repeat(3, 2).repeat(3, 3)
     (y,) = Single("Resize", x, None, None, [1, 256, 7, 11], mode="linear").interpreted()
