@@ -20,6 +20,7 @@ HEADS = {
     "first": lambda h, mask: h[:, :1],
     "mean": lambda h, mask: (h * mask[..., None].astype("float32")).sum(1),
     "max": lambda h, mask: ops.where(mask[..., None] == 0, -1e9, h).max(1),
+    "weighted sum": lambda h, mask: mask[:, None].astype("float32") @ h,
     "picked": lambda h, mask: ops.take(h, h.builder.arange(h.shape[0]), mask.sum(1) - 1),
     "attention": lambda h, mask: ops.attention(h[:, :1] * 0.1, h, h, mask[:, None] != 0),
 }

@@ -1,12 +1,14 @@
 """Finds the mask in attention's scores, however an exporter has spelled it.
 
-A value is *heavy* if a product leads to it. All others are cheap enough to compute before a batch is packed, so no
-proof has to know a mask's values: each run computes them, and sees which keys they hide.
+A value is *heavy* if a product, a loop or a branch leads to it or to one of its lengths. All others are *light*: cheap
+enough to compute before a batch is packed. So no proof has to know a mask's values. Each run computes them, and sees
+which keys they hide.
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from graphkiln.compiler.demand.score_bounds import score_bound
 from graphkiln.compiler.passes.magnitudes import magnitude
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import scalar
+from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import FLOAT32, kind
 from graphkiln.ir.graph import Graph, Node, post_order
@@ -32,9 +35,17 @@ def heavy_nodes(graph: Graph) -> set[Node]:
     heavy: set[Node] = set()
     for node in graph.nodes:
         unusual = node.op in CONTROL or node in graph.conditions
-        if node.op in ANCHORS or unusual or not heavy.isdisjoint(node.args):
+        if node.op in ANCHORS or unusual or not heavy.isdisjoint(node.args) or has_late_lengths(graph, node, heavy):
             heavy.add(node)
     return heavy
+
+
+def has_late_lengths(graph: Graph, node: Node, heavy: set[Node]) -> bool:
+    """Whether a node uses a length that a heavy value or a loop decides, which is unknown when a batch is packed."""
+    if not graph.computed_symbols:
+        return False
+    used = graph.computed_symbols & {symbol.name for dim in node.symbolic for symbol in dims.variables(dim)}
+    return any(name not in graph.lengths or graph.lengths[name] in heavy for name in used)
 
 
 def inputs_behind(*nodes: Node) -> frozenset[Node]:
@@ -47,7 +58,7 @@ class _Terms:
 
     low: Node
     high: Node
-    bounded: tuple[tuple[float, Node], ...] = ()
+    bounded: Mapping[Node, float] = field(default_factory=dict)  # Each with its weight.
 
 
 def _never_holds(condition: Node) -> bool:
@@ -57,9 +68,12 @@ def _never_holds(condition: Node) -> bool:
 
 
 class Mask:
-    """Of one attention, whose scores have the factors `batch`, their queries and their keys."""
+    """Of one attention, whose scores have the factors `batch`, their queries and their keys.
 
-    def __init__(self, scores: Node, batch: Dim, heavy: set[Node]) -> None:
+    `lengths` are the attention's own, if it has them. They hide keys too.
+    """
+
+    def __init__(self, scores: Node, batch: Dim, heavy: set[Node], lengths: Node | None = None) -> None:
         self._heavy, self._new, rank = heavy, Maker(scores), len(scores.shape)
         self._zero = self._new.constant(np.zeros((1, 1, 1)), FLOAT32)
         queries, keys = scores.shape[-2:]
@@ -68,7 +82,9 @@ class Mask:
             None if queries == 1 else Factor(rank - 2, queries),
             Factor(rank - 1, keys),
         )
-        self._terms = self._split(scores, self.layout, 0)
+        self._split: Callable[[Node, Layout, int], _Terms] = cache(self._make_terms)
+        self._bias = self._split(scores, self.layout, 0)
+        self._terms = self._within(lengths) if lengths else self._bias
         self.inputs = inputs_behind(self._terms.high) if self._terms.high.shape[KEY] != 1 else frozenset()
 
     def visible(self) -> Node:
@@ -103,7 +119,7 @@ class Mask:
 
     @cached_property
     def _largest_constant(self) -> float:
-        behind = post_order([self._terms.high], lambda x: x.args)
+        behind = post_order([self._bias.high], lambda x: x.args)
         if any(x.op is Op.LOG for x in behind):
             return math.inf
         floats = (x.attrs["value"] for x in behind if x.op is Op.CONSTANT and kind(x.dtype) in "fs")
@@ -111,25 +127,37 @@ class Mask:
 
     @property
     def _depth(self) -> float:
-        return math.inf if self.is_given else self._largest_constant
+        has_only_lengths = not inputs_behind(self._bias.high)
+        return math.inf if self.is_given or has_only_lengths else self._largest_constant
 
     @cached_property
     def _margin(self) -> float:
         """By how much one bias must be below another, for its key to get no weight whatever the two scores."""
         if self._depth > _LEAST_DEEP:
             return _LEAST_DEEP
-        bound = sum(weight * score_bound(node) for weight, node in self._terms.bounded)
+        bound = sum(weight * score_bound(node) for node, weight in self._terms.bounded.items())
         return 2 * bound + _UNDERFLOW + self._depth * _ROUNDING
 
-    def _split(self, node: Node, layout: Layout, depth: int) -> _Terms:
+    def _within(self, lengths: Node) -> _Terms:
+        new, keys = self._new, self.layout[KEY]
+        assert keys
+        table, hidden = tabled(lengths, self.layout[:KEY]), new.constant(-math.inf, FLOAT32)
+
+        def cut(bias: Node, over_heads: Op) -> Node:
+            length = new(Op.REDUCE, table, combine=over_heads, axes=(KEY,))
+            return new(Op.WHERE, new(Op.LT, new(Op.IOTA, size=keys.extent), length), bias, hidden)
+
+        return replace(self._bias, low=cut(self._bias.low, Op.MIN), high=cut(self._bias.high, Op.MAX))
+
+    def _make_terms(self, node: Node, layout: Layout, depth: int) -> _Terms:
         is_heavy = node in self._heavy
         if not is_heavy and magnitude(node) < -HIDDEN:  # Such as a table of relative positions.
-            return _Terms(self._zero, self._zero, ((1, node),))
+            return _Terms(self._zero, self._zero, {node: 1})
         layouts = operand_layouts(node, layout) if depth < DEEPEST else None
         if layouts and (terms := self._of_operands(node, layouts, depth + 1)):
             return terms
         if is_heavy:
-            return _Terms(self._zero, self._zero, ((1, node),))
+            return _Terms(self._zero, self._zero, {node: 1})
         table = self._new.cast(tabled(node, layout), FLOAT32)
         return _Terms(folded(table, Op.MIN), folded(table, Op.MAX))
 
@@ -166,11 +194,12 @@ class Mask:
                 return y if x is self._zero else x
             return self._new(op, *condition, x, y)
 
-        return _Terms(join(a.low, b.low), join(a.high, b.high), a.bounded + b.bounded)
+        bounded = {x: a.bounded.get(x, 0) + b.bounded.get(x, 0) for x in (*a.bounded, *b.bounded)}
+        return _Terms(join(a.low, b.low), join(a.high, b.high), bounded)
 
     def _scaled(self, terms: _Terms, factor: float) -> _Terms:
         def scale(x: Node) -> Node:
             return x if x is self._zero else self._new(Op.MUL, x, self._new.constant(factor, FLOAT32))
 
         low, high = (terms.low, terms.high) if factor > 0 else (terms.high, terms.low)
-        return _Terms(scale(low), scale(high), tuple((weight * abs(factor), x) for weight, x in terms.bounded))
+        return _Terms(scale(low), scale(high), {x: weight * abs(factor) for x, weight in terms.bounded.items()})

@@ -5,17 +5,20 @@ from dataclasses import replace
 from functools import cache
 
 from graphkiln.compiler.demand.batch import PackedBatch
-from graphkiln.compiler.demand.layouts import Layout, operand_layouts, rowwise_layouts
+from graphkiln.compiler.demand.layouts import Factor, Layout, operand_layouts, rowwise_layouts
 from graphkiln.compiler.demand.masks import BATCH, KEY, QUERY
 from graphkiln.compiler.demand.narrowing import narrow
-from graphkiln.compiler.demand.picking import DEEPEST, rebuilt, stretched_along
+from graphkiln.compiler.demand.picking import DEEPEST, rebuilt, spread, stretched_along
 from graphkiln.compiler.demand.reads import Reads
 from graphkiln.compiler.demand.sequences import Attention, Sequences, find_sequences, tokens_of, values_layout
+from graphkiln.compiler.passes.attention import first_softmax
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
+from graphkiln.compiler.passes.rewrite import zero
 from graphkiln.compiler.passes.rounding import work_of
 from graphkiln.compiler.stateful.nodes import length_value
 from graphkiln.ir.dims.sizes import typical
+from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import POINTWISE, VIEWS, Op
 from graphkiln.ir.skipping import Skipped
@@ -34,14 +37,20 @@ def compute_what_is_read(graph: Graph) -> Graph:
 
 
 def pack_batches(graph: Graph) -> Graph:
-    """The attentions of a packed batch have lengths, so each round finds one batch less."""
-    refusal = "no attention has a mask that an input decides"
+    """A packed attention is not found again, so each round has one batch less."""
+    refusal = _why_no_batch(graph)
     for sequences in find_sequences(graph, {node: node.args[0] for node in graph.nodes if node.op is Op.ATTENTION}):
         reads = Reads(sequences)
         refusal = _refusal(sequences, reads)
         if not refusal:
             return pack_batches(merge_duplicates(_Packing(sequences, reads).graph()))
     return graph if any(each.padding for each in graph.skipped) else replace(graph, padding_is_read=refusal)
+
+
+def _why_no_batch(graph: Graph) -> str:
+    if not any(node.op is Op.ATTENTION for node in graph.nodes) and (softmax := first_softmax(graph)):
+        return f"the softmax of node {softmax.label!r} does not go straight and only into a product with values"
+    return "no attention has a mask that an input decides"
 
 
 def _refusal(sequences: Sequences, reads: Reads) -> str:
@@ -69,7 +78,8 @@ class _Packing:
     def __init__(self, sequences: Sequences, reads: Reads) -> None:
         self._sequences, self._reads, self._layouts = sequences, reads, sequences.layouts
         self._first = next(iter(sequences.attentions))
-        self._batch = PackedBatch(sequences.graph, reads.live(), Maker(self._first))
+        self._live = reads.live()
+        self._batch = PackedBatch(sequences.graph, self._live, Maker(self._first))
         self._padded: dict[Node, Node] = {}
         self._packed: dict[Node, Node] = {}
         self._ragged: Callable[[Node, Layout, int], Node] = cache(self._make_ragged)
@@ -133,13 +143,26 @@ class _Packing:
         is_packed = node in self._reads.packed
         layout = batch, queries if is_packed else None, keys
         scores = self._ragged(attention.scores, layout, 0)
-        values = self._ragged(node.args[1], values_layout(attention), 0)
+        values = self._ragged_operand(node.args[1], values_layout(attention), node, (batch, None, None), 0)
         lengths = self._batch.keys_seen(scores.shape[:-1], layout[:KEY])
+        for own in node.args[2:]:
+            counts = self._live_keys_within(own, batch)
+            counts = self._batch.ragged_from_padded(counts, (*layout[:KEY], None)) if is_packed else counts
+            lengths = Maker(node)(Op.MIN, lengths, counts)
         result = Maker(node)(Op.ATTENTION, scores, values, lengths, **node.attrs)
         if is_packed:
             self._packed[node] = self._batch.packed_from_ragged(result, layout[:KEY])
         else:
             self._padded[node] = result
+
+    def _live_keys_within(self, lengths: Node, batch: Factor | None) -> Node:
+        """An attention's own lengths count dead keys too, which the ragged form does not have."""
+        new, (count, length) = Maker(lengths), self._live.shape
+        ones = new.cast(self._live, INT64)
+        none = new(Op.BROADCAST, zero(INT64), shape=(count, 1))
+        before = new(Op.CONCAT, none, new(Op.SCAN, ones, combine=Op.ADD, axis=1), axis=1)
+        ends = new(Op.MIN, new(Op.MAX, lengths, zero(INT64)), length_value(length))
+        return new(Op.GATHER, before, spread(new(Op.IOTA, size=count), lengths.shape, (batch,)), ends, axis=0)
 
     def _make_ragged(self, node: Node, layout: Layout, depth: int) -> Node:
         """It looks behind views, so that attention reads in place, and into masks, whose leaves are smaller."""

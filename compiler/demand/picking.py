@@ -4,6 +4,7 @@ A *table* has one axis for each factor of a layout, in the layout's order.
 """
 
 from collections.abc import Collection, Sequence
+from functools import cache
 
 from graphkiln.compiler.demand.layouts import Layout, has_all, operand_layouts, outermost_first, resized
 from graphkiln.compiler.passes.parts import Maker
@@ -67,16 +68,24 @@ def _arranged(table: Node, axes: dict[int, int], rank: int) -> Node:
     return new.reshape(new.permute(table, *order), *shape.values())
 
 
-def tabled(x: Node, layout: Layout, depth: int = 0) -> Node:
+def tabled(x: Node, layout: Layout) -> Node:
     """`x` as a table with one more axis, for all its other elements. It has the length 1 wherever `x` only repeats."""
-    new = Maker(x)
-    transparent = x.op in POINTWISE or x.op in (Op.BROADCAST, Op.RESHAPE)
-    layouts = operand_layouts(x, layout) if transparent and depth < DEEPEST else None
-    if layouts:
-        tables = [tabled(arg, own, depth + 1) for arg, own in zip(x.args, layouts, strict=True)]
-        if all(table.shape[-1] == 1 for table in tables):
-            return new(x.op, *tables, **x.attrs) if x.op in POINTWISE else tables[0]
-    shape, axes = split(x.shape, layout)
+
+    @cache
+    def table_of(node: Node, layout: Layout, depth: int) -> Node:
+        transparent = node.op in POINTWISE or node.op in (Op.BROADCAST, Op.RESHAPE)
+        layouts = operand_layouts(node, layout) if transparent and depth < DEEPEST else None
+        if layouts:
+            tables = [table_of(arg, own, depth + 1) for arg, own in zip(node.args, layouts, strict=True)]
+            if all(table.shape[-1] == 1 for table in tables):
+                return Maker(node)(node.op, *tables, **node.attrs) if node.op in POINTWISE else tables[0]
+        return _factors_first(node, layout)
+
+    return table_of(x, layout, 0)
+
+
+def _factors_first(x: Node, layout: Layout) -> Node:
+    new, (shape, axes) = Maker(x), split(x.shape, layout)
     others = [axis for axis in range(len(shape)) if axis not in axes.values()]
     moved = new.permute(new.reshape(x, *shape), *(axes[place] for place in sorted(axes)), *others)
     extents = (factor.extent if factor else 1 for factor in layout)

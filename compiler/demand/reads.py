@@ -1,7 +1,7 @@
 """The analysis of what is read: backward from the outputs, which values of a padded batch are needed where."""
 
-from graphkiln.compiler.demand.layouts import Layout, operand_layouts, result_layout, rowwise_layouts
-from graphkiln.compiler.demand.masks import QUERY, inputs_behind
+from graphkiln.compiler.demand.layouts import Factor, Layout, operand_layouts, result_layout, rowwise_layouts
+from graphkiln.compiler.demand.masks import QUERY, has_late_lengths, inputs_behind
 from graphkiln.compiler.demand.picking import folded, tabled
 from graphkiln.compiler.demand.sequences import Attention, Sequences, tokens_of
 from graphkiln.compiler.passes.parts import Maker
@@ -47,7 +47,7 @@ class Reads:
             for arg, own in zip(node.args, layouts, strict=True):
                 if self._layouts.get(arg) != own:
                     self._need_whole(arg, node)
-        elif self._is_masked_range(node):
+        elif node in self._heavy and self._is_masked_range(node):
             self.ranges.add(node)
         elif node not in self._sequences.in_scores and node not in self._sequences.in_side_terms:
             for position, arg in enumerate(node.args):
@@ -85,6 +85,8 @@ class Reads:
         layout = self._layouts[reader.args[position]]
         if reader.op in (Op.GATHER, Op.SLICE):
             return self._taken_by(reader, layout) if position == 0 else None
+        if reader.op is Op.MATMUL:
+            return self._summed_by(reader, position, layout)
         own = result_layout(reader, position, layout)
         if own and reader.op is Op.MUL:
             return self._passed_by(reader, 1 - position, own, wanted=True)
@@ -94,16 +96,37 @@ class Reads:
 
     def _passed_by(self, reader: Node, position: int, layout: Layout, wanted: bool) -> Node | None:
         """Where an operand that is a mask is not 0, or where it is if that is not `wanted`."""
-        mask, layouts = reader.args[position], operand_layouts(reader, layout)
-        if mask in self._heavy or not layouts or not layouts[position][-1] or not inputs_behind(mask):
+        layouts = operand_layouts(reader, layout)
+        return self._set_in(reader.args[position], layouts[position], wanted) if layouts else None
+
+    def _summed_by(self, product: Node, position: int, layout: Layout) -> Node | None:
+        """Where a mask is not 0, in a sum over the positions such as `mask @ x`."""
+        x, mask = product.args[position], product.args[1 - position]
+        rank, shift = len(x.shape), len(mask.shape) - len(x.shape)
+        summed, summed_in_mask = (rank - 1, -2) if position == 0 else (rank - 2, -1)
+
+        def in_mask(factor: Factor) -> Factor | None:
+            if factor.axis == summed:
+                return factor._replace(axis=len(mask.shape) + summed_in_mask)
+            is_shared = -shift <= factor.axis < rank - 2 and mask.shape[factor.axis + shift] == x.shape[factor.axis]
+            return factor._replace(axis=factor.axis + shift) if is_shared else None
+
+        if mask.shape[summed_in_mask] != x.shape[summed]:
             return None
-        new = Maker(reader)
-        table = new.cast(tabled(mask, layouts[position]), BOOL)
+        return self._set_in(mask, tuple(factor and in_mask(factor) for factor in layout), wanted=True)
+
+    def _set_in(self, mask: Node, layout: Layout, wanted: bool) -> Node | None:
+        if mask in self._heavy or not layout[-1] or not inputs_behind(mask):
+            return None
+        new = Maker(mask)
+        table = new.cast(tabled(mask, layout), BOOL)
         return folded(table if wanted else new(Op.NOT, table), Op.MAX)
 
     def _taken_by(self, reader: Node, layout: Layout) -> Node | None:
         new, (x, *indices), positions = Maker(reader), reader.args, layout[-1]
         assert positions
+        if has_late_lengths(self._sequences.graph, reader, self._heavy):
+            return None
         if reader.op is Op.SLICE:
             axes = range(positions.axis, positions.axis + 1)
             start, step = (reader.attrs[name][positions.axis] for name in ("starts", "steps"))

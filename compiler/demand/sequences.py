@@ -13,7 +13,7 @@ from graphkiln.compiler.demand.layouts import (
     result_layout,
     rowwise_layouts,
 )
-from graphkiln.compiler.demand.masks import BATCH, KEY, QUERY, Mask, heavy_nodes, inputs_behind
+from graphkiln.compiler.demand.masks import BATCH, KEY, QUERY, Mask, has_late_lengths, heavy_nodes, inputs_behind
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.graph import Graph, Node, post_order
@@ -43,7 +43,6 @@ class Sequences:
         self.attentions = {each.node: each for each in attentions}
         self.length = attentions[0].scores.shape[-1]
         self.layouts: dict[Node, Layout] = {}
-        self._results = set(graph.results)
         self.in_scores: set[Node] = set()  # The scores, and what only they read, back to the products.
         self.in_side_terms: set[Node] = set()  # Those of them from a gather back, as for DeBERTa's relative positions.
         for each in attentions:
@@ -64,7 +63,7 @@ class Sequences:
         pending = [(attention.scores, attention.mask.layout, self.in_scores)]
         while pending:
             node, layout, found = pending.pop()
-            is_private = node not in self._results and (node is attention.scores or len(self.graph.users[node]) == 1)
+            is_private = self._is_private(node, attention)
             layouts = operand_layouts(node, layout) if node.op in POINTWISE or node.op in _TO_PRODUCT else None
             if is_private and node.op is Op.GATHER and self.heavy.isdisjoint(node.args[1:]):
                 self.in_side_terms.add(node)
@@ -75,10 +74,16 @@ class Sequences:
                 if node.op is Op.MATMUL:
                     attention.sources += operands
                 else:
-                    pending += [(arg, own, found) for arg, own in operands]
+                    pending += [(arg, own, found) for arg, own in dict.fromkeys(operands)]
             else:
                 attention.sources.append((node, layout))
         attention.sources.append((attention.node.args[1], values_layout(attention)))
+
+    def _is_private(self, node: Node, attention: Attention) -> bool:
+        """Whether only this attention's softmax needs a value. Until that is one node, it reads the scores twice."""
+        if node is attention.scores and attention.node.op is not Op.ATTENTION:
+            return len(self.graph.users[node]) == 2 and node not in self.graph.results
+        return node in self.graph.read_once and node is not attention.node.args[1]
 
     def _label(self, attention: Attention) -> None:
         """Queries have the keys' positions only if they come from the same values. Equal lengths do not show that."""
@@ -134,13 +139,23 @@ def find_sequences(graph: Graph, scores_of: Mapping[Node, Node]) -> list[Sequenc
     groups: dict[tuple[Dim, Dim, frozenset[Node]], list[Attention]] = defaultdict(list)
     heavy = heavy_nodes(graph) if scores_of else set()
     for node, scores in scores_of.items():
-        is_plain = len(node.args) == 2 and not graph.loops[node] and node not in graph.conditions
-        if is_plain and scores in heavy and scores.shape[-1] not in (0, 1) and 0 not in node.shape:
+        if _could_be_packed(graph, node, scores, heavy):
             batch = _batch_of(scores, heavy)
-            mask = Mask(scores, batch, heavy)
+            mask = Mask(scores, batch, heavy, *node.args[2:])
             if mask.inputs and operand_layouts(node, mask.layout[:QUERY]):
                 groups[batch, scores.shape[-1], mask.inputs].append(Attention(node, scores, mask))
     return [Sequences(graph, heavy, batch, attentions) for (batch, _, _), attentions in groups.items()]
+
+
+def _could_be_packed(graph: Graph, node: Node, scores: Node, heavy: set[Node]) -> bool:
+    keys = scores.shape[-1]
+    if graph.loops[node] or node in graph.conditions or has_late_lengths(graph, scores, heavy):
+        return False
+    if len(node.args) > 2:
+        is_packed_already = str(keys) in graph.lengths
+        if is_packed_already or node.args[2] in heavy or node.attrs.get("window"):
+            return False
+    return scores in heavy and keys not in (0, 1) and 0 not in node.shape
 
 
 def _batch_of(scores: Node, heavy: set[Node]) -> Dim:

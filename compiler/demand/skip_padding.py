@@ -3,14 +3,14 @@
 That is all that the option changes. Nothing then needs those positions, which `pack_batches` finds by itself.
 """
 
+import math
 from dataclasses import replace
-
-import numpy as np
 
 from graphkiln.compiler.demand.layouts import Layout, result_layout
 from graphkiln.compiler.demand.picking import spread
 from graphkiln.compiler.demand.reads import takes_few
 from graphkiln.compiler.demand.sequences import Sequences, find_sequences
+from graphkiln.compiler.demand.stretching import stretch_inputs
 from graphkiln.compiler.passes.attention import attention_scores, unmerge_heads
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
@@ -25,10 +25,24 @@ _MOVES = VIEWS | {Op.CONCAT, Op.GATHER}
 
 
 def zero_padding(graph: Graph) -> Graph:
-    graph = unmerge_heads(merge_duplicates(simplify(graph)))
-    for number in range(len(find_sequences(graph, attention_scores(graph)))):
-        graph = _Zeroing(find_sequences(graph, attention_scores(graph))[number]).graph()
+    graph = _prepared(graph)
+    batches = _batches(graph)
+    if not batches:
+        stretched = _prepared(stretch_inputs(graph, attention_scores(graph).values()))
+        batches = _batches(stretched)
+    done = 0
+    while done < len(batches):  # Each rewrite makes new nodes, in which the batches are found again.
+        graph = _Zeroing(batches[done]).graph()
+        batches, done = _batches(graph), done + 1
     return graph
+
+
+def _prepared(graph: Graph) -> Graph:
+    return unmerge_heads(merge_duplicates(simplify(graph)))
+
+
+def _batches(graph: Graph) -> list[Sequences]:
+    return find_sequences(graph, attention_scores(graph))
 
 
 class _Zeroing:
@@ -55,8 +69,7 @@ class _Zeroing:
                     args[position] = self._zeroed(args[position], self._layouts[arg])
             node = node.with_args(tuple(args))
         if layout := self._weak.get(original):
-            batch, _, keys = layout
-            return self._masked(node, (batch, keys), Maker(node).constant(np.finfo(node.dtype).min, node.dtype))
+            return self._with_padding_hidden(node, layout)
         return self._zeroed(node, self._layouts[original]) if self._has_its_range_taken(original) else node
 
     def _find_readers_that_take_zeros(self) -> set[Node]:
@@ -87,7 +100,11 @@ class _Zeroing:
         return any(reader.size == 1 and opposite_extreme(self._graph, reader) for reader in readers)
 
     def _zeroed(self, x: Node, layout: Layout) -> Node:
-        return self._masked(x, layout, zero(x.dtype))
+        return Maker(x)(Op.WHERE, spread(self._visible, x.shape, layout), x, zero(x.dtype))
 
-    def _masked(self, x: Node, layout: Layout, fill: Node) -> Node:
-        return Maker(x)(Op.WHERE, spread(self._visible, x.shape, layout), x, fill)
+    def _with_padding_hidden(self, scores: Node, layout: Layout) -> Node:
+        """Only -inf outweighs any score in float16. A row with no tokens stays as it is, and so does not become NaN."""
+        new, (batch, _, keys) = Maker(scores), layout
+        is_empty = new(Op.NOT, new(Op.REDUCE, self._visible, combine=Op.MAX, axes=(1,)))
+        kept = spread(new(Op.OR, self._visible, is_empty), scores.shape, (batch, keys))
+        return new(Op.WHERE, kept, scores, new.constant(-math.inf, scores.dtype))

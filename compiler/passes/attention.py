@@ -60,6 +60,10 @@ def attention_scores(graph: Graph) -> dict[Node, Node]:
     return found
 
 
+def first_softmax(graph: Graph) -> Node | None:
+    return next((node for node in graph.nodes if _softmax_operand(node)), None)
+
+
 def _match(graph: Graph, node: Node, halves: bool) -> tuple[Node, str] | None:
     """The scores, and what becomes of rows of NaN."""
     if node.op is not Op.MATMUL or node.args[0] not in graph.read_once or node.shape[:-1] != node.args[0].shape[:-1]:

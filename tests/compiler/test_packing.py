@@ -11,7 +11,7 @@ from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
 from graphkiln.ir.verify import verify
-from tests.encoders import HEADS, MASKS, encoder, padded
+from tests.encoders import HEADS, LEAST, MASKS, encoder, padded
 from tests.support import HOST, assert_close, check, compile_for, every_backend, graph_of, random
 
 POOLS = [name for name in HEADS if name != "every position"]
@@ -110,6 +110,133 @@ def test_two_towers_have_a_batch_each():
         assert_close(actual, np.where(mask[..., None], expected, 0))
 
 
+SPEC = {"x": ["b", "n", 8], "mask": ("int64", ["b", "n"])}
+
+
+def projections(x):
+    return [x @ random(8, 8, seed=seed) / 3 for seed in range(3)]
+
+
+def masked_scores(q, k, mask):
+    return ops.where(mask[:, None] != 0, q @ k.swapaxes(1, 2), LEAST)
+
+
+def layer(x, mask, **options):
+    return ops.attention(*projections(x), mask[:, None] != 0, **options) @ random(8, 8) / 3
+
+
+def pooled(h, mask):
+    return (h * mask[..., None].astype("float32")).sum(1)
+
+
+def scores_that_another_node_reads(x, mask):
+    q, k, v = projections(x)
+    scores = masked_scores(q, k, mask)
+    return pooled(layer(layer(ops.softmax(scores) @ v, mask), mask), mask), ops.tanh(scores).sum(-1)
+
+
+def values_that_the_batch_shares(x, mask):
+    q, k, _ = projections(x)
+    return pooled(ops.softmax(masked_scores(q, k, mask)) @ x[0], mask)
+
+
+def length_from_the_range_of_the_inputs(x, mask):
+    longest = x.builder.measure(ops.where(mask[..., None] != 0, abs(x), 1).max())
+    return pooled(layer(x, mask), mask), x.builder.arange(longest)
+
+
+def length_from_the_result(x, mask):
+    y = pooled(layer(x, mask), mask)
+    return y, x.builder.arange(x.builder.measure(x.builder.arange(x.builder.measure(y.sum() > 0) + 2).sum()))
+
+
+def causal_lengths(x, mask):
+    return pooled(layer(x, mask, lengths=x.builder.arange(x.shape[1]) + 1), mask)
+
+
+def lengths_for_a_mask(x, mask):
+    h = ops.attention(*projections(x), lengths=mask.sum(1)[:, None])
+    return pooled(h, x.builder.arange(x.shape[1]) < mask.sum(1)[:, None])
+
+
+def mask_with_many_paths(x, mask):
+    for _ in range(40):
+        mask = ops.minimum(mask * mask, mask + 1)
+    return pooled(layer(x, mask), mask)
+
+
+def slice_that_the_result_places(x, mask):
+    h = layer(x, mask)
+    start = x.builder.measure(pooled(h, mask).sum() > 0)
+    return h[:, start : start + 1]
+
+
+def positions_that_a_product_counts(x, mask):
+    count = x.builder.measure((x @ random(8, 8)).sum() > 0) + 4
+    return pooled(layer(x[:, :count], mask[:, :count]), mask[:, :count])
+
+
+def assert_keeps_its_results(graph, optimized):
+    verify(optimized)
+    for seed in range(2):
+        feeds = {"x": random(6, 11, 8, seed=seed), "mask": padded(seed)["mask"]}
+        actual = interpret(optimized, feeds)
+        for name, expected in interpret(graph, feeds).items():
+            assert_close(actual[name], expected, 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        scores_that_another_node_reads,
+        values_that_the_batch_shares,
+        length_from_the_range_of_the_inputs,
+        length_from_the_result,
+        causal_lengths,
+        lengths_for_a_mask,
+        mask_with_many_paths,
+    ],
+)
+def test_unusual_models_are_packed(model):
+    graph = graph_of(model, **SPEC)
+    assert_keeps_its_results(graph, packed(graph))
+
+
+@pytest.mark.parametrize("model", [slice_that_the_result_places, positions_that_a_product_counts])
+def test_live_positions_never_wait_for_a_length_that_a_product_decides(model):
+    graph = graph_of(model, **SPEC)
+    assert_keeps_its_results(graph, optimize(graph))
+
+
+def test_causal_lengths_on_kernels():
+    check(graph_of(causal_lengths, **SPEC), {"x": random(6, 40, 8), "mask": padded(0, length=40)["mask"]})
+
+
+@pytest.mark.parametrize("rows", [6, 1])
+def test_with_the_option_the_masks_axes_may_have_names_of_their_own(rows):
+    graph = graph_of(layer, x=["b", "n", 8], mask=("int64", ["rows", "columns"]))
+    feeds = {"x": random(6, 11, 8), "mask": padded(3, batch=rows, empty_rows=False)["mask"]}
+    expected = np.where(feeds["mask"][..., None], interpret(graph, feeds)["y0"], 0)
+    assert_close(interpret(packed(zero_padding(graph)), feeds)["y0"], expected)
+
+
+def test_the_option_hides_padding_in_a_bias_that_is_fed_and_leaves_an_empty_row_alone():
+    graph = graph_of(
+        lambda x, bias: ops.attention(*projections(x), bias[:, None])[:, 0], x=["b", "n", 8], bias=["b", "n"]
+    )
+    feeds = {"x": random(3, 6, 8), "bias": np.float32(np.arange(6) >= np.c_[[2, 0, 6]]) * -2000}
+    assert_close(interpret(packed(zero_padding(graph)), feeds)["y0"], interpret(graph, feeds)["y0"], 1e-3, 1e-3)
+
+
+def test_a_softmax_that_is_no_attention_is_named():
+    def rounded(x, mask):
+        q, k, v = projections(x)
+        with x.builder.scope("weights"):
+            return ops.floor(ops.softmax(masked_scores(q, k, mask)) * 255) @ v
+
+    assert "the softmax of node 'weights' does not go" in optimize(graph_of(rounded, **SPEC)).padding_is_read
+
+
 def test_a_fixed_batch_of_one():
     graph, feeds = encoder(batch=1), padded(3, batch=1, empty_rows=False)
     assert_close(interpret(packed(graph), feeds)["y"], interpret(graph, feeds)["y"])
@@ -146,11 +273,11 @@ def test_attention_reads_packed_rows_in_place():
 
 
 def test_a_nan_stays_in_its_sequence():
-    def layer(x, mask):
+    def model(x, mask):
         h = x @ random(8, 8) / 3
         return ops.softmax(h @ h.swapaxes(1, 2) + (mask[:, None] - 1).astype("float32") * 3e38) @ h
 
-    graph = graph_of(layer, x=["b", "n", 8], mask=("int64", ["b", "n"]))
+    graph = graph_of(model, **SPEC)
     x, mask = random(3, 6, 8), (np.arange(6) < np.c_[[2, 3, 6]]).astype(np.int64)
     x[1, 0] = np.nan
     assert np.isnan(gk.compile(graph, skip_padding=True)(x, mask)).any((1, 2)).tolist() == [False, True, False]
