@@ -54,12 +54,11 @@ def _why_no_batch(graph: Graph) -> str:
 
 
 def _refusal(sequences: Sequences, reads: Reads) -> str:
-    for node, attention in sequences.attentions.items():
-        if not attention.mask.can_hide:
-            return f"the mask of node {node.label!r} may not outweigh its scores"
+    """The masks are looked at last, since a bound on the scores may take products of the weights."""
     products = [node for node in sequences.layouts if node.op in (Op.MATMUL, Op.CONV)]
     if _work(reads.packed.intersection(products)) > _LEAST_SHARE * _work(products):
-        return ""
+        weak = next((node for node, each in sequences.attentions.items() if not each.mask.can_hide), None)
+        return f"the mask of node {weak.label!r} may not outweigh its scores" if weak else ""
     wholes = [node for node in products if node in reads.whole]
     if not wholes:
         return f"the keys of node {next(iter(sequences.attentions)).label!r} come from no product on their positions"
