@@ -23,6 +23,7 @@ from benchmarks import (
     suites,
     sweeps,
     tolerances,
+    typed_output,
 )
 from benchmarks.workloads import QUANTIZED, SMALL_NETWORKS, WORKLOADS
 from graphkiln.backends.cpu.micro_kernels import TABLE
@@ -31,7 +32,7 @@ from graphkiln.backends.cpu.targets import host_target
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
-SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES
+SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | typed_output.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 
@@ -56,7 +57,7 @@ def main():
     workloads = [workload for workload in EVERY_WORKLOAD if str(workload) in args.only]
 
     packages = [
-        *(["onnxruntime"] if args.suites == ["applications"] else suites.PEERS),
+        *{("applications",): ["onnxruntime"], ("typed",): ["llguidance"]}.get(tuple(args.suites), suites.PEERS),
         *["llama-cpp-python"] * any(name.startswith(("llm", "sequences")) for name in args.suites or SUITES),
     ]
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)

@@ -23,6 +23,11 @@ def gguf_path(kind: str, pure: bool = False) -> Path:
     return cached(f"smollm2-135m-{'pure-' * pure}{kind}.gguf", write)
 
 
+def plain_q8_path() -> Path:
+    """Every matrix is Q8_0, as the `gguf` package rounds it. That needs no llama.cpp."""
+    return cached("smollm2-135m-plain-Q8_0.gguf", partial(_convert, False, kind="Q8_0"))
+
+
 def reference():
     """The float32 model and its tokenizer. `AutoTokenizer` would drop the published rule that splits off digits."""
     import transformers
@@ -183,7 +188,7 @@ def padded(sizes: dict, tensors: dict, width: int) -> tuple[dict, dict]:
     return sizes | wider, {name: pad(name, weight) for name, weight in tensors.items()}
 
 
-def _convert(pad: bool, path: Path) -> None:
+def _convert(pad: bool, path: Path, kind: str = "F16") -> None:
     network, tokenizer = reference()
     vocabulary = vocabulary_of(tokenizer.backend_tokenizer, "smollm") | {
         "ggml.bos_token_id": tokenizer.bos_token_id,
@@ -194,7 +199,7 @@ def _convert(pad: bool, path: Path) -> None:
     sizes, tensors = sizes_of(network.config), tensors_of(network, "llama")
     if pad:
         sizes, tensors = padded(sizes, tensors, _PADDED_WIDTH)
-    write_gguf(path, "llama", prefixed("llama", sizes) | prefixed("tokenizer", vocabulary), tensors, lambda name: "F16")
+    write_gguf(path, "llama", prefixed("llama", sizes) | prefixed("tokenizer", vocabulary), tensors, lambda name: kind)
 
 
 def _quantize(kind: str, pure: bool, path: Path) -> None:

@@ -121,7 +121,7 @@ def _lost(url, sequences):
     """Each sequence that is still in use can keep one prompt. A dropped request may take a moment to give its up."""
 
     def is_cached(token):
-        with _posted(url, "completions", prompt=[token] * 8, max_tokens=1) as connection:
+        with _posted(url, "completions", prompt=[token] * 65, max_tokens=1) as connection:
             return json.load(connection.getresponse())["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
     for attempt in range(10):

@@ -83,7 +83,9 @@ class ModelFile:
             from graphkiln.frontends.gguf.file import GgufFile
 
             with reading(self.given):
-                entry = json.dumps(GgufFile(self.path).section("tokenizer.")).encode()
+                file = GgufFile(self.path)
+                keys = file.section("tokenizer.") | {"sampling": file.section("general.sampling.")}
+                entry = json.dumps(keys).encode()
                 Folder(self.path, self.digest).digest_of(self.path.name)  # It raises if the file has changed.
             cache.put("models", key, entry)
         return entry

@@ -30,7 +30,7 @@ class Imported:
 class Language:
     """What a language model has besides its graph."""
 
-    tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys, as JSON.
+    tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys and its sampling defaults, as JSON.
     context: int = 2048  # The KV cache holds this many positions,
     sequences: int = 1  # of this many sequences,
     kv: str = "float32"  # in this type.

@@ -11,7 +11,6 @@ from graphkiln.base.forks import after_fork, fork_safe
 from graphkiln.llm.jobs import Evaluation, Job
 from graphkiln.llm.kv_cache import KvCache, Run
 
-_CHUNK = 512  # The most tokens of a prompt in one step, which bounds the arena, and how long the others wait.
 _LINGER = 0.25  # The share of a step's time for which the next waits, so that its callers of `eval` can return.
 
 
@@ -167,7 +166,7 @@ class Batcher:
         except GraphkilnError as error:
             job.error = error
             return None
-        held = self.cache.keep(slot.number, job.ids, agreed=job.reused is not None)
+        held = self.cache.keep(slot.number, job.ids, job.reusable, agreed=job.reused is not None)
         if job.reused is None:
             job.reused = len(held)
         return _Turn(slot, job, held)
@@ -176,16 +175,18 @@ class Batcher:
         began, unread = time.perf_counter(), turns[0].unread
         drafts = self._drafts(turns) if drafting else [[]] * len(turns)
         runs = [
-            Run(slot.number, held, job.ids[len(held) : len(held) + _CHUNK] + draft)
+            Run(slot.number, held, job.ids[len(held) : len(held) + job.chunk] + draft)
             for (slot, job, held), draft in zip(turns, drafts, strict=True)
         ]
-        logits = self.cache.step(runs, rows=1 + len(drafts[0]))
+        count = len(runs[0].tokens) if turns[0].job.wants_every_row else 1 + len(drafts[0])
+        starts = [len(run.held) + len(run.tokens) - count for run in runs]
+        logits = self.cache.step(runs, count)
         self._steps, seconds = self._steps + 1, time.perf_counter() - began
-        for (slot, job, _), rows, draft in zip(turns, logits, drafts, strict=True):
+        for (slot, job, _), rows, draft, start in zip(turns, logits, drafts, starts, strict=True):
             slot.served, job.seconds = self._steps, job.seconds + seconds
             try:
-                if unread <= _CHUNK:
-                    job.accept(rows, draft)
+                if unread <= job.chunk or job.wants_every_row:
+                    job.accept(rows, draft, start)
             except GraphkilnError as error:
                 job.error = error
         self._expected = [(slot, job.thread) for slot, job, _ in turns if unread == 1 and isinstance(job, Evaluation)]

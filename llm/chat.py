@@ -1,26 +1,28 @@
 """Turns chat messages into a prompt. The template comes from a model's file, so it runs in a sandbox."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache, partial
 from types import CodeType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from jinja2.ext import Extension
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.llm.histories import MARK, Adapter, Message
+from graphkiln.llm.masking import Mask
 from graphkiln.llm.sandbox import Sandbox
 
-_Messages = Sequence[Mapping[str, Any]]
+_Messages = Sequence[Message]
+_END = "end_of_the_final_message"
 
-# Short chats, which show what form of content a template reads by whether the mark comes out.
-_MARK = "mark_of_a_probe"
-_ASKING = {"role": "user", "content": _MARK}
-_ASKING_IN_PARTS = {"role": "user", "content": [{"type": "text", "text": _MARK}]}
-_CALL = {"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": "{}"}}
+
+class Rendered(NamedTuple):
+    text: str  # Only the template has written the control tokens in it.
+    reveal: Callable[[str], str]  # Restores the messages' own characters in a piece of `text`.
 
 
 class _GenerationTag(Extension):
@@ -33,8 +35,17 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def render_chat(template: str | None, messages: _Messages, /, **variables: Any) -> str:
-    """Ends with the opening of the assistant's turn, unless `add_generation_prompt` is false."""
+def render_chat(
+    template: str | None,
+    messages: _Messages,
+    variables: Mapping[str, Any] | None = None,
+    special: Mapping[str, str] | None = None,
+    controls: Collection[str] = (),
+) -> Rendered:
+    """Ends with the opening of the assistant's turn, unless `add_generation_prompt` or `continue_final_message` say no.
+
+    `special` has the variables that come from the file, such as `bos_token`. No others can spell one of `controls`.
+    """
     if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise GraphkilnError(
             f"a prompt is a string or a list of dicts with a 'role' and a 'content', not {messages!r:.60}"
@@ -43,45 +54,49 @@ def render_chat(template: str | None, messages: _Messages, /, **variables: Any) 
         raise GraphkilnError("the prompt is empty; pass at least one message")
     if not template:
         raise GraphkilnError("the model's file has no chat template; pass a plain string, without chat")
+    variables, special = variables or {}, special or {}
     if "messages" in variables:
         raise GraphkilnError("'messages' cannot be a variable of the chat template; pass the messages as the prompt")
-    render = partial(_render, template, {"add_generation_prompt": True, **variables})
-    return render(_adapted(messages, render))
+    continued = bool(variables.get("continue_final_message"))
+    if continued and variables.get("add_generation_prompt"):
+        raise GraphkilnError("continue_final_message and add_generation_prompt cannot both be true")
+
+    defaults = {"add_generation_prompt": not continued, **special}
+    history = Adapter(partial(_render, template, {**defaults, **variables})).adapt(
+        _with_end_marked(messages) if continued else messages
+    )
+    try:
+        mask = Mask(controls, template, [history, variables])
+        history, variables = mask.hide(history), mask.hide(variables)
+    except RecursionError:
+        raise GraphkilnError("the messages or the template's variables are nested too deeply") from None
+    text = _render(template, {**defaults, **variables}, history)
+    if continued:
+        text, found, _ = text.rpartition(_END)
+        if not found:
+            raise GraphkilnError("the model's chat template leaves out the final message, so it cannot be continued")
+    return Rendered(text, mask.reveal)
 
 
-def _adapted(messages: _Messages, render: Callable[[_Messages], str]) -> _Messages:
-    """Content becomes a string, which nearly all templates read. A few need parts, or None beside a tool call."""
-
-    def shows(*chat: Mapping[str, Any]) -> bool:
-        try:
-            return _MARK in render(chat)
-        except GraphkilnError:
-            return False
-
-    def shows_call(content: str | None) -> bool:
-        return shows({"role": "user", "content": "?"}, {"role": "assistant", "content": content, "tool_calls": [_CALL]})
-
-    contents = [message.get("content") for message in messages]
-    keep_parts = any(isinstance(c, list | tuple) for c in contents) and not shows(_ASKING) and shows(_ASKING_IN_PARTS)
-    keep_none = any(c is None for c in contents) and not shows_call("") and shows_call(None)
-
-    def adapted(content: Any) -> Any:
-        if isinstance(content, list | tuple):
-            content = "".join(map(_text_of, content))
-        elif content is None and not keep_none:
-            content = ""
-        return [{"type": "text", "text": content}] if keep_parts and isinstance(content, str) else content
-
-    return [{**message, "content": adapted(content)} for message, content in zip(messages, contents, strict=True)]
+@lru_cache(maxsize=8)
+def ignores_tools(template: str) -> bool:
+    parameters = {"type": "object", "properties": {}, "required": []}
+    tool = {"type": "function", "function": {"name": MARK, "description": "", "parameters": parameters}}
+    variables = {"tools": [tool], "bos_token": "", "eos_token": "", "add_generation_prompt": True}
+    try:
+        return MARK not in _render(template, variables, [{"role": "user", "content": "?"}])
+    except GraphkilnError:
+        return "tools" not in template
 
 
-def _text_of(part: object) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-        case {"type": str(kind)} if kind != "text":
-            raise GraphkilnError(f"a message has a part of type {kind!r:.60}, and the model reads only text")
-    raise GraphkilnError(f"a part of a message is a dict with the 'type' 'text' and a 'text', not {part!r:.60}")
+def _with_end_marked(messages: _Messages) -> _Messages:
+    *earlier, final = messages
+    match final.get("content") or "":
+        case [*parts, {"type": "text", "text": str(text)}]:
+            return [*earlier, {**final, "content": [*parts, {"type": "text", "text": text + _END}]}]
+        case str(text):
+            return [*earlier, {**final, "content": text + _END}]
+    raise GraphkilnError("only a message that ends with text can be continued")
 
 
 def _render(template: str, variables: Mapping[str, Any], messages: _Messages) -> str:

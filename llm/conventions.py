@@ -8,6 +8,7 @@ class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]  # Each splits the pieces of the one before.
     whole_words: bool = False  # A piece that is in the vocabulary is one token, whatever the merges say.
     bos: bool = False  # Unless the file says.
+    composed: bool = False  # Text is put in Unicode's form NFC first.
 
 
 _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
@@ -33,8 +34,9 @@ _ROWS = {
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": PreTokenizer((r"\p{N}", _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0": PreTokenizer((_gpt4(3),), whole_words=True, bos=True),
     "dbrx smaug-bpe": PreTokenizer((_gpt4(3),)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo grok-2 solar-open": PreTokenizer((_gpt4(1),)),
-    "qwen35": PreTokenizer((_gpt4(1, r"\p{L}\p{M}"),)),
+    "qwen2 deepseek-r1-qwen": PreTokenizer((_gpt4(1),), composed=True),
+    "stablelm2 megrez hunyuan kormo grok-2 solar-open": PreTokenizer((_gpt4(1),)),
+    "qwen35": PreTokenizer((_gpt4(1, r"\p{L}\p{M}"),), composed=True),
     "tekken pixtral": PreTokenizer((_cased(1),), whole_words=True, bos=True),
     "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer((_cased(3, f"(?i:{_ENDINGS})?"),)),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),

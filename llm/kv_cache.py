@@ -45,7 +45,8 @@ class KvCache:
         executable = model.session.executable
         self.context, self._vocabulary = context, vocabulary
         self._recurrent = bool(executable.plan.placed(Place.NEXT_STATE))  # That can only be extended, or started again.
-        self.takes_drafts = bool(executable.plan.defaults) and not self._recurrent
+        self.gives_rows = bool(executable.plan.defaults)  # An older `.kiln` gives only the last token's logits.
+        self.takes_drafts = self.gives_rows and not self._recurrent
         self.lock = fork_safe(threading.RLock())  # To be held from `keep` until `step` has returned.
         self._held: dict[int, list[int]] = {}
         self.model: Model = _SharedModel(model, self.lock, self._held)
@@ -54,13 +55,13 @@ class KvCache:
         """Needs no lock: a step in progress adds its tokens to a list that is no longer the record."""
         self._held.pop(slot, None)
 
-    def keep(self, slot: int, ids: list[int], agreed: bool) -> list[int]:
-        """Cuts the slot's record down to a prefix of `ids` without the last, whose logits are wanted, and returns it.
+    def keep(self, slot: int, ids: list[int], most: int, agreed: bool) -> list[int]:
+        """Cuts the slot's record down to a prefix of `ids` that has `most` tokens or fewer, and returns it.
 
         With `agreed`, the two are known not to differ before that.
         """
         held = self._held.setdefault(slot, [])
-        count = min(len(held), len(ids) - 1)
+        count = min(len(held), most)
         if not agreed and held[:count] != ids[:count]:
             count = next(place for place in range(count) if held[place] != ids[place])
         if count < len(held):

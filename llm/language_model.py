@@ -71,6 +71,11 @@ class LanguageModel(Sequence):
         """How many sequences there is room for, counting the model itself."""
         return self._batcher.sequences
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """For the server."""
+        return self._vocabulary
+
     def sequence(self) -> Sequence:
         """A new, empty sequence. Those that decode at the same time share each step."""
         self._slot.check_open()

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Sampler:
-    """Applies the penalty, `top_k`, the temperature, `top_p` and `min_p`, in that order."""
+    """Applies the penalties, the bias, `top_k`, the temperature, `top_p` and `min_p`, in that order."""
 
     def __init__(
         self,
@@ -24,6 +24,9 @@ class Sampler:
         top_k: int = 0,
         min_p: float = 0,
         repeat_penalty: float = 1,
+        frequency_penalty: float = 0,
+        presence_penalty: float = 0,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> None:
         if not _is_number(temperature) or not 0 <= temperature <= sys.float_info.max:
             raise GraphkilnError(f"temperature must be a number from 0 up, not {temperature!r:.60}")
@@ -33,6 +36,14 @@ class Sampler:
             raise GraphkilnError(f"min_p must be a number from 0 to 1, not {min_p!r:.60}")
         if not _is_number(repeat_penalty) or not 0 < repeat_penalty <= sys.float_info.max:
             raise GraphkilnError(f"repeat_penalty must be a number above 0, not {repeat_penalty!r:.60}")
+        for name, penalty in {"frequency_penalty": frequency_penalty, "presence_penalty": presence_penalty}.items():
+            if not _is_number(penalty) or not -2 <= penalty <= 2:
+                raise GraphkilnError(f"{name} must be a number from -2 to 2, not {penalty!r:.60}")
+        bias = {} if logit_bias is None else logit_bias
+        if not isinstance(bias, Mapping) or not all(_is_number(b) and -100 <= b <= 100 for b in bias.values()):
+            raise GraphkilnError(f"logit_bias must be a dict from token ids to -100 to 100, not {bias!r:.60}")
+        self._frequency, self._presence = float(frequency_penalty), float(presence_penalty)
+        self._biased, self._bias = list(bias), np.array(list(bias.values()), np.float32)
         self._temperature, self._top_p, self._top_k = float(temperature), float(top_p), check_count("top_k", top_k)
         self._min_p, self._penalty = float(min_p), float(repeat_penalty)
         seed = None if seed is None else check_count("a seed", seed)
@@ -44,14 +55,26 @@ class Sampler:
     def greedy(self) -> bool:
         return self._seed is None
 
-    def __call__(self, logits: Array, history: Sequence[int] = ()) -> int:
-        """`history` is the sequence so far."""
-        best = int(logits.argmax())
-        if not math.isfinite(logits[best]):
-            raise GraphkilnError(f"the model's logits hold {logits[best]}; `graphkiln check` finds where that starts")
+    def __call__(
+        self, logits: Array, history: Sequence[int] = (), generated: Sequence[int] = (), allowed: Array | None = None
+    ) -> int:
+        """`history` is the sequence so far, and ends with `generated`. `allowed` has the ids to choose from."""
+        check_logits(logits)
         if self._penalty != 1:
             logits = self._penalized(logits, list(history[-_PENALIZED:]))
-            best = int(logits.argmax())
+        if generated and (self._frequency or self._presence):
+            tokens, counts = np.unique(generated, return_counts=True)
+            logits = logits.copy()
+            logits[tokens] -= counts * self._frequency + self._presence
+        if self._biased:
+            logits = logits.copy()
+            logits[self._biased] += self._bias
+        if allowed is None:
+            return self._pick(logits)
+        return int(allowed[self._pick(np.maximum(logits[allowed], -_LARGEST))])
+
+    def _pick(self, logits: Array) -> int:
+        best = int(logits.argmax())
         if self.greedy:
             return best
         if 0 < self._top_k < len(logits):
@@ -101,6 +124,11 @@ def log_probabilities(logits: Array, tokens: list[int]) -> list[float]:
     peak = logits.max()
     total = np.exp(logits - peak).sum(dtype=np.float64)
     return [float(logit) - float(peak) - math.log(total) for logit in logits[tokens]]
+
+
+def check_logits(logits: Array) -> None:
+    if not math.isfinite(peak := logits.max()):
+        raise GraphkilnError(f"the model's logits hold {peak}; `graphkiln check` finds where that starts")
 
 
 def check_count(name: str, value: object) -> int:

@@ -13,6 +13,9 @@ class Stops:
             raise GraphkilnError(f"stop must be a string or a list of strings, none of them empty, not {stop!r:.60}")
         self.met = False
 
+    def spell(self, token: str) -> bool:
+        return any(token in string for string in self._strings)
+
     def cut(self, pieces: Iterator[str]) -> Iterator[str]:
         """The text before the first stop string. What may be the start of one is held back until that is known."""
         return self._cut(pieces) if self._strings else pieces

@@ -28,3 +28,4 @@ class Usage:
     drafted_tokens: int = 0  # Guessed rightly. Each saved a step.
     finish_reason: Literal["stop", "length"] | None = None
     logprobs: list[Logprob] = field(default_factory=list)
+    reasoning: str = ""  # What the model thought before an answer that has a schema.

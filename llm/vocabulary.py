@@ -1,30 +1,61 @@
 """From prompts to token ids that a model has."""
 
 import json
+import logging
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.llm.answers import Thinking
 
 if TYPE_CHECKING:
+    from graphkiln.llm.constraints import GrammarCompiler
     from graphkiln.llm.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Iterable[int]
+
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
+_TAIL = 16  # How many of a prompt's last tokens show whether it ends with a marker.
+
+
+class PromptTooLongError(GraphkilnError):
+    """A text has so many more tokens than were wanted that they have not all been counted."""
 
 
 class Vocabulary:
     def __init__(self, size: int, metadata: bytes) -> None:
         """`metadata` is the tokenizer's, as JSON."""
         self.size, self._metadata = size, metadata
+        self._warned_of_tools = False
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
         from graphkiln.llm.tokenizer import Tokenizer
 
         return Tokenizer(json.loads(self._metadata))
+
+    @cached_property
+    def grammars(self) -> "GrammarCompiler":
+        from graphkiln.llm.constraints import GrammarCompiler
+
+        return GrammarCompiler(self.tokenizer, self.size)
+
+    @cached_property
+    def sampling(self) -> dict[str, Any]:
+        """The arguments of `generate` that the file recommends. They have not been checked."""
+        given = json.loads(self._metadata).get("sampling", {})
+        return {name: given[key] for key, name in _SAMPLING_KEYS.items() if key in given}
 
     def checked(self, token_ids: Iterable[int]) -> list[int]:
         try:
@@ -36,7 +67,10 @@ class Vocabulary:
                 raise GraphkilnError(f"token id {id} is not in the model's vocabulary of {self.size}")
         return ids
 
-    def prompt_ids(self, prompt: Prompt, chat: bool, variables: Mapping[str, Any]) -> list[int]:
+    def prompt_ids(
+        self, prompt: Prompt, chat: bool, variables: Mapping[str, Any], most: int | None = None
+    ) -> list[int]:
+        """A text of far more than `most` tokens is refused early."""
         if isinstance(prompt, bytes | bytearray | Mapping) or not isinstance(prompt, Iterable):
             raise GraphkilnError(
                 "a prompt is a string or a list of dicts with a 'role' and a 'content', or of token ids,"
@@ -47,20 +81,60 @@ class Vocabulary:
         if isinstance(prompt, str) and chat:
             prompt = [{"role": "user", "content": prompt}]
         if is_messages(prompt):
-            prompt = self._render(cast(Messages, prompt), variables)
+            prompt = self._chat_ids(cast(Messages, prompt), variables, most)
         elif variables:
             raise GraphkilnError(
                 f"{next(iter(variables))} is for the chat template; pass messages, or a string with chat=True"
             )
-        ids = self.checked(self.tokenizer.encode(prompt) if isinstance(prompt, str) else cast(Iterable[int], prompt))
+        ids = self.checked(self._encode(prompt, most) if isinstance(prompt, str) else cast(Iterable[int], prompt))
         if not ids:
             raise GraphkilnError("the prompt is empty; pass at least one token")
         return ids
 
-    def _render(self, messages: Messages, variables: Mapping[str, Any]) -> str:
-        from graphkiln.llm.chat import render_chat
+    def thinking(self, ids: list[int], continued: bool = False) -> Thinking:
+        """After the prompt of a chat. With `continued`, that ends within the assistant's message."""
+        opener, closer = self.tokenizer.dialect.thoughts
+        if continued:
+            turn = max((place for place, id in enumerate(ids) if id in self.tokenizer.ends), default=0)
+            text = "".join(self.tokenizer.decode(ids[turn:], special=True))
+            return Thinking.BEGUN if text.rfind(opener) > text.rfind(closer) else Thinking.OVER
+        tail = "".join(self.tokenizer.decode(ids[-_TAIL:], special=True)).rstrip()
+        if tail.endswith(opener):
+            return Thinking.BEGUN
+        return Thinking.OVER if tail.endswith(closer) else Thinking.POSSIBLE
 
-        return render_chat(self.tokenizer.template, messages, **{**self.tokenizer.special, **variables})
+    def _chat_ids(self, messages: Messages, variables: Mapping[str, Any], most: int | None) -> list[int]:
+        from graphkiln.llm.chat import ignores_tools, render_chat
+
+        tokenizer = self.tokenizer
+        template = tokenizer.tool_template if variables.get("tools") else tokenizer.template
+        text, reveal = render_chat(template, messages, variables, tokenizer.special, tokenizer.controls)
+        if variables.get("tools") and not self._warned_of_tools and ignores_tools(template):
+            self._warned_of_tools = True
+            _log.warning("the model's chat template ignores tools, so the model is not told of them")
+        opens_a_turn = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
+        if variables.get("enable_thinking") is False and opens_a_turn:
+            text += self._end_of_thinking(text, str(template))
+        return self._encode(text, most, reveal)
+
+    def _end_of_thinking(self, prompt: str, template: str) -> str:
+        """An empty thought, for a model whose template has no switch."""
+        opener, closer = self.tokenizer.dialect.thoughts
+        if prompt.rstrip().endswith(opener):
+            return f"\n{closer}\n\n"
+        if closer in template and "enable_thinking" not in template and not prompt.rstrip().endswith(closer):
+            return f"{opener}\n\n{closer}\n\n"
+        return ""
+
+    def _encode(self, text: str, most: int | None, reveal: Callable[[str], str] = str) -> list[int]:
+        """Ever longer starts of a long text are tried first. A cut changes only the tokens near it."""
+        if most is not None:
+            length = 16 * most
+            while length < len(text):
+                if len(self.tokenizer.encode(text[:length], reveal)) > 2 * most:
+                    raise PromptTooLongError(f"the prompt has more than {most} tokens")
+                length *= 4
+        return self.tokenizer.encode(text, reveal)
 
 
 def is_messages(prompt: Prompt) -> bool:

@@ -16,7 +16,8 @@ from graphkiln.frontends.numpy.functions import FUNCTIONS
 from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
 from graphkiln.ir.text.parser import from_text
-from graphkiln.llm.server.requests import ChatRequest, TextRequest
+from graphkiln.llm.server.chats import ChatRequest
+from graphkiln.llm.server.requests import TextRequest
 from tests.llm import tiny
 from tests.support import f32
 

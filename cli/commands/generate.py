@@ -28,6 +28,9 @@ def generate(
     top_k: Annotated[int, Option(min=0, help="Draw from this many of the likeliest tokens. 0 allows all.")] = 0,
     min_p: Annotated[float, Option(min=0, max=1, help="Leave out tokens below this share of the likeliest.")] = 0,
     repeat_penalty: Annotated[float, Option(help="Above 1, makes the last 64 tokens less likely.")] = 1,
+    frequency_penalty: Annotated[float, Option(help="Lowers a token's logit each time that it is generated.")] = 0,
+    presence_penalty: Annotated[float, Option(help="Lowers a token's logit once it has been generated.")] = 0,
+    schema: Annotated[str | None, Option(metavar="JSON", help="A JSON schema that the text must fit.")] = None,
     seed: Annotated[int | None, Option(min=0, help="Makes the draws repeat.")] = None,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     logprobs: Annotated[
@@ -50,6 +53,7 @@ def generate(
     named = dict(map(_variable, variables or ()))
     if named and not chat:
         raise GraphkilnError("--variable is for the chat template, so it needs --chat")
+    parsed_schema = None if schema is None else _schema(schema)
     with status_line("Loading the model"):
         llm = LanguageModel(path, device, threads, context, kv=kv)
     pieces = llm.generate(
@@ -63,6 +67,9 @@ def generate(
         top_k=top_k,
         min_p=min_p,
         repeat_penalty=repeat_penalty,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+        schema=parsed_schema,
         logprobs=logprobs,
         variables=named,
         draft=draft,
@@ -87,6 +94,13 @@ def _variable(argument: str) -> tuple[str, Any]:
         raise GraphkilnError(
             f"--variable takes NAME=JSON, such as enable_thinking=false or 'name=\"text\"', not {argument!r:.60}"
         ) from None
+
+
+def _schema(argument: str) -> Any:
+    try:
+        return json.loads(argument)
+    except (ValueError, RecursionError):
+        raise GraphkilnError(f"--schema takes the JSON text of a schema, not {argument!r:.60}") from None
 
 
 def _without_bytes(fields: list[tuple[str, Any]]) -> dict[str, Any]:

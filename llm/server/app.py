@@ -15,16 +15,19 @@ from starlette.types import Receive, Scope, Send
 
 from graphkiln.instruments.server import Viewer
 from graphkiln.llm.language_model import LanguageModel
+from graphkiln.llm.server.chats import ChatRequest
 from graphkiln.llm.server.errors import ApiError
 from graphkiln.llm.server.guard import AccessGuard
 from graphkiln.llm.server.pool import SequencePool
 from graphkiln.llm.server.replies import ChatReply, Reply, TextReply
-from graphkiln.llm.server.requests import ChatRequest, CompletionRequest, TextRequest
+from graphkiln.llm.server.requests import CompletionRequest, TextRequest
+from graphkiln.llm.server.responses import ResponseReply, ResponseRequest
 from graphkiln.llm.server.viewing import Viewing
 from graphkiln.llm.server.waiting import while_connected
 
 _ENDPOINTS: dict[str, tuple[type[CompletionRequest], type[Reply]]] = {
     "/v1/chat/completions": (ChatRequest, ChatReply),
+    "/v1/responses": (ResponseRequest, ResponseReply),
     "/v1/completions": (TextRequest, TextReply),
 }
 _BODY_BYTES, _BYTES_A_TOKEN = 1 << 20, 32  # A body may have the first, and the second for each token of the context.

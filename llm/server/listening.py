@@ -10,6 +10,7 @@ import uvicorn
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.server.app import application
+from graphkiln.llm.server.front import with_front
 from graphkiln.llm.server.pool import SequencePool
 
 
@@ -37,7 +38,8 @@ class Server:
         """Serves `llm` under `name`, until `stop` or a signal. It takes all of the model's sequences."""
         with closing(SequencePool(llm, queue)) as pool:
             app = application(llm, pool, name, self._key, scope)
-            config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, access_log=False)
+            front = with_front(app, has_key=self._key is not None)
+            config = uvicorn.Config(front, ws="none", lifespan="off", log_config=None, access_log=False)
             _Uvicorn(config, self._stopped).run([self._socket])
 
     def stop(self) -> None:

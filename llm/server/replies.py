@@ -1,23 +1,38 @@
-"""Generated text in the shapes of OpenAI's responses, whole or as server-sent events."""
+"""Generated text in the shapes of OpenAI's completions, whole or as server-sent events."""
 
 import json
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator
-from itertools import accumulate
 from typing import Any, ClassVar
 from uuid import uuid4
 
+from graphkiln.llm.answers import Content, Part, Reasoning
+from graphkiln.llm.calls import Call
 from graphkiln.llm.server.errors import ApiError
-from graphkiln.llm.server.pool import Piece
+from graphkiln.llm.server.offsets import Scored
 from graphkiln.llm.server.requests import CompletionRequest
-from graphkiln.llm.usage import Logprob, Usage
+from graphkiln.llm.server.tasks import Ending, Piece
+from graphkiln.llm.usage import Logprob
 
-_Json = dict[str, Any]
+Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI writes this.
 
 
 class Reply(ABC):
+    @abstractmethod
+    def __init__(self, request: Any, model: str) -> None: ...
+
+    @abstractmethod
+    async def whole(self, pieces: AsyncIterator[Piece]) -> Json: ...
+
+    @abstractmethod
+    def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
+        """The status has been sent by now, so an error is the last event."""
+
+
+class _Choices(Reply):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -25,98 +40,134 @@ class Reply(ABC):
     def __init__(self, request: CompletionRequest, model: str) -> None:
         self._request = request
         self._head = {"id": f"{self.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
+        self._calls: Counter[int] = Counter()  # How many of each choice's have been streamed.
 
-    async def whole(self, pieces: AsyncIterator[Piece]) -> _Json:
-        texts, logprobs, usages = zip(*[piece async for piece in pieces], strict=True)
-        joined = Piece("".join(texts), [each for some in logprobs for each in some], usages[-1])
-        choice = self._choice(joined, self._message(joined.text))
-        return {**self._head, "object": self.whole_object, "choices": [choice], "usage": _usage(usages[-1])}
+    async def whole(self, pieces: AsyncIterator[Piece]) -> Json:
+        joined: dict[int, Piece] = {}
+        async for choice, parts, tokens, ending in pieces:
+            so_far = joined.get(choice) or Piece(choice, [], [])
+            so_far.parts.extend(parts)
+            so_far.tokens.extend(tokens)
+            joined[choice] = so_far._replace(ending=ending)
+        choices = [self._choice(piece, self._message(piece.parts)) for _, piece in sorted(joined.items())]
+        usage = totals([piece.ending for piece in joined.values() if piece.ending])
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage}
 
     async def events(self, pieces: AsyncIterator[Piece]) -> AsyncIterator[str]:
-        """The status has been sent by now, so an error is the last event."""
-        counted = self._request.stream_options.include_usage
+        counted, endings = self._request.stream_options.include_usage, []
         head = {**self._head, "object": self.chunk_object, **({"usage": None} if counted else {})}
-        for opening in self._openings():
-            yield _event(head | {"choices": [self._choice(Piece("", []), opening)]})
+        for choice, opening in enumerate(self._openings()):
+            yield event(head | {"choices": [self._choice(Piece(choice, [], []), opening)]})
         try:
             async for piece in pieces:
-                yield _event(head | {"choices": [self._choice(piece, self._delta(piece.text))]})
-                if piece.usage and counted:
-                    yield _event(head | {"choices": [], "usage": _usage(piece.usage)})
+                yield event(head | {"choices": [self._choice(piece, self._delta(piece))]})
+                if piece.ending:
+                    endings.append(piece.ending)
+            if counted:
+                yield event(head | {"choices": [], "usage": totals(endings)})
             yield "data: [DONE]\n\n"
         except ApiError as error:
-            yield _event(error.body())
+            yield event(error.body())
 
-    def _choice(self, piece: Piece, content: _Json) -> _Json:
-        logprobs = None if self._request.alternatives is None else self._logprobs(piece.logprobs)
-        return {"index": 0, **content, "logprobs": logprobs, "finish_reason": piece.usage and piece.usage.finish_reason}
+    def _choice(self, piece: Piece, content: Json) -> Json:
+        logprobs = None if self._request.alternatives is None else self._logprobs(piece.tokens)
+        reason = piece.ending and piece.ending.reason
+        return {"index": piece.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
-    def _openings(self) -> list[_Json]:
+    def _openings(self) -> list[Json]:
         return []
 
     @abstractmethod
-    def _message(self, text: str) -> _Json: ...
+    def _message(self, parts: list[Part]) -> Json: ...
 
-    def _delta(self, text: str) -> _Json:
-        return self._message(text)
+    def _delta(self, piece: Piece) -> Json:
+        return self._message(piece.parts)
 
     @abstractmethod
-    def _logprobs(self, tokens: list[Logprob]) -> _Json: ...
+    def _logprobs(self, tokens: list[Scored]) -> Json: ...
 
 
-class ChatReply(Reply):
+class ChatReply(_Choices):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _openings(self) -> list[_Json]:
-        return [{"delta": {"role": "assistant", "content": ""}}]
+    def _openings(self) -> list[Json]:
+        return [{"delta": {"role": "assistant", "content": ""}}] * self._request.n
 
-    def _message(self, text: str) -> _Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _message(self, parts: list[Part]) -> Json:
+        fields = _fields(parts)
+        return {"message": {"role": "assistant", "content": None if "tool_calls" in fields else "", **fields}}
 
-    def _delta(self, text: str) -> _Json:
-        return {"delta": {"content": text} if text else {}}
+    def _delta(self, piece: Piece) -> Json:
+        fields = _fields(piece.parts)
+        for call in fields.get("tool_calls", ()):
+            call["index"] = self._calls[piece.choice]
+            self._calls[piece.choice] += 1
+        return {"delta": fields}
 
-    def _logprobs(self, tokens: list[Logprob]) -> _Json:
-        def entry(token: Logprob) -> _Json:
-            return {"token": token.text, "logprob": _finite(token), "bytes": list(token.bytes)}
-
-        return {"content": [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in tokens]}
+    def _logprobs(self, tokens: list[Scored]) -> Json:
+        return {"content": chat_logprobs(tokens)}
 
 
-class TextReply(Reply):
+class TextReply(_Choices):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    _offset = 0  # Of the next token, in characters from the start of the completion.
 
-    def _message(self, text: str) -> _Json:
-        return {"text": text}
+    def _message(self, parts: list[Part]) -> Json:
+        return {"text": _fields(parts).get("content", "")}
 
-    def _logprobs(self, tokens: list[Logprob]) -> _Json:
-        """Parts of characters all have the same text, under which the likeliest is kept."""
-        *offsets, self._offset = accumulate((len(token.text) for token in tokens), initial=self._offset)
-        tops: list[_Json] = [{} for _ in tokens]
-        for top, token in zip(tops, tokens, strict=True):
+    def _logprobs(self, tokens: list[Scored]) -> Json:
+        def likeliest(token: Logprob) -> Json:
+            """Parts of characters all have the same text, under which the likeliest is kept."""
+            top: Json = {}
             for other in token.top:
                 top.setdefault(other.text, _finite(other))
+            return top
+
         return {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": list(map(_finite, tokens)),
-            "top_logprobs": tops,
-            "text_offset": offsets,
+            "tokens": [each.token.text for each in tokens],
+            "token_logprobs": [_finite(each.token) if each.predicted else None for each in tokens],
+            "top_logprobs": [likeliest(each.token) if each.predicted else None for each in tokens],
+            "text_offset": [each.offset for each in tokens],
         }
+
+
+def _fields(parts: list[Part]) -> Json:
+    """Those of a message that are not empty."""
+    calls = [part for part in parts if isinstance(part, Call)]
+    fields = {
+        "reasoning_content": "".join(part.text for part in parts if isinstance(part, Reasoning)),
+        "content": "".join(part.text for part in parts if isinstance(part, Content)),
+        "tool_calls": [{"id": call_id(), "type": "function", "function": call._asdict()} for call in calls],
+    }
+    return {name: value for name, value in fields.items() if value}
+
+
+def call_id() -> str:
+    return f"call_{uuid4().hex[:24]}"
+
+
+def chat_logprobs(tokens: list[Scored]) -> list[Json]:
+    def entry(token: Logprob) -> Json:
+        return {"token": token.text, "logprob": _finite(token), "bytes": list(token.bytes)}
+
+    return [entry(each.token) | {"top_logprobs": list(map(entry, each.token.top))} for each in tokens]
 
 
 def _finite(token: Logprob) -> float:
     return max(token.logprob, _IMPOSSIBLE)
 
 
-def _usage(usage: Usage) -> _Json:
+def totals(endings: list[Ending]) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompts = [ending.usage for ending in endings if not ending.repeats_prompt]
+    read, generated = sum(usage.prompt_tokens for usage in prompts), sum(ending.usage.tokens for ending in endings)
     return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.tokens,
-        "total_tokens": usage.prompt_tokens + usage.tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens": read,
+        "completion_tokens": generated,
+        "total_tokens": read + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+        "completion_tokens_details": {"reasoning_tokens": sum(ending.reasoning_tokens for ending in endings)},
     }
 
 
-def _event(data: _Json) -> str:
+def event(data: Json) -> str:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"

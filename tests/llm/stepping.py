@@ -16,7 +16,7 @@ def endless(path, context=CONTEXT, sequences=SEQUENCES):
     """Its generators yield ids instead of text, and no token ends them."""
     llm = gk.LanguageModel(path, context=context, sequences=sequences)
     tokenizer = llm._vocabulary.tokenizer
-    tokenizer.ends, tokenizer.decode = set(), lambda ids, first: ids
+    tokenizer.ends, tokenizer.decode = set(), lambda ids, **_: ids
     return llm
 
 

@@ -9,7 +9,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
-from itertools import accumulate
 from queue import Queue
 from select import select
 
@@ -211,7 +210,9 @@ def test_log_probabilities_of_a_completion(client, llm):
     assert [top[token] for top, token in zip(found.top_logprobs, found.tokens, strict=True)] == found.token_logprobs
     chunks = complete(client, logprobs=0, stream=True)
     offsets = [offset for chunk in chunks for offset in chunk.choices[0].logprobs.text_offset]
-    assert offsets == found.text_offset == [0, *accumulate(map(len, found.tokens[:-1]))]
+    assert offsets == found.text_offset
+    text = complete(client).choices[0].text
+    assert all(text.startswith(token, at) for token, at in zip(found.tokens, offsets, strict=True) if token.isascii())
 
 
 def test_tools_and_variables_reach_the_template(client):
@@ -223,7 +224,7 @@ def test_tools_and_variables_reach_the_template(client):
     ]
     options = {"messages": messages, "tools": [{"type": "function", "function": {"name": "weather"}}]}
     options |= {"reasoning_effort": "low", "extra_body": {"chat_template_kwargs": {"mood": "glad"}}}
-    turns = "<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>tool\nrain"
+    turns = "<|im_start|>system\nBe\n brief<|im_end|>\n<|im_start|>assistant\n<|im_end|>\n<|im_start|>tool\nrain"
     for choice, start in {"auto": "weathergladlowOslo", "none": "gladlowOslo"}.items():
         found = chat(client, **options, tool_choice=choice)
         expected = complete(client, prompt=f"{start}{turns}<|im_end|>\n<|im_start|>assistant\n")
@@ -235,9 +236,9 @@ def test_a_request_goes_to_the_sequence_that_holds_its_prefix(client):
     def cached(prompt):
         return complete(client, prompt=prompt, max_tokens=1).usage.prompt_tokens_details.cached_tokens
 
-    first, second = [5] + [6] * 30, [5] + [7] * 20
+    first, second = [5] + [6] * 130, [5] + [7] * 70
     assert [cached(first), cached(second)] == [0, 0]
-    assert [cached([*second, 8, 9]), cached([*first, 8, 9]), cached([*first[:9], 9, 9])] == [21, 31, 9]
+    assert [cached([*second, 8, 9]), cached([*first, 8, 9]), cached([*first[:99], 9, 9])] == [64, 128, 64]
 
 
 @pytest.mark.parametrize(
@@ -255,22 +256,27 @@ def test_a_request_goes_to_the_sequence_that_holds_its_prefix(client):
         ("chat/", {"messages": [{"role": "user"}]}, "messages.0: its content must be"),
         ("chat/", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "reads only text"),
         ("chat/", {"chat_template_kwargs": {"messages": []}}, "'messages'"),
-        ("chat/", {"n": 2}, "n: only 1 is supported"),
-        ("chat/", {"response_format": {"type": "json_object"}}, "response_format: only"),
+        ("chat/", {"n": 0}, "n: "),
+        ("chat/", {"response_format": {"type": "json_schema"}}, "response_format: it needs"),
         ("chat/", {"tool_choice": "required"}, "tool_choice: "),
         ("chat/", {"top_logprobs": 2}, "needs logprobs"),
         ("chat/", {"grammar": "root"}, "grammar: this parameter is not supported"),
         ("", {"prompt": ""}, "the prompt is empty"),
         ("", {"prompt": []}, "the prompt is empty"),
-        ("", {"prompt": ["a", "b"]}, "a batch is not supported"),
+        ("", {"prompt": ["a", "b"], "n": 65}, "128 choices in all"),
+        ("", {"logit_bias": {"999": 1}}, "logit_bias: token id 999"),
+        ("", {"logit_bias": {"a": 1}}, "logit_bias.a"),
+        ("", {"response_format": {"type": "json_object", "schema": {"$ref": "#/a"}}}, "cannot be enforced: Pointer"),
+        ("chat/", {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "no tool is named"),
+        ("chat/", {"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
         ("", {"prompt": CHAT}, "a string or a list of token ids"),
         ("", {"prompt": [tiny.VOCABULARY]}, "not in the model's vocabulary"),
-        ("", {"max_tokens": -1}, "max_tokens: "),
+        ("", {"max_tokens": -2}, "max_tokens: "),
         ("", {"max_tokens": "3"}, "max_tokens: "),
         ("", {"top_p": 1.5}, "top_p: "),
         ("", {"stop": [""]}, "stop.0: "),
         ("", {"logprobs": 21}, "logprobs: "),
-        ("", {"presence_penalty": 0.5}, "presence_penalty: only 0"),
+        ("", {"presence_penalty": 2.5}, "presence_penalty: "),
     ],
     ids=lambda value: str(value)[:30],
 )

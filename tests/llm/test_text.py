@@ -5,11 +5,15 @@ import tokenizers
 
 from benchmarks.gguf_files import prefixed, vocabulary_of
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.llm.chat import render_chat
+from graphkiln.llm import chat
 from graphkiln.llm.tokenizer import Tokenizer
 from tests.llm import tiny
 
 MESSAGES = [{"role": "user", "content": "é<"}]
+
+
+def render_chat(template, messages, /, **variables):
+    return chat.render_chat(template, messages, variables).text
 
 
 def pieces(tokenizer, text):
@@ -30,8 +34,8 @@ def test_byte_level_ids_are_those_of_the_original():
         ("smollm", "We|'|LL| pay|   |1|2|3|4|5|.|\n|\n|(|it|'s|)"),
         ("llama-bpe", "We|'LL| pay|  | |123|45|.\n\n|(it|'s|)"),
         ("qwen2", "We|'LL| pay|  | |1|2|3|4|5|.\n\n|(it|'s|)"),
-        ("qwen2", "cafe|\u0301s"),
-        ("qwen35", "We|'LL| cafe\u0301s| |1|2|.\n\n"),
+        ("qwen2", "cafq|\u0301s"),
+        ("qwen35", "We|'LL| cafq\u0301s| |1|2|.\n\n"),
         ("dbrx", "We|'LL| camelCase| |123|45"),
         ("tekken", "We|'LL| camel|Case| HTTPServer| |1|2|.\n/|a"),
         ("gpt-4o", "We'LL| camel|Case| |123|45|.\n/|a"),
@@ -156,7 +160,7 @@ def test_a_template_takes_variables():
 def test_text_parts_suit_any_template(body):
     parts = [{"type": "text", "text": "b"}, {"type": "text", "text": "c"}]
     messages = [{"role": "system", "content": "a"}, {"role": "user", "content": parts}]
-    assert render_chat("{% for m in messages %}" + body + ";{% endfor %}", messages) == "a;bc;"
+    assert render_chat("{% for m in messages %}" + body + ";{% endfor %}", messages) == "a;b\nc;"
 
 
 @pytest.mark.parametrize(

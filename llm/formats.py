@@ -1,0 +1,166 @@
+"""How each family of models writes its tool calls and its reasoning."""
+
+import re
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from graphkiln.llm import calls
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """The calls of one answer are `opener`, then `body` with a `call` for each, and then `closer`."""
+
+    signs: tuple[str, ...]  # A chat template or a vocabulary that has one of these uses the format.
+    opener: str
+    closer: str  # Without one, the calls are read when the answer has ended.
+    readers: tuple[calls.Reader, ...]  # Each is tried on the text after the opener.
+    call: str  # ARGUMENTS stands for a JSON object, and PARAMETERS for a tag around each value.
+    between: str
+    body: str = "CALLS"
+    inner: tuple[str, ...] = ()  # Other markers, which may be control tokens too.
+    bare: tuple[str, ...] = ()  # An answer that starts with one of these may be a call without the opener.
+
+
+class ThoughtFormat(NamedTuple):
+    opener: str
+    closer: str
+
+    @property
+    def signs(self) -> tuple[str, ...]:
+        return (self.closer,)
+
+
+def _deepseek(words: str) -> str:
+    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
+
+
+_BEGIN, _SEPARATOR, _END = map(_deepseek, ("tool call begin", "tool sep", "tool call end"))
+_OBJECT = '{"name": "NAME", "arguments": ARGUMENTS}'
+_MISTRAL_READERS = (
+    calls.read_objects,
+    calls.named_objects(r"(?:\[TOOL_CALLS\])?\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]"),
+)
+
+# The first row whose sign is found applies.
+CALL_FORMATS = {
+    "qwen3.5": CallFormat(
+        signs=("<parameter=",),
+        opener="<tool_call>",
+        closer="</tool_call>",
+        readers=(calls.read_tags, calls.read_objects),
+        call="\n<function=NAME>\nPARAMETERS</function>\n",
+        between="</tool_call>\n<tool_call>",
+    ),
+    "deepseek": CallFormat(
+        signs=(_deepseek("tool calls begin"),),
+        opener=_deepseek("tool calls begin"),
+        closer=_deepseek("tool calls end"),
+        readers=(
+            calls.named_objects(rf"{_BEGIN}function{_SEPARATOR}([^\s`]+)\s*```(?:json)?", rf"```\s*{_END}"),
+            calls.named_objects(rf"{_BEGIN}([^\s<]+){_SEPARATOR}", _END),
+        ),
+        call=f"{_BEGIN}function{_SEPARATOR}NAME\n```json\nARGUMENTS\n```{_END}",
+        between="\n",
+        inner=(_BEGIN, _SEPARATOR, _END),
+    ),
+    "hermes": CallFormat(
+        signs=("<tool_call>",),
+        opener="<tool_call>",
+        closer="</tool_call>",
+        readers=(calls.read_objects, calls.read_tags),
+        call=f"\n{_OBJECT}\n",
+        between="</tool_call>\n<tool_call>",
+    ),
+    "nemotron": CallFormat(
+        signs=("<TOOLCALL>",),
+        opener="<TOOLCALL>",
+        closer="</TOOLCALL>",
+        readers=(calls.read_objects, calls.read_python),
+        call=_OBJECT,
+        between=", ",
+        body="[CALLS]",
+    ),
+    "mistral-small": CallFormat(
+        signs=("[ARGS]",),
+        opener="[TOOL_CALLS]",
+        closer="",
+        readers=_MISTRAL_READERS,
+        call="NAME[ARGS]ARGUMENTS",
+        between="[TOOL_CALLS]",
+        inner=("[ARGS]", "[CALL_ID]"),
+    ),
+    "mistral": CallFormat(
+        signs=("[TOOL_CALLS]",),
+        opener="[TOOL_CALLS]",
+        closer="",
+        readers=_MISTRAL_READERS,
+        call=_OBJECT,
+        between=", ",
+        body=" [CALLS]",
+    ),
+    "llama3": CallFormat(
+        signs=("<|python_tag|>", "ipython"),
+        opener="<|python_tag|>",
+        closer="",
+        readers=(calls.read_objects, calls.named_objects(r"<function=([^\s>]+)>", "</function>"), calls.read_python),
+        call='{"name": "NAME", "parameters": ARGUMENTS}',
+        between="; ",
+        bare=("{", "[", "<function="),
+    ),
+    "functiongemma": CallFormat(
+        signs=("<start_function_call>",),
+        opener="<start_function_call>",
+        closer="<end_function_call>",
+        readers=(calls.read_escaped,),
+        call="call:NAMEARGUMENTS",
+        between="<end_function_call><start_function_call>",
+        inner=("<escape>",),
+    ),
+    "gemma3": CallFormat(
+        signs=("<start_of_turn>",),
+        opener="```tool_code",
+        closer="```",
+        readers=(calls.read_python, calls.read_objects),
+        call=f"\n{_OBJECT}\n",
+        between="```\n```tool_code",
+    ),
+}
+THOUGHT_FORMATS = (ThoughtFormat("<think>", "</think>"), ThoughtFormat("[THINK]", "[/THINK]"))
+
+_Row = TypeVar("_Row", CallFormat, ThoughtFormat)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The formats of one model."""
+
+    calls: CallFormat
+    thoughts: ThoughtFormat
+    reasons: bool  # Whether anything shows that the model knows `thoughts`.
+
+    @classmethod
+    def of(cls, templates: str, tokens: Container[str]) -> "Dialect":
+        """A model that shows no format gets the commonest."""
+        thoughts = _find(THOUGHT_FORMATS, templates, tokens)
+        call_format = _find(CALL_FORMATS.values(), templates, tokens) or CALL_FORMATS["hermes"]
+        return cls(call_format, thoughts or THOUGHT_FORMATS[0], reasons=thoughts is not None)
+
+    @property
+    def markers(self) -> set[str]:
+        return {self.calls.opener, self.calls.closer, *self.calls.inner, *self.thoughts} - {""}
+
+
+def _find(rows: Iterable[_Row], templates: str, tokens: Container[str]) -> _Row | None:
+    """The template counts first, because a tuned model keeps the tokens of the one that it came from."""
+    for place in (templates, tokens):
+        for row in rows:
+            if any(sign in place for sign in row.signs):
+                return row
+    return None
+
+
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest at the earliest place. With no strings, it finds nothing."""
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
