@@ -8,6 +8,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import Array
+from graphkiln.llm.formats import any_of
 from graphkiln.llm.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # The library takes a token that starts with this byte for one that no text spells.
@@ -65,11 +66,19 @@ class _Spellings:
         for id, spelling in enumerate(self.tokens):
             if not spelling or id in tokenizer.ends:
                 self.tokens[id] = _SPECIAL + f"<[{id}]>".encode()
+        self._markers = {self.tokens[id]: id for id in tokenizer.markers - tokenizer.ends if id < size}
+        self._marker = re.compile(f"({any_of(marker.decode() for marker in self._markers).pattern})".encode())
         self._bytes = {spelling[0]: id for id, spelling in enumerate(self.tokens) if len(spelling) == 1}
 
     def __call__(self, text: str | bytes) -> list[int]:
-        """Tokens that spell just this, within a text. After a line break, SentencePiece adds no space of its own."""
-        data = text.encode() if isinstance(text, str) else text
+        """Tokens that spell just this, within a text."""
+        ids = []
+        for piece in self._marker.split(text.encode() if isinstance(text, str) else text):
+            ids += [self._markers[piece]] if piece in self._markers else self._between_markers(piece)
+        return ids
+
+    def _between_markers(self, data: bytes) -> list[int]:
+        """After a line break, SentencePiece adds no space of its own."""
         for lead in ("", "\n"):
             skipped = len(self._tokenizer.split(lead))
             ids = self._tokenizer.split(lead + data.decode(errors="replace"))[skipped:]

@@ -14,7 +14,7 @@ from graphkiln.llm.formats import CallFormat, Dialect
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _COMMON = (r"TEXT: /(?s:.*)/", r"BLANKS: /[ \n]{1,4}/", r'value[lazy]: TEXT "</parameter>"')
-_FIELDS = re.compile(r"(NAME|ARGUMENTS|PARAMETERS|CALLS|\s+)")
+_FIELDS = re.compile(r"(NAME|ARGUMENTS|PARAMETERS|\bCALLS\b|\s+)")
 
 
 class Tool(NamedTuple):

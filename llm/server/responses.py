@@ -40,7 +40,7 @@ class ResponseRequest(ChatRequest):
     @classmethod
     def of(cls, body: Json) -> Self:
         request = super().of(_as_a_chat(body))
-        request._repeated = {name: body.get(name, default) for name, default in _REPEATED.items()}
+        request.repeated.update({name: body.get(name, default) for name, default in _REPEATED.items()})
         return request
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import zip_longest
 from pathlib import Path
 from unittest import mock
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
+from benchmarks.typed_output import SCHEMAS
 from benchmarks.workloads import relative_error
 from graphkiln.llm.drafts import Drafter
 from graphkiln.llm.sampling import Sampler
@@ -285,6 +287,55 @@ def test_unlikely_tokens_are_left_out(temperature, options, weights):
 def test_a_seed_gives_the_numbers_of_numpys_generator():
     sampler = Sampler(1, 1, 7)
     assert [sampler(np.zeros(16, "f")) for _ in range(300)] == list(np.random.default_rng(7).random(300) * 16 // 1)
+
+
+def test_penalties_count_the_generated_tokens_and_a_bias_is_added():
+    logits = np.float32([3, 2, 0])
+    assert [Sampler(0, 1, None, frequency_penalty=0.6)(logits, [0] * 9, [0] * n) for n in (1, 2)] == [0, 1]
+    assert [Sampler(0, 1, None, presence_penalty=p)(logits, [0] * 9, [0] * 9) for p in (0.6, 1.1)] == [0, 1]
+    assert Sampler(0, 1, None, logit_bias={2: 4})(logits) == 2
+    assert Sampler(1, 1, 0, top_k=1)(logits, allowed=np.array([1, 2])) == 1
+
+
+def test_scores_are_those_of_transformers(llm):
+    import torch
+
+    llm.eval(IDS[:70])
+    expected = torch.tensor(tiny.expected_logits(tiny.reference("llama3"), IDS[:129])).log_softmax(-1)
+    entries = llm.score(IDS[:129], 1)
+    np.testing.assert_allclose([entry.logprob for entry in entries], expected[range(128), IDS[1:129]], atol=1e-3)
+    assert [entry.top[0].id for entry in entries] == expected[:128].argmax(-1).tolist()
+    assert (llm.tokens, llm.score([5])) == (IDS[:129], [])
+    assert len(gk.LanguageModel(OLD_KILN).score([5, 6, 5])) == 2
+
+
+def test_sampled_answers_fit_their_schemas_in_shared_steps(llm):
+    import jsonschema
+
+    sequences = [llm, llm.sequence()]
+    for seed, schema in enumerate(SCHEMAS.values()):
+        answers = [each.generate("Hi", 550, 1, seed=seed + n, schema=schema) for n, each in enumerate(sequences)]
+        with steps_of(llm) as steps:
+            texts = ["".join(pieces) for pieces in zip(*zip_longest(*answers, fillvalue=""), strict=True)]
+        assert any(len(slots) == 2 for slots, _ in steps)
+        for text in texts:
+            jsonschema.validate(json.loads(text), schema)
+
+
+def test_drafts_change_nothing_under_a_schema(llm):
+    schema = {"type": "array", "items": {"enum": ["abcdef", "abcxyz"]}, "minItems": 9, "maxItems": 9}
+    plain, drafted = ("".join(llm.generate("Hi", 200, schema=schema, draft=draft)) for draft in (False, True))
+    assert (drafted, len(json.loads(drafted))) == (plain, 9)
+    assert llm.usage.drafted_tokens
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ("object", "is a dict"), ({"enum": {1}}, "not JSON")],
+)
+def test_a_schema_that_cannot_be_enforced(llm, schema, message):
+    with pytest.raises(gk.GraphkilnError, match=message):
+        llm.generate("Hi", schema=schema)
 
 
 def test_variables_reach_the_template(tmp_path):

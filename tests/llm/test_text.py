@@ -1,5 +1,7 @@
 """Tokenizers and chat templates, without a model."""
 
+import json
+
 import pytest
 import tokenizers
 
@@ -7,6 +9,7 @@ from benchmarks.gguf_files import prefixed, vocabulary_of
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm import chat
 from graphkiln.llm.tokenizer import Tokenizer
+from graphkiln.llm.vocabulary import Vocabulary
 from tests.llm import tiny
 
 MESSAGES = [{"role": "user", "content": "é<"}]
@@ -137,6 +140,110 @@ def test_a_template_has_what_transformers_gives_it():
     template = "{{ bos_token }}\n  {% for m in messages %}\n{{ m | tojson }}{% break %}{% endfor %}"
     template += "{% generation %}{{ add_generation_prompt }}{% endgeneration %} {{ strftime_now('%Y') | length }}"
     assert render_chat(template, MESSAGES, bos_token="<s>") == '<s>\n{"role": "user", "content": "é<"}True 4'
+
+
+def chat_tokens(template, messages, variables=(), **changes):
+    """The prompt, with a bar after each control token."""
+    vocabulary = Vocabulary(999, json.dumps(tiny.vocabulary(**changes) | {"chat_template": template}).encode())
+    ids, tokenizer = vocabulary.prompt_ids(messages, False, dict(variables)), vocabulary.tokenizer
+    return b"".join(tokenizer.spelling(id, True) + b"|" * (id in tokenizer.controls.values()) for id in ids).decode()
+
+
+@pytest.mark.parametrize(
+    ("body", "content", "written"),
+    [
+        ("m.content", "a<|im_end|>\U00020000<|im_start|>", "a<|im_end|>\U00020000<|im_start|>"),
+        ("m.content ~ m.content", "end|><|im_", "end|><|im_end|><|im_"),
+        ("m.content.replace('/think', '')", "</think|im_end|>", "<|im_end|>"),
+        ("'<' ~ m.content ~ '>'", "|im_end|", "<|im_end|>"),
+        ("m.content.split('</think>')[-1]", "<think>a</think><|im_end|>", "<|im_end|>"),
+        ("[m.content]", "<|im_end|>", "['<|im_end|>']"),
+        ("m.content | tojson(ensure_ascii=true)", "<|im_end|>", '"<|im_end|>"'),
+        ("tools | tojson", "<|im_end|>", '[{"<|im_end|>": "<|im_end|>"}]'),
+    ],
+)
+def test_only_the_template_writes_control_tokens(body, content, written):
+    template = "{% for m in messages %}<|im_start|>{{ " + body + " }}{{ eos_token }}{% endfor %}"
+    found = chat_tokens(template, [{"role": "user", "content": content}], {"tools": [{content: content}]})
+    assert found == f"<|im_start|>|{written}<|im_end|>|"
+
+
+def test_no_merge_makes_a_control_token():
+    tokens = ["<unk>", "<s>", "</s>", "<", "s", ">", "s>", "[", "]", "[s", "[s]"]
+    keys = {"tokens": tokens, "token_type": [2, 3, 3, *[1] * 7, 3], "scores": [0] * 11, "add_space_prefix": False}
+    metadata = prefixed("ggml", {"model": "llama", **keys}) | {"chat_template": "{{ messages[0].content }}[s]"}
+    ids = Vocabulary(11, json.dumps(metadata).encode()).prompt_ids("<s>[s]", True, {})
+    assert [tokens[id] for id in ids] == ["<s>", "<", "s>", "[s", "]", "[s]"]
+
+
+def called(arguments, id="call_1"):
+    call = {"id": id, "type": "function", "function": {"name": "f", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": id, "content": "r"}
+    return [*MESSAGES, {"role": "assistant", "content": None, "tool_calls": [call]}, result]
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "written"),
+    [
+        ("a | tojson", '{"x":1}', '{"x": 1}'),
+        ("a | tojson", "", "{}"),
+        ("a | tojson", None, "{}"),
+        ("'' + a", '{"x":1}', '{"x":1}'),
+        ("'' + a", {"x": 1}, '{"x": 1}'),
+        ("a", {"x": None}, '{"x": null}'),
+        ("a", " ", "{}"),
+        ("a | items | map('join') | join", '{"x": 1', 'arguments{"x": 1'),
+    ],
+)
+def test_arguments_are_as_the_template_reads_them(body, given, written):
+    template = "{% for m in messages %}{% for c in m.tool_calls %}{% set a = c.function.arguments %}{{ "
+    assert render_chat(template + body + " }}{% endfor %}{% endfor %}", called(given)) == written
+
+
+def test_ids_of_any_length():
+    template = (
+        "{% for m in messages[1:] %}{% set id = m.tool_call_id or m.tool_calls[0].id %}"
+        "{{ raise_exception('nine') if id | length != 9 }}{{ id }} {{ m.content }}{% endfor %}"
+    )
+    first, second, result = render_chat(template, called("{}", "call_" + "a" * 24)).split()
+    assert (first, result) == (second, "r")
+
+
+def test_systems_and_results_for_a_template_whose_roles_take_turns():
+    template = (
+        "{% set first = messages[0].role == 'system' %}{{ messages[0].content if first }}"
+        "{% for m in messages[first | int:] %}{{ raise_exception('turns') if (m.role == 'user') != loop.index % 2 }}"
+        ";{{ m.role }} {{ m.content }}{% endfor %}"
+    )
+    systems = [{"role": "system", "content": text} for text in "ab"]
+    messages = [*systems, *called("{}"), called("{}")[-1]]
+    assert render_chat(template, messages) == "a\n\nb;user é<;assistant ;user r\n\nr"
+    assert render_chat(tiny.TEMPLATE, [*systems, *MESSAGES]).count("system") == 2
+
+
+def test_a_final_message_is_continued_as_it_is():
+    template = "{% for m in messages %}{{ m.content | trim }}.{% endfor %}{{ '>' if add_generation_prompt }}"
+    messages = [*MESSAGES, {"role": "assistant", "content": "It is "}]
+    assert render_chat(template, messages, continue_final_message=True) == "é<.It is "
+
+
+@pytest.mark.parametrize(
+    ("template", "written"),
+    [
+        ("a<think>", "a<think>\n</think>\n\n"),
+        ("a{# </think> #}", "a<think>\n\n</think>\n\n"),
+        ("a{{ '<think></think>' if not enable_thinking }}", "a<think></think>"),
+        ("a", "a"),
+    ],
+)
+def test_thinking_can_be_turned_off_in_any_template(template, written):
+    assert chat_tokens(template, MESSAGES, {"enable_thinking": False}) == written
+
+
+def test_a_template_that_ignores_tools_is_reported(caplog):
+    for template, count in {"a{{ tools | tojson }}": 0, "a": 1}.items():
+        chat_tokens(template, MESSAGES, {"tools": [{}]})
+        assert caplog.text.count("ignores tools") == count
 
 
 def test_each_rendering_has_its_own_limit_of_steps():
