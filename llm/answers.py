@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from graphkiln.llm.calls import MALFORMED, Call, Signatures
-from graphkiln.llm.formats import Dialect
+from graphkiln.llm.formats import Dialect, any_of
 
 
 class Reasoning(NamedTuple):
@@ -36,7 +36,10 @@ class AnswerParser:
     """
 
     def __init__(self, dialect: Dialect, thinking: Thinking, tools: Signatures | None = None) -> None:
-        self._thoughts, self._format, self._tools = dialect.thoughts, dialect.calls, tools or {}
+        self._thoughts, self._tools = dialect.thoughts, tools or {}
+        self._format = dialect.calls  # Of the call that is being read.
+        self._formats = {form.opener: form for form in (*reversed(dialect.others), dialect.calls)}
+        self._opener = any_of(self._formats)
         states = {Thinking.POSSIBLE: self._start, Thinking.BEGUN: self._reasoning, Thinking.OVER: self._answer}
         self._state: Callable[[], Iterator[Part]] = states[thinking]
         self._text, self._ended = "", False
@@ -96,16 +99,16 @@ class AnswerParser:
             text, self._text = self._text, ""
             yield from self._write(text)
             return
-        text, opener, rest = self._text.partition(self._format.opener)
-        if not opener:
-            text = text[: self._settled(self._format.opener)]
+        opener = self._opener.search(self._text)
+        text = self._text[: opener.start() if opener else min(map(self._settled, self._formats))]
         if opener or not self._ended:
             text = text.rstrip()
         yield from self._write(text)
-        self._text = self._text[len(text) :]
         if opener:
-            self._opening = self._text[: len(self._text) - len(rest)]
-            self._text, self._state, self._searched = rest, self._call, 0
+            self._format, self._opening = self._formats[opener[0]], self._text[len(text) : opener.end()]
+            self._text, self._state, self._searched = self._text[opener.end() :], self._call, 0
+        else:
+            self._text = self._text[len(text) :]
 
     def _call(self) -> Iterator[Part]:
         """An argument may spell the closer, so the call ends at the first one before which it is whole."""

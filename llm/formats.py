@@ -1,7 +1,7 @@
 """How each family of models writes its tool calls and its reasoning."""
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -43,7 +43,7 @@ _MISTRAL_READERS = (
     calls.named_objects(r"(?:\[TOOL_CALLS\])?\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]"),
 )
 
-# The first row whose sign is found applies.
+# The first row whose sign is found is the model's own.
 CALL_FORMATS = {
     "qwen3.5": CallFormat(
         signs=("<parameter=",),
@@ -139,26 +139,24 @@ class Dialect:
     calls: CallFormat
     thoughts: ThoughtFormat
     reasons: bool  # Whether anything shows that the model knows `thoughts`.
+    others: tuple[CallFormat, ...] = ()  # A tuned model may fall back on the format of the one that it came from.
 
     @classmethod
     def of(cls, templates: str, tokens: Container[str]) -> "Dialect":
-        """A model that shows no format gets the commonest."""
-        thoughts = _find(THOUGHT_FORMATS, templates, tokens)
-        call_format = _find(CALL_FORMATS.values(), templates, tokens) or CALL_FORMATS["hermes"]
-        return cls(call_format, thoughts or THOUGHT_FORMATS[0], reasons=thoughts is not None)
+        """Any model may use the commonest formats."""
+        thoughts = _shown(THOUGHT_FORMATS, templates, tokens)
+        own, *others = dict.fromkeys([*_shown(CALL_FORMATS.values(), templates, tokens), CALL_FORMATS["hermes"]])
+        return cls(own, thoughts[0] if thoughts else THOUGHT_FORMATS[0], bool(thoughts), tuple(others))
 
     @property
     def markers(self) -> set[str]:
-        return {self.calls.opener, self.calls.closer, *self.calls.inner, *self.thoughts} - {""}
+        of_calls = {marker for form in (self.calls, *self.others) for marker in (form.opener, form.closer, *form.inner)}
+        return {*of_calls, *self.thoughts} - {""}
 
 
-def _find(rows: Iterable[_Row], templates: str, tokens: Container[str]) -> _Row | None:
-    """The template counts first, because a tuned model keeps the tokens of the one that it came from."""
-    for place in (templates, tokens):
-        for row in rows:
-            if any(sign in place for sign in row.signs):
-                return row
-    return None
+def _shown(rows: Collection[_Row], templates: str, tokens: Container[str]) -> list[_Row]:
+    """Those that the templates show come first."""
+    return [row for place in (templates, tokens) for row in rows if any(sign in place for sign in row.signs)]
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
@@ -44,6 +46,8 @@ class Mask:
                 return {self.hide(key): self.hide(item) for key, item in value.items()}
             case list() | tuple():
                 return [self.hide(item) for item in value]
+            case _ if _is_record(value):
+                return self.hide(vars(value))
         return value
 
     def reveal(self, text: str) -> str:
@@ -61,6 +65,12 @@ class Mask:
         return text
 
 
+def _is_record(value: object) -> bool:
+    """Such as a call from OpenAI's client. A template reads a dict's items as it would those attributes."""
+    has_fields = is_dataclass(value) or isinstance(value, SimpleNamespace) or hasattr(value, "model_dump")
+    return has_fields and hasattr(value, "__dict__") and not isinstance(value, type)
+
+
 def _is_sign(char: str) -> bool:
     return not (char.isalnum() or char.isspace() or char == "_")
 
@@ -74,3 +84,5 @@ def _strings(value: object) -> Iterator[str]:
         case list() | tuple():
             for item in value:
                 yield from _strings(item)
+        case _ if _is_record(value):
+            yield from _strings(vars(value))

@@ -1,5 +1,6 @@
 """The body of a request for a chat completion."""
 
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -84,6 +85,8 @@ class ChatRequest(CompletionRequest):
             raise ApiError("response_format: it cannot apply to a message that has begun", param="response_format")
 
         steering = Steering(self._constraint(llm, thinking, calling), markers=True)
+        if steering.constraint:  # A call in another format would escape it.
+            dialect = replace(dialect, others=())
         signatures = {tool.name: tool.parameters for tool in calling.tools} if calling else None
         tasks = self._choices(llm, ids, steering, chat=not continued)
         for task in tasks:

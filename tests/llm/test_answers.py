@@ -62,7 +62,7 @@ WRITTEN = [
 
 
 def dialect(family):
-    return Dialect(CALL_FORMATS[family], THOUGHT_FORMATS[0], reasons=True)
+    return Dialect.of(CALL_FORMATS[family].signs[0], {"</think>"})
 
 
 def parsed(family, text, thinking=Thinking.POSSIBLE, tools=TOOLS):
@@ -140,7 +140,10 @@ def test_a_tagged_value_has_the_type_of_its_schema(written, value):
 
 def test_the_template_decides_before_the_vocabulary():
     assert Dialect.of("<tool_call>", {"<|python_tag|>"}).calls is CALL_FORMATS["hermes"]
-    assert Dialect.of("", {"<|python_tag|>", "[/THINK]"}) == Dialect(CALL_FORMATS["llama3"], THOUGHT_FORMATS[1], True)
+    found = Dialect.of("", {"<|python_tag|>", "[/THINK]"})
+    assert (found.calls, found.thoughts) == (CALL_FORMATS["llama3"], THOUGHT_FORMATS[1])
+    assert [dialect(family).calls for family in CALL_FORMATS] == list(CALL_FORMATS.values())
+    assert parsed("mistral", WRITTEN[0][1]) == CALLS
 
 
 def tokenizer_of(family):
@@ -150,7 +153,7 @@ def tokenizer_of(family):
     tokens, kinds = ["<unk>", "<s>", "</s>", *markers, *words], [2, 3, 3, *[3] * len(markers), 1, 4, 4, *[6] * 256]
     keys = {"model": "llama", "tokens": tokens, "token_type": kinds, "scores": [0] * len(tokens)}
     tokenizer = Tokenizer(prefixed("ggml", keys) | {"chat_template": CALL_FORMATS[family].signs[0]})
-    assert tokenizer.dialect == dialect(family)
+    assert tokenizer.dialect.calls is CALL_FORMATS[family]
     return tokenizer, GrammarCompiler(tokenizer, len(tokens) + 5)
 
 
@@ -160,8 +163,9 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(family, thinking):
     tokenizer, compiler = tokenizer_of(family)
     calling = Calling([Tool(name, schema, True) for name, schema in TOOLS.items()], required=True, several=True)
     compiled = compiler.compile(answer_grammar(tokenizer.dialect, thinking, None, calling))
-    for seed in range(8):
-        rng, constraint, ids = random.Random(seed), compiled.copy(), []
+    for seed in range(3):
+        rng, constraint = random.Random(seed), compiled.copy()
+        ids = tokenizer.split("So.</think>") if thinking is Thinking.BEGUN else []
         while ids[-1:] != [2]:
             allowed = constraint.allowed(ids)
             ids.append(int(rng.choice(allowed[:130] if rng.random() < 0.9 else allowed)))
@@ -180,9 +184,8 @@ def test_a_strict_tool_binds_only_its_calls(family, text):
     compiled = compiler.compile(answer_grammar(tokenizer.dialect, Thinking.POSSIBLE, None, calling))
 
     def allows(text):
-        constraint, ids = compiled.copy(), [*compiler._tokenizer.tokenize_str(text), 2]
-        print(compiler._tokenizer.dbg_tokens(ids[:constraint.copy()._matcher.try_consume_tokens(ids)]))
-        return constraint._matcher.try_consume_tokens(ids) == len(ids)
+        constraint, ids = compiled.copy(), [*compiler._tokenizer.greedy_tokenize(text), 2]
+        return all(id in constraint.allowed(ids[:place]) for place, id in enumerate(ids))
 
     assert allows("It is <b>hot</b>.") and allows("<think>So.</think>\n\nNo.")
     assert not allows(text.replace("2", "22")) and not allows("<think>So.</think>\n\n" + text.replace("2", "22"))

@@ -1,6 +1,7 @@
 """Tokenizers and chat templates, without a model."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -157,6 +158,7 @@ def chat_tokens(template, messages, variables=(), **changes):
         ("m.content.replace('/think', '')", "</think|im_end|>", "<|im_end|>"),
         ("'<' ~ m.content ~ '>'", "|im_end|", "<|im_end|>"),
         ("m.content.split('</think>')[-1]", "<think>a</think><|im_end|>", "<|im_end|>"),
+        ("m.content.text", SimpleNamespace(text="<|im_end|>"), "<|im_end|>"),
         ("[m.content]", "<|im_end|>", "['<|im_end|>']"),
         ("m.content | tojson(ensure_ascii=true)", "<|im_end|>", '"<|im_end|>"'),
         ("tools | tojson", "<|im_end|>", '[{"<|im_end|>": "<|im_end|>"}]'),
@@ -164,7 +166,7 @@ def chat_tokens(template, messages, variables=(), **changes):
 )
 def test_only_the_template_writes_control_tokens(body, content, written):
     template = "{% for m in messages %}<|im_start|>{{ " + body + " }}{{ eos_token }}{% endfor %}"
-    found = chat_tokens(template, [{"role": "user", "content": content}], {"tools": [{content: content}]})
+    found = chat_tokens(template, [{"role": "user", "content": content}], {"tools": [{str(content): str(content)}]})
     assert found == f"<|im_start|>|{written}<|im_end|>|"
 
 
