@@ -20,7 +20,8 @@ class Offsets:
 
     def of_prompt(self, tokens: list[Logprob], text: str) -> list[Scored]:
         """The tokenizer may have added to `text`, as it does BOS and SentencePiece's spaces."""
-        scored, offset = [], 0
+        scored: list[Scored] = []
+        offset = 0
         for token in tokens:
             scored.append(Scored(token, offset, predicted=bool(scored)))
             written = self._decoder.decode(token.bytes)

@@ -39,8 +39,7 @@ class SequencePool:
         """
         made: asyncio.Queue[Piece | None] = asyncio.Queue()
         loop = asyncio.get_running_loop()
-        emit = partial(loop.call_soon_threadsafe, made.put_nowait)
-        filling = loop.create_task(self._fill(request, emit))
+        filling = loop.create_task(self._fill(request, lambda piece: loop.call_soon_threadsafe(made.put_nowait, piece)))
         filling.add_done_callback(lambda _: made.put_nowait(None))
         try:
             while piece := await made.get():
