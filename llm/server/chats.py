@@ -32,8 +32,10 @@ class _Message(Form):
     def _as_templates_know_it(self) -> Self:
         if not isinstance(self.content, str | list) and (self.content, self.role) != (None, "assistant"):
             raise ValueError("its content must be a string or a list of text parts")
-        self.role = "system" if self.role == "developer" else self.role
-        self.tool_calls = self.tool_calls or None  # Some templates test only for the key.
+        if self.role == "developer":
+            self.role = "system"
+        if self.tool_calls == []:
+            self.tool_calls = None  # Some templates test only for the key.
         return self
 
 
@@ -75,6 +77,8 @@ class ChatRequest(CompletionRequest):
         return self.top_logprobs if self.logprobs else None
 
     def tasks(self, llm: LanguageModel) -> list[Task]:
+        if len(self.messages) > llm.context:  # Rendering them would take long.
+            raise self._too_long(llm, f"the prompt has {len(self.messages)} messages")
         calling, variables = self._calling(), self._variables()
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         ids = self._prompt_ids(llm, messages, variables)

@@ -135,15 +135,16 @@ class CompletionRequest(_Sampling, ABC):
         try:
             ids = llm.vocabulary.prompt_ids(prompt, False, variables, most=llm.context)
         except PromptTooLongError as error:
-            found = str(error)
+            raise self._too_long(llm, str(error)) from None
         except GraphkilnError as error:
             raise ApiError(str(error), param=self.prompt_param) from None
-        else:
-            if len(ids) < llm.context:
-                return ids
-            found = f"the prompt has {len(ids)} tokens"
+        if len(ids) >= llm.context:
+            raise self._too_long(llm, f"the prompt has {len(ids)} tokens")
+        return ids
+
+    def _too_long(self, llm: LanguageModel, found: str) -> ApiError:
         why = f"{found}, and must leave room for an answer in the context of {llm.context}"
-        raise ApiError(why, param=self.prompt_param, code="context_length_exceeded")
+        return ApiError(why, param=self.prompt_param, code="context_length_exceeded")
 
     def _constraint(self, llm: LanguageModel, thinking: Thinking, calling: Calling | None = None) -> Constraint | None:
         schema, vocabulary = self.response_format.wanted, llm.vocabulary

@@ -239,6 +239,8 @@ def test_an_oversized_prompt_is_not_tokenized_whole(client, monkeypatch):
             send(client, **options)
         assert refused.value.code == "context_length_exceeded"
     assert max(lengths) < 2**13
+    with pytest.raises(openai.BadRequestError, match="has 300 messages"):
+        chat(client, messages=CHAT * 300)
 
 
 def test_health_and_other_sites(client, path):
