@@ -360,7 +360,8 @@ def test_the_commands_flags(cli, path):
     (first, *_), (printed, *_) = llm.usage.logprobs, report["logprobs"]
     assert (bytes(printed["bytes"]), printed["top"][0]["logprob"]) == (first.bytes, first.top[0].logprob)
 
-    assert json.loads(cli(f"{line} --schema '{{\"enum\": [7]}}' --presence-penalty 1 --json"))["text"].strip() == "7"
+    typed = cli(line + ' --schema {"enum":[7]} --presence-penalty 1 --json')
+    assert json.loads(typed)["text"].strip() == "7"
     assert "--schema takes the JSON" in cli(f"{line} --schema object", fails=True)
     assert "--logprobs needs --json" in cli(f"{line} --logprobs 1", fails=True)
     assert "it needs --chat" in cli(f"{line} --variable a=1", fails=True)
