@@ -42,6 +42,7 @@ class Entry:
     steps: tuple[int, ...] = ()  # Those whose time is shown here. No step is in two entries.
     origin: str = ""  # The model's node that made it.
     fused: tuple[str, ...] = ()  # Of a kernel's result: all the model's nodes in that kernel.
+    maker: str = ""  # Of a kernel's result: the node whose value it is. `origin` is then the kernel's main node.
     weight: Callable[[], Sequence[float]] | None = None  # Gives the figures of `SUMMARY`.
 
 
@@ -177,7 +178,8 @@ class Scope:
                     "ms": sum((times[step] for step in entry.steps), 0.0),
                     "stats": stats,
                 }
-            node |= {key: value for key, value in (("node", entry.origin), ("fused", list(entry.fused))) if value}
+            made_by = {"node": entry.origin, "fused": list(entry.fused), "maker": entry.maker}
+            node |= {key: value for key, value in made_by.items() if value}
             nodes.append(node)
         return {
             "seq": capture.seq,

@@ -128,12 +128,13 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
     progress(0, 0)
     if mode == "kernels":
         scheduled = recipe.plan(graph)
-        names, launches = root_names(scheduled), scheduled.plan.launches()
+        planned, launches = scheduled.fused.graph, scheduled.plan.launches()
+        names = {node: found for node, found in root_names(scheduled).items() if not _is_storage(node, planned)}
         kernels = {placed.call.group.root: launches[step].about for step, placed in scheduled.steps.items()}
-        computed = (node for node in names if node.op not in LEAVES and node not in scheduled.fused.graph.needed_under)
+        computed = (node for node in names if node.op not in LEAVES and node not in planned.needed_under)
         bases = {node: node for node in computed if any(map(matches, names[node]))}
         scheduled, watched = watch(scheduled, set(bases))
-        left_out = {about.origin for node, about in kernels.items() if node not in bases}
+        left_out = {about.origin for node, about in kernels.items() if node in names and node not in bases}
     else:
         names, kernels = value_names(graph), {}
         bases = {node: _base(node) for node in names if node.op not in LEAVES and any(map(matches, names[node]))}
@@ -150,6 +151,15 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
     captured = {node: (base, watched[base]) for node, base in bases.items()}
     entries = _entries(graph, scheduled.plan, names, matches, captured, kernels)
     return scheduled, with_steps(entries, scheduled.plan, left_out - {""})
+
+
+def _is_storage(root: Node, graph: Graph) -> bool:
+    """Whether a kernel's result is a whole cache, too much to copy in each run, or the bytes of quantized weights."""
+    if root.op in LEAVES:
+        return False
+    if behind(root, lambda x: x.op is Op.SCATTER).attrs.get("in_place"):
+        return True
+    return root.dtype == UINT8 and any(user.op is Op.DEQUANTIZE for user in graph.users[root])
 
 
 def _base(node: Node) -> Node:
@@ -194,7 +204,9 @@ def _entries(
         about = kernels.get(node)
         origin, op = (about.origin, about.op) if about else ("" if node.op in LEAVES else node.origin, node.op.value)
         entry = Entry(name, graph.source_ops.get(origin, op), node.dtype, node.shape, plan.on_gpu, origin=origin)
-        entries.append(replace(entry, fused=about.origins if about else (), **details))  # type: ignore[arg-type]
+        if about:
+            entry = replace(entry, fused=about.origins, maker=node.origin)
+        entries.append(replace(entry, **details))  # type: ignore[arg-type]
         return positions.setdefault(node, len(entries) - 1)
 
     for node, (base, watched) in (item for item in captured.items() if item[0].op not in LEAVES):

@@ -6,7 +6,7 @@ import re
 import socket
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -18,13 +18,16 @@ from urllib.parse import parse_qsl
 from graphkiln.base.errors import GraphkilnError, ScopeTakenError
 from graphkiln.engine.session import Handle
 from graphkiln.instruments.scoping import Views, open_scope
+from graphkiln.instruments.tokens import Tokens
+from graphkiln.instruments.turns import Turns
 
 _log = logging.getLogger(__name__)
 
 _POLL_S = 0.1  # How long a departed client, or a closed server, can go unnoticed.
 _SCRIPTS = ("colour", "dagre.min", "dom", "drawing", "graph", "layout", "main", "panel", "runs", "stream", "viewport")
 _FILES = {"/": "index.html", "/viewer.css": "viewer.css"} | {f"/{name}.js": f"{name}.js" for name in _SCRIPTS}
-_STREAM = "/scope/stream"
+_STREAM, _PROOF = "/scope/stream", "/scope/proof"
+NEEDS_TOKEN = "the token is missing or wrong; open the whole URL that the server printed"
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -33,6 +36,7 @@ _HEADERS = {
         "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
 
@@ -45,7 +49,7 @@ class ScopeServer:
             self._listener = _Listener(model, port)
         except (OSError, OverflowError, TypeError) as error:
             raise GraphkilnError(f"cannot serve the scope on port {port}: {error}") from None
-        self.url = f"http://127.0.0.1:{self._listener.server_port}/"
+        self.url = f"http://127.0.0.1:{self._listener.server_port}/?token={self._listener.viewer.tokens.current}"
         threading.Thread(target=self._listener.serve_forever, args=(_POLL_S,), name="scope server", daemon=True).start()
 
     def close(self) -> None:
@@ -92,23 +96,37 @@ class Client(Protocol):
 class Viewer:
     """Answers requests for the viewer's files and for a model's frames, under any HTTP server."""
 
-    PATHS = (*_FILES, _STREAM)
+    PATHS = (*_FILES, _STREAM, _PROOF)
 
-    def __init__(self, model: Handle) -> None:
-        self._model, self.views = model, Views()
+    def __init__(self, model: Handle, tokens: Tokens, idle: str = "Waiting for the model to run…") -> None:
+        """`idle` is what a page says until the first frame."""
+        self._model, self.tokens, self._idle = model, tokens, idle
+        self.views, self._turns = Views(), Turns()
+
+    def admits(self, path: str, query: str) -> bool:
+        """The server must ask this before `answer`. The scripts and the styles are no secret."""
+        return path not in ("/", _STREAM) or self.tokens.accepts(dict(parse_qsl(query)).get("token", ""))
 
     def answer(self, client: Client, path: str, query: str, fetch_site: str | None) -> None:
         """`fetch_site` is the header Sec-Fetch-Site. A stream lasts until its client leaves, or the model closes."""
+        asked = dict(parse_qsl(query))
         if name := _FILES.get(path):
             _begin(client, HTTPStatus.OK, _CONTENT_TYPES[PurePath(name).suffix])
             client.write((files("graphkiln.instruments") / "viewer" / name).read_bytes())
+        elif path == _PROOF:
+            _begin(client, HTTPStatus.OK, "text/plain")
+            client.write(self.tokens.proof(asked.get("nonce", ""), asked.get("challenge", "")).encode())
         elif path != _STREAM:
             _refuse(client, HTTPStatus.NOT_FOUND, "no such page")
         elif fetch_site not in (None, "none", "same-origin"):
             # An <img> on another site sends no Origin. It could not read the frames, but it would take the scope.
             _refuse(client, HTTPStatus.FORBIDDEN, "another site cannot open the scope")
         else:
-            self._stream(client, dict(parse_qsl(query)))
+            try:
+                with self._turns.of(asked["tab"]) if "tab" in asked else nullcontext():
+                    self._stream(client, asked)
+            except ScopeTakenError as error:
+                _refuse(client, HTTPStatus.SERVICE_UNAVAILABLE, str(error))
 
     def _stream(self, client: Client, query: dict[str, str]) -> None:
         begun = False
@@ -134,7 +152,7 @@ class Viewer:
             if not begun:
                 _begin(client, HTTPStatus.OK, "text/event-stream")
             if "progress" in query:
-                _tell(client, "Waiting for the model to run…")
+                _tell(client, self._idle)
             while not (client.has_left() or scope.closed):
                 if (frame := scope.next_frame(timeout=_POLL_S)) is not None:
                     client.write(f"data: {json.dumps(frame, separators=(',', ':'))}\n\n".encode())
@@ -162,7 +180,7 @@ class _Listener(ThreadingHTTPServer):
 
     def __init__(self, model: Handle, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
-        self.viewer = Viewer(model)
+        self.viewer = Viewer(model, Tokens(self.server_port))
         self._streams: set[socket.socket] = set()
         self._changed = threading.Condition()
         self._ended = False
@@ -198,12 +216,14 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def log_message(self, format: str, *args: Any) -> None:
-        _log.debug("%r", format % args)
+        _log.debug("%r", re.sub(r"token=\w+", "token=...", format % args))
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
         if is_foreign(self.headers.get("Host", ""), self.headers.get("Origin")):
             _refuse(self, HTTPStatus.FORBIDDEN, "the scope is served only to its own page on this machine")
+        elif not self.server.viewer.admits(path, query):
+            _refuse(self, HTTPStatus.FORBIDDEN, NEEDS_TOKEN)
         else:
             with self.server.streaming(self.connection):
                 self.server.viewer.answer(self, path, query, self.headers.get("Sec-Fetch-Site"))

@@ -1,9 +1,9 @@
 """`graphkiln serve`."""
 
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
 from pathlib import PurePath
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option, echo
 
@@ -18,7 +18,17 @@ _SEQUENCES = 4
 
 
 def serve(
-    path: Annotated[str, Argument(metavar="MODEL", help="A .gguf file or its .kiln, or hf://owner/repo/file.")],
+    path: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="A .gguf file or its .kiln, or hf://owner/repo/file.")
+    ] = None,
+    embeddings: Annotated[
+        str | None, Option(metavar="SOURCE", help="An ONNX file or its .kiln, for /v1/embeddings.")
+    ] = None,
+    reranker: Annotated[str | None, Option(metavar="SOURCE", help="An ONNX file or its .kiln, for /v1/rerank.")] = None,
+    pooling: Annotated[
+        Literal["mean", "cls", "last"] | None,
+        Option(help="How tokens become an embedding. Default: as sentence-transformers' files say."),
+    ] = None,
     host: Annotated[str, Option(help="The address to listen on. Any but loopback needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, Option(envvar="GRAPHKILN_API_KEY", help="The key that clients must send.")] = None,
@@ -32,21 +42,36 @@ def serve(
     device: options.Device = None,
     threads: options.Threads = None,
 ) -> None:
-    """Serve a language model over OpenAI's API."""
+    """Serve a language model, embeddings and reranking over OpenAI's API."""
+    if not (path or embeddings or reranker):
+        raise GraphkilnError("there is nothing to serve; pass a language model, --embeddings or --reranker")
+    if pooling and not embeddings:
+        raise GraphkilnError("--pooling needs --embeddings")
+    if not path and (sequences or context or kv):
+        raise GraphkilnError("--sequences, --context and --kv need a language model")
     if missing := [package for package in _EXTRA if not find_spec(package)]:
         raise GraphkilnError(f"serving needs {', '.join(missing)}; run `pip install 'graphkiln[serve]'`")
+    from graphkiln.llm.encoders.encoder import Embedder, Encoder, Reranker
     from graphkiln.llm.server.listening import Server
 
-    name = PurePath(path).stem
     if sequences is None and not is_saved(path):  # That has its own number.
         sequences = _SEQUENCES
-    with closing(Server(host, port, api_key)) as server:
+    with closing(Server(host, port, api_key)) as server, ExitStack() as models:
+        llm, name, served = None, "", []
+        encoders: list[Encoder] = []
         with status_line("Loading the model"):
-            llm = LanguageModel(path, device, threads, context, sequences, kv)
-            llm.tokenize("")  # A tokenizer that cannot be built should fail before a URL is offered.
-        with closing(llm), suppress(KeyboardInterrupt):
+            if path:
+                llm = models.enter_context(closing(LanguageModel(path, device, threads, context, sequences, kv)))
+                llm.tokenize("")  # A tokenizer that cannot be built should fail before a URL is offered.
+                name = PurePath(path).stem
+                served.append(f"{name}, {llm.sequences} at a time, with a context of {llm.context}")
+            if embeddings:
+                encoders.append(models.enter_context(closing(Embedder(embeddings, pooling, device, threads))))
+            if reranker:
+                encoders.append(models.enter_context(closing(Reranker(reranker, device, threads))))
+        with suppress(KeyboardInterrupt):
             echo(f"{server.url}/v1")
             if scope:
-                note(f"the viewer is at {server.url}/")
-            note(f"serving {name}, {llm.sequences} at a time, with a context of {llm.context}; Ctrl-C stops")
-            server.run(llm, name, queue, scope)
+                note(f"the viewer is at {server.viewer_url}")
+            note(f"serving {'; '.join([*served, *map(str, encoders)])}; Ctrl-C stops")
+            server.run(llm, name, queue, scope, encoders)

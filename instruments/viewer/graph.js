@@ -76,9 +76,10 @@ export class Graph {
 export const lineage = (item) => (item ? [...lineage(item.parent), item] : []);
 
 /** Where a value is filed. Exporters often keep a model's structure only in the names of its nodes. */
-export function pathOf({ name, node, fused }) {
+export function pathOf({ name, node, fused, maker }) {
   const depth = (text) => splitName(text).length;
-  return node && (fused || depth(node) > depth(name)) ? node : name;
+  const origin = fused ? maker : node; // A kernel's main node may have another value than the kernel's result.
+  return origin && depth(origin) > depth(name) ? origin : name;
 }
 
 const newGroup = (id, label) => ({ id, label, children: [], edges: new Map() });

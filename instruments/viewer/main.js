@@ -10,6 +10,9 @@ import { Runs } from "./runs.js";
 import { watch } from "./stream.js";
 import { Viewport } from "./viewport.js";
 
+const LAYER = "(layer|block|blk|(?<![a-z])h)"; // What models call their repeated parts.
+
+const address = new URLSearchParams(location.search);
 const viewport = new Viewport(byId("graph"), byId("scene"));
 const pinned = new Set(); // Names of plumbing and weights that are drawn after all, because someone went to them.
 let open = new Set(); // Ids of the open groups.
@@ -18,20 +21,27 @@ let paused = false;
 let pressed = false; // Nothing moves between a press and its click.
 let streamState = null; // Why no frames are coming, if they are not.
 let query, connection, runs, pendingUpdate;
-let frame, firstNan, graph, drawing; // What is on the screen, which falls behind `runs` while paused.
+let shown, frame, firstNan, graph, drawing; // What is on the screen, which falls behind `runs` while paused.
 
 function connect() {
   query = new URLSearchParams({ filter: byId("filter").value, mode: byId("mode").value });
+  if (address.has("token")) query.set("token", address.get("token"));
   history.replaceState(null, "", `?${query}`);
   connection?.abort();
   connection = new AbortController();
-  runs = new Runs();
+  shown = runs = new Runs();
   frame = firstNan = graph = drawing = null;
   for (const id of ["scene", "matches", "details"]) byId(id).replaceChildren();
   pinned.clear();
   paintAlarm();
   setPaused(false);
-  watch(query, connection.signal, { onFrame, onState, onOpen: () => runs.restart() });
+  watch(query, connection.signal, { onFrame, onState, onOpen });
+}
+
+/** A new stream may be of another model, to which the banner and the history would not apply. */
+function onOpen() {
+  runs = new Runs();
+  update();
 }
 
 function onState(message) {
@@ -48,10 +58,12 @@ function onFrame(newest) {
 }
 
 function update() {
-  if (!runs.frame || paused || pressed) return;
-  frame = runs.frame;
+  if (paused || pressed) return;
+  shown = runs;
+  frame = runs.frame ?? frame;
   firstNan = runs.firstNan;
   paintAlarm(); // It takes room from the graph, so it comes before the layout.
+  if (!frame) return;
   // A row look-up is plumbing, and yet it is where a NaN in an embedding table first shows.
   if (firstNan) pinned.add(firstNan.name);
   if (!graph?.fits(frame.nodes) || graph.hides(firstNan?.name)) {
@@ -92,7 +104,7 @@ const nodesAt = (positions) => positions.map((position) => frame.nodes[position]
 
 /** Once there is a graph, it stays for study, and news of the stream keeps out of its way. */
 function paintStatus() {
-  const progress = frame && `run ${formatCount(frame.seq)} · ${formatCount(runs.dropped)} dropped`;
+  const progress = frame && `run ${formatCount(frame.seq)} · ${formatCount(shown.dropped)} dropped`;
   byId("notice").textContent = !frame ? streamState : frame.nodes.length ? "" : "The filter matches no value.";
   byId("status").textContent = frame && (streamState ?? progress);
   byId("status").classList.toggle("live", Boolean(frame) && !streamState && !paused);
@@ -113,7 +125,12 @@ function findMatches() {
   if (!text || !frame) return [];
   // Each word must be there. A number after a word belongs to it, so "layer 3" finds neither layer.13 nor Add_3.
   const escaped = (word) => word.replace(/[^\w\s]/g, "\\$&");
-  const pattern = (word) => new RegExp(escaped(word).replace(/\s+(\d+)$/, "s?[\\W_]*$1(?!\\d)"));
+  const pattern = (term) => {
+    const [word, number] = term.split(/\s+/);
+    if (number === undefined) return new RegExp(escaped(word));
+    const isLayer = new RegExp(`^${LAYER}s?$`).test(word);
+    return new RegExp(`${isLayer ? LAYER : escaped(word)}s?[\\W_]*${number}(?!\\d)`);
+  };
   const words = text.match(/\S+(\s+\d+\b)?/g).map(pattern);
   return frame.nodes.flatMap(({ name, op, node }, position) =>
     words.every((word) => word.test(`${name} ${node ?? ""} ${op}`.toLowerCase())) ? [position] : [],
@@ -132,8 +149,8 @@ function paintSelection(metric) {
   const [sources, readers] = node ? [node.src, graph.readers[position]] : [[], []];
   drawing.mark("selected", itemsNear([position]));
   drawing.mark("neighbour", itemsNear([...sources, ...readers]));
-  const context = { sources: nodesAt(sources), readers: nodesAt(readers), history: runs.history(selected), metric };
-  const run = { typical: (each) => runs.typical(each, metric), unfused: query.get("mode") === "values" };
+  const context = { sources: nodesAt(sources), readers: nodesAt(readers), history: shown.history(selected), metric };
+  const run = { typical: (each) => shown.typical(each, metric), unfused: query.get("mode") === "values" };
   show(byId("details"), ...(node ? describeNode(node, context) : describeRun(frame, metric, run)));
 }
 
@@ -168,6 +185,10 @@ function goToNextMatch() {
 }
 
 function setPaused(value) {
+  if (value) {
+    update();
+    shown = shown.snapshot();
+  }
   paused = value;
   byId("pause").setAttribute("aria-pressed", paused);
   if (!paused) update();
@@ -215,7 +236,6 @@ addEventListener("pointerdown", (event) => (pressed = Boolean(event.target.close
 for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => pressed && release());
 on("graph", "click", (event) => !event.target.closest(".box") && !viewport.dragged && event.target.isConnected && deselect());
 
-const address = new URLSearchParams(location.search);
 byId("filter").value = address.get("filter") ?? "";
 byId("mode").value = address.get("mode") === "kernels" ? "kernels" : "values";
 byId("ramp").style.background = GRADIENT;

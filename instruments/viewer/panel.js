@@ -11,7 +11,7 @@ const LEAF_NAMES = { input: "Input", weight: "Weight", kv: "State", uncaptured: 
 
 export function describeNode(node, { sources, readers, history, metric }) {
   return [
-    html("h2", {}, LEAF_NAMES[node.leaf] ?? node.op),
+    html("h2", {}, LEAF_NAMES[node.leaf] ?? (node.fused ? `Result of a ${node.op} kernel` : node.op)),
     html("p", { class: "name" }, node.name),
     html("p", {}, `${node.type} ${formatShape(node.shape)} on ${node.buffer}`),
     ...(statsOf(node) ? [heading("Statistics"), statistics(statsOf(node), node.ms)] : []),

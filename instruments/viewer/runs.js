@@ -29,9 +29,11 @@ export class Runs {
     for (const node of frame.nodes) if (node.stats) this.#remember(node);
   }
 
-  /** A new stream counts its runs from 0 again. */
-  restart() {
-    this.#seq = -1;
+  /** A copy that later frames do not change. */
+  snapshot() {
+    const copy = Object.assign(new Runs(), this);
+    copy.#history = new Map([...this.#history].map(([name, samples]) => [name, [...samples]]));
+    return copy;
   }
 
   /** The median of a node's recent figures, which holds still enough to be ranked and clicked. */

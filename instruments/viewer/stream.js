@@ -2,6 +2,16 @@
 
 const RETRY_MS = 400;
 const QUIET_RETRIES = 5;
+const NONCE_DIGITS = 16; // The part of a token that is no secret.
+
+const hex = (bytes) => Array.from(new Uint8Array(bytes), (byte) => byte.toString(16).padStart(2, "0")).join("");
+const randomId = () => hex(crypto.getRandomValues(new Uint8Array(16)));
+
+/** The server holds the scope for this tab while it reloads. */
+const tab = (sessionStorage.tab ??= randomId());
+
+/** The page's own URL may hold a key, and fetch refuses one that does. The browser sends the key anyway. */
+const endpoint = (name, query) => new URL(`scope/${name}?${query}`, location.origin + location.pathname);
 
 const pause = () => new Promise((resolve) => setTimeout(resolve, RETRY_MS));
 
@@ -22,7 +32,7 @@ export async function watch(query, signal, listeners) {
 
 /** Returns whether the server has refused for good. */
 async function read(query, signal, { onFrame, onState, onOpen }) {
-  const response = await connect(`${query}&progress=1`, signal, onState);
+  const response = await connect(query, signal, onState);
   if (!response.ok) {
     onState(await response.text());
     return true;
@@ -40,11 +50,24 @@ async function read(query, signal, { onFrame, onState, onOpen }) {
 /** The server takes a moment to notice that our previous stream has gone, so the first refusals mean nothing. */
 async function connect(query, signal, onState) {
   for (let attempt = 0; ; attempt++) {
-    const response = await fetch(`scope/stream?${query}`, { signal });
-    if (response.status !== 503) return response;
-    if (attempt === QUIET_RETRIES) onState("Another reader has the scope. Waiting for it to close…");
+    if (await knowsToken(query.get("token"), signal)) {
+      const response = await fetch(endpoint("stream", `${query}&progress=1&tab=${tab}`), { signal });
+      if (response.status !== 503) return response;
+      if (attempt >= QUIET_RETRIES) onState("Another reader has the scope. Waiting for it to close…");
+    } else {
+      onState("This server does not know the page's token. Open the URL that it printed.");
+    }
     await pause();
   }
+}
+
+/** Once our server has stopped, another user's may take its port, and must not be given the token. */
+async function knowsToken(token, signal) {
+  if (!token || !isSecureContext) return true; // Only a page from another machine cannot hash.
+  const asked = new URLSearchParams({ nonce: token.slice(0, NONCE_DIGITS), challenge: randomId() });
+  const proof = await (await fetch(endpoint("proof", asked), { signal })).text();
+  const expected = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(`${token} ${asked.get("challenge")}`));
+  return proof === hex(expected);
 }
 
 async function* lines(body) {

@@ -1,6 +1,7 @@
 """The routes of the server."""
 
 import time
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -15,11 +16,13 @@ from starlette.types import Receive, Scope, Send
 
 from graphkiln.instruments.server import Viewer
 from graphkiln.llm.language_model import LanguageModel
+from graphkiln.llm.server.bodies import read_body
 from graphkiln.llm.server.errors import ApiError
 from graphkiln.llm.server.guard import AccessGuard
 from graphkiln.llm.server.pool import SequencePool
 from graphkiln.llm.server.replies import ChatReply, Reply, TextReply
 from graphkiln.llm.server.requests import ChatRequest, CompletionRequest, TextRequest
+from graphkiln.llm.server.retrieval import EMBEDDINGS, RERANK, Encoding
 from graphkiln.llm.server.viewing import Viewing
 from graphkiln.llm.server.waiting import while_connected
 
@@ -27,28 +30,46 @@ _ENDPOINTS: dict[str, tuple[type[CompletionRequest], type[Reply]]] = {
     "/v1/chat/completions": (ChatRequest, ChatReply),
     "/v1/completions": (TextRequest, TextReply),
 }
+_STARTED_WITH = {EMBEDDINGS: "--embeddings", RERANK: "--reranker"} | dict.fromkeys(_ENDPOINTS, "a language model")
 _BODY_BYTES, _BYTES_A_TOKEN = 1 << 20, 32  # A body may have the first, and the second for each token of the context.
 
 
-def application(llm: LanguageModel, pool: SequencePool, name: str, key: str | None, scope: bool) -> Starlette:
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "graphkiln"}
+def application(
+    llm: LanguageModel | None,
+    pool: SequencePool | None,
+    name: str,
+    key: str | None,
+    viewer: Viewer | None,
+    encodings: Sequence[Encoding],
+) -> Starlette:
+    names = ([name] if llm else []) + [each.encoder.name for each in encodings]
+    card = {"object": "model", "created": int(time.time()), "owned_by": "graphkiln"}
 
     async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": [{"id": each, **card} for each in names]})
 
     async def model(request: Request) -> Response:
-        if request.path_params["name"] != name:
-            raise ApiError(f"the server has only the model {name!r}", HTTPStatus.NOT_FOUND, "model", "model_not_found")
-        return JSONResponse(card)
+        if (asked := request.path_params["name"]) not in names:
+            why = f"the server has only the model {' and the model '.join(map(repr, names))}"
+            raise ApiError(why, HTTPStatus.NOT_FOUND, "model", "model_not_found")
+        return JSONResponse({"id": asked, **card})
 
-    limit = _BODY_BYTES + _BYTES_A_TOKEN * llm.context
     routes = [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
-    routes += [Route(at, _Completing(*forms, pool, name, limit), methods=["POST"]) for at, forms in _ENDPOINTS.items()]
-    if scope:
-        viewing = Viewing(Viewer(llm.model))
-        routes += [Route(path, viewing, methods=["GET"]) for path in Viewer.PATHS]
+    if llm and pool:
+        limit = _BODY_BYTES + _BYTES_A_TOKEN * llm.context
+        for at, forms in _ENDPOINTS.items():
+            routes.append(Route(at, _Completing(*forms, pool, name, limit), methods=["POST"]))
+    routes += [Route(each.path, each, methods=["POST"]) for each in encodings]
+    routes += [Route(path, _not_served, methods=["POST"]) for path in _STARTED_WITH]
+    if viewer:
+        routes += [Route(path, Viewing(viewer), methods=["GET"]) for path in Viewer.PATHS]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _error_response)
-    return Starlette(routes=routes, middleware=[Middleware(AccessGuard, key)], exception_handlers=handlers)
+    return Starlette(routes=routes, middleware=[Middleware(AccessGuard, key, viewer)], exception_handlers=handlers)
+
+
+async def _not_served(request: Request) -> Response:
+    path = request.scope["path"]
+    raise ApiError(f"for {path}, the server must be started with {_STARTED_WITH[path]}", HTTPStatus.NOT_FOUND)
 
 
 @dataclass
@@ -61,20 +82,8 @@ class _Completing:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            request = self.request_type.parse(await self._body(Request(scope, receive)))
+            request = self.request_type.parse(await read_body(Request(scope, receive), self.limit))
             await while_connected(receive, self._answer(request, scope, receive, send))
-
-    async def _body(self, request: Request) -> bytes:
-        """One that is too large is refused as soon as its header or its bytes show that."""
-        body, declared = bytearray(), int(request.headers.get("Content-Length", 0))
-        if declared <= self.limit:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > self.limit:
-                    break
-            else:
-                return bytes(body)
-        raise ApiError(f"the request is larger than {self.limit} bytes", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
     async def _answer(self, request: CompletionRequest, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self.reply_type(request, self.model)

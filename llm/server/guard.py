@@ -9,7 +9,7 @@ from secrets import compare_digest
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from graphkiln.instruments.server import Viewer, is_foreign
+from graphkiln.instruments.server import NEEDS_TOKEN, Viewer, is_foreign
 from graphkiln.llm.server.errors import ApiError
 
 
@@ -17,16 +17,23 @@ from graphkiln.llm.server.errors import ApiError
 class AccessGuard:
     app: ASGIApp
     key: str | None
+    viewer: Viewer | None  # Its token serves as the key, for its own paths.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._objection(Headers(scope=scope), is_page=scope["path"] in Viewer.PATHS)
+        viewer = self.viewer if scope["path"] in Viewer.PATHS else None
+        is_admitted = viewer is not None and viewer.admits(scope["path"], scope["query_string"].decode("latin-1"))
+        error = self._objection(Headers(scope=scope), viewer is not None, is_admitted)
         await (error.response() if error else self.app)(scope, receive, send)
 
-    def _objection(self, headers: Headers, is_page: bool) -> ApiError | None:
+    def _objection(self, headers: Headers, is_page: bool, is_admitted: bool) -> ApiError | None:
         if self.key is None:
             if is_foreign(headers.get("Host", ""), headers.get("Origin")):
                 why = "without an API key, the server answers only under a loopback name, and not to other web sites"
                 return ApiError(why, HTTPStatus.FORBIDDEN)
+            if is_page and not is_admitted:
+                return ApiError(NEEDS_TOKEN, HTTPStatus.FORBIDDEN)
+        elif is_admitted:
+            return None
         elif not compare_digest(_offered_key(headers.get("Authorization", ""), is_page), os.fsencode(self.key)):
             why = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
             challenge = {"WWW-Authenticate": 'Basic realm="graphkiln", charset="UTF-8"' if is_page else "Bearer"}

@@ -1,16 +1,24 @@
 """The server's socket, and uvicorn on it."""
 
 import socket
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import cached_property
 from ipaddress import ip_address
 from threading import Event
 
 import uvicorn
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.instruments.server import Viewer
+from graphkiln.instruments.tokens import Tokens
+from graphkiln.llm.encoders.encoder import Encoder
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.server.app import application
 from graphkiln.llm.server.pool import SequencePool
+from graphkiln.llm.server.retrieval import Encoding
+
+_IDLE = "Waiting for the model to run. Send the server a request."
 
 
 class Server:
@@ -33,10 +41,26 @@ class Server:
         self.url = f"http://[{name}]:{port}" if family == socket.AF_INET6 else f"http://{name}:{port}"
         self._key, self._stopped = key, Event()
 
-    def run(self, llm: LanguageModel, name: str, queue: int, scope: bool = False) -> None:
-        """Serves `llm` under `name`, until `stop` or a signal. It takes all of the model's sequences."""
-        with closing(SequencePool(llm, queue)) as pool:
-            app = application(llm, pool, name, self._key, scope)
+    @cached_property
+    def _tokens(self) -> Tokens:
+        return Tokens(self._socket.getsockname()[1], self._key)
+
+    @property
+    def viewer_url(self) -> str:
+        return f"{self.url}/?token={self._tokens.current}"
+
+    def run(
+        self, llm: LanguageModel | None, name: str, queue: int, scope: bool = False, encoders: Sequence[Encoder] = ()
+    ) -> None:
+        """Serves `llm` under `name`, and the encoders, until `stop` or a signal. It takes all of the model's sequences.
+
+        With `scope`, the viewer shows the first of those models.
+        """
+        with ExitStack() as stack:
+            pool = stack.enter_context(closing(SequencePool(llm, queue))) if llm else None
+            encodings = [stack.enter_context(closing(Encoding(encoder, queue))) for encoder in encoders]
+            viewer = Viewer((llm or encoders[0]).model, self._tokens, _IDLE) if scope else None
+            app = application(llm, pool, name, self._key, viewer, encodings)
             config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, access_log=False)
             _Uvicorn(config, self._stopped).run([self._socket])
 

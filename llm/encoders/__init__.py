@@ -1,0 +1,1 @@
+"""Models that read whole texts: those that embed them, and those that rank documents for a query."""
