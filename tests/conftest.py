@@ -74,6 +74,7 @@ pytest_runtest_setup = pytest_runtest_call
 def shared_cache(tmp_path_factory):
     """One for all of xdist's workers, whose folders are side by side, so that no kernel is compiled twice."""
     own = tmp_path_factory.getbasetemp()
+    os.environ["XDG_STATE_HOME"] = str(own / "state")  # The viewer's secret.
     os.environ["GRAPHKILN_CACHE_DIR"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import reading
@@ -76,6 +76,14 @@ class ModelFiles:
         try:
             return replace(beside, file=file).download()
         except GraphkilnError as error:
-            if isinstance(error.__cause__, EntryNotFoundError):
+            if _means_absent(error.__cause__):
                 return None
             raise
+
+
+def _means_absent(error: BaseException | None) -> bool:
+    """Offline, the copies from before are all that there is. A hub that is failing says nothing about the file."""
+    if not isinstance(error, EntryNotFoundError):
+        return False
+    refusal = error.__cause__
+    return not isinstance(refusal, HfHubHTTPError) or refusal.response.status_code in (403, 404)

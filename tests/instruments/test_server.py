@@ -16,6 +16,7 @@ from onnx.helper import make_node
 import graphkiln as gk
 from graphkiln.base.errors import GraphkilnError, ScopeTakenError
 from graphkiln.instruments.server import serve_scope
+from graphkiln.instruments.tokens import Tokens
 from tests.support import onnx_model, random
 
 X = random(3, 4)
@@ -36,7 +37,8 @@ def server(model):
 
 def get(url, path, headers=None):
     connection = HTTPConnection(urlsplit(url).netloc, timeout=120)
-    connection.request("GET", path, headers=headers or {})
+    token = urlsplit(url).query
+    connection.request("GET", f"{path}{'&' if '?' in path else '?'}{token}", headers=headers or {})
     return connection.getresponse()
 
 
@@ -124,6 +126,23 @@ def test_closing_ends_the_stream_and_frees_the_scope_and_the_port(model, server)
 )
 def test_only_the_viewer_is_answered(server, path, headers, status):
     assert answer(server.url, path, headers)[0] == status
+
+
+def test_the_tensors_need_the_token(model, server):
+    bare, _, token = server.url.partition("?token=")
+    with serve_scope(model) as other:
+        for wrong in ("", token[:-1], token[:16] + "0" * 32, "%C3%A9", other.url.partition("?token=")[2]):
+            assert {answer(f"{bare}?token={wrong}", path)[0] for path in ("/", STREAM)} == {403}
+
+
+def test_a_token_outlives_its_server_only_while_the_secret_is_private(monkeypatch, tmp_path):
+    monkeypatch.setattr("graphkiln.instruments.tokens.user_state_path", lambda _: tmp_path)
+    token = Tokens(8000).current
+    assert Tokens(8000).current != token
+    assert Tokens(8000).accepts(token)
+    assert not Tokens(8000, "a key").accepts(token)
+    (tmp_path / "viewer-secret").chmod(0o644)
+    assert not Tokens(8000).accepts(token)
 
 
 def test_every_file_of_the_viewer_is_served_under_a_strict_policy(server):

@@ -3,7 +3,9 @@
 import queue
 import re
 import shutil
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from urllib.parse import urlsplit
 
 import numpy as np
 import onnx
@@ -17,6 +19,8 @@ from benchmarks.workloads import Workload
 from graphkiln.engine.session import Handle
 from graphkiln.instruments import scoping
 from graphkiln.instruments.server import serve_scope
+from graphkiln.ir.plan import Place
+from graphkiln.llm.server.listening import Server
 from tests.llm import tiny
 from tests.support import dense_model, onnx_model, random
 
@@ -326,5 +330,155 @@ def test_the_page_finds_a_restarted_server_and_a_view_is_planned_once(browser, m
                 wait_for_scope(page)
         assert len(plans) == 1
         expect(page.locator("#notice")).to_contain_text("Trying again")
-        with serve_scope(model, int(server.url.rstrip("/").rpartition(":")[2])):
+        with serve_scope(model, urlsplit(server.url).port):
             wait_for_scope(page)
+
+
+def test_the_banner_goes_when_a_healthy_model_takes_the_port(browser):
+    x = -1 - random(4) ** 2
+    broken, healthy = (gk.compile(onnx_model([make_node(op, ["x"], ["y"])], {"x": x}, ["y"])) for op in ("Sqrt", "Exp"))
+    with browser.new_page() as page:
+        with serve_scope(broken) as server:
+            page.goto(server.url)
+            wait_for_scope(page)
+            broken(x)
+            expect(page.locator("#alarm")).to_contain_text("First NaN")
+        with serve_scope(healthy, urlsplit(server.url).port):
+            expect(page.locator("#status")).to_contain_text("Waiting for the model")
+            healthy(x)
+            wait_for_run(page, 0)
+            expect(page.locator("#alarm")).to_be_hidden()
+            expect(page.locator(".first-nan")).to_have_count(0)
+
+
+def test_a_page_keeps_its_token_from_another_users_server(browser, monkeypatch, tmp_path):
+    model, asked = gk.compile(dense_model(random(4, 4))), []
+    with browser.new_page() as page:
+        with serve_scope(model) as server:
+            assert page.goto(server.url.partition("?")[0]).status == 403
+            page.goto(server.url)
+            wait_for_scope(page)
+        monkeypatch.setattr("graphkiln.instruments.tokens.user_state_path", lambda _: tmp_path)
+        page.on("request", lambda request: asked.append(f"{request.url} {request.headers}"))
+        with serve_scope(model, urlsplit(server.url).port):
+            expect(page.locator("#notice")).to_contain_text("does not know the page's token")
+    assert asked
+    assert server.url.partition("token=")[2] not in " ".join(asked)
+
+
+def test_a_pause_holds_the_history_and_the_ranking(view):
+    page = view(recording := Recording())
+    recording.play(0, [node("a", rms=2), node("b")])
+    wait_for_run(page, 0)
+    page.click("#pause")
+    for seq in range(1, 12):
+        recording.play(seq, [node("a", rms=3), node("b", rms=9)])
+    page.wait_for_timeout(500)
+    page.keyboard.press("Escape")  # It paints again.
+    expect(page.locator("#details .link small")).to_have_text(["2", "1"])
+    enter(page, "#search", "b")
+    expect(page.locator("#details")).to_contain_text("1 to 1")
+    page.click("#pause")
+    expect(page.locator("#details")).to_contain_text("1 to 9")
+
+
+def test_a_reloaded_tab_keeps_the_scope(view, browser, monkeypatch):
+    monkeypatch.setattr("graphkiln.instruments.turns._GRACE_S", 60)
+    page = view(gk.compile(dense_model(random(4, 4))))
+    url = page.url
+    with browser.new_page() as waiting:
+        waiting.goto(url)
+        expect(waiting.locator("#notice")).to_contain_text("Another reader")
+        page.goto(url.replace("/?", "/viewer.css?"))  # A slow reload.
+        waiting.wait_for_timeout(1000)
+        page.goto(url)
+        wait_for_scope(page)
+        expect(waiting.locator("#notice")).to_contain_text("Another reader")
+        monkeypatch.setattr("graphkiln.instruments.turns._GRACE_S", 0)
+        page.goto("about:blank")
+        wait_for_scope(waiting)
+
+
+@pytest.mark.parametrize("layer", ["blk.{}.out", "/h.{}/Add", "layers.{}.Add", "/blocks_{}/Add"])
+def test_a_layer_is_found_under_any_name(view, layer):
+    page = view(recording := Recording())
+    recording.play(0, [node(name) for name in ("width.3", layer.format(13), layer.format(30), layer.format(3))])
+    wait_for_run(page, 0)
+    enter(page, "#search", "layer 3")
+    expect(page.locator("#matches")).to_contain_text("Matches: 1")
+    expect(page.locator("#details .name")).to_have_text(layer.format(3))
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("viewed") / "m.gguf", types={"token_embd": "Q8_0"})
+
+
+@pytest.fixture
+def quantized(gguf):
+    with closing(gk.LanguageModel(gguf, threads=1, context=4096, sequences=2)) as llm:
+        yield llm
+
+
+def one_step(llm):
+    llm.reset()
+    "".join(llm.generate("a", max_tokens=1))
+
+
+def test_a_kernels_result_is_shown_under_its_own_name(view, quantized):
+    with quantized.model.scope() as scope:
+        one_step(quantized)
+        values = {each["name"]: each["stats"]["rms"] for each in scope.next_frame()["nodes"] if each.get("stats")}
+    page = view(quantized)
+    page.select_option("#mode", "kernels")
+    wait_for_scope(page)
+    one_step(quantized)
+    wait_for_run(page, 0)
+    page.fill("#search", "blk 1")
+    shown = [name for name in page.locator("#matches .link span").all_text_contents() if name in values]
+    assert "blk.1.out" in shown
+    assert "blk.1.ffn_down" not in shown  # It is that kernel's main node, before the residual is added.
+    for name in shown:
+        page.locator(f"#matches .link:has(bdi:text-is('{name}'))").click()
+        expect(page.locator("#details .name").first).to_have_text(name)
+        assert float(page.locator("#details dd").nth(3).text_content()) == pytest.approx(values[name], rel=1e-3)
+    page.fill("#search", "token_embd")
+    for link in page.locator("#matches .link").all():
+        link.click()
+        assert "uint8" not in (details := page.locator("#details").text_content()) or "Statistics" not in details
+
+
+@pytest.mark.parametrize("mode", ["values", "kernels"])
+def test_no_scope_copies_the_kv_cache(view, quantized, mode):
+    def caches():
+        state = quantized.model.session.shared._state
+        return {name: (held.array.ctypes.data, held.array.size) for name, held in state.items()}
+
+    one_step(quantized)
+    before = caches()
+    page = view(quantized)
+    page.select_option("#mode", mode)
+    wait_for_scope(page)
+    "".join(quantized.generate("b", max_tokens=1))
+    wait_for_run(page, 0)
+    assert caches() == before
+    executor, trace = quantized.model.session.shared.observed
+    made = [each for each in executor.plan.buffers if each.place in (Place.KEPT, Place.SUMMARY)]
+    assert max(np.prod(trace.sizes.shape(each.shape)) for each in made) < min(size for _, size in before.values())
+
+
+@pytest.mark.parametrize("way_in", ["token", "key"])
+def test_a_served_model_asks_for_a_request(browser, quantized, way_in):
+    with closing(Server("127.0.0.1", 0, "secret")) as server, ThreadPoolExecutor(1) as thread:
+        url = server.viewer_url if way_in == "token" else server.url.replace("//", "//me:secret@")
+        running = thread.submit(server.run, quantized, "tiny", 1, True)
+        try:
+            with browser.new_page() as page:
+                page.goto(url)
+                expect(page.locator("#notice")).to_contain_text("Send the server a request", timeout=240_000)
+                body, key = {"prompt": "a", "max_tokens": 1}, {"Authorization": "Bearer secret"}
+                assert page.request.post(f"{server.url}/v1/completions", data=body, headers=key).ok
+                wait_for_run(page, 0)
+        finally:
+            server.stop()
+            running.result(120)

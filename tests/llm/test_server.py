@@ -19,6 +19,7 @@ import pytest
 import graphkiln as gk
 from benchmarks.serving import launched, under_load
 from graphkiln.cli.main import main
+from graphkiln.instruments.tokens import Tokens
 from graphkiln.llm.sequence import Sequence
 from graphkiln.llm.server.listening import Server
 from tests.llm import tiny
@@ -374,14 +375,17 @@ def test_a_key_guards_the_api_and_the_viewer(path):
 
 def test_the_viewer_shows_the_traffic(path, llm):
     with served(path, scope=True) as client:
-        assert b"main.js" in fetched(client, "/")[1]
-        assert fetched(client, "/scope/stream", headers={"Sec-Fetch-Site": "cross-site"})[0] == 403
-        with closing(sent(client, "/scope/stream?filter=blk.0.out")) as connection:
+        token = f"token={Tokens(client.base_url.port).current}"
+        watching = f"/scope/stream?filter=blk.0.out&{token}"
+        assert {fetched(client, page)[0] for page in ("/", "/scope/stream")} == {403}
+        assert b"main.js" in fetched(client, f"/?{token}")[1]
+        assert fetched(client, watching, headers={"Sec-Fetch-Site": "cross-site"})[0] == 403
+        with closing(sent(client, watching)) as connection:
             assert (stream := connection.getresponse()).status == 200
             assert complete(client).choices[0].text == "".join(llm.generate("pay", 12))
             assert b"blk.0.out" in next(line for line in stream if line.startswith(b"data: "))
         for _ in range(PATIENCE_S * 50):
-            if (status := (connection := sent(client, "/scope/stream?filter=blk.0.out")).getresponse().status) != 503:
+            if (status := (connection := sent(client, watching)).getresponse().status) != 503:
                 break
             connection.close()
             time.sleep(0.02)
