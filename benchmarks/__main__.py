@@ -8,6 +8,7 @@ from benchmarks import (
     architectures,
     compiling,
     deploy,
+    embeddings,
     endurance,
     functions,
     gpu_plans,
@@ -31,7 +32,7 @@ from graphkiln.backends.cpu.targets import host_target
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
-SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES
+SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | embeddings.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 
@@ -56,7 +57,7 @@ def main():
     workloads = [workload for workload in EVERY_WORKLOAD if str(workload) in args.only]
 
     packages = [
-        *(["onnxruntime"] if args.suites == ["applications"] else suites.PEERS),
+        *(["onnxruntime"] if args.suites in (["applications"], ["embeddings"]) else suites.PEERS),
         *["llama-cpp-python"] * any(name.startswith(("llm", "sequences")) for name in args.suites or SUITES),
     ]
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)

@@ -51,7 +51,7 @@ _OFFLINE = {
 
 
 def applications(threads, rounds, names):
-    folder, speedups = cached("applications", _prepare), {}
+    folder, speedups = installed(), {}
     for name in (name for name in APPLICATIONS if name in names):
         seconds, speedups[name] = _race(name, folder, threads, rounds)
         ours, theirs = (f"{seconds[engine] * 1e3:.1f} ms" for engine in (OURS, PEER))
@@ -126,6 +126,11 @@ def _first_results(name, folder, threads, rounds):
                 application.run(1)
                 samples[engine].append(time.perf_counter() - start)
     return median(samples[OURS]), median(samples[PEER])
+
+
+def installed():
+    """The folder with the packages and their models."""
+    return cached("applications", _prepare)
 
 
 def _prepare(folder):

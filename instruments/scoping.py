@@ -23,7 +23,7 @@ from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.interpreter import MOVEMENT, rearrange
 from graphkiln.ir.ops import LEAVES, Op
-from graphkiln.ir.plan import Description, Plan, Watched
+from graphkiln.ir.plan import JOURNAL, Description, Plan, Watched
 from graphkiln.ir.text.printer import node_ids
 
 _LEAF_KINDS = {Op.INPUT: "input", Op.CONSTANT: "weight", Op.STATE: "kv"}
@@ -129,7 +129,11 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
     if mode == "kernels":
         scheduled = recipe.plan(graph)
         planned, launches = scheduled.fused.graph, scheduled.plan.launches()
-        names = {node: found for node, found in root_names(scheduled).items() if not _is_storage(node, planned)}
+        names = {
+            node: found
+            for node, found in root_names(scheduled).items()
+            if not _is_storage(node, planned) and not found[0].startswith(JOURNAL)
+        }
         kernels = {placed.call.group.root: launches[step].about for step, placed in scheduled.steps.items()}
         computed = (node for node in names if node.op not in LEAVES and node not in planned.needed_under)
         bases = {node: node for node in computed if any(map(matches, names[node]))}

@@ -17,6 +17,7 @@ from graphkiln.frontends.onnx.converters import CONVERTERS
 from graphkiln.ir.ops import Op
 from graphkiln.ir.text.parser import from_text
 from graphkiln.llm.server.requests import ChatRequest, TextRequest
+from graphkiln.llm.server.retrieval_requests import EmbeddingRequest, RerankRequest
 from tests.llm import tiny
 from tests.support import f32
 
@@ -84,6 +85,7 @@ def test_the_gkir_example():
         ("numpy.md", [function.__name__ for function in FUNCTIONS if function not in (getitem, setitem)]),
         ("onnx_ops.md", [op.rpartition(".")[2] for op in CONVERTERS]),
         ("ir.md", [op.value for op in Op]),
+        ("embeddings.md", [*EmbeddingRequest.model_fields, *RerankRequest.model_fields]),
         ("serving.md", [*ChatRequest.model_fields, *TextRequest.model_fields]),
     ],
 )
