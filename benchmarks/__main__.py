@@ -17,6 +17,7 @@ from benchmarks import (
     language,
     llm_architectures,
     many_cores,
+    padding,
     pytorch,
     sequences,
     serving,
@@ -32,7 +33,8 @@ from graphkiln.backends.cpu.targets import host_target
 SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | endurance.SUITES | pytorch.SUITES
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
-SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | embeddings.SUITES
+SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | padding.SUITES
+SUITES |= embeddings.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
 
 

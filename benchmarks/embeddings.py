@@ -46,7 +46,7 @@ def embeddings(threads, rounds, workloads):
     with (
         closing(Embedder(source, threads=threads)) as embedder,
         launched(f"--embeddings={source}", "--threads", threads) as (_, url),
-        _peer(folder, installed() / "older", threads) as peer,
+        _peer(folder, installed(), threads) as peer,
     ):
         calls = {PEER: partial(peer, texts), OWN: partial(_in_process, embedder, texts)}
         calls |= {size: partial(_from_clients, url, texts, size) for size in REQUEST_SIZES}
@@ -89,8 +89,8 @@ def _from_clients(url, texts, size):
 
 @contextmanager
 def _peer(folder, packages, threads):
-    command = [sys.executable, "-m", "benchmarks.embeddings", folder, str(threads)]
-    env = os.environ | {"PYTHONPATH": str(packages), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-m", "benchmarks.embeddings", folder, packages, str(threads)]
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=Path(__file__).parents[1], env=env, **pipes) as process:
 
@@ -102,7 +102,8 @@ def _peer(folder, packages, threads):
         yield encode
 
 
-def _be_the_peer(folder, threads):
+def _be_the_peer(folder, packages, threads):
+    sys.path[:] = [f"{packages}/older", *sys.path, f"{packages}/site"]
     import torch
     from sentence_transformers import SentenceTransformer
 
