@@ -74,7 +74,9 @@ class Encoder:
         self.model.close()
 
     def _trial(self, length: int) -> Row:
-        ids = np.random.default_rng(length).integers(self.texts.vocabulary, size=length).tolist()
+        """Special tokens lie at the ends of a vocabulary, and the model may lack some of those."""
+        count = self.texts.vocabulary
+        ids = np.random.default_rng(length).integers(count // 4, count * 3 // 4, length).tolist()
         return Row(self.texts.given(ids, length))
 
     def _longest_text(self, stated: int) -> int:

@@ -37,7 +37,7 @@ class TextReader:
             raise GraphkilnError(f"{path} is not a tokenizer: {error}") from None
         self._tokenizer.no_padding()  # The file has whatever its author's last call asked for.
         self._tokenizer.no_truncation()
-        self._template = _template(self._tokenizer, ["a", "b"] if pairs else ["a"])
+        self._template = _template(self._tokenizer, pairs)
         self.specials = sum(len(piece.ids) for piece in self._template)
         self.vocabulary = self._tokenizer.get_vocab_size()
 
@@ -80,15 +80,15 @@ def _is_limit(value: object) -> bool:
     return isinstance(value, int) and 0 < value < _NO_LIMIT
 
 
-def _template(tokenizer: Tokenizer, samples: list[str]) -> list[_Piece]:
+def _template(tokenizer: Tokenizer, pairs: bool) -> list[_Piece]:
     """With this, a query is tokenized once for all its documents."""
-    encoded = tokenizer.encode(*samples)
+    encoded = tokenizer.encode("a", "b" if pairs else None)
     tokens = zip(encoded.sequence_ids, encoded.type_ids, encoded.ids, strict=True)
     pieces = []
     for (text, type), run in groupby(tokens, key=lambda token: token[:2]):
         pieces.append(_Piece(text, [id for *_, id in run] if text is None else [], type))
-    if [piece.text for piece in pieces if piece.text is not None] != list(range(len(samples))):
-        raise GraphkilnError(f"the tokenizer does not take {'a pair of texts' if samples[1:] else 'plain text'}")
+    if [piece.text for piece in pieces if piece.text is not None] != ([0, 1] if pairs else [0]):
+        raise GraphkilnError(f"the tokenizer does not take {'a pair of texts' if pairs else 'plain text'}")
     return pieces
 
 

@@ -45,10 +45,10 @@ def tokenizer():
     return made
 
 
-def network(head=lambda h: {"last_hidden_state": h}, mix=lambda h: h):
+def network(head=lambda h: {"last_hidden_state": h}, mix=lambda h: h, dtype="int64", shape=("batch", "length")):
     builder = gk.Builder("bert")
     names = "input_ids", "attention_mask", "token_type_ids"
-    ids, mask, types = (builder.input(name, "int64", ["batch", "length"]) for name in names)
+    ids, mask, types = (builder.input(name, dtype, shape) for name in names)
     h = ops.take(builder.constant(random(len(WORDS), WIDTH)), ids) + ops.take(builder.constant(random(2, WIDTH)), types)
     h = mix(h + ops.take(builder.constant(random(POSITIONS, WIDTH, seed=1)), builder.arange(ids.shape[1])))
     q, k, v, o = (random(WIDTH, WIDTH, seed=n) / np.float32(4) for n in range(4))
@@ -258,6 +258,19 @@ def quantized(h):
 def test_texts_that_would_change_each_other_run_alone(tmp_path, mix):
     with served(Embedder(written(tmp_path, graph := network(mix=mix)), "cls", threads=1)) as client:
         assert_close(embed(client, TEXTS), [unit(alone(graph, text)[0]) for text in TEXTS])
+
+
+def test_a_model_of_a_fixed_shape_is_fed_that(tmp_path):
+    embedder = Embedder(written(tmp_path, network(dtype="int32", shape=(1, 10)), MEAN), threads=1)
+    with served(embedder) as client:
+        assert_close(embed(client, TEXTS), expected(TEXTS))
+    assert (embedder.limit, embedder.shares) == (10, False)
+
+
+def test_a_scope_sees_an_encoder_under_its_own_names(embedder):
+    with embedder.model.scope("last_hidden_state") as scope:
+        embedder.run([Row(Tokens([2, 7, 3], [0] * 3))])
+        assert_close(scope.tensor("last_hidden_state")[0], alone(network(), "d"))
 
 
 POOLED = {
