@@ -60,7 +60,8 @@ def application(
         for at, forms in _ENDPOINTS.items():
             routes.append(Route(at, _Completing(*forms, pool, name, limit), methods=["POST"]))
     routes += [Route(each.path, each, methods=["POST"]) for each in encodings]
-    routes += [Route(path, _not_served, methods=["POST"]) for path in _STARTED_WITH]
+    served = {route.path for route in routes}
+    routes += [Route(path, _not_served, methods=["GET", "POST"]) for path in _STARTED_WITH if path not in served]
     if viewer:
         routes += [Route(path, Viewing(viewer), methods=["GET"]) for path in Viewer.PATHS]
     handlers = dict.fromkeys((ApiError, HTTPException, Exception), _error_response)
