@@ -17,17 +17,20 @@ from starlette.types import Receive, Scope, Send
 from graphkiln.instruments.server import Viewer
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.server.bodies import read_body
+from graphkiln.llm.server.chats import ChatRequest
 from graphkiln.llm.server.errors import ApiError
 from graphkiln.llm.server.guard import AccessGuard
 from graphkiln.llm.server.pool import SequencePool
 from graphkiln.llm.server.replies import ChatReply, Reply, TextReply
-from graphkiln.llm.server.requests import ChatRequest, CompletionRequest, TextRequest
+from graphkiln.llm.server.requests import CompletionRequest, TextRequest
+from graphkiln.llm.server.responses import ResponseReply, ResponseRequest
 from graphkiln.llm.server.retrieval import EMBEDDINGS, RERANK, Encoding
 from graphkiln.llm.server.viewing import Viewing
 from graphkiln.llm.server.waiting import while_connected
 
 _ENDPOINTS: dict[str, tuple[type[CompletionRequest], type[Reply]]] = {
     "/v1/chat/completions": (ChatRequest, ChatReply),
+    "/v1/responses": (ResponseRequest, ResponseReply),
     "/v1/completions": (TextRequest, TextReply),
 }
 _STARTED_WITH = {EMBEDDINGS: "--embeddings", RERANK: "--reranker"} | dict.fromkeys(_ENDPOINTS, "a language model")

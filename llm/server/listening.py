@@ -15,6 +15,7 @@ from graphkiln.instruments.tokens import Tokens
 from graphkiln.llm.encoders.encoder import Encoder
 from graphkiln.llm.language_model import LanguageModel
 from graphkiln.llm.server.app import application
+from graphkiln.llm.server.front import with_front
 from graphkiln.llm.server.pool import SequencePool
 from graphkiln.llm.server.retrieval import Encoding
 
@@ -61,7 +62,8 @@ class Server:
             encodings = [stack.enter_context(closing(Encoding(encoder, queue))) for encoder in encoders]
             viewer = Viewer((llm or encoders[0]).model, self._tokens, _IDLE) if scope else None
             app = application(llm, pool, name, self._key, viewer, encodings)
-            config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, access_log=False)
+            front = with_front(app, has_key=self._key is not None)
+            config = uvicorn.Config(front, ws="none", lifespan="off", log_config=None, access_log=False)
             _Uvicorn(config, self._stopped).run([self._socket])
 
     def stop(self) -> None:
