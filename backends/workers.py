@@ -21,7 +21,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import GpuTarget, Target
 
-Product = Literal["object_code", "assembly"]
+Product = Literal["object_code", "assembly", "verdict"]
 
 _IDLE_SECONDS = 20  # Each process holds about 150 MB, so it does not stay long.
 _MAX_JOBS = 1000  # Numba's type tables only grow.

@@ -15,10 +15,12 @@ class Flag(NamedTuple):
 FLAGS = {
     "device": Flag(str, "cpu (the default), cuda, cuda:N, or cuda-sim for the GPU plan in Triton's interpreter."),
     "precision": Flag(
-        str, "Of matrix products: float32 (the default), fast (16 bits), int8, or on a GPU tf32 or float16."
+        str, "Of matrix products: float32 (the default), fast (16 bits), bfloat16, int8, or on a GPU tf32 or float16."
     ),
     "cpu_fallback": Flag(bool, "Run on the CPU what the GPU back end cannot. On by default."),
-    "winograd": Flag(bool, "Let the CPU convolve with fewer multiplies, and a little more rounding. On by default."),
+    "winograd": Flag(
+        bool, "Let the CPU save multiplies in convs and products, for a little more rounding. On by default."
+    ),
     "quantize": Flag(str, "Store large matrices in fewer bits: q8_0.", "FORMAT"),
     "state": Flag(list[str], "Bind an output to an input of the next run.", "auto|INPUT=OUTPUT"),
     "stream": Flag(list[str], "The time axis of an input or of an output to stream.", "NAME=AXIS"),

@@ -13,6 +13,7 @@ from graphkiln.compiler.passes.attention import find_attention
 from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
+from graphkiln.compiler.passes.dense import dense_weights
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.long_reductions import split_long_reductions
@@ -83,7 +84,8 @@ def make_plan(
     with phase("fuse"):
         fused = fuse(optimized, tuning.stored, backend.capabilities)
     with phase("lower"):
-        calls = place(lower(fused), backend, fallback)
+        dense = dense_weights(fused.graph) if backend.capabilities.favours_dense_weights else frozenset()
+        calls = place(lower(fused, dense), backend, fallback)
     with phase("schedule"):
         scheduled = schedule(graph, states, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):

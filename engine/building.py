@@ -1,5 +1,7 @@
 """From a graph to a program: runs the passes, and compiles the kernels that the cache does not have."""
 
+from functools import partial
+
 from graphkiln.backends import workers
 from graphkiln.backends.cpu.backend import CpuBackend
 from graphkiln.backends.gpu.backend import GpuBackend
@@ -11,6 +13,7 @@ from graphkiln.compiler.planning.schedule import Scheduled
 from graphkiln.engine.devices import Device
 from graphkiln.engine.kernels import build_kernels, has_runtime, processes
 from graphkiln.engine.progress import Progress
+from graphkiln.engine.verdicts import passes
 from graphkiln.ir.graph import Graph
 from graphkiln.ir.plan import Launch, Program
 from graphkiln.ir.plan.backend import Backend
@@ -20,13 +23,17 @@ from graphkiln.runtime.storage.cache import Cache
 
 
 def backend_for(device: Device, options: Options = DEFAULTS) -> Backend:
-    return GpuBackend(device.gpu, processes()) if device.gpu else CpuBackend(device.cpu, processes(), options)
+    return GpuBackend(device.gpu, processes()) if device.gpu else _cpu_backend(device, options)
+
+
+def _cpu_backend(device: Device, options: Options) -> CpuBackend:
+    return CpuBackend(device.cpu, processes(), options, partial(passes, device.cpu))
 
 
 def plan_for(
     graph: Graph, device: Device, options: Options = DEFAULTS, tuning: Tuning | None = None, keep: Keep | None = None
 ) -> Scheduled:
-    fallback = CpuBackend(device.cpu, processes(), options) if options.cpu_fallback else None
+    fallback = _cpu_backend(device, options) if options.cpu_fallback else None
     scheduled = make_plan(graph, backend_for(device, options), fallback, options, tuning or Tuning(), keep)
     check_files(node.attrs.get("value") for node in graph.nodes)
     return scheduled

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.mapping import check_files
-from graphkiln.engine.host import host
+from graphkiln.engine.host import host, permitted
 from graphkiln.ir.plan import Program
 from graphkiln.ir.plan.options import GPU_PRECISIONS
 from graphkiln.ir.plan.source import Source
@@ -71,7 +71,7 @@ def open_device(name: str, precision: str = "float32", arch: str | None = None, 
         raise GraphkilnError(f"device {name!r} is unknown; use 'cpu', 'cuda', 'cuda:N' or 'cuda-sim'")
     if name == "cpu":
         require_executable_memory()  # Now, or Numba would be the first to fail.
-        return Device(cpu or host())
+        return Device(permitted(cpu or host()))
     from graphkiln.base.versions import require_version  # Slow to import, for a warm start on the CPU.
 
     _require(name, "triton")
@@ -84,7 +84,9 @@ def open_device(name: str, precision: str = "float32", arch: str | None = None, 
         raise GraphkilnError(f"sm_{number} is unknown; graphkiln has {', '.join(f'sm_{n}' for n in SHARED_KB)}")
     multiprocessors = driver.multiprocessors if driver else MULTIPROCESSORS[number]
     everywhere = precision if precision in GPU_PRECISIONS else "float32"  # Any other is chosen product by product.
-    return Device(cpu or host(), GpuTarget(number, multiprocessors, everywhere, simulated=name == "cuda-sim"), driver)
+    return Device(
+        permitted(cpu or host()), GpuTarget(number, multiprocessors, everywhere, simulated=name == "cuda-sim"), driver
+    )
 
 
 def _parse_arch(arch: str) -> int:

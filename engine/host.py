@@ -2,11 +2,12 @@
 
 import json
 import platform
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
 from graphkiln.base.digest import digest
+from graphkiln.base.tiles import may_use_tiles
 from graphkiln.ir.plan.target import Target
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import code_fingerprint
@@ -25,6 +26,13 @@ def host() -> Target:
     if identity:
         Cache().put("models", key, json.dumps(asdict(host_target())).encode())
     return host_target()
+
+
+def permitted(target: Target) -> Target:
+    """Asks for the tile registers, if the CPU has them. If the system refuses, the result lacks them."""
+    if "+amx-tile" not in target.features or may_use_tiles():
+        return target
+    return replace(target, features=target.features.replace("+amx-", "-amx-"))
 
 
 def cpu_identity() -> list[str]:

@@ -1,8 +1,8 @@
 """The CPU's implementation of the Backend protocol."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import emit_matmul
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
 from graphkiln.backends.cpu.emit.sorting import emit_sort
+from graphkiln.backends.cpu.micro_kernels import MicroKernel, usable
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
@@ -28,6 +29,7 @@ from graphkiln.backends.cpu.schedules import (
     LoopSchedule,
     MatmulSchedule,
     TransposedSchedule,
+    micro_kernels_of,
 )
 from graphkiln.base.versions import require_version
 from graphkiln.ir import dims
@@ -45,7 +47,6 @@ from graphkiln.ir.quantized import FORMATS
 
 @dataclass(frozen=True)
 class CpuBackend:
-    capabilities: ClassVar[Capabilities] = Capabilities(shares_kernels=True)
     codegen: ClassVar[str] = "graphkiln.backends.cpu.native.codegen"
     runtime_sources: ClassVar[tuple[Source, ...]] = (
         Source(abi.DISPATCHER, "", ()),
@@ -54,9 +55,22 @@ class CpuBackend:
     target: Target
     processes: int = 1
     options: Options = DEFAULTS
+    passes: Callable[[MicroKernel], bool] = field(default=lambda row: True, compare=False)  # Its check on this CPU.
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        faster = any(row.stands_in_for_float32 for row in usable(self.target))
+        return Capabilities(shares_kernels=True, favours_dense_weights=faster and bool(self.options.winograd))
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
-        return heuristics.choose(kernel, knobs, self.target, self.options)
+        """A micro-kernel is checked when it is first chosen. If it fails, the choice is made again without it."""
+        target = self.target
+        while True:
+            schedule = heuristics.choose(kernel, knobs, target, self.options)
+            failed = [row.name for row in micro_kernels_of(schedule) if row.twin and not self.passes(row)]
+            if not failed:
+                return schedule
+            target = replace(target, faulty=",".join([target.faulty, *failed]))
 
     def refusal(self, node: Node) -> str | None:
         return None

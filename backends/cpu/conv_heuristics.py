@@ -62,16 +62,16 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     methods = list(_methods(kernel, target, options, depth, tile.lanes))
     points = knobs.pick("points", min(methods, key=cost).points, (method.points for method in methods))
     _, tiling, how, run = min((method for method in methods if method.points == points), key=cost)
-    most = how.most_rows(target.registers, tile.columns // tile.lanes)
-    tile = replace(tile, rows=min(tile.rows, most if points else min(most, MAX_ADDRESSED_ROWS)))
+    tile = costs.fitted(tile if points else replace(tile, rows=min(tile.rows, MAX_ADDRESSED_ROWS)), how, target)
+    panels = -(-dims.fixed(kernel.n.extent) // tile.columns)
 
-    depth_bytes = _products(tiling, points) * channels * how.weights.itemsize
+    depth_bytes = _products(tiling, points) * channels * how.weights.itemsize * how.micro.pieces
     weight_bytes = depth_bytes * panels * tile.columns
     resident_rows, streamed_rows = (48, 64) if points else (256, 128)
     rows = resident_rows if weight_bytes <= _RESIDENT_BYTES else streamed_rows
     widths = [n for n in (1, 2, 4, 8) if n <= panels]
     thin_widths = [n for n in widths if n * depth_bytes * tile.columns <= costs.SLICE_BYTES]
-    if thin_widths and not points and not how.on_integers:
+    if thin_widths and not points and not how.staged:
         wide = knobs.pick("panels", max(thin_widths), thin_widths)
         rows = knobs.pick("block", max(min(rows // wide, _tiles(tiling, typical) // _TASKS), 64), (32, 64, 128, 256))
         return ConvSchedule(tile, tuple(_blocked(tiling, rows, tile.rows)), wide, how, 0, run, thin=True)
@@ -116,17 +116,36 @@ def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: i
     """Each way to compute a conv."""
     plain, channels, left = _tiling(kernel), dims.fixed(kernel.k.extent), kernel.source.dtype
     right, line = kernel.params[kernel.weights], line_of(plain)
-    for how in costs.choices(left, right, kernel.rounding, target):
-        run = line.taps if line.dilation == 1 and not how.scaled else 1  # Each position has scales of its own.
-        yield _Method(0, plain, costs.in_even_blocks(how, run * channels, most, lanes), run)
+
+    def choices(tiling: Sequence[TiledAxis], depth: int, least_bytes: int = 1) -> list[Arithmetic]:
+        product = costs.Product(left, right, kernel.rounding, _known_tiles(tiling), dims.fixed(kernel.n.extent), depth)
+        return costs.choices(product, target, options, least_bytes)
+
+    # Floats are converted position by position. Any other operand takes a line of taps in one product.
+    run = line.taps if line.dilation == 1 else 1
+    for how in choices(plain, channels if left == FLOAT32 else run * channels):
+        taps = 1 if how.converts else run
+        yield _Method(0, plain, costs.in_even_blocks(how, taps * channels, most, lanes), taps)
     if not options.winograd or (left != FLOAT32 and left == right.dtype):
         return
     most_rounded = 4 if kernel.rounding.endswith("/w4") else _MAX_ROUNDED_POINTS
     for points, tiling in _transforms(plain).items():
         depth = line_of(tiling).segments * channels
-        for how in costs.choices(left, right, kernel.rounding, target, least_bytes=2):
-            if not how.on_integers or (points <= most_rounded if how.scaled else _is_exact(points, tiling, channels)):
+        for how in choices(tiling, depth, least_bytes=2):
+            if not how.staged or how.micro.stands_in_for_float32:
+                accurate = True
+            elif how.converts:  # The transform would magnify the error of one piece of bfloat16.
+                accurate = points <= most_rounded and (how.scaled or how.micro.pieces > 1)
+            else:
+                accurate = _is_exact(points, tiling, channels)
+            if accurate:
                 yield _Method(points, tiling, costs.in_even_blocks(how, depth, most, lanes), 1)
+
+
+def _known_tiles(tiling: Sequence[TiledAxis]) -> int | None:
+    """Those of one item of the batch, if its size is fixed."""
+    tiles = dims.product(dims.ceil_div(tiled.length, tiled.outputs) for tiled in tiling if tiled.axis)
+    return tiles if isinstance(tiles, int) else None
 
 
 def _is_exact(points: int, tiling: Sequence[TiledAxis], channels: int) -> bool:

@@ -2,22 +2,46 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
-from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, fastest
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, UINT8, DType
+from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
+from graphkiln.backends.cpu.schedules import Tile
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from graphkiln.ir.kernel import Param
+from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
 
 SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
 _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
 _ROUNDED_BLOCK = {INT16: 192, INT8: 128}  # The most values under one scale. More would cost accuracy.
+_PAIRED_WORDS = 96  # Of a block. Twice as many no longer stay in the first-level cache beside the rows.
+_TILES_DEPTH = 4096
 _UNLIMITED = 1 << 30
 _FINISH = 7  # For one vector of sums, at the end of a block.
 _ROUND_VECTOR, _ROUND_BLOCK = 6, 60
 
 
-def choices(left: DType, right: Param, rounding: str, target: Target, least_bytes: int = 1) -> list[Arithmetic]:
+class Product(NamedTuple):
+    """What decides the arithmetic of a product with constant weights."""
+
+    left: DType
+    right: Param
+    rounding: str
+    rows: int | None  # None if only a run can tell.
+    columns: int
+    depth: int
+
+
+def choices(product: Product, target: Target, options: Options, least_bytes: int = 1) -> list[Arithmetic]:
     """`least_bytes` is the narrowest that operands may be. The blocks are as long as accuracy allows."""
+    general = _general_choices(product, target, least_bytes)
+    rows = (row for row in usable(target) if not row.general and _gains(row, product))
+    special = (_in_place_of(general[-1], row, product, options) for row in rows)
+    return [*general, *filter(None, special)]
+
+
+def _general_choices(product: Product, target: Target, least_bytes: int) -> list[Arithmetic]:
+    left, right, rounding = product.left, product.right, product.rounding
     narrowest, plain = INT8 if least_bytes == 1 else INT16, Arithmetic(FMA, right.dtype, _UNLIMITED)
     if (left, right.dtype) == (UINT8, INT8):
         micro = fastest(target, least_bytes, may_saturate=right.short_sums > 1)
@@ -29,19 +53,59 @@ def choices(left: DType, right: Param, rounding: str, target: Target, least_byte
     return [plain, Arithmetic(fastest(target, weights.itemsize), weights, block, scaled=True)]
 
 
+def _gains(row: MicroKernel, product: Product) -> bool:
+    """Weights in several pieces are larger, which would slow a run that brings few rows."""
+    rows, columns, depth = row.least
+    enough_rows = row.pieces == 1 if product.rows is None else product.rows >= rows
+    return enough_rows and product.columns >= columns and product.depth >= depth
+
+
+def _in_place_of(general: Arithmetic, row: MicroKernel, product: Product, options: Options) -> Arithmetic | None:
+    """The arithmetic of a row, if that is as accurate as the product must be."""
+    if row.paired and not options.winograd:
+        return None
+    if row.sums == INT32:
+        fits = general.staged and row.right == general.weights and general.block % row.shape[2] == 0
+        return replace(general, micro=row, run=1) if fits else None
+    how = Arithmetic(row, row.right, _PAIRED_WORDS if row.paired else _UNLIMITED, scaled=row.paired)
+    if row.stands_in_for_float32:
+        return how if options.winograd and product.right.dense and not product.rounding else None
+    return how if product.rounding and (row.pieces > 1 or options.precision == "bfloat16") else None
+
+
 def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithmetic:
-    """`most` is as deep as a slice of the weights may be before they are rounded. Integers come in pairs of vectors."""
+    """`most` is as deep as a slice of the weights may be before they are rounded. Integers come in pairs of vectors.
+
+    A matrix unit reads its weights from the second-level cache, so its blocks are not cut to fit the first.
+    """
     most *= FLOAT32.itemsize // how.weights.itemsize if how.scaled else 1
-    even, unit = -(-depth // -(-depth // min(most, how.block))), 2 * lanes if how.on_integers else 1
+    unit = 2 * lanes if how.staged else 1
+    if how.micro.on_tiles:
+        most, unit = _TILES_DEPTH, how.step
+    elif how.micro.paired:
+        unit = 3 * lanes * how.step
+    even = -(-depth // -(-depth // min(most, how.block)))
     return replace(how, block=-(-even // unit) * unit)
+
+
+def fitted(tile: Tile, how: Arithmetic, target: Target) -> Tile:
+    """The tile that the micro-kernel has the registers for."""
+    if how.micro.on_tiles:
+        return Tile(2 * TILE_SIDE, 2 * TILE_SIDE, tile.lanes)
+    return replace(tile, rows=min(tile.rows, how.most_rows(target.registers, tile.columns // tile.lanes)))
 
 
 def product_cost(how: Arithmetic, rows: int, depth: int, columns: int, lanes: int) -> float:
     """Arithmetic hides most of the time that the weights take to arrive, or the reverse."""
     finishes = -(-depth // how.block) if how.scaled else 0
+    if how.micro.on_tiles:  # It takes whole tiles, and the sums leave them through memory.
+        rows, depth, finishes = rows + -rows % TILE_SIDE, depth + -depth % how.step, finishes + 1
     each = depth / how.rate + _FINISH * finishes
-    return math.hypot(rows * each * columns / lanes, depth * columns * how.weights.itemsize / _BYTES_PER_OP)
+    return math.hypot(rows * each * columns / lanes, depth * how.pitch(columns) * how.weights.itemsize / _BYTES_PER_OP)
 
 
 def rounding_cost(how: Arithmetic, rows: float, depth: int, lanes: int) -> float:
-    return rows * (depth / lanes * _ROUND_VECTOR + -(-depth // how.block) * _ROUND_BLOCK) if how.scaled else 0
+    if not how.converts:
+        return 0
+    passes = 2 if how.micro.paired else how.micro.pieces
+    return rows * (depth / lanes * _ROUND_VECTOR * passes + -(-depth // how.block) * _ROUND_BLOCK)

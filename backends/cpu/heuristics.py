@@ -19,6 +19,7 @@ from graphkiln.ir.quantized import FORMATS
 
 _LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
 _STREAMED_ROWS = 24
+_ROWS_ON_TILES = 96
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 
 
@@ -32,7 +33,7 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
                 Tile(rows, 2 * lanes, lanes), rows * tiles, fastest(target, most_bytes=1, may_saturate=True)
             )
         case Matmul():
-            return _matmul(kernel, knobs, target)
+            return _matmul(kernel, knobs, target, options)
         case Conv(depthwise=True):
             return choose_depthwise(kernel, knobs, target)
         case Conv():
@@ -49,7 +50,7 @@ def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:
     return Tile(knobs.pick("rows", min(most, 8), (n for n in (1, 2, 4, 6, 8, 12) if n <= most)), vectors * lanes, lanes)
 
 
-def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
+def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> MatmulSchedule:
     dtype, width = kernel.a.dtype, kernel.n.extent
     widths = (4, 3, 2, 1) if target.registers >= 32 else (2, 3, 1)
     vectors = widths[0]
@@ -57,11 +58,15 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target) -> MatmulSchedule:
         padded = [-(-width // (n * target.lanes(dtype))) * n for n in widths]
         vectors = next(n for n, total in zip(widths, padded, strict=True) if total <= 1.1 * min(padded))
     tile, packed = _tile(knobs, target, dtype, vectors), kernel.params[kernel.b.param].packable
-    how = _arithmetic(kernel, knobs, target, tile, packed)
+    how = _arithmetic(kernel, knobs, target, options, tile, packed)
     rows = (16 if packed else 32) * tile.rows  # A task that packs its own panel has more, to share that cost.
-    if how.on_integers:
+    if how.micro.on_tiles:
+        rows = _ROWS_ON_TILES
+    elif (
+        how.staged and not how.micro.stands_in_for_float32
+    ):  # A copy in float32 is no larger than what the plain product reads.
         rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
-    tile = replace(tile, rows=min(tile.rows, how.most_rows(target.registers, tile.columns // tile.lanes)))
+    tile = costs.fitted(tile, how, target)
     tiles = rows // tile.rows
     block_rows = tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64))
     if packed:
@@ -83,7 +88,7 @@ def _streamed_rows(kernel: Matmul, knobs: Knobs) -> int:
     return knobs.pick("streamed", rows, (0, 8, 16, 32, 64))
 
 
-def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed: bool) -> Arithmetic:
+def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, options: Options, tile: Tile, packed: bool) -> Arithmetic:
     """Only weights that are packed ahead are multiplied as integers."""
     left, (rows, depth, columns) = kernel.a.dtype, (axis.extent for axis in (kernel.m, kernel.k, kernel.n))
     right = as_dtype(FORMATS[kernel.format].dtype) if kernel.format else kernel.b.dtype
@@ -93,10 +98,12 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, tile: Tile, packed
     plain = Arithmetic(FMA, right, most)
     if not (packed and isinstance(depth, int) and isinstance(columns, int) and depth):
         return plain
-    rows = rows if isinstance(rows, int) else TYPICAL_LENGTH
-    ways = costs.choices(left, replace(kernel.params[kernel.b.param], dtype=right), kernel.rounding, target)
+    known_rows = rows if isinstance(rows, int) else None
+    weights = replace(kernel.params[kernel.b.param], dtype=right)
+    ways = costs.choices(costs.Product(left, weights, kernel.rounding, known_rows, columns, depth), target, options)
+    rows = TYPICAL_LENGTH if known_rows is None else known_rows
     return min(
-        (costs.in_even_blocks(how, depth, most, tile.lanes) if how.on_integers else plain for how in ways),
+        (costs.in_even_blocks(how, depth, most, tile.lanes) if how.staged else plain for how in ways),
         key=lambda how: (
             costs.product_cost(how, rows, depth, columns, tile.lanes)
             + costs.rounding_cost(how, rows, depth, tile.lanes)

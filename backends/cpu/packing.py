@@ -7,7 +7,7 @@ import numpy as np
 
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.outliers import take_outliers
-from graphkiln.backends.cpu.rounding import round_columns
+from graphkiln.backends.cpu.rounding import balance_columns, in_pieces, own_terms, round_columns
 from graphkiln.backends.cpu.schedules import ConvSchedule
 from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
@@ -56,15 +56,22 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
     word = how.micro.word
     if width < columns or depth % how.step:
         part = np.pad(part, [*[(0, 0)] * len(outer), (0, -depth % how.step), (0, columns - width)])
-    if not how.on_integers:
+    if not how.staged:
         return part.reshape(*outer, -1)
+    if how.converts and not how.scaled:
+        steps = part.reshape(*outer, -1, how.step // word, word, columns).swapaxes(-1, -2)
+        return np.stack(in_pieces(steps, how.weights, how.micro.pieces), -4).reshape(*outer, -1)
     pieces = []
     for start in range(0, depth, how.block):
         block, scale = part[..., start : start + how.block, :], None
-        if how.scaled:
-            block, scale = round_columns(block, how.weights)
+        if how.weights == FLOAT32:
+            block, scale = balance_columns(block)
+        elif how.scaled:
+            block, scale = round_columns(block, how.weights, how.micro.paired)
         sums = block.sum(-2, INT32, keepdims=True).astype(how.sums) if how.asymmetric else None
         words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
+        if how.micro.paired:
+            sums = own_terms(words, how.micro.sums)
         present = (np.ascontiguousarray(each) for each in (sums, scale, words) if each is not None)
         if how.micro.saturates:
             pieces.append(np.zeros((*outer, how.panel_header(columns)), how.weights))

@@ -9,12 +9,41 @@ import numpy as np
 from graphkiln.ir.dtypes import FLOAT32, Array, DType
 
 MAX_NORM = 46300  # Rounding adds up to sqrt(depth) / 2, and this leaves room for a depth of 4,096.
+MAX_PAIRED_CODE = 2**14 - 1  # The sum of two fits int16.
 
 
-def round_columns(block: Array, dtype: DType) -> tuple[Array, Array]:
+def round_columns(block: Array, dtype: DType, paired: bool = False) -> tuple[Array, Array]:
     """The codes of [..., depth, columns], and a scale for each column. A NaN or an infinity shows in the scale."""
     with np.errstate(all="ignore"):
         norm = np.sqrt(np.square(block, dtype=np.float64).sum(-2, keepdims=True))
-        scale = np.maximum(abs(block).max(-2, keepdims=True) / np.iinfo(dtype).max, norm / MAX_NORM).astype(FLOAT32)
+        largest = MAX_PAIRED_CODE if paired else np.iinfo(dtype).max
+        scale = np.maximum(abs(block).max(-2, keepdims=True) / largest, norm / MAX_NORM).astype(FLOAT32)
         usable = np.isfinite(scale) & (scale >= np.finfo(FLOAT32).tiny)
         return np.where(usable, np.rint(block / scale), 0).astype(dtype), scale
+
+
+def balance_columns(block: Array) -> tuple[Array, Array]:
+    """[..., depth, columns] over a power of two for each column, which brings its mean square near 1, and those."""
+    with np.errstate(all="ignore"):
+        size = np.sqrt(np.square(block, dtype=np.float64).mean(-2, keepdims=True))
+        scale = np.exp2(np.rint(np.log2(size))).astype(FLOAT32)
+        return block * np.where(scale >= np.finfo(FLOAT32).tiny, 1 / scale, 0), scale
+
+
+def own_terms(words: Array, dtype: DType) -> Array:
+    """Of [..., word, column, value], for a paired product. Integers wrap, as its sums do."""
+    paired = words.shape[-3] // 3 * 3
+    wide = np.float64 if dtype == FLOAT32 else np.int64
+    products = np.multiply(words[..., 0:paired:3, :, :], words[..., 1:paired:3, :, :], dtype=wide)
+    terms: Array = (-products.sum((-3, -1))).astype(dtype)
+    return terms
+
+
+def in_pieces(values: Array, dtype: DType, count: int) -> list[Array]:
+    """Each is what the ones before it have left over, rounded to `dtype`."""
+    pieces, rest = [], values.astype(FLOAT32)
+    with np.errstate(all="ignore"):
+        for _ in range(count):
+            pieces.append(rest.astype(dtype))
+            rest = rest - pieces[-1].astype(FLOAT32)
+    return pieces

@@ -130,3 +130,12 @@ class AttentionSchedule:
     # For a cache: a task takes only this many keys, and a second launch joins the parts. A query's result is then the
     # same to the bit whichever others come with it, so a sequence's text does not depend on how its steps were shared.
     part_keys: int = 0
+
+
+def micro_kernels_of(schedule: object) -> list[MicroKernel]:
+    match schedule:
+        case MatmulSchedule() | ConvSchedule():
+            return [schedule.arithmetic.micro]
+        case AttentionSchedule() | IntegerSchedule():
+            return [schedule.micro]
+    return []

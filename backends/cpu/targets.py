@@ -18,7 +18,8 @@ BASELINE = Target("baseline", vector_bytes=16, registers=16)
 # LLVM reports no features on macOS, and leaves `dotprod` out on Linux. Each row has the bit by which Linux reports a
 # feature, and the names of Apple's cores that have it.
 _ARM_FEATURES = {"neon": (1, r"apple-.*"), "dotprod": (20, r"apple-(m\d+|a1[3-9]|a[2-9]\d)")}
-_AT_HWCAP = 16
+_ARM_FEATURES["i8mm"] = 64 + 13, r"apple-(m[2-9]|m\d\d|a1[5-9]|a[2-9]\d)"  # The second word follows the first.
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
 
 
 def on_host(shape: Target) -> Target:
@@ -42,4 +43,8 @@ def arm_features(cpu: str, capabilities: int = 0) -> list[str]:
 
 
 def _hardware_capabilities() -> int:
-    return int(ctypes.CDLL(None).getauxval(_AT_HWCAP)) if sys.platform == "linux" else 0
+    if sys.platform != "linux":
+        return 0
+    read = ctypes.CDLL(None).getauxval
+    read.restype = ctypes.c_ulong
+    return int(read(_AT_HWCAP) | read(_AT_HWCAP2) << 64)

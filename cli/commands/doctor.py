@@ -19,6 +19,7 @@ _NOTABLE = ("avx", "fma", "f16c", "amx", "neon", "sve", "dotprod", "i8mm", "bf16
 
 def doctor(threads: options.Threads = None, as_json: options.Json = False) -> None:
     """Describe this machine as graphkiln sees it, and measure its limits."""
+    from graphkiln.engine.verdicts import rows_by_verdict
     from graphkiln.instruments.roofline import roofline_of
 
     threads, host, store = resolve_threads(threads), open_device("cpu"), Cache()
@@ -29,6 +30,7 @@ def doctor(threads: options.Threads = None, as_json: options.Json = False) -> No
         "threads": {"used": threads, "usable_cores": usable_cores(), "logical_cpus": os.cpu_count()},
     }
     with status_line("Measuring"):
+        report["micro_kernels"] = {key: " ".join(names) or "none" for key, names in rows_by_verdict(host.cpu).items()}
         devices = {"cpu": host}
         try:
             gpu = devices["gpu"] = open_device("cuda")

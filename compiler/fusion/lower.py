@@ -49,13 +49,14 @@ class KernelCall:
     checks: tuple[Check, ...]
 
 
-def lower(fused: Fused) -> list[KernelCall]:
-    return [_Lowering(fused, group).call() for group in fused.groups]
+def lower(fused: Fused, dense: frozenset[Node] = frozenset()) -> list[KernelCall]:
+    """`dense` has the weights whose params are marked so."""
+    return [_Lowering(fused, group, dense).call() for group in fused.groups]
 
 
 class _Lowering:
-    def __init__(self, fused: Fused, group: Group) -> None:
-        self.fused, self.operands, self.group = fused, fused.operands, group
+    def __init__(self, fused: Fused, group: Group, dense: frozenset[Node]) -> None:
+        self.fused, self.operands, self.group, self.dense = fused, fused.operands, group, dense
         self.params: dict[tuple[Node, bool], int] = {}
         self.checks: dict[Check, int] = {}
         self.values: dict[tuple[Node, Site], Expr] = {}
@@ -76,7 +77,12 @@ class _Lowering:
 
     def _params(self) -> tuple[Param, ...]:
         return tuple(
-            Param(node.dtype, packable, short_sums(node.attrs["value"]) if packable and node.dtype == INT8 else 1)
+            Param(
+                node.dtype,
+                packable,
+                short_sums(node.attrs["value"]) if packable and node.dtype == INT8 else 1,
+                dense=packable and node in self.dense,
+            )
             for node, packable in self.params
         )
 

@@ -24,9 +24,7 @@ def allow_rounding(graph: Graph, rounding: str | None, chosen: Mapping[str, str]
     """`chosen` has, for some of the `layers`, a rounding or "float32" in place of the one for all."""
     if not rounding and not chosen:
         return graph
-    loops = (node.args for node in graph.nodes if node.op is Op.LOOP)
-    successors = {carried: (then,) for args in loops for carried, then in zip(args[::2], args[1::2], strict=True)}
-    exact = set(post_order(_decisions(graph), lambda node: node.args + successors.get(node, ())))
+    exact = behind_decisions(graph)
     named = layers(graph)
     negligible = _negligible(graph, list(named), exact)
     wanted = {node: chosen.get(name, None if node in negligible else rounding) for node, name in named.items()}
@@ -62,6 +60,13 @@ def _negligible(graph: Graph, anchors: list[Node], exact: set[Node]) -> set[Node
 def work_of(anchor: Node) -> Dim:
     """In multiply-adds."""
     return anchor.size * depth_of(anchor) + anchor.args[1].size * _READ
+
+
+def behind_decisions(graph: Graph) -> set[Node]:
+    """The nodes that lead to a length or an index."""
+    loops = (node.args for node in graph.nodes if node.op is Op.LOOP)
+    successors = {carried: (then,) for args in loops for carried, then in zip(args[::2], args[1::2], strict=True)}
+    return set(post_order(_decisions(graph), lambda node: node.args + successors.get(node, ())))
 
 
 def _decisions(graph: Graph) -> list[Node]:

@@ -37,15 +37,18 @@ class Capabilities:
     multiplies_halves: bool = False  # Its anchors read float16 and bfloat16 as they are, and sum in float32.
     splits_reductions: bool = False  # Its kernels cut a long reduction into parts by themselves.
     shares_kernels: bool = False  # A kernel is no slower when its offsets, sizes and scalars are arguments.
+    favours_dense_weights: bool = False  # It has a faster product of float32 for those. See `Param.dense`.
 
 
 PLAIN = Capabilities()
 
 
 class Backend(Hashable, Protocol):
-    capabilities: ClassVar[Capabilities]
     codegen: ClassVar[str]  # The module that turns its sources into binaries.
     runtime_sources: ClassVar[tuple[Source, ...]]  # What the runtime needs of it besides a plan's kernels.
+
+    @property
+    def capabilities(self) -> Capabilities: ...
 
     @property
     def target(self) -> Target | GpuTarget: ...

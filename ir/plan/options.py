@@ -7,7 +7,8 @@ from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
 
-_ROUNDINGS = {"fast": "int16", "int8": "int8"}
+# Integers of 16 bits are more accurate than bfloat16, which a back end uses in their place only where it is faster.
+_ROUNDINGS = {"fast": "int16", "bfloat16": "int16", "int8": "int8"}
 GPU_PRECISIONS = ("tf32", "float16")  # These change nothing on a CPU.
 PRECISIONS = ("float32", *_ROUNDINGS, *GPU_PRECISIONS)
 AUTO_OF_FORMAT_2 = "auto, as in format 2"  # What `state="auto"` means in a `.kiln`. Newer files have the pairs.

@@ -17,6 +17,7 @@ class Target:
     triple: str = ""
     cpu: str = ""
     features: str = ""
+    faulty: str = ""  # The names of micro-kernels that have failed their check, with commas between.
 
     @property
     def native_half(self) -> bool:

@@ -157,7 +157,7 @@ class Frame:
         if check_weights:  # Their file may have been overwritten during the run.
             check_weights()
         if words[abi.STATUS] == abi.NON_FINITE:
-            raise NonFiniteError("Winograd's method met a NaN, an infinity or a huge value; use winograd=False")
+            raise NonFiniteError("a fast path met a NaN, an infinity or a huge value; use winograd=False")
         if words[abi.STATUS]:
             check = self.code.launches[words[abi.STEP] - 1].checks[words[abi.STATUS] - 1]
             raise index_error(check.origin, words[abi.BAD_INDEX], self.sizes(check.length))

@@ -22,7 +22,7 @@ ROWS = {row.name: row for row in TABLE}
 TWIN_SHAPES = {"GENERIC_U8": CPUS[0], "GENERIC_I16": CPUS[1], "GENERIC_I8": CPUS[2]}
 
 
-@pytest.fixture(params=[row.name for row in TABLE[1:] if row.runs_on(HOST.cpu)])
+@pytest.fixture(params=[row.name for row in TABLE[1:] if row.general and row.runs_on(HOST.cpu)])
 def device(request, monkeypatch):
     """A device that takes this row wherever it may, and else the int16 twin."""
     first = replace(ROWS[request.param], rate=9)

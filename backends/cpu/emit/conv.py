@@ -47,8 +47,8 @@ class _Conv(Block, ABC):
     def __init__(self, kernel: Conv, schedule: ConvSchedule) -> None:
         super().__init__(kernel, schedule.tiling, schedule.panels * schedule.tile.columns, schedule.tile.lanes)
         self.schedule, self.tile, self.how = schedule, schedule.tile, schedule.arithmetic
-        self.left = self.how.micro.left if self.how.on_integers else kernel.source.dtype
-        self.sums = self.how.sums if self.how.on_integers else kernel.source.dtype
+        self.left = self.how.micro.left if self.how.staged else kernel.source.dtype
+        self.sums = self.how.sums if self.how.staged else kernel.source.dtype
         self.channels = dims.fixed(kernel.k.extent)
         self.capacity = math.prod(tiled.tiles for tiled in self.tiling)
         self.function.dtypes[kernel.weights] = self.how.weights
@@ -67,7 +67,8 @@ class _Conv(Block, ABC):
         self._lay_out()
         with self.function.unless_tagged(variable("task") // self.chunks):
             self._prepare()
-        self._compute()
+        with self.function.set_up_for(self.how.micro):
+            self._compute()
         return self.function.finish(self.tasks, self.work(self.channels * math.prod(self.kernel.taps)))
 
     @contextmanager
@@ -80,8 +81,9 @@ class _Conv(Block, ABC):
 
     def _row_tiles(self) -> RowTiles:
         """Each tile prefetches its share of the block of weights that comes next."""
-        rows = RowTiles(self.function, self.function.let("count", dims.product(self.counts)), self.tile.rows)
-        self.function.line(f"share = {dims.ceil_div(self.tile.columns, rows.count)}")
+        count = self.function.let("count", dims.product(self.counts))
+        rows = RowTiles(self.function, count, self.tile.rows, full=self.how.micro.on_tiles)
+        self.function.line(f"share = {dims.ceil_div(self.how.pitch(self.tile.columns), rows.count)}")
         return rows
 
     def _chunk(self) -> Dim:
@@ -98,7 +100,7 @@ class _Conv(Block, ABC):
             start = panel * how.panel_length(depth, columns) + how.in_panel(k0, columns)
             function.line(f"weights = {offset(f'x{self.kernel.weights}', start)}")
             row0, height = loops.enter_context(rows.each())
-            weights = Matrix("weights", how.weights, 0, columns)
+            weights = Matrix("weights", how.weights, 0, how.pitch(columns))
             ahead = replace(weights.at(part, 0), row_stride=variable("share")).at(variable("t") * part, 0)
             add = f"{before + k0} > 0" if before + k0 != 0 else "False"
             dot(function, c.at(row0, j), a.at(row0, how.in_row(k0)), weights, height, part, self.tile, how, add, ahead)
@@ -124,14 +126,14 @@ class _Direct(_Conv):
             yield self.function.let("piece", weighted(taps, strides_of(self.runs, 1))), weighted(offsets, self.strides)
 
     def _lay_out(self) -> None:
-        self.lay_out(self.left, self._rounded_pitch() if self.how.scaled else self.channels)
+        self.lay_out(self.left, self._rounded_pitch() if self.how.converts else self.channels)
         self.function.scratch("starts", INT64, self.capacity)
         self.function.scratch("sums", self.sums, self.capacity * self.width)
         if self.schedule.thin:
             self.function.scratch("shifts", INT64, self.pieces)
 
     def _prepare(self) -> None:
-        self.stage(0, self.channels, self.how if self.how.scaled else None)
+        self.stage(0, self.channels, self.how if self.how.converts else None)
         with self._tiles() as (tile, index):
             read = [position * tiled.stride for position, tiled in zip(index, self.tiling, strict=True)]
             self.function.line(f"starts[{tile}] = {weighted(read, self.strides)}")
@@ -172,10 +174,10 @@ class _Winograd(_Conv):
         self.transformed = [c for c, tiled in enumerate(self.tiling) if tiled.outputs > 1]
         self.pieces = schedule.points ** len(self.transformed)
         self.depth = self.tiling[self.line].segments * self.channels
-        self.input = FLOAT32 if self.how.scaled else self.left
+        self.input = FLOAT32 if self.how.converts else self.left
         self.input_lanes = lanes_along(self.channels, self.lanes, self.input)
         self.unrounded = dims.fixed(padded(self.depth + -self.channels % self.lanes, self.lanes))
-        self.pitch = self._rounded_pitch() if self.how.scaled else self.unrounded  # Of one point of one tile.
+        self.pitch = self._rounded_pitch() if self.how.converts else self.unrounded  # Of one point of one tile.
         self.point_stride = odd_lines(self.pieces * self.pitch, self.left)
         self.product_stride = odd_lines(self.pieces * self.width, self.sums)
 
@@ -195,7 +197,7 @@ class _Winograd(_Conv):
         self.stage(0, self.channels)
         with function.flushing_denormals(), self._tiles() as (tile, index):
             rows = target = Matrix("points", self.left, tile * self.point_stride, self.pitch)
-            if self.how.scaled:
+            if self.how.converts:
                 name = function.scratch("unrounded", FLOAT32, self.pieces * self.unrounded)
                 target = Matrix(name, FLOAT32, 0, self.unrounded)
             with self.loops("segment", [line.segments]) as (segment,), function.loop("k", 0, self.channels, lanes) as k:
@@ -203,7 +205,7 @@ class _Winograd(_Conv):
                 at = target.start + segment * self.channels + k
                 grid = self._grid(target.pointer, at, points, dims.fixed(target.row_stride))
                 function.line(f"to_points({grid}, ({offset('staged', start)}, {strides}), {points}, {lanes})")
-            if self.how.scaled:
+            if self.how.converts:
                 round_rows(function, rows, target, self.pieces, self.pieces, self.depth, self.how, self.lanes)
 
     def _compute(self) -> None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from graphkiln.backends.common import volume
+from graphkiln.backends.cpu.micro_kernels import MicroKernel
 from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Writer, variable
 from graphkiln.base.digest import digest
@@ -136,6 +137,20 @@ class CpuFunction(Writer):
         yield
         self._flushing = False
         self.line("flush_denormals(False)")
+
+    @contextmanager
+    def set_up_for(self, micro: MicroKernel) -> Iterator[None]:
+        """The part of a task in which a micro-kernel may be called."""
+        if micro.on_tiles:
+            self.line(f"set_up_tiles(True, {micro.name})")
+        yield
+        if micro.on_tiles:
+            self.line(f"set_up_tiles(False, {micro.name})")
+
+    def status_to_give_way(self) -> tuple[DType, str]:
+        """The argument with which a micro-kernel can give way."""
+        self._gives_way = True
+        return INT64, "status"
 
     def give_way(self) -> None:
         self.line(f"status[{abi.STATUS}] = {abi.NON_FINITE}  # The plain program runs instead.")

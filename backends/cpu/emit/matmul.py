@@ -87,23 +87,23 @@ def _prefetch_tile(function: CpuFunction, kernel: Matmul, task: Task, row0: Dim,
 
 
 def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
-    """Puts the task's rows in the form that an integer micro-kernel takes. Each thread does that for itself."""
+    """Puts the task's rows in the form that the micro-kernel takes. Each thread does that for itself."""
     how, lanes, k, values = schedule.arithmetic, schedule.tile.lanes, kernel.k.extent, Values(function)
     left, source = how.micro.left, Matrix.of(kernel.a, kernel.m, kernel.k)
     pitch = odd_lines(how.row_length(k) + 2 * lanes, left)
     rows = Matrix(function.scratch("staged", left, schedule.block_rows * pitch), left, -task.top * pitch, pitch)
     with function.unless_tagged(variable("task") // task.panels):
-        if how.scaled and source.column_stride == 1:
+        if how.converts and source.column_stride == 1:
             target, source = rows.at(task.top, 0), source.at(task.top, 0)
             round_rows(function, target, source, task.count, schedule.block_rows, k, how, lanes)
             return rows
         with values.loop(kernel.m, task.top, task.top + task.count):
             row = rows.at(dims.of(kernel.m), 0)
-            dense = Matrix(function.scratch("dense", FLOAT32, k + lanes), FLOAT32, 0, 0) if how.scaled else row
+            dense = Matrix(function.scratch("dense", FLOAT32, k + lanes), FLOAT32, 0, 0) if how.converts else row
             with values.loop(kernel.k, width=lanes_along(k, lanes, dense.dtype)):
                 value = staged_as(values.tile(kernel.a), kernel.a.dtype, dense.dtype)
                 function.line(f"store({dense.at(0, dims.of(kernel.k)).address}, {value})")
-            if how.scaled:
+            if how.converts:
                 round_rows(function, row, dense, 1, 1, k, how, lanes)
     return rows
 
@@ -118,16 +118,16 @@ class _Product:
     def __init__(self, kernel: Matmul, schedule: MatmulSchedule) -> None:
         self.kernel, self.schedule, self.tile, self.how = kernel, schedule, schedule.tile, schedule.arithmetic
         self.function = function = CpuFunction(kernel)
-        self.dtype = self.how.sums if self.how.on_integers else kernel.a.dtype
+        self.dtype = self.how.sums if self.how.staged else kernel.a.dtype
         function.dtypes[kernel.b.param] = self.how.weights
-        if self.how.on_integers:
+        if self.how.staged:
             function.tag_scratch()
         self.task = place_task(function, kernel, self.tile, schedule.block_rows)
-        if self.how.on_integers:
+        if self.how.staged:
             self.a = _stage_rows(function, kernel, schedule, self.task)
         else:
             self.a = Matrix.of(kernel.a, kernel.m, kernel.k)
-        self.row_tiles = RowTiles(function, self.task.count, self.tile.rows)
+        self.row_tiles = RowTiles(function, self.task.count, self.tile.rows, full=self.how.micro.on_tiles)
         self.values = Values(function)
         self.packed = kernel.params[kernel.b.param].packable
         self.panel_length = self.how.panel_length(kernel.k.extent, self.tile.columns)
@@ -141,7 +141,8 @@ class _Product:
         """All the rows decide the way, and not the task's, so that no sum's order depends on the thread count."""
         kernel, function, rows = self.kernel, self.function, self.kernel.m.extent
         if not self._may_stream() or self._source().column_stride == 1:
-            self._by_panels()
+            with function.set_up_for(self.how.micro):
+                self._by_panels()
         elif dims.at_most(rows, self.schedule.streamed_rows):
             self._along_depth()
         else:
@@ -198,7 +199,7 @@ class _Product:
 
     def _packed_block(self, k0: Dim, depth: Dim) -> _Block:
         start = variable("panel") * self.panel_length + self.how.in_panel(k0, self.tile.columns)
-        weights = Matrix(self.right, self.how.weights, start, self.tile.columns)
+        weights = Matrix(self.right, self.how.weights, start, self.how.pitch(self.tile.columns))
         if self._fits_cache():
             return _Block(weights)
         return _Block(weights, self._share_of(weights.at(depth, 0), depth))
@@ -230,7 +231,7 @@ class _Product:
         return dims.at_most(self.kernel.k.extent * self.kernel.n.extent * self.how.weights.itemsize, SLICE_BYTES)
 
     def _share(self) -> Dim:
-        return self.function.let("share", dims.ceil_div(self.tile.columns, self.row_tiles.count))
+        return self.function.let("share", dims.ceil_div(self.how.pitch(self.tile.columns), self.row_tiles.count))
 
     def _share_of(self, following: Matrix, depth: Dim) -> Matrix:
         """The present tile's share of a run of weights that is as long as the block."""

@@ -104,10 +104,16 @@ def transpose(function: CpuFunction, target: Matrix, source: Matrix, rows: Dim, 
 
 
 class RowTiles:
-    """Cuts rows into tiles whose heights differ by 1 at most, since a very short tile is slow."""
+    """Cuts rows into tiles whose heights differ by 1 at most, since a very short tile is slow.
 
-    def __init__(self, function: CpuFunction, count: Dim, most: int) -> None:
+    A matrix unit takes as long over a short tile as over a full one, so there all but the last are `full`.
+    """
+
+    def __init__(self, function: CpuFunction, count: Dim, most: int, full: bool = False) -> None:
         self.function, self.count = function, function.let("tiles", dims.ceil_div(count, most))
+        self._rows, self._full = count, most if full else None
+        if full:
+            return
         self._height = function.let("height", count // self.count)
         self._taller = function.let("taller", count % self.count)
 
@@ -115,7 +121,10 @@ class RowTiles:
     def each(self, top: Dim = 0) -> Iterator[tuple[Dim, Dim]]:
         """Yields a tile's first row, and its height."""
         with self.function.loop("t", 0, self.count) as t:
-            if self._taller == 0:
+            if self._full:
+                rows = self.function.let("rows", dims.minimum(self._rows - t * self._full, self._full))
+                yield self.function.let("row0", top + t * self._full), rows
+            elif self._taller == 0:
                 yield self.function.let("row0", top + t * self._height), self._height
             else:
                 self.function.line(f"rows = {self._height} + (t < {self._taller})")
@@ -154,14 +163,14 @@ def dot(
 
     operands = [matrix("c", c, built_in=False)]
     if isinstance(a, Matrix):
-        left = matrix("a", a, built_in=tile.rows > MAX_ADDRESSED_ROWS)
+        left = matrix("a", a, built_in=tile.rows > MAX_ADDRESSED_ROWS and not micro.on_tiles)
         operands.append(f"{left}, {passed('a_step', a.column_stride * step, built_in=True)}")
     else:
         operands.append(f"{passed('a', a.address, a.dtype)}, {passed('starts', a.table, INT64)}, {step}")
     operands.append(matrix("b", b, built_in=True))
     body = f"dot({', '.join(f'({x})' for x in operands)}, {passed('rows', rows)}, {passed('depth', depth)}"
     body += f", max_rows={tile.rows}, columns={tile.columns}, lanes={tile.lanes}, add={passed('add', add)} != 0"
-    if arithmetic and arithmetic.on_integers:
+    if arithmetic and arithmetic.staged:
         body += f", micro={micro.name}, scaled={arithmetic.scaled:d}, asymmetric={arithmetic.asymmetric:d}"
         body += f", run={arithmetic.run}"
     if shifts:
@@ -195,6 +204,9 @@ def round_rows(
     """Makes a left operand of up to `most` float32 rows, which must be dense."""
     group = min((4, 3, 2, 1), key=lambda n: -(-(rows if isinstance(rows, int) else most) // n) * (n + 2))
     shape = f"micro={how.micro.name}, block={how.block}, lanes={lanes}, group={group}"
+    status = {"status": function.status_to_give_way()} if how.micro.stands_in_for_float32 else {}
+    if status:
+        shape += ", status=status"
     function.call(
         f"round_to_{target.dtype}",
         f"round_rows((target, target_stride), (source, source_stride), rows, depth, {shape})",
@@ -202,6 +214,7 @@ def round_rows(
         **source.passed_as("source"),
         rows=(None, rows),
         depth=(None, depth),
+        **status,
     )
 
 

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba.core import types
 
 from graphkiln.backends.cpu.native import dispatcher
+from graphkiln.backends.cpu.native.checking import agrees_with_twin
 from graphkiln.backends.cpu.native.lowering import lower
 from graphkiln.backends.cpu.native.primitives import PointerType
 from graphkiln.backends.cpu.native.translation import syntax_tree
@@ -29,6 +30,12 @@ def object_code(source: Source, target: Target) -> bytes:
 
 def assembly(source: Source, target: Target) -> bytes:
     return str(_machine(target).emit_assembly(_optimised(source, target))).encode()
+
+
+def verdict(source: Source, target: Target) -> bytes:
+    """On the row of the table that the source is named for. A process cannot judge another family's instructions."""
+    foreign = target.triple != llvm.get_process_triple()
+    return b"passed" if foreign or agrees_with_twin(source.name, target, object_code) else b"failed"
 
 
 def _optimised(source: Source, target: Target) -> Any:

@@ -12,6 +12,7 @@ from graphkiln.backends.cpu.native import pairs
 from graphkiln.backends.cpu.native.primitives import Primitive
 from graphkiln.backends.cpu.native.scalars import ON_SCALARS
 from graphkiln.backends.cpu.tile import (
+    amx,
     arithmetic,
     depthwise,
     functions,
@@ -86,7 +87,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
             memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
-            winograd.to_points, winograd.from_points, system.flush_denormals,
+            winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
             integers.quantize, integers.unpack_panel, integers.integer_dot,
         )

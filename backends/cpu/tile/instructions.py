@@ -10,7 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel
+from graphkiln.backends.cpu.micro_kernels import MicroKernel
 from graphkiln.backends.cpu.tile.memory import load
 from graphkiln.backends.cpu.tile.vec import Pointer, Vec, call, element_type, fma, on_x86, opaque, select
 from graphkiln.ir.dtypes import INT8, INT16, INT32, UINT8, DType, as_dtype, kind
@@ -93,12 +93,21 @@ _INSTRUCTIONS: dict[str, Callable[[Vec, Vec, Vec], Vec]] = {
 
 def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Sequence[Vec]) -> Vec:
     """Adds to each lane the products of its words. If the row saturates, they must add up within 16 bits."""
-    if micro is FMA:
+    if micro.word == 1:
         return in_order(fma(left[0], right[0], total)) if kind(total.dtype) == "f" else left[0] * right[0] + total
     pairs: list[Any] = [(split(x, micro.left), split(y, micro.right)) for x, y in zip(left, right, strict=True)]
     if micro.saturates:
         return add_halves(total, functools.reduce(operator.add, (pair_sums(*pair) for pair in pairs)))
-    return functools.reduce(lambda sums, pair: _INSTRUCTIONS.get(micro.name, _generic)(sums, *pair), pairs, total)
+    instruction = _INSTRUCTIONS.get(micro.name.removeprefix("PAIRED_"), _generic)
+    return functools.reduce(lambda sums, pair: instruction(sums, *pair), pairs, total)
+
+
+def add_block(micro: MicroKernel, total: Vec, left: Vec, right: Vec) -> Vec:
+    """Adds the products of two rows' words and two columns' words to their four sums, which are in C order."""
+    if micro.family:
+        return in_order(_intrinsic("aarch64.neon.smmla.v4i32.v16i8", total, total, left, right))
+    first, second = range(micro.word), range(micro.word, 2 * micro.word)
+    return _generic(total, left.shuffle([*first, *first, *second, *second]), right.shuffle([*first, *second] * 2))
 
 
 def pair_sums(left: Vec, right: Vec) -> Vec:

@@ -6,27 +6,13 @@ The left operand of `dot` may have a table of the rows' offsets in place of thei
 
 from collections.abc import Iterator
 
-from graphkiln.backends.cpu.micro_kernels import FMA, TABLE, MicroKernel
+from graphkiln.backends.cpu.micro_kernels import TABLE
+from graphkiln.backends.cpu.tile.amx import dot_on_tiles
 from graphkiln.backends.cpu.tile.arithmetic import cast
-from graphkiln.backends.cpu.tile.instructions import add_products, broadcast_words
 from graphkiln.backends.cpu.tile.memory import element, first, load, prefetch, store, zeros
-from graphkiln.backends.cpu.tile.vec import (
-    I64,
-    Operand,
-    Pointer,
-    Variable,
-    Vec,
-    fma,
-    integer,
-    repeat,
-    select,
-)
-from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, DType
+from graphkiln.backends.cpu.tile.sums import Ahead, BlockSums, PairedSums, Rows, Strided, Sums
+from graphkiln.backends.cpu.tile.vec import I64, Pointer, Variable, Vec, fma, repeat, select
 from graphkiln.ir.plan.target import CACHE_LINE
-
-Rows = tuple[Pointer, Vec]
-Strided = tuple[Pointer, Vec | Pointer, Vec]
-Ahead = Rows | tuple[Pointer, Vec, Vec]  # Rows to prefetch, and how much of each if that is less than their stride.
 
 STREAMED_COLUMNS = 4  # Of a tile of `dot_transposed`.
 
@@ -55,8 +41,13 @@ def dot(
     `shifts` are a table, its length and a step. It then sums a product for each entry: of `a` moved by the entry, and
     of `b` moved down by another step.
     """
+    row = TABLE[micro]
+    if row.on_tiles:
+        dot_on_tiles(row, c, a, b, rows, depth, lanes, add, bool(scaled), bool(asymmetric), ahead)
+        return
+    kind = PairedSums if row.paired else BlockSums if row.shape[0] == 2 else Sums
     for count in for_each_height(rows, max_rows):
-        tile = _Tile(TABLE[micro], a, b, count, range(0, columns, lanes))
+        tile = kind(row, a, b, count, range(0, columns, lanes))
         tile.start(c[0], bool(scaled), bool(asymmetric))
         if shifts is None:
             tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
@@ -80,91 +71,6 @@ def for_each_height(rows: Vec, most: int) -> Iterator[int]:
         yield count
         builder.branch(done)
     builder.position_at_end(done)
-
-
-class _Tile:
-    """The sums that are held in registers."""
-
-    def __init__(self, micro: MicroKernel, a: Strided, b: Rows, rows: int, columns: range) -> None:
-        self.micro, self.a, self.b, self.columns, self.lanes = micro, a, b, columns, columns.step
-        self.rows = [a[0] + (load(a[1] + row, 1) if isinstance(a[1], Pointer) else a[1] * row) for row in range(rows)]
-        self.sums: dict[tuple[int, int], Variable] = {}
-
-    def _header(self, dtype: DType, back: int, column: int) -> Vec:
-        return load(self.b[0].retyped(dtype) + (column - back * self.columns.stop), self.lanes)
-
-    def _of_row(self, row: int, back: int) -> Vec:
-        return load(self.rows[row].retyped(FLOAT32) + -back, 1)
-
-    def start(self, c: Pointer, scaled: bool, asymmetric: bool) -> None:
-        for column in self.columns:
-            zero = zeros(c.retyped(INT32) if scaled else c, self.lanes)
-            first = self._header(INT32, 1, column) * 128 if asymmetric and not scaled else zero
-            self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
-
-    def multiply(
-        self, depth: Vec, run: int, ahead: Ahead | None, unroll: bool, shift: Operand = 0, top: Operand = 0
-    ) -> None:
-        itemsize = self.b[0].dtype.itemsize
-        lines = -(-self.columns.stop * self.micro.word * run * itemsize // CACHE_LINE)
-
-        def step(k: Vec, prefetches: int) -> None:
-            if ahead is not None:
-                for line in range(prefetches):
-                    prefetch(ahead[0] + ahead[-1] * line / lines + k * ahead[1])
-            self._step(k * self.a[2] + shift, self.b[0] + (k + top) * self.b[1], run)
-
-        # The usual case takes fewer instructions. That counts when a core's other thread has half of the issue slots.
-        pairs = integer(depth.b, 0)
-        if unroll:
-            pairs = depth >> 1 if ahead is None else select(ahead[-1] * 2 * itemsize <= CACHE_LINE, depth >> 1, 0)
-            with repeat(pairs) as pair:
-                step(pair * 2, prefetches=1)
-                step(pair * 2 + 1, prefetches=1 if ahead and len(ahead) > 2 else 0)
-        with repeat(depth - pairs * 2) as k:
-            step(pairs * 2 + k, prefetches=lines)
-
-    def add_outliers(self) -> None:
-        start, count = (load(self.b[0].retyped(INT32) + back, 1).convert(INT64) for back in (-2, -1))
-        with repeat(count) as number:
-            outlier = self.b[0] + (start + number * (4 + 4 * self.columns.stop))
-            self._step(load(outlier.retyped(INT32), 1).convert(INT64) * 4, outlier + 4, run=1)
-
-    def _step(self, along: Vec, panel: Pointer, run: int) -> None:
-        micro, lanes, word = self.micro, self.lanes, self.micro.word
-        dtype, half = self.a[0].dtype if micro is FMA else micro.right, along.b.module.native_half
-        right = {
-            column: [
-                cast(load(panel + (n * self.columns.stop + column) * word, lanes * word), dtype, half)
-                for n in range(run)
-            ]
-            for column in self.columns
-        }
-        for row, start in enumerate(self.rows):
-            words = start + along if micro is FMA else (start + along).retyped(INT32)
-            left = broadcast_words(words, run, lanes)
-            for column in self.columns:
-                total = self.sums[row, column]
-                total.set(add_products(micro, total.get(), left, right[column]))
-
-    def finish(self, c: Rows, add: Vec, scaled: bool, asymmetric: bool) -> None:
-        """What `c` holds is added last, so that a deep product is a sum of short sums, which drifts far less."""
-        with add.b.if_else(add.scalar) as sides:
-            for side, adding in zip(sides, (True, False), strict=True):
-                with side:
-                    for (row, column), total in sorted(self.sums.items()):
-                        place, value = c[0] + c[1] * row + column, total.get()
-                        if scaled:
-                            value, scale = self._in_steps(value, row, column, asymmetric), self._of_row(row, 1)
-                            value *= self._header(FLOAT32, 1, column)
-                            store(place, fma(value, scale, load(place, self.lanes)) if adding else value * scale)
-                        else:
-                            store(place, value + load(place, self.lanes) if adding else value)
-
-    def _in_steps(self, total: Vec, row: int, column: int, asymmetric: bool) -> Vec:
-        """Of the two scales. A block's sums of bytes are under 2**24, so taking off the zero point is exact."""
-        total = total.convert(FLOAT32)
-        return fma(-self._header(FLOAT32, 2, column), self._of_row(row, 2), total) if asymmetric else total
 
 
 def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int, whole: int = 0) -> None:
