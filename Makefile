@@ -18,11 +18,12 @@ test: lint $(OLD_TRITON)
 	PYTHONPATH=$(abspath $(OLD_TRITON)) $(BIN)/pytest -n auto tests/gpu/test_ptx.py tests/gpu/test_executor.py -m 'not models'
 	if $(ARM_TOOLS); then $(call on_arm,neoverse-n1,$(ARM_QUICK)); else echo "The Arm tests were skipped."; fi
 
-# The kernels on emulated Arm cores: one with sdot, and then briefly one with SVE and one with neither. See docs/arm.md.
+# The kernels on emulated Arm cores: one with sdot, and then briefly one with SVE and smmla, and one with neither. See docs/arm.md.
 test-arm: .venv/has-test .venv/linked
 	$(ARM_TOOLS)
 	$(call on_arm,neoverse-n1,tests/arm tests/backends)
 	$(call on_arm,neoverse-v2,$(ARM_QUICK))
+	$(call on_arm,neoverse-v2,tests/backends/test_products.py -k SMMLA)
 	$(call on_arm,cortex-a72,$(ARM_QUICK))
 
 # The wheel alone, with each dependency at its lower end. `test` does the same with the newest.

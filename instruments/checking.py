@@ -6,16 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.backends.cpu.blocks import largest_activation
+from graphkiln.backends.cpu.schedules import micro_kernels_of
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiler.fusion.loops import cells
 from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.compiler.planning.place import Placed
 from graphkiln.instruments.calls import Call
 from graphkiln.instruments.capture import Capture
 from graphkiln.instruments.scoping import fully_named, named_sources, root_names, value_names
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.interpreter import each_value, evaluate, leaves_of, operands_read
+from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
+from graphkiln.ir.plan.tuning import Knobs
 from graphkiln.ir.quantized import FORMATS, round_activations
 from graphkiln.ir.signature import bind_symbols
 
@@ -59,12 +64,21 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
         spread += group.attention.args[1:2] if group.attention and group.attention.args[2:] else ()
         if not all(np.isfinite(_interpret(x, captured)).all() for x in spread):
             continue  # A kernel may spread that across a tile. `first_non_finite` names its source.
-        expected = _interpret(group.root, captured, anew=True, on_cpu=not launches[step].on_gpu)
+        expected = _interpret(group.root, captured, anew=True, largest_code=_largest_code(scheduled.steps[step]))
         if problem := disagreement(captured[group.root], expected, tolerance):
             yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
 
 
-def _interpret(root: Node, captured: Capture, anew: bool = False, on_cpu: bool = False) -> Array:
+def _largest_code(placed: Placed) -> int:
+    """Of the activations of a product with integer weights, or 0 if they are not rounded."""
+    kernel = placed.call.kernel
+    if placed.on_gpu or not (isinstance(kernel, Matmul) and kernel.format and FORMATS[kernel.format].fields):
+        return 0
+    (micro,) = micro_kernels_of(placed.backend.schedule(kernel, Knobs()))
+    return largest_activation(micro)
+
+
+def _interpret(root: Node, captured: Capture, anew: bool = False, largest_code: int = 0) -> Array:
     """A node's value, from those that were in memory. With `anew`, what its kernel should have made of the others."""
 
     def stored(node: Node) -> bool:
@@ -76,8 +90,8 @@ def _interpret(root: Node, captured: Capture, anew: bool = False, on_cpu: bool =
     values: dict[Node, Array] = {}
     for node in post_order([root], operands):
         args = [values[arg] for arg in operands(node)]
-        if args and on_cpu and (rows := block_weights(node)):
-            args[0] = round_activations(args[0]) if FORMATS[rows.attrs["format"]].fields else args[0]
+        if args and largest_code and block_weights(node):
+            args[0] = round_activations(args[0], largest_code)
         values[node] = captured[node] if stored(node) else evaluate(node, args, captured.sizes)
     return values[root]
 

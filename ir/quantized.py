@@ -193,11 +193,11 @@ def quantize_q8_0(rows: Array) -> Array:
     return np.concatenate([d.view(np.uint8), codes.view(np.uint8)], -1).reshape(*rows.shape[:-1], -1)
 
 
-def round_activations(x: Array) -> Array:
-    """The left operand of a product with integer weights, as the CPU sees it."""
+def round_activations(x: Array, largest: int = 127) -> Array:
+    """The left operand of a product with integer weights, as the CPU sees it. `largest` is its greatest code."""
     blocks = x.reshape(*x.shape[:-1], x.shape[-1] // ACTIVATION_BLOCK, ACTIVATION_BLOCK)
     with np.errstate(all="ignore"):
-        scale = abs(blocks).max(-1, keepdims=True) / np.float32(127)
+        scale = abs(blocks).max(-1, keepdims=True) / np.float32(largest)
         rounded: Array = np.where(scale > 0, np.rint(blocks * (1 / scale)), 0) * scale
     return rounded.reshape(x.shape)
 

@@ -11,11 +11,11 @@ from graphkiln.backends import workers
 from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import BlockLayout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import emit_attention
+from graphkiln.backends.cpu.emit.blocks import BlockProduct
 from graphkiln.backends.cpu.emit.conv import emit_conv
 from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
-from graphkiln.backends.cpu.emit.integers import emit_integer_matmul
 from graphkiln.backends.cpu.emit.loops import emit_loops
-from graphkiln.backends.cpu.emit.matmul import emit_matmul
+from graphkiln.backends.cpu.emit.matmul import DenseProduct
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
 from graphkiln.backends.cpu.emit.sorting import emit_sort
 from graphkiln.backends.cpu.micro_kernels import MicroKernel, usable
@@ -24,7 +24,6 @@ from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
     ConvSchedule,
     DepthwiseSchedule,
-    IntegerSchedule,
     InterleavedSchedule,
     LoopSchedule,
     MatmulSchedule,
@@ -86,9 +85,7 @@ class CpuBackend:
             case Sort(), LoopSchedule():
                 return [emit_sort(kernel, schedule)]
             case Matmul(), MatmulSchedule():
-                return [emit_matmul(kernel, schedule)]
-            case Matmul(), IntegerSchedule():
-                return [emit_integer_matmul(kernel, schedule)]
+                return [(BlockProduct if schedule.arithmetic.form else DenseProduct)(kernel, schedule).emit()]
             case Conv(), ConvSchedule():
                 return [emit_conv(kernel, schedule)]
             case Conv(), DepthwiseSchedule():
@@ -105,8 +102,8 @@ class CpuBackend:
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
             case Conv(), DepthwiseSchedule():
                 return pack_depthwise(weight, schedule.width)
-            case Matmul(), IntegerSchedule():
-                return pack_blocks(weight, BlockLayout(FORMATS[kernel.format], schedule.micro), schedule.tile.columns)
+            case Matmul(), MatmulSchedule(arithmetic=how) if how.form:
+                return pack_blocks(weight, BlockLayout(how.form, how.micro), schedule.tile.columns)
             case Matmul(), MatmulSchedule():
                 if kernel.format:
                     weight = np.ascontiguousarray(weight).view(as_dtype(FORMATS[kernel.format].dtype)).T

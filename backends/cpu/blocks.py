@@ -18,6 +18,20 @@ from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
 STEP = ACTIVATION_BLOCK
 WORDS = STEP // 4  # Of whole bytes, in a step.
 
+# The words of a step that a paired row takes in pairs. Scaling needs the multipliers too, so half of them is enough.
+PAIRS = (0, 1), (4, 5)
+# What is added to each weight of a pair. Plus an activation, the first then fits an unsigned byte, the second a signed.
+PAIR_SHIFTS = 120, -8
+
+
+def largest_activation(micro: MicroKernel) -> int:
+    """The greatest code that a row's values are rounded to."""
+    return PAIR_SHIFTS[0] if micro.paired else 127
+
+
+def can_pair(form: BlockFormat) -> bool:
+    return form.bits == 4 and not form.levels and form.group == STEP
+
 
 @dataclass(frozen=True)
 class BlockLayout:
@@ -39,6 +53,11 @@ class BlockLayout:
     @property
     def activations(self) -> DType:
         return INT16 if self.widened else INT8
+
+    @property
+    def row_words(self) -> int:
+        """For each group of a row: its scale, a correction and, for a paired product, its own term."""
+        return 3 if self.micro.paired else 2
 
     @property
     def zero(self) -> int:
@@ -87,8 +106,8 @@ class BlockLayout:
 
     @property
     def unpacked_bytes(self) -> int:
-        """Of a step with float32 factors for each group, and a byte for each code."""
-        return 4 * self.groups * self.factors + STEP
+        """Of a step with float32 factors for each group, a byte for each code and, if it is paired, its own term."""
+        return 4 * self.groups * self.factors + STEP + (4 if self.micro.paired else 0)
 
     def mean_step_bytes(self, columns: int) -> int:
         """Of a panel, with the step's share of its block's factors."""

@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from graphkiln.backends.cpu.blocks import can_pair
 from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
 from graphkiln.backends.cpu.schedules import Tile
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from graphkiln.ir.kernel import Param
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
+from graphkiln.ir.quantized import BlockFormat
 
 SLICE_BYTES = 32 << 10  # Of weights, which stay in the first-level cache while a block's rows pass by.
 _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector operation.
@@ -62,7 +64,7 @@ def _gains(row: MicroKernel, product: Product) -> bool:
 
 def _in_place_of(general: Arithmetic, row: MicroKernel, product: Product, options: Options) -> Arithmetic | None:
     """The arithmetic of a row, if that is as accurate as the product must be."""
-    if row.paired and not options.winograd:
+    if row.paired and (not options.winograd or row.left.itemsize == 1):
         return None
     if row.sums == INT32:
         fits = general.staged and row.right == general.weights and general.block % row.shape[2] == 0
@@ -71,6 +73,14 @@ def _in_place_of(general: Arithmetic, row: MicroKernel, product: Product, option
     if row.stands_in_for_float32:
         return how if options.winograd and product.right.dense and not product.rounding else None
     return how if product.rounding and (row.pieces > 1 or options.precision == "bfloat16") else None
+
+
+def for_block_format(form: BlockFormat, depth: int, target: Target, options: Options) -> Arithmetic:
+    """A scale for each 32 values leaves nothing for a matrix unit to gain, but codes of 4 bits can be paired."""
+    micro = fastest(target, most_bytes=1, may_saturate=True)
+    if options.winograd and can_pair(form):
+        micro = next((row for row in usable(target) if row.paired and row.left.itemsize == 1), micro)
+    return Arithmetic(micro, UINT8, depth, scaled=True, form=form)
 
 
 def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithmetic:

@@ -6,7 +6,7 @@ from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
 from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
-from graphkiln.backends.cpu.schedules import AttentionSchedule, IntegerSchedule, MatmulSchedule, Tile
+from graphkiln.backends.cpu.schedules import AttentionSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH
 from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype, kind
@@ -26,12 +26,7 @@ _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level ca
 def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Schedule:
     match kernel:
         case Matmul() if kernel.format and FORMATS[kernel.format].fields:
-            # A tile has its sums twice. With 16 registers the floats stay in memory, where each step adds to them.
-            lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", 6 if target.registers >= 32 else 4, (2, 3, 4))
-            tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
-            return IntegerSchedule(
-                Tile(rows, 2 * lanes, lanes), rows * tiles, fastest(target, most_bytes=1, may_saturate=True)
-            )
+            return _block_matmul(kernel, knobs, target, options)
         case Matmul():
             return _matmul(kernel, knobs, target, options)
         case Conv(depthwise=True):
@@ -67,12 +62,20 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> M
     ):  # A copy in float32 is no larger than what the plain product reads.
         rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
     tile = costs.fitted(tile, how, target)
-    tiles = rows // tile.rows
+    tiles = -(-rows // tile.rows) if how.micro.paired else rows // tile.rows
     block_rows = tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64))
     if packed:
         return MatmulSchedule(tile, block_rows, how)
     streamed = min(_streamed_rows(kernel, knobs), block_rows)
     return MatmulSchedule(tile, block_rows, how, streamed, streamed_tile_rows=6 if target.registers >= 32 else 3)
+
+
+def _block_matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> MatmulSchedule:
+    """A tile has its sums twice. With 16 registers the floats stay in memory, where each step adds to them."""
+    lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", 6 if target.registers >= 32 else 4, (2, 3, 4))
+    tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
+    how = costs.for_block_format(FORMATS[kernel.format], dims.fixed(kernel.k.extent), target, options)
+    return MatmulSchedule(Tile(rows, 2 * lanes, lanes), rows * tiles, how)
 
 
 def _streamed_rows(kernel: Matmul, knobs: Knobs) -> int:

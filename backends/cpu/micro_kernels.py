@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from graphkiln.ir.dims import Dim, ceil_div
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType, as_dtype, kind
 from graphkiln.ir.plan.target import CACHE_LINE, Target
+from graphkiln.ir.quantized import BlockFormat
 
 BFLOAT16 = as_dtype("bfloat16")
 TILE_SIDE = 16  # The rows of a tile register, and the words in each.
@@ -78,6 +79,7 @@ _ZEN = r"znver([4-9]|\d\d)"  # Their adders are not their multipliers, and they 
 _NOT_APPLE = r"(?!apple).*"  # Its cores issue `smmla` at half the rate of `sdot`, so they gain nothing.
 
 FMA = MicroKernel("FMA", FLOAT32, FLOAT32, (1, 1, 1), 1)  # It also serves any other dtype that is its own sum's.
+_VPDPBUSD = MicroKernel("VPDPBUSD", UINT8, INT8, (1, 1, 4), 3.8, "x86", _VNNI, "GENERIC_U8")
 _VPDPWSSD = MicroKernel("VPDPWSSD", INT16, INT16, (1, 1, 2), 2, "x86", _VNNI, "GENERIC_I16")
 _SMMLA = MicroKernel("SMMLA", INT8, INT8, (2, 2, 8), 5.5, "aarch64", ((16, "i8mm"),), "GENERIC_MMLA", _NOT_APPLE)
 _TDPBUSD = MicroKernel("TDPBUSD", UINT8, INT8, (16, 16, 64), 9, "x86", ((64, "amx-int8"),), "GENERIC_TILES_U8")
@@ -96,7 +98,7 @@ def _in_pieces(pieces: int, rate: float, least: tuple[int, int, int]) -> MicroKe
 
 TABLE = (
     FMA,
-    MicroKernel("VPDPBUSD", UINT8, INT8, (1, 1, 4), 3.8, "x86", _VNNI, "GENERIC_U8"),
+    _VPDPBUSD,
     MicroKernel("SDOT", INT8, INT8, (1, 1, 4), 3.8, "aarch64", ((16, "dotprod"),), "GENERIC_I8"),
     MicroKernel("VPMADDUBSW", UINT8, INT8, (1, 1, 4), 1.8, "x86", _MADD, "GENERIC_U8", saturates=True),
     _VPDPWSSD,
@@ -108,6 +110,7 @@ TABLE = (
     MicroKernel("GENERIC_U8", UINT8, INT8, (1, 1, 4), 0.4),
     *_with_twin(_paired(FMA, "avx512f", "GENERIC_F32")),
     *_with_twin(_paired(_VPDPWSSD, "avx512vnni", "GENERIC_I16")),
+    *_with_twin(_paired(_VPDPBUSD, "avx512vnni", "GENERIC_U8")),  # Only codes of 4 bits leave room for the adds.
     *_with_twin(replace(_SMMLA, least=(4, 8, 16))),
     *_with_twin(replace(_TDPBUSD, least=(16, 32, 128))),
     *_with_twin(_in_pieces(1, 5, least=(16, 32, 64))),
@@ -151,6 +154,7 @@ class Arithmetic:
     block: int  # Values in all but the last.
     scaled: bool = False  # The operands are floats that have been rounded, each block under a scale of its own.
     run: int = 1  # Words whose products are added in 16 bits, if the micro-kernel saturates.
+    form: BlockFormat | None = None  # Of weights that stay in a block format. `blocks.BlockLayout` then has the layout.
 
     @property
     def staged(self) -> bool:

@@ -58,15 +58,6 @@ class MatmulSchedule:
 
 
 @dataclass(frozen=True)
-class IntegerSchedule:
-    """A product with integer weights. A task is `block_rows` rows of one panel, at the whole depth."""
-
-    tile: Tile
-    block_rows: int
-    micro: MicroKernel
-
-
-@dataclass(frozen=True)
 class TiledAxis:
     """Positions of one of a conv's axes, `step` apart, taken `outputs` to a tile and `tiles` to a block."""
 
@@ -136,6 +127,6 @@ def micro_kernels_of(schedule: object) -> list[MicroKernel]:
     match schedule:
         case MatmulSchedule() | ConvSchedule():
             return [schedule.arithmetic.micro]
-        case AttentionSchedule() | IntegerSchedule():
+        case AttentionSchedule():
             return [schedule.micro]
     return []

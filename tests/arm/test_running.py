@@ -8,8 +8,7 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.quantized import round_activations
-from tests.backends.test_quantized import blocks_of, linear, values_of
+from tests.backends.test_quantized import as_rounded, blocks_of, linear, values_of
 from tests.support import HOST, assert_close, check, graph_of, random
 
 
@@ -18,6 +17,7 @@ def test_the_core_that_was_asked_for_is_compiled_for_and_its_sdot_is_found(pytes
         pytest.skip("no core is being emulated")
     assert HOST.cpu.triple.startswith("aarch64")
     assert ("+dotprod" in HOST.cpu.features) == (core != "cortex-a72")
+    assert ("+i8mm" in HOST.cpu.features) == (core == "neoverse-v2")
 
 
 def test_a_second_thread_wakes_takes_tasks_and_changes_no_bit():
@@ -47,7 +47,7 @@ def test_a_bad_index_on_any_thread_stops_the_run_and_spoils_no_other():
 def test_a_block_format_of_each_kind(name):
     model = gk.compile(linear(blocks := blocks_of(name, 20, 512), name))
     for x in (random(1, 512), random(13, 512)):
-        expected = round_activations(x).astype("d") @ values_of(blocks, name).T + random(20)
+        expected = as_rounded(x, name).astype("d") @ values_of(blocks, name).T + random(20)
         assert_close(model(x), expected.astype("f"), atol=3e-5)
 
 

@@ -19,10 +19,15 @@ from graphkiln.backends.cpu.tile.amx import CONFIGURATION
 from graphkiln.compiler.passes.dense import is_dense
 from graphkiln.engine import host, verdicts
 from graphkiln.engine.devices import Device
+from graphkiln.instruments.calls import call_of
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import divergences
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.quantized import round_activations
 from tests.backends.test_micro_kernels import byte_conv, byte_matmul, codes
+from tests.backends.test_quantized import blocks_of, linear, values_of
 from tests.guard_pages import guarded_runner
-from tests.support import CPUS, HOST, check, compile_for, every_gpu, graph_of, random, sources_of
+from tests.support import CPUS, HOST, assert_close, check, compile_for, every_gpu, graph_of, random, sources_of
 
 ROWS = {row.name: row for row in TABLE}
 
@@ -33,8 +38,9 @@ def using(monkeypatch):
 
     def device_for(name):
         row = ROWS[name] if ROWS[name].runs_on(HOST.cpu) else ROWS[ROWS[name].twin]
-        favoured = replace(row, rate=99, least=(0, 0, 0))
+        favoured = replace(row, rate=99)
         monkeypatch.setattr(micro_kernels, "TABLE", [*(each for each in TABLE if each.general), favoured])
+        monkeypatch.setattr("graphkiln.backends.cpu.costs._gains", lambda row, product: True)
         return Device(replace(CPUS[2 if name == "SMMLA" else 0].cpu if not row.family else HOST.cpu, name=row.name))
 
     return device_for
@@ -91,12 +97,6 @@ def test_convs_of_floats(using, name, precision, bound, stride):
     assert errors(y, interpret(graph, {"x": x})["y0"]).max() < bound * (10 if stride == 1 and bound < 1e-3 else 1)
 
 
-@pytest.fixture(autouse=True)
-def _rows_count_as_known(monkeypatch, request):
-    if "using" in request.fixturenames:
-        monkeypatch.setattr("graphkiln.backends.cpu.costs._gains", lambda row, product: True)
-
-
 @pytest.mark.parametrize("name", ["TDPBUSD", "SMMLA"])
 def test_products_of_bytes_are_exact(using, name):
     device, w = using(name), codes(601, 45, dtype=np.int8)
@@ -119,6 +119,20 @@ def test_what_stands_in_for_float32_gives_way_to_an_infinity(using, name):
     for value in (np.inf, np.nan, -1e37):
         x[3, 334] = value
         np.testing.assert_array_equal(model(x), plain(x))
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+def test_paired_products_with_4_bits_are_exact(using, name):
+    device, blocks, x = using("PAIRED_VPDPBUSD"), blocks_of(name, 40, 512), random(23, 512)
+    x[0], x[1], x[2, :32], x[3] = 1, -1, 0, np.sign(x[3])  # Every code at a limit, and no scale.
+    graph = linear(blocks, name)
+    assert device.cpu.name in sources_of(graph, device)[1][0].text
+    model = compile_for(device, graph)
+    y = guarded_runner(model, at_end=True).run({"x": x})["y0"]
+    expected = round_activations(x, 120).astype("d") @ values_of(blocks, name).T + random(40)
+    assert_close(y, expected.astype("f"), atol=3e-5)
+    np.testing.assert_array_equal(model(x[:4]), y[:4])  # So few rows read the packed weights, and are not paired.
+    assert not list(divergences(capture(call_of(model.session, {"x": x})), 1e-4))
 
 
 def _with(array, place, values):
@@ -207,10 +221,19 @@ def test_a_paired_loop_adds_twice_and_then_multiplies_without_spilling(precision
     assert "(%rsp)" not in loop and "{1to16}" not in loop and not re.search(r"vmov\w+\t%zmm\d+, %zmm", loop)
 
 
+@pytest.mark.parametrize("name", ["q4_0", "q4_k"])
+def test_a_paired_loop_of_4_bits_saves_a_quarter_of_its_multiplies_without_spilling(name):
+    backend, (source,) = sources_of(linear(blocks_of(name, 32, 512), name), ZEN)
+    ((_, listing),) = backend.disassemble(source.calls[:1])
+    loop = busiest_loop(listing.decode(), "vpdpbusd")
+    assert (loop.count("vpdpbusd"), loop.count("vpaddb")) == (12 * 6, 12 * 4)
+    assert not [line for line in loop.splitlines() if "%zmm" in line and "(%rsp)" in line]
+
+
 def test_tile_registers_are_configured_used_and_released():
     kernel, micro = listings(product("m", 384, 384), XEON, precision="bfloat16")
     assert "ldtilecfg" in kernel and "tilerelease" in kernel
-    assert (micro.count("tdpbf16ps"), micro.count("tileloadd"), micro.count("tilestored")) == (4 + 2, 4 + 3, 4 + 2)
+    assert (*(micro.count(f"\t{name}") for name in ("tdpbf16ps", "tileloadd", "tilestored")),) == (4 + 2, 4 + 3, 4 + 2)
     assert len(CONFIGURATION) == 64 and CONFIGURATION[:2] == b"\1\0"
     assert np.frombuffer(CONFIGURATION[16:48], "<u2").tolist() == [64] * 8 + [0] * 8
     assert list(CONFIGURATION[48:]) == [16] * 8 + [0] * 8

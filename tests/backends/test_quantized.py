@@ -8,6 +8,8 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
+from graphkiln.backends.cpu.blocks import largest_activation
+from graphkiln.backends.cpu.costs import for_block_format
 from graphkiln.backends.cpu.micro_kernels import fastest
 from graphkiln.engine.devices import Device
 from graphkiln.instruments.calls import call_of
@@ -15,6 +17,7 @@ from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.plan.options import DEFAULTS
 from graphkiln.ir.quantized import FORMATS, GGUF_FORMATS, dequantize, quantize_q8_0, round_activations
 from tests.guard_pages import guarded_runner
 from tests.support import (
@@ -70,6 +73,13 @@ def values_of(blocks, name):
     return by_gguf(blocks, name) if name in GGUF_FORMATS else dequantize(blocks, FORMATS[name])
 
 
+def as_rounded(x, name, device=HOST):
+    """The activations, as a device multiplies them by weights of a format."""
+    if device.gpu or not FORMATS[name].fields:
+        return x
+    return round_activations(x, largest_activation(for_block_format(FORMATS[name], 32, device.cpu, DEFAULTS).micro))
+
+
 def linear(blocks, name):
     def layer(x):
         return x @ ops.dequantize(x.builder.constant(blocks), name).transpose() + random(len(blocks))
@@ -104,7 +114,7 @@ def test_products_on_the_cpu(name, device):
     for rows in (1, 0, 2, 7, 150):
         x = random(rows, 512)
         x[:1, :32], x[:1, 32:96] = 0, np.sign(x[:1, 32:96])  # No scale, and every code at its limit.
-        seen = round_activations(x) if FORMATS[name].fields else x
+        seen = as_rounded(x, name, device)
         expected = (seen.astype("d") @ values_of(blocks, name).T + random(75)).astype("f")
         for runner in (model, guarded_runner(model, at_end=True)):
             assert_close(runner.run({"x": x})["y0"], expected, atol=3e-5)
@@ -204,7 +214,7 @@ def test_a_product_with_picked_experts_reads_their_packed_weights(device, name):
     assert {step.about.op for step in plan_of(graph, device).steps} == {"matmul"}
     for rows, experts in (1, [4, 0, -2]), (7, [2, 2]):
         x = random(len(experts), rows, 256)
-        rounded = round_activations(x) if FORMATS[name].fields and device.gpu is None else x
+        rounded = as_rounded(x, name, device)
         assert_close(model(x, experts), rounded @ weights[experts].swapaxes(1, 2), atol=1e-4)
     with pytest.raises(gk.GraphkilnError, match="index 5 is out of range"):
         model(x, [0, 5])

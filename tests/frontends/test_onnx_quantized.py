@@ -12,7 +12,7 @@ import graphkiln as gk
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
-from graphkiln.ir.quantized import round_activations
+from tests.backends.test_quantized import as_rounded
 from tests.frontends.single_op import Single, case, fixed
 from tests.frontends.test_onnx_breadth import codes, scales
 from tests.frontends.test_onnx_microsoft import IDS, MASK, PAST, ms
@@ -222,7 +222,7 @@ def n_bits(bits, depth, size, zero, level, rows="rows"):
 @pytest.mark.parametrize(("bits", "depth", "size"), [(4, 256, 32), (4, 150, 64), (8, 128, 128), (8, 77, 32)])
 def test_n_bits_at_level_4_rounds_the_activations(bits, depth, size, zero):
     (model, w), x = n_bits(bits, depth, size, zero, level=4), random(7, depth)
-    compiled, rounded = gk.compile(model), round_activations(np.pad(x, [(0, 0), (0, -depth % 32)]))[:, :depth]
+    compiled, rounded = gk.compile(model), as_rounded(np.pad(x, [(0, 0), (0, -depth % 32)]), f"q{bits}_0")[:, :depth]
     assert compiled.stats.n_steps == 1 + bool(depth % 32)
     assert_close(compiled.run({"x": x})["y"], (rounded @ w).astype("f"))
     assert_close(interpret(import_model(model), {"x": x})["y"], (x @ w).astype("f"))

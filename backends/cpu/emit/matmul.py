@@ -1,5 +1,7 @@
 """Prints matmul kernels. A tile of the product goes through scratch to the epilogue, which is an ordinary loop."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -29,6 +31,8 @@ from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
+
+Multiply = Callable[[Matrix, Dim, Dim], None]  # Takes where the sums go, the first row of a tile, and its height.
 
 
 @dataclass(frozen=True)
@@ -108,12 +112,11 @@ def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule,
     return rows
 
 
-def emit_matmul(kernel: Matmul, schedule: MatmulSchedule) -> Emitted:
-    return _Product(kernel, schedule).emit()
+class Product(ABC):
+    """One task: a block of rows, times one panel of the right operand. A subclass says how the operands are read."""
 
-
-class _Product:
-    """One task: a block of rows, times one panel of the right operand."""
+    row_tiles: RowTiles
+    sums: Matrix
 
     def __init__(self, kernel: Matmul, schedule: MatmulSchedule) -> None:
         self.kernel, self.schedule, self.tile, self.how = kernel, schedule, schedule.tile, schedule.arithmetic
@@ -123,17 +126,53 @@ class _Product:
         if self.how.staged:
             function.tag_scratch()
         self.task = place_task(function, kernel, self.tile, schedule.block_rows)
+        self.values = Values(function)
+        self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
+
+    @abstractmethod
+    def emit(self) -> Emitted: ...
+
+    @abstractmethod
+    def _multiplier(self, k0: Dim, depth: Dim) -> Multiply:
+        """Makes a block of the panel ready, for all the tiles of rows."""
+
+    def _by_panels(self) -> None:
+        """A block of the panel stays in the cache while each tile of rows passes by."""
+        function, task, block, k = self.function, self.task, self.how.block, self.kernel.k.extent
+        with function.loop("k0", 0, dims.maximum(k, 1), block) if self.blocked else nullcontext(0) as k0:
+            depth = function.let("depth", dims.minimum(k - k0, block)) if self.blocked else k
+            multiply = self._multiplier(k0, depth)
+            with self.row_tiles.each(task.top) as (row0, rows):
+                product = self.sums.at(row0 - task.top, 0) if self.blocked else self.sums
+                multiply(product, row0, rows)
+                with self._in_last_block(k0):
+                    finish_tile(self.values, self.kernel, task, product, row0, rows, self.tile)
+
+    def _in_last_block(self, k0: Dim) -> AbstractContextManager[None]:
+        if not self.blocked:
+            return nullcontext()
+        return self.function.block(f"if {k0 + self.how.block} >= {self.kernel.k.extent}")
+
+    def _scratch(self, name: str, rows: Dim) -> Matrix:
+        columns = self.tile.columns
+        return Matrix(self.function.scratch(name, self.dtype, rows * columns), self.dtype, 0, columns)
+
+
+class DenseProduct(Product):
+    """The right operand has an element for each weight."""
+
+    def __init__(self, kernel: Matmul, schedule: MatmulSchedule) -> None:
+        super().__init__(kernel, schedule)
+        function = self.function
         if self.how.staged:
             self.a = _stage_rows(function, kernel, schedule, self.task)
         else:
             self.a = Matrix.of(kernel.a, kernel.m, kernel.k)
         self.row_tiles = RowTiles(function, self.task.count, self.tile.rows, full=self.how.micro.on_tiles)
-        self.values = Values(function)
         self.packed = kernel.params[kernel.b.param].packable
         self.panel_length = self.how.panel_length(kernel.k.extent, self.tile.columns)
         with self.values.nested():
             self.right = picked(self.values, kernel.b, self.task.panels * self.panel_length if self.packed else 1)
-        self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
         sum_rows = schedule.block_rows if self.blocked else max(self.tile.rows, schedule.streamed_rows)
         self.sums = self._scratch("sums", sum_rows)
 
@@ -154,10 +193,6 @@ class _Product:
         # Reading a weight costs about as much as using it in a tile of rows.
         return function.finish(self.task.total, batch * (rows + self.tile.rows) * kernel.n.extent * kernel.k.extent)
 
-    def _scratch(self, name: str, rows: Dim) -> Matrix:
-        columns = self.tile.columns
-        return Matrix(self.function.scratch(name, self.dtype, rows * columns), self.dtype, 0, columns)
-
     def _may_stream(self) -> bool:
         most = self.schedule.streamed_rows
         return most > 0 and not dims.at_most(most + 1, self.kernel.m.extent)
@@ -175,27 +210,17 @@ class _Product:
         dot_transposed(self.function, self.sums, self.a.at(task.top, 0), self._source(), shape, rows, self.tile.lanes)
         finish_tile(self.values, kernel, task, self.sums, task.top, task.count, self.tile)
 
-    def _by_panels(self) -> None:
-        """A block of the panel stays in the first-level cache while each tile of rows passes by."""
-        kernel, function, task, tile, how = self.kernel, self.function, self.task, self.tile, self.how
-        k = kernel.k.extent
-        with function.loop("k0", 0, dims.maximum(k, 1), how.block) if self.blocked else nullcontext(0) as k0:
-            depth = function.let("depth", dims.minimum(k - k0, how.block)) if self.blocked else k
-            weights, ahead, width = self._packed_block(k0, depth) if self.packed else self._unpacked_block(k0, depth)
-            with self.row_tiles.each(task.top) as (row0, rows):
-                product = self.sums.at(row0 - task.top, 0) if self.blocked else self.sums
-                if dims.stride(kernel.offset, kernel.n) == 1:
-                    with self._in_last_block(k0):
-                        _prefetch_tile(function, kernel, task, row0, rows, tile.columns)
-                left, add = self.a.at(row0, how.in_row(k0)), "k0 > 0" if self.blocked else "False"
-                dot(function, product, left, weights, rows, depth, tile, how, add, ahead, ahead_width=width)
-                with self._in_last_block(k0):
-                    finish_tile(self.values, kernel, task, product, row0, rows, tile)
+    def _multiplier(self, k0: Dim, depth: Dim) -> Multiply:
+        weights, ahead, width = self._packed_block(k0, depth) if self.packed else self._unpacked_block(k0, depth)
 
-    def _in_last_block(self, k0: Dim) -> AbstractContextManager[None]:
-        if not self.blocked:
-            return nullcontext()
-        return self.function.block(f"if {k0 + self.how.block} >= {self.kernel.k.extent}")
+        def multiply(c: Matrix, row0: Dim, rows: Dim) -> None:
+            if dims.stride(self.kernel.offset, self.kernel.n) == 1:
+                with self._in_last_block(k0):
+                    _prefetch_tile(self.function, self.kernel, self.task, row0, rows, self.tile.columns)
+            left, add = self.a.at(row0, self.how.in_row(k0)), "k0 > 0" if self.blocked else "False"
+            dot(self.function, c, left, weights, rows, depth, self.tile, self.how, add, ahead, ahead_width=width)
+
+        return multiply
 
     def _packed_block(self, k0: Dim, depth: Dim) -> _Block:
         start = variable("panel") * self.panel_length + self.how.in_panel(k0, self.tile.columns)

@@ -14,9 +14,9 @@ from graphkiln.backends.cpu.native.scalars import ON_SCALARS
 from graphkiln.backends.cpu.tile import (
     amx,
     arithmetic,
+    blocks,
     depthwise,
     functions,
-    integers,
     matrix,
     memory,
     rounding,
@@ -89,11 +89,11 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
-            integers.quantize, integers.unpack_panel, integers.integer_dot,
+            blocks.quantize, blocks.unpack_panel, blocks.integer_dot,
         )
     },
 }  # fmt: skip
-_CONSTANTS = {"inf": math.inf, "nan": math.nan} | integers.FORMAT_NUMBERS
+_CONSTANTS = {"inf": math.inf, "nan": math.nan} | blocks.FORMAT_NUMBERS
 _CONSTANTS |= {row.name: number for number, row in enumerate(TABLE)}
 _COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
 # A kernel's subscripts are typed, and unlike the dispatcher's not atomic.

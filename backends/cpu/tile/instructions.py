@@ -33,10 +33,10 @@ def _fills_a_neon_register(x: Vec | Pointer, lanes: int) -> bool:
     return not on_x86(x.b) and lanes * x.dtype.itemsize == 16 and x.dtype.itemsize >= 4
 
 
-def in_order(x: Vec) -> Vec:
+def in_order(x: Vec, *spared: Vec) -> Vec:
     """Keeps later loads after `x`. With 32 registers, LLVM would start them early, and spill a tile's sums for them."""
     fills_a_zmm_register = x.b.module.has_zmm and x.lanes * x.dtype.itemsize == 64 and x.dtype.itemsize >= 4
-    return opaque(x) if fills_a_zmm_register or _fills_a_neon_register(x, x.lanes) else x
+    return opaque(x, *spared) if fills_a_zmm_register or _fills_a_neon_register(x, x.lanes) else x
 
 
 def broadcast_words(words: Pointer, count: int, lanes: int) -> list[Vec]:
@@ -100,6 +100,17 @@ def add_products(micro: MicroKernel, total: Vec, left: Sequence[Vec], right: Seq
         return add_halves(total, functools.reduce(operator.add, (pair_sums(*pair) for pair in pairs)))
     instruction = _INSTRUCTIONS.get(micro.name.removeprefix("PAIRED_"), _generic)
     return functools.reduce(lambda sums, pair: instruction(sums, *pair), pairs, total)
+
+
+def add_pair(micro: MicroKernel, total: Vec, a: Sequence[Vec], b: Sequence[Vec]) -> Vec:
+    """Adds `(a[0] + b[1]) * (a[1] + b[0])`, in the order add, add, multiply. Any other spills, or is slower."""
+    p, q = (
+        in_order(split(split(x, micro.left) + split(y, micro.left), micro.sums))
+        for x, y in zip(a, b[::-1], strict=True)
+    )
+    if micro.sums == INT32:
+        return add_products(micro, total, [p], [q])
+    return in_order(fma(p, q, total), p, q)  # Or the sum would move to a factor's register, and back through memory.
 
 
 def add_block(micro: MicroKernel, total: Vec, left: Vec, right: Vec) -> Vec:

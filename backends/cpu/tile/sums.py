@@ -2,7 +2,7 @@
 
 from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel
 from graphkiln.backends.cpu.tile.arithmetic import cast
-from graphkiln.backends.cpu.tile.instructions import add_block, add_products, broadcast_words, in_order, split
+from graphkiln.backends.cpu.tile.instructions import add_block, add_pair, add_products, broadcast_words, in_order
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.vec import Operand, Pointer, Variable, Vec, fma, integer, repeat, select
 from graphkiln.ir.dtypes import FLOAT32, INT32, INT64, DType
@@ -123,39 +123,38 @@ class PairedSums(Sums):
     def multiply(
         self, depth: Vec, run: int, ahead: Ahead | None, unroll: bool, shift: Operand = 0, top: Operand = 0
     ) -> None:
-        itemsize, turns = self.b[0].dtype.itemsize, depth / 3
+        turns, line = depth / 3, CACHE_LINE // self.b[0].dtype.itemsize
 
         def loop(count: Vec, prefetches: int) -> None:
-            with repeat(count) as turn:
-                k = turn * 3
+            along, down, onward = (Variable(integer(depth.b, 0)) for _ in range(3))
+            with repeat(count):
                 if ahead is not None:
-                    for line in range(prefetches):
-                        prefetch(ahead[0] + ahead[1] * (3 * line) / prefetches + k * ahead[1])
-                self._pair(k * self.a[2], self.b[0] + k * self.b[1])
-                self._step((k + 2) * self.a[2], self.b[0] + (k + 2) * self.b[1], 1)
+                    for number in range(prefetches):
+                        prefetch(ahead[0] + onward.get() + number * line)
+                    onward.set(onward.get() + ahead[1] * 3)
+                self._pair(along.get(), self.b[0] + down.get())
+                self._step(along.get() + self.a[2] * 2, self.b[0] + down.get() + self.b[1] * 2, 1)
+                along.set(along.get() + self.a[2] * 3)
+                down.set(down.get() + self.b[1] * 3)
 
         # The more tiles share a block, the less each has to prefetch of the next.
         left = turns
         if unroll and ahead is not None:
-            usual = select(ahead[1] * (3 * itemsize) <= 2 * CACHE_LINE, turns, 0)
+            usual = select(ahead[1] * 3 <= 2 * line, turns, 0)
             loop(usual, prefetches=2)
             left = turns - usual
-        loop(left, prefetches=-(-3 * 4 * self.columns.stop // CACHE_LINE))
+        loop(left, prefetches=-(-3 * self.micro.word * self.columns.stop // line))
         with repeat(depth - turns * 3) as rest:
             k = turns * 3 + rest
             self._step(k * self.a[2], self.b[0] + k * self.b[1], 1)
 
     def _pair(self, along: Vec, panel: Pointer) -> None:
-        """The order is add, add, multiply, with both broadcasts in registers. Any other spills, or is slower."""
         right = self._right(panel, 2)
         for row, start in enumerate(self.rows):
-            words = broadcast_words(self._words(start + along), 2, self.lanes)
-            a0, a1 = (split(in_order(word), self.micro.left) for word in words)
-            for column, (b0, b1) in right.items():
-                p = in_order(split(a0 + b1, self.micro.sums))
-                q = in_order(split(a1 + b0, self.micro.sums))
+            left = [in_order(word) for word in broadcast_words(self._words(start + along), 2, self.lanes)]
+            for column in self.columns:
                 total = self.sums[row, column]
-                total.set(add_products(self.micro, total.get(), [p], [q]))
+                total.set(add_pair(self.micro, total.get(), left, right[column]))
 
 
 class BlockSums(Sums):

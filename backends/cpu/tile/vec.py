@@ -184,10 +184,15 @@ def fma(a: Vec, b: Operand, c: Operand) -> Vec:
     return a.intrinsic("fmuladd", b, c)
 
 
-def opaque(x: Vec) -> Vec:
-    """Keeps LLVM from merging or reordering what makes a tile and what uses it, which would take more registers."""
-    signature, constraints = ir.FunctionType(x.value.type, [x.value.type]), "=v,0" if on_x86(x.b) else "=w,0"
-    return x.like(x.b.asm(signature, "", constraints, [x.value], side_effect=True))
+def opaque(x: Vec, *spared: Vec) -> Vec:
+    """Keeps LLVM from merging or reordering what makes a tile and what uses it, which would take more registers.
+
+    What makes `x` may not overwrite the registers of the `spared` tiles.
+    """
+    register, values = "v" if on_x86(x.b) else "w", [each.value for each in (x, *spared)]
+    signature = ir.FunctionType(x.value.type, [value.type for value in values])
+    constraints = ",".join([f"={register}", "0", *[register] * len(spared)])
+    return x.like(x.b.asm(signature, "", constraints, values, side_effect=True))
 
 
 def integer(b: Any, value: int) -> Vec:

@@ -10,11 +10,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from graphkiln.backends.cpu.blocks import STEP, WORDS, BlockLayout
+from graphkiln.backends.cpu.blocks import PAIR_SHIFTS, PAIRS, STEP, WORDS, BlockLayout, largest_activation
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
 from graphkiln.backends.cpu.tile.instructions import (
     add_halves,
+    add_pair,
     add_products,
     broadcast_words,
     in_order,
@@ -42,7 +43,7 @@ def _layout(form: int, micro: int) -> BlockLayout:
 def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> None:
     """One step of a row. A NaN or an infinity shows in the scale."""
     layout = _layout(form, micro)
-    scale = fold(abs(x).bits_as(INT32), larger).bits_as(FLOAT32) / 127
+    scale = fold(abs(x).bits_as(INT32), larger).bits_as(FLOAT32) / largest_activation(layout.micro)
     invertible = (scale >= 2.0**-126) & (scale < float("inf"))
     rounded = select(invertible, (x * (scale.full(1) / scale)).intrinsic("rint"), 0).convert(INT32)
     order = [word + place for word in range(0, STEP, 4) for place in (0, 2, 1, 3)]
@@ -54,6 +55,15 @@ def quantize(codes: Pointer, words: Pointer, x: Vec, form: int, micro: int) -> N
             store(words + (2 * group + 1), -total.convert(FLOAT32) * scale)
         elif layout.zero:
             store(words + (2 * group + 1), (total * -layout.zero).bits_as(FLOAT32))
+    if layout.micro.paired:
+        store(words + 2, _own_term(rounded, layout).bits_as(FLOAT32))
+
+
+def _own_term(codes: Vec, layout: BlockLayout) -> Vec:
+    """What a row's step adds to each paired sum, to undo its pairs' products, their shifts and the weights' zero."""
+    x0, x1 = (codes.shuffle([4 * pair[side] + n for pair in PAIRS for n in range(4)]) for side in (0, 1))
+    unwanted = fold(x0 * (x1 + PAIR_SHIFTS[0]) + x1 * PAIR_SHIFTS[1], operator.add)
+    return -unwanted - fold(codes, operator.add) * layout.zero
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,9 @@ class _Unpacked(_Packed):
     def codes(self, word: int, column: int) -> Vec:
         return load(self.codes_place(word, column), self.lanes)
 
+    def own_place(self, column: int) -> Pointer:
+        return self.codes_place(WORDS, column)
+
     def _start(self) -> Pointer:
         return self.panel + self.step * (self.layout.unpacked_bytes * self.columns)
 
@@ -121,8 +134,24 @@ def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, micro: 
         for column in range(0, columns, lanes):
             for which, group in ((which, group) for which in range(layout.factors) for group in range(layout.groups)):
                 store(copy.factor_place(which, group, column), source.factor(which, group, column))
+            if layout.micro.paired:
+                _unpack_pairs(copy, source, column)
+                continue
             for word in range(WORDS):
                 store(copy.codes_place(word, column), source.codes(word, column))
+
+
+def _unpack_pairs(copy: _Unpacked, source: _Packed, column: int) -> None:
+    """Shifts the weights that are in pairs, and finds the column's own term."""
+    words = [source.codes(word, column) for word in range(WORDS)]
+    own = words[0].full(0)
+    for pair in PAIRS:
+        for word, shift in zip(pair, PAIR_SHIFTS, strict=True):
+            words[word] = split(split(words[word], INT8) + shift, INT32)
+        own = add_products(source.layout.micro, own, [words[pair[0]]], [words[pair[1]]])
+    for word, codes in enumerate(words):
+        store(copy.codes_place(word, column), codes)
+    store(copy.own_place(column), -own)
 
 
 Activations = tuple[Pointer, Pointer]  # Codes and words, of dense rows.
@@ -174,13 +203,16 @@ def _multiply(
         layout, span, pitch = w.layout, WORDS // w.layout.groups, WORDS * w.layout.activations.itemsize
         codes = [a[0].retyped(INT32) + (steps * row + step) * pitch for row in range(rows)]
         for group in range(layout.groups):
-            words = [a[1] + ((steps * row + step) * layout.groups + group) * 2 for row in range(rows)]
-            start = [
-                broadcast_words((at + 1).retyped(INT32), 1, lanes)[0] if layout.zero else zeros(codes[0], lanes)
-                for at in words
-            ]
-            totals = {(row, column): start[row] for row, column in sums}
-            _way_to_add(layout)(totals, w, codes, range(group * span, (group + 1) * span), columns)
+            words = [a[1] + ((steps * row + step) * layout.groups + group) * layout.row_words for row in range(rows)]
+            if layout.micro.paired and isinstance(w, _Unpacked):
+                totals = _paired_totals(w, codes, words, columns)
+            else:
+                start = [
+                    broadcast_words((at + 1).retyped(INT32), 1, lanes)[0] if layout.zero else zeros(codes[0], lanes)
+                    for at in words
+                ]
+                totals = {(row, column): start[row] for row, column in sums}
+                _way_to_add(layout)(totals, w, codes, range(group * span, (group + 1) * span), columns)
             factor = functools.cache(w.factor)  # `in_order` would keep LLVM from sharing these loads.
             of_row = functools.cache(lambda row, n, words=words: broadcast_words(words[row] + n, 1, lanes)[0])
             for (row, column), total in sums.items():
@@ -190,6 +222,22 @@ def _multiply(
                     total.set(in_order(fma(factor(1, group, column), of_row(row, 1), total.get())))
     for (row, column), total in sums.items():
         store(c + (row * columns.stop + column), total.get())
+
+
+def _paired_totals(w: _Unpacked, codes: Sequence[Pointer], words: Sequence[Pointer], columns: range) -> _Totals:
+    """Of one step. They are exactly those of the plain product; see `sums.PairedSums`."""
+    own, totals = {column: load(w.own_place(column), w.lanes) for column in columns}, {}
+    for row, at in enumerate(words):
+        of_row = in_order(load((at + 2).retyped(INT32), 1).splat(w.lanes))
+        totals |= {(row, column): in_order(own[column] + of_row) for column in columns}
+    for first, second in PAIRS:
+        right = {column: [w.codes(second, column), w.codes(first, column)] for column in columns}
+        for row, line in enumerate(codes):
+            left = [in_order(load(line + word, 1).splat(w.lanes)) for word in (second, first)]
+            for column, weights in right.items():
+                totals[row, column] = add_pair(w.layout.micro, totals[row, column], left, weights)
+        _add_words(totals, w, codes, range(second + 1, first + WORDS // len(PAIRS)), columns)
+    return totals
 
 
 def _way_to_add(layout: BlockLayout) -> Callable[[_Totals, _Packed, Sequence[Pointer], range, range], None]:
