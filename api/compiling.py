@@ -42,11 +42,12 @@ def compile(
     `source` is an `.onnx`, `.gguf`, `.gkir` or `.kiln` path, an ONNX model as bytes or as a proto, or a `Graph`.
     `threads` defaults to the usable cores.
     `outputs` names the values to return, any in the model, in place of its own outputs.
-    `precision` lets matrix products round their operands: "fast" to 16 bits and "int8" to 8, or on a GPU to "tf32" or
-    "float16". With `cpu_fallback=False`, it is an error if some node of a model for a GPU can only run on the CPU.
+    `precision` lets matrix products round their operands: "fast" to 16 bits, "bfloat16" to that or better, and "int8"
+    to 8, or on a GPU to "tf32" or "float16".
+    With `cpu_fallback=False`, it is an error if some node of a model for a GPU can only run on the CPU.
     `tuning` names a tuning file to use in place of the user's own.
-    With `winograd=False`, the CPU computes every convolution by the direct method. `quantize="q8_0"` stores the large
-    constant matrices of products in 8 bits.
+    With `winograd=False`, the CPU computes every convolution by the direct method, and pairs no products.
+    `quantize="q8_0"` stores the large constant matrices of products in 8 bits.
     `state` binds outputs to the inputs of the next run: "auto", or a dict from input to output. `stream` names time
     axes: of inputs, which then come in chunks, or of outputs, for `Model.iterate`.
     With `skip_padding=True`, the positions that attention's mask hides are not computed, and are 0 in the outputs.

@@ -11,4 +11,4 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 def may_use_tiles() -> bool:
     """Only for x86-64. The permission holds for every thread, and a forked child inherits it."""
     words = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
-    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*words) == 0
+    return sys.platform == "linux" and int(ctypes.CDLL(None).syscall(*words)) == 0

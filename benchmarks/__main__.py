@@ -17,6 +17,7 @@ from benchmarks import (
     llm_architectures,
     many_cores,
     padding,
+    products,
     pytorch,
     sequences,
     serving,
@@ -25,7 +26,7 @@ from benchmarks import (
     sweeps,
     tolerances,
 )
-from benchmarks.workloads import QUANTIZED, SMALL_NETWORKS, WORKLOADS
+from benchmarks.workloads import BERT, QUANTIZED, SD_UNET, SD_VAE, SMALL_NETWORKS, WORKLOADS
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.targets import host_target
 
@@ -33,7 +34,8 @@ SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | 
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
 SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | padding.SUITES
-EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED)
+SUITES |= products.SUITES
+EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED, BERT, SD_UNET, SD_VAE)
 
 
 def main():

@@ -3,9 +3,12 @@
 It answers each pickled `(feeds, runs)` with the first output, the time of each run, and its peak memory.
 """
 
+import atexit
 import os
 import pickle
+import shutil
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -33,6 +36,16 @@ def no_winograd(path, threads):
     return graphkiln(path, threads, winograd=False)
 
 
+def unpaired(engine, path, threads):
+    """It has a cache of its own, since no key tells that the table has changed."""
+    from graphkiln.backends.cpu import micro_kernels
+
+    os.environ["GRAPHKILN_CACHE_DIR"] = folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    micro_kernels.TABLE = tuple(row for row in micro_kernels.TABLE if not row.paired)
+    return engine(path, threads)
+
+
 def q8_0(path, threads):
     return graphkiln(path, threads, quantize="q8_0")
 
@@ -57,9 +70,11 @@ def openvino(path, threads, precision="f32"):
 
 
 ENGINES = {engine.__name__: engine for engine in (graphkiln, kiln, no_winograd, q8_0, onnxruntime, openvino)}
-ENGINES |= {precision: partial(graphkiln, precision=precision) for precision in ("float32", "fast", "int8")}
+ENGINES |= {precision: partial(graphkiln, precision=precision) for precision in ("float32", "fast", "bfloat16", "int8")}
 ENGINES["skip_padding"] = partial(graphkiln, skip_padding=True)
 ENGINES["openvino_default"] = partial(openvino, precision=None)
+ENGINES["unpaired"] = partial(unpaired, graphkiln)
+ENGINES["unpaired language_model"] = partial(unpaired, llm_engines.language_model)
 ENGINES |= function_engines.ENGINES | llm_engines.ENGINES | torch_engines.ENGINES
 
 

@@ -1,4 +1,4 @@
-"""SmolLM2-135M as GGUF files. F16 is converted from the published weights, and llama.cpp quantizes that."""
+"""SmolLM2 as GGUF files. F16 is converted from the published weights, and llama.cpp quantizes that."""
 
 import json
 from functools import partial
@@ -8,7 +8,9 @@ import numpy as np
 
 from benchmarks.models import cached
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, LARGE = "135M", "1.7B"
+_REPOSITORY = "HuggingFaceTB/SmolLM2-{}-Instruct"
+SMOLLM = _REPOSITORY.format(SMALL)
 QUANTIZED = ("Q8_0", "Q4_0", "Q4_K_M")  # The width, 576, is no multiple of 256, so most of the last is Q5_0.
 OTHER_TYPES = ("Q4_1", "Q5_1", "Q5_K_M", "Q3_K_M", "Q2_K", "IQ4_NL", "IQ4_XS", "MXFP4")  # For `pure` files.
 _FILE_TYPES = {"MXFP4": "MXFP4_MOE"}  # Where llama.cpp has another name.
@@ -17,18 +19,19 @@ _OFFSET_NORMS = ("gemma3", "qwen35", "qwen35moe")  # In transformers, their norm
 _UNQUANTIZED = ("ssm_conv1d", "ffn_gate_inp")
 
 
-def gguf_path(kind: str, pure: bool = False) -> Path:
+def gguf_path(kind: str, pure: bool = False, size: str = SMALL) -> Path:
     """With `pure`, every matrix has the one type: zeros pad the model to whole blocks, and its function is the same."""
-    write = partial(_convert, pure) if kind == "F16" else partial(_quantize, kind, pure)
-    return cached(f"smollm2-135m-{'pure-' * pure}{kind}.gguf", write)
+    write = partial(_convert, pure, size) if kind == "F16" else partial(_quantize, kind, pure, size)
+    return cached(f"smollm2-{size.lower()}-{'pure-' * pure}{kind}.gguf", write)
 
 
-def reference():
+def reference(size: str = SMALL):
     """The float32 model and its tokenizer. `AutoTokenizer` would drop the published rule that splits off digits."""
     import transformers
 
-    network = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype="float32").requires_grad_(False)
-    return network, transformers.PreTrainedTokenizerFast.from_pretrained(SMOLLM)
+    name = _REPOSITORY.format(size)
+    network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").requires_grad_(False)
+    return network, transformers.PreTrainedTokenizerFast.from_pretrained(name)
 
 
 def greedy_ids(network, prompt: list[int], count: int) -> list[int]:
@@ -183,8 +186,8 @@ def padded(sizes: dict, tensors: dict, width: int) -> tuple[dict, dict]:
     return sizes | wider, {name: pad(name, weight) for name, weight in tensors.items()}
 
 
-def _convert(pad: bool, path: Path) -> None:
-    network, tokenizer = reference()
+def _convert(pad: bool, size: str, path: Path) -> None:
+    network, tokenizer = reference(size)
     vocabulary = vocabulary_of(tokenizer.backend_tokenizer, "smollm") | {
         "ggml.bos_token_id": tokenizer.bos_token_id,
         "ggml.eos_token_id": tokenizer.eos_token_id,
@@ -197,10 +200,10 @@ def _convert(pad: bool, path: Path) -> None:
     write_gguf(path, "llama", prefixed("llama", sizes) | prefixed("tokenizer", vocabulary), tensors, lambda name: "F16")
 
 
-def _quantize(kind: str, pure: bool, path: Path) -> None:
+def _quantize(kind: str, pure: bool, size: str, path: Path) -> None:
     import llama_cpp
 
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{_FILE_TYPES.get(kind, kind)}"), pure
-    if llama_cpp.llama_model_quantize(bytes(gguf_path("F16", pure)), bytes(path), options) != 0:
+    if llama_cpp.llama_model_quantize(bytes(gguf_path("F16", pure, size)), bytes(path), options) != 0:
         raise SystemExit(f"llama.cpp failed to make the {kind} file")

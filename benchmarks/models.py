@@ -11,7 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import SD_UNET, SD_VAE, Workload
 
 PUBLISHED = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
@@ -178,6 +178,29 @@ def _text_model(kind: str, repository: str, inputs: list[str], path: Path) -> No
     torch.onnx.export(First().eval(), example, path, dynamo=False, opset_version=17, **names)
 
 
+def _diffusion(name: str, path: Path) -> None:
+    """Seeded weights, in the shapes of Segmind's tiny-sd (323 million) and of Stable Diffusion's decoder."""
+    import diffusers
+    import torch
+
+    class Unet(diffusers.UNet2DConditionModel):
+        def forward(self, sample, timestep, text):
+            return super().forward(sample, timestep, text).sample
+
+    torch.manual_seed(0)
+    if name == "sd_unet":
+        blocks = {"down_block_types": ["CrossAttnDownBlock2D"] * 3, "up_block_types": ["CrossAttnUpBlock2D"] * 3}
+        sizes = {"block_out_channels": (320, 640, 1280), "layers_per_block": 1, "cross_attention_dim": 768}
+        network, feeds = Unet(**blocks, **sizes, mid_block_type=None).eval(), SD_UNET.feeds()
+    else:
+        blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+        vae = diffusers.AutoencoderKL(**blocks, block_out_channels=(128, 256, 512, 512), layers_per_block=2)
+        network, feeds = wrapped(vae, lambda latents: vae.decode(latents).sample), SD_VAE.feeds()
+    example = tuple(map(torch.from_numpy, feeds.values()))
+    with torch.no_grad():
+        torch.onnx.export(network, example, path, input_names=list(feeds), dynamo=False, opset_version=17)
+
+
 def _pip(*args) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *args, "--no-deps"], check=True)
 
@@ -265,6 +288,7 @@ _RECIPES = {
     "bert": partial(_text_model, "AutoModel", "google-bert/bert-base-uncased", _TEXT_INPUTS[:2]),
     "bert_int8": partial(_dynamically_quantized, "bert"),
     "cross_encoder": partial(_text_model, "AutoModelForSequenceClassification", CROSS_ENCODER, _TEXT_INPUTS),
+    **{name: partial(_diffusion, name) for name in ("sd_unet", "sd_vae")},
     "mobilenet": partial(_seeded_classifier, "MobileNetV2"),
     "effnet": partial(_seeded_classifier, "EfficientNet", **_EFFICIENTNET_B0),
     "mobilenet_qdq": partial(_calibrated, "mobilenet", "QDQ"),

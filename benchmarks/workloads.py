@@ -27,6 +27,7 @@ class Workload:
             "whisper": f"{self.length / 100:g}s",
             "dac": f"{self.length / _DAC_FRAMES_A_SECOND:g}s",
             "resnet50": self.batch,
+            **dict.fromkeys(("sd_unet", "sd_vae"), 8 * self.length),  # The side of the image that the latents make.
             **dict.fromkeys(("piper", "kokoro"), self.length),
         }
         return f"{self.model.replace('_', '-')}-{sizes.get(self.model, f'{self.batch}x{self.length}')}"
@@ -57,6 +58,12 @@ class Workload:
             **dict.fromkeys(_CLASSIFIERS, lambda: {"pixel_values": noise(1, batch, 3, 224, 224)}),
             "ocr_det": lambda: {"x": np.tile(_page(length), (batch, 3, 1, 1))},
             "ocr_cls": lambda: {"x": rng.uniform(-1, 1, (batch, 3, 48, length)).astype(np.float32)},
+            "sd_unet": lambda: {
+                "sample": noise(1, batch, 4, length, length),
+                "timestep": np.float32([500]),
+                "text": noise(1, batch, 77, 768),
+            },
+            "sd_vae": lambda: {"latents": noise(1, batch, 4, length, length)},
             "dac": lambda: {"codes": rng.integers(0, 1024, (batch, 32, length))},
             "mimi_dec": lambda: {"codes": rng.integers(0, 2048, (batch, 8, length))},
             "encodec_dec": lambda: {"latents": noise(1, batch, 128, length)},
@@ -81,6 +88,8 @@ DAC, PIPER = Workload("dac", 1, _DAC_FRAMES_A_SECOND), Workload("piper", 1, 100)
 BERT, BERT_INT8 = Workload("bert", 8, 256), Workload("bert_int8", 8, 256)  # Padded to the longest row.
 RESNET = Workload("resnet50", 1, 224)
 WORKLOADS = (*MINILM, Workload("gpt2", 1, 64), Workload("whisper", 1, 3000), RESNET, DAC, PIPER)
+SD_UNET, SD_VAE = Workload("sd_unet", 1, 64), Workload("sd_vae", 1, 32)
+DENSE = (MINILM[2], BERT, Workload("whisper", 1, 3000), RESNET, SD_UNET)  # Nearly all their time is in large products.
 KOKORO = Workload("kokoro", 1, 100)  # Apart from the rest, since no two engines agree on its waveform.
 KOKORO_INT8 = replace(KOKORO, model="kokoro_int8")
 SMALL_NETWORKS = (

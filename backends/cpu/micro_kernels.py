@@ -54,8 +54,13 @@ class MicroKernel:
 
     @property
     def stands_in_for_float32(self) -> bool:
-        """Such a row is as accurate on dense weights, but would make a NaN of an infinity, so it may give way."""
+        """Whether it is as accurate as the plain product, if the weights are dense."""
         return self.left == FLOAT32 if self.paired else self.pieces == 3
+
+    @property
+    def gives_way(self) -> bool:
+        """An infinity cannot be cut in pieces, and under float32 it must not become a NaN."""
+        return self.stands_in_for_float32 and not self.paired
 
     @property
     def by_lane(self) -> bool:

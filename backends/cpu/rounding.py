@@ -25,8 +25,9 @@ def round_columns(block: Array, dtype: DType, paired: bool = False) -> tuple[Arr
 def balance_columns(block: Array) -> tuple[Array, Array]:
     """[..., depth, columns] over a power of two for each column, which brings its mean square near 1, and those."""
     with np.errstate(all="ignore"):
-        size = np.sqrt(np.square(block, dtype=np.float64).mean(-2, keepdims=True))
-        scale = np.exp2(np.rint(np.log2(size))).astype(FLOAT32)
+        block = np.ascontiguousarray(block)
+        mean_square = np.einsum("...kn,...kn->...n", block, block)[..., None, :] / block.shape[-2]
+        scale = np.exp2(np.rint(np.log2(mean_square) / 2))
         return block * np.where(scale >= np.finfo(FLOAT32).tiny, 1 / scale, 0), scale
 
 

@@ -12,7 +12,7 @@ from graphkiln.ir.graph import Graph, Node
 from graphkiln.ir.ops import Op
 
 _LEAST_SIZE = 1 << 15  # A smaller product has nothing to gain.
-_SAFE = 1e15  # Within this factor of 1, a column's size leaves its scale and its products in range.
+_SAFE = 1e10  # Within this factor of 1, a column's size leaves its scale and its products in range.
 _SLIGHT, _MOST_SLIGHT = 1 / 32, 1 / 4  # A weight under the first, against its column's size, and the share of those.
 _WEAKEST_INPUT = 1 / 16  # Of the size of one input's weights, against that of all.
 _FRACTION_BITS = 8  # Multiples of so coarse a fraction count as whole.
@@ -40,5 +40,5 @@ def is_dense(weights: Array) -> bool:
     if not ((sizes > _SAFE**-2) & (sizes < _SAFE**2)).all():
         return False
     squares /= sizes
-    sparse = (squares < _SLIGHT**2).mean(0).max() > _MOST_SLIGHT
+    sparse = (squares < _SLIGHT**2).sum(0, np.int32).max() > _MOST_SLIGHT * len(matrix)
     return bool(not sparse and squares.mean(1).min() >= _WEAKEST_INPUT**2)

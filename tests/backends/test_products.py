@@ -108,9 +108,22 @@ def test_products_of_bytes_are_exact(using, name):
     check(graph, {"x": x}, device=device)
 
 
-@pytest.mark.parametrize("name", ["PAIRED_FMA", "TDPBF16PS_X3"])
-def test_what_stands_in_for_float32_gives_way_to_an_infinity(using, name):
-    w, x, device = random(335, 150), random(9, 335), using(name)
+def test_a_paired_product_keeps_infinities_and_spreads_nothing(using):
+    w, x = random(335, 150), random(113, 335)
+    w[:, 7], w[1, 9] = 0, 0
+    run = compiled(graph_of(lambda x: x @ w, x=["m", 335]), using("PAIRED_FMA"))
+    before = run(x)
+    x[0, 0], x[2, 1], x[3, 2], x[4, 334], x[5, 100], x[6, 4] = np.inf, -np.inf, np.inf, np.inf, np.nan, 3e37
+    x[7, :2], x[8, 3], x[8, 200] = np.inf, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        y, expected = run(x), (x[:9, :, None].astype("d") * w).sum(1)
+    np.testing.assert_array_equal(y[[0, 2, 3, 4, 5, 7, 8]], expected[[0, 2, 3, 4, 5, 7, 8]])
+    assert errors(y[6], expected[6]) < 1e-6
+    np.testing.assert_array_equal(y[[1, *range(9, 113)]], before[[1, *range(9, 113)]])
+
+
+def test_three_pieces_give_way_to_an_infinity(using):
+    w, x, device = random(335, 150), random(9, 335), using("TDPBF16PS_X3")
     graph = graph_of(lambda x: x @ w, x=["m", 335])
     model, plain = compile_for(device, graph), compile_for(device, graph, winograd=False)
     assert rows_in(graph, device, winograd=False) == {"FMA"}

@@ -204,7 +204,7 @@ def round_rows(
     """Makes a left operand of up to `most` float32 rows, which must be dense."""
     group = min((4, 3, 2, 1), key=lambda n: -(-(rows if isinstance(rows, int) else most) // n) * (n + 2))
     shape = f"micro={how.micro.name}, block={how.block}, lanes={lanes}, group={group}"
-    status = {"status": function.status_to_give_way()} if how.micro.stands_in_for_float32 else {}
+    status = {"status": function.status_to_give_way()} if how.micro.gives_way else {}
     if status:
         shape += ", status=status"
     function.call(

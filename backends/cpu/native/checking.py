@@ -44,7 +44,8 @@ def agrees_with_twin(name: str, target: Target, build: Callable[[Source, Target]
         for count, sums in enumerate(c, 1):
             run(sums.ctypes.data, a[_HEADER:].ctypes.data, b[_HEADER:].ctypes.data, count, _STEPS)
         results.append(c)
-    return bool(results[0].any()) and np.array_equal(*results)
+    ours, twins = results
+    return bool(ours.any()) and np.array_equal(ours, twins)
 
 
 def _operands(row: MicroKernel, left: int, right: int) -> tuple[Array, Array]:

@@ -226,7 +226,8 @@ def _multiply(
 
 def _paired_totals(w: _Unpacked, codes: Sequence[Pointer], words: Sequence[Pointer], columns: range) -> _Totals:
     """Of one step. They are exactly those of the plain product; see `sums.PairedSums`."""
-    own, totals = {column: load(w.own_place(column), w.lanes) for column in columns}, {}
+    own = {column: load(w.own_place(column), w.lanes) for column in columns}
+    totals: _Totals = {}
     for row, at in enumerate(words):
         of_row = in_order(load((at + 2).retyped(INT32), 1).splat(w.lanes))
         totals |= {(row, column): in_order(own[column] + of_row) for column in columns}

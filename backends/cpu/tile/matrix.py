@@ -10,8 +10,9 @@ from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.amx import dot_on_tiles
 from graphkiln.backends.cpu.tile.arithmetic import cast
 from graphkiln.backends.cpu.tile.memory import element, first, load, prefetch, store, zeros
-from graphkiln.backends.cpu.tile.sums import Ahead, BlockSums, PairedSums, Rows, Strided, Sums
+from graphkiln.backends.cpu.tile.sums import Ahead, BlockSums, PairedSums, Rows, Strided, Sums, row_of
 from graphkiln.backends.cpu.tile.vec import I64, Pointer, Variable, Vec, fma, repeat, select
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.plan.target import CACHE_LINE
 
 STREAMED_COLUMNS = 4  # Of a tile of `dot_transposed`.
@@ -45,10 +46,10 @@ def dot(
     if row.on_tiles:
         dot_on_tiles(row, c, a, b, rows, depth, lanes, add, bool(scaled), bool(asymmetric), ahead)
         return
-    kind = PairedSums if row.paired else BlockSums if row.shape[0] == 2 else Sums
-    for count in for_each_height(rows, max_rows):
-        tile = kind(row, a, b, count, range(0, columns, lanes))
-        tile.start(c[0], bool(scaled), bool(asymmetric))
+    vectors = range(0, columns, lanes)
+
+    def multiply(tile: Sums, sums: Rows, count: int) -> None:
+        tile.start(sums[0], bool(scaled), bool(asymmetric))
         if shifts is None:
             tile.multiply(depth, run, ahead, unroll=count >= max_rows - 1 > 2)
         else:
@@ -56,7 +57,28 @@ def dot(
                 tile.multiply(depth, run, None, count == max_rows, element(shifts[0], piece), piece * shifts[2])
         if tile.micro.saturates:
             tile.add_outliers()
-        tile.finish(c, add, bool(scaled), bool(asymmetric))
+        tile.finish(sums, add, bool(scaled), bool(asymmetric))
+
+    if row.paired and row.sums == FLOAT32:
+        # Pairing would make a NaN of an infinity. A row that has one is multiplied plainly, from the same operands.
+        finite = _own_terms_are_finite(a, rows)
+        with repeat(select(finite, 0, rows)) as number:
+            alone = (row_of(a, number), number.full(0), a[2])
+            with rows.b.if_else(_own_terms_are_finite(alone, number.full(1)).scalar) as sides:
+                for side, way in zip(sides, (PairedSums, Sums), strict=True):
+                    with side:
+                        multiply(way(row, alone, b, 1, vectors), (c[0] + c[1] * number, c[1]), 1)
+        rows = select(finite, rows, 0)
+    kind = PairedSums if row.paired else BlockSums if row.shape[0] == 2 else Sums
+    for count in for_each_height(rows, max_rows):
+        multiply(kind(row, a, b, count, vectors), c, count)
+
+
+def _own_terms_are_finite(a: Strided, rows: Vec) -> Vec:
+    total = Variable(zeros(a[0], 1))
+    with repeat(rows) as row:
+        total.set(total.get() + load(row_of(a, row) + -2, 1))
+    return abs(total.get()) < float("inf")
 
 
 def for_each_height(rows: Vec, most: int) -> Iterator[int]:

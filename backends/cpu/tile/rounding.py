@@ -17,8 +17,9 @@ from graphkiln.ir.plan import abi
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits.
 _STEPS = 254  # From the least of a block of bytes to the greatest. Each of the two may round outwards.
 _SAFE = 1e15  # Within this factor of 1, a square neither overflows nor vanishes.
-_HUGE = 1e30  # From here on, a product that stands in for float32 gives way.
+_HUGE = 1e30  # From here on, a product in three pieces gives way.
 _EXPONENT = 0x7F800000
+_LARGEST_SCALE = 0x7E800000  # The bits of 2**126, whose inverse is no denormal.
 
 
 class _Size:
@@ -48,13 +49,8 @@ def _balancing_scale(peak: Vec, squares: Vec, count: Vec) -> Vec:
     peak = peak.bits_as(FLOAT32)
     safe = (peak < _SAFE) & (peak > 1 / _SAFE)
     size = select(safe, (squares * (count.convert(FLOAT32).full(2) / count.convert(FLOAT32))).intrinsic("sqrt"), peak)
-    return (size.bits_as(INT32) & _EXPONENT).bits_as(FLOAT32)
-
-
-def _give_way_if_huge(peak: Vec, status: Pointer) -> None:
-    """`peak` has the bits of magnitudes."""
-    with peak.b.if_then((~(peak.bits_as(FLOAT32) < _HUGE)).any().scalar, likely=False):
-        store(status + abi.STATUS, zeros(status.retyped(INT64), 1).full(abi.NON_FINITE))
+    exponent = size.bits_as(INT32) & _EXPONENT
+    return minimum(exponent, exponent.full(_LARGEST_SCALE)).bits_as(FLOAT32)
 
 
 def _codes(x: Vec, inverse: Vec, zero: Operand = 0) -> Vec:
@@ -62,14 +58,10 @@ def _codes(x: Vec, inverse: Vec, zero: Operand = 0) -> Vec:
     return fma(x, inverse, zero + _ROUNDER).bits_as(INT32)
 
 
-def _scales_and_zeros(
-    sizes: Sequence[_Size], micro: MicroKernel, depth: int, count: Vec, status: Pointer | None
-) -> tuple[Vec, Vec]:
+def _scales_and_zeros(sizes: Sequence[_Size], micro: MicroKernel, depth: int, count: Vec) -> tuple[Vec, Vec]:
     """A lane for each block. Its zero point is the code that stands for 0, as a float."""
     peak, others = fold_each([size.peak.get() for size in sizes], larger), [size.other.get() for size in sizes]
     dtype = micro.left
-    if status is not None:
-        _give_way_if_huge(peak, status)
     if dtype == FLOAT32:
         scale = _balancing_scale(peak, fold_each(others, operator.add), count)
         return scale, scale.full(0)
@@ -112,7 +104,7 @@ def round_rows(
             for size, start, x in zip(sizes, floats, tiles, strict=True):
                 size.add(x)
                 prefetch(start + (source[1] * group + k))
-        scale, zero = _scales_and_zeros(sizes, kind, block, count, status)
+        scale, zero = _scales_and_zeros(sizes, kind, block, count)
         inverse = scale.full(1) / scale
         if dtype == FLOAT32:
             inverse = select(scale > 0, inverse, 0)
@@ -161,7 +153,8 @@ def _cut_in_pieces(
                 store(target[0] + (target[1] * row + k * micro.pieces + number * step), piece)
                 rest -= cast(piece, FLOAT32, half)
     if status is not None:
-        _give_way_if_huge(peak.get(), status)
+        with rows.b.if_then((~(peak.get().bits_as(FLOAT32) < _HUGE)).any().scalar, likely=False):
+            store(status + abi.STATUS, zeros(status.retyped(INT64), 1).full(abi.NON_FINITE))
 
 
 def _side_by_side(rows: Sequence[Pointer], count: Vec, lanes: int) -> Iterator[tuple[Vec, list[Vec]]]:

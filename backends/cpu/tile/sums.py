@@ -33,7 +33,7 @@ class Sums:
 
     def start(self, c: Pointer, scaled: bool, asymmetric: bool) -> None:
         for column in self.columns:
-            zero = zeros(c.retyped(INT32) if scaled else c, self.lanes)
+            zero = zeros(c.retyped(self.micro.sums) if scaled else c, self.lanes)
             first = self._header(INT32, 1, column) * 128 if asymmetric and not scaled else zero
             self.sums |= {(row, column): Variable(first) for row in range(len(self.rows))}
 
