@@ -68,7 +68,8 @@ def _in_place_of(general: Arithmetic, row: MicroKernel, product: Product, option
         return None
     if row.sums == INT32:
         fits = general.staged and row.right == general.weights and general.block % row.shape[2] == 0
-        return replace(general, micro=row, run=1) if fits else None
+        has_room = general.scaled or not row.paired  # Codes that were given may fill their type.
+        return replace(general, micro=row, run=1) if fits and has_room else None
     how = Arithmetic(row, row.right, _PAIRED_WORDS if row.paired else _UNLIMITED, scaled=row.paired)
     if row.stands_in_for_float32:
         return how if options.winograd and product.right.dense and not product.rounding else None

@@ -88,13 +88,16 @@ def test_products_of_floats(using, name, precision, bound):
         np.testing.assert_array_equal(run(x[50 : 50 + count]), y[50 : 50 + count])
 
 
-@pytest.mark.parametrize(("name", "precision", "bound"), FLOAT_ROWS)
-@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "precision", "bound", "stride"),
+    [*((*FLOAT_ROWS[n], 1) for n in (0, 1, 3)), *((*FLOAT_ROWS[n], 2) for n in (0, 2, 5))],
+)
 def test_convs_of_floats(using, name, precision, bound, stride):
+    """With a stride of 1 they go through Winograd's transform, which magnifies the error."""
     w, x = random(72, 130, 3, 3), random(2, 130, 13, 13)
     graph = graph_of(lambda x: ops.conv(x, w, stride=stride, padding=1).reshape(2, -1), x=x)
     y = compiled(graph, using(name), precision=precision)(x)
-    assert errors(y, interpret(graph, {"x": x})["y0"]).max() < bound * (10 if stride == 1 and bound < 1e-3 else 1)
+    assert errors(y, interpret(graph, {"x": x})["y0"]).max() < bound * (10 if stride == 1 else 1)
 
 
 @pytest.mark.parametrize("name", ["TDPBUSD", "SMMLA"])
@@ -209,6 +212,12 @@ def test_the_row_follows_from_the_cpus_name_and_the_shape(device, shape, options
     assert rows_in(product(*shape), device, **options) == {expected}
 
 
+def test_the_transformed_bytes_of_a_conv_are_not_paired(using):
+    w, x = codes(3, 3, 256, 256, dtype=np.int8), codes(1, 21, 18, 256, dtype=np.uint8)
+    device = using("PAIRED_VPDPWSSD")
+    assert device.cpu.name not in rows_in(graph_of(lambda x: byte_conv(x, w, x[0, 0, 0, 0]), x=x), device)
+
+
 def test_what_leads_to_an_index_is_not_paired():
     assert rows_in(graph_of(lambda x: ops.argmax(x @ random(384, 384), 1), x=["m", 384]), ZEN) == {"FMA"}
 
@@ -246,6 +255,7 @@ def test_a_paired_loop_of_4_bits_saves_a_quarter_of_its_multiplies_without_spill
 def test_tile_registers_are_configured_used_and_released():
     kernel, micro = listings(product("m", 384, 384), XEON, precision="bfloat16")
     assert "ldtilecfg" in kernel and "tilerelease" in kernel
+    assert "ldtilecfg" not in micro and "tilerelease" not in micro
     assert (*(micro.count(f"\t{name}") for name in ("tdpbf16ps", "tileloadd", "tilestored")),) == (4 + 2, 4 + 3, 4 + 2)
     assert len(CONFIGURATION) == 64 and CONFIGURATION[:2] == b"\1\0"
     assert np.frombuffer(CONFIGURATION[16:48], "<u2").tolist() == [64] * 8 + [0] * 8

@@ -139,6 +139,18 @@ class CpuFunction(Writer):
         self.line("flush_denormals(False)")
 
     @contextmanager
+    def keeping_denormals(self) -> Iterator[None]:
+        """Fused ops, which may be amid a part that flushes them."""
+        if not self._flushing:
+            yield
+            return
+        self.line("flush_denormals(False)")
+        self._flushing = False
+        yield
+        self._flushing = True
+        self.line("flush_denormals(True)")
+
+    @contextmanager
     def set_up_for(self, micro: MicroKernel) -> Iterator[None]:
         """The part of a task in which a micro-kernel may be called."""
         if micro.on_tiles:

@@ -145,7 +145,7 @@ class Product(ABC):
             with self.row_tiles.each(task.top) as (row0, rows):
                 product = self.sums.at(row0 - task.top, 0) if self.blocked else self.sums
                 multiply(product, row0, rows)
-                with self._in_last_block(k0):
+                with self._in_last_block(k0), function.keeping_denormals():
                     finish_tile(self.values, self.kernel, task, product, row0, rows, self.tile)
 
     def _in_last_block(self, k0: Dim) -> AbstractContextManager[None]:
@@ -180,7 +180,8 @@ class DenseProduct(Product):
         """All the rows decide the way, and not the task's, so that no sum's order depends on the thread count."""
         kernel, function, rows = self.kernel, self.function, self.kernel.m.extent
         if not self._may_stream() or self._source().column_stride == 1:
-            with function.set_up_for(self.how.micro):
+            short_calls = self.blocked and not self.how.micro.general  # Too short to change the mode for each.
+            with function.set_up_for(self.how.micro), function.flushing_denormals() if short_calls else nullcontext():
                 self._by_panels()
         elif dims.at_most(rows, self.schedule.streamed_rows):
             self._along_depth()
