@@ -18,6 +18,7 @@ _BYTES_PER_OP = 2  # What a core reads from memory in the time of one vector ope
 _ROUNDED_BLOCK = {INT16: 192, INT8: 128}  # The most values under one scale. More would cost accuracy.
 _PAIRED_WORDS = 96  # Of a block. Twice as many no longer stay in the first-level cache beside the rows.
 _TILES_DEPTH = 4096
+_SHORT_SUM = 256  # A longer one would drift further than those of the plain product do.
 _UNLIMITED = 1 << 30
 _FINISH = 7  # For one vector of sums, at the end of a block.
 _ROUND_VECTOR, _ROUND_BLOCK = 6, 60
@@ -92,7 +93,7 @@ def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithm
     most *= FLOAT32.itemsize // how.weights.itemsize if how.scaled else 1
     unit = 2 * lanes if how.staged else 1
     if how.micro.on_tiles:
-        most, unit = _TILES_DEPTH, how.step
+        most, unit = _SHORT_SUM if how.micro.stands_in_for_float32 else _TILES_DEPTH, how.step
     elif how.micro.paired:
         unit = 3 * lanes * how.step
     even = -(-depth // -(-depth // min(most, how.block)))

@@ -289,6 +289,19 @@ def test_each_row_can_be_checked(native, monkeypatch, name):
     assert checking.agrees_with_twin(row.name, HOST.cpu, codegen.object_code)
 
 
+@pytest.mark.parametrize("name", [row.name for row in TABLE if row.twin and not row.general])
+def test_each_check_compiles_for_its_real_cpu(monkeypatch, name):
+    (target,) = (device.cpu for device in (ZEN, XEON, GRAVITON) if ROWS[name].runs_on(device.cpu))
+    monkeypatch.setattr(checking, "may_use_tiles", lambda: True)
+
+    def stop_with_listing(source, target):
+        raise InterruptedError(codegen.assembly(source, target).decode())
+
+    instruction = name.removeprefix("PAIRED_").partition("_")[0].lower().replace("fma", "vfmadd")
+    with pytest.raises(InterruptedError, match=rf"\t{instruction}"):
+        checking.agrees_with_twin(name, target, stop_with_listing)
+
+
 def test_a_check_sees_wrong_sums(native, monkeypatch):
     monkeypatch.setattr(checking, "TABLE", [replace(ROWS["GENERIC_U8"], twin="GENERIC_I8"), ROWS["GENERIC_I8"]])
     assert not checking.agrees_with_twin("GENERIC_U8", HOST.cpu, codegen.object_code)
