@@ -13,7 +13,7 @@ from tests.support import HOST, graph_of
 
 def plan_with(graph, **declared):
     class Declaring(CpuBackend):
-        capabilities = replace(CpuBackend.capabilities, **declared)
+        capabilities = replace(CpuBackend(HOST.cpu).capabilities, **declared)
 
     return make_plan(graph, Declaring(HOST.cpu), None, DEFAULTS, Tuning()).plan
 
