@@ -1,8 +1,8 @@
 """The CPU's implementation of the Backend protocol."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -11,23 +11,24 @@ from graphkiln.backends import workers
 from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import BlockLayout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import emit_attention
+from graphkiln.backends.cpu.emit.blocks import BlockProduct
 from graphkiln.backends.cpu.emit.conv import emit_conv
 from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
-from graphkiln.backends.cpu.emit.integers import emit_integer_matmul
 from graphkiln.backends.cpu.emit.loops import emit_loops
-from graphkiln.backends.cpu.emit.matmul import emit_matmul
+from graphkiln.backends.cpu.emit.matmul import DenseProduct
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
 from graphkiln.backends.cpu.emit.sorting import emit_sort
+from graphkiln.backends.cpu.micro_kernels import MicroKernel, usable
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
     ConvSchedule,
     DepthwiseSchedule,
-    IntegerSchedule,
     InterleavedSchedule,
     LoopSchedule,
     MatmulSchedule,
     TransposedSchedule,
+    micro_kernels_of,
 )
 from graphkiln.base.versions import require_version
 from graphkiln.ir import dims
@@ -45,7 +46,6 @@ from graphkiln.ir.quantized import FORMATS
 
 @dataclass(frozen=True)
 class CpuBackend:
-    capabilities: ClassVar[Capabilities] = Capabilities(shares_kernels=True)
     codegen: ClassVar[str] = "graphkiln.backends.cpu.native.codegen"
     runtime_sources: ClassVar[tuple[Source, ...]] = (
         Source(abi.DISPATCHER, "", ()),
@@ -54,9 +54,22 @@ class CpuBackend:
     target: Target
     processes: int = 1
     options: Options = DEFAULTS
+    passes: Callable[[MicroKernel], bool] = field(default=lambda row: True, compare=False)  # Its check on this CPU.
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        faster = any(row.stands_in_for_float32 for row in usable(self.target))
+        return Capabilities(shares_kernels=True, favours_dense_weights=faster and bool(self.options.winograd))
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
-        return heuristics.choose(kernel, knobs, self.target, self.options)
+        """A micro-kernel is checked when it is first chosen. If it fails, the choice is made again without it."""
+        target = self.target
+        while True:
+            schedule = heuristics.choose(kernel, knobs, target, self.options)
+            failed = [row.name for row in micro_kernels_of(schedule) if row.twin and not self.passes(row)]
+            if not failed:
+                return schedule
+            target = replace(target, faulty=",".join([target.faulty, *failed]))
 
     def refusal(self, node: Node) -> str | None:
         return None
@@ -72,9 +85,7 @@ class CpuBackend:
             case Sort(), LoopSchedule():
                 return [emit_sort(kernel, schedule)]
             case Matmul(), MatmulSchedule():
-                return [emit_matmul(kernel, schedule)]
-            case Matmul(), IntegerSchedule():
-                return [emit_integer_matmul(kernel, schedule)]
+                return [(BlockProduct if schedule.arithmetic.form else DenseProduct)(kernel, schedule).emit()]
             case Conv(), ConvSchedule():
                 return [emit_conv(kernel, schedule)]
             case Conv(), DepthwiseSchedule():
@@ -91,8 +102,8 @@ class CpuBackend:
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
             case Conv(), DepthwiseSchedule():
                 return pack_depthwise(weight, schedule.width)
-            case Matmul(), IntegerSchedule():
-                return pack_blocks(weight, BlockLayout(FORMATS[kernel.format], schedule.micro), schedule.tile.columns)
+            case Matmul(), MatmulSchedule(arithmetic=how) if how.form:
+                return pack_blocks(weight, BlockLayout(how.form, how.micro), schedule.tile.columns)
             case Matmul(), MatmulSchedule():
                 if kernel.format:
                     weight = np.ascontiguousarray(weight).view(as_dtype(FORMATS[kernel.format].dtype)).T

@@ -58,15 +58,6 @@ class MatmulSchedule:
 
 
 @dataclass(frozen=True)
-class IntegerSchedule:
-    """A product with integer weights. A task is `block_rows` rows of one panel, at the whole depth."""
-
-    tile: Tile
-    block_rows: int
-    micro: MicroKernel
-
-
-@dataclass(frozen=True)
 class TiledAxis:
     """Positions of one of a conv's axes, `step` apart, taken `outputs` to a tile and `tiles` to a block."""
 
@@ -130,3 +121,12 @@ class AttentionSchedule:
     # For a cache: a task takes only this many keys, and a second launch joins the parts. A query's result is then the
     # same to the bit whichever others come with it, so a sequence's text does not depend on how its steps were shared.
     part_keys: int = 0
+
+
+def micro_kernels_of(schedule: object) -> list[MicroKernel]:
+    match schedule:
+        case MatmulSchedule() | ConvSchedule():
+            return [schedule.arithmetic.micro]
+        case AttentionSchedule():
+            return [schedule.micro]
+    return []
