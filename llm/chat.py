@@ -41,10 +41,12 @@ def render_chat(
     variables: Mapping[str, Any] | None = None,
     special: Mapping[str, str] | None = None,
     controls: Collection[str] = (),
+    answer_tags: Collection[str] = (),
 ) -> Rendered:
     """Ends with the opening of the assistant's turn, unless `add_generation_prompt` or `continue_final_message` say no.
 
-    `special` has the variables that come from the file, such as `bos_token`. No others can spell one of `controls`.
+    `special` has the variables that come from the file, such as `bos_token`. No others can spell one of `controls`,
+    but the assistant's content may have `answer_tags`.
     """
     if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
         raise GraphkilnError(
@@ -67,7 +69,8 @@ def render_chat(
     )
     try:
         mask = Mask(controls, template, [history, variables])
-        history, variables = mask.hide(history), mask.hide(variables)
+        history = [mask.hide_message(message, answer_tags) for message in history]
+        variables = mask.hide(variables)
     except RecursionError:
         raise GraphkilnError("the messages or the template's variables are nested too deeply") from None
     text = _render(template, {**defaults, **variables}, history)

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from graphkiln.base.digest import digest
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.llm.formats import CALL_FORMATS, THOUGHT_FORMATS
 
 Message = Mapping[str, Any]
 
@@ -19,6 +21,7 @@ class Adapter:
         self._render = render
         self._in_parts = False
         self._no_content: str | None = ""  # What stands beside a tool call.
+        self._no_arguments: object = {}
 
     def adapt(self, messages: Sequence[Message]) -> list[Message]:
         if any(isinstance(message.get("content"), list | tuple) for message in messages):
@@ -27,7 +30,9 @@ class Adapter:
         history: list[Message] = [{**message, "content": _text(message.get("content"))} for message in messages]
         history = self._with_systems(history)
         if any(message.get("tool_calls") or message["role"] == "tool" for message in history):
-            history = self._with_calls(history)
+            history = self._with_calls(_with_names(history))
+        if history[0]["role"] == "system" and self._loses_system(after_result=history[-1]["role"] == "tool"):
+            history = _system_as_the_users(history)
         history = [{**m, "content": self._no_content} if m["content"] is None else m for m in history]
         return list(map(_in_parts, history)) if self._in_parts else history
 
@@ -42,6 +47,11 @@ class Adapter:
         systems = [str(message["content"] or "") for message in history if message["role"] == "system"]
         return [_said("system", "\n\n".join(systems)), *(m for m in history if m["role"] != "system")]
 
+    def _loses_system(self, after_result: bool) -> bool:
+        """Mistral's templates write it only if the user has spoken last, and some have no such role."""
+        rest = self._exchange(self._no_arguments, result=".") if after_result else [_said("user", "?")]
+        return not self._shows(_said("system", MARK), *rest) and self._shows(_said("user", MARK), *rest[1:])
+
     def _with_calls(self, history: list[Message]) -> list[Message]:
         forms: tuple[object, ...] = ({}, "{}")
         if not any(self._shows(*self._exchange(form, name=MARK)) for form in forms):
@@ -51,7 +61,7 @@ class Adapter:
         as_dict = self._rendered(*self._exchange({"x": MARK}))
         takes_text = self._shows(*self._exchange(json.dumps({"x": MARK})))
         needs_text = takes_text and (MARK not in as_dict or repr(MARK) in as_dict)
-        empty = "{}" if needs_text else {}
+        empty = self._no_arguments = "{}" if needs_text else {}
         takes_results = self._shows(*self._exchange(empty, result=MARK))
         takes_any_id = not takes_results or self._shows(*self._exchange(empty, result=MARK, id="call_1"))
 
@@ -62,7 +72,8 @@ class Adapter:
             if not isinstance(call, Mapping) or not isinstance(function := call.get("function"), Mapping):
                 return call
             arguments = _arguments(function.get("arguments"), needs_text, takes_text)
-            return {**call, "id": id_of(call.get("id", _ID)), "function": {**function, "arguments": arguments}}
+            own = {"id": id_of(call.get("id", _ID)), "function": {**function, "arguments": arguments}}
+            return {**call, "type": call.get("type", "function"), **own}
 
         adapted: list[Message] = []
         for message in history:
@@ -72,7 +83,29 @@ class Adapter:
                 adapted.append({**message, "tool_call_id": id_of(message.get("tool_call_id", _ID))})
             else:
                 adapted.append(message)
-        return adapted if takes_results else _results_as_the_users(adapted)
+        if self._drops_calls():
+            adapted = list(map(_calls_as_content, adapted))
+        elif not self._takes_several_calls():
+            adapted = _one_call_a_turn(adapted)
+        if self._no_content is None:
+            adapted = _content_before_calls(adapted)
+        if not takes_results:
+            return _results_as_the_users(adapted)
+        exchange, asking = self._exchange(empty, result="."), _said("user", MARK)
+        if not self._shows(*exchange, asking) and self._shows(*exchange, _said("assistant", ""), asking):
+            return _with_results_answered(adapted)
+        return adapted
+
+    def _drops_calls(self) -> bool:
+        asking, calling = self._exchange({"x": MARK})
+        with_call = self._rendered(asking, calling)
+        return bool(with_call) and with_call == self._rendered(asking, _said("assistant", ""))
+
+    def _takes_several_calls(self) -> bool:
+        """Llama's templates refuse a second call in a message."""
+        asking, calling = self._exchange(self._no_arguments)
+        twice = {**calling, "tool_calls": calling["tool_calls"] * 2}
+        return bool(self._rendered(asking, twice)) or not self._rendered(asking, calling)
 
     def _exchange(self, arguments: object, name: str = "f", result: str = "", id: str = _ID) -> list[Message]:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -122,6 +155,92 @@ def _arguments(given: object, needs_text: bool, takes_text: bool) -> object:
         if isinstance(decoded := json.loads(text), dict):
             return decoded
     return text if takes_text else {"arguments": text}
+
+
+def _calls_of(message: Message) -> list[Message]:
+    """None, unless all have the API's form."""
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list | tuple):
+        return []
+    is_usual = all(isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls)
+    return list(calls) if is_usual else []
+
+
+def _with_names(history: list[Message]) -> list[Message]:
+    """The API ties a result to its call by an id, and some templates by the tool's name."""
+    names: dict[str, object] = {}
+    named: list[Message] = []
+    for message in history:
+        names |= {str(call.get("id")): call["function"].get("name") for call in _calls_of(message)}
+        name = names.get(str(message.get("tool_call_id"))) if message["role"] == "tool" else None
+        named.append({**message, "name": name} if name and "name" not in message else message)
+    return named
+
+
+def _calls_as_content(message: Message) -> Message:
+    """For a template that drops calls. They get the format that is read from every model."""
+    if not (calls := _calls_of(message)):
+        return message
+    form, texts = CALL_FORMATS["hermes"], [message["content"]] if message["content"] else []
+    for call in calls:
+        fields = {key: call["function"].get(key) for key in ("name", "arguments")}
+        text = json.dumps(fields, ensure_ascii=False, default=str)
+        for tag in (
+            form.opener,
+            form.closer,
+            *THOUGHT_FORMATS[0],
+        ):  # Those in a value must not count as the assistant's own.
+            text = text.replace(tag, "\\u003c" + tag[1:])
+        texts.append(f"{form.opener}\n{text}\n{form.closer}")
+    return _said(message["role"], "\n".join(map(str, texts)))
+
+
+def _one_call_a_turn(history: list[Message]) -> list[Message]:
+    """Each call is followed by its own result."""
+    turns: list[list[Message]] = []
+    unanswered: dict[str, list[list[Message]]] = {}  # The turns of the latest calls, by their id.
+    for message in history:
+        if message["role"] == "tool" and (waiting := unanswered.get(str(message["tool_call_id"]))):
+            waiting.pop(0).append(message)
+        elif calls := _calls_of(message):
+            unanswered = {}
+            for number, call in enumerate(calls):
+                rest = {"role": message["role"], "content": None} if number else message
+                turns.append([{**rest, "tool_calls": [call]}])
+                unanswered.setdefault(str(call["id"]), []).append(turns[-1])
+        else:
+            turns.append([message])
+    return [message for turn in turns for message in turn]
+
+
+def _content_before_calls(history: list[Message]) -> list[Message]:
+    """DeepSeek's templates write only the calls of a message that has no content."""
+    turns: list[Message] = []
+    for message in history:
+        if message.get("tool_calls") and message["content"]:
+            turns.append(_said(message["role"], message["content"]))
+        turns.append({**message, "content": None} if message.get("tool_calls") else message)
+    return turns
+
+
+def _with_results_answered(history: list[Message]) -> list[Message]:
+    """For a template that lets the user speak only after the assistant."""
+    turns = history[:1]
+    for before, message in pairwise(history):
+        if (before["role"], message["role"]) == ("tool", "user"):
+            turns.append(_said("assistant", ""))
+        turns.append(message)
+    return turns
+
+
+def _system_as_the_users(history: list[Message]) -> list[Message]:
+    """It goes before the user's first text."""
+    system, *turns = history
+    for place, message in enumerate(turns):
+        if message["role"] == "user":
+            turns[place] = {**message, "content": f"{system['content'] or ''}\n\n{message['content'] or ''}"}
+            return turns
+    return history
 
 
 def _results_as_the_users(history: list[Message]) -> list[Message]:

@@ -12,6 +12,7 @@ from graphkiln.base.errors import GraphkilnError
 # Rare ideographs. They have no case and are printable, so `trim`, `upper` and `repr` leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D0)
 _IS_STAND_IN = re.compile(f"[{chr(_STAND_INS[0])}-{chr(_STAND_INS[-1])}]")
+_ESCAPED_STAND_IN = re.compile(r"\\ud8[4-6][0-9a-f]\\ud[c-f][0-9a-f]{2}")  # As JSON may write one.
 _TAG = re.compile(r"</?\w+>")
 _BARS = "|\uff5c"
 
@@ -20,7 +21,7 @@ class Mask:
     """Swaps the signs that control tokens start with for characters that occur nowhere else, and later back.
 
     Every such sign is swapped, and not only those of whole tokens, because a template may join, cut or replace text.
-    The exception is a tag that the template names and that is no control token, as Qwen's looks for `</think>`.
+    The exception is a tag that the template names and that is no control token, since it may look for that.
     """
 
     def __init__(self, controls: Collection[str], template: str, values: object) -> None:
@@ -29,7 +30,8 @@ class Mask:
         words = [token for token in controls if not _is_sign(token[0])]
         hidden = sorted(signs | {word[0] for word in words})
 
-        taken = set(_IS_STAND_IN.findall("".join([template, *controls, *_strings(values)])))
+        text = "".join([template, *controls, *_strings(values)])
+        taken = {*_IS_STAND_IN.findall(text), *(json.loads(f'"{pair}"') for pair in _ESCAPED_STAND_IN.findall(text))}
         free = (chr(code) for code in _STAND_INS if chr(code) not in taken)
         self._stand_ins = dict(zip(hidden, free, strict=False))
         if len(self._stand_ins) < len(hidden):
@@ -49,6 +51,22 @@ class Mask:
             case _ if _is_record(value):
                 return self.hide(vars(value))
         return value
+
+    def hide_message(self, message: Mapping[str, Any], answer_tags: Collection[str]) -> Any:
+        """The assistant's content keeps the tags that a model writes around its reasoning and its calls."""
+        hidden = self.hide(message)
+        if message["role"] == "assistant" and "content" in hidden:
+            hidden["content"] = self._with_tags(hidden["content"], answer_tags)
+        return hidden
+
+    def _with_tags(self, content: Any, tags: Collection[str]) -> Any:
+        match content:
+            case str():
+                for tag in tags:
+                    content = content.replace(self._hide_text(tag), tag)
+            case [{"text": str(text)} as part]:
+                return [{**part, "text": self._with_tags(text, tags)}]
+        return content
 
     def reveal(self, text: str) -> str:
         for sign, stand_in in self._stand_ins.items():

@@ -29,6 +29,7 @@ _SPACE = "\u2581"  # As SentencePiece writes it.
 _MAX_PIECE = 1024  # Characters. Trying each cut of a piece takes quadratic time.
 _LONG_TEXT = 1 << 14  # Characters, which take some milliseconds.
 _LOOKS_LIKE_CONTROL = re.compile(r"<[|\uff5c].+[|\uff5c]>|<start_of_turn>")  # Some files do not mark these as such.
+_TAG = re.compile(r"</?\w+>|\[/?\w+\]")
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 # Byte-level BPE writes a visible byte as itself, and the others, in order, as the characters from 256 up.
@@ -56,22 +57,28 @@ class Tokenizer:
         self.ends = ending_ids(vocabulary, ids)
         self.special = {f"{role}_token": self._tokens[id] for role, id in ids.items()}
 
+        self.template: str | None = metadata.get("chat_template")
+        self.tool_template: str | None = metadata.get("chat_template.tool_use") or self.template
+        templates = f"{self.template} {self.tool_template}"
+        marked = {token for token, id in vocabulary.items() if token and self._is_control(id)}
+        defined = {token for token, id in vocabulary.items() if self._kinds[id] == Kind.USER_DEFINED} - marked
+        self.dialect = Dialect.of(templates, marked | defined)
+        # Files list tags such as `<tool_response>` as ordinary tokens, but they give a chat its structure too.
+        self.answer_tags = defined & self.dialect.markers
+        tags = self.answer_tags | (defined & set(_TAG.findall(templates)))
+
         # The library never sees the control tokens, so it cannot make one of any text.
-        self.controls = {token: id for token, id in vocabulary.items() if token and self._is_control(id)}
+        self.controls = {token: vocabulary[token] for token in sorted(marked | tags)}
+        self.markers = {self.controls[marker] for marker in self.dialect.markers if marker in self.controls}
         self._control = any_of(self.controls)
         plain = {token: id for token, id in vocabulary.items() if token not in self.controls}
-        added = {token: id for token, id in plain.items() if self._kinds[id] == Kind.USER_DEFINED}
+        added = {token: id for token, id in plain.items() if token in defined}
         if self._byte_level:
             stages, bos = _byte_level(metadata, plain, self.controls)
         else:
             stages, bos = _pieces(metadata, plain, self._prefixed), True
         self._core = _build(stages, added)
         self.bos: int | None = ids.get("bos") if metadata.get("ggml.add_bos_token", bos) else None
-
-        self.template: str | None = metadata.get("chat_template")
-        self.tool_template: str | None = metadata.get("chat_template.tool_use") or self.template
-        self.dialect = Dialect.of(f"{self.template} {self.tool_template}", self.controls.keys() | added.keys())
-        self.markers = {self.controls[marker] for marker in self.dialect.markers if marker in self.controls}
 
     def encode(self, text: str, reveal: Callable[[str], str] = str) -> list[int]:
         """Of a whole text, which starts with BOS if the model expects that."""

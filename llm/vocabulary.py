@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Messages | Iterable[int]
 
+IGNORES_TOOLS = "the model's chat template ignores tools, so the model is not told of them"
+
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -56,6 +58,12 @@ class Vocabulary:
         """The arguments of `generate` that the file recommends. They have not been checked."""
         given = json.loads(self._metadata).get("sampling", {})
         return {name: given[key] for key, name in _SAMPLING_KEYS.items() if key in given}
+
+    @property
+    def ignores_tools(self) -> bool:
+        from graphkiln.llm.chat import ignores_tools
+
+        return ignores_tools(self.tokenizer.tool_template or "")
 
     def checked(self, token_ids: Iterable[int]) -> list[int]:
         try:
@@ -104,25 +112,28 @@ class Vocabulary:
         return Thinking.OVER if tail.endswith(closer) else Thinking.POSSIBLE
 
     def _chat_ids(self, messages: Messages, variables: Mapping[str, Any], most: int | None) -> list[int]:
-        from graphkiln.llm.chat import ignores_tools, render_chat
+        from graphkiln.llm.chat import render_chat
 
         tokenizer = self.tokenizer
         template = tokenizer.tool_template if variables.get("tools") else tokenizer.template
-        text, reveal = render_chat(template, messages, variables, tokenizer.special, tokenizer.controls)
-        if variables.get("tools") and not self._warned_of_tools and ignores_tools(template):
+        text, reveal = render_chat(
+            template, messages, variables, tokenizer.special, tokenizer.controls, tokenizer.answer_tags
+        )
+        if variables.get("tools") and not self._warned_of_tools and self.ignores_tools:
             self._warned_of_tools = True
-            _log.warning("the model's chat template ignores tools, so the model is not told of them")
+            _log.warning(IGNORES_TOOLS)
         opens_a_turn = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
         if variables.get("enable_thinking") is False and opens_a_turn:
-            text += self._end_of_thinking(text, str(template))
+            text += self._end_of_thinking(text, str(template), variables)
         return self._encode(text, most, reveal)
 
-    def _end_of_thinking(self, prompt: str, template: str) -> str:
+    def _end_of_thinking(self, prompt: str, template: str, variables: Mapping[str, Any]) -> str:
         """An empty thought, for a model whose template has no switch."""
         opener, closer = self.tokenizer.dialect.thoughts
         if prompt.rstrip().endswith(opener):
             return f"\n{closer}\n\n"
-        if closer in template and "enable_thinking" not in template and not prompt.rstrip().endswith(closer):
+        has_switch = any(name in template and name in variables for name in ("enable_thinking", "reasoning_effort"))
+        if closer in template and not has_switch and not prompt.rstrip().endswith(closer):
             return f"{opener}\n\n{closer}\n\n"
         return ""
 

@@ -61,7 +61,7 @@ def application(
     if llm and pool:
         limit = _BODY_BYTES + _BYTES_A_TOKEN * llm.context
         for at, forms in _ENDPOINTS.items():
-            routes.append(Route(at, _Completing(*forms, pool, name, limit), methods=["POST"]))
+            routes.append(Route(at, _Completing(*forms, llm, pool, name, limit), methods=["POST"]))
     routes += [Route(each.path, each, methods=["POST"]) for each in encodings]
     served = {route.path for route in routes}
     routes += [Route(path, _not_served, methods=["GET", "POST"]) for path in _STARTED_WITH if path not in served]
@@ -80,6 +80,7 @@ async def _not_served(request: Request) -> Response:
 class _Completing:
     request_type: type[CompletionRequest]
     reply_type: type[Reply]
+    llm: LanguageModel
     pool: SequencePool
     model: str
     limit: int
@@ -90,9 +91,10 @@ class _Completing:
             await while_connected(receive, self._answer(request, scope, receive, send))
 
     async def _answer(self, request: CompletionRequest, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = self.reply_type(request, self.model)
         async with aclosing(self.pool.pieces(request)) as pieces:
             await anext(pieces)  # Until the request is accepted, an error can still have its own status.
+            warnings = request.warnings(self.llm)
+            reply = self.reply_type(request, {"model": self.model} | ({"warnings": warnings} if warnings else {}))
             if request.stream:
                 headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
                 await StreamingResponse(reply.events(pieces), headers=headers).stream_response(send)

@@ -12,6 +12,7 @@ from graphkiln.llm.sequence import Steering
 from graphkiln.llm.server.errors import ApiError
 from graphkiln.llm.server.requests import Alternatives, CompletionRequest, Form
 from graphkiln.llm.server.tasks import Task
+from graphkiln.llm.vocabulary import IGNORES_TOOLS
 
 
 class _CalledFunction(Form):
@@ -75,6 +76,9 @@ class ChatRequest(CompletionRequest):
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
+
+    def warnings(self, llm: LanguageModel) -> list[str]:
+        return [IGNORES_TOOLS] if self.tools and self.tool_choice != "none" and llm.vocabulary.ignores_tools else []
 
     def tasks(self, llm: LanguageModel) -> list[Task]:
         if len(self.messages) > llm.context:  # Rendering them would take long.

@@ -22,7 +22,8 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity, so OpenAI writes this.
 
 class Reply(ABC):
     @abstractmethod
-    def __init__(self, request: Any, model: str) -> None: ...
+    def __init__(self, request: Any, fields: Json) -> None:
+        """`fields` are those that every kind of reply has."""
 
     @abstractmethod
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json: ...
@@ -37,9 +38,9 @@ class _Choices(Reply):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: CompletionRequest, model: str) -> None:
+    def __init__(self, request: CompletionRequest, fields: Json) -> None:
         self._request = request
-        self._head = {"id": f"{self.id_prefix}-{uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.id_prefix}-{uuid4().hex}", "created": int(time.time()), **fields}
         self._calls: Counter[int] = Counter()  # How many of each choice's have been streamed.
 
     async def whole(self, pieces: AsyncIterator[Piece]) -> Json:

@@ -127,6 +127,10 @@ class CompletionRequest(_Sampling, ABC):
     def alternatives(self) -> int | None:
         """How many of the likeliest tokens to report at each place, or None for no log-probabilities at all."""
 
+    def warnings(self, llm: LanguageModel) -> list[str]:
+        """What the client should know of a request that has been accepted."""
+        return []
+
     @abstractmethod
     def tasks(self, llm: LanguageModel) -> list[Task]:
         """One for each choice. All that can be refused is refused here."""

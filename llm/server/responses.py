@@ -137,7 +137,7 @@ def _refusal(param: str, why: str) -> ApiError:
 class ResponseReply(Reply):
     """Both forms come from the same events, of which the last has the whole response."""
 
-    def __init__(self, request: ResponseRequest, model: str) -> None:
+    def __init__(self, request: ResponseRequest, fields: Json) -> None:
         self._items: list[Json] = []
         self._open: type[Part] | None = None  # The kind of the last item, while its text may grow.
         self._tokens: list[Scored] = []  # Those that no event has reported yet.
@@ -145,7 +145,7 @@ class ResponseReply(Reply):
             "id": f"resp_{uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            **fields,
             "status": "in_progress",
             "output": self._items,
             "store": False,

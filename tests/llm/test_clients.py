@@ -95,6 +95,16 @@ def test_a_model_that_knows_no_tools_can_be_made_to_call(client, choice):
     Weather.model_validate_json(call.function.arguments)
 
 
+def test_the_client_is_told_if_the_template_ignores_tools(client, tmp_path):
+    assert "warnings" not in chat(client, tools=[TOOL]).to_dict()
+    with served(tiny.write(tmp_path / "m.gguf")) as other:
+        assert "warnings" not in chat(other).to_dict()
+        tools = [{"type": "function", **TOOL["function"]}]
+        response = other.responses.create(model="any", input="a", tools=tools, max_output_tokens=1)
+        for reply in (chat(other, tools=[TOOL]), *chat(other, tools=[TOOL], stream=True), response):
+            assert "ignores tools" in reply.warnings[0]
+
+
 def test_parse(client, say):
     options = {"model": "any", "messages": CHAT, "seed": 0}
     reply = client.chat.completions.parse(**options, response_format=Weather, n=3, reasoning_effort="none")

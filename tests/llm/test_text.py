@@ -170,6 +170,31 @@ def test_only_the_template_writes_control_tokens(body, content, written):
     assert found == f"<|im_start|>|{written}<|im_end|>|"
 
 
+@pytest.mark.parametrize("role", ["system", "user", "tool", "assistant"])
+def test_tags_that_a_file_lists_as_ordinary_stay_text(role):
+    tags = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<tool_response>", "</tool_response>", "<b>"]
+    tokens = ["<unk>", "<s>", "</s>", *tags, *(f"<0x{byte:02X}>" for byte in range(256))]
+    keys = {"tokens": tokens, "token_type": [2, 3, 3, *[4] * len(tags), *[6] * 256], "scores": [0] * len(tokens)}
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<tool_response>{{ m.content }}</tool_response>"
+        "{{ m.tool_calls | default([]) | tojson }}{% endfor %}"
+    )
+    metadata = prefixed("ggml", {"model": "llama", **keys}) | {"chat_template": template}
+    vocabulary, text = Vocabulary(len(tokens), json.dumps(metadata).encode()), "".join(tags)
+    calls = [{"function": {"name": text[:-3], "arguments": {"x": text[:-3]}}}]
+    message = {"role": role, "content": text, "tool_calls": calls}
+    ids = vocabulary.prompt_ids([message], False, {"tools": [text[:-3]]})
+    own = tags[:4] if role == "assistant" else []
+    assert [tokens[id] for id in ids if tokens[id] in tags] == ["<tool_response>", *own, "<b>", "</tool_response>"]
+    assert [tokens[id] for id in vocabulary.tokenizer.encode(text)[1:]] == tags
+    assert "".join(vocabulary.tokenizer.decode(range(3, 10))) == text
+
+
+def test_an_escape_in_a_message_is_not_taken_for_a_sign():
+    text = r"\ud840\udc00 \ud840\udc01 <"
+    assert chat_tokens("{{ messages[0].content }}", [{"role": "user", "content": text}]) == text
+
+
 def test_no_merge_makes_a_control_token():
     tokens = ["<unk>", "<s>", "</s>", "<", "s", ">", "s>", "[", "]", "[s", "[s]"]
     keys = {"tokens": tokens, "token_type": [2, 3, 3, *[1] * 7, 3], "scores": [0] * 11, "add_space_prefix": False}
@@ -219,8 +244,53 @@ def test_systems_and_results_for_a_template_whose_roles_take_turns():
     )
     systems = [{"role": "system", "content": text} for text in "ab"]
     messages = [*systems, *called("{}"), called("{}")[-1]]
-    assert render_chat(template, messages) == "a\n\nb;user é<;assistant ;user r\n\nr"
+    call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    assert render_chat(template, messages) == f"a\n\nb;user é<;assistant {call};user r\n\nr"
     assert render_chat(tiny.TEMPLATE, [*systems, *MESSAGES]).count("system") == 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "written"),
+    [
+        ("", "system s;user é<;assistant tfg;tool f1;tool g2;user u;"),
+        (
+            "{{ raise_exception('one') if m.tool_calls | length > 1 }}",
+            "system s;user é<;assistant tf;tool f1;assistant g;tool g2;user u;",
+        ),
+        (
+            "{{ raise_exception('turns') if m.role == 'user' and not loop.first and loop.previtem.role == 'tool' }}",
+            "system s;user é<;assistant tfg;tool f1;tool g2;assistant ;user u;",
+        ),
+        (
+            "{% if m.role == 'system' %}{% continue %}{% endif %}",
+            "user s\n\né<;assistant tfg;tool f1;tool g2;user u;",
+        ),
+        (
+            "{% if m.tool_calls and m.content is not none %}{% continue %}{% endif %}",
+            "system s;user é<;assistant t;assistant fg;tool f1;tool g2;user u;",
+        ),
+    ],
+)
+def test_an_agents_history_suits_a_template_with_rules(rule, written):
+    body = "{{ m.role }} {{ m.name }}{{ m.content or '' }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %};"
+    calls = [{"id": name, "function": {"name": name, "arguments": ""}} for name in "fg"]
+    messages = [
+        {"role": "system", "content": "s"},
+        *MESSAGES,
+        {"role": "assistant", "content": "t", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "f", "content": "1"},
+        {"role": "tool", "tool_call_id": "g", "content": "2"},
+        {"role": "user", "content": "u"},
+    ]
+    assert render_chat("{% for m in messages %}" + rule + body + "{% endfor %}", messages) == written
+
+
+def test_a_system_message_outlasts_a_call():
+    template = (
+        "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
+        "{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }};{% endfor %}"
+    )
+    assert render_chat(template, [{"role": "system", "content": "s"}, *called("{}")]) == "s\n\né<;f;r;"
 
 
 def test_a_final_message_is_continued_as_it_is():
@@ -240,6 +310,11 @@ def test_a_final_message_is_continued_as_it_is():
 )
 def test_thinking_can_be_turned_off_in_any_template(template, written):
     assert chat_tokens(template, MESSAGES, {"enable_thinking": False}) == written
+
+
+def test_a_template_that_reads_the_effort_gets_no_empty_thought():
+    variables = {"enable_thinking": False, "reasoning_effort": "none"}
+    assert chat_tokens("{{ reasoning_effort }}{# [/THINK] #}", MESSAGES, variables) == "none"
 
 
 def test_a_template_that_ignores_tools_is_reported(caplog):
