@@ -113,7 +113,21 @@ def properties_of(signature: Schema) -> Schema:
 
 
 def is_any_string(schema: object) -> bool:
-    return isinstance(schema, Mapping) and schema.get("type") == "string" and schema.keys() <= {"type", *_ANNOTATIONS}
+    return bare_types(schema) == {"string"}
+
+
+def bare_types(schema: object) -> set[str]:
+    """Those of a schema that says nothing but which types a value may have. Any other has none."""
+    if not isinstance(schema, Mapping) or len(schema.keys() - _ANNOTATIONS) != 1:
+        return set()
+    match schema:
+        case {"type": str(name)}:
+            return {name}
+        case {"type": list(names)}:
+            return set(map(str, names))
+        case {"anyOf": list(options)} if all(found := list(map(bare_types, options))):
+            return set().union(*found)
+    return set()
 
 
 def _call(name: str, arguments: object) -> Call:

@@ -64,7 +64,10 @@ def render_chat(
         raise GraphkilnError("continue_final_message and add_generation_prompt cannot both be true")
 
     defaults = {"add_generation_prompt": not continued, **special}
-    history = Adapter(partial(_render, template, {**defaults, **variables})).adapt(
+    probed = {**defaults, **variables}
+    if isinstance(tools := variables.get("tools"), list):
+        probed["tools"] = tools[:1]  # There are many probes, and each would write them all.
+    history = Adapter(partial(_render, template, probed), "tool_calls" in template).adapt(
         _with_end_marked(messages) if continued else messages
     )
     try:

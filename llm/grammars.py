@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.answers import Thinking
-from graphkiln.llm.calls import Schema, is_any_string, properties_of
+from graphkiln.llm.calls import Schema, bare_types, properties_of
 from graphkiln.llm.formats import CallFormat, Dialect
 
 # A model that may write any number of blanks often writes nothing else.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _COMMON = (r"TEXT: /(?s:.*)/", r"BLANKS: /[ \n]{1,4}/", r'value[lazy]: TEXT "</parameter>"')
+# Templates write these as Python does, or as JSON does.
+_CONSTANTS = {"boolean": ("True", "False", "true", "false"), "null": ("None", "null")}
 _FIELDS = re.compile(r"(NAME|ARGUMENTS|PARAMETERS|\bCALLS\b|\s+)")
 
 
@@ -85,17 +87,21 @@ def _closed(parameters: Schema) -> Schema:
 
 
 def _tagged(tool: Tool) -> str:
-    """Strings go without quotes where any will do, or one of a list. All else is JSON."""
+    """Strings go without quotes where any will do, or one of a list. All else but a constant is JSON."""
     definitions = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
     required, tags = tool.parameters.get("required"), []
     if tool.strict and (others := tool.parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}):
         raise GraphkilnError(f"this model writes each argument by itself, so {min(others)} cannot be enforced on them")
     for name, schema in properties_of(tool.parameters).items():
+        types = bare_types(schema)
         match schema:
             case {"type": "string", "enum": [_, *_] as words} if all(map(_is_word, words)):
                 value = f'({" | ".join(map(_quoted, words))}) "\\n</parameter>"'
-            case _ if is_any_string(schema):
+            case _ if "string" in types and types <= {"string", *_CONSTANTS}:
                 value = "value"
+            case _ if types and types <= _CONSTANTS.keys():
+                constants = [word for kind in sorted(types) for word in _CONSTANTS[kind]]
+                value = f'({" | ".join(map(_quoted, constants))}) "\\n</parameter>"'
             case _:
                 own = schema if isinstance(schema, Mapping) else {"allOf": [schema]}
                 value = _json({**definitions, **own}, tool.strict) + ' "\\n</parameter>"'

@@ -17,8 +17,8 @@ _ID = "123456789"  # Mistral's templates take only ids of this length.
 
 
 class Adapter:
-    def __init__(self, render: Callable[[Sequence[Message]], str]) -> None:
-        self._render = render
+    def __init__(self, render: Callable[[Sequence[Message]], str], mentions_calls: bool) -> None:
+        self._render, self._mentions_calls = render, mentions_calls
         self._in_parts = False
         self._no_content: str | None = ""  # What stands beside a tool call.
         self._no_arguments: object = {}
@@ -83,7 +83,7 @@ class Adapter:
                 adapted.append({**message, "tool_call_id": id_of(message.get("tool_call_id", _ID))})
             else:
                 adapted.append(message)
-        if self._drops_calls():
+        if not self._mentions_calls and self._drops_calls():
             adapted = list(map(_calls_as_content, adapted))
         elif not self._takes_several_calls():
             adapted = _one_call_a_turn(adapted)
@@ -117,7 +117,7 @@ class Adapter:
 
     def _rendered(self, *chat: Message) -> str:
         try:
-            return self._render(list(map(_in_parts, chat)) if self._in_parts else chat)
+            return self._render(list(map(_in_parts, chat)) if self._in_parts else list(chat))
         except GraphkilnError:
             return ""
 

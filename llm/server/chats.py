@@ -14,6 +14,9 @@ from graphkiln.llm.server.requests import Alternatives, CompletionRequest, Form
 from graphkiln.llm.server.tasks import Task
 from graphkiln.llm.vocabulary import IGNORES_TOOLS
 
+# A chat may have the first number of JSON values, and the second for each token of the context.
+_VALUES, _VALUES_A_TOKEN = 1 << 14, 4
+
 
 class _CalledFunction(Form):
     name: str
@@ -83,6 +86,9 @@ class ChatRequest(CompletionRequest):
     def tasks(self, llm: LanguageModel) -> list[Task]:
         if len(self.messages) > llm.context:  # Rendering them would take long.
             raise self._too_long(llm, f"the prompt has {len(self.messages)} messages")
+        most = _VALUES + _VALUES_A_TOKEN * llm.context
+        if _has_more_values([self.messages, self.tools, self.chat_template_kwargs], most):
+            raise self._too_long(llm, f"the prompt has more than {most} JSON values")
         calling, variables = self._calling(), self._variables()
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
         ids = self._prompt_ids(llm, messages, variables)
@@ -136,3 +142,16 @@ class ChatRequest(CompletionRequest):
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs: it needs logprobs to be true", param="top_logprobs")
         return self
+
+
+def _has_more_values(values: list[Any], most: int) -> bool:
+    """At any depth. It looks at no more than `most`."""
+    found = list(values)
+    for value in found:
+        if isinstance(value, Form):
+            found += [item for _, item in value if item is not None]
+        elif isinstance(value, dict | list):
+            found += value.values() if isinstance(value, dict) else value
+        if len(found) > most:
+            return True
+    return False

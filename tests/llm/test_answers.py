@@ -191,3 +191,24 @@ def test_a_strict_tool_binds_only_its_calls(family, text):
     assert not allows(text.replace("2", "22")) and not allows("<think>So.</think>\n\n" + text.replace("2", "22"))
     if family not in ("functiongemma", "gemma3", "mistral-small"):  # Their examples differ from what is enforced.
         assert allows(text) and allows(f"<think>So.</think>\n\n{text}")
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "boolean", "description": "a"}, "True", True),
+        ({"type": ["boolean", "null"]}, "None", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}, "Oslo", "Oslo"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+    ],
+)
+def test_an_enforced_tag_may_hold_its_value_as_the_template_writes_it(schema, written, value):
+    tokenizer, compiler = tokenizer_of("qwen3.5")
+    parameters = {"type": "object", "properties": {"x": schema}}
+    calling = Calling([Tool("f", parameters, True)], required=True, several=False)
+    constraint = compiler.compile(answer_grammar(tokenizer.dialect, Thinking.OVER, None, calling))
+    text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    ids = [*compiler._tokenizer.greedy_tokenize(text), 2]
+    assert all(id in constraint.allowed(ids[:place]) for place, id in enumerate(ids))
+    assert parsed("qwen3.5", text, tools={"f": parameters}) == [Call("f", json.dumps({"x": value}))]

@@ -251,6 +251,9 @@ def test_an_oversized_prompt_is_not_tokenized_whole(client, monkeypatch):
     assert max(lengths) < 2**13
     with pytest.raises(openai.BadRequestError, match="has 300 messages"):
         chat(client, messages=CHAT * 300)
+    for extra in ({"tools": [{"function": {"name": "f"}}] * 9000}, {"messages": [CHAT[0] | {"x": [1] * 20000}]}):
+        with pytest.raises(openai.BadRequestError, match="JSON values"):
+            chat(client, extra_body=extra)
 
 
 def test_health_and_other_sites(client, path):

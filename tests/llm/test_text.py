@@ -285,6 +285,11 @@ def test_an_agents_history_suits_a_template_with_rules(rule, written):
     assert render_chat("{% for m in messages %}" + rule + body + "{% endfor %}", messages) == written
 
 
+def test_a_template_may_add_to_the_list_of_messages():
+    template = "{% for m in messages + [] %}{{ m.role }} {{ m.content }} {{ m.tool_calls | length }};{% endfor %}"
+    assert render_chat(template, called("{}")) == "user é< 0;assistant  1;tool r 0;"
+
+
 def test_a_system_message_outlasts_a_call():
     template = (
         "{% for m in messages if m.role != 'system' or messages[-1].role == 'user' %}"
