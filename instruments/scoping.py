@@ -141,10 +141,11 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
         left_out = {about.origin for node, about in kernels.items() if node in names and node not in bases}
     else:
         names, kernels = value_names(graph), {}
-        bases = {node: _base(node) for node in names if node.op not in LEAVES and any(map(matches, names[node]))}
+        caches = _caches(graph)
+        computed = (node for node in names if node.op not in LEAVES and node not in caches)
+        bases = {node: _base(node) for node in computed if any(map(matches, names[node]))}
         left_out = {node.origin for node in names if node.op not in LEAVES and node not in bases}
-        # A state that is written in place is a whole cache, too much to copy in each run.
-        fed = {*graph.inputs, *graph.states} - written_in_place(graph).keys()
+        fed = {*graph.inputs, *graph.states} - caches
         bases |= {leaf: leaf for node in bases for leaf in named_sources(node, names) if leaf in fed}
         added = {f"\0{number}": base for number, base in enumerate(dict.fromkeys(bases.values()))}
         scheduled = recipe.plan(replace(graph, outputs={**graph.outputs, **added}))
@@ -155,6 +156,15 @@ def instrument(recipe: Recipe, matches: Matcher, mode: str, progress: Progress) 
     captured = {node: (base, watched[base]) for node, base in bases.items()}
     entries = _entries(graph, scheduled.plan, names, matches, captured, kernels)
     return scheduled, with_steps(entries, scheduled.plan, left_out - {""})
+
+
+def _caches(graph: Graph) -> set[Node]:
+    """The states that are written in place, before and after that, under any shape: too much to copy in each run."""
+    found = {node for state, how in written_in_place(graph).items() for node in (state, *how.writes)}
+    for node in graph.nodes:
+        if node.op in (Op.RESHAPE, Op.PERMUTE, Op.BROADCAST) and node.args[0] in found:
+            found.add(node)
+    return found
 
 
 def _is_storage(root: Node, graph: Graph) -> bool:

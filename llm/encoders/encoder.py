@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.log import log
 from graphkiln.base.reading import reading
+from graphkiln.compiler.demand.independence import mixer_of_rows
 from graphkiln.compiling import model_of
 from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import make_recipe
@@ -16,11 +18,11 @@ from graphkiln.ir.plan.options import Options
 from graphkiln.llm.encoders.files import ModelFiles
 from graphkiln.llm.encoders.heads import DIMENSIONS, IDS, MASK, POSITIONS, TYPES, Head, ScoreHead, with_head
 from graphkiln.llm.encoders.modules import read_modules
-from graphkiln.llm.encoders.texts import TextReader, Tokens, stated_limit
+from graphkiln.llm.encoders.texts import TextReader, Tokens, first_position, stated_limit
 
 ALL_DIMENSIONS = 1 << 31
 _TRIED_LIMIT = 1024  # A longer text would take too long to try at each start.
-_TRIAL_LENGTHS = (3, 29, 8, 17)
+_TRIAL_LENGTHS = (3, _TRIED_LIMIT, 8, 17)
 _ROUNDING = 1e-4  # The relative error that another order of sums can explain.
 
 
@@ -30,7 +32,7 @@ class Row(NamedTuple):
 
 
 class Encoder:
-    """Unless it `shares`, a text's result depends on the others in its batch, and so each must run alone."""
+    """Unless it `shares`, a text's result may depend on the others in its batch, and so each must run alone."""
 
     def __init__(self, files: ModelFiles, texts: TextReader, head: Head, options: Options, threads: int | None) -> None:
         self.name, self.texts = files.name, texts
@@ -41,6 +43,7 @@ class Encoder:
         self._dtypes = {spec.name: spec.dtype for spec in self.model.inputs}
         batch, length = next(spec.shape for spec in self.model.inputs if spec.name == IDS)
         self._fixed_length = length if isinstance(length, int) else None
+        self._first_position = first_position(files) if POSITIONS in self._dtypes else 0
         self.limit = self._longest_text(stated_limit(files))
         with reading(files.source):
             if isinstance(batch, int) and batch != 1:
@@ -48,10 +51,10 @@ class Encoder:
             trials = [self._trial(min(length, self.limit)) for length in _TRIAL_LENGTHS]
             alone = np.concatenate([self.run([row]) for row in trials])
         self.width: int = alone.shape[1]
-        self.shares = self._gives_together(trials, alone)
+        self.shares = self._gives_together(trials, alone) and self._keeps_rows_apart()
 
     def __str__(self) -> str:
-        batching = "in shared batches" if self.shares else "one at a time, since a batch would change their results"
+        batching = "in shared batches" if self.shares else "one at a time, since a batch could change their results"
         return f"{self.name}, for texts of up to {self.limit} tokens, {batching}"
 
     def run(self, rows: Sequence[Row]) -> Array:
@@ -64,7 +67,7 @@ class Encoder:
             IDS: ids,
             TYPES: types,
             MASK: mask,
-            POSITIONS: np.broadcast_to(np.arange(shape[1]), shape),
+            POSITIONS: np.broadcast_to(np.arange(shape[1]) + self._first_position, shape),
             DIMENSIONS: np.array([row.dimensions for row in rows]),
         }
         result: Array = self.model(**{name: np.asarray(feeds[name], dtype) for name, dtype in self._dtypes.items()})
@@ -90,17 +93,25 @@ class Encoder:
             return False
 
         limit = min(stated, self._fixed_length or stated)
-        if limit > _TRIED_LIMIT or not fails(limit):
+        tried = min(limit, _TRIED_LIMIT)
+        if not fails(tried):
             return limit
-        return bisect_left(range(1, limit), True, key=fails) or limit  # If all fail, length is not the cause.
+        return bisect_left(range(1, tried), True, key=fails) or limit  # If all fail, length is not the cause.
 
     def _gives_together(self, rows: list[Row], alone: Array) -> bool:
-        """A dynamic quantizer takes its range from the whole batch, and a conv along the positions reads padding."""
+        """A conv along the positions reads padding, and some rotary embeddings depend on the padded length."""
         try:
             together = self.run(rows)
         except GraphkilnError:  # Its batch is fixed, by a declared length or within the graph.
             return False
         return together.shape == alone.shape and bool(abs(together - alone).max() <= _ROUNDING * abs(alone).max())
+
+    def _keeps_rows_apart(self) -> bool:
+        """A dynamic quantizer takes its range from the whole batch, which may show only with some texts."""
+        mixer = mixer_of_rows(self.model.session.programs.latest().recipe.graph())
+        if mixer:
+            log.info("node %r of %s may let one text change another", mixer.label, self.name)
+        return mixer is None
 
 
 class Embedder(Encoder):

@@ -95,9 +95,13 @@ class EmbeddingHead:
 
     def _pooled(self, outputs: Mapping[str, Tensor], mask: Tensor) -> Tensor:
         preferred = [outputs[name] for name in _HIDDEN if name in outputs]
-        hidden = next((x for x in (*preferred, *outputs.values()) if x.ndim == 3), None)
+        others = [x for name, x in outputs.items() if "logits" not in name]  # Logits are a classifier's.
+        hidden = next((x for x in (*preferred, *others) if x.ndim == 3), None)
         if hidden is None or (_POOLED in outputs and not self.overrides):
-            return _own_embedding(outputs)
+            embedding = _own_embedding(outputs)
+            if self.overrides:
+                raise GraphkilnError("it pools by itself, and has no output for each token; leave out --pooling")
+            return embedding
         if not self.poolings:
             raise GraphkilnError(
                 "no file of sentence-transformers says how to pool its tokens; pass --pooling mean, cls or last"
@@ -110,8 +114,8 @@ class EmbeddingHead:
 
 def _own_embedding(outputs: Mapping[str, Tensor]) -> Tensor:
     name = _POOLED if _POOLED in outputs else next(iter(outputs))
-    if outputs[name].ndim != 2 or name == "logits":
-        raise GraphkilnError(f"it is no embedding model: its output {name!r} is not a vector for each token or text")
+    if outputs[name].ndim != 2 or "logits" in name:
+        raise GraphkilnError(f"it is no embedding model: its output {name!r} is not a hidden state or an embedding")
     return outputs[name].astype("float32")
 
 

@@ -5,12 +5,21 @@ from itertools import groupby
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
+from tokenizers.normalizers import BertNormalizer
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.encoders.files import ModelFiles
 
 _USUAL_LIMIT = 512
 _NO_LIMIT = 1 << 24  # For a tokenizer without one, transformers writes 1e30.
+# transformers puts these settings of tokenizer_config.json over those of tokenizer.json.
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+# The families that number their positions from after the id of the padding.
+_AFTER_PADDING = ("roberta", "camembert", "mpnet", "longformer", "luke", "xmod", "ibert", "data2vec-text")
 
 
 class Tokens(NamedTuple):
@@ -37,31 +46,53 @@ class TextReader:
             raise GraphkilnError(f"{path} is not a tokenizer: {error}") from None
         self._tokenizer.no_padding()  # The file has whatever its author's last call asked for.
         self._tokenizer.no_truncation()
+        settings = files.settings("tokenizer_config.json")
+        if isinstance(normalizer := self._tokenizer.normalizer, BertNormalizer):
+            for name, attribute in _BERT_SETTINGS.items():
+                if isinstance(settings.get(name), bool):
+                    setattr(normalizer, attribute, settings[name])
+        self._keeps_ends = settings.get("truncation_side") == "left"
         self._template = _template(self._tokenizer, pairs)
         self.specials = sum(len(piece.ids) for piece in self._template)
         self.vocabulary = self._tokenizer.get_vocab_size()
 
     def split(self, texts: Sequence[str]) -> list[list[int]]:
-        """The tokens of each text, without the special ones."""
-        return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        """The tokens of each text, without the special ones.
+
+        Only the library's call for a batch lets other threads run. With several texts, it takes a pool that all share.
+        """
+        return [self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids for text in texts]
 
     def joined(self, parts: Sequence[list[int]], limit: int) -> Tokens:
         """One text or a pair, among the special tokens, and cut to `limit` in all."""
         kept = _kept_lengths([len(part) for part in parts], limit - self.specials)
         tokens = Tokens([], [])
         for piece in self._template:
-            ids = piece.ids if piece.text is None else parts[piece.text][: kept[piece.text]]
+            ids = piece.ids if piece.text is None else self._cut(parts[piece.text], kept[piece.text])
             tokens.ids.extend(ids)
             tokens.types.extend([piece.type] * len(ids))
         return tokens
 
     def given(self, ids: list[int], limit: int) -> Tokens:
-        """A caller's own ids. If they are cut, the special tokens that close them stay."""
-        closing = self._template[-1].ids
+        """A caller's own ids. If they are cut, the special tokens around them stay."""
         if len(ids) > limit:
-            is_closed = ids[len(ids) - len(closing) :] == closing
-            ids = ids[: limit - len(closing)] + closing if is_closed else ids[:limit]
+            opening, closing = self._template[0].ids, self._template[-1].ids
+            start = len(opening) if ids[: len(opening)] == opening else 0
+            end = len(ids) - len(closing) if ids[len(ids) - len(closing) :] == closing else len(ids)
+            ids = ids[:start] + self._cut(ids[start:end], end - start - (len(ids) - limit)) + ids[end:]
         return Tokens(ids, [self._template[0].type] * len(ids))
+
+    def _cut(self, ids: list[int], length: int) -> list[int]:
+        return ids[max(len(ids) - length, 0) :] if self._keeps_ends else ids[:length]
+
+
+def first_position(files: ModelFiles) -> int:
+    """For a model that takes its positions as an input. With others than its own, it would be wrong, and not fail."""
+    config = files.settings("config.json", required=True)
+    if not any(family in str(config.get("model_type")) for family in _AFTER_PADDING):
+        return 0
+    padding = config.get("pad_token_id")
+    return (padding if isinstance(padding, int) else 1) + 1
 
 
 def stated_limit(files: ModelFiles) -> int:

@@ -13,6 +13,9 @@ from graphkiln.llm.server.errors import ApiError
 
 E = TypeVar("E", bound=Encoder)
 _MOST_TEXTS = 2048  # As at OpenAI.
+_GLANCE = 1 << 16  # Characters. To tokenize a text of many megabytes takes seconds, and gigabytes.
+_DOUBT = 1024  # Tokens. A word that is cut in two may have more than the whole.
+_ADVICE = 'shorten it, or send "truncate": true'
 _IGNORED = {"model", "user"}
 
 
@@ -40,6 +43,15 @@ class EncoderRequest(BaseModel, ABC, Generic[E]):
     @abstractmethod
     def reply(self, results: list[Array]) -> dict[str, Any]: ...
 
+    def _split(self, encoder: Encoder, texts: Sequence[str], param: str, what: str) -> list[list[int]]:
+        """A huge text is refused by its start, where that leaves no doubt."""
+        may_cut = self.truncate or self.truncate_prompt_tokens is not None
+        for number, text in enumerate(() if may_cut else texts):
+            if len(text) > _GLANCE and len(encoder.texts.split([text[:_GLANCE]])[0]) > encoder.limit + _DOUBT:
+                why = f"{what} {number} has far more than the {encoder.limit} tokens that the model takes"
+                raise ApiError(f"{why}; {_ADVICE}", param=param, code="context_length_exceeded")
+        return encoder.texts.split(texts)
+
     def _limit(self, encoder: Encoder, lengths: Sequence[int], param: str, what: str) -> int:
         """The length to cut texts to. If that was not asked for, none may be longer."""
         asked, least = self.truncate_prompt_tokens, encoder.texts.specials + 1
@@ -50,8 +62,7 @@ class EncoderRequest(BaseModel, ABC, Generic[E]):
                 raise ApiError(f"{what} {number} has no tokens", param=param)
             if length > encoder.limit and not self.truncate and asked is None:
                 why = f"{what} {number} has {length} tokens, and the model takes {encoder.limit}"
-                advice = 'shorten it, or send "truncate": true'
-                raise ApiError(f"{why}; {advice}", param=param, code="context_length_exceeded")
+                raise ApiError(f"{why}; {_ADVICE}", param=param, code="context_length_exceeded")
         return encoder.limit if asked is None or asked == -1 else min(asked, encoder.limit)
 
     @model_validator(mode="before")
@@ -72,7 +83,7 @@ class EmbeddingRequest(EncoderRequest[Embedder]):
             raise ApiError(f"dimensions: the model's embeddings have only {encoder.width}", param="dimensions")
         reader = encoder.texts
         if isinstance(self.input[0], str):
-            texts = reader.split([encoder.modules.prepared(text) for text in self.input])
+            texts = self._split(encoder, [encoder.modules.prepared(text) for text in self.input], "input", "input")
             limit = self._limit(encoder, [len(ids) + reader.specials for ids in texts], "input", "input")
             tokens = [reader.joined([ids], limit) for ids in texts]
         else:
@@ -118,7 +129,8 @@ class RerankRequest(EncoderRequest[Reranker]):
 
     def rows(self, encoder: Reranker) -> list[Row]:
         reader = encoder.texts
-        query, *documents = reader.split([self.query, *self.documents])
+        (query,) = self._split(encoder, [self.query], "query", "query")
+        documents = self._split(encoder, self.documents, "documents", "document")
         lengths = [len(query) + len(ids) + reader.specials for ids in documents]
         limit = self._limit(encoder, lengths, "documents", "with the query, document")
         return [Row(reader.joined([query, ids], limit)) for ids in documents]

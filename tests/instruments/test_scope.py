@@ -10,6 +10,7 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.ir.dtypes import KINDS, kind
+from graphkiln.ir.plan import Place
 from tests.support import assert_close, compile_for, dense_model, every_backend, f32, graph_of, random
 
 W, X = random(8, 6), random(3, 8)
@@ -155,6 +156,25 @@ def test_state_carries_over_both_ways(device):
         assert [model(), runner.run({})["y"]] == [3, 2]
         assert [node.get("leaf") for node in scope.next_frame()["nodes"]] == ["kv", None]
     assert [model(), runner.run({})["y"]] == [4, 3]
+
+
+@pytest.mark.parametrize("mode", ["values", "kernels"])
+def test_a_cache_that_grows_is_not_copied(mode):
+    decoder = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        decoder (float[1, 8] x, float[n, 8] past) => (float[1, m] y, float[m, 8] present) {
+            present = Concat<axis = 0>(past, x)
+            keys = Transpose(present)
+            y = MatMul(x, keys)
+        }""")
+    model = gk.compile(decoder, state={"past": "present"})
+    with model.scope(mode=mode):
+        for step in range(3):
+            y = model(x=X[step : step + 1])
+        executor, trace = model.session.shared.observed
+        copies = [each for each in executor.plan.buffers if each.place in (Place.KEPT, Place.OUTPUT)]
+        assert max(np.prod(trace.sizes.shape(each.shape)) for each in copies) < X.size
+    assert_close(y, X[2:] @ X.T)
 
 
 def test_opening_and_closing_while_other_threads_run(model):

@@ -145,6 +145,14 @@ def test_a_token_outlives_its_server_only_while_the_secret_is_private(monkeypatc
     assert not Tokens(8000).accepts(token)
 
 
+def test_a_token_ends_with_its_server_if_no_secret_can_be_stored(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("graphkiln.instruments.tokens.user_state_path", lambda _: tmp_path / "file/graphkiln")
+    tokens = Tokens(8000)
+    assert tokens.accepts(tokens.current)
+    assert not Tokens(8000).accepts(tokens.current)
+
+
 def test_every_file_of_the_viewer_is_served_under_a_strict_policy(server):
     for file in (files("graphkiln.instruments") / "viewer").iterdir():
         if file.name != "dagre.LICENSE":

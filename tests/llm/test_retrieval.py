@@ -10,7 +10,7 @@ import numpy as np
 import openai
 import pytest
 from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import graphkiln as gk
 from benchmarks.models import PUBLISHED, model_path
@@ -18,6 +18,7 @@ from benchmarks.paragraphs import paragraphs
 from benchmarks.serving import launched
 from graphkiln import ops
 from graphkiln.cli.main import main
+from graphkiln.compiler.demand.independence import mixer_of_rows
 from graphkiln.engine.opening import open_source
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.text.printer import to_text
@@ -25,7 +26,7 @@ from graphkiln.llm.encoders.encoder import Embedder, Reranker, Row
 from graphkiln.llm.encoders.files import ModelFiles
 from graphkiln.llm.encoders.heads import DIMENSIONS, with_head
 from graphkiln.llm.encoders.modules import read_modules
-from graphkiln.llm.encoders.texts import TextReader, Tokens
+from graphkiln.llm.encoders.texts import TextReader, Tokens, first_position
 from graphkiln.llm.server.batches import BatchQueue
 from graphkiln.llm.server.listening import Server
 from tests.llm import tiny
@@ -40,6 +41,7 @@ MEAN = {"1_Pooling/config.json": {"pooling_mode_mean_tokens": True}}
 
 def tokenizer():
     made = Tokenizer(models.WordLevel({word: id for id, word in enumerate(WORDS)}, "[UNK]"))
+    made.normalizer = normalizers.BertNormalizer(lowercase=False)
     made.pre_tokenizer = pre_tokenizers.Whitespace()
     made.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     return made
@@ -174,6 +176,7 @@ def test_a_long_text_is_cut_only_if_that_is_asked_for(client):
         ({"input": ["a", [4]]}, "a list of either"),
         ({"input": [[4], []]}, "input 1 has no tokens"),
         ({"input": [4, len(WORDS)]}, "outside the model's vocabulary"),
+        ({"input": ["a", "a " * 100_000]}, f"input 1 has far more than the {POSITIONS} tokens"),
         ({"input": [-1]}, "outside the model's vocabulary"),
         ({"dimensions": WIDTH + 1}, f"have only {WIDTH}"),
         ({"dimensions": 0}, "dimensions"),
@@ -196,6 +199,8 @@ def test_documents_are_ranked(client):
     logits = np.array([alone(network(scoring), "a b", text, limit=POSITIONS)[0] for text in TEXTS[:3]])
     with pytest.raises(openai.BadRequestError, match="document 2 has 13 tokens"):
         rerank(client, documents=TEXTS[:3])
+    with pytest.raises(openai.BadRequestError, match="document 1 has far more"):
+        rerank(client, documents=["a", "a " * 100_000])
     results = rerank(client, documents=[{"text": text} for text in TEXTS[:3]], truncate=True)["results"]
     order = np.argsort(-logits).tolist()
     assert [(each["index"], each["document"]["text"]) for each in results] == [(n, TEXTS[n]) for n in order]
@@ -204,13 +209,55 @@ def test_documents_are_ranked(client):
     assert results == [{"index": logits[:2].argmax(), "relevance_score": pytest.approx(logits[:2].max(), abs=1e-5)}]
 
 
-def test_pairs_are_cut_as_the_tokenizer_would(tmp_path):
-    reader, own = TextReader(ModelFiles(written(tmp_path, network())), pairs=True), tokenizer()
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_texts_are_cut_as_the_tokenizer_would(tmp_path, side):
+    files = ModelFiles(written(tmp_path, network(), {"tokenizer_config.json": {"truncation_side": side}}))
+    reader, own = TextReader(files, pairs=True), tokenizer()
     for first, second, limit in np.ndindex(8, 8, 8):
-        own.enable_truncation(limit + 5)
-        texts = "a " * first, "b " * second
+        own.enable_truncation(limit + 5, direction=side)
+        texts = LONG[: 2 * first], LONG[: 2 * second]
         wanted = own.encode(*texts)
         assert reader.joined(reader.split(texts), limit + 5) == (wanted.ids, wanted.type_ids)
+    assert TextReader(files, pairs=False).given(tokenizer().encode(LONG).ids, 12).ids == own.encode(LONG).ids
+
+
+def test_the_tokenizers_config_decides_the_case(tmp_path):
+    files = ModelFiles(written(tmp_path, network(), {"tokenizer_config.json": {"do_lower_case": True}}))
+    assert TextReader(files, pairs=False).split(["A b"]) == [[4, 5]]
+
+
+def test_positions_start_where_the_family_has_them(tmp_path):
+    builder = gk.Builder()
+    _, positions = (builder.input(name, "int64", ("batch", "length")) for name in ("input_ids", "position_ids"))
+    table = random(POSITIONS, WIDTH)
+    source = written(tmp_path, builder.build({"last_hidden_state": ops.take(builder.constant(table), positions)}))
+    with pytest.raises(gk.GraphkilnError, match=r"needs config\.json"):
+        first_position(ModelFiles(source))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "xlm-roberta", "pad_token_id": 1}))
+    embedder = Embedder(source, "mean", threads=1)
+    assert_close(embedder.run([Row(Tokens([2, 3], [0, 0]))]), [unit(table[2:4].mean(0))])
+    assert embedder.limit == POSITIONS - 2
+
+
+def test_large_requests_leave_threads_for_a_small_one(client, embedder, monkeypatch):
+    begun, go_on, split = threading.Event(), threading.Event(), embedder.texts.split
+
+    def slowly(texts):
+        if len(texts) > 1:
+            begun.set()
+            go_on.wait(PATIENCE_S)
+        return split(texts)
+
+    monkeypatch.setattr(embedder.texts, "split", slowly)
+    with ThreadPoolExecutor(count := 40) as pool:  # An event loop has at most 32 threads.
+        large = [pool.submit(embed, client, ["a", " " * 300_000]) for _ in range(count)]
+        begun.wait(PATIENCE_S)
+        try:
+            for text in TEXTS * 4:
+                assert_close(embed(client, text), expected([text]))
+        finally:
+            go_on.set()
+        assert_close([each.result() for each in large], [expected(["a", ""])] * count)
 
 
 def test_many_clients_get_their_own_results(client):
@@ -254,9 +301,37 @@ def quantized(h):
     return ops.floor(h / step + 0.5) * step
 
 
-@pytest.mark.parametrize("mix", [quantized, lambda h: h + h.mean(1, keepdims=True)], ids=["range", "padding"])
+def rarely_scaled(h):
+    """No ordinary text shows this."""
+    return h / ops.maximum(abs(h).max() / 1000, 1)
+
+
+def flattened(h, step=0):
+    rows, columns = (h.builder.arange(length) for length in h.shape[:2])
+    return ops.take(h.reshape(-1, WIDTH), rows[:, None] * (step or h.shape[1]) + columns)
+
+
+@pytest.mark.parametrize(
+    ("mix", "is_apart"),
+    [
+        (flattened, True),
+        (lambda h: flattened(h, step=2), False),
+        (quantized, False),
+        (lambda h: h + h[:1], False),
+        (lambda h: h[::-1], False),
+        (lambda h: h.cumsum(0), False),
+        (lambda h: h.swapaxes(0, 1).reshape(*h.shape), False),
+    ],
+)
+def test_the_graph_shows_whether_rows_are_apart(mix, is_apart):
+    assert (mixer_of_rows(network(mix=mix)) is None) == is_apart
+
+
+@pytest.mark.parametrize("mix", [rarely_scaled, lambda h: h + h.mean(1, keepdims=True)], ids=["range", "padding"])
 def test_texts_that_would_change_each_other_run_alone(tmp_path, mix):
-    with served(Embedder(written(tmp_path, graph := network(mix=mix)), "cls", threads=1)) as client:
+    embedder = Embedder(written(tmp_path, graph := network(mix=mix)), "cls", threads=1)
+    assert not embedder.shares
+    with served(embedder) as client:
         assert_close(embed(client, TEXTS), [unit(alone(graph, text)[0]) for text in TEXTS])
 
 
@@ -285,6 +360,7 @@ POOLED = {
 def interpreted(source, pooling=None):
     """Two texts in one padded batch, through the head that the files describe."""
     graph = with_head(open_source(source), read_modules(ModelFiles(source), pooling).head).load(None).graph
+    assert mixer_of_rows(graph) is None
     ids = np.array([[2, 4, 5, 6, 3], [2, 7, 3, 0, 0]])
     feeds = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0, DIMENSIONS: np.full(2, 999)}
     return interpret(graph, feeds)["embedding"]
@@ -306,6 +382,8 @@ def test_a_graph_may_pool_by_itself_unless_the_option_overrides_that(tmp_path):
     source = written(tmp_path, network(lambda h: {"token_embeddings": h, "sentence_embedding": h[:, 1]}))
     assert_close(interpreted(source), [unit(alone(network(), text)[1]) for text in TEXTS[:2]])
     assert_close(interpreted(source, "mean"), expected(TEXTS[:2]))
+    with pytest.raises(gk.GraphkilnError, match="leave out --pooling"):
+        interpreted(written(tmp_path / "pooled", network(lambda h: {"sentence_embedding": h[:, 1]})), "mean")
 
 
 @pytest.mark.parametrize(
@@ -316,6 +394,7 @@ def test_a_graph_may_pool_by_itself_unless_the_option_overrides_that(tmp_path):
         ("--embeddings", network(), {"modules.json": listing("1_Pooling")}, "needs 1_Pooling/config.json"),
         ("--embeddings", network(), {"tokenizer.json": {}}, "is not a tokenizer"),
         ("--embeddings", network(scoring), {}, "no embedding model"),
+        ("--embeddings", network(lambda h: {"logits": h}), MEAN, "no embedding model"),
         ("--reranker", network(), {}, "no reranker"),
     ],
 )
