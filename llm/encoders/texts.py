@@ -1,5 +1,6 @@
 """Turns texts, pairs of texts and token ids into what an encoder reads."""
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -97,18 +98,22 @@ def first_position(files: ModelFiles) -> int:
 
 def stated_limit(files: ModelFiles) -> int:
     """The most tokens of one text."""
-    trained = files.settings("sentence_bert_config.json").get("max_seq_length")
-    if _is_limit(trained):
-        return int(trained)
+    if trained := _limit_in(files, "sentence_bert_config.json", "max_seq_length"):
+        return trained
     others = (
-        files.settings("tokenizer_config.json").get("model_max_length"),
-        files.settings("config.json").get("max_position_embeddings"),
+        _limit_in(files, "tokenizer_config.json", "model_max_length"),
+        _limit_in(files, "config.json", "max_position_embeddings"),
     )
-    return int(min(filter(_is_limit, others), default=_USUAL_LIMIT))
+    return min(filter(None, others), default=_USUAL_LIMIT)
 
 
-def _is_limit(value: object) -> bool:
-    return isinstance(value, int) and 0 < value < _NO_LIMIT
+def _limit_in(files: ModelFiles, name: str, key: str) -> int | None:
+    value = files.settings(name).get(key)
+    if value is None:
+        return None
+    if not isinstance(value, int | float) or math.isnan(value):
+        raise GraphkilnError(f"{key} in {files.require(name)} must be a number, not {value!r:.60}")
+    return int(value) if 0 < value < _NO_LIMIT else None
 
 
 def _template(tokenizer: Tokenizer, pairs: bool) -> list[_Piece]:

@@ -395,6 +395,7 @@ def test_a_graph_may_pool_by_itself_unless_the_option_overrides_that(tmp_path):
         ("--embeddings", network(), {"tokenizer.json": {}}, "is not a tokenizer"),
         ("--embeddings", network(scoring), {}, "no embedding model"),
         ("--embeddings", network(lambda h: {"logits": h}), MEAN, "no embedding model"),
+        ("--embeddings", network(), MEAN | {"sentence_bert_config.json": {"max_seq_length": "6"}}, "must be a number"),
         ("--reranker", network(), {}, "no reranker"),
     ],
 )
@@ -405,7 +406,7 @@ def test_the_command_explains_a_source_that_it_cannot_serve(tmp_path, monkeypatc
 
 
 def test_a_saved_encoder_is_served_beside_a_language_model(tmp_path):
-    gk.compile(written(tmp_path, network(), {"sentence_bert_config.json": {"max_seq_length": 6}})).save(
+    gk.compile(written(tmp_path, network(), {"sentence_bert_config.json": {"max_seq_length": 6.0}})).save(
         saved := tmp_path / "saved.kiln"
     )
     options = "--embeddings", saved, "--pooling", "mean", "--context", 256, "--sequences", 2, "--threads", 1
