@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _POLL_S = 0.1  # How long a departed client, or a closed server, can go unnoticed.
 _SCRIPTS = ("colour", "dagre.min", "dom", "drawing", "graph", "layout", "main", "panel", "runs", "stream", "viewport")
 _FILES = {"/": "index.html", "/viewer.css": "viewer.css"} | {f"/{name}.js": f"{name}.js" for name in _SCRIPTS}
-_STREAM, _PROOF = "/scope/stream", "/scope/proof"
+_STREAM, _PASS, _PROOF = "/scope/stream", "/scope/pass", "/scope/proof"
 NEEDS_TOKEN = "the token is missing or wrong; open the whole URL that the server printed"
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
@@ -96,7 +96,7 @@ class Client(Protocol):
 class Viewer:
     """Answers requests for the viewer's files and for a model's frames, under any HTTP server."""
 
-    PATHS = (*_FILES, _STREAM, _PROOF)
+    PATHS = (*_FILES, _STREAM, _PASS, _PROOF)
 
     def __init__(self, model: Handle, tokens: Tokens, idle: str = "Waiting for the model to run…") -> None:
         """`idle` is what a page says until the first frame."""
@@ -105,7 +105,7 @@ class Viewer:
 
     def admits(self, path: str, query: str) -> bool:
         """The server must ask this before `answer`. The scripts and the styles are no secret."""
-        return path not in ("/", _STREAM) or self.tokens.accepts(dict(parse_qsl(query)).get("token", ""))
+        return path not in ("/", _STREAM, _PASS) or self.tokens.accepts(dict(parse_qsl(query)).get("token", ""))
 
     def answer(self, client: Client, path: str, query: str, fetch_site: str | None) -> None:
         """`fetch_site` is the header Sec-Fetch-Site. A stream lasts until its client leaves, or the model closes."""
@@ -113,6 +113,9 @@ class Viewer:
         if name := _FILES.get(path):
             _begin(client, HTTPStatus.OK, _CONTENT_TYPES[PurePath(name).suffix])
             client.write((files("graphkiln.instruments") / "viewer" / name).read_bytes())
+        elif path == _PASS:
+            _begin(client, HTTPStatus.OK, "text/plain")
+            client.write(self.tokens.new_pass().encode())
         elif path == _PROOF:
             _begin(client, HTTPStatus.OK, "text/plain")
             client.write(self.tokens.proof(asked.get("nonce", ""), asked.get("challenge", "")).encode())

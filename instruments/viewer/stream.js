@@ -2,7 +2,7 @@
 
 const RETRY_MS = 400;
 const QUIET_RETRIES = 5;
-const NONCE_DIGITS = 16; // The part of a token that is no secret.
+const NONCE_DIGITS = 16; // The part of a pass that is no secret.
 
 const hex = (bytes) => Array.from(new Uint8Array(bytes), (byte) => byte.toString(16).padStart(2, "0")).join("");
 const randomId = () => hex(crypto.getRandomValues(new Uint8Array(16)));
@@ -12,6 +12,9 @@ const tab = (sessionStorage.tab ??= randomId());
 
 /** The page's own URL may hold a key, and fetch refuses one that does. The browser sends the key anyway. */
 const endpoint = (name, query) => new URL(`scope/${name}?${query}`, location.origin + location.pathname);
+
+/** What the token was traded for. It outlives the server, so it stays out of the page's URL. */
+let pass = null;
 
 const pause = () => new Promise((resolve) => setTimeout(resolve, RETRY_MS));
 
@@ -50,8 +53,15 @@ async function read(query, signal, { onFrame, onState, onOpen }) {
 /** The server takes a moment to notice that our previous stream has gone, so the first refusals mean nothing. */
 async function connect(query, signal, onState) {
   for (let attempt = 0; ; attempt++) {
-    if (await knowsToken(query.get("token"), signal)) {
-      const response = await fetch(endpoint("stream", `${query}&progress=1&tab=${tab}`), { signal });
+    const asked = new URLSearchParams(query);
+    if (asked.get("token")) {
+      const response = pass ? null : await fetch(endpoint("pass", `token=${asked.get("token")}`), { signal });
+      if (response && !response.ok) return response;
+      pass ??= await response.text();
+      asked.set("token", pass);
+    }
+    if (await knowsPass(signal)) {
+      const response = await fetch(endpoint("stream", `${asked}&progress=1&tab=${tab}`), { signal });
       if (response.status !== 503) return response;
       if (attempt >= QUIET_RETRIES) onState("Another reader has the scope. Waiting for it to close…");
     } else {
@@ -61,12 +71,12 @@ async function connect(query, signal, onState) {
   }
 }
 
-/** Once our server has stopped, another user's may take its port, and must not be given the token. */
-async function knowsToken(token, signal) {
-  if (!token || !isSecureContext) return true; // Only a page from another machine cannot hash.
-  const asked = new URLSearchParams({ nonce: token.slice(0, NONCE_DIGITS), challenge: randomId() });
+/** Once our server has stopped, another user's may take its port, and must not be given the pass. */
+async function knowsPass(signal) {
+  if (!pass || !isSecureContext) return true; // Only a page from another machine cannot hash.
+  const asked = new URLSearchParams({ nonce: pass.slice(0, NONCE_DIGITS), challenge: randomId() });
   const proof = await (await fetch(endpoint("proof", asked), { signal })).text();
-  const expected = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(`${token} ${asked.get("challenge")}`));
+  const expected = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(`${pass} ${asked.get("challenge")}`));
   return proof === hex(expected);
 }
 

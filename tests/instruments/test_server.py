@@ -132,25 +132,25 @@ def test_the_tensors_need_the_token(model, server):
     bare, _, token = server.url.partition("?token=")
     with serve_scope(model) as other:
         for wrong in ("", token[:-1], token[:16] + "0" * 32, "%C3%A9", other.url.partition("?token=")[2]):
-            assert {answer(f"{bare}?token={wrong}", path)[0] for path in ("/", STREAM)} == {403}
+            assert {answer(f"{bare}?token={wrong}", path)[0] for path in ("/", STREAM, "/scope/pass")} == {403}
 
 
-def test_a_token_outlives_its_server_only_while_the_secret_is_private(monkeypatch, tmp_path):
+def test_only_a_pass_outlives_its_server_and_only_while_the_secret_is_private(monkeypatch, tmp_path):
     monkeypatch.setattr("graphkiln.instruments.tokens.user_state_path", lambda _: tmp_path)
-    token = Tokens(8000).current
-    assert Tokens(8000).current != token
+    token = Tokens(8000).new_pass()
+    assert not Tokens(8000).accepts(Tokens(8000).current)
     assert Tokens(8000).accepts(token)
     assert not Tokens(8000, "a key").accepts(token)
     (tmp_path / "viewer-secret").chmod(0o644)
     assert not Tokens(8000).accepts(token)
 
 
-def test_a_token_ends_with_its_server_if_no_secret_can_be_stored(monkeypatch, tmp_path):
+def test_a_pass_ends_with_its_server_if_no_secret_can_be_stored(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setattr("graphkiln.instruments.tokens.user_state_path", lambda _: tmp_path / "file/graphkiln")
     tokens = Tokens(8000)
-    assert tokens.accepts(tokens.current)
-    assert not Tokens(8000).accepts(tokens.current)
+    assert tokens.accepts(tokens.new_pass())
+    assert not Tokens(8000).accepts(tokens.new_pass())
 
 
 def test_every_file_of_the_viewer_is_served_under_a_strict_policy(server):

@@ -363,7 +363,7 @@ def test_a_page_keeps_its_token_from_another_users_server(browser, monkeypatch, 
         with serve_scope(model, urlsplit(server.url).port):
             expect(page.locator("#notice")).to_contain_text("does not know the page's token")
     assert asked
-    assert server.url.partition("token=")[2] not in " ".join(asked)
+    assert "token=" not in " ".join(asked)
 
 
 def test_a_pause_holds_the_history_and_the_ranking(view):
