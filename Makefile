@@ -23,7 +23,7 @@ test-arm: .venv/has-test .venv/linked
 	$(ARM_TOOLS)
 	$(call on_arm,neoverse-n1,tests/arm tests/backends)
 	$(call on_arm,neoverse-v2,$(ARM_QUICK))
-	$(call on_arm,neoverse-v2,tests/backends/test_products.py -k SMMLA)
+	$(call on_arm,neoverse-v2,tests/backends/test_products.py tests/backends/test_matrix_units.py -k SMMLA)
 	$(call on_arm,cortex-a72,$(ARM_QUICK))
 
 # The wheel alone, with each dependency at its lower end. `test` does the same with the newest.

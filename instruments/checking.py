@@ -74,7 +74,7 @@ def _largest_code(placed: Placed) -> int:
     kernel = placed.call.kernel
     if placed.on_gpu or not (isinstance(kernel, Matmul) and kernel.format and FORMATS[kernel.format].fields):
         return 0
-    (micro,) = micro_kernels_of(placed.backend.schedule(kernel, Knobs()))
+    micro, *_ = micro_kernels_of(placed.backend.schedule(kernel, Knobs()))
     return largest_activation(micro)
 
 

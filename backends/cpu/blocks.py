@@ -100,9 +100,14 @@ class BlockLayout:
         return self.factor_bytes + self.form.values // STEP * self.step_bytes
 
     @property
+    def two_by_two(self) -> bool:
+        """Whether an instruction takes two rows and two columns. In an unpacked panel, a word then has eight values."""
+        return self.micro.shape[0] == 2
+
+    @property
     def unpacks(self) -> bool:
         """Whether the rows that share a panel should read a copy with a byte for each code."""
-        return self.form.bits < 8
+        return self.form.bits < 8 or self.two_by_two
 
     @property
     def unpacked_bytes(self) -> int:

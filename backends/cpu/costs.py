@@ -78,8 +78,11 @@ def _in_place_of(general: Arithmetic, row: MicroKernel, product: Product, option
 
 
 def for_block_format(form: BlockFormat, depth: int, target: Target, options: Options) -> Arithmetic:
-    """A scale for each 32 values leaves nothing for a matrix unit to gain, but codes of 4 bits can be paired."""
+    """A scale for each 32 values leaves nothing for tile registers to gain, but `smmla` and pairing do gain."""
     micro = fastest(target, most_bytes=1, may_saturate=True)
+    for row in usable(target):
+        if row.shape[0] == 2 and row.left == micro.left:  # Both then read the same packed weights and the same rows.
+            return Arithmetic(row, UINT8, depth, scaled=True, form=form, streaming=micro)
     if options.winograd and can_pair(form):
         micro = next((row for row in usable(target) if row.paired and row.left.itemsize == 1), micro)
     return Arithmetic(micro, UINT8, depth, scaled=True, form=form)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
 from graphkiln.backends.cpu.loop_heuristics import choose_loops
-from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
+from graphkiln.backends.cpu.micro_kernels import BFLOAT16, FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
 from graphkiln.backends.cpu.schedules import AttentionSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH
@@ -34,7 +34,7 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
         case Conv():
             return choose_conv(kernel, knobs, target, options)
         case Attention():
-            return _attention(kernel, knobs, target)
+            return _attention(kernel, knobs, target, options)
     return choose_loops(kernel, knobs, target)
 
 
@@ -114,21 +114,30 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, options: Options, 
     )
 
 
-def _attention(kernel: Attention, knobs: Knobs, target: Target) -> AttentionSchedule:
-    dtype, length = kernel.score.dtype, kernel.key.extent
-    wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(dtype)) == 0
-    tile = _tile(knobs, target, dtype, vectors=4 if wide else 2)
+def _attention(kernel: Attention, knobs: Knobs, target: Target, options: Options) -> AttentionSchedule:
+    dtype, length, micro = kernel.score.dtype, kernel.key.extent, _attention_micro(kernel, target, options)
+    if micro.on_tiles:
+        tile = Tile(2 * TILE_SIDE, 2 * TILE_SIDE, target.lanes(dtype))
+    else:
+        wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(dtype)) == 0
+        tile = _tile(knobs, target, dtype, vectors=4 if wide else 2)
     queries = knobs.pick("queries", 96, powers_of_two(16, 512))
     keys, part = -(-knobs.pick("keys", 128, powers_of_two(64, 1024)) // tile.columns) * tile.columns, 0
     if kernel.limit and isinstance(length, int) and length and not isinstance(kernel.query.extent, int):
         part = -(-max(length // _MAX_PARTS, _LEAST_PART) // keys) * keys
-    return AttentionSchedule(tile, queries, keys, _attention_micro(kernel, target), part)
+    return AttentionSchedule(tile, queries, keys, micro, part)
 
 
-def _attention_micro(kernel: Attention, target: Target) -> MicroKernel:
+def _attention_micro(kernel: Attention, target: Target, options: Options) -> MicroKernel:
     """Keys and values are rounded as it runs, which only many queries make up for."""
-    micro, depth, width = fastest(target, least_bytes=2), kernel.depth.extent, kernel.channel.extent
-    fitting = all(isinstance(length, int) and 48 <= length <= 256 for length in (depth, width))
+    depth, width = kernel.depth.extent, kernel.channel.extent
     few = dims.at_most(dims.minimum(kernel.query.extent, kernel.key.extent), 31)
     reads_cache = kernel.limit and not (kernel.q and kernel.q.indirect)  # A packed batch has limits too.
-    return micro if kernel.rounding and micro.rate > 1 and fitting and not few and not reads_cache else FMA
+    if not kernel.rounding or few or reads_cache or not (isinstance(depth, int) and isinstance(width, int)):
+        return FMA
+    if options.precision == "bfloat16":
+        for row in usable(target):
+            if row.left == BFLOAT16 and row.pieces == 1 and min(depth, width) >= row.shape[2]:
+                return row
+    micro = fastest(target, least_bytes=2)
+    return micro if micro.rate > 1 and all(48 <= length <= 256 for length in (depth, width)) else FMA

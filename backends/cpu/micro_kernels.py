@@ -160,6 +160,7 @@ class Arithmetic:
     scaled: bool = False  # The operands are floats that have been rounded, each block under a scale of its own.
     run: int = 1  # Words whose products are added in 16 bits, if the micro-kernel saturates.
     form: BlockFormat | None = None  # Of weights that stay in a block format. `blocks.BlockLayout` then has the layout.
+    streaming: MicroKernel | None = None  # For a few rows by a block format, if `micro` needs its panels decoded.
 
     @property
     def staged(self) -> bool:

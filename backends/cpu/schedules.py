@@ -126,7 +126,7 @@ class AttentionSchedule:
 def micro_kernels_of(schedule: object) -> list[MicroKernel]:
     match schedule:
         case MatmulSchedule() | ConvSchedule():
-            return [schedule.arithmetic.micro]
+            return [row for row in (schedule.arithmetic.micro, schedule.arithmetic.streaming) if row]
         case AttentionSchedule():
             return [schedule.micro]
     return []

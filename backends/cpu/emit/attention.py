@@ -21,12 +21,11 @@ from graphkiln.backends.cpu.emit.panels import (
     thin_dot,
 )
 from graphkiln.backends.cpu.emit.queries import Queries, emit_join
-from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel
 from graphkiln.backends.cpu.schedules import AttentionSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Variable
-from graphkiln.ir.dtypes import INT16
 from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
 
@@ -69,6 +68,14 @@ def _widest(length: Dim, lanes: int) -> int:
     return next(n * lanes for n in (8, 4, 2, 1) if length % (n * lanes) == 0)
 
 
+def _rounding(micro: MicroKernel, depth: Dim, span: int) -> Arithmetic | None:
+    """The whole depth of a product is one block."""
+    if micro is FMA:
+        return None
+    block = dims.fixed(padded(depth, max(span, micro.shape[2])))
+    return Arithmetic(micro, micro.right, block, scaled=not micro.on_tiles)
+
+
 class _Attention(Queries):
     def __init__(self, kernel: Attention, schedule: AttentionSchedule) -> None:
         super().__init__(kernel, schedule, task_for_each_part=bool(schedule.part_keys))
@@ -85,11 +92,8 @@ class _Attention(Queries):
         self.masked = has_mask(kernel)
         self.value_sizes: Matrix | None = None  # See `_normalize_values`.
 
-        # How the product with the keys is rounded, and that with the values. The whole depth of each is one block.
-        self.key_rounding, self.value_rounding = (
-            None if schedule.micro is FMA else Arithmetic(schedule.micro, INT16, dims.fixed(padded(n, self.span)), True)
-            for n in (kernel.depth.extent, keys)
-        )
+        self.key_rounding = _rounding(schedule.micro, kernel.depth.extent, self.span)
+        self.value_rounding = _rounding(schedule.micro, keys, self.span)
         self.scores, self.weights = (
             Matrix(function.scratch(name, self.dtype, self.tile.rows * keys + self.span), self.dtype, 0, keys)
             for name in ("scores", "weights")
@@ -106,7 +110,10 @@ class _Attention(Queries):
             owner = self.head * self.keeps + variable("task") * (1 - self.keeps)
             with function.unless_tagged(owner * kernel.key.extent + begin if kernel.window else owner):
                 function.line("tag[1] = 0  # How many keys are packed.")
-            with self._again_unless_finite() if self.masked else nullcontext():
+            with (
+                function.set_up_for(self.schedule.micro),
+                self._again_unless_finite() if self.masked else nullcontext(),
+            ):
                 self.clear(self.running)
                 with function.loop("key0", begin, end, self.schedule.block_keys) as key0:
                     keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
@@ -143,7 +150,7 @@ class _Attention(Queries):
     def _attend_to_block(self, q: Matrix | None, k: Panels, v: Panels, key0: Dim, keys: Dim, begin: Dim) -> None:
         """Takes each tile of queries through one block of keys."""
         function = self.function
-        row_tiles = RowTiles(function, self.bottom - self.top, self.tile.rows)
+        row_tiles = RowTiles(function, self.bottom - self.top, self.tile.rows, full=self.schedule.micro.on_tiles)
         with row_tiles.each(self.top) as (row0, rows), ExitStack() as blocks:
             if self.kernel.limit:
                 keys = function.let("seen", dims.minimum(self._fold_limits("reach", row0, row0 + rows) - key0, keys))
@@ -255,8 +262,9 @@ class _Attention(Queries):
         """Rows as a product takes them: as they are, or rounded."""
         if how is None:
             return rows
-        pitch = odd_lines(how.row_length(how.block) + 2 * self.tile.lanes, INT16)
-        rounded = Matrix(self.function.scratch(name, INT16, most * pitch), INT16, 0, pitch)
+        dtype = how.micro.left
+        pitch = odd_lines(how.row_length(how.block) + 2 * self.tile.lanes, dtype)
+        rounded = Matrix(self.function.scratch(name, dtype, most * pitch), dtype, 0, pitch)
         round_rows(self.function, rounded, rows, count, most, depth, how, self.tile.lanes)
         return rounded.at(0, how.row_header)
 
@@ -282,7 +290,7 @@ class _Attention(Queries):
         rounded_k = self._rounded_panels("key_codes", self.key_rounding, room, first)
         columns, first_column = room // block * self.width, first // block * self.width
         rounded_v = self._rounded_panels("value_codes", self.value_rounding, columns, first_column)
-        if rounded_v and self.masked:
+        if self.value_rounding and self.value_rounding.scaled and self.masked:
             self.value_sizes = Matrix(function.scratch("sizes", self.dtype, room), self.dtype, first, 1)
         many = f"{kernel.query.extent} > {_FEW_QUERIES} and " if self.may_read_in_place else ""
         with function.block(f"if {many}tag[1] < {key0 + keys}"):
@@ -325,8 +333,8 @@ class _Attention(Queries):
             return None
         columns = self.tile.columns
         each = how.panel_length(how.block, columns) // columns
-        self.function.scratch(name, INT16, room * each)
-        return lambda column: Matrix(name, INT16, (first + column) * each + how.in_panel(0, columns), columns)
+        self.function.scratch(name, how.weights, room * each)
+        return lambda column: Matrix(name, how.weights, (first + column) * each + how.in_panel(0, columns), columns)
 
     @contextmanager
     def _scores(self, tile: _ScoreTile) -> Iterator[Dim]:

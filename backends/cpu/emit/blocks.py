@@ -7,6 +7,7 @@ from graphkiln.backends.cpu.blocks import STEP, BlockLayout
 from graphkiln.backends.cpu.emit.function import offset
 from graphkiln.backends.cpu.emit.matmul import Multiply, Product
 from graphkiln.backends.cpu.emit.panels import Matrix, RowTiles, picked
+from graphkiln.backends.cpu.micro_kernels import MicroKernel
 from graphkiln.backends.cpu.schedules import MatmulSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
@@ -67,20 +68,28 @@ class BlockProduct(Product):
         def multiply(c: Matrix, row0: Dim, rows: Dim) -> None:
             with function.block(f"if {tiles} > 1"):
                 ahead = offset("weights", variable("t") * self.steps * share + self.panel_bytes)
-                self._dot("dot", c, shared, row0, rows, ahead=(UINT8, ahead), share=(None, share))
+                self._dot("dot", layout.micro, c, shared, row0, rows, ahead=(UINT8, ahead), share=(None, share))
             with function.block("else"):
-                self._dot("packed_dot", c, "weights", row0, rows)
+                self._dot("packed_dot", self.how.streaming or layout.micro, c, "weights", row0, rows)
 
         return multiply
 
     def _dot(
-        self, name: str, c: Matrix, panel: str, row0: Dim, rows: Dim, **ahead: tuple[DType | None, Dim | str]
+        self,
+        name: str,
+        micro: MicroKernel,
+        c: Matrix,
+        panel: str,
+        row0: Dim,
+        rows: Dim,
+        **ahead: tuple[DType | None, Dim | str],
     ) -> None:
         codes, words = self._activations(row0)
+        kind = f"{self.kernel.format.upper()}, {micro.name}"
         options = f"max_rows={self.tile.rows}, {self.shape}" + (", ahead=(ahead, share)" if ahead else "")
         self.function.call(
             f"{self.kernel.format}_{name}",
-            f"integer_dot(c, (codes, words), panel, rows, steps, {self.kind}, {options})",
+            f"integer_dot(c, (codes, words), panel, rows, steps, {kind}, {options})",
             c=(FLOAT32, c.address),
             codes=(self.layout.activations, codes),
             words=(FLOAT32, words),

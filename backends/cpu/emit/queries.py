@@ -44,7 +44,7 @@ class Queries:
 
         queries, rows = kernel.query.extent, math.gcd(self.tile.rows, schedule.block_queries)
         tiles, self.blocks = dims.ceil_div(queries, rows), dims.ceil_div(queries, schedule.block_queries)
-        block = Axis("block", self.blocks * function.cut(queries // (self.blocks * _LEAST_QUERIES)))
+        block = Axis("block", self.blocks * function.cut(queries // (self.blocks * max(_LEAST_QUERIES, rows))))
         self.grid = (*kernel.axes, self.part, block) if task_for_each_part else (*kernel.axes, block)
         function.split(variable("task"), self.grid)
         start, stop = function.share("tile", block, tiles)

@@ -6,6 +6,7 @@ first.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from graphkiln.backends.cpu.blocks import PAIR_SHIFTS, PAIRS, STEP, WORDS, Block
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
 from graphkiln.backends.cpu.tile.instructions import (
+    add_block,
     add_halves,
     add_pair,
     add_products,
@@ -136,9 +138,19 @@ def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, micro: 
                 store(copy.factor_place(which, group, column), source.factor(which, group, column))
             if layout.micro.paired:
                 _unpack_pairs(copy, source, column)
-                continue
-            for word in range(WORDS):
-                store(copy.codes_place(word, column), source.codes(word, column))
+            elif layout.two_by_two:
+                _unpack_long_words(copy, source, column)
+            else:
+                for word in range(WORDS):
+                    store(copy.codes_place(word, column), source.codes(word, column))
+
+
+def _unpack_long_words(copy: _Unpacked, source: _Packed, column: int) -> None:
+    """Two neighbouring words of four columns become a register for the first two columns, and one for the others."""
+    for word in range(0, WORDS, 2):
+        first, second = source.codes(word, column), source.codes(word + 1, column)
+        store(copy.codes_place(word, column), first.shuffle([0, 4, 1, 5], second))
+        store(copy.codes_place(word + 1, column), first.shuffle([2, 6, 3, 7], second))
 
 
 def _unpack_pairs(copy: _Unpacked, source: _Packed, column: int) -> None:
@@ -244,6 +256,8 @@ def _paired_totals(w: _Unpacked, codes: Sequence[Pointer], words: Sequence[Point
 def _way_to_add(layout: BlockLayout) -> Callable[[_Totals, _Packed, Sequence[Pointer], range, range], None]:
     if layout.micro.saturates:
         return _add_widened if layout.widened else _add_in_runs
+    if layout.two_by_two:
+        return _add_two_by_two
     return _add_by_lane if layout.micro.by_lane else _add_words
 
 
@@ -261,6 +275,31 @@ def _add_by_lane(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: r
             left = broadcast_words(line + start, _HELD_WORDS, w.lanes)
             for column, weights in right.items():
                 totals[row, column] = add_products(w.layout.micro, totals[row, column], left, weights)
+
+
+def _add_two_by_two(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
+    """Meanwhile a register has the sums of two rows by two columns. An odd row at the end is taken twice."""
+    micro, last = w.layout.micro, len(codes) - 1
+    pairs = [(row, min(row + 1, last)) for row in range(0, len(codes), 2)]
+    blocks = {
+        (pair, column): _trade_halves(totals[pair[0], column], totals[pair[1], column])
+        for pair in pairs
+        for column in columns
+    }
+    for word in words[::2]:
+        rows = [load((line + word).retyped(INT8), micro.word) for line in codes]
+        left = {pair: rows[pair[0]].shuffle(range(2 * micro.word), rows[pair[1]]) for pair in pairs}
+        for column, half in itertools.product(columns, (0, 1)):
+            right = split(w.codes(word + half, column), INT8)
+            for pair, both in left.items():
+                blocks[pair, column][half] = add_block(micro, blocks[pair, column][half], both, right)
+    for ((upper, lower), column), halves in blocks.items():
+        totals[upper, column], totals[lower, column] = _trade_halves(*halves)
+
+
+def _trade_halves(x: Vec, y: Vec) -> list[Vec]:
+    """Makes two squares of two rows of four sums, or the reverse."""
+    return [x.shuffle([0, 1, 4, 5], y), x.shuffle([2, 3, 6, 7], y)]
 
 
 def _add_widened(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from graphkiln.backends.cpu.micro_kernels import TABLE, Arithmetic, MicroKernel
+from graphkiln.backends.cpu.micro_kernels import BFLOAT16, TABLE, TILE_SIDE, Arithmetic, MicroKernel
 from graphkiln.backends.cpu.rounding import MAX_NORM, MAX_PAIRED_CODE
 from graphkiln.backends.cpu.tile.arithmetic import UINT32, cast, fold_each, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import add_products, split
@@ -167,7 +167,10 @@ def _side_by_side(rows: Sequence[Pointer], count: Vec, lanes: int) -> Iterator[t
 
 
 def round_panel(target: Pointer, source: Rows, depth: Vec, block: int, columns: int, lanes: int) -> None:
-    """Makes one block of a right operand in int16, from up to `block` rows. `target` is where its words go."""
+    """Makes one block of a right operand in int16 or bfloat16, from up to `block` rows. Its words go to `target`."""
+    if target.dtype == BFLOAT16:
+        _panel_for_tiles(target, source, depth, columns, lanes)
+        return
     with repeat(depth.full(columns // lanes)) as vector:
         start, size = source[0] + vector * lanes, _Size(zeros(source[0], lanes), wide=True)
         with repeat(depth) as k:
@@ -180,3 +183,14 @@ def round_panel(target: Pointer, source: Rows, depth: Vec, block: int, columns: 
             odd = load(start + source[1] * (word * 2 + 1), lanes, (word * 2 + 1 < depth).splat(1))
             words = _codes(even, inverse) & 0xFFFF | _codes(odd, inverse) << 16
             store(target + (word * columns + vector * lanes) * 2, split(words, INT16))
+
+
+def _panel_for_tiles(target: Pointer, source: Rows, depth: Vec, columns: int, lanes: int) -> None:
+    """A tile register reads the last step whole, and 0 times junk may be NaN. So that step is filled up with zeros."""
+    step, half = 2 * TILE_SIDE, depth.b.module.native_half
+    in_turn = [lane + side * lanes for lane in range(lanes) for side in (0, 1)]
+    with repeat((depth + (step - 1)) / step * TILE_SIDE) as word:
+        for column in range(0, columns, lanes):
+            rows = word * 2, word * 2 + 1
+            even, odd = (load(source[0] + (source[1] * k + column), lanes, (k < depth).splat(1)) for k in rows)
+            store(target + (word * columns + column) * 2, cast(even.shuffle(in_turn, odd), BFLOAT16, half))
