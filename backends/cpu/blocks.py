@@ -101,7 +101,7 @@ class BlockLayout:
 
     @property
     def two_by_two(self) -> bool:
-        """Whether an instruction takes two rows and two columns. In an unpacked panel, a word then has eight values."""
+        """Whether an instruction takes two rows and two columns. `tile.blocks._Couple` has its operands."""
         return self.micro.shape[0] == 2
 
     @property
@@ -112,7 +112,8 @@ class BlockLayout:
     @property
     def unpacked_bytes(self) -> int:
         """Of a step with float32 factors for each group, a byte for each code and, if it is paired, its own term."""
-        return 4 * self.groups * self.factors + STEP + (4 if self.micro.paired else 0)
+        factors = 4 * self.groups * self.factors * (2 if self.two_by_two else 1)
+        return factors + STEP + (4 if self.micro.paired else 0)
 
     def mean_step_bytes(self, columns: int) -> int:
         """Of a panel, with the step's share of its block's factors."""

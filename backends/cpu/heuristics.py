@@ -75,6 +75,7 @@ def _block_matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options
     lanes, rows = target.lanes(FLOAT32), knobs.pick("rows", 6 if target.registers >= 32 else 4, (2, 3, 4))
     tiles = knobs.pick("tiles", 132 // rows, (4, 8, 16, 64))
     how = costs.for_block_format(FORMATS[kernel.format], dims.fixed(kernel.k.extent), target, options)
+    rows += -rows % how.micro.shape[0]
     return MatmulSchedule(Tile(rows, 2 * lanes, lanes), rows * tiles, how)
 
 

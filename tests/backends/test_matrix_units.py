@@ -113,7 +113,7 @@ def test_attention_configures_its_tile_registers_and_releases_them():
     assert products and all(found[called].count(b"\ttdpbf16ps") == 4 + 2 for called in products)
 
 
-@pytest.mark.parametrize("name", ["q8_0", "q2_k"])
+@pytest.mark.parametrize("name", ["q8_0", "q4_k", "q3_k"])
 def test_block_formats_on_smmla_have_the_sums_of_sdot(monkeypatch, name):
     others = [row for row in TABLE if row.general and row.left != np.uint8]
     device, blocks, x = device_with(monkeypatch, "SMMLA", CPUS[2], others), blocks_of(name, 21, 512), random(141, 512)
@@ -138,4 +138,4 @@ def test_a_prompt_takes_smmla_and_a_token_sdot(name):
     assert "SDOT" in packed.text
     ((_, listing),) = backend.disassemble([shared])
     loop = busiest_loop(listing.decode(), "smmla")
-    assert loop.count("smmla") == 48 and "[sp" not in loop
+    assert loop.count("smmla") == 48 and not re.search(r"\[sp|\t(zip|uzp|dup|mov\tv)", loop)

@@ -89,7 +89,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
             rounding.round_rows, rounding.round_panel, depthwise.slide,
-            blocks.quantize, blocks.unpack_panel, blocks.integer_dot,
+            blocks.quantize, blocks.unpack_panel, blocks.integer_dot, blocks.couple_rows, blocks.dot_of_couples,
         )
     },
 }  # fmt: skip

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from graphkiln.backends.cpu.blocks import PAIR_SHIFTS, PAIRS, STEP, WORDS, BlockLayout, largest_activation
 from graphkiln.backends.cpu.micro_kernels import TABLE
-from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
+from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import (
     add_block,
     add_halves,
@@ -127,6 +127,58 @@ class _Unpacked(_Packed):
         return self.panel + self.step * (self.layout.unpacked_bytes * self.columns)
 
 
+@dataclass(frozen=True)
+class _Couple:
+    """One step of two rows or of two columns, for an instruction that gives their four sums in C order.
+
+    A register of codes has eight of the first and then eight of the second. A register of factors has one for each of
+    the four sums. So the loop moves nothing between lanes.
+    """
+
+    layout: BlockLayout
+    start: Pointer
+    number: Vec
+
+    def codes(self, word: int) -> Pointer:
+        """Of an even word and the next."""
+        return self.start.retyped(INT32) + (self.number * (self.layout.unpacked_bytes // 2) + 2 * word)
+
+    def factors(self, which: int, group: int) -> Pointer:
+        return self.codes(WORDS).retyped(FLOAT32) + 4 * (which * self.layout.groups + group)
+
+
+def _factors(layout: BlockLayout) -> Iterator[tuple[int, int]]:
+    return itertools.product(range(layout.factors), range(layout.groups))
+
+
+def couple_rows(target: Pointer, codes: Pointer, words: Pointer, rows: Vec, steps: Vec, form: int, micro: int) -> None:
+    """An odd row at the end is coupled with itself."""
+    layout = _layout(form, micro)
+    with repeat((rows + 1) >> 1) as number, repeat(steps) as step:
+        couple = _Couple(layout, target, number * steps + step)
+        places = [minimum(number * 2 + n, rows - 1) * steps + step for n in (0, 1)]
+        for word in range(0, WORDS, 2):
+            upper, lower = (load(codes.retyped(INT32) + (at * WORDS + word), 2) for at in places)
+            store(couple.codes(word), upper.shuffle(range(4), lower))
+        for which, group in _factors(layout):
+            upper, lower = (load(words + ((at * layout.groups + group) * layout.row_words + which), 1) for at in places)
+            store(couple.factors(which, group), upper.shuffle([0, 0, 1, 1], lower))
+
+
+def _couple_columns(target: Pointer, source: _Packed, column: int) -> None:
+    """Of one register of columns. The weights' zero is taken off, so the sums need no correction."""
+    layout = source.layout
+    words = [split(split(source.codes(word, column), INT8) - layout.zero, INT32) for word in range(WORDS)]
+    factors = {(which, group): source.factor(which, group, column) for which, group in _factors(layout)}
+    for lane in range(0, source.lanes, 2):
+        couple = _Couple(layout, target, source.step * (source.columns // 2) + (column + lane) // 2)
+        in_turn = [lane, lane + source.lanes, lane + 1, lane + 1 + source.lanes]
+        for word in range(0, WORDS, 2):
+            store(couple.codes(word), words[word].shuffle(in_turn, words[word + 1]))
+        for place, factor in factors.items():
+            store(couple.factors(*place), factor.shuffle([lane, lane + 1] * 2))
+
+
 def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, micro: int, columns: int, lanes: int) -> None:
     """For a panel that many rows will use."""
     layout = _layout(form, micro)
@@ -134,23 +186,16 @@ def unpack_panel(target: Pointer, panel: Pointer, steps: Vec, form: int, micro: 
         source, copy = _Packed(layout, panel, step, columns, lanes), _Unpacked(layout, target, step, columns, lanes)
         source.prefetch_ahead()
         for column in range(0, columns, lanes):
-            for which, group in ((which, group) for which in range(layout.factors) for group in range(layout.groups)):
+            if layout.two_by_two:
+                _couple_columns(target, source, column)
+                continue
+            for which, group in _factors(layout):
                 store(copy.factor_place(which, group, column), source.factor(which, group, column))
             if layout.micro.paired:
                 _unpack_pairs(copy, source, column)
-            elif layout.two_by_two:
-                _unpack_long_words(copy, source, column)
-            else:
-                for word in range(WORDS):
-                    store(copy.codes_place(word, column), source.codes(word, column))
-
-
-def _unpack_long_words(copy: _Unpacked, source: _Packed, column: int) -> None:
-    """Two neighbouring words of four columns become a register for the first two columns, and one for the others."""
-    for word in range(0, WORDS, 2):
-        first, second = source.codes(word, column), source.codes(word + 1, column)
-        store(copy.codes_place(word, column), first.shuffle([0, 4, 1, 5], second))
-        store(copy.codes_place(word + 1, column), first.shuffle([2, 6, 3, 7], second))
+                continue
+            for word in range(WORDS):
+                store(copy.codes_place(word, column), source.codes(word, column))
 
 
 def _unpack_pairs(copy: _Unpacked, source: _Packed, column: int) -> None:
@@ -189,19 +234,68 @@ def integer_dot(
     prefetches a run of that many bytes, which is at most half a packed step.
     """
     layout = _layout(form, micro)
-    lines = -(-layout.mean_step_bytes(columns) // (2 * CACHE_LINE))
 
     def weights(step: Vec) -> _Packed:
         if ahead is None:
             found = _Packed(layout, panel, step, columns, lanes)
             found.prefetch_ahead()
             return found
-        for line in range(lines):
-            prefetch(ahead[0] + ahead[1] * line / lines + ahead[1] * step)
+        _prefetch_share(ahead, step, layout.mean_step_bytes(columns))
         return (_Unpacked if layout.unpacks else _Packed)(layout, panel, step, columns, lanes)
 
     for count in for_each_height(rows, max_rows):
         _multiply(c, a, weights, steps, count, range(0, columns, lanes))
+
+
+def _prefetch_share(ahead: tuple[Pointer, Vec], step: Vec, step_bytes: int) -> None:
+    lines = -(-step_bytes // (2 * CACHE_LINE))
+    for line in range(lines):
+        prefetch(ahead[0] + ahead[1] * line / lines + ahead[1] * step)
+
+
+def dot_of_couples(
+    c: Pointer,
+    a: Pointer,
+    panel: Pointer,
+    rows: Vec,
+    steps: Vec,
+    form: int,
+    micro: int,
+    max_rows: int,
+    columns: int,
+    ahead: tuple[Pointer, Vec],
+) -> None:
+    """It gives what `integer_dot` does, to the bit. `c` needs room for an even number of rows."""
+    layout, across = _layout(form, micro), columns // 2
+    for down in for_each_height((rows + 1) >> 1, max_rows // 2):
+        sums = {place: Variable(zeros(c, 4)) for place in itertools.product(range(down), range(across))}
+        with repeat(steps) as step:
+            _prefetch_share(ahead, step, layout.mean_step_bytes(columns))
+            left = [_Couple(layout, a, steps * n + step) for n in range(down)]
+            right = [_Couple(layout, panel, step * across + n) for n in range(across)]
+            for group in range(layout.groups):
+                _add_group(sums, left, right, group)
+        for (row, column), total in sums.items():
+            for n in (0, 1):
+                store(c + ((2 * row + n) * columns + 2 * column), total.get().shuffle([2 * n, 2 * n + 1]))
+
+
+def _add_group(sums: dict[tuple[int, int], Variable], left: list[_Couple], right: list[_Couple], group: int) -> None:
+    layout = left[0].layout
+    span, totals = WORDS // layout.groups, dict.fromkeys(sums, zeros(left[0].codes(0), 4))
+    for word in range(group * span, (group + 1) * span, 2):
+        rows = [split(load(couple.codes(word), 4), INT8) for couple in left]
+        for column, couple in enumerate(right):
+            weights = split(load(couple.codes(word), 4), INT8)
+            for row, x in enumerate(rows):
+                totals[row, column] = add_block(layout.micro, totals[row, column], x, weights)
+    for which in range(layout.factors):
+        of_rows = [load(couple.factors(which, group), 4) for couple in left]
+        for column, couple in enumerate(right):
+            factor = load(couple.factors(which, group), 4)
+            for row, of_row in enumerate(of_rows):
+                x, y = (factor, of_row) if which else (totals[row, column].convert(FLOAT32), factor * of_row)
+                sums[row, column].set(in_order(fma(x, y, sums[row, column].get())))
 
 
 def _multiply(
@@ -256,8 +350,6 @@ def _paired_totals(w: _Unpacked, codes: Sequence[Pointer], words: Sequence[Point
 def _way_to_add(layout: BlockLayout) -> Callable[[_Totals, _Packed, Sequence[Pointer], range, range], None]:
     if layout.micro.saturates:
         return _add_widened if layout.widened else _add_in_runs
-    if layout.two_by_two:
-        return _add_two_by_two
     return _add_by_lane if layout.micro.by_lane else _add_words
 
 
@@ -275,31 +367,6 @@ def _add_by_lane(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: r
             left = broadcast_words(line + start, _HELD_WORDS, w.lanes)
             for column, weights in right.items():
                 totals[row, column] = add_products(w.layout.micro, totals[row, column], left, weights)
-
-
-def _add_two_by_two(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
-    """Meanwhile a register has the sums of two rows by two columns. An odd row at the end is taken twice."""
-    micro, last = w.layout.micro, len(codes) - 1
-    pairs = [(row, min(row + 1, last)) for row in range(0, len(codes), 2)]
-    blocks = {
-        (pair, column): _trade_halves(totals[pair[0], column], totals[pair[1], column])
-        for pair in pairs
-        for column in columns
-    }
-    for word in words[::2]:
-        rows = [load((line + word).retyped(INT8), micro.word) for line in codes]
-        left = {pair: rows[pair[0]].shuffle(range(2 * micro.word), rows[pair[1]]) for pair in pairs}
-        for column, half in itertools.product(columns, (0, 1)):
-            right = split(w.codes(word + half, column), INT8)
-            for pair, both in left.items():
-                blocks[pair, column][half] = add_block(micro, blocks[pair, column][half], both, right)
-    for ((upper, lower), column), halves in blocks.items():
-        totals[upper, column], totals[lower, column] = _trade_halves(*halves)
-
-
-def _trade_halves(x: Vec, y: Vec) -> list[Vec]:
-    """Makes two squares of two rows of four sums, or the reverse."""
-    return [x.shuffle([0, 1, 4, 5], y), x.shuffle([2, 3, 6, 7], y)]
 
 
 def _add_widened(totals: _Totals, w: _Packed, codes: Sequence[Pointer], words: range, columns: range) -> None:
