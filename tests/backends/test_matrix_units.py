@@ -70,7 +70,7 @@ def test_attention_on_tiles(amx):
 
 
 def test_masked_keys_reach_no_query_on_tiles(amx):
-    shapes = dict.fromkeys("qkv", [150, 32]) | {"seen": ("bool", [150, 150])}
+    shapes = {key: [150, 32] for key in "qkv"} | {"seen": ("bool", [150, 150])}
     graph = graph_of(lambda q, k, v, seen: ops.attention(q, k, v, seen), **shapes)
     runner = on_tiles(graph, amx)
     feeds = {name: random(150, 32, seed=seed) for seed, name in enumerate("qkv")} | {"seen": np.tri(150, dtype=bool)}
