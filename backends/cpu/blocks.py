@@ -100,14 +100,20 @@ class BlockLayout:
         return self.factor_bytes + self.form.values // STEP * self.step_bytes
 
     @property
+    def two_by_two(self) -> bool:
+        """Whether an instruction takes two rows and two columns. `tile.blocks._Couple` has its operands."""
+        return self.micro.shape[0] == 2
+
+    @property
     def unpacks(self) -> bool:
         """Whether the rows that share a panel should read a copy with a byte for each code."""
-        return self.form.bits < 8
+        return self.form.bits < 8 or self.two_by_two
 
     @property
     def unpacked_bytes(self) -> int:
         """Of a step with float32 factors for each group, a byte for each code and, if it is paired, its own term."""
-        return 4 * self.groups * self.factors + STEP + (4 if self.micro.paired else 0)
+        factors = 4 * self.groups * self.factors * (2 if self.two_by_two else 1)
+        return factors + STEP + (4 if self.micro.paired else 0)
 
     def mean_step_bytes(self, columns: int) -> int:
         """Of a panel, with the step's share of its block's factors."""
