@@ -61,22 +61,28 @@ def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
     if how.converts and not how.scaled:
         steps = part.reshape(*outer, -1, how.step // word, word, columns).swapaxes(-1, -2)
         return np.stack(in_pieces(steps, how.weights, how.micro.pieces), -4).reshape(*outer, -1)
-    pieces = []
-    for start in range(0, depth, how.block):
-        block, scale = part[..., start : start + how.block, :], None
-        if how.weights == FLOAT32:
-            block, scale = balance_columns(block)
-        elif how.scaled:
-            block, scale = round_columns(block, how.weights, how.micro.paired)
-        sums = block.sum(-2, INT32, keepdims=True).astype(how.sums) if how.asymmetric else None
-        words = block.astype(how.weights).reshape(*outer, -1, word, columns).swapaxes(-1, -2)
-        if how.micro.paired:
-            sums = own_terms(words, how.micro.sums)
-        present = (np.ascontiguousarray(each) for each in (sums, scale, words) if each is not None)
-        if how.micro.saturates:
-            pieces.append(np.zeros((*outer, how.panel_header(columns)), how.weights))
-        pieces += [each.reshape(*outer, -1).view(how.weights) for each in present]
-    return np.concatenate(pieces, -1)
+    whole = depth - depth % how.block
+    stacks = [part[..., :whole, :].reshape(*outer, -1, how.block, columns)] if whole else []
+    if whole < depth:
+        stacks.append(part[..., None, whole:, :])
+    return np.concatenate([_blocks(stack, how).reshape(*outer, -1) for stack in stacks], -1)
+
+
+def _blocks(blocks: Array, how: Arithmetic) -> Array:
+    """[..., depth, columns] becomes [..., the block's header and words]."""
+    *outer, _, columns = blocks.shape
+    scale = None
+    if how.weights == FLOAT32:
+        blocks, scale = balance_columns(blocks)
+    elif how.scaled:
+        blocks, scale = round_columns(blocks, how.weights, how.micro.paired)
+    sums = blocks.sum(-2, INT32, keepdims=True).astype(how.sums) if how.asymmetric else None
+    words = blocks.astype(how.weights, copy=False).reshape(*outer, -1, how.micro.word, columns).swapaxes(-1, -2)
+    if how.micro.paired:
+        sums = own_terms(words, how.micro.sums)
+    header = [np.zeros((*outer, how.panel_header(columns)), how.weights)] if how.micro.saturates else []
+    present = (np.ascontiguousarray(each) for each in (sums, scale, words) if each is not None)
+    return np.concatenate(header + [each.reshape(*outer, -1).view(how.weights) for each in present], -1)
 
 
 def _with_outliers(packed: Array, depth: int, columns: int, how: Arithmetic) -> Array:

@@ -10,6 +10,9 @@ from graphkiln.ir.dtypes import FLOAT32, Array, DType
 
 MAX_NORM = 46300  # Rounding adds up to sqrt(depth) / 2, and this leaves room for a depth of 4,096.
 MAX_PAIRED_CODE = 2**14 - 1  # The sum of two fits int16.
+# Both operands of a paired product of floats take these signs in turn along the depth, which changes no term. But the
+# products within the pairs then alternate, so where neighbours are alike they cancel, and the sums stay small.
+PAIRED_SIGNS = 1, 1, -1, -1
 
 
 def round_columns(block: Array, dtype: DType, paired: bool = False) -> tuple[Array, Array]:
@@ -23,12 +26,16 @@ def round_columns(block: Array, dtype: DType, paired: bool = False) -> tuple[Arr
 
 
 def balance_columns(block: Array) -> tuple[Array, Array]:
-    """[..., depth, columns] over a power of two for each column, which brings its mean square near 1, and those."""
+    """[..., depth, columns] over a power of two for each column, which brings its mean square near 1, and those.
+
+    The first has the `PAIRED_SIGNS`.
+    """
     with np.errstate(all="ignore"):
-        block = np.ascontiguousarray(block)
+        block = np.multiply(block, np.resize(np.array(PAIRED_SIGNS, FLOAT32), (block.shape[-2], 1)), order="C")
         mean_square = np.einsum("...kn,...kn->...n", block, block)[..., None, :] / block.shape[-2]
         scale = np.exp2(np.rint(np.log2(mean_square) / 2))
-        return block * np.where(scale >= np.finfo(FLOAT32).tiny, 1 / scale, 0), scale
+        block *= np.where(scale >= np.finfo(FLOAT32).tiny, 1 / scale, 0)
+        return block, scale
 
 
 def own_terms(words: Array, dtype: DType) -> Array:

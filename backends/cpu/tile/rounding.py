@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from graphkiln.backends.cpu.micro_kernels import TABLE, Arithmetic, MicroKernel
-from graphkiln.backends.cpu.rounding import MAX_NORM, MAX_PAIRED_CODE
+from graphkiln.backends.cpu.rounding import MAX_NORM, MAX_PAIRED_CODE, PAIRED_SIGNS
 from graphkiln.backends.cpu.tile.arithmetic import UINT32, cast, fold_each, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import add_products, split
 from graphkiln.backends.cpu.tile.memory import first, load, prefetch, store, zeros
@@ -115,7 +115,8 @@ def round_rows(
         for k, tiles in _side_by_side(floats, count, lanes):
             for n, (start, x) in enumerate(zip(codes, tiles, strict=True)):
                 if dtype == FLOAT32:
-                    store(start + k, x * inverse.shuffle([n]))
+                    signs = x.like(x.value.type([*map(float, PAIRED_SIGNS)] * (lanes // len(PAIRED_SIGNS))))
+                    store(start + k, x * (signs * inverse.shuffle([n])))
                 else:
                     store(start + k, _codes(x, inverse.shuffle([n]), zero.shuffle([n])).convert(dtype))
         if kind.paired:
