@@ -64,7 +64,7 @@ def test_minilm_runs_wholly_on_the_gpu(device):
 
 
 def test_minilm_has_a_tight_plan():
-    model = gk.compile(model_path("minilm"))
+    model = compile_for(CPUS[1], model_path("minilm"))  # Where some products are paired, there are more kernels.
     assert (model.stats.n_steps, model.stats.n_kernels) == (56, 8)
     assert str(model.outputs[0]) == "last_hidden_state: float32[batch_size, sequence_length, 384]"
     for batch, length in [(1, 1), (1, 16), (1, 128), (16, 64), (7, 511)]:

@@ -14,7 +14,7 @@ from graphkiln.ir.ops import Op
 _LEAST_SIZE = 1 << 15  # A smaller product has nothing to gain.
 _SAFE = 1e10  # Within this factor of 1, a column's size leaves its scale and its products in range.
 _SLIGHT, _MOST_SLIGHT = 1 / 32, 1 / 4  # A weight under the first, against its column's size, and the share of those.
-_WEAKEST_INPUT = 1 / 16  # Of the size of one input's weights, against that of all.
+_WEAKEST_INPUT = 1 / 4  # Of one input's weights, against all. If that input is huge, the error grows by the inverse.
 _FRACTION_BITS = 8  # Multiples of so coarse a fraction count as whole.
 _ROWS_AT_ONCE = 64  # They stay in the cache, and a count of them fits a byte.
 

@@ -125,6 +125,24 @@ def test_a_paired_product_keeps_infinities_and_spreads_nothing(using):
     np.testing.assert_array_equal(y[[1, *range(9, 113)]], before[[1, *range(9, 113)]])
 
 
+def test_an_offset_or_an_outlier_at_most_doubles_the_error_of_a_paired_product(using):
+    w, x, device = random(335, 150), random(3, 40, 335), using("PAIRED_FMA")
+    w[5] /= 3
+    x[0] += 5
+    x[1, :, 5] *= 1000
+    x[2] = np.sin(np.arange(335) * x[2, :, :1] / 20)
+    graph = graph_of(lambda x: x @ w, x=["m", 335])
+    for rows in x:
+        expected = rows.astype("d") @ w
+        plain = sum(np.cumsum(part[..., None] * own, 1)[:, -1] for part, own in _in_slices(rows, w))
+        assert np.linalg.norm(compiled(graph, device)(rows) - expected) < 2 * np.linalg.norm(plain - expected)
+
+
+def _in_slices(x, w):
+    """As the plain product takes them on AVX-512."""
+    return ((x[:, k : k + 128], w[k : k + 128]) for k in range(0, len(w), 128))
+
+
 def test_three_pieces_give_way_to_an_infinity(using):
     w, x, device = random(335, 150), random(9, 335), using("TDPBF16PS_X3")
     graph = graph_of(lambda x: x @ w, x=["m", 335])
@@ -164,6 +182,7 @@ NOT_DENSE = {
     "whole numbers": np.rint(random(256, 256) * 100),
     "halves": np.rint(random(256, 256) * 100) / 2,
     "an input in other units": _with(random(256, 256), 5, random(256) * 1e-4),
+    "an input that may be an outlier": _with(random(256, 256), 5, random(256) / 8),
     "an infinity": _with(random(256, 256), (5, 5), np.inf),
     "tiny values": random(256, 256) * 1e-25,
     "zeros": np.zeros((256, 256), "f"),
@@ -174,6 +193,13 @@ NOT_DENSE = {
 def test_only_dense_weights_are_paired(kind):
     assert not is_dense(NOT_DENSE[kind])
     assert rows_in(graph_of(lambda x: x @ NOT_DENSE[kind], x=["m", 256]), ZEN) <= {"FMA"}
+
+
+def test_a_selection_is_not_paired_beside_dense_weights():
+    stack = np.concatenate([random(7, 256, 256), np.eye(256, dtype="f")[None] * 15.3])
+    assert rows_in(graph_of(lambda x: x @ stack, x=[8, "m", 256]), ZEN) == {"FMA"}
+    graph = graph_of(lambda x, z: (x @ stack[0], z @ stack[7]), x=["m", 256], z=["m", 256])
+    assert rows_in(graph, ZEN) == {"PAIRED_FMA", "FMA"}
 
 
 _AVX512 = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni"
