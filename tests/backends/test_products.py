@@ -132,15 +132,10 @@ def test_an_offset_or_an_outlier_at_most_doubles_the_error_of_a_paired_product(u
     x[1, :, 5] *= 1000
     x[2] = np.sin(np.arange(335) * x[2, :, :1] / 20)
     graph = graph_of(lambda x: x @ w, x=["m", 335])
+    paired, plain = compiled(graph, device), compile_for(device, graph, winograd=False)
     for rows in x:
         expected = rows.astype("d") @ w
-        plain = sum(np.cumsum(part[..., None] * own, 1)[:, -1] for part, own in _in_slices(rows, w))
-        assert np.linalg.norm(compiled(graph, device)(rows) - expected) < 2 * np.linalg.norm(plain - expected)
-
-
-def _in_slices(x, w):
-    """As the plain product takes them on AVX-512."""
-    return ((x[:, k : k + 128], w[k : k + 128]) for k in range(0, len(w), 128))
+        assert np.linalg.norm(paired(rows) - expected) < 2 * np.linalg.norm(plain(rows) - expected)
 
 
 def test_three_pieces_give_way_to_an_infinity(using):
