@@ -67,7 +67,7 @@ FLOAT_ROWS = [
     ("PAIRED_VPDPWSSD", "fast", 4e-4),
     ("TDPBF16PS_X1", "bfloat16", 4e-3),
     ("TDPBF16PS_X2", "fast", 1e-5),
-    ("TDPBF16PS_X3", "float32", 1e-6),
+    ("TDPBF16PS_X3", "float32", 6e-7),
     ("TDPBUSD", "int8", 2e-2),
     ("SMMLA", "int8", 2e-2),
 ]
@@ -125,17 +125,18 @@ def test_a_paired_product_keeps_infinities_and_spreads_nothing(using):
     np.testing.assert_array_equal(y[[1, *range(9, 113)]], before[[1, *range(9, 113)]])
 
 
-def test_an_offset_or_an_outlier_at_most_doubles_the_error_of_a_paired_product(using):
-    w, x, device = random(335, 150), random(3, 40, 335), using("PAIRED_FMA")
+@pytest.mark.parametrize("name", ["PAIRED_FMA", "TDPBF16PS_X3"])
+def test_an_offset_or_an_outlier_at_most_doubles_the_error_of_float32(using, name):
+    w, x, device = random(335, 150), random(3, 40, 335), using(name)
     w[5] /= 3
     x[0] += 5
     x[1, :, 5] *= 1000
     x[2] = np.sin(np.arange(335) * x[2, :, :1] / 20)
     graph = graph_of(lambda x: x @ w, x=["m", 335])
-    paired, plain = compiled(graph, device), compile_for(device, graph, winograd=False)
+    fast, plain = compiled(graph, device), compile_for(device, graph, winograd=False)
     for rows in x:
         expected = rows.astype("d") @ w
-        assert np.linalg.norm(paired(rows) - expected) < 2 * np.linalg.norm(plain(rows) - expected)
+        assert np.linalg.norm(fast(rows) - expected) < 2 * np.linalg.norm(plain(rows) - expected)
 
 
 def test_three_pieces_give_way_to_an_infinity(using):

@@ -27,6 +27,7 @@ CONFIGURATION = bytes([1, *[0] * 15, *[_ROW_BYTES, 0] * _REGISTERS, *[0] * 16, *
 # Which piece of the left operand meets which of the right. From one product to the next, only one side is loaded.
 _PRODUCTS = {1: [(0, 0)], 2: [(1, 0), (0, 0), (0, 1)], 3: [(2, 0), (1, 0), (1, 1), (0, 1), (0, 2), (0, 0)]}
 _GATHERED_STEPS = 8
+_UPPER = -(1 << 16)  # The second bfloat16 of a word.
 
 
 def _on_stack(b: Any, dtype: DType, count: int) -> Pointer:
@@ -99,16 +100,18 @@ class _TwinRegisters(_Registers):
             store((target[0] + target[1] * row).retyped(INT32), load(self._row(tile, row), TILE_SIDE))
 
     def multiply(self, sums: int, left: int, right: int) -> None:
-        with repeat(integer(self.b, TILE_SIDE)) as row, repeat(integer(self.b, TILE_SIDE)) as k:
+        """As in the instruction, the first and the second floats of the words have sums of their own, from 0."""
+        with repeat(integer(self.b, TILE_SIDE)) as row:
             place = self._row(sums, row).retyped(self.micro.sums)
-            x, y = load(self._row(left, row) + k, 1).splat(TILE_SIDE), load(self._row(right, k), TILE_SIDE)
-            total = load(place, TILE_SIDE)
-            if self.micro.sums == INT32:
-                total = add_products(self.micro, total, [x], [y])
-            else:
-                total = fma((x << 16).bits_as(FLOAT32), (y << 16).bits_as(FLOAT32), total)
-                total = fma((x & -(1 << 16)).bits_as(FLOAT32), (y & -(1 << 16)).bits_as(FLOAT32), total)
-            store(place, total)
+            first, second = Variable(zeros(place, TILE_SIDE)), Variable(zeros(place, TILE_SIDE))
+            with repeat(integer(self.b, TILE_SIDE)) as k:
+                x, y = load(self._row(left, row) + k, 1).splat(TILE_SIDE), load(self._row(right, k), TILE_SIDE)
+                if self.micro.sums == INT32:
+                    first.set(add_products(self.micro, first.get(), [x], [y]))
+                else:
+                    first.set(fma((x << 16).bits_as(FLOAT32), (y << 16).bits_as(FLOAT32), first.get()))
+                    second.set(fma((x & _UPPER).bits_as(FLOAT32), (y & _UPPER).bits_as(FLOAT32), second.get()))
+            store(place, load(place, TILE_SIDE) + (first.get() + second.get()))
 
 
 class _Product:
