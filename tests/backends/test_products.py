@@ -129,7 +129,7 @@ def test_a_paired_product_keeps_infinities_and_spreads_nothing(using):
 def test_an_offset_or_an_outlier_at_most_doubles_the_error_of_float32(using, name):
     w, x, device = random(335, 150), random(3, 40, 335), using(name)
     w[5] /= 3
-    x[0] += 5
+    x[0] += 44  # Its blocks are scaled to nearly the square root of 2, the most that they can be.
     x[1, :, 5] *= 1000
     x[2] = np.sin(np.arange(335) * x[2, :, :1] / 20)
     graph = graph_of(lambda x: x @ w, x=["m", 335])
