@@ -129,14 +129,14 @@ def test_a_paired_product_keeps_infinities_and_spreads_nothing(using):
 def test_an_offset_or_an_outlier_at_most_doubles_the_error_of_float32(using, name):
     w, x, device = random(335, 150), random(3, 40, 335), using(name)
     w[5] /= 3
-    x[0] += 44  # Its blocks are scaled to nearly the square root of 2, the most that they can be.
+    x[0] += 44
     x[1, :, 5] *= 1000
     x[2] = np.sin(np.arange(335) * x[2, :, :1] / 20)
     graph = graph_of(lambda x: x @ w, x=["m", 335])
     fast, plain = compiled(graph, device), compile_for(device, graph, winograd=False)
-    for rows in x:
+    for rows, most in zip(x, (1.2, 2, 1.2), strict=True):  # What neighbours share cancels, and costs nothing.
         expected = rows.astype("d") @ w
-        assert np.linalg.norm(fast(rows) - expected) < 2 * np.linalg.norm(plain(rows) - expected)
+        assert np.linalg.norm(fast(rows) - expected) < most * np.linalg.norm(plain(rows) - expected)
 
 
 def test_three_pieces_give_way_to_an_infinity(using):
