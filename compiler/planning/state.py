@@ -33,6 +33,8 @@ def plan_state(graph: Graph) -> tuple[Graph, list[State]]:
     """In the new graph, each write in place is a scatter into a state that is marked `in_place`."""
     if any(state.shape and "value" in state.attrs and not graph.overwrites(state) for state in graph.updates):
         graph = merge_duplicates(simplify(graph))  # An exporter may have put copies around a scatter.
+    elif any(map(graph.overwrites, graph.updates)):
+        graph = merge_duplicates(graph)  # Scatters at the same indices then share a journal of those.
     in_place = written_in_place(graph)
     buffers = {state: _buffer(state, how.axis, number) for number, (state, how) in enumerate(in_place.items())}
     owners = {write: state for state, how in in_place.items() for write in how.writes}

@@ -23,7 +23,7 @@ from graphkiln.runtime.cpu.sizing import Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
-_MAX_COPIED = 1 << 19  # Bytes of weights. With copies of so few, a quick run has no file to check.
+_MAX_COPIED = 4 << 20  # Bytes of weights. With copies of so few, a quick run has no file to check.
 
 
 def _is_aligned(array: Array) -> bool:

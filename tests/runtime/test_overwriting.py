@@ -22,7 +22,7 @@ from graphkiln.runtime.storage import archive
 from graphkiln.runtime.storage.cache import Cache
 from tests.support import assert_close, dense_model, graph_of, onnx_model, python, random
 
-W, X = random(512, 512) / 10, random(3, 512)
+W, X = random(512, 2112) / 10, random(3, 512)  # Smaller weights would be copied.
 Y = np.maximum(X @ W, 0)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only there is a truncation survived in mid-run")
 

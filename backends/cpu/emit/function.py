@@ -1,7 +1,7 @@
 """A kernel's function while it is being written: its lines, its variables and its scratch memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from graphkiln.backends.common import volume
@@ -11,7 +11,7 @@ from graphkiln.backends.writer import Writer, variable
 from graphkiln.base.digest import digest
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Symbol, Variable
-from graphkiln.ir.dtypes import INT64, DType
+from graphkiln.ir.dtypes import INT64, DType, kind
 from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Kernel, Loops
 from graphkiln.ir.plan import ALIGNMENT, abi
@@ -178,7 +178,8 @@ class CpuFunction(Writer):
         rest = f"({', '.join(args)}):\n    {body}\n"
         name = f"{abi.MICRO_KERNEL}{name}_{digest(rest, *params)[:6]}"
         self._micro_kernels[Source(name, f"def {name}{rest}", params)] = None
-        with self.flushing_denormals():
+        has_floats = any(dtype is not None and kind(dtype) in "fs" for dtype, _ in args.values())
+        with self.flushing_denormals() if has_floats else nullcontext():
             self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
 
     def finish(self, tasks: Dim, work: Dim) -> Emitted:

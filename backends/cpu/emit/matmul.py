@@ -32,6 +32,8 @@ from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
 
+_SHALLOW = 48  # Up to this depth, a tile takes little longer than a change of the float mode.
+
 Multiply = Callable[[Matrix, Dim, Dim], None]  # Takes where the sums go, the first row of a tile, and its height.
 
 
@@ -173,13 +175,17 @@ class DenseProduct(Product):
         self.panel_length = self.how.panel_length(kernel.k.extent, self.tile.columns)
         with self.values.nested():
             self.right = picked(self.values, kernel.b, self.task.panels * self.panel_length if self.packed else 1)
-        sum_rows = schedule.block_rows if self.blocked else max(self.tile.rows, schedule.streamed_rows)
-        self.sums = self._scratch("sums", sum_rows)
+        self.shallow = not (self.blocked or self.how.staged) and dims.at_most(kernel.k.extent, _SHALLOW)
+        sum_rows = schedule.block_rows if self.blocked or self.shallow else self.tile.rows
+        self.sums = self._scratch("sums", max(sum_rows, schedule.streamed_rows))
 
     def emit(self) -> Emitted:
         """All the rows decide the way, and not the task's, so that no sum's order depends on the thread count."""
         kernel, function, rows = self.kernel, self.function, self.kernel.m.extent
-        if not self._may_stream() or self._source().column_stride == 1:
+        by_panels = not self._may_stream() or self._source().column_stride == 1
+        if by_panels and self.shallow:
+            self._all_tiles_first()
+        elif by_panels:
             short_calls = self.blocked and not self.how.micro.general  # Too short to change the mode for each.
             with function.set_up_for(self.how.micro), function.flushing_denormals() if short_calls else nullcontext():
                 self._by_panels()
@@ -193,6 +199,13 @@ class DenseProduct(Product):
         batch = volume(kernel.axes)
         # Reading a weight costs about as much as using it in a tile of rows.
         return function.finish(self.task.total, batch * (rows + self.tile.rows) * kernel.n.extent * kernel.k.extent)
+
+    def _all_tiles_first(self) -> None:
+        """The products come before all the epilogue, so that the float mode changes only once."""
+        task, multiply = self.task, self._multiplier(0, self.kernel.k.extent)
+        with self.function.flushing_denormals(), self.row_tiles.each(task.top) as (row0, rows):
+            multiply(self.sums.at(row0 - task.top, 0), row0, rows)
+        finish_tile(self.values, self.kernel, task, self.sums, task.top, task.count, self.tile)
 
     def _may_stream(self) -> bool:
         most = self.schedule.streamed_rows
