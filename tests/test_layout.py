@@ -66,6 +66,10 @@ def test_importing_loads_nothing_heavy():
     )
 
 
+def test_a_compile_process_does_not_load_bfloat16_unasked():
+    assert "ml_dtypes" not in python("import sys, graphkiln.backends.cpu.native.codegen; print(*sys.modules)").split()
+
+
 def test_the_other_commands_do_not_load_the_server():
     loaded = python("import sys, graphkiln.cli.main; print(*sys.modules)").split()
     assert not {"pydantic", "starlette", "uvicorn", "graphkiln.llm.server"} & set(loaded)

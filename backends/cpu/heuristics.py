@@ -5,7 +5,7 @@ from dataclasses import replace
 from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
 from graphkiln.backends.cpu.loop_heuristics import choose_loops
-from graphkiln.backends.cpu.micro_kernels import BFLOAT16, FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
+from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
 from graphkiln.backends.cpu.schedules import AttentionSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH
@@ -136,7 +136,7 @@ def _attention_micro(kernel: Attention, target: Target, options: Options) -> Mic
         return FMA
     if options.precision == "bfloat16":
         for row in usable(target):
-            if row.left == BFLOAT16 and row.pieces == 1 and min(depth, width) >= row.shape[2]:
+            if row.types[0] == "bfloat16" and row.pieces == 1 and min(depth, width) >= row.shape[2]:
                 return row
     micro = fastest(target, least_bytes=2)
     return micro if micro.rate > 1 and all(48 <= length <= 256 for length in (depth, width)) else FMA

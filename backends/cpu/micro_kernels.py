@@ -8,19 +8,17 @@ import re
 from dataclasses import dataclass, replace
 
 from graphkiln.ir.dims import Dim, ceil_div
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType, as_dtype, kind
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT32, DType, as_dtype, kind
 from graphkiln.ir.plan.target import CACHE_LINE, Target
 from graphkiln.ir.quantized import BlockFormat
 
-BFLOAT16 = as_dtype("bfloat16")
 TILE_SIDE = 16  # The rows of a tile register, and the words in each.
 
 
 @dataclass(frozen=True)
 class MicroKernel:
     name: str  # In kernel source. Other than for a generic twin, it is the instruction's.
-    left: DType
-    right: DType  # In a register. Weights may be stored narrower.
+    types: tuple[str, str]  # Of its operands. They are names, since the dtype bfloat16 takes 0.7 s to import.
     shape: tuple[int, int, int]  # The rows, columns and depth of one instruction, or of one lane of it.
     rate: float  # Of multiply-adds, over that of float32. At 0 it is never chosen.
     family: str = ""  # Whose instructions it uses, as LLVM's intrinsics spell it. A generic twin has none.
@@ -32,6 +30,15 @@ class MicroKernel:
     spread: int = 1  # The registers over which it spreads one vector of the right operand.
     paired: bool = False  # Two words of every three take one multiply, by Winograd's inner product.
     pieces: int = 1  # A float32 is the sum of this many values of its types.
+
+    @property
+    def left(self) -> DType:
+        return as_dtype(self.types[0])
+
+    @property
+    def right(self) -> DType:
+        """In a register. Weights may be stored narrower."""
+        return as_dtype(self.types[1])
 
     @property
     def sums(self) -> DType:
@@ -83,12 +90,12 @@ _MADD = (64, "avx512bw"), (32, "avx2"), (16, "ssse3")
 _ZEN = r"znver([4-9]|\d\d)"  # Their adders are not their multipliers, and they have 32 registers.
 _NOT_APPLE = r"(?!apple).*"  # Its cores issue `smmla` at half the rate of `sdot`, so they gain nothing.
 
-FMA = MicroKernel("FMA", FLOAT32, FLOAT32, (1, 1, 1), 1)  # It also serves any other dtype that is its own sum's.
-_VPDPBUSD = MicroKernel("VPDPBUSD", UINT8, INT8, (1, 1, 4), 3.8, "x86", _VNNI, "GENERIC_U8")
-_VPDPWSSD = MicroKernel("VPDPWSSD", INT16, INT16, (1, 1, 2), 2, "x86", _VNNI, "GENERIC_I16")
-_SMMLA = MicroKernel("SMMLA", INT8, INT8, (2, 2, 8), 5.5, "aarch64", ((16, "i8mm"),), "GENERIC_MMLA", _NOT_APPLE)
-_TDPBUSD = MicroKernel("TDPBUSD", UINT8, INT8, (16, 16, 64), 9, "x86", ((64, "amx-int8"),), "GENERIC_TILES_U8")
-_TDPBF16PS = MicroKernel("TDPBF16PS", BFLOAT16, BFLOAT16, (16, 16, 32), 0, "x86", ((64, "amx-bf16"),))
+FMA = MicroKernel("FMA", ("float32", "float32"), (1, 1, 1), 1)  # It also serves any other dtype that is its own sum's.
+_VPDPBUSD = MicroKernel("VPDPBUSD", ("uint8", "int8"), (1, 1, 4), 3.8, "x86", _VNNI, "GENERIC_U8")
+_VPDPWSSD = MicroKernel("VPDPWSSD", ("int16", "int16"), (1, 1, 2), 2, "x86", _VNNI, "GENERIC_I16")
+_SMMLA = MicroKernel("SMMLA", ("int8", "int8"), (2, 2, 8), 5.5, "aarch64", ((16, "i8mm"),), "GENERIC_MMLA", _NOT_APPLE)
+_TDPBUSD = MicroKernel("TDPBUSD", ("uint8", "int8"), (16, 16, 64), 9, "x86", ((64, "amx-int8"),), "GENERIC_TILES_U8")
+_TDPBF16PS = MicroKernel("TDPBF16PS", ("bfloat16", "bfloat16"), (16, 16, 32), 0, "x86", ((64, "amx-bf16"),))
 
 
 def _paired(row: MicroKernel, feature: str, twin: str) -> MicroKernel:
@@ -104,15 +111,15 @@ def _in_pieces(pieces: int, rate: float, least: tuple[int, int, int]) -> MicroKe
 TABLE = (
     FMA,
     _VPDPBUSD,
-    MicroKernel("SDOT", INT8, INT8, (1, 1, 4), 3.8, "aarch64", ((16, "dotprod"),), "GENERIC_I8"),
-    MicroKernel("VPMADDUBSW", UINT8, INT8, (1, 1, 4), 1.8, "x86", _MADD, "GENERIC_U8", saturates=True),
+    MicroKernel("SDOT", ("int8", "int8"), (1, 1, 4), 3.8, "aarch64", ((16, "dotprod"),), "GENERIC_I8"),
+    MicroKernel("VPMADDUBSW", ("uint8", "int8"), (1, 1, 4), 1.8, "x86", _MADD, "GENERIC_U8", saturates=True),
     _VPDPWSSD,
-    MicroKernel("VPMADDWD", INT16, INT16, (1, 1, 2), 1.5, "x86", _MADD, "GENERIC_I16"),
-    MicroKernel("SMLAL", INT16, INT16, (1, 1, 2), 0.6, "aarch64", ((16, "neon"),), "GENERIC_I16", spread=2),
+    MicroKernel("VPMADDWD", ("int16", "int16"), (1, 1, 2), 1.5, "x86", _MADD, "GENERIC_I16"),
+    MicroKernel("SMLAL", ("int16", "int16"), (1, 1, 2), 0.6, "aarch64", ((16, "neon"),), "GENERIC_I16", spread=2),
     # These twins also serve a CPU that has no row of its own.
-    MicroKernel("GENERIC_I16", INT16, INT16, (1, 1, 2), 0.5),
-    MicroKernel("GENERIC_I8", INT8, INT8, (1, 1, 4), 0.4),
-    MicroKernel("GENERIC_U8", UINT8, INT8, (1, 1, 4), 0.4),
+    MicroKernel("GENERIC_I16", ("int16", "int16"), (1, 1, 2), 0.5),
+    MicroKernel("GENERIC_I8", ("int8", "int8"), (1, 1, 4), 0.4),
+    MicroKernel("GENERIC_U8", ("uint8", "int8"), (1, 1, 4), 0.4),
     *_with_twin(_paired(FMA, "avx512f", "GENERIC_F32")),
     *_with_twin(_paired(_VPDPWSSD, "avx512vnni", "GENERIC_I16")),
     *_with_twin(_paired(_VPDPBUSD, "avx512vnni", "GENERIC_U8")),  # Only codes of 4 bits leave room for the adds.
@@ -130,7 +137,7 @@ def usable(target: Target) -> list[MicroKernel]:
 
 def fastest(target: Target, least_bytes: int = 1, most_bytes: int = 2, may_saturate: bool = False) -> MicroKernel:
     """Of the general rows on integers of such a size."""
-    fitting = (row for row in TABLE if least_bytes <= row.left.itemsize <= most_bytes and row.general)
+    fitting = (row for row in TABLE if row.general and least_bytes <= row.left.itemsize <= most_bytes)
     allowed = (row for row in fitting if row.runs_on(target) and (may_saturate or not row.saturates))
     return max(allowed, key=lambda row: row.rate)
 
@@ -170,7 +177,7 @@ class Arithmetic:
     @property
     def converts(self) -> bool:
         """Whether the operands are made of floats, by `round_rows` and when weights are packed."""
-        return self.scaled or self.micro.left == BFLOAT16
+        return self.scaled or kind(self.micro.left) == "s"
 
     @property
     def step(self) -> int:

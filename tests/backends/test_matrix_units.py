@@ -8,8 +8,9 @@ import pytest
 
 from graphkiln import ops
 from graphkiln.backends.cpu import micro_kernels
-from graphkiln.backends.cpu.micro_kernels import BFLOAT16, TABLE
+from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.engine.devices import Device
+from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.quantized import round_activations
 from tests.backends.test_products import GRAVITON, ICE_LAKE, MAC, ROWS, XEON, busiest_loop, errors
@@ -60,7 +61,10 @@ def test_attention_on_tiles(amx):
     graph = attention(depth=41, channels=50)
     runner = on_tiles(graph, amx)
     for queries, keys in (1, 1), (16, 33), (49, 301), (113, 128), (5, 2):
-        q, k = (random(2, count, 41, seed=n).astype(BFLOAT16).astype("f") for n, count in enumerate((queries, keys)))
+        q, k = (
+            random(2, count, 41, seed=n).astype(as_dtype("bfloat16")).astype("f")
+            for n, count in enumerate((queries, keys))
+        )
         feeds = {"query": q, "key": k, "value": random(2, keys, 50, seed=2)}
         y = runner.run(feeds)["y0"]
         assert errors(y, interpret(graph, feeds)["y0"]).max() < 4e-3

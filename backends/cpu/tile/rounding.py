@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from graphkiln.backends.cpu.micro_kernels import BFLOAT16, TABLE, TILE_SIDE, Arithmetic, MicroKernel
+from graphkiln.backends.cpu.micro_kernels import TABLE, TILE_SIDE, Arithmetic, MicroKernel
 from graphkiln.backends.cpu.rounding import MAX_NORM, MAX_PAIRED_CODE, PAIRED_SIGNS
 from graphkiln.backends.cpu.tile.arithmetic import UINT32, cast, fold_each, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import add_products, split
@@ -169,7 +169,7 @@ def _side_by_side(rows: Sequence[Pointer], count: Vec, lanes: int) -> Iterator[t
 
 def round_panel(target: Pointer, source: Rows, depth: Vec, block: int, columns: int, lanes: int) -> None:
     """Makes one block of a right operand in int16 or bfloat16, from up to `block` rows. Its words go to `target`."""
-    if target.dtype == BFLOAT16:
+    if target.dtype.name == "bfloat16":
         _panel_for_tiles(target, source, depth, columns, lanes)
         return
     with repeat(depth.full(columns // lanes)) as vector:
@@ -194,4 +194,4 @@ def _panel_for_tiles(target: Pointer, source: Rows, depth: Vec, columns: int, la
         for column in range(0, columns, lanes):
             rows = word * 2, word * 2 + 1
             even, odd = (load(source[0] + (source[1] * k + column), lanes, (k < depth).splat(1)) for k in rows)
-            store(target + (word * columns + column) * 2, cast(even.shuffle(in_turn, odd), BFLOAT16, half))
+            store(target + (word * columns + column) * 2, cast(even.shuffle(in_turn, odd), target.dtype, half))
