@@ -102,4 +102,4 @@ def _keep_constraints(importer: Importer, program: torch.export.ExportedProgram,
                     scalars.require(formula <= limits.upper)
         for guard in getattr(traced.shape_env, "guards", ()):
             if (condition := traced.shape_env.replace(guard.expr)).free_symbols <= scalars.bound.keys():
-                scalars.require(condition)
+                scalars.require(condition, "lengths that take the branches that its tracing took")

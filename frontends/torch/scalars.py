@@ -119,14 +119,14 @@ class Scalars:
             wide = FLOAT64 if isinstance(number, torch.SymFloat) else INT64
             self.bound[formula] = value.astype(wide) if isinstance(value, Tensor) else value
 
-    def require(self, condition: Formula) -> None:
-        """Refuses the runs in which it is false."""
+    def require(self, condition: Formula, need: str = "") -> None:
+        """Refuses the runs in which it is false. `need` has the words for that, as in a guard."""
         name = type(condition).__name__
         if name in ("And", "BooleanTrue"):
             for part in condition.args:
-                self.require(part)
+                self.require(part, need)
         elif name in _GUARDS and all(side.is_integer for side in condition.args):
-            self._builder.assume(*_GUARDS[name](*map(self._dim, condition.args)))
+            self._builder.assume(*_GUARDS[name](*map(self._dim, condition.args)), need)
         else:
             require(self._tensor(condition))
 

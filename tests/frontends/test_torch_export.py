@@ -77,7 +77,7 @@ def test_a_length_that_would_take_another_branch_is_refused(stored):
     program = torch.export.export(Branch(), (torch.randn(4),), dynamic_shapes=[{0: Dim.AUTO}])
     model = gk.compile(saved_and_loaded(program) if stored else program)
     assert_matches(model, Branch(), torch.randn(7))
-    with pytest.raises(gk.GraphkilnError, match="the inputs have x_0 = 5"):
+    with pytest.raises(gk.GraphkilnError, match="the branches that its tracing took; the inputs have x_0 = 5"):
         model(np.zeros(5, np.float32))
 
 
