@@ -27,7 +27,7 @@ from graphkiln.ir.quantized import round_activations
 from tests.backends.test_micro_kernels import byte_conv, byte_matmul, codes
 from tests.backends.test_quantized import blocks_of, linear, values_of
 from tests.guard_pages import guarded_runner
-from tests.support import CPUS, HOST, assert_close, check, compile_for, every_gpu, graph_of, random, sources_of
+from tests.support import CPUS, HOST, assert_close, check, compile_for, graph_of, random, sources_of
 
 ROWS = {row.name: row for row in TABLE}
 
@@ -356,13 +356,6 @@ class _Store:
 
     def put(self, section, key, value):
         self.kept[key] = value
-
-
-@every_gpu
-def test_bfloat16_on_a_gpu(device):
-    graph, x = product("m", 64, 64), random(5, 64)
-    y = compile_for(device, graph, precision="bfloat16")(x)
-    assert errors(y, interpret(graph, {"x": x})["y0"]).max() < 2e-3
 
 
 def test_a_kiln_keeps_bfloat16_in_version_3(tmp_path):

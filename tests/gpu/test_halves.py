@@ -115,3 +115,10 @@ def test_the_cpu_still_widens_ahead():
     plan = plan_of(encoder("float16"), HOST)
     assert "float16" not in {buffer.dtype.name for buffer in plan.placed(Place.WEIGHT).values()}
     assert "attention" not in {step.about.op for step in plan.steps}
+
+
+@every_gpu
+def test_the_precision_bfloat16(device):
+    x, w = random(5, 64), random(64, 64)
+    y = compile_for(device, graph_of(lambda x: x @ w, x=["m", 64]), precision="bfloat16")(x)
+    assert (np.linalg.norm(y - x @ w, axis=1) / np.linalg.norm(x @ w, axis=1)).max() < 2e-3
