@@ -381,7 +381,7 @@ def test_a_key_guards_the_api_and_the_viewer(path):
 
 def test_the_viewer_shows_the_traffic(path, llm):
     with served(path, scope=True) as client:
-        token = f"token={Tokens(client.base_url.port).current}"
+        token = f"token={Tokens(client.base_url.port).new_pass()}"
         watching = f"/scope/stream?filter=blk.0.out&{token}"
         assert {fetched(client, page)[0] for page in ("/", "/scope/stream")} == {403}
         assert b"main.js" in fetched(client, f"/?{token}")[1]
