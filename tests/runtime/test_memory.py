@@ -122,7 +122,7 @@ def test_interned_values_go_with_their_plan():
 
 @pytest.mark.parametrize("start", ["cold", "warm"])
 def test_close_frees_the_arena_the_weights_and_the_code_at_once(tmp_path, start):
-    weight = random(200, 1000, seed=ord(start[0]))
+    weight = random(200, 5400, seed=ord(start[0]))  # A smaller one would be copied, and not mapped.
     onnx.save(dense_model(weight), path := tmp_path / "m.onnx")
     if start == "warm":
         gk.compile(path).close()

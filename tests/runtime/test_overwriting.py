@@ -275,10 +275,10 @@ def test_a_variant_is_not_compiled_from_a_source_that_has_changed(tmp_path, chan
 
 def test_a_case_is_not_compiled_from_external_data_that_has_changed(tmp_path):
     nodes = [helper.make_node("Add", ["x", "w"], ["h"]), helper.make_node("ReduceSum", ["h", "axes"], ["y"])]
-    proto = onnx_model(nodes, {"x": X, "axes": np.array([0])}, ["y"], {"w": W[0]})
+    proto = onnx_model(nodes, {"x": X, "axes": np.array([0])}, ["y"], {"w": X[0]})
     model = gk.compile(save_apart(proto, tmp_path / "m.onnx"))
     (tmp_path / "w.bin").touch()
-    assert_close(model(X, [0]), (X + W[0]).sum(0, keepdims=True))
-    keeping_its_times(tmp_path / "w.bin", W[1].tobytes())
+    assert_close(model(X, [0]), (X + X[0]).sum(0, keepdims=True))
+    keeping_its_times(tmp_path / "w.bin", X[1].tobytes())
     with pytest.raises(gk.GraphkilnError, match=r"'w\.bin' has changed"):
         model(X, [1])
