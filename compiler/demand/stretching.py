@@ -5,8 +5,8 @@ Any of them might be 1 and be broadcast against the others, so no position could
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
+from graphkiln.compiler.stateful.nodes import with_dims
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Call, Dim, Poly, Variable, subformulas
 from graphkiln.ir.graph import Graph, Node, make
@@ -19,19 +19,17 @@ def stretch_inputs(graph: Graph, scores: Iterable[Node]) -> Graph:
     if not joint:
         return graph
 
-    def stretched(value: Any) -> Any:
-        if isinstance(value, tuple):
-            return tuple(map(stretched, value))
-        return dims.substitute(value, joint) if isinstance(value, Poly) else value
+    def stretched(dim: Dim) -> Dim:
+        return dims.substitute(dim, joint) if isinstance(dim, Poly) else dim
 
     new: dict[Node, Node] = {}
     for node in graph.nodes:
         if node.op is Op.INPUT:
-            new[node] = make(Op.BROADCAST, node, shape=stretched(node.shape), origin=node.attrs["name"])
+            new[node] = make(Op.BROADCAST, node, shape=tuple(map(stretched, node.shape)), origin=node.attrs["name"])
         elif node.op is Op.STATE:
             new[node] = node
         else:
-            attrs = {name: stretched(value) for name, value in node.attrs.items()}
+            attrs = with_dims(node, stretched)
             new[node] = make(node.op, *(new[arg] for arg in node.args), origin=node.origin, **attrs)
     guards = (replace(guard, left=stretched(guard.left), right=stretched(guard.right)) for guard in graph.guards)
     return replace(

@@ -1,7 +1,9 @@
 """Small pieces of graph that state bindings and streams are built of."""
 
+from collections.abc import Callable
+
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.ir.dims import Dim, Shape
+from graphkiln.ir.dims import Dim, Poly, Shape
 from graphkiln.ir.dtypes import UINT8
 from graphkiln.ir.graph import Node, make
 from graphkiln.ir.ops import Op
@@ -9,6 +11,17 @@ from graphkiln.ir.ops import Op
 
 def with_length(shape: Shape, axis: int, length: Dim) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def with_dims(node: Node, changed: Callable[[Dim], Dim]) -> dict[str, object]:
+    """A node's attributes, with each formula in them changed."""
+
+    def visit(value: object) -> object:
+        if isinstance(value, tuple):
+            return tuple(map(visit, value))
+        return changed(value) if isinstance(value, Poly) else value
+
+    return {name: visit(value) for name, value in node.attrs.items()}
 
 
 def narrowed(x: Node, axis: int, start: Dim, length: Dim, step: int = 1) -> Node:

@@ -14,8 +14,8 @@ from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import Rules, rewrite, rewrite_knowing, scalar, stretched
 from graphkiln.compiler.passes.simplify import simplify
+from graphkiln.compiler.stateful.nodes import with_dims
 from graphkiln.compiler.stateful.positions import Positions
-from graphkiln.compiler.stateful.streamer import with_dims
 from graphkiln.compiler.stateful.timeline import ENDLESS, IrregularLengthError, Timeline
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Call, Dim

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from graphkiln.compiler.passes.parts import Maker
-from graphkiln.compiler.stateful.nodes import narrowed, with_length
+from graphkiln.compiler.stateful.nodes import narrowed, with_dims, with_length
 from graphkiln.compiler.stateful.positions import Positions, ReceptiveField
 from graphkiln.compiler.stateful.slice_rules import SliceRules, Window
 from graphkiln.compiler.stateful.stream_state import StreamState
@@ -242,14 +242,3 @@ class Streamer:
         if kept is not None:
             state.read_back[history] = kept
         return joined
-
-
-def with_dims(node: Node, changed: Callable[[Dim], Dim]) -> dict[str, object]:
-    """A node's attributes, with each formula in them changed."""
-
-    def visit(value: object) -> object:
-        if isinstance(value, tuple):
-            return tuple(map(visit, value))
-        return changed(value) if isinstance(value, dims.Poly) else value
-
-    return {name: visit(value) for name, value in node.attrs.items()}
