@@ -57,7 +57,7 @@ def _plans(graph: Graph) -> dict[Node, tuple[_Selection, dict[Node, Layout]]]:
     order = {node: place for place, node in enumerate(graph.nodes)}
     for reader in reversed(graph.nodes):
         if reader.op in (Op.SLICE, Op.GATHER) and reader not in taken and _always_runs(graph, reader):
-            for selection in _selections(graph, reader, results):
+            for selection in _selections(graph, reader):
                 region = _region(graph, selection, results, order) if selection.pays else {}
                 if any(node.op in ANCHORS for node in region):
                     plans[reader] = selection, region
@@ -70,7 +70,7 @@ def _always_runs(graph: Graph, node: Node) -> bool:
     return not graph.loops[node] and node not in graph.conditions
 
 
-def _selections(graph: Graph, reader: Node, results: set[Node]) -> Iterator[_Selection]:
+def _selections(graph: Graph, reader: Node) -> Iterator[_Selection]:
     x, *indices = reader.args
     if reader.op is Op.SLICE:
         for axis, (length, count) in enumerate(zip(x.shape, reader.shape, strict=True)):
@@ -80,7 +80,7 @@ def _selections(graph: Graph, reader: Node, results: set[Node]) -> Iterator[_Sel
     layout = tuple(Factor(axis, x.shape[axis]) for axis in range(first, first + len(indices)))
     if all(factor.extent != 1 for factor in layout):
         yield _Selection(reader, x, layout, count, tuple(indices))
-    if x.op is Op.RESHAPE and len(indices) == 1 and len(graph.users[x]) == 1 and x not in results:
+    if x.op is Op.RESHAPE and len(indices) == 1 and x in graph.read_once:
         before = x.args[0].shape  # An exporter may spell a pick along two axes as one along their product.
         if len(before) > first + 1 and (*before[:first], before[first] * before[first + 1]) == x.shape[: first + 1]:
             layout = (
