@@ -7,7 +7,6 @@ from pathlib import Path
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
-from graphkiln.frontends.gguf.batch import Batch
 from graphkiln.frontends.gguf.config import read_config
 from graphkiln.frontends.gguf.experts import mix_experts
 from graphkiln.frontends.gguf.file import GgufFile
@@ -17,6 +16,7 @@ from graphkiln.frontends.gguf.rope import Rope
 from graphkiln.frontends.gguf.weights import Weights
 from graphkiln.frontends.ops import rotary
 from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.transformer.batch import Batch
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.graph import Graph
 
@@ -30,7 +30,10 @@ def import_gguf(
 
     By default, the later parts of a split model are beside the first.
     """
-    file = open_whole(path, locate or path.with_name)
+    return decode(open_whole(path, locate or path.with_name), context, sequences, kv)
+
+
+def decode(file: GgufFile, context: int, sequences: int, kv: str) -> Graph:
     decoder = _Decoder(file, context, sequences, kv)
     graph = decoder.build()
     for name in file.unread:

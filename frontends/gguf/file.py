@@ -4,24 +4,20 @@ import math
 import os
 from io import FileIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gguf
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.mapping import MappedFile
+from graphkiln.frontends.checkpoints.checkpoint import Matrix
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.quantized import GGUF_FORMATS
 
 _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 21  # The largest vocabularies, with their merges, take about 900,000.
 _Type = gguf.GGUFValueType
-
-
-class Matrix(NamedTuple):
-    blocks: Array  # uint8 [rows, bytes], or a stack of those
-    format: str
 
 
 class _LimitedReader(gguf.GGUFReader):
@@ -109,6 +105,9 @@ class GgufFile:
         if type(value) not in (int, kind) or not 0 < value < math.inf:
             raise GraphkilnError(f"metadata key {key!r} must be one positive {kind.__name__}, not {value!r:.60}")
         return value
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._find(name).shape.tolist()[::-1])
 
     def rows(self, name: str) -> int:
         return int(self._find(name).shape[-1:].prod())

@@ -4,13 +4,13 @@ from functools import partial, reduce
 from operator import add
 
 from graphkiln.frontends import ops
-from graphkiln.frontends.gguf.batch import Batch
 from graphkiln.frontends.gguf.config import Recurrence
 from graphkiln.frontends.gguf.weights import Weights
 from graphkiln.frontends.ops.arrays import narrow
 from graphkiln.frontends.ops.basic import silu
 from graphkiln.frontends.ops.linear_attention import recall
 from graphkiln.frontends.tensor import Tensor
+from graphkiln.frontends.transformer.batch import Batch
 from graphkiln.ir import dims
 
 

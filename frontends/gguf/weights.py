@@ -8,8 +8,9 @@ import numpy as np
 
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.checkpoints.checkpoint import Matrix
 from graphkiln.frontends.gguf.config import Config
-from graphkiln.frontends.gguf.file import GgufFile, Matrix
+from graphkiln.frontends.gguf.file import GgufFile
 from graphkiln.frontends.ops.basic import silu
 from graphkiln.frontends.ops.norms import rms_norm
 from graphkiln.frontends.tensor import Tensor

@@ -1,0 +1,1 @@
+"""The blocks that the families of transformers are made of."""
