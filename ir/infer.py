@@ -288,6 +288,7 @@ def _attention(
     scores: Typed,
     values: Typed,
     lengths: Typed | None = None,
+    sinks: Typed | None = None,
     *,
     zero_rows: str,
     window: int | None = None,
@@ -298,6 +299,9 @@ def _attention(
     )
     fits = lengths is None or (lengths.dtype, lengths.shape) == (INT64, scores.shape[:-1])
     _expect(fits, "takes an int64 length for each row of scores")
+    if sinks is not None:
+        fits = (sinks.dtype, sinks.shape, zero_rows) == (scores.dtype, scores.shape[:-1], "masked")
+        _expect(fits, "takes a sink for each row of scores, of their type, and only if zero_rows is 'masked'")
     _expect(zero_rows in ZERO_ROWS, f"takes one of {ZERO_ROWS} as zero_rows")
     result = _matmul(scores, values, rounding=rounding)
     _expect(result.shape[:-1] == scores.shape[:-1], "cannot broadcast the scores")

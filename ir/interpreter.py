@@ -249,7 +249,14 @@ def _argsort(x: Array, axis: int, descending: bool) -> Any:
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, stable=True), axis)
 
 
-def _attend(zero_rows: str, window: int | None, scores: Array, values: Array, lengths: Array | None = None) -> Array:
+def _attend(
+    zero_rows: str,
+    window: int | None,
+    scores: Array,
+    values: Array,
+    lengths: Array | None = None,
+    sinks: Array | None = None,
+) -> Array:
     if lengths is not None:
         seen: Any = np.arange(scores.shape[-1]) < lengths[..., None]
         if window:
@@ -257,7 +264,8 @@ def _attend(zero_rows: str, window: int | None, scores: Array, values: Array, le
         scores = np.where(seen, scores, -np.inf)
     peak = scores.max(-1, keepdims=True, initial=-np.inf)
     weights = np.exp(scores - peak, dtype=FLOAT64)
-    weights /= weights.sum(-1, keepdims=True)
+    sunk = 0 if sinks is None else np.exp(sinks[..., None] - peak, dtype=FLOAT64)
+    weights /= weights.sum(-1, keepdims=True) + sunk
     zeroed = {"none": False, "masked": peak == -np.inf, "all": ~np.isfinite(peak)}[zero_rows]
     if lengths is not None:
         zeroed = zeroed | (lengths[..., None] <= 0)

@@ -173,6 +173,7 @@ class Attention(_Kernel):
     limit: Expr | None = None  # How many of the leading keys a query sees. Those that none sees are not read.
     rounding: str = ""  # As in Matmul.
     window: int = 0  # If given, `score` masks all but this many keys before the limit, so the others may be skipped.
+    sink: Expr | None = None  # The score of one more key, which each query sees and whose value is zero.
 
 
 Loops: TypeAlias = MapReduce | Scan | Sort | Scatter  # The kernels that are no anchor.
@@ -198,7 +199,7 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
         case Sort():
             return [kernel.key]
         case Attention():
-            return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score, kernel.limit) if expr]
+            return [expr for expr in (kernel.q, kernel.k, kernel.v, kernel.score, kernel.limit, kernel.sink) if expr]
     return []
 
 

@@ -153,7 +153,7 @@ def _could_be_packed(graph: Graph, node: Node, scores: Node, heavy: set[Node]) -
         return False
     if len(node.args) > 2:
         is_packed_already = str(keys) in graph.lengths
-        if is_packed_already or node.args[2] in heavy or node.attrs.get("window"):
+        if is_packed_already or node.args[2] in heavy or node.attrs.get("window") or node.args[3:]:
             return False
     return scores in heavy and keys not in (0, 1) and 0 not in node.shape
 

@@ -158,13 +158,14 @@ class _Lowering:
         v = self._operand(node, 1, index[:-2], (key, channel))
         score = self.value(node.args[0], Site((*index[:-1], *index_of([key]))))
         limit = self.value(node.args[2], Site(index[:-1])) if node.args[2:] else None
+        sink = self.value(node.args[3], Site(index[:-1])) if node.args[3:] else None
         window = node.attrs.get("window", 0)
         if limit and window:
             recent = Apply(BOOL, Op.LE, (limit, Index(INT64, dims.of(key) + window)))
             score = Apply(score.dtype, Op.WHERE, (recent, score, const(-math.inf, score.dtype)))
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
-        loops = query, key, depth, channel
-        return Attention(*common, *loops, q, k, v, score, node.attrs["zero_rows"], limit, self._rounding(node), window)
+        loops, zero_rows = (query, key, depth, channel), node.attrs["zero_rows"]
+        return Attention(*common, *loops, q, k, v, score, zero_rows, limit, self._rounding(node), window, sink)
 
     def _rounding(self, anchor: Node) -> str:
         """Rounding the operands to the type that they came from loses nothing, so that goes before any other."""

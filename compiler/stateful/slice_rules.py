@@ -257,15 +257,15 @@ class SliceRules:
         (scores, values, *limits), from_end = node.args, len(node.shape) - axis
         aligned = self._timed(node, {1: [1], 2: [0]}.get(from_end, [0, 1]), from_end)
         if limits and from_end > 1:
-            aligned |= self._timed(node, [2], from_end - 1)
+            aligned |= self._timed(node, [*range(2, len(node.args))], from_end - 1)
         if from_end != 2 or not self.time.varies(scores.shape[-1]):
             return _aligned_rule(node, axis, aligned)
         keys, values_axis = self.positions.attended(node), len(values.shape) - 2
 
         def build(args: list[Node], starts: list[Dim], window: Window) -> Node:
             seen = narrowed(args[1], values_axis, 0, args[0].shape[-1])
-            shifted = (Maker(node)(Op.SUB, limit, length_value(starts[0])) for limit in args[2:])
-            return _rebuilt(node, [args[0], seen, *shifted], axis, window)
+            shifted = (Maker(node)(Op.SUB, limit, length_value(starts[0])) for limit in args[2:3])
+            return _rebuilt(node, [args[0], seen, *shifted, *args[3:]], axis, window)
 
         queries = (ReceptiveField(operand, own) for operand, own in aligned.items())
         return SliceRule([keys, replace(keys, operand=1, axis=values_axis), *queries], build)

@@ -180,19 +180,26 @@ def attention(
     *,
     lengths: Operand | None = None,
     window: int | None = None,
+    cap: float | None = None,
+    sinks: Operand | None = None,
 ) -> Tensor:
     """`softmax(q @ k.T * scale + mask) @ v` over the last two axes. A bool mask keeps the keys where it is true.
 
     `lengths` is how many of the leading keys each query sees, and with a `window` it sees only that many of the last of
     those. Keys past all lengths are never read. A query that sees no key gives zeros.
+
+    With a `cap`, a score becomes `tanh(score / cap) * cap` before the mask. `sinks` has, for each query, the score of
+    one more key whose value is zero.
     """
     builder, factor = q.builder, 1 / sqrt(like(q, q.shape[-1])) if scale is None else scale
     scores = q @ like(q, k).swapaxes(-1, -2) * factor
-    if mask is None and lengths is None and window is None:
+    if cap:
+        scores = tanh(scores * (1 / cap)) * cap
+    if mask is None and lengths is None and window is None and sinks is None:
         return softmax(scores) @ like(q, v)
     if mask is not None:
         scores = with_mask(scores, *builder.lift([mask]))
-    return attend(scores, like(q, v), lengths, window)
+    return attend(scores, like(q, v), lengths, window, sinks)
 
 
 def with_mask(scores: Tensor, mask: Tensor) -> Tensor:
@@ -203,12 +210,18 @@ def with_mask(scores: Tensor, mask: Tensor) -> Tensor:
     return where(bias == -math.inf, -math.inf, scores + bias)
 
 
-def attend(scores: Tensor, v: Tensor, lengths: Operand | None = None, window: int | None = None) -> Tensor:
+def attend(
+    scores: Tensor, v: Tensor, lengths: Operand | None = None, window: int | None = None, sinks: Operand | None = None
+) -> Tensor:
     """What `attention` does with its masked scores."""
     builder, scores = v.builder, scores.broadcast_to([*(scores @ v).shape[:-1], scores.shape[-1]])
-    limits = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
+    if lengths is None and window is None and sinks is not None:
+        lengths = scores.shape[-1]
+    of_rows = [] if lengths is None else [_indices(builder, [lengths])[0].broadcast_to(scores.shape[:-1])]
+    if of_rows and sinks is not None:
+        of_rows.append(like(scores, sinks).broadcast_to(scores.shape[:-1]))
     attrs = {} if window is None else {"window": window}
-    return builder.make(Op.ATTENTION, scores, v, *limits, zero_rows="masked", **attrs)
+    return builder.make(Op.ATTENTION, scores, v, *of_rows, zero_rows="masked", **attrs)
 
 
 def dequantize(blocks: Tensor, format: str) -> Tensor:

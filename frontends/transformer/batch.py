@@ -34,10 +34,21 @@ class Batch:
             self._places = self.starts[:, None] + builder.arange(self.length)
             self.positions = builder.name("positions", self._places.reshape(self.rows))
 
-    def attend(self, layer: str, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None) -> Tensor:
+    def attend(
+        self,
+        layer: str,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None = None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Causal attention over each sequence's past. All are [rows, heads, head size], and so is the result.
 
         The heads that share keys and values are folded into the queries, so that neither is broadcast.
+        `sinks` has a score for each head.
         """
         (_, heads, size), kv_heads = q.shape, k.shape[1]
         group = heads // kv_heads
@@ -45,7 +56,11 @@ class Batch:
         q = q.reshape(kv_heads, self.size, self.length * group, size)
         lengths = (self._places + 1)[..., None].broadcast_to([self.size, self.length, group])
         keys, values = self._remember(f"{layer}.k_cache", k), self._remember(f"{layer}.v_cache", v)
-        y = ops.attention(q, keys, values, scale=scale, lengths=lengths.reshape(q.shape[1:3]), window=window)
+        if sinks is not None:
+            sinks = sinks.reshape(kv_heads, 1, 1, group).broadcast_to([kv_heads, 1, self.length, group])
+            sinks = sinks.reshape(kv_heads, 1, self.length * group)
+        lengths = lengths.reshape(q.shape[1:3])
+        y = ops.attention(q, keys, values, scale=scale, lengths=lengths, window=window, cap=cap, sinks=sinks)
         return y.reshape(kv_heads, self.rows, group, v.shape[-1]).swapaxes(0, 1).reshape(self.rows, heads, v.shape[-1])
 
     def _remember(self, name: str, x: Tensor) -> Tensor:

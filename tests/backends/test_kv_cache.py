@@ -158,3 +158,21 @@ def test_the_keys_of_one_query_are_shared_out_among_tasks():
     graph, _ = slotted(context=2048)
     parts, join = plan_of(graph).steps
     assert [Sizes({"b": 1, "n": 1})(step.tasks) for step in (parts, join)] == [2 * 8, 2]
+
+
+@every_backend
+@pytest.mark.parametrize("lengths", [None, [0, 3, 300, 600, 600]])
+def test_sinks_take_a_share_of_capped_scores(device, lengths):
+    q, k, v = 3 * random(2, 5, 16), random(2, 600, 16, seed=1), random(2, 600, 16, seed=2)
+    sinks = f32([[-np.inf, -3, 4, 200, -200], [1, 2, 3, 4, -np.inf]])
+    graph = graph_of(
+        lambda q, k, v, sinks: ops.attention(q, k, v, lengths=lengths and np.array(lengths), cap=5, sinks=sinks),
+        q=q,
+        k=k,
+        v=v,
+        sinks=sinks,
+    )
+    (y,) = check(graph, {"q": q, "k": k, "v": v, "sinks": sinks}, device=device)
+    weights = np.exp(np.tanh(q.astype(float) @ k.mT / 4 / 5) * 5) * (np.arange(600) < np.c_[lengths or [600]])
+    totals = weights.sum(-1) + np.exp(sinks.astype(float))
+    np.testing.assert_allclose(y, weights @ v / np.maximum(totals, 1e-300)[..., None], atol=1e-5)

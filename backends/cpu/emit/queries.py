@@ -108,6 +108,10 @@ class Queries:
         with values.loop(kernel.query, self.top, self.bottom):
             query = dims.of(kernel.query)
             function.line(f"total = reduce_add(load({running.totals.at(query, 0).address}, {self.span}))")
+            if kernel.sink:
+                function.line(f"top_score = load({running.maxima.at(query, 0).address}, 1)")
+                sunk = f"exp({values.operand(kernel.sink, bare=False)} - top_score)"
+                function.line(f"total = where(top_score == -inf, total, total + {sunk})")
             values.hoist([kernel.value], [kernel.channel])
             with values.loop(kernel.channel, width=lanes):
                 result = f"load({running.sums.at(query, dims.of(kernel.channel)).address}, {lanes}) / total"

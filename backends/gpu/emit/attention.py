@@ -186,6 +186,9 @@ class _Attention:
             self.line(f"total = tl.where({self.values.operand(kernel.limit)} <= 0, 1.0, total)")
         if not dims.at_most(1, kernel.key.extent):
             self.line(f"total = tl.where({self.function.index(kernel.key.extent)} == 0, 1.0, total)")
+        if kernel.sink:
+            sunk = f"tl.exp({self.values.operand(kernel.sink, bare=False)} - peak)"
+            self.line(f'total = tl.where(peak == float("-inf"), total, total + {sunk})')
         zero_if = ZERO_IF.get(kernel.zero_rows)
         self.values.define_product(
             kernel.value, f"tl.where({zero_if}, 0.0, sums / total)" if zero_if else "sums / total"
