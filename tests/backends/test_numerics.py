@@ -260,3 +260,16 @@ def test_masked_keys_and_values_do_not_coarsen_the_rounding_of_others(device, ma
     for factor in 0, 30, 1e4, 1e30, 5e37, inf, nan:
         scales = np.where(np.arange(_KEYS) < 100, 1, factor).astype("f")[:, None]
         assert relative_error(model(q, k * scales, v * scales, _CAUSAL)[:100], expected) < 1.5 * usual + 1e-6
+
+
+@every_cpu
+def test_activations_with_constants_have_the_bits_of_those_with_inputs(device):
+    def both(x, one, limit):
+        return [y for a, b in ((1, -6), (one, limit)) for y in (a + ops.exp(x), ops.maximum(x, b), ops.minimum(b, x))]
+
+    x = np.concatenate([np.linspace(-200, 200, 4001), np.linspace(87, 90, 1001), [nan, inf, -inf, -6, -0.0]], dtype="f")
+    feeds = {"x": x, "one": f32(1), "limit": f32(-6)}
+    results = list(compile_for(device, graph_of(both, **feeds)).run(feeds).values())
+    apart = [compile_for(device, graph_of(lambda x: 1 + ops.exp(x), x=x))(x), *results[1:3]]
+    assert_array_equal(apart, results[3:])
+    assert_array_equal(results[1:3], [np.maximum(x, -6), np.minimum(x, -6)])

@@ -13,6 +13,7 @@ from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import Scope, enclosed, variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Poly
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import (
     Apply,
     Checked,
@@ -132,7 +133,7 @@ class Values(Scope):
             case Apply(op=Op.CAST):
                 return f"{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.args[0])})"
             case Apply():
-                return self._apply(expr)
+                return self._shortcut(expr) or self._apply(expr)
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
 
     def _tests(self, condition: Expr) -> tuple[list[str], list[Expr]]:
@@ -166,6 +167,18 @@ class Values(Scope):
             with function.block("else"), self.nested():
                 function.line(f"{name} = {self._widened(outside, wide)}")
         return name
+
+    def _shortcut(self, expr: Apply) -> str | None:
+        """The same bits in fewer instructions, for the ops with a constant that activations are made of."""
+        if expr.dtype != FLOAT32:
+            return None
+        match expr.op, sorted(expr.args, key=lambda arg: isinstance(arg, Const)):
+            case Op.MIN | Op.MAX, [x, Const(value=limit)] if abs(limit) > 0 and not isinstance(x, Const):
+                name = "smaller" if expr.op is Op.MIN else "larger"
+                return f"{name}({literal(limit, FLOAT32)}, {self.operand(x)})"
+            case Op.ADD, [Apply(op=Op.EXP, args=(x,)) as power, Const(value=1)] if self._uses[power] == 1:
+                return f"one_plus_exp({self.operand(x)})"
+        return None
 
     def _apply(self, expr: Apply) -> str:
         bare = expr.op not in INFIX and expr.op not in PREFIX

@@ -21,8 +21,12 @@ def maximum(a: Vec, b: Vec) -> Vec:
 
 
 def larger(a: Vec, b: Vec) -> Vec:
-    """One instruction, for when it does not matter what a NaN does."""
+    """One instruction, where `maximum` takes four. It keeps a NaN of `b` alone."""
     return select(a > b, a, b)
+
+
+def smaller(a: Vec, b: Vec) -> Vec:
+    return select(a < b, a, b)
 
 
 def broadcast(a: Vec, b: Vec) -> Vec:

@@ -65,10 +65,22 @@ def _nearest_power(x: Vec) -> tuple[Vec, Vec]:
 @_float32_only
 def exp(x: Vec) -> Vec:
     x = _clamp(x, -176, 89)  # At the low end a power of two has the bits of 0, so a mask causes no slow underflow.
+    series, n = _exp_in_parts(x)
+    return series * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # 2**128 itself would overflow.
+
+
+def one_plus_exp(x: Vec) -> Vec:
+    """A sigmoid's denominator, with the bits of `1 + exp(x)`. The sum hides small values, so one power will do."""
+    series, n = _exp_in_parts(_clamp(x, -80, 89), times=2)
+    return fma(series, _power_of_two(n - 1), 1)
+
+
+def _exp_in_parts(x: Vec, times: int = 1) -> tuple[Vec, Vec]:
+    """A factor near 1, multiplied by `times`, and the power of two that goes with it."""
     whole, n = _nearest_power(x)
     r = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))  # |r| <= log(2) / 2
-    series = _polynomial(r, (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602))
-    return series * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # 2**128 itself would overflow.
+    coefficients = 1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602
+    return _polynomial(r, [times * each for each in coefficients]), n
 
 
 def exp_below(x: Vec) -> Vec:
