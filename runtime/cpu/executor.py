@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.base.log import phase
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.plan import Place, Program, abi
@@ -30,6 +29,7 @@ class CpuExecutable(Executable):
         self.code, self.sizes_of = Code(program, threads), symbol_binder(self.specs)
         self.input_ports, self.state_ports = (self._ports(self.plan.placed(p)) for p in (Place.INPUT, Place.STATE))
         self.output_ports = [self._ports(segment.outputs) for segment in self.plan.segments]
+        self.appends = any(state.axis >= 0 for state in self.plan.states)  # Then each run has new lengths.
         self.next_states = {abi.VALUES + number for number in self.plan.placed(Place.NEXT_STATE)}
 
     def _ports(self, numbers: Iterable[int]) -> list[Port]:
@@ -68,7 +68,7 @@ class CpuExecutor(Executor):
             shapes = self._take_ready(feeds) or self._take_any(feeds)
             if self.plan.states:
                 return self._run_with_state(shapes)
-            if shapes != self._shapes or not self._bindings:
+            if shapes != self._shapes:
                 self._shapes = None
                 self._bind_first(self.executable.sizes_of(shapes))
                 self._shapes = shapes
@@ -79,11 +79,12 @@ class CpuExecutor(Executor):
     def _run_with_state(self, shapes: list[Lengths]) -> dict[str, Any]:
         keeper, state, words = self.executable.keeper, self.state, self._words
         self._before, words[abi.STEP] = None, 0
-        if (shapes, self._shapes_of(state)) != self._shapes or not self._bindings:
+        if self._shapes is None or (shapes, self._shapes_of(state)) != self._shapes:
             self._shapes = None
             state, sizes = keeper.prepare(state, shapes)
             self._bind_first(sizes)
-            self._shapes = shapes, self._shapes_of(state)
+            if not self.executable.appends:
+                self._shapes = shapes, self._shapes_of(state)
         for name, slot, _ in self.executable.state_ports:
             words[slot] = address(state[name].array)
         self._written, self._before = state, self.state
@@ -168,11 +169,8 @@ class CpuExecutor(Executor):
         return [array.shape for array in self._inputs]
 
     def _bind_first(self, sizes: Sizes) -> None:
-        if sizes.symbols != self._first_sizes.symbols:
-            self._bindings.clear()
         self._first_sizes = sizes
-        with phase("bind"):
-            self._bind(0, sizes.symbols)
+        self._bind(0, sizes.symbols)
 
     def _bind(self, number: int, symbols: Mapping[str, int]) -> _Binding:
         """A segment stays bound for as long as the symbols that it depends on keep their values."""

@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 import threading
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, compress
+from operator import ne
 
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, NonFiniteError
-from graphkiln.base.log import log
+from graphkiln.base.log import log, phase
 from graphkiln.base.mapping import file_checker
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.formulas import Evaluator
 from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dims.wording import input_lengths
@@ -19,7 +22,7 @@ from graphkiln.ir.plan import ALIGNMENT, Place, Program, Repeat, abi, align
 from graphkiln.ir.signature import index_error
 from graphkiln.runtime.cpu.loader import Library
 from graphkiln.runtime.cpu.pool import ThreadPool, load_dispatcher, new_queue, pool_of
-from graphkiln.runtime.cpu.sizing import Sizing
+from graphkiln.runtime.cpu.sizing import Sized, Sizing
 from graphkiln.runtime.memory import address, aligned_copy, allocate, allocate_words
 
 _HEADROOM = 64 << 20  # Bytes. Untouched pages cost nothing, and a longer input then keeps those that are touched.
@@ -28,6 +31,10 @@ _MAX_COPIED = 4 << 20  # Bytes of weights. With copies of so few, a quick run ha
 
 def _is_aligned(array: Array) -> bool:
     return array.flags.c_contiguous and address(array) % ALIGNMENT == 0
+
+
+def _with_headroom(nbytes: int) -> Array:
+    return allocate(nbytes + min(nbytes, _HEADROOM))
 
 
 class Code:
@@ -74,7 +81,8 @@ class Code:
     def sizing(self, segment: int) -> Sizing:
         if segment not in self._sizings:
             slots = self._length_slots[segment]
-            self._sizings[segment] = Sizing(self.plan, self.plan.segments[segment], slots, self.threads)
+            with phase("bind"):
+                self._sizings[segment] = Sizing(self.plan, self.plan.segments[segment], slots, self.threads)
         return self._sizings[segment]
 
 
@@ -84,35 +92,48 @@ class Frame:
     def __init__(self, code: Code) -> None:
         self.code, self.sizes = code, Sizes({})
         self._arenas, self._scratch = [allocate(0)] * len(code.plan.segments), allocate(0)
+        self._teams = [0] * len(code.plan.segments)  # The widest of each.
+        self._bound: dict[int, tuple[Evaluator, Sequence[int | None]]] = {}  # By segment, with its numbers in place.
         self.cells: dict[int, Array] = {}
         self._steps, self._queue = code.step_table.copy(), new_queue(1)
         self._words = allocate_words(code.frame_words)
         self.words, self._address = self._words.data.cast("B").cast("q"), address(self._words)
+        self._step_words = self._steps.reshape(-1).data
         self.words[abi.STEPS], self.words[abi.OWN_QUEUE] = address(self._steps), address(self._queue)
         for number, array in code.data.items():
             self.words[abi.VALUES + number] = address(array)
 
     def bind(self, number: int, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
-        """Sets up a segment, and returns the shapes of its outputs. Those before it must be bound already."""
-        words, sizing = self.words, self.code.sizing(number)
-        sized = sizing(sizes.symbols)
+        """Sets up a segment, and returns the shapes of its outputs. Only what has changed is computed and written."""
+        words, sizing, segment = self.words, self.code.sizing(number), self.code.plan.segments[number]
+        unknown = (None,) * len(sizing.places)
+        evaluate, written = self._bound.pop(number, None) or (sizing.new_evaluator(), unknown)  # It may stop half way.
+        sized = Sized._make(evaluate(sizes.symbols))
         if not sized.guards_hold:
-            check_guards(self.code.plan.segments[number].guards, sizes)
+            check_guards(segment.guards, sizes)
         if sized.most_tasks > abi.MAX_TASKS:
             raise GraphkilnError(f"the tensors are too large to run{input_lengths(sizes.symbols, sizes.symbols)}")
-        self.sizes, words[abi.WIDEST] = sizes, max(sized.widest_team, words[abi.WIDEST] if number else 0)
+        self.sizes, self._teams[number] = sizes, sized.widest_team
+        words[abi.WIDEST] = max(self._teams)
         if sized.arena_bytes > len(self._arenas[number]):
-            self._arenas[number] = allocate(sized.arena_bytes + min(sized.arena_bytes, _HEADROOM))
-        log.debug("at %s, the arena takes %d bytes", sizes.symbols, sized.arena_bytes)
-        if (scratch_bytes := align(sized.scratch_bytes or 1)) > words[abi.SCRATCH_STRIDE]:
-            self._scratch = allocate(scratch_bytes * self.code.threads)
-            words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = address(self._scratch), scratch_bytes
-        for room, nbytes in zip(self.code.plan.segments[number].rooms, sized.rooms, strict=True):
+            self._arenas[number], written = _with_headroom(sized.arena_bytes), unknown
+            log.debug("at %s, the arena takes %d bytes", sizes.symbols, sized.arena_bytes)
+        if (stride := align(sized.scratch_bytes or 1)) > words[abi.SCRATCH_STRIDE]:
+            if stride * self.code.threads > len(self._scratch):
+                self._scratch = _with_headroom(stride * self.code.threads)
+            words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = address(self._scratch), stride
+        for room, nbytes in zip(segment.rooms, sized.rooms, strict=True):
             self._make_room(room.buffer, nbytes)
-        numbers = np.array(sized.numbers, np.int64)
-        self._steps.put(sizing.steps.places, numbers[sizing.steps.numbers])
-        self._words[sizing.lengths.places] = numbers[sizing.lengths.numbers]
-        self._words[sizing.offsets.places] = numbers[sizing.offsets.numbers] + address(self._arenas[number])
+        steps, arena = self._step_words, address(self._arenas[number])
+        changed = compress(zip(sized.numbers, sizing.places, strict=True), map(ne, sized.numbers, written))
+        for value, places in changed:
+            for at in places.steps:
+                steps[at] = value
+            for at in places.lengths:
+                words[at] = value
+            for at in places.addresses:
+                words[at] = arena + value
+        self._bound[number] = evaluate, sized.numbers
         return sized.output_shapes
 
     def _make_room(self, number: int, nbytes: int) -> None:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from graphkiln import GraphkilnError
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, symbol
+from graphkiln.ir.dims.formulas import Formulas
 from graphkiln.ir.dims.samples import ever_negative
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.text.syntax import parse_dim
@@ -46,6 +47,30 @@ def compute(tree, point):
         return Sizes(point)(tree)
     args = compute(tree[1], point), compute(tree[2], point)
     return None if None in args else tree[0][1](*args)
+
+
+@given(st.lists(trees, min_size=1, max_size=4), st.lists(st.tuples(st.sampled_from("mnijk"), st.integers(0, 9))))
+def test_formulas_follow_their_symbols_as_those_change(forest, changes):
+    found, formulas, point = list(map(build, forest)), Formulas(), dict.fromkeys("mnijk", 1)
+    evaluate = formulas.compile_incremental(formulas.listed(map(formulas, found)))()
+    for name, value in [("m", 1), *changes]:
+        point[name] = value
+        assert evaluate(point) == Sizes(point).shape(found)
+
+
+def test_only_the_formulas_of_a_changed_symbol_are_evaluated_again():
+    seen, formulas = [], Formulas()
+
+    def noted(value):
+        seen.append(value)
+        return value
+
+    calls = [formulas.let(f"noted({formulas(dim)})") for dim in (7, m, 10 * n, m + n)]
+    evaluate = formulas.compile_incremental(formulas.listed(calls), noted)()
+    assert evaluate({"m": 1, "n": 2}) == (7, 1, 20, 3)
+    seen.clear()
+    assert evaluate({"m": 1, "n": 3}) == evaluate({"m": 1, "n": 3}) == (7, 1, 30, 4)
+    assert seen == [30, 4]
 
 
 @settings(max_examples=2000)
