@@ -17,6 +17,7 @@ from graphkiln.compiler.passes.dense import dense_weights
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.long_reductions import split_long_reductions
+from graphkiln.compiler.passes.narrow_weights import narrow_weights, runs_stepwise
 from graphkiln.compiler.passes.packed_codes import pack_codes
 from graphkiln.compiler.passes.quantized import quantize_weights
 from graphkiln.compiler.passes.ranges import find_ranges_by_rows
@@ -85,7 +86,8 @@ def make_plan(
         fused = fuse(optimized, tuning.stored, backend.capabilities)
     with phase("lower"):
         dense = dense_weights(fused.graph) if backend.capabilities.favours_dense_weights else frozenset()
-        calls = place(lower(fused, dense), backend, fallback)
+        narrow = narrow_weights(fused.graph, runs_stepwise(graph)) if backend.capabilities.narrows_weights else {}
+        calls = place(lower(fused, dense, narrow), backend, fallback)
     with phase("schedule"):
         scheduled = schedule(graph, states, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):

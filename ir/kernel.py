@@ -30,6 +30,8 @@ class Param:
     short_sums: int = field(default=1, repr=False)
     # Of packable float32: the product's error may be relative to the norms. See `passes.dense`. No part of the key.
     dense: bool = field(default=False, repr=False)
+    # Of packable float32 that few rows read: a type of 16 bits that holds it exactly. No part of the key.
+    narrow: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

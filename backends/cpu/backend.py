@@ -59,7 +59,8 @@ class CpuBackend:
     @cached_property
     def capabilities(self) -> Capabilities:
         faster = any(row.stands_in_for_float32 for row in usable(self.target))
-        return Capabilities(shares_kernels=True, favours_dense_weights=faster and bool(self.options.winograd))
+        favours_dense = faster and bool(self.options.winograd)
+        return Capabilities(shares_kernels=True, favours_dense_weights=favours_dense, narrows_weights=True)
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
         """A micro-kernel is checked when it is first chosen. If it fails, the choice is made again without it."""

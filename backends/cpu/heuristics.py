@@ -18,7 +18,7 @@ from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 from graphkiln.ir.quantized import FORMATS
 
 _LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
-_STREAMED_ROWS = 24
+_STREAMED_ROWS, _WIDENED_ROWS = 24, 48
 _ROWS_ON_TILES = 96
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 
@@ -63,7 +63,7 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> M
     tiles = -(-rows // tile.rows) if how.micro.paired else rows // tile.rows
     block_rows = tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64))
     if packed:
-        return MatmulSchedule(tile, block_rows, how)
+        return MatmulSchedule(tile, block_rows, how, widened_rows=_widened_rows(kernel, knobs, target, how))
     streamed = min(_streamed_rows(kernel, knobs), block_rows)
     return MatmulSchedule(tile, block_rows, how, streamed, streamed_tile_rows=6 if target.registers >= 32 else 3)
 
@@ -75,6 +75,13 @@ def _block_matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options
     how = costs.for_block_format(FORMATS[kernel.format], dims.fixed(kernel.k.extent), target, options)
     rows += -rows % how.micro.shape[0]
     return MatmulSchedule(Tile(rows, 2 * lanes, lanes), rows * tiles, how)
+
+
+def _widened_rows(kernel: Matmul, knobs: Knobs, target: Target, how: Arithmetic) -> int:
+    """Zen widens a weight beside its multiplies, for nothing. Other cores give up a multiply's turn for it."""
+    if how.staged or kind(how.weights) != "s" or not kernel.params[kernel.b.param].narrow:
+        return 0
+    return knobs.pick("widened", 0 if target.cpu.startswith("znver") else _WIDENED_ROWS, (0, 24, 48, 96))
 
 
 def _streamed_rows(kernel: Matmul, knobs: Knobs) -> int:
@@ -100,6 +107,10 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, options: Options, 
     plain = Arithmetic(FMA, right, most)
     if not (packed and isinstance(depth, int) and isinstance(columns, int) and depth):
         return plain
+    narrow = kernel.params[kernel.b.param].narrow
+    widens_quickly = narrow == "bfloat16" or target.native_half
+    if narrow and not kernel.rounding and knobs.pick("narrow", int(widens_quickly), (0, 1)):
+        return replace(plain, weights=as_dtype(narrow))
     known_rows = rows if isinstance(rows, int) else None
     weights = replace(kernel.params[kernel.b.param], dtype=right)
     ways = costs.choices(costs.Product(left, weights, kernel.rounding, known_rows, columns, depth), target, options)

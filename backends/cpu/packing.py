@@ -11,7 +11,7 @@ from graphkiln.backends.cpu.rounding import balance_columns, in_pieces, own_term
 from graphkiln.backends.cpu.schedules import ConvSchedule
 from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
-from graphkiln.ir.dtypes import FLOAT32, INT32, Array
+from graphkiln.ir.dtypes import FLOAT32, INT32, Array, kind
 
 
 def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
@@ -20,6 +20,8 @@ def pack_matrix(weight: Array, columns: int, how: Arithmetic) -> Array:
     packed = np.empty((-(-width // columns), dims.fixed(how.panel_length(depth, columns))), how.weights)
     for panel, start in zip(packed, range(0, width, columns), strict=True):
         panel[:] = _panel(weight[:, start : start + columns], columns, how)
+    if kind(how.weights) == "s":  # A plan that names bfloat16 takes 0.7 s longer to load.
+        return packed.view(np.uint16)
     return _with_outliers(packed, depth, columns, how)
 
 

@@ -55,6 +55,7 @@ class MatmulSchedule:
     arithmetic: Arithmetic
     streamed_rows: int = 0  # Up to this many rows read a right operand that is not packed where it lies.
     streamed_tile_rows: int = 0
+    widened_rows: int = 0  # If given, a task with this many rows widens its weights of 16 bits once for all.
 
 
 @dataclass(frozen=True)

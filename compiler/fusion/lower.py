@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -49,14 +50,15 @@ class KernelCall:
     checks: tuple[Check, ...]
 
 
-def lower(fused: Fused, dense: frozenset[Node] = frozenset()) -> list[KernelCall]:
-    """`dense` has the weights whose params are marked so."""
-    return [_Lowering(fused, group, dense).call() for group in fused.groups]
+def lower(fused: Fused, dense: frozenset[Node], narrow: Mapping[Node, str]) -> list[KernelCall]:
+    """`dense` and `narrow` have the weights whose params are marked so."""
+    return [_Lowering(fused, group, dense, narrow).call() for group in fused.groups]
 
 
 class _Lowering:
-    def __init__(self, fused: Fused, group: Group, dense: frozenset[Node]) -> None:
-        self.fused, self.operands, self.group, self.dense = fused, fused.operands, group, dense
+    def __init__(self, fused: Fused, group: Group, dense: frozenset[Node], narrow: Mapping[Node, str]) -> None:
+        self.fused, self.operands, self.group = fused, fused.operands, group
+        self.dense, self.narrow = dense, narrow
         self.params: dict[tuple[Node, bool], int] = {}
         self.checks: dict[Check, int] = {}
         self.values: dict[tuple[Node, Site], Expr] = {}
@@ -82,6 +84,7 @@ class _Lowering:
                 packable,
                 short_sums(node.attrs["value"]) if packable and node.dtype == INT8 else 1,
                 dense=packable and node in self.dense,
+                narrow=self.narrow.get(node, "") if packable else "",
             )
             for node, packable in self.params
         )

@@ -30,7 +30,7 @@ def describe(call: KernelCall, emitted: Emitted, lengths: Mapping[Variable, Dim]
         if isinstance(kernel, Matmul) and kernel.b.indirect and number == kernel.b.param:
             each = dims.product(arg.shape[1:]) if kernel.format else kernel.k.extent * kernel.n.extent
             read = dims.minimum(read, dims.substitute(dims.product(a.extent for a in kernel.axes) * each, lengths))
-        nbytes += read * arg.dtype.itemsize
+        nbytes += read * (2 if kernel.params[number].narrow else arg.dtype.itemsize)
     flops = 0 if open_ended else dims.substitute(_flops(kernel), lengths)  # The data decides, unseen by the plan.
     main = group.attention or group.conv or group.matmul or max(reversed(group.nodes), key=_weight)
     gathers = not tables and bool(re.search(r"\b(gather|load_strided)\(", emitted.source.text))

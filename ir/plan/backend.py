@@ -38,6 +38,7 @@ class Capabilities:
     splits_reductions: bool = False  # Its kernels cut a long reduction into parts by themselves.
     shares_kernels: bool = False  # A kernel is no slower when its offsets, sizes and scalars are arguments.
     favours_dense_weights: bool = False  # It has a faster product of float32 for those. See `Param.dense`.
+    narrows_weights: bool = False  # It can pack weights of float32 in 16 bits. See `Param.narrow`.
 
 
 PLAIN = Capabilities()

@@ -226,15 +226,31 @@ class DenseProduct(Product):
 
     def _multiplier(self, k0: Dim, depth: Dim) -> Multiply:
         weights, ahead, width = self._packed_block(k0, depth) if self.packed else self._unpacked_block(k0, depth)
+        widened = self._widened(weights, depth)
 
         def multiply(c: Matrix, row0: Dim, rows: Dim) -> None:
             if dims.stride(self.kernel.offset, self.kernel.n) == 1:
                 with self._in_last_block(k0):
                     _prefetch_tile(self.function, self.kernel, self.task, row0, rows, self.tile.columns)
             left, add = self.a.at(row0, self.how.in_row(k0)), "k0 > 0" if self.blocked else "False"
-            dot(self.function, c, left, weights, rows, depth, self.tile, self.how, add, ahead, ahead_width=width)
+            rest = rows, depth, self.tile, self.how, add, ahead
+            if widened:
+                with self.function.block(f"if {self.task.count} >= {self.schedule.widened_rows}"):
+                    dot(self.function, c, left, widened, *rest)
+            with self.function.block("else") if widened else nullcontext():
+                dot(self.function, c, left, weights, *rest, ahead_width=width)
 
         return multiply
+
+    def _widened(self, weights: Matrix, depth: Dim) -> Matrix | None:
+        """A copy in float32 of a block of 16-bit weights, which the tiles of a task with many rows share."""
+        least = self.schedule.widened_rows
+        if not least or dims.at_most(self.kernel.m.extent, least - 1):
+            return None
+        widened = self._scratch("widened", dims.minimum(self.kernel.k.extent, self.how.block))
+        with self.function.block(f"if {self.task.count} >= {least}"):
+            pack(self.function, widened, weights, depth, self.tile.columns, self.tile.columns)
+        return widened
 
     def _packed_block(self, k0: Dim, depth: Dim) -> _Block:
         start = variable("panel") * self.panel_length + self.how.in_panel(k0, self.tile.columns)
