@@ -13,6 +13,10 @@ class ScopeTakenError(GraphkilnError):
     """A model has one scope at a time."""
 
 
+class NoMemoryError(GraphkilnError):
+    """The same may succeed once something else has been freed."""
+
+
 class NonFiniteError(GraphkilnError):
     """A fast path met a value that it would spread to outputs that do not read it. The plain program must run."""
 
@@ -30,9 +34,9 @@ class NotCompiledError(Exception):
         self.case = case
 
 
-def out_of_memory(task: str, error: Exception) -> GraphkilnError:
+def out_of_memory(task: str, error: Exception) -> NoMemoryError:
     detail = f" ({error!s:.200})" if str(error) else ""
-    return GraphkilnError(f"there is not enough memory to {task}{detail}")
+    return NoMemoryError(f"there is not enough memory to {task}{detail}")
 
 
 @contextmanager

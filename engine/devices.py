@@ -15,8 +15,8 @@ from graphkiln.ir.plan.options import GPU_PRECISIONS
 from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import MULTIPROCESSORS, SHARED_KB, GpuTarget, Target
 from graphkiln.runtime.executor import Executable
+from graphkiln.runtime.held import Memory
 from graphkiln.runtime.memory import HOST_MEMORY, require_executable_memory
-from graphkiln.runtime.state import Memory
 
 if TYPE_CHECKING:
     from graphkiln.ir.plan.driver import Driver

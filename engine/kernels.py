@@ -9,9 +9,9 @@ from graphkiln.engine.progress import Progress
 from graphkiln.ir.plan.backend import Backend
 from graphkiln.ir.plan.source import Source, with_micro_kernels
 from graphkiln.ir.plan.target import GpuTarget
+from graphkiln.runtime.limits import usable_cores
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import kernel_fingerprint
-from graphkiln.runtime.threads import usable_cores
 
 _MAX_PROCESSES = 8
 

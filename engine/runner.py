@@ -1,8 +1,8 @@
 """A runner: one user of a model's programs, with a state and working memory of its own."""
 
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,8 +16,8 @@ from graphkiln.ir.plan import RANDOM_STATE
 from graphkiln.ir.signature import SharedLengthError
 from graphkiln.ir.streaming import FINAL, LAST
 from graphkiln.runtime.executor import Executor, Feeds, Trace
+from graphkiln.runtime.held import Values, held_in
 from graphkiln.runtime.memory import HOST_MEMORY
-from graphkiln.runtime.state import Values, held_in
 
 _SEED_SPACING = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio: its multiples lie far apart.
 _ENDS = np.zeros(1, np.int64)
@@ -34,6 +34,7 @@ class Runner:
         self._memory = programs.recipe.device.memory
         self._executors: dict[Case, Executor] = {}
         self._running: Executor | None = None
+        self._arranging = False
         self._state: Values = {}
         self.reset()
         after_fork(self, Runner._recover)
@@ -101,6 +102,17 @@ class Runner:
             for executor in self._executors.values():
                 executor.restart(self._state)
 
+    @contextmanager
+    def arranging(self) -> Iterator[Values]:
+        """The state, for its span tables to change between runs."""
+        with self.lock:
+            self._check_usable()
+            try:
+                self._arranging = True
+                yield self._state
+            finally:
+                self._arranging = False
+
     def release(self) -> None:
         """Frees the working memory, once any run in progress has ended. With a closed model's, the state goes too."""
         with self.lock:
@@ -110,7 +122,7 @@ class Runner:
 
     def attempt(self, program: Compiled, feeds: Feeds, ends: bool) -> dict[str, Any]:
         """One run of one program, which commits all of its state or none."""
-        if self._running:
+        if self._running or self._arranging:
             self._check_usable()
         executable_for, observers = self._view or self.programs.view
         executable, executor = executable_for(program), self._executors.get(program.case)
@@ -147,6 +159,7 @@ class Runner:
 
     def _recover(self) -> None:
         """In a forked child, which lacks the thread that may have been using this runner."""
+        self._arranging = False
         if self._running:
             with suppress(GraphkilnError):  # A GPU's context does not survive a fork at all.
                 self._undo(self._running)
@@ -155,5 +168,5 @@ class Runner:
     def _check_usable(self) -> None:
         if self.programs.closed:
             raise GraphkilnError("the model is closed")
-        if self._running:
+        if self._running or self._arranging:
             raise GraphkilnError("a signal's handler has interrupted a run, so it can only close the model, or raise")

@@ -52,7 +52,8 @@ def pack(programs: Programs) -> Iterator[bytes | memoryview]:
         manifest["metadata"] = writer.packer.add_json(dict(recipe.source.metadata))
     has_cases_or_defaults = isinstance(root, Fork) or root.executable.defaults
     newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or has_cases_or_defaults
-    newest = recipe.options.skip_padding or recipe.options.precision == "bfloat16"
+    has_pools = not isinstance(root, Fork) and root.executable.keeper.tables
+    newest = recipe.options.skip_padding or recipe.options.precision == "bfloat16" or has_pools
     return writer.packer.chunks(manifest, version=3 if newest else 2 if newer else 1)
 
 

@@ -14,7 +14,7 @@ from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan.options import Part
 from graphkiln.ir.signature import SharedLengthError
 from graphkiln.runtime.executor import Executable, Executor, Feeds
-from graphkiln.runtime.state import held_in
+from graphkiln.runtime.held import held_in
 
 _PIECE = 8192  # Positions, as by default in `Model.iterate`.
 

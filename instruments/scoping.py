@@ -224,7 +224,8 @@ def _entries(
         return positions.setdefault(node, len(entries) - 1)
 
     for node, (base, watched) in (item for item in captured.items() if item[0].op not in LEAVES):
-        sources = named_sources(node, names)
+        # A table of spans only says where a cache lies.
+        sources = [source for source in named_sources(node, names) if "placed_by" not in source.attrs]
         for source in sources:
             if source not in positions:
                 leaf, fed = (

@@ -119,8 +119,14 @@ def _state(
     initial: Shape | None = None,
     keep: int = -1,
     in_place: bool = False,
+    table: str = "",
+    placed_by: tuple[str, ...] = (),
+    size: Dim = 0,
 ) -> Inferred:
-    """It starts as a `value`, or as zeros of an `initial` shape. A run reads only its `keep` last positions."""
+    """It starts as a `value`, or as zeros of an `initial` shape. A run reads only its `keep` last positions.
+
+    `ir/spans.py` describes pools and their tables, which have the last three attributes.
+    """
     _expect((value is None) != (initial is None), "needs either a value or an initial shape")
     _expect(initial is None or len(initial) == len(shape), "needs an initial length for each axis")
     return Inferred(dtype, shape)

@@ -10,6 +10,7 @@ from graphkiln.ir.dims import Dim, Symbol
 from graphkiln.ir.dtypes import INT64
 from graphkiln.ir.graph import Graph, Node, carried_lengths, loop_number, make
 from graphkiln.ir.ops import Op
+from graphkiln.ir.spans import Span, longest_of
 from graphkiln.ir.text.syntax import format_type
 
 _MAX_BYTES = 1 << 62  # Offsets are 64-bit.
@@ -47,6 +48,7 @@ def verify_interface(graph: Graph) -> None:
                 f"state {state.attrs['name']!r} changes in place, so its update must be a scatter into it, "
                 "with no `combine` if it is float16 or bfloat16, and nothing else may read it"
             )
+    _verify_pools(graph)
     _verify_loops(graph)
     _verify_symbols(graph)
     if inside := [node for node in graph.results if node in graph.conditions]:
@@ -54,6 +56,33 @@ def verify_interface(graph: Graph) -> None:
     for node in graph.nodes:
         if math.prod(dim for dim in node.shape if isinstance(dim, int) and dim) * node.dtype.itemsize > _MAX_BYTES:
             raise GraphkilnError(f"node {node.label!r} is a {_type(node)}, which no machine can address")
+
+
+def _verify_pools(graph: Graph) -> None:
+    """The runtime trusts all that `ir/spans.py` says of them."""
+    states = {state.attrs["name"]: state for state in graph.states}
+    lists = {node.attrs["name"] for node in graph.inputs if node.dtype == INT64 and len(node.shape) < 2}
+    pools: dict[str, list[Node]] = {name: [] for name, state in states.items() if "placed_by" in state.attrs}
+    for state in graph.states:
+        if "table" in state.attrs:
+            pools.setdefault(state.attrs["table"], []).append(state)
+
+    def is_table(state: Node | None) -> bool:
+        if state is None or "value" not in state.attrs or not state.attrs.get("placed_by"):
+            return False
+        return (state.dtype, state.shape[1:]) == (INT64, (len(Span._fields),)) and lists >= {*state.attrs["placed_by"]}
+
+    def is_pool(state: Node) -> bool:
+        return len(state.shape) > 1 and all(isinstance(dim, int) for dim in (state.shape[0], *state.shape[2:]))
+
+    def is_longest(state: Node | None) -> bool:
+        return state is None or (state.shape[1:] == (0,) and isinstance(state.attrs.get("initial", [None])[0], int))
+
+    for name, own in pools.items():
+        if not (
+            is_table(states.get(name)) and own and all(map(is_pool, own)) and is_longest(states.get(longest_of(name)))
+        ):
+            raise GraphkilnError(f"state {name!r:.60} is not a table of spans, with its inputs and its pools")
 
 
 def _verify_symbols(graph: Graph) -> None:

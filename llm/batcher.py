@@ -2,11 +2,12 @@
 
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, NoMemoryError
 from graphkiln.base.forks import after_fork, fork_safe
 from graphkiln.llm.jobs import Evaluation, Job
 from graphkiln.llm.kv_cache import KvCache, Run
@@ -85,6 +86,19 @@ class Batcher:
             slot.close("the model is closed")
         self.cache.model.close()
 
+    def empty(self, slot: CacheSlot) -> None:
+        """Its memory is freed now, or else by the next step."""
+        slot.job = None
+        if slot.closed:  # Its number may be another's by now.
+            return
+        self.cache.forget(slot.number)
+        if self._leader is None and self.cache.lock.acquire(blocking=False):
+            try:
+                with suppress(GraphkilnError):  # Such as that the model is closed.
+                    self.cache.trim()
+            finally:
+                self.cache.lock.release()
+
     def check_room(self, start: int, count: int) -> None:
         if start + count > self.cache.context:
             raise GraphkilnError(
@@ -151,13 +165,26 @@ class Batcher:
         try:
             self._step(turns, drafting=self.cache.takes_drafts and oldest.unread == 1)
         except Exception as error:
+            if isinstance(error, NoMemoryError) and self._free_memory():
+                return
             if [turn.job for turn in turns] == [own]:
                 own.error = error
             # A foreign error that no sequence repeats came from a signal's handler, and is meant for this thread.
             elif not self._isolate(turns) and not isinstance(error, GraphkilnError | MemoryError):
                 raise
 
+    def _free_memory(self) -> bool:
+        """Drops the prefix that has been idle longest, or else the checkpoints. It says whether there were any."""
+        idle = sorted((slot for slot in self._slots.values() if slot.job is None), key=lambda slot: slot.served)
+        if not (any(self.cache.forget(slot.number) for slot in idle) or self.cache.forget_checkpoints()):
+            return False
+        with suppress(NoMemoryError):
+            self.cache.trim(fully=True)
+        return True
+
     def _turn(self, slot: CacheSlot) -> _Turn | None:
+        if slot.closed:
+            self.cache.forget(slot.number)
         job = slot.runnable_job()
         if job is None or job.error:
             return None
@@ -168,14 +195,14 @@ class Batcher:
             return None
         held = self.cache.keep(slot.number, job.ids, job.reusable, agreed=job.reused is not None)
         if job.reused is None:
-            job.reused = len(held)
+            job.marks, job.reused = self.cache.marks_among(job.message_ends), len(held)
         return _Turn(slot, job, held)
 
     def _step(self, turns: list[_Turn], drafting: bool) -> None:
         began, unread = time.perf_counter(), turns[0].unread
         drafts = self._drafts(turns) if drafting else [[]] * len(turns)
         runs = [
-            Run(slot.number, held, job.ids[len(held) : len(held) + job.chunk] + draft)
+            Run(slot.number, held, job.upcoming(len(held)) + draft, len(job.ids), job.marks)
             for (slot, job, held), draft in zip(turns, drafts, strict=True)
         ]
         count = len(runs[0].tokens) if turns[0].job.wants_every_row else 1 + len(drafts[0])
@@ -185,7 +212,7 @@ class Batcher:
         for (slot, job, _), rows, draft, start in zip(turns, logits, drafts, starts, strict=True):
             slot.served, job.seconds = self._steps, job.seconds + seconds
             try:
-                if unread <= job.chunk or job.wants_every_row:
+                if unread <= len(runs[0].tokens) or job.wants_every_row:
                     job.accept(rows, draft, start)
             except GraphkilnError as error:
                 job.error = error

@@ -26,6 +26,7 @@ class Job(ABC):
 
     def __init__(self, ids: list[int]) -> None:
         self.ids = ids  # The whole sequence. The logits after its last token are needed next.
+        self.marks: list[int] = []  # The positions at which a step ends, for the cache to make a checkpoint.
         self.reused: int | None = None  # How many of them the cache held when the job had its first turn.
         self.seconds = 0.0  # Of the steps since its last result.
         self.error: Exception | None = None
@@ -44,6 +45,14 @@ class Job(ABC):
     def reusable(self) -> int:
         """The most of `ids` that may be taken from the cache."""
         return len(self.ids) - 1
+
+    def message_ends(self) -> list[int]:
+        """The positions that follow the messages of a prompt."""
+        return []
+
+    def upcoming(self, held: int) -> list[int]:
+        """The tokens of its next step, when the cache holds so many."""
+        return self.ids[held : min([held + self.chunk, *(mark for mark in self.marks if mark > held)])]
 
     def draft(self, room: int) -> list[int]:
         """A guess at the tokens after `ids`, of which the context has room for `room`."""
@@ -147,6 +156,9 @@ class Generation(Job):
     def reusable(self) -> int:
         limited = self.reused is None and self._reuse is not None
         return min(super().reusable, self._reuse or 0) if limited else super().reusable
+
+    def message_ends(self) -> list[int]:
+        return [position for position, id in enumerate(self.ids[: self._first - 1], 1) if id in self._ends]
 
     def take(self) -> Sampled:
         self._taken += 1

@@ -89,9 +89,8 @@ class Sequence:
     def reset(self) -> None:
         """Empties the sequence. Nothing of it is reused."""
         with self._lock:
-            self._slot.job, self._tokens = None, []
-            if not self._slot.closed:  # Or else the slot may be another's by now.
-                self._batcher.cache.forget(self._slot.number)
+            self._tokens = []
+            self._batcher.empty(self._slot)
 
     @needs_memory("read the prompt")
     def generate(
@@ -155,8 +154,11 @@ class Sequence:
         return _without_reasoning(text, parser, usage) if parser else text
 
     def close(self) -> None:
-        """Frees its place for another sequence."""
-        self._slot.close()
+        """Frees its memory, and its place for another sequence."""
+        try:
+            self._batcher.empty(self._slot)
+        finally:
+            self._slot.close()
 
     def _complete(self, job: Job) -> None:
         try:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from graphkiln.ir import dims
@@ -11,8 +12,9 @@ from graphkiln.ir.dims import Dim, Symbol, Variable
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Place, Plan, Program
-from graphkiln.ir.signature import default_feeds, shape_of
-from graphkiln.runtime.state import Memory, StateKeeper, Values
+from graphkiln.ir.signature import as_input, default_feeds, shape_of
+from graphkiln.runtime.held import Memory, Values
+from graphkiln.runtime.state import StateKeeper
 
 Feeds = Mapping[str, Any]
 
@@ -129,4 +131,9 @@ class Executor(ABC):
         """Takes a state, with all the memory that a run on these feeds would otherwise add to it."""
         feeds = self.executable.with_defaults(feeds)
         shapes = [shape_of(spec, feeds[spec.name]) for spec in self.executable.specs]
+        self.executable.keeper.make_room(state, shapes, partial(self._input_on_host, feeds))
         self.state = self.executable.keeper.prepare(state, shapes)[0]
+
+    def _input_on_host(self, feeds: Feeds, number: int) -> Array:
+        spec = self.executable.specs[number]
+        return as_input(spec, feeds[spec.name])

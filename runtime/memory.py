@@ -9,13 +9,15 @@ import os
 
 import numpy as np
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, NoMemoryError
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.text.syntax import format_type
+from graphkiln.runtime.limits import free_bytes
 
 _ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
 _HUGE_PAGE = 2 << 20
 _COPIED = 1 << 15  # Bytes. A copy of a state skips each run of this many that are all zero.
+_HEADROOM = 128 << 20  # Bytes that a growing state leaves to the rest of a run.
 _DATA_FIELD = object.__basicsize__  # An ndarray's first field is its data pointer; that is part of NumPy's ABI.
 _read_word = ctypes.c_int64.from_address
 
@@ -38,7 +40,7 @@ def allocate(nbytes: int, sparse: bool = False) -> Array:
             return _aligned(np.zeros(nbytes + _ALIGNMENT, np.uint8), _ALIGNMENT, nbytes)
         block = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     except (MemoryError, OSError, OverflowError):
-        raise GraphkilnError(f"cannot allocate {nbytes / 2**20:,.1f} MiB; free memory, or use smaller inputs") from None
+        raise NoMemoryError(f"cannot allocate {nbytes / 2**20:,.1f} MiB; free memory, or use smaller inputs") from None
     whole = np.frombuffer(block, np.uint8)
     with contextlib.suppress(AttributeError, OSError):
         if sparse:
@@ -52,7 +54,7 @@ def new_output(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
     try:
         return np.empty(shape, dtype)
     except (MemoryError, ValueError):
-        raise GraphkilnError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
+        raise NoMemoryError(f"cannot allocate output {name!r}, a {format_type(dtype, shape)}") from None
 
 
 def new_state(name: str, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -75,11 +77,24 @@ def aligned_copy(array: Array) -> Array:
 class HostMemory:
     """State on the CPU. It takes memory in proportion to what it holds, however much room it has."""
 
-    def zeros(self, name: str, shape: tuple[int, ...], dtype: DType) -> Array:
+    def zeros(self, name: str, shape: tuple[int, ...], dtype: DType, sparse: bool = True) -> Array:
         try:
-            return allocate(math.prod(shape) * dtype.itemsize, sparse=True).view(dtype).reshape(shape)
+            return allocate(math.prod(shape) * dtype.itemsize, sparse).view(dtype).reshape(shape)
         except (GraphkilnError, ValueError):
-            raise GraphkilnError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+            raise NoMemoryError(f"cannot allocate state {name!r}, a {format_type(dtype, shape)}") from None
+
+    def pool(self, name: str, shape: tuple[int, ...], dtype: DType, bands: int) -> Array:
+        """Its pages are touched now, so that the next `check_room` counts them."""
+        array = self.zeros(name, shape, dtype, sparse=False)
+        array[:bands].reshape(-1)[:: mmap.PAGESIZE // dtype.itemsize] = 0
+        return array
+
+    def check_room(self, nbytes: int) -> None:
+        if nbytes >= _HUGE_PAGE and nbytes > (free := max(free_bytes() - _HEADROOM, 0)):
+            raise NoMemoryError(f"it takes {nbytes / 2**20:,.0f} MiB more, and {free / 2**20:,.0f} MiB is free")
+
+    def copy_rows(self, target: Array, to: int, source: Array, start: int, bands: int, count: int) -> None:
+        target[:bands, to : to + count] = source[:bands, start : start + count]
 
     def copy_of(self, name: str, array: Array) -> Array:
         copy = self.zeros(name, array.shape, array.dtype)

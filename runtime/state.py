@@ -1,49 +1,22 @@
 """A model's state. It belongs to no plan, so it goes from one program of a model to another without a copy."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 from graphkiln.base.mapping import check_files
+from graphkiln.ir.dims import variables
 from graphkiln.ir.dims.formulas import Formulas
+from graphkiln.ir.dims.guards import check_guards
 from graphkiln.ir.dims.sizes import Sizes
-from graphkiln.ir.dtypes import Array, DType
+from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Place, Plan, Program, State
 from graphkiln.ir.signature import TensorSpec, symbol_binder
+from graphkiln.runtime.held import Held, Lengths, Memory, Values
+from graphkiln.runtime.spans import SpanTable
 
-Lengths = tuple[int, ...]
 _LEAST_ROOM = 64  # Positions.
-
-
-class Memory(Protocol):
-    """Where a device keeps state."""
-
-    def zeros(self, name: str, shape: Lengths, dtype: DType) -> Any: ...
-
-    def copy_of(self, name: str, array: Array) -> Any: ...
-
-    def on_host(self, array: Any) -> Array:
-        """It may be the array itself."""
-
-    def editing(self, array: Any) -> AbstractContextManager[Array]:
-        """The array on the host, with any changes to that made to the array itself."""
-
-
-class Held(NamedTuple):
-    array: Any  # On the device. It may have spare room.
-    shape: Lengths  # Of the part that is in use.
-
-    def on_host(self, memory: Memory) -> Array:
-        return memory.on_host(self.array)[tuple(map(slice, self.shape)) or ...].reshape(self.shape)
-
-
-Values = Mapping[str, Held]  # By name. One that is missing is at its start. A run makes a new mapping.
-
-
-def held_in(memory: Memory, arrays: Mapping[str, Array]) -> Values:
-    return {name: Held(memory.copy_of(name, array), array.shape) for name, array in arrays.items()}
 
 
 class StateKeeper:
@@ -57,6 +30,13 @@ class StateKeeper:
         inputs = plan.specs(Place.INPUT)
         self._bind_inputs = symbol_binder(inputs)
         self._bind = symbol_binder([*inputs, *(TensorSpec(s.name, s.dtype, s.shape) for s in plan.states)])
+        self.tables = [SpanTable(state, plan.states, memory) for state in plan.states if state.placed_by]
+        placing = {name for table in self.tables for name in table.state.placed_by}
+        self._placing = {spec.name: number for number, spec in enumerate(inputs) if spec.name in placing}
+
+        given = {symbol for spec in inputs for dim in spec.shape for symbol in variables(dim)}
+        guards = plan.guards if self.tables else ()
+        self._input_guards = [each for each in guards if given >= {*variables(each.left), *variables(each.right)}]
 
         rewritten = {buffer.name for buffer in plan.placed(Place.NEXT_STATE).values()}
         self._growing = [state for state in plan.states if state.axis >= 0]
@@ -64,6 +44,14 @@ class StateKeeper:
         self._conditional = [state for state in plan.states if state.replaced != 1]
         self._rooms = _evaluator([[state.room for state in self._growing]])
         self._changes = _evaluator([[s.replaced for s in self._conditional], *(s.following for s in self._resized)])
+
+    def make_room(self, values: Values, shapes: Sequence[Lengths], read: Callable[[int], Array]) -> None:
+        """Lays out the pools for a run, in place. `read` gives the value of an input, by its number."""
+        if self.tables:
+            sizes, inputs = self._bind_inputs(shapes), {name: read(number) for name, number in self._placing.items()}
+            check_guards(self._input_guards, sizes)
+            for table in self.tables:
+                table.make_room(values, inputs, sizes(table.state.count))
 
     def prepare(self, values: Values, shapes: Sequence[Lengths]) -> tuple[Values, Sizes]:
         """The state as a run on inputs of these shapes needs it, and the lengths of that run."""

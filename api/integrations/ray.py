@@ -11,7 +11,8 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.compiling import load
 from graphkiln.engine.session import Session
 from graphkiln.model import Model
-from graphkiln.runtime.threads import resolve_threads, usable_cores
+from graphkiln.runtime.limits import usable_cores
+from graphkiln.runtime.threads import resolve_threads
 
 if TYPE_CHECKING:
     from ray import ObjectRef

@@ -15,7 +15,8 @@ from graphkiln.compiling import compile
 from graphkiln.frontends.torch.captured import SEED, Captured
 from graphkiln.frontends.torch.tensors import as_array, as_real, extent, is_dense
 from graphkiln.integrations.torch_weights import FrozenModels, HostWeights
-from graphkiln.runtime.threads import resolve_threads, usable_cores
+from graphkiln.runtime.limits import usable_cores
+from graphkiln.runtime.threads import resolve_threads
 
 _OPTIONS = "freeze", "threads", "precision", "winograd", "quantize", "skip_padding", "cpu_fallback", "tuning"
 

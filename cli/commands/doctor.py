@@ -10,8 +10,9 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli import options
 from graphkiln.cli.terminal import print_json, printable, status_line
 from graphkiln.engine.devices import open_device
+from graphkiln.runtime.limits import usable_cores
 from graphkiln.runtime.storage.cache import SECTIONS, Cache
-from graphkiln.runtime.threads import resolve_threads, usable_cores
+from graphkiln.runtime.threads import resolve_threads
 
 _PACKAGES = ("graphkiln", "numpy", "numba", "llvmlite", "onnx", "triton", "cuda-bindings")
 _NOTABLE = ("avx", "fma", "f16c", "amx", "neon", "sve", "dotprod", "i8mm", "bf16")

@@ -60,9 +60,11 @@ def plan_state(graph: Graph) -> tuple[Graph, list[State]]:
         attrs, update = state.attrs, following.get(state, state)
         initial = attrs.get("initial", state.shape)
         plan = State(attrs["name"], state.dtype, state.shape, initial, update.shape, bound="initial" in attrs)
+        plan = replace(plan, table=attrs.get("table", ""), keep=attrs.get("keep", -1))
+        plan = replace(plan, placed_by=attrs.get("placed_by", ()), count=attrs.get("size", 0))
         if how := in_place.get(state):
             updates[buffers[state]] = scatter = scatters[how.writes[0]]
-            plan = replace(plan, axis=how.axis, room=how.room, keep=attrs.get("keep", -1))
+            plan = replace(plan, axis=how.axis, room=how.room)
             if how.writes[0].op is Op.SCATTER:
                 plan = replace(plan, journal=_journal(scatter, journals), journal_axis=scatter.attrs["axis"])
         elif update.op is Op.EITHER and unwrapped(update.args[0]) is state:

@@ -1,14 +1,13 @@
 """The sequences in one run of a language model: their tokens, their positions, and their slots of its state."""
 
 from collections.abc import Callable
-
-import numpy as np
+from functools import cached_property
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.tensor import Tensor
-from graphkiln.ir import dims
+from graphkiln.frontends.transformer.pools import Caches, Recurrences
 
 KV_TYPES = ("float32", "float16")
 
@@ -29,6 +28,7 @@ class Batch:
         (self.size,) = self.slots.shape
         self.length = tokens.shape[0] // self.size
         self.rows = self.size * self.length
+        self._caches: dict[int | None, Caches] = {}  # By window.
         with builder.scope("positions"):
             self.tokens, self.starts = tokens.reshape(self.rows), start + offsets
             self._places = self.starts[:, None] + builder.arange(self.length)
@@ -51,11 +51,16 @@ class Batch:
         `sinks` has a score for each head.
         """
         (_, heads, size), kv_heads = q.shape, k.shape[1]
+        window = window if window and window < self.context else None
         group = heads // kv_heads
         q = q.reshape(self.rows, kv_heads, group, size).swapaxes(0, 1)
         q = q.reshape(kv_heads, self.size, self.length * group, size)
-        lengths = (self._places + 1)[..., None].broadcast_to([self.size, self.length, group])
-        keys, values = self._remember(f"{layer}.k_cache", k), self._remember(f"{layer}.v_cache", v)
+        caches = self._caches_with(window)
+        lengths = caches.lengths[..., None].broadcast_to([self.size, self.length, group])
+        keys, values = (
+            caches.remember(f"{layer}.{name}_cache", x.reshape(self.size, self.length, *x.shape[1:]), self.kv)
+            for name, x in (("k", k), ("v", v))
+        )
         if sinks is not None:
             sinks = sinks.reshape(kv_heads, 1, 1, group).broadcast_to([kv_heads, 1, self.length, group])
             sinks = sinks.reshape(kv_heads, 1, self.length * group)
@@ -63,24 +68,22 @@ class Batch:
         y = ops.attention(q, keys, values, scale=scale, lengths=lengths, window=window, cap=cap, sinks=sinks)
         return y.reshape(kv_heads, self.rows, group, v.shape[-1]).swapaxes(0, 1).reshape(self.rows, heads, v.shape[-1])
 
-    def _remember(self, name: str, x: Tensor) -> Tensor:
-        """Writes the new positions into a cache, and returns the run's slots of it: [heads, size, context, depth]."""
-        builder, (heads, depth) = self.builder, map(dims.fixed, x.shape[1:])
-        zeros = np.broadcast_to(np.zeros((), self.kv), (heads, self.sequences, self.context, depth))
-        with builder.scope(name):
-            cache = builder.state(name, zeros, in_place=True)
-            new = x.astype(self.kv).swapaxes(0, 1).reshape(heads, self.size, self.length, depth)
-            filled = ops.scatter(cache, new, self.slots[:, None], self._places, axis=1)
-            builder.update(cache, filled)
-            return ops.take(filled, self.slots, axis=1).astype("float32")
+    def _caches_with(self, window: int | None) -> Caches:
+        if window not in self._caches:
+            self._caches[window] = Caches(self.slots, self._places, self.sequences, self.context, window)
+        return self._caches[window]
+
+    @cached_property
+    def _recurrences(self) -> Recurrences:
+        return Recurrences(self.slots, self.sequences)
 
     def carry(self, name: str, shape: tuple[int, ...], step: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
         """Recurrent state, of this shape for each sequence. A sequence finds zeros there at its first position.
 
         `step` takes the run's slots of it, [size, *shape], and gives a result and their next values.
         """
-        state = self.builder.state(name, np.broadcast_to(np.float32(0), (self.sequences, *shape)))
+        state, rows = self._recurrences.state(name, shape), self._recurrences.rows
         begins = (self.starts == 0).reshape(self.size, *[1] * len(shape))
-        result, after = step(ops.where(begins, 0, ops.take(state, self.slots)))
-        self.builder.update(state, ops.scatter(state, after, self.slots))
+        result, after = step(ops.where(begins, 0, ops.take(state, rows, axis=1).reshape(self.size, *shape)))
+        self.builder.update(state, ops.scatter(state, after[None], rows, axis=1))
         return result

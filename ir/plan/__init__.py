@@ -64,6 +64,9 @@ class State:
     keep: int = -1  # If it is not negative, only this many of the last positions are ever read.
     journal: tuple[str, ...] = ()  # The buffers with the indices of a scatter into it, and last with what was there.
     journal_axis: int = 0
+    table: str = ""  # Of a pool. These three are described in `ir/spans.py`.
+    placed_by: tuple[str, ...] = ()
+    count: Dim = 0
 
 
 @dataclass(frozen=True)

@@ -211,12 +211,12 @@ _string = _literal(str)
 _ATTRS: dict[str, Callable[[ast.expr], Any]] = {
     "name": _string,
     "origin": _string,
-    "names": _list_of(_string),
+    **dict.fromkeys(("names", "placed_by"), _list_of(_string)),
     **dict.fromkeys(("start", "size", "condition"), _dim),
     **dict.fromkeys(("starts", "lengths", "finals", "pads", "initial"), _list_of(_dim)),
     **dict.fromkeys(("axis", "stride", "dilation", "groups", "loop", "slot", "flag", "window", "keep"), _integer),
     **dict.fromkeys(("axes", "steps", "strides", "dilations", "default"), _list_of(_integer)),
     "combine": lambda tree: _op(ast.unparse(tree)),
-    **dict.fromkeys(("zero_rows", "format", "sums", "rounding"), _string),
+    **dict.fromkeys(("zero_rows", "format", "sums", "rounding", "table"), _string),
     **dict.fromkeys(("in_place", "descending"), _literal(bool)),
 }

@@ -54,7 +54,7 @@ def _attr(value: Any, encode: Callable[[Array], str]) -> str:
     if isinstance(value, np.ndarray):
         return _listed(value) if value.size <= _MAX_LISTED else encode(value)
     if isinstance(value, tuple):
-        return format_shape(value)
+        return repr(list(value)) if any(isinstance(item, str) for item in value) else format_shape(value)
     return value.value if isinstance(value, Op) else repr(value)
 
 

@@ -8,7 +8,7 @@ from http import HTTPStatus
 from threading import Event
 from typing import Any, NamedTuple
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, NoMemoryError
 from graphkiln.llm.answers import AnswerParser, Content, Part
 from graphkiln.llm.calls import Call
 from graphkiln.llm.sequence import Sequence, Steering
@@ -54,7 +54,9 @@ class Task:
         except GraphkilnError as error:
             sequence.reset()  # Its `tokens` may no longer be those in the cache.
             _log.error("a request has failed: %s", error)
-            raise ApiError(str(error), HTTPStatus.INTERNAL_SERVER_ERROR) from None
+            lacks_memory = isinstance(error, NoMemoryError)
+            status = HTTPStatus.SERVICE_UNAVAILABLE if lacks_memory else HTTPStatus.INTERNAL_SERVER_ERROR
+            raise ApiError(str(error), status) from None
 
     def _run(self, sequence: Sequence, reuse: int, emit: Callable[[Piece], object], cancelled: Event) -> Piece:
         offsets, scores_prompt = Offsets(self.tokenizer), False

@@ -13,9 +13,9 @@ from graphkiln.ir.plan import Place, Program, abi
 from graphkiln.ir.signature import check_feeds, symbol_binder
 from graphkiln.runtime.cpu.frame import Code, Frame
 from graphkiln.runtime.executor import Executable, Executor, Trace
+from graphkiln.runtime.held import Lengths, Values
 from graphkiln.runtime.memory import HOST_MEMORY, address, new_output, new_state
 from graphkiln.runtime.segments import explained, run_later_segments
-from graphkiln.runtime.state import Lengths, Values
 
 _READY = 0x101  # NumPy's flags for C order and alignment.
 
@@ -79,6 +79,7 @@ class CpuExecutor(Executor):
     def _run_with_state(self, shapes: list[Lengths]) -> dict[str, Any]:
         keeper, state, words = self.executable.keeper, self.state, self._words
         self._before, words[abi.STEP] = None, 0
+        keeper.make_room(state, shapes, self._inputs.__getitem__)
         if self._shapes is None or (shapes, self._shapes_of(state)) != self._shapes:
             self._shapes = None
             state, sizes = keeper.prepare(state, shapes)

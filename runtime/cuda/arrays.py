@@ -119,6 +119,20 @@ class DeviceMemory:
                 self._driver.synchronize(0)
         return DeviceArray(self._driver, Lease(block), shape, dtype)
 
+    def pool(self, name: str, shape: tuple[int, ...], dtype: DType, bands: int) -> DeviceArray:
+        return self.zeros(name, shape, dtype)
+
+    def check_room(self, nbytes: int) -> None:
+        """What a GPU allocates, it has."""
+
+    def copy_rows(self, target: DeviceArray, to: int, source: DeviceArray, start: int, bands: int, count: int) -> None:
+        row = math.prod(target.shape[2:]) * target.dtype.itemsize
+        with self._driver.active():
+            for band in range(bands if count else 0):
+                into, out_of = (x.address + (band * x.shape[1] + at) * row for x, at in ((target, to), (source, start)))
+                self._driver.copy(into, out_of, count * row, 0)
+            self._driver.synchronize(0)
+
     def copy_of(self, name: str, array: Array) -> DeviceArray:
         copy = self.zeros(name, array.shape, array.dtype)
         self._upload(copy, np.ascontiguousarray(array))

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -115,7 +116,9 @@ class CudaExecutor(Executor):
         with driver.active():
             inputs = [borrow(driver, s, feeds[s.name], stream) for s in executable.specs]
             arrays = [x or as_input(s, feeds[s.name]) for s, x in zip(executable.specs, inputs, strict=True)]
-            state, sizes = executable.keeper.prepare(self.state, [array.shape for array in arrays])
+            shapes = [array.shape for array in arrays]
+            executable.keeper.make_room(self.state, shapes, partial(self._input_on_host, feeds))
+            state, sizes = executable.keeper.prepare(self.state, shapes)
             first = self._bind(0, sizes.symbols)
             # The addresses that may differ from the last run's.
             moving = {number: state[name].array.address for name, number in executable.keeper.buffers.items()}
@@ -185,6 +188,16 @@ class CudaExecutor(Executor):
             self._driver.download(address(data), start, len(data), self._stream.handle)
             self._driver.synchronize(self._stream.handle)
         return data
+
+    def _input_on_host(self, feeds: Mapping[str, Any], number: int) -> Array:
+        spec, driver, stream = self.executable.specs[number], self._driver, self._stream.handle
+        with driver.active():
+            if not (borrowed := borrow(driver, spec, feeds[spec.name], stream)):
+                return super()._input_on_host(feeds, number)
+            array = np.empty(borrowed.shape, spec.dtype)
+            driver.download(address(array), borrowed.address, array.nbytes, stream)
+            driver.synchronize(stream)
+        return array
 
     def _integer(self, number: int) -> int:
         return int(self.read(number, number).view(np.int64)[0])

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.errors import GraphkilnError, NoMemoryError
 from graphkiln.ir.plan.driver import Driver
 
 _MAX_HEADROOM = 64 << 20
@@ -39,7 +39,7 @@ class Block(Owned):
             make_room()
             address, self.nbytes = driver.allocate(max(nbytes, 1)), nbytes
         if address is None:
-            raise GraphkilnError(
+            raise NoMemoryError(
                 f"{purpose} would take {nbytes / 2**20:,.0f} MiB of GPU memory, but only "
                 f"{driver.free_bytes() / 2**20:,.0f} MiB is free; free some, or use smaller inputs"
             )

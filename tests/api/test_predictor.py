@@ -9,7 +9,7 @@ import pytest
 
 import graphkiln as gk
 from benchmarks.models import PUBLISHED, model_path
-from graphkiln.runtime.threads import usable_cores
+from graphkiln.runtime.limits import usable_cores
 from tests.support import assert_close, dense_model, f32, graph_of, python, random
 
 W, X = random(256, 128) / 10, random(40, 256)

@@ -12,7 +12,8 @@ from graphkiln.ir.plan import Place, abi
 from graphkiln.ir.quantized import quantize_q8_0
 from graphkiln.runtime.cpu.pool import ThreadPool, pool_of
 from graphkiln.runtime.cpu.sizing import best_cut
-from graphkiln.runtime.threads import resolve_threads, usable_cores
+from graphkiln.runtime.limits import usable_cores
+from graphkiln.runtime.threads import resolve_threads
 from tests.support import assert_close, dense_model, executor_of, graph_of, random
 
 W = random(128, 192) / 10

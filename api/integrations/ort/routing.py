@@ -18,7 +18,7 @@ from graphkiln.integrations.ort.jobs import Job, reason_for
 from graphkiln.integrations.ort.reports import report
 from graphkiln.integrations.ort.shared import SharedModel, shared_model
 from graphkiln.integrations.ort.values import DTYPE_NAMES
-from graphkiln.runtime.threads import usable_cores
+from graphkiln.runtime.limits import usable_cores
 
 if TYPE_CHECKING:
     from graphkiln.engine.session import Session
