@@ -16,7 +16,7 @@ from benchmarks.llm_engines import CONTEXT, OURS, PEERS
 from benchmarks.models import PUBLISHED, model_path
 from benchmarks.workloads import MINILM, among
 from graphkiln.engine.devices import open_device
-from graphkiln.frontends.gguf.config import read_config
+from graphkiln.frontends.gguf.checkpoint import open_gguf
 from graphkiln.frontends.gguf.file import GgufFile
 from graphkiln.instruments.roofline import roofline_of
 
@@ -111,14 +111,15 @@ def _mean_kl(expected, actual):
 def _memory(kind, threads, tokens_a_second):
     """A decode step reads every tensor, but only one row of an embedding that is not also the output's weight."""
     file = GgufFile(path := gguf_path(kind))
-    config, sizes = read_config(file, CONTEXT), {name: tensor.n_bytes for name, tensor in file.unread.items()}
+    config, sizes = open_gguf(path).config, {name: tensor.n_bytes for name, tensor in file.unread.items()}
     read = (sum(sizes.values()) - sizes["token_embd.weight"] * ("output.weight" in sizes)) * tokens_a_second / 1e9
     limit = roofline_of(open_device("cpu"), threads, again=True).gbps
     yield f"{kind}, weights read in decode", f"{read:.1f} GB/s", f"the roofline {limit:.1f} GB/s", f"{read / limit:.0%}"
 
     with Engine(OURS, path, threads) as engine:
         peak = engine.run((tasks.chat, "Why is the sky blue?")).peak_bytes
-    bar = path.stat().st_size + 2 * config.layers * config.kv_heads * CONTEXT * config.head_size * 4 + 150e6
+    keys = config.size("hidden_size") // config.size("num_attention_heads") * config.size("num_key_value_heads")
+    bar = path.stat().st_size + 2 * config.size("num_hidden_layers") * keys * CONTEXT * 4 + 150e6
     against = f"file + KV cache + 150 MB = {bar / 1e6:.0f} MB"
     yield f"{kind}, warm start and chat, peak memory", f"{peak / 1e6:.0f} MB", against, f"{peak / bar:.2f}x the size"
 

@@ -54,7 +54,8 @@ class ModelFile:
         key = digest(self.digest, str(language.cache), *name)
 
         def load(outputs: Outputs) -> Imported:
-            from graphkiln.frontends.gguf.decoder import import_gguf
+            from graphkiln.frontends.families.decoders import build_decoder
+            from graphkiln.frontends.gguf.checkpoint import open_gguf
 
             parts: dict[str, str] = {}
 
@@ -64,7 +65,7 @@ class ModelFile:
                 return folder.path / part
 
             with reading(self.given):
-                graph = select(import_gguf(self.path, **language.cache, locate=locate), outputs)
+                graph = select(build_decoder(open_gguf(self.path, locate), **language.cache), outputs)
                 for part in (self.path.name, *parts):
                     folder.digest_of(part)
                 return Imported(graph, key, parts)

@@ -15,7 +15,8 @@ from graphkiln.cli.tensor_files import write_arrays
 from graphkiln.engine.building import plan_for
 from graphkiln.engine.hub import HubFile
 from graphkiln.engine.tuning_file import hardware_of, load_tuning
-from graphkiln.frontends.gguf.decoder import import_gguf
+from graphkiln.frontends.families.decoders import build_decoder
+from graphkiln.frontends.gguf.checkpoint import open_gguf
 from graphkiln.frontends.gguf.file import GgufFile
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.signature import TensorSpec, check_feeds
@@ -104,7 +105,7 @@ def test_gguf(tmp_path):
     data = tiny.write(path := tmp_path / "m.gguf", layers=1, types={"": "Q8_0"}).read_bytes()
     sizes, tensors = range(data.index(b"tokenizer.")), data.index(b"token_embd")
     places = [*sizes, *range(tensors, data.index(b"output_norm", tensors) + 50)]
-    fuzz(80, lambda rng: edit_bytes(rng, data, places), through(path, lambda path: import_gguf(path, 8)))
+    fuzz(80, lambda rng: edit_bytes(rng, data, places), through(path, lambda path: build_decoder(open_gguf(path), 8)))
     places = range(len(sizes), tensors)
     read = through(path, lambda path: Tokenizer(GgufFile(path).section("tokenizer.")))
     fuzz(40, lambda rng: edit_bytes(rng, data, places), read)

@@ -1,5 +1,6 @@
 """What a family of models reads, from a GGUF file and from a Hugging Face folder alike."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,14 +21,14 @@ class Matrix(NamedTuple):
 
 @dataclass(frozen=True)
 class Naming:
-    """How transformers stores one family. A GGUF file needs none of this."""
+    """How transformers stores one family. A GGUF file needs only the defaults."""
 
     # For each role, the names that it may have, without `.weight` or `.bias`. `{}` stands for the number of a layer,
     # and a second one for that of an expert.
     tensors: Mapping[str, str | tuple[str, ...]]
     prefixes: tuple[str, ...] = ("",)  # A name may follow any of these.
     ignored: str = "(?!)"  # A pattern that is found in the names of tensors that the result does not depend on.
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # Of the keys that `config.json` leaves out.
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Of the keys that the config leaves out.
 
 
 class Checkpoint(ABC):
@@ -63,11 +64,14 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def skip(self, role: str) -> None:
-        """The result does not depend on this tensor, if there is one. A role such as `blk.3` stands for a layer."""
+        """The result does not depend on this tensor, if there is one."""
 
     @abstractmethod
     def unread(self) -> list[str]:
         """By the names that they have in their file."""
+
+    def rows(self, role: str) -> int:
+        return math.prod(self.shape(role)[:1])
 
     def refuse_unread(self) -> None:
         """A tensor that the graph does not use means that the model is another one than the graph computes."""

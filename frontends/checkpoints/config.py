@@ -19,6 +19,12 @@ class Config(ABC):
     def spelled(self, key: str) -> str:
         """What the file calls a key."""
 
+    def section(self, key: str) -> "JsonConfig":
+        """An object inside this one, which is empty if it is absent. Only a folder's config has any."""
+        if not isinstance(values := self.get(key, {}), dict):
+            raise self.invalid(key, "be an object")
+        return JsonConfig(values, f"{self.spelled(key)}.")
+
     def size(self, key: str, default: int | None = None) -> int:
         return int(self._positive(key, int, default))
 
@@ -37,6 +43,32 @@ class Config(ABC):
         if (value := self.get(key, default)) not in (False, True):
             raise self.invalid(key, "be true or false")
         return bool(value)
+
+    def reals(self, key: str, count: int) -> tuple[float, ...]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != count or not all(_is_positive(x, float) for x in values):
+            raise self.invalid(key, f"be a list of {count} positive numbers")
+        return tuple(values)
+
+    def numbers(self, key: str) -> list[int]:
+        """A list of integers, which is empty if it is absent."""
+        values = self.get(key, [])
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise self.invalid(key, "be a list of integers")
+        return values
+
+    def in_layer(self, key: str, layer: int, default: Any = None) -> Any:
+        """Of a key that has either one value for all the layers, or a list with a value for each."""
+        if not isinstance(values := self.get(key, default), list):
+            return values
+        if len(values) != (count := self.size("num_hidden_layers")):
+            raise self.invalid(key, f"have a value for each of {count} layers")
+        return values[layer]
+
+    def size_in_layer(self, key: str, layer: int, default: int) -> int:
+        if not _is_positive(value := self.in_layer(key, layer, default), int):
+            raise self.invalid(key, f"have a positive int for layer {layer}")
+        return int(value)
 
     def for_each_layer(self, key: str, *accepted: object) -> list[Any]:
         """A list with one of the accepted values for each layer."""
@@ -57,7 +89,7 @@ class Config(ABC):
     def _positive(self, key: str, kind: type, default: float | None) -> Any:
         if (value := self.get(key, default)) is None:
             raise GraphkilnError(f"{self.noun} {self.spelled(key)!r} is missing")
-        if type(value) not in (int, kind) or not 0 < value < (2**64 if type(value) is int else math.inf):
+        if not _is_positive(value, kind):
             raise self.invalid(key, f"be one positive {kind.__name__}")
         return value
 
@@ -76,8 +108,6 @@ class JsonConfig(Config):
     def spelled(self, key: str) -> str:
         return self.prefix + key
 
-    def section(self, key: str) -> "JsonConfig":
-        """An object inside this one, which is empty if it is absent."""
-        if not isinstance(values := self.get(key, {}), dict):
-            raise self.invalid(key, "be an object")
-        return JsonConfig(values, f"{self.spelled(key)}.")
+
+def _is_positive(value: Any, kind: type) -> bool:
+    return type(value) in (int, kind) and 0 < value < (2**63 if type(value) is int else math.inf)

@@ -46,6 +46,10 @@ class FolderCheckpoint(Checkpoint):
             raise whole.invalid("model_type", "name the model's architecture")
         text = whole.section("text_config") if whole.get("text_config") else whole
         self.config = JsonConfig({**naming.defaults, **text.values}, text.prefix)
+        if text is not whole and whole.flag(
+            "tie_word_embeddings", True
+        ):  # The output's weight is outside the text part.
+            self.config.values["tie_word_embeddings"] = True
         for config in (whole, text):
             if config.get("quantization_config"):
                 _check_quantization(config.section("quantization_config"))
@@ -83,11 +87,8 @@ class FolderCheckpoint(Checkpoint):
         return dequantize(blocks, GGUF_FORMATS[format]).reshape(shape)
 
     def skip(self, role: str) -> None:
-        names = set(self._names(role))
-        inside = tuple(f"{name}." for name in names)
-        self._unread = {
-            name: tensor for name, tensor in self._unread.items() if name not in names and not name.startswith(inside)
-        }
+        for name in self._names(role):
+            self._unread.pop(name, None)
 
     def unread(self) -> list[str]:
         return [name for name in self._unread if not re.search(self._naming.ignored, name)]

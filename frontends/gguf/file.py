@@ -1,6 +1,5 @@
 """Reads a GGUF file: its metadata, and its tensors as views of a mapping."""
 
-import math
 import os
 from io import FileIO
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.mapping import MappedFile
-from graphkiln.frontends.checkpoints.checkpoint import Matrix
+from graphkiln.frontends.checkpoints.checkpoint import Matrix, squeezed
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.quantized import GGUF_FORMATS
 
@@ -99,18 +98,8 @@ class GgufFile:
     def section(self, prefix: str) -> dict[str, Any]:
         return {key.removeprefix(prefix): self.get(key) for key in self._fields if key.startswith(prefix)}
 
-    def positive(self, key: str, kind: type, default: float | None = None) -> Any:
-        if (value := self.get(key, default)) is None:
-            raise GraphkilnError(f"metadata key {key!r} is missing")
-        if type(value) not in (int, kind) or not 0 < value < math.inf:
-            raise GraphkilnError(f"metadata key {key!r} must be one positive {kind.__name__}, not {value!r:.60}")
-        return value
-
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._find(name).shape.tolist()[::-1])
-
-    def rows(self, name: str) -> int:
-        return int(self._find(name).shape[-1:].prod())
 
     def matrix(self, name: str, *shape: int) -> Matrix:
         tensor = self._take(name, list(shape))
@@ -118,9 +107,8 @@ class GgufFile:
 
     def values(self, name: str, *shape: int) -> Array:
         """A small tensor, as float32. Writers differ on whether they keep axes of length 1."""
-        found = self._find(name).shape.tolist()[::-1]
-        alike = [length for length in found if length != 1] == [length for length in shape if length != 1]
-        tensor = self._take(name, found if alike else list(shape))
+        found = self.shape(name)
+        tensor = self._take(name, list(found if squeezed(found) == squeezed(shape) else shape))
         return gguf.dequantize(tensor.data, tensor.tensor_type).reshape(shape)
 
     def _find(self, name: str) -> gguf.ReaderTensor:

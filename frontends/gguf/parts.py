@@ -1,15 +1,12 @@
 """A model that is split over files, `name-00001-of-00003.gguf` and so on. Only the first has its metadata."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import reading
+from graphkiln.frontends.checkpoints.checkpoint import Locate
+from graphkiln.frontends.gguf.config import GgufConfig
 from graphkiln.frontends.gguf.file import GgufFile
-from graphkiln.frontends.gguf.keys import Keys
-
-Locate: TypeAlias = Callable[[str], Path]  # Finds a later part by its name.
 
 
 def open_whole(path: Path, locate: Locate) -> GgufFile:
@@ -43,7 +40,7 @@ def open_whole(path: Path, locate: Locate) -> GgufFile:
 
 def _place(file: GgufFile) -> tuple[int, int, int]:
     """Which part a file is, from 1, of how many, and how many tensors they have between them."""
-    keys = Keys(file, "split")
+    keys = GgufConfig(file, "split")
     if (count := keys.count("count")) <= 1:
         return 1, 1, len(file.unread)
     return keys.count("no") + 1, count, keys.size("tensors.count")

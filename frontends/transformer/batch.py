@@ -77,6 +77,10 @@ class Batch:
     def _recurrences(self) -> Recurrences:
         return Recurrences(self.slots, self.sequences)
 
+    def passes(self, limit: int) -> Tensor:
+        """For each row, whether its sequence has more than `limit` tokens at the end of this run."""
+        return (self.starts + self.length > limit)[:, None].broadcast_to([self.size, self.length]).reshape(self.rows)
+
     def carry(self, name: str, shape: tuple[int, ...], step: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
         """Recurrent state, of this shape for each sequence. A sequence finds zeros there at its first position.
 

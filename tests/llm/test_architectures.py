@@ -7,9 +7,12 @@ import pytest
 import graphkiln as gk
 from benchmarks.gguf_files import padded, prefixed, sizes_of, tensors_of, write_gguf
 from benchmarks.workloads import relative_error
-from graphkiln.frontends.gguf.config import read_config
-from graphkiln.frontends.gguf.decoder import import_gguf
-from graphkiln.frontends.gguf.file import GgufFile
+from graphkiln.frontends.builder import Builder
+from graphkiln.frontends.families.decoders import build_decoder
+from graphkiln.frontends.families.gemma3 import Gemma3
+from graphkiln.frontends.gguf.checkpoint import open_gguf
+from graphkiln.frontends.transformer.batch import Batch
+from graphkiln.frontends.transformer.layers import Layer
 from graphkiln.ir.interpreter import interpret
 from tests.llm import tiny
 
@@ -28,10 +31,14 @@ def expected_logits(variant, ids=IDS, layers=None):
 
 
 def interpreted(path, ids=IDS, output="logits"):
-    graph = import_gguf(path, len(ids))
+    graph = build_decoder(open_gguf(path), len(ids))
     feeds = {"tokens": ids, "wanted": np.arange(len(ids)), **ONE_SEQUENCE}
     result = interpret(graph if output == "logits" else graph.with_outputs([output]), feeds, {})[output]
     return result.reshape(len(ids), -1)
+
+
+def gemma_of(path):
+    return Gemma3(open_gguf(path), Batch(Builder(), 80, 1, "float32"))
 
 
 def weights_of(path):
@@ -149,7 +156,7 @@ def test_layers_that_predict_further_tokens_are_skipped(path):
 )
 def test_which_layers_slide(path, pattern, sliding):
     tiny.write(path, "gemma3", metadata={"gemma3.attention.sliding_window_pattern": pattern})
-    assert list(filter(read_config(GgufFile(path), 80).window.layers, range(7))) == sliding
+    assert [number for number in range(7) if gemma_of(path).window(Layer(number))] == sliding
 
 
 def test_layers_that_slide_keep_their_rope_in_a_short_context(path):
@@ -159,7 +166,7 @@ def test_layers_that_slide_keep_their_rope_in_a_short_context(path):
 
 def test_the_largest_gemma_scales_scores_by_its_width(path):
     scales = [
-        read_config(GgufFile(tiny.write(path, "gemma3", metadata={"gemma3.block_count": layers})), 80).scale
+        gemma_of(tiny.write(path, "gemma3", metadata={"gemma3.block_count": layers})).scale(Layer(0))
         for layers in (48, 62)
     ]
     assert scales == [32**-0.5, (tiny.WIDTH / tiny.HEADS) ** -0.5]

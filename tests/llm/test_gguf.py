@@ -100,7 +100,7 @@ TERNARY = {  # Its blocks hold 256 values.
         (keys("llama3", "rope.scaling.type", "longrope"), "RoPE scaling is not supported, and .* is 'longrope'"),
         (keys("llama3", "rope.dimension_count", 7), "RoPE cannot turn 7 values in pairs"),
         (keys("llama3", "rope.dimension_count", 18), "RoPE cannot turn 18 values in pairs, in a head of 16"),
-        (keys("llama3", "expert_count", 8), "mixture of experts in the llama architecture"),
+        (keys("llama3", "expert_count", 8), "'llama.expert_used_count' is missing"),
         (keys("qwen2", "attention.sliding_window", 79), "which layers its sliding window .* at most its 79 tokens"),
         (keys("yarn", "rope.scaling.yarn_ext_factor", 0.5), "variant of YaRN"),
         (keys("yarn", "rope.scaling.yarn_attn_factor", 0.9), "variant of YaRN"),
