@@ -1,47 +1,84 @@
-"""Files on the Hugging Face Hub, by addresses such as `hf://owner/repo/file`."""
+"""Downloads from the Hugging Face Hub, into its client's cache, which also serves when the hub cannot be reached.
 
-import re
-from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+Each release of the client lets through the errors of another HTTP library, so all errors are caught.
+"""
+
+from dataclasses import replace
+from pathlib import Path
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.engine.addresses import Address
 
-SCHEME = "hf:/"  # With one slash, which is all that pathlib leaves of two.
-_ADDRESS = re.compile(r"hf://?(?P<repo>[\w.-]+/[\w.-]+)(?:@(?P<revision>refs/pr/\d+|[^/]+))?/(?P<file>.+)", re.ASCII)
+_UNREACHABLE = "the hub cannot be reached, and there is no copy from before; check the network and HF_HUB_OFFLINE"
 
 
-@dataclass(frozen=True)
-class HubFile:
-    repo: str
-    revision: str | None
-    file: PurePosixPath
+def download(file: Address) -> Path:
+    from huggingface_hub import hf_hub_download
 
-    @staticmethod
-    def parse(address: str) -> "HubFile":
-        match = _ADDRESS.fullmatch(address)
-        if not match or {"", ".", ".."} & set(match["file"].split("/")):
-            raise GraphkilnError(
-                f"{address!r} is not the address of a file; write hf://owner/repo/file or hf://owner/repo@revision/file"
-            )
-        return HubFile(match["repo"], match["revision"] and unquote(match["revision"]), PurePosixPath(match["file"]))
+    try:
+        return Path(hf_hub_download(file.repo, str(file.path), revision=file.revision))
+    except Exception as error:
+        raise GraphkilnError(f"cannot download {file}: {_explain(error)}") from error
 
-    def __str__(self) -> str:
-        return f"hf://{self.repo}{f'@{self.revision}' if self.revision else ''}/{self.file}"
 
-    def download(self) -> Path:
-        """The copy in the hub client's cache, which also serves when the hub cannot be reached."""
-        from huggingface_hub import hf_hub_download
+def download_if_there(file: Address) -> Path | None:
+    """The client remembers which files a commit lacks, which saves a request for each."""
+    from huggingface_hub import try_to_load_from_cache
 
-        try:
-            return Path(hf_hub_download(self.repo, str(self.file), revision=self.revision))
-        except Exception as error:  # Each release of the client lets through those of another HTTP library.
-            raise GraphkilnError(f"cannot download {self}: {_explain(error)}") from error
+    known = try_to_load_from_cache(file.repo, str(file.path), revision=file.revision) if _is_commit(file) else None
+    if known is not None and not isinstance(known, str):
+        return None
+    try:
+        return download(file)
+    except GraphkilnError as error:
+        if _means_absent(error.__cause__):
+            return None
+        raise
 
-    def sibling(self, name: str, copy: Path) -> "HubFile":
-        """A file beside this one, from the commit that `copy` is of, even if the branch has moved on since."""
-        commit = copy.parents[len(self.file.parts) - 1].name
-        return replace(self, revision=commit, file=self.file.parent / name)
+
+def pinned(file: Address, copy: Path) -> Address:
+    """At the commit that `copy` is of, even if the branch has moved on since."""
+    return replace(file, revision=copy.parents[len(file.path.parts) - 1].name)
+
+
+def list_files(folder: Address) -> list[str]:
+    """The paths of all the files in a folder and below it, from that folder."""
+    from huggingface_hub import errors, list_repo_files
+
+    try:
+        paths = list_repo_files(folder.repo, revision=folder.revision)
+    except Exception as error:
+        answered = isinstance(error, errors.HfHubHTTPError | errors.HFValidationError)
+        raise GraphkilnError(f"cannot download {folder}: {_explain(error) if answered else _UNREACHABLE}") from error
+    prefix = f"{folder.path}/" if folder.path.parts else ""
+    return sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
+
+
+def list_copies(address: Address) -> list[str]:
+    """The paths of the repository's files that have been downloaded."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        root = Path(
+            snapshot_download(address.repo, revision=address.revision, local_files_only=True, allow_patterns=[])
+        )
+    except Exception:
+        return []
+    return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+
+
+def _is_commit(address: Address) -> bool:
+    return len(revision := address.revision or "") == 40 and set(revision) <= set("0123456789abcdef")
+
+
+def _means_absent(error: BaseException | None) -> bool:
+    """Offline, the copies from before are all that there is. A hub that is failing says nothing about the file."""
+    from huggingface_hub import errors
+
+    if not isinstance(error, errors.EntryNotFoundError):
+        return False
+    refusal = error.__cause__
+    return not isinstance(refusal, errors.HfHubHTTPError) or refusal.response.status_code in (403, 404)
 
 
 def _explain(error: Exception) -> str:
@@ -56,9 +93,15 @@ def _explain(error: Exception) -> str:
         case errors.RevisionNotFoundError():
             return "the repository has no such branch, tag or commit"
         case errors.LocalEntryNotFoundError(__cause__=errors.HfHubHTTPError() as refusal):
-            return f"the hub answered with status {refusal.response.status_code}, and there is no copy from before"
+            return _refused(refusal.response.status_code)
         case errors.LocalEntryNotFoundError():
-            return "the hub cannot be reached, and there is no copy from before; check the network and HF_HUB_OFFLINE"
+            return _UNREACHABLE
         case errors.EntryNotFoundError():
             return "the repository has no such file"
+        case errors.HfHubHTTPError():
+            return _refused(error.response.status_code)
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def _refused(status: int) -> str:
+    return f"the hub answered with status {status}, and there is no copy from before"

@@ -1,0 +1,119 @@
+"""From a path or an address to a file or a checkpoint's folder on this machine, and to the files that belong with it."""
+
+import json
+import os
+import posixpath
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import decode_text, reading
+from graphkiln.engine import hub
+from graphkiln.engine.addresses import Address, is_address
+from graphkiln.engine.listings import CONFIG, file_with_tag, no_checkpoint
+from graphkiln.engine.sources import SUFFIX
+
+_MODEL_SUFFIXES = (".onnx", ".gguf", ".gkir", SUFFIX)
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Location:
+    path: Path  # Absolute, since an instrument may ask after a change of directory. Its links are not followed.
+    given: Path | Address  # What errors call it.
+    is_folder: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.is_folder else self.path.parent
+
+    def fetch(self, name: str) -> None:
+        """If the model came from the hub, so does this file of its folder, and from the same commit."""
+        if remote := self._remote(name):
+            hub.download(remote)
+
+    def find(self, name: str) -> Path | None:
+        """A file that the folder may lack."""
+        if remote := self._remote(name):
+            outside = remote.path.parts[:1] in ((), ("..",), ("/",))
+            return None if outside else hub.download_if_there(remote)
+        return self.folder / name if os.path.isfile(self.folder / name) else None  # noqa: PTH113 (it never raises)
+
+    def no_checkpoint(self) -> GraphkilnError:
+        if isinstance(self.given, Address):
+            return no_checkpoint(self.given, hub.list_files(self.given))
+        with reading(self.given):
+            paths = [*self.path.glob("[!.]*"), *self.path.glob("[!.]*/*")]
+            names = sorted(path.relative_to(self.path).as_posix() for path in paths if path.is_file())
+        return no_checkpoint(self.given, names)
+
+    def _remote(self, name: str) -> Address | None:
+        if not isinstance(self.given, Address):
+            return None
+        file, copy = (self.given / CONFIG, self.path / CONFIG) if self.is_folder else (self.given, self.path)
+        return replace(hub.pinned(file, copy), path=PurePosixPath(posixpath.normpath(file.path.parent / name)))
+
+
+def locate(source: str | os.PathLike[str]) -> Location:
+    """Of an address, it downloads the file, or a checkpoint's config."""
+    if "\0" in (text := os.fspath(source)):
+        raise GraphkilnError(f"{text!r:.60} is not a path; pass a file's name, not its content")
+    given = Address.parse(text) if is_address(text) else Path(text)
+    if _suffix(given) == ".safetensors":
+        raise GraphkilnError(f"{given} holds only weights; name its folder, {given.parent}, which must have {CONFIG}")
+    if isinstance(given, Address):
+        return _download(given)
+    if not text:
+        raise GraphkilnError("the model's path is empty")
+    if _REPOSITORY.fullmatch(text) and _suffix(given) not in _MODEL_SUFFIXES and not os.path.lexists(given.parent):
+        raise GraphkilnError(f"there is no file or folder {text}; for a repository on the hub, write hf://{text}")
+    return Location(given.absolute(), given, os.path.isdir(given))  # noqa: PTH112 (it never raises)
+
+
+def suffix_of(source: str | os.PathLike[str]) -> str:
+    """In lower case, and without a URL's query."""
+    return _suffix(Address.parse(text) if is_address(text := os.fspath(source)) else Path(text))
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    with reading(path):
+        return parse_json(decode_text(path.read_bytes()), kind)
+
+
+def parse_json(text: str, kind: type = dict) -> Any:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise GraphkilnError(f"it is not JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise GraphkilnError(f"it must hold a JSON {'object' if kind is dict else 'list'}")
+    return content
+
+
+def _suffix(given: Path | Address) -> str:
+    return (given.path if isinstance(given, Address) else given).suffix.lower()
+
+
+def _download(address: Address) -> Location:
+    if address.tag:
+        address = address / _tagged_file(address)
+    if _suffix(address) in _MODEL_SUFFIXES:
+        return Location(hub.download(address), address)
+    if config := hub.download_if_there(address / CONFIG):
+        return Location(config.parent, address, is_folder=True)
+    if address.path.parts and (file := hub.download_if_there(address)) and file.is_file():
+        return Location(file, address)
+    raise no_checkpoint(address, hub.list_files(address))
+
+
+def _tagged_file(address: Address) -> str:
+    try:
+        names = hub.list_files(address)
+    except GraphkilnError:
+        with suppress(GraphkilnError):
+            return file_with_tag(address, hub.list_copies(address))
+        raise
+    return file_with_tag(address, names)
