@@ -13,12 +13,15 @@ from graphkiln.cli.flags import FLAGS, SESSION_FLAGS, TUNING_HELP, Flag
 from graphkiln.compiling import model_of
 from graphkiln.engine.recipe import make_recipe
 from graphkiln.engine.sources import Language
+from graphkiln.frontends.checkpoints.names import is_checkpoint_file
 from graphkiln.ir.plan.options import Options
 from graphkiln.model import Model
 
 ModelPath = Annotated[
-    str, Argument(metavar="MODEL", help="An .onnx, .gguf, .gkir or .kiln file, or hf://owner/repo/file.")
+    str,
+    Argument(metavar="MODEL", help="An .onnx, .gguf, .gkir or .kiln file, a checkpoint's folder, or an hf:// address."),
 ]
+LANGUAGE_MODEL_HELP = "A .gguf file, a checkpoint's folder, their .kiln, or an hf:// address."
 Inputs = Annotated[
     list[str] | None,
     Option("--input", "-i", metavar="[NAME=]FILE", help="Inputs from a .npy, .npz, .safetensors, .json or .wav file."),
@@ -35,6 +38,7 @@ Tuning = Annotated[Path | None, Option(help=TUNING_HELP, readable=False)]
 Context = Annotated[int | None, Option(min=1, help=f"The tokens that the KV cache holds. Default: {Language.context}.")]
 Sequences = Annotated[int | None, Option(min=1, help="How many sequences the KV cache holds. Default: 1.")]
 Kv = Annotated[str | None, Option(metavar="TYPE", help="Of the KV cache: float32 (the default), or float16.")]
+Quantize = Annotated[str | None, Option(metavar=FLAGS["quantize"].metavar, help=FLAGS["quantize"].help)]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 Device = Annotated[str | None, Option(help=FLAGS["device"].help)]
@@ -83,6 +87,9 @@ def compile_model(
 def refuse_overwriting(output: Path, sources: Iterable[str | Path]) -> None:
     def same(source: str | Path) -> bool:
         try:
+            if Path(source).is_dir():  # A checkpoint, whose own files have these names.
+                own = (file for file in Path(source).iterdir() if is_checkpoint_file(file.name))
+                return any(map(output.samefile, own))
             return output.samefile(source)
         except OSError:
             return False

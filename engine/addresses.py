@@ -22,6 +22,7 @@ _WEB_FORM = (
     rf"(?i:https?://?)?{_HOST}{_REPO}"
     rf"(?:{_TAG}|/(?:blob|raw|resolve|tree)/{_REVISION}(?:/(?P<path>[^?#]*))?|/)?(?:[?#].*)?"
 )
+_ROOT = PurePosixPath()
 _OTHER_KINDS = ("datasets", "spaces", "buckets", "collections")
 
 
@@ -29,7 +30,7 @@ _OTHER_KINDS = ("datasets", "spaces", "buckets", "collections")
 class Address:
     repo: str
     revision: str | None = None
-    path: PurePosixPath = PurePosixPath()  # Of a file or a folder in the repository.
+    path: PurePosixPath = _ROOT  # Of a file or a folder in the repository.
     tag: str | None = None  # A quantization, such as Q4_K_M, which stands for the GGUF file that has it in its name.
 
     @staticmethod

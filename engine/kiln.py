@@ -196,9 +196,12 @@ def kiln_in_memory(data: Array, name: str) -> ModelSource:
 def _whole(archive: Archive, name: str) -> ModelSource:
     source = _source(archive, archive.manifest, name)
     with reading(name):
-        part = well_formed(archive.manifest, {"metadata": str | None}, "manifest").get("metadata")
+        manifest = well_formed(archive.manifest, {"metadata": str | None, "fills": dict | None}, "manifest")
+        part, fills = manifest.get("metadata"), manifest.get("fills") or {}
         metadata = parse_json(archive.read(part), dict, "metadata") if part else {}
-        return replace(source, metadata=well_formed(metadata, dict.fromkeys(metadata, str), "metadata"))
+        well_formed(metadata, dict.fromkeys(metadata, str), "metadata")
+        well_formed(fills, dict.fromkeys(fills, int), "manifest")
+        return replace(source, metadata=metadata, fills=fills)
 
 
 def graph_digest(graph_part: str) -> str:

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.addresses import Address
-
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+from graphkiln.frontends.checkpoints.names import CONFIG, INDEX, WEIGHTS
 
 _PART = re.compile(r"-(\d{5})-of-\d{5}$")
-_COMPANION = re.compile(r"mmproj|^imatrix|^(mtp|eagle3|dflash)-")  # These lie beside a model, and are none.
+_COMPANION = re.compile(r"mmproj|^imatrix|^(mtp|eagle3|dflash|dspark)-")  # These lie beside a model, and are none.
 _QUANTIZATION = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?16|FP?32|[MN][XV]FP4\w*))(?=$|[-./])", re.I)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
 _SHOWN = 30
@@ -45,7 +44,9 @@ def no_checkpoint(folder: Path | Address, names: Sequence[str]) -> GraphkilnErro
             return GraphkilnError(f"{lacks}; choose a GGUF file, as in {folder}:{usual}. It has {_some(choices)}")
         return GraphkilnError(f"{lacks}; name a GGUF file, as in {folder / models[0]}. It has {_some(models)}")
     if files := [name for name in names if name.lower().endswith((".onnx", ".kiln", ".gkir"))]:
-        return GraphkilnError(f"{lacks}; name a model's file, as in {folder / min(files, key=len)}. It has {_some(files)}")
+        return GraphkilnError(
+            f"{lacks}; name a model's file, as in {folder / min(files, key=len)}. It has {_some(files)}"
+        )
     if "adapter_config.json" in names:
         return GraphkilnError(f"{lacks}: it holds an adapter, which must first be merged into its base model")
     if CONFIG in names and (pickles := [name for name in names if name.endswith(_PICKLES) and "model" in name]):

@@ -1,4 +1,4 @@
-"""From a path or an address to a file or a checkpoint's folder on this machine, and to the files that belong with it."""
+"""From a path or an address to a file or a checkpoint's folder on this machine, and to the files beside that."""
 
 import json
 import os
@@ -13,8 +13,9 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import decode_text, reading
 from graphkiln.engine import hub
 from graphkiln.engine.addresses import Address, is_address
-from graphkiln.engine.listings import CONFIG, file_with_tag, no_checkpoint
+from graphkiln.engine.listings import file_with_tag, no_checkpoint
 from graphkiln.engine.sources import SUFFIX
+from graphkiln.frontends.checkpoints.names import CONFIG
 
 _MODEL_SUFFIXES = (".onnx", ".gguf", ".gkir", SUFFIX)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
@@ -25,6 +26,9 @@ class Location:
     path: Path  # Absolute, since an instrument may ask after a change of directory. Its links are not followed.
     given: Path | Address  # What errors call it.
     is_folder: bool = False
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     @property
     def folder(self) -> Path:
@@ -59,6 +63,8 @@ class Location:
 
 def locate(source: str | os.PathLike[str]) -> Location:
     """Of an address, it downloads the file, or a checkpoint's config."""
+    if isinstance(source, Location):
+        return source
     if "\0" in (text := os.fspath(source)):
         raise GraphkilnError(f"{text!r:.60} is not a path; pass a file's name, not its content")
     given = Address.parse(text) if is_address(text) else Path(text)
@@ -76,6 +82,16 @@ def locate(source: str | os.PathLike[str]) -> Location:
 def suffix_of(source: str | os.PathLike[str]) -> str:
     """In lower case, and without a URL's query."""
     return _suffix(Address.parse(text) if is_address(text := os.fspath(source)) else Path(text))
+
+
+def model_name(source: str) -> str:
+    """What a server's clients call a language model: its file, its folder, or its repository with any tag."""
+    given = Address.parse(source) if is_address(source) else Path(source)
+    if _suffix(given) in _MODEL_SUFFIXES or os.path.isfile(source):  # noqa: PTH113 (it never raises)
+        return (given.path if isinstance(given, Address) else given).stem
+    if isinstance(given, Address):
+        return f"{given.repo}:{given.tag}" if given.tag else given.repo
+    return Path(os.path.abspath(given)).name  # noqa: PTH100 (it also removes "..")
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

@@ -8,6 +8,8 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, cast
 from weakref import WeakSet
 
+import numpy as np
+
 from graphkiln.base.errors import GraphkilnError, NonFiniteError, NotCompiledError, ScopeTakenError, needs_memory
 from graphkiln.base.forks import fork_safe
 from graphkiln.engine.cases import Case, Fork
@@ -16,7 +18,7 @@ from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import Recipe
 from graphkiln.ir.plan.options import Part
 from graphkiln.ir.plan.tuning import Tuning
-from graphkiln.ir.signature import SharedLengthError, unknown_input
+from graphkiln.ir.signature import SharedLengthError, shape_of, unknown_input
 from graphkiln.ir.undecided import NoDefaultError, OfInput, UndecidedError
 from graphkiln.runtime.executor import Executable, Feeds, Trace
 
@@ -72,6 +74,8 @@ class Programs:
         inputs = root.inputs if isinstance(root, Fork) else root.executable.inputs
         self._required = [spec.name for spec in inputs]
         self._known = {*self._required, *(() if isinstance(root, Fork) else root.executable.defaults)}
+        self.fills = {spec: recipe.source.fills[spec.name] for spec in inputs if spec.name in recipe.source.fills}
+        self._first_input = inputs[0] if inputs else None
         self.streams_inputs = bool(recipe.options.stream and self.latest().executable.plan.streaming.inputs)
         self.streams_outputs = bool(recipe.options.stream) and not self.streams_inputs
         if self.streams_outputs:
@@ -137,6 +141,15 @@ class Programs:
         return self._entries.get(case) or (self.prepare(case) if self.waits else self._from_cache(case))
 
     # Choosing
+
+    def filled(self, feeds: Feeds) -> Feeds:
+        """With the optional inputs that the call has left out."""
+        first = self._first_input
+        if not (first and isinstance(feeds, Mapping) and first.name in feeds):
+            return feeds  # The program refuses them.
+        missing = [spec for spec in self.fills if spec.name not in feeds]
+        shape = shape_of(first, feeds[first.name]) if missing else ()
+        return {**feeds, **{spec.name: np.full(shape, self.fills[spec], spec.dtype) for spec in missing}}
 
     def select(self, feeds: Feeds) -> Compiled:
         """The program to try first."""

@@ -43,6 +43,8 @@ class Runner:
 
     def run(self, feeds: Feeds) -> dict[str, Any]:
         """New arrays, in the order of the model's outputs. A run that fails leaves the state as it was."""
+        if self.programs.fills:
+            feeds = self.programs.filled(feeds)
         with self.lock:
             return self.serve(self.programs.select(feeds), feeds)[1]
 

@@ -50,6 +50,8 @@ def pack(programs: Programs) -> Iterator[bytes | memoryview]:
         raise GraphkilnError(f"{root.undecided}; run it on each case that you want saved, and then save it")
     if recipe.source.metadata:
         manifest["metadata"] = writer.packer.add_json(dict(recipe.source.metadata))
+    if recipe.source.fills:
+        manifest["fills"] = dict(recipe.source.fills)
     has_cases_or_defaults = isinstance(root, Fork) or root.executable.defaults
     newer = recipe.options.state or recipe.options.stream or recipe.tuning.arithmetic or has_cases_or_defaults
     has_pools = not isinstance(root, Fork) and root.executable.keeper.tables

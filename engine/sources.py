@@ -30,7 +30,7 @@ class Imported:
 class Language:
     """What a language model has besides its graph."""
 
-    tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys and its sampling defaults, as JSON.
+    tokenizer: Callable[[], bytes]  # JSON: a GGUF file's keys for its tokenizer and sampling, or a checkpoint's files.
     context: int = 2048  # The KV cache holds this many positions,
     sequences: int = 1  # of this many sequences,
     kv: str = "float32"  # in this type.
@@ -62,6 +62,8 @@ class ModelSource:
     may_change: bool = False  # Whether it is read anew, from a file or an object that is the caller's.
     with_fed: "Callable[[tuple[str, ...]], ModelSource] | None" = None  # If inputs may have defaults to override.
     metadata: Mapping[str, str] = field(default_factory=dict)  # An ONNX file's `metadata_props`.
+    # A call may leave these inputs out. Each then has the shape of the first input, and is full of its value here.
+    fills: Mapping[str, int] = field(default_factory=dict)
 
     def digest_of(self, dependency: str) -> str | None:
         try:

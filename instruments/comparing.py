@@ -17,7 +17,9 @@ from typing import IO, Any, cast
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.engine.opening import is_saved, open_file
+from graphkiln.engine.locations import locate
+from graphkiln.engine.model_files import open_file
+from graphkiln.engine.opening import is_saved
 from graphkiln.instruments.checking import relative_error
 from graphkiln.instruments.contestant import OURS, PEER, UNOPTIMIZED, Turn
 from graphkiln.ir.dtypes import Array
@@ -69,9 +71,11 @@ def onnx_path(source: str) -> Path:
     """The file on this machine, if there is something to compare it with."""
     if find_spec(PEER) is None:
         raise GraphkilnError("compare needs onnxruntime; run `pip install onnxruntime`")
-    if is_saved(source) or (file := open_file(source)).is_gguf or file.path.suffix.lower() == ".gkir":
-        raise GraphkilnError(f"{source} is not an ONNX file, so onnxruntime cannot run it")
-    return file.path
+    if not is_saved(source):
+        location = locate(source)
+        if not (location.is_folder or open_file(location).is_gguf or location.path.suffix.lower() == ".gkir"):
+            return location.path
+    raise GraphkilnError(f"{source} is not an ONNX file, so onnxruntime cannot run it")
 
 
 def compare_engines(

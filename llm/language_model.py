@@ -1,4 +1,4 @@
-"""`gk.LanguageModel`: a compiled GGUF model, its tokenizer, and the first of its sequences."""
+"""`gk.LanguageModel`: a compiled language model, its tokenizer, and the first of its sequences."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ _MAX_SEQUENCES = 1024
 
 
 class LanguageModel(Sequence):
-    """A model from a GGUF file, with a KV cache for `sequences` of `context` tokens each. It is itself the first."""
+    """A GGUF file or a checkpoint, with a KV cache for `sequences` of `context` tokens each. It is itself the first."""
 
     @needs_memory("open the language model")
     def __init__(
@@ -33,21 +33,29 @@ class LanguageModel(Sequence):
         context: int | None = None,
         sequences: int | None = None,
         kv: str | None = None,
+        quantize: str | None = None,
     ) -> None:
-        """By default there is one sequence of 2048 tokens, whose `kv` is float32. A `.kiln` has its own values."""
+        """By default there is one sequence of 2048 tokens, whose `kv` is float32. A `.kiln` has its own values.
+
+        `quantize="q8_0"` stores the weights that are floats in 8 bits.
+        """
         context = _checked("context", context, _MAX_CONTEXT)
         sequences = _checked("sequences", sequences, _MAX_SEQUENCES)
         if kv is not None and (not isinstance(kv, str) or kv not in ("float32", "float16")):
             raise GraphkilnError(f"kv must be 'float32' or 'float16', not {kv!r:.60}")
         if not isinstance(path, str | os.PathLike):
             raise GraphkilnError(
-                f"a language model needs a .gguf path or an hf:// address, not a {type(path).__name__}"
+                f"a language model needs a .gguf path, a folder or an hf:// address, not a {type(path).__name__}"
             )
+        options = Options(device, quantize=quantize)
+        options.settled()  # A bad one is refused before a download.
         source = open_source(path, context, sequences, kv)
         if (language := source.language) is None:
-            raise GraphkilnError(f"{path}: this is not a GGUF file, nor a .kiln that was saved from one")
+            raise GraphkilnError(
+                f"{path}: this is not a GGUF file, nor a language model's checkpoint, nor a .kiln of either"
+            )
         metadata = language.tokenizer()
-        model = model_of(make_recipe(source, Options(device), threads))
+        model = model_of(make_recipe(source, options, threads))
         size = cast(int, model.outputs[0].shape[0])
         cache = KvCache(model, language.context, size)
         super().__init__(Batcher(cache, language.sequences), Vocabulary(size, metadata))

@@ -21,13 +21,6 @@ Prompt = str | Messages | Iterable[int]
 
 IGNORES_TOOLS = "the model's chat template ignores tools, so the model is not told of them"
 
-_SAMPLING_KEYS = {
-    "temp": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "penalty_repeat": "repeat_penalty",
-}
 _TAIL = 16  # How many of a prompt's last tokens show whether it ends with a marker.
 
 
@@ -56,8 +49,9 @@ class Vocabulary:
     @cached_property
     def sampling(self) -> dict[str, Any]:
         """The arguments of `generate` that the file recommends. They have not been checked."""
-        given = json.loads(self._metadata).get("sampling", {})
-        return {name: given[key] for key, name in _SAMPLING_KEYS.items() if key in given}
+        from graphkiln.llm.tokenizer import recommended_sampling
+
+        return recommended_sampling(json.loads(self._metadata))
 
     @property
     def ignores_tools(self) -> bool:
@@ -125,7 +119,7 @@ class Vocabulary:
         opens_a_turn = variables.get("add_generation_prompt", True) and not variables.get("continue_final_message")
         if variables.get("enable_thinking") is False and opens_a_turn:
             text += self._end_of_thinking(text, str(template), variables)
-        return self._encode(text, most, reveal)
+        return self._encode(text, most, reveal, chat=True)
 
     def _end_of_thinking(self, prompt: str, template: str, variables: Mapping[str, Any]) -> str:
         """An empty thought, for a model whose template has no switch."""
@@ -137,7 +131,7 @@ class Vocabulary:
             return f"{opener}\n\n{closer}\n\n"
         return ""
 
-    def _encode(self, text: str, most: int | None, reveal: Callable[[str], str] = str) -> list[int]:
+    def _encode(self, text: str, most: int | None, reveal: Callable[[str], str] = str, chat: bool = False) -> list[int]:
         """Ever longer starts of a long text are tried first. A cut changes only the tokens near it."""
         if most is not None:
             length = 16 * most
@@ -145,7 +139,7 @@ class Vocabulary:
                 if len(self.tokenizer.encode(text[:length], reveal)) > 2 * most:
                     raise PromptTooLongError(f"the prompt has more than {most} tokens")
                 length *= 4
-        return self.tokenizer.encode(text, reveal)
+        return self.tokenizer.encode(text, reveal, chat)
 
 
 def is_messages(prompt: Prompt) -> bool:

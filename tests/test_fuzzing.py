@@ -12,8 +12,8 @@ import pytest
 import graphkiln as gk
 from graphkiln.cli.feeds import gather_feeds
 from graphkiln.cli.tensor_files import write_arrays
+from graphkiln.engine.addresses import Address
 from graphkiln.engine.building import plan_for
-from graphkiln.engine.hub import HubFile
 from graphkiln.engine.tuning_file import hardware_of, load_tuning
 from graphkiln.frontends.families.decoders import build_decoder
 from graphkiln.frontends.gguf.checkpoint import open_gguf
@@ -166,4 +166,4 @@ def test_input_files(tmp_path, suffix):
 
 
 def test_hub_addresses():
-    fuzz(200, lambda rng: edit_text(rng, "hf://owner/repo@refs/pr/1/onnx/../model.onnx"), HubFile.parse)
+    fuzz(200, lambda rng: edit_text(rng, "hf://owner/repo@refs/pr/1/onnx/../model.onnx"), Address.parse)

@@ -19,7 +19,7 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def generate(
-    path: Annotated[str, Argument(metavar="MODEL", help="A .gguf file or its .kiln, or hf://owner/repo/file.")],
+    path: Annotated[str, Argument(metavar="MODEL", help=options.LANGUAGE_MODEL_HELP)],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message, in the chat template.")] = False,
     max_tokens: Annotated[int, Option(min=0, help="The most tokens to generate.")] = 64,
@@ -43,6 +43,7 @@ def generate(
     draft: Annotated[bool, Option(help="Guess tokens from the context when greedy. The text is the same.")] = True,
     context: options.Context = None,
     kv: options.Kv = None,
+    quantize: options.Quantize = None,
     device: options.Device = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
@@ -55,7 +56,7 @@ def generate(
         raise GraphkilnError("--variable is for the chat template, so it needs --chat")
     parsed_schema = None if schema is None else _schema(schema)
     with status_line("Loading the model"):
-        llm = LanguageModel(path, device, threads, context, kv=kv)
+        llm = LanguageModel(path, device, threads, context, kv=kv, quantize=quantize)
     pieces = llm.generate(
         prompt,
         max_tokens,

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack, closing, suppress
 from importlib.util import find_spec
-from pathlib import PurePath
 from typing import Annotated, Literal
 
 from typer import Argument, Option, echo
@@ -10,6 +9,7 @@ from typer import Argument, Option, echo
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli import options
 from graphkiln.cli.terminal import note, status_line
+from graphkiln.engine.locations import model_name
 from graphkiln.engine.opening import is_saved
 from graphkiln.llm.language_model import LanguageModel
 
@@ -18,13 +18,13 @@ _SEQUENCES = 4
 
 
 def serve(
-    path: Annotated[
-        str | None, Argument(metavar="[MODEL]", help="A .gguf file or its .kiln, or hf://owner/repo/file.")
-    ] = None,
+    path: Annotated[str | None, Argument(metavar="[MODEL]", help=options.LANGUAGE_MODEL_HELP)] = None,
     embeddings: Annotated[
-        str | None, Option(metavar="SOURCE", help="An ONNX file or its .kiln, for /v1/embeddings.")
+        str | None, Option(metavar="SOURCE", help="An encoder's checkpoint, ONNX file or .kiln, for /v1/embeddings.")
     ] = None,
-    reranker: Annotated[str | None, Option(metavar="SOURCE", help="An ONNX file or its .kiln, for /v1/rerank.")] = None,
+    reranker: Annotated[
+        str | None, Option(metavar="SOURCE", help="An encoder's checkpoint, ONNX file or .kiln, for /v1/rerank.")
+    ] = None,
     pooling: Annotated[
         Literal["mean", "cls", "last"] | None,
         Option(help="How tokens become an embedding. Default: as sentence-transformers' files say."),
@@ -39,6 +39,7 @@ def serve(
     context: options.Context = None,
     kv: Annotated[str | None, Option(help="The type of the KV cache: float32 (the default) or float16.")] = None,
     scope: Annotated[bool, Option("--scope", help="Also serve the viewer, which shows each step's tensors.")] = False,
+    quantize: options.Quantize = None,
     device: options.Device = None,
     threads: options.Threads = None,
 ) -> None:
@@ -47,8 +48,8 @@ def serve(
         raise GraphkilnError("there is nothing to serve; pass a language model, --embeddings or --reranker")
     if pooling and not embeddings:
         raise GraphkilnError("--pooling needs --embeddings")
-    if not path and (sequences or context or kv):
-        raise GraphkilnError("--sequences, --context and --kv need a language model")
+    if not path and (sequences or context or kv or quantize):
+        raise GraphkilnError("--quantize, --sequences, --context and --kv need a language model")
     if missing := [package for package in _EXTRA if not find_spec(package)]:
         raise GraphkilnError(f"serving needs {', '.join(missing)}; run `pip install 'graphkiln[serve]'`")
     from graphkiln.llm.encoders.encoder import Embedder, Encoder, Reranker
@@ -61,9 +62,10 @@ def serve(
         encoders: list[Encoder] = []
         with status_line("Loading the model"):
             if path:
-                llm = models.enter_context(closing(LanguageModel(path, device, threads, context, sequences, kv)))
+                llm = LanguageModel(path, device, threads, context, sequences, kv, quantize)
+                models.callback(llm.close)
                 llm.tokenize("")  # A tokenizer that cannot be built should fail before a URL is offered.
-                name = PurePath(path).stem
+                name = model_name(path)
                 served.append(f"{name}, {llm.sequences} at a time, with a context of {llm.context}")
             if embeddings:
                 encoders.append(models.enter_context(closing(Embedder(embeddings, pooling, device, threads))))

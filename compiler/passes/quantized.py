@@ -1,16 +1,20 @@
 """Products with weights in a block format: finding them, and making them of a model's large matrices."""
 
+import math
+from functools import cache
+
 import numpy as np
 
 from graphkiln.base.log import log
 from graphkiln.compiler.passes.rewrite import rewrite
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.dtypes import FLOAT32, Array
 from graphkiln.ir.graph import Graph, Node, make
 from graphkiln.ir.ops import Op
-from graphkiln.ir.quantized import FORMATS, quantize_q8_0
+from graphkiln.ir.quantized import FORMATS, dequantize, quantize_q8_0
 
+_VALUES_AT_ONCE = 1 << 18  # The temporaries of so many stay in the cache.
 _LARGE = 1 << 15  # Elements. A smaller matrix stays in the cache as it is.
 _MAX_WEIGHT = 127 * float(np.finfo(np.float16).max)
 
@@ -47,22 +51,57 @@ def has_integer_weights(matmul: Node) -> bool:
 
 
 def quantize_weights(graph: Graph, format: str | None) -> Graph:
-    """A matrix is left alone if its depth is not whole blocks, or a float16 scale cannot reach its values."""
-    done: dict[Node, Node] = {}
+    """Of products with a constant matrix, or with rows in a format of floats, as a checkpoint has them."""
+
+    @cache
+    def quantized(weights: Node, stored_as: str | None) -> Node | None:
+        blocks = _in_q8_0(weights, stored_as)
+        return None if blocks is None else make(Op.CONSTANT, value=blocks, origin=weights.origin)
 
     def rule(node: Node) -> Node | None:
-        if node.op is not Op.MATMUL or node.args[1].op is not Op.CONSTANT or node.args[1].dtype != FLOAT32:
+        if node.op is not Op.MATMUL:
             return None
         a, b = node.args
-        if b not in done:
-            weight = b.attrs["value"]
-            if weight.ndim != 2 or weight.size < _LARGE or len(weight) % FORMATS["q8_0"].values:
-                return None
-            if not 127 * np.finfo(np.float16).tiny <= abs(weight).max() <= _MAX_WEIGHT:
-                log.info("the weights of %r stay float32: no float16 scale suits their values", node.label)
-                return None
-            blocks = make(Op.CONSTANT, value=quantize_q8_0(weight.T), origin=b.origin)
-            done[b] = make(Op.PERMUTE, make(Op.DEQUANTIZE, blocks, format="q8_0"), axes=(1, 0))
-        return make(Op.MATMUL, a, done[b], origin=node.origin)
+        if b.op is Op.CONSTANT and b.dtype == FLOAT32 and len(b.shape) == 2:
+            blocks, axes = quantized(b, None), (1, 0)
+        elif (rows := block_weights(node)) and FORMATS[rows.attrs["format"]].fields is None:
+            blocks, axes = requantized(rows.args[0], rows.attrs["format"]), b.attrs["axes"]
+        else:
+            return None
+        if blocks is None:
+            return None
+        right = make(Op.PERMUTE, make(Op.DEQUANTIZE, blocks, format="q8_0"), axes=axes)
+        return make(Op.MATMUL, a, right, origin=node.origin)
+
+    def requantized(blocks: Node, stored_as: str) -> Node | None:
+        if blocks.op is Op.CONSTANT:
+            return quantized(blocks, stored_as)
+        stack, *picks = blocks.args
+        inner = requantized(stack, stored_as)
+        return inner and make(blocks.op, inner, *picks, origin=blocks.origin, **blocks.attrs)
 
     return rewrite(graph, rule) if format == "q8_0" else graph
+
+
+def _in_q8_0(weights: Node, stored_as: str | None) -> Array | None:
+    """Weights are left alone if they are few, their depth is not whole blocks, or no float16 scale reaches them."""
+    stored = weights.attrs["value"] if stored_as else weights.attrs["value"].T
+    rows = stored.reshape(math.prod(stored.shape[:-1]), stored.shape[-1])
+
+    def floats(some: Array) -> Array:
+        return dequantize(some, FORMATS[stored_as]) if stored_as else some
+
+    depth = floats(rows[:1]).shape[-1]
+    if len(rows) * depth < _LARGE or depth % FORMATS["q8_0"].values:
+        return None
+    step = max(_VALUES_AT_ONCE // depth, 1)
+    parts, peak = [], 0.0
+    for start in range(0, len(rows), step):
+        part = floats(rows[start : start + step])
+        peak = np.maximum(peak, abs(part).max())  # It keeps a NaN.
+        if peak <= _MAX_WEIGHT:
+            parts.append(quantize_q8_0(part))
+    if not 127 * np.finfo(np.float16).tiny <= peak <= _MAX_WEIGHT:
+        log.info("the weights of %r stay as they are: no float16 scale suits their values", weights.label)
+        return None
+    return np.concatenate(parts).reshape(*stored.shape[:-1], -1)

@@ -12,11 +12,11 @@ from graphkiln.base.mapping import check_files
 from graphkiln.base.reading import reading
 from graphkiln.frontends.checkpoints.checkpoint import Checkpoint, Locate, Matrix, Naming, squeezed
 from graphkiln.frontends.checkpoints.config import JsonConfig
+from graphkiln.frontends.checkpoints.names import CONFIG, INDEX, WEIGHTS
 from graphkiln.frontends.checkpoints.tensor_file import Stored, map_tensors, parse_object
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.quantized import GGUF_FORMATS, dequantize
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _ROLE = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<stem>.*?)(?P<suffix>\.weight|\.bias|)")
 _SHARD = re.compile(r"[\w.+=-]+\.safetensors", re.ASCII)
 
@@ -168,7 +168,7 @@ def _find(locate: Locate, name: str) -> Path | None:
 
 def _map_shards(locate: Locate) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
-    for name in [WEIGHTS] if _find(locate, WEIGHTS) else _shard_names(locate):
+    for name in weight_files(locate):
         if not (path := _find(locate, name)):
             raise GraphkilnError(f"{name} is missing, though {INDEX} lists it")
         with reading(name):
@@ -179,7 +179,9 @@ def _map_shards(locate: Locate) -> dict[str, Stored]:
     return tensors
 
 
-def _shard_names(locate: Locate) -> list[str]:
+def weight_files(locate: Locate) -> list[str]:
+    if _find(locate, WEIGHTS):
+        return [WEIGHTS]
     if not (path := _find(locate, INDEX)):
         raise GraphkilnError(f"there is neither {WEIGHTS} nor {INDEX}; weights in other formats are not read")
     with reading(INDEX):

@@ -36,9 +36,9 @@ class Encoder:
 
     def __init__(self, files: ModelFiles, texts: TextReader, head: Head, options: Options, threads: int | None) -> None:
         self.name, self.texts = files.name, texts
-        source = open_source(files.source)
+        source = open_source(files.location)
         if source.language:
-            raise GraphkilnError(f"{files.source} is a language model; an encoder is an ONNX file or its .kiln")
+            raise GraphkilnError(f"{files.source} is a language model, and not an encoder such as BERT")
         self.model = model_of(make_recipe(with_head(source, head), options, threads))
         self._dtypes = {spec.name: spec.dtype for spec in self.model.inputs}
         batch, length = next(spec.shape for spec in self.model.inputs if spec.name == IDS)

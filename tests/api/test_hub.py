@@ -12,7 +12,8 @@ import pytest
 from huggingface_hub import errors
 
 import graphkiln as gk
-from graphkiln.engine.hub import HubFile
+from graphkiln.engine import hub as client
+from graphkiln.engine.addresses import Address
 from tests.support import assert_close, dense_model, python, random
 
 WEIGHT, X, COMMIT = random(4, 8), random(3, 4), "c0" * 20
@@ -77,7 +78,7 @@ def test_external_data_outside_the_folder_is_not_fetched(hub, tmp_path):
     assert hub.call_count == 1
 
 
-@pytest.mark.parametrize("rest", ["", "owner", "owner/repo", "owner/repo/", "owner/repo@/m", "a b/c/m", "a/b/../m"])
+@pytest.mark.parametrize("rest", ["", "owner", "owner/repo:", "models/repo", "owner/repo@/m", "a b/c/m", "a/b/../m"])
 def test_a_malformed_address_asks_for_nothing(hub, rest):
     with pytest.raises(gk.GraphkilnError, match="write hf://owner/repo/file"):
         gk.compile(f"hf://{rest}")
@@ -122,8 +123,8 @@ def test_a_path_does_not_load_the_client(tmp_path):
 def test_a_published_model_works_offline_once_downloaded(monkeypatch):
     address = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
     output = str(gk.compile(address).outputs[0])
-    remote = HubFile.parse(address)
-    assert remote.sibling("model.onnx", copy := remote.download()).download() == copy
+    copy = client.download(remote := Address.parse(address))
+    assert client.download(client.pinned(remote, copy)) == copy
 
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     script = """

@@ -212,7 +212,7 @@ def test_demo(cli):
         ("run m.onnx --value logit", "did you mean 'logits'"),
         ("run m.onnx --value y --value logits -o y.npy", "can hold one array"),
         ("run m.onnx --value y --value logits -o y.wav", "choose with --value"),
-        ("scope hf://owner/repo", "write hf://owner/repo/file"),
+        ("scope hf://owner", "write hf://owner/repo/file"),
         ("run m.onnx -i all.npz -o all.npz", "is also read by this command"),
         ("run m.onnx -o absent/y.npy", "cannot write absent/y.npy"),
         ("dump m.onnx --device cuda --arch hopper", "write it as sm_80"),

@@ -9,7 +9,7 @@ import pytest
 import graphkiln as gk
 from graphkiln.cli.feeds import gather_feeds
 from graphkiln.cli.tensor_files import read_arrays, write_arrays
-from graphkiln.engine.opening import open_file
+from graphkiln.engine.opening import open_source
 from graphkiln.engine.tuning_file import hardware_of, load_tuning
 from graphkiln.runtime.storage.cache import Cache
 from tests.llm import tiny
@@ -43,9 +43,9 @@ def test_odd_paths_and_upper_case(folder, suffix):
 
 def test_a_gguf_file_and_the_cache_at_odd_paths(folder, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(folder))
-    file = open_file(tiny.write(folder / "petit modèle.GGUF", layers=1))
-    assert list(file.source(context=8).load(None).graph.outputs) == ["logits"]
-    assert json.loads(file.tokenizer_json())["chat_template"] == tiny.TEMPLATE
+    source = open_source(tiny.write(folder / "petit modèle.GGUF", layers=1), context=8)
+    assert list(source.load(None).graph.outputs) == ["logits"]
+    assert json.loads(source.language.tokenizer())["chat_template"] == tiny.TEMPLATE
     assert len(list(Cache().entries("models"))) == 1
 
 

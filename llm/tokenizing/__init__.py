@@ -1,0 +1,1 @@
+"""What a tokenizer is made from: the metadata of a GGUF file, or the files of a checkpoint."""
