@@ -23,7 +23,7 @@ _WEB_FORM = (
     rf"(?:{_TAG}|/(?:blob|raw|resolve|tree)/{_REVISION}(?:/(?P<path>[^?#]*))?|/)?(?:[?#].*)?"
 )
 _ROOT = PurePosixPath()
-_OTHER_KINDS = ("datasets", "spaces", "buckets", "collections")
+_OTHER_KIND = re.compile(rf"(?:hf://?|(?:https?://?)?{_HOST})(datasets|spaces|buckets|collections)/")
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Address:
     def parse(text: str) -> "Address":
         parts = _parts(text)
         path = (parts.get("path") or "").removesuffix("/")
-        if (kind := parts.get("repo", "").partition("/")[0]) in _OTHER_KINDS:
-            raise GraphkilnError(f"{text!r:.200} is among the hub's {kind}, and only its models can be opened")
-        if not parts or kind == "models" or (path and {"", ".", ".."} & set(path.split("/"))):
+        if other := _OTHER_KIND.match(text):
+            raise GraphkilnError(f"{text!r:.200} is among the hub's {other[1]}, and only its models can be opened")
+        if not parts or parts["repo"].startswith("models/") or (path and {"", ".", ".."} & set(path.split("/"))):
             raise GraphkilnError(
                 f"{text!r:.200} is not the address of a model on the Hugging Face Hub; write hf://owner/repo/file,"
                 " hf://owner/repo for a checkpoint, or hf://owner/repo:Q4_K_M for one of its GGUF files"

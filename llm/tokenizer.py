@@ -38,7 +38,7 @@ class Tokenizer:
         described = checkpoint.describe(metadata["files"]) if _has_files(metadata) else gguf.describe(metadata)
         self._tokens, self._kinds = described.tokens, described.kinds
         self._script, self._prefixed = described.script, described.prefixed
-        self._opening, self._opens_chats = described.opening, described.opens_chats
+        self.opening, self._opens_chats = described.opening, described.opens_chats
         self.ends, self.special = described.ends, described.special
         self.template, self.tool_template = described.template, described.tool_template or described.template
 
@@ -65,7 +65,7 @@ class Tokenizer:
             text.encode()
         except (AttributeError, UnicodeError):
             raise GraphkilnError(f"cannot tokenize {text!r:.60}: it is not Unicode text") from None
-        ids, opening = self.split(text, reveal), self._opening
+        ids, opening = self.split(text, reveal), self.opening
         return ids if ids[: len(opening)] == opening or (chat and not self._opens_chats) else opening + ids
 
     def split(self, text: str, reveal: Callable[[str], str] = str) -> list[int]:

@@ -28,8 +28,8 @@ from benchmarks.workloads import MINILM
 from graphkiln.base import versions
 from graphkiln.frontends.onnx.importer import import_model
 from graphkiln.ir.interpreter import interpret
-from graphkiln.llm.conventions import PRE_TOKENIZERS
 from graphkiln.llm.tokenizer import Tokenizer
+from graphkiln.llm.tokenizing.conventions import PRE_TOKENIZERS
 from tests.llm import tiny
 from tests.support import assert_close, dense_model, onnx_model, python, random
 

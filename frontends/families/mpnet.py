@@ -7,7 +7,7 @@ from graphkiln.frontends.families import bert, roberta
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.transformer.encoder import Encoder, EncoderFamily, naming
 
-_TENSORS = {
+_TENSORS: dict[str, str | tuple[str, ...]] = {
     **bert.TENSORS,
     **roberta.CLASSIFIER,
     "blk.{}.attn_q": "encoder.layer.{}.attention.attn.q",

@@ -5,7 +5,10 @@ from graphkiln.frontends.families import bert
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.transformer.encoder import Encoder, EncoderFamily, naming
 
-CLASSIFIER = {"pre_classifier": "classifier.dense", "classifier": ("classifier.out_proj", "classifier")}
+CLASSIFIER: dict[str, str | tuple[str, ...]] = {
+    "pre_classifier": "classifier.dense",
+    "classifier": ("classifier.out_proj", "classifier"),
+}
 
 
 def embed_after(encoder: Encoder, padding: int) -> Tensor:
@@ -25,4 +28,4 @@ def _body(encoder: Encoder) -> Tensor:
     return encoder.encode(embeddings + encoder.token_types(are_usual=False))
 
 
-ROBERTA = EncoderFamily(naming("roberta", bert.TENSORS | CLASSIFIER, max_position_embeddings=512), _body, pooled)
+ROBERTA = EncoderFamily(naming("roberta", {**bert.TENSORS, **CLASSIFIER}, max_position_embeddings=512), _body, pooled)

@@ -27,7 +27,7 @@ class Offsets:
             written = self._decoder.decode(token.bytes)
             if text.startswith(written, offset):
                 offset += len(written)
-            elif token.id != self._tokenizer.bos:
+            elif token.id not in self._tokenizer.opening:
                 offset = min(offset + len(written.removeprefix(" ")), len(text))
         self._decoder.reset()
         self._length = len(text)

@@ -177,7 +177,7 @@ class TestSources:
         ("source", "options", "message"),
         [
             ("absent.onnx", {}, "cannot read absent.onnx: No such file"),
-            (".", {}, "Is a directory"),
+            (".", {}, "has no config.json"),
             (A, {}, "cannot compile a ndarray"),
             (dense_model(A), {"device": "tpu"}, "device 'tpu'"),
             (dense_model(A), {"outputs": "h"}, "outputs must be a list"),
