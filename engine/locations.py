@@ -31,6 +31,11 @@ class Location:
         return str(self.path)
 
     @property
+    def short_path(self) -> Path:
+        """As the user wrote it, which an error of the system repeats. It holds until a change of directory."""
+        return self.given if isinstance(self.given, Path) else self.path
+
+    @property
     def folder(self) -> Path:
         return self.path if self.is_folder else self.path.parent
 
@@ -41,7 +46,8 @@ class Location:
 
     def find(self, name: str) -> Path | None:
         """A file that the folder may lack."""
-        if remote := self._remote(name):
+        is_here = self.is_folder and name == CONFIG  # It has told the commit.
+        if not is_here and (remote := self._remote(name)):
             outside = remote.path.parts[:1] in ((), ("..",), ("/",))
             return None if outside else hub.download_if_there(remote)
         return self.folder / name if os.path.isfile(self.folder / name) else None  # noqa: PTH113 (it never raises)

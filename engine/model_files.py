@@ -84,7 +84,7 @@ class ModelFile:
 
 
 def open_file(location: Location) -> ModelFile:
-    path, given = location.path, location.given
+    path, given = location.short_path, location.given
     with reading(given), path.open("rb", buffering=0) as file:
         if (start := file.read(len(MAGIC))) == MAGIC:
             raise GraphkilnError(

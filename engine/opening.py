@@ -29,7 +29,7 @@ def open_saved(source: str | os.PathLike[str], **cache: Any) -> ModelSource:
     from graphkiln.engine.kiln import open_kiln
 
     location = locate(source)
-    opened, given = open_kiln(location.path, location.given), location.given
+    opened, given = open_kiln(location.short_path, location.given), location.given
     for name, saved in opened.language.cache.items() if opened.language else ():
         if (asked := cache.get(name, saved)) != saved:
             raise GraphkilnError(
