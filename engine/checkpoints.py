@@ -108,14 +108,15 @@ def _is_language_model(files: _Files) -> bool:
     """The answer is cached, since a warm start has no time to import the families."""
     cache, key = Cache(), digest("checkpoint's kind", code_fingerprint(), files.digests[CONFIG])
     if (entry := cache.get("models", key)) is None:
-        from graphkiln.frontends.families.decoders import is_decoder
+        from graphkiln.frontends.families.decoders import MODEL_TYPES, is_decoder
         from graphkiln.frontends.families.encoders import FAMILIES
 
         checkpoint = files.checkpoint()
         if not is_decoder(checkpoint) and checkpoint.architecture not in FAMILIES:
+            decoders = ", ".join(name.removesuffix("_text") for name in MODEL_TYPES)
             raise GraphkilnError(
-                f"checkpoints of the type {checkpoint.architecture!r:.60} are not supported; see docs/llm.md for the"
-                f" language models. The encoders are {', '.join(FAMILIES)}. Any other model can be exported to ONNX"
+                f"checkpoints of the type {checkpoint.architecture!r:.60} are not supported; export the model to ONNX."
+                f" graphkiln reads the encoders {', '.join(FAMILIES)}, and the language models {decoders}"
             )
         entry = json.dumps(is_decoder(checkpoint)).encode()
         files.check([CONFIG])

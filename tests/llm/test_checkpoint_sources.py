@@ -8,19 +8,18 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from typer.testing import CliRunner
 
 import graphkiln as gk
-from graphkiln.cli.main import app
 from graphkiln.compiler.passes.quantized import block_weights, quantize_weights
 from graphkiln.engine.opening import open_source
 from graphkiln.instruments.checking import relative_error
 from graphkiln.ir.interpreter import interpret
+from tests.cli.conftest import cli  # noqa: F401
 from tests.frontends.torch_support import inference  # noqa: F401
 from tests.llm import tiny
 from tests.support import python
 
-CHAT = [{"role": "user", "content": "Hello there"}]
+CHAT = [{"role": "user", "content": "Hello"}]
 IDS = [5, 300, 17, 80]
 
 
@@ -38,7 +37,7 @@ def saved(tmp_path_factory):
     return folder, hf.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32), tokenizer
 
 
-def test_a_chat_is_that_of_transformers_also_from_a_saved_file(saved, tmp_path):
+def test_a_chat_is_that_of_transformers_also_from_a_saved_file(saved, tmp_path, cli):  # noqa: F811
     folder, network, tokenizer = saved
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     ids = prompt["input_ids"][0].tolist()
@@ -51,8 +50,7 @@ def test_a_chat_is_that_of_transformers_also_from_a_saved_file(saved, tmp_path):
     llm.model.save(path := tmp_path / "llama.kiln")
     shutil.rmtree(copy)
     assert "".join(gk.LanguageModel(path).generate(CHAT, 6)) == expected
-    result = CliRunner().invoke(app, ["generate", str(folder), "Hello there", "--chat", "--max-tokens=6", "--json"])
-    assert json.loads(result.stdout)["text"] == expected
+    assert json.loads(cli(f"generate {folder} Hello --chat --max-tokens=6 --json"))["text"] == expected
 
 
 def test_compile_and_pickle(saved):
@@ -77,6 +75,5 @@ def test_quantize_takes_the_large_matrices_of_16_bit_floats(saved):
         gk.LanguageModel("absent", quantize="q4_0")
 
 
-def test_a_command_does_not_overwrite_the_weights(saved):
-    result = CliRunner().invoke(app, ["dump", str(saved[0]), "-o", str(saved[0] / "model.safetensors")])
-    assert "is also read by this command" in str(result.exception)
+def test_a_command_does_not_overwrite_the_weights(saved, cli):  # noqa: F811
+    assert "is also read by this command" in cli(f"dump {saved[0]} -o {saved[0]}/model.safetensors", fails=True)
