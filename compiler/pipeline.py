@@ -14,6 +14,7 @@ from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.dense import dense_weights
+from graphkiln.compiler.passes.gathers import join_gathers
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.long_reductions import split_long_reductions
@@ -54,6 +55,7 @@ def graph_passes(
         fold_batch_norm,
         rewrite_convs,
         find_ranges_by_rows,
+        join_gathers,
         reshape_work,
         partial(split_long_reductions, capabilities=capabilities),
         sort_only_what_is_read,

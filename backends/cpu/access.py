@@ -7,6 +7,11 @@ from graphkiln.ir.expr import Expr, Load, walk
 MAX_STEP = 4  # Elements from lane to lane, for which it is quicker to load all and shuffle than to gather.
 
 
+def is_dense(step: Dim | None) -> bool:
+    """Whether lanes that are so far apart read a run or one element, though only a run may tell which."""
+    return step is not None and all(0 <= end <= 1 for end in dims.bounds(step))
+
+
 def is_near(offset: Dim, axis: Axis) -> bool:
     """Whether a step along an axis usually moves only a few elements. A remainder mostly steps as its dividend does."""
     wrapped = (atom for atom in dims.atoms(offset) if isinstance(atom, dims.Call) and atom.function == "%")

@@ -12,21 +12,25 @@ from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import BlockLayout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import emit_attention
 from graphkiln.backends.cpu.emit.blocks import BlockProduct
+from graphkiln.backends.cpu.emit.columns import emit_columns
 from graphkiln.backends.cpu.emit.conv import emit_conv
 from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
 from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import DenseProduct
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
+from graphkiln.backends.cpu.emit.sliding import emit_sliding
 from graphkiln.backends.cpu.emit.sorting import emit_sort
 from graphkiln.backends.cpu.micro_kernels import MicroKernel, usable
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
+    ColumnSchedule,
     ConvSchedule,
     DepthwiseSchedule,
     InterleavedSchedule,
     LoopSchedule,
     MatmulSchedule,
+    SlidingSchedule,
     TransposedSchedule,
     micro_kernels_of,
 )
@@ -83,6 +87,10 @@ class CpuBackend:
                 return [emit_transposed(kernel, schedule)]
             case MapReduce(), InterleavedSchedule():
                 return [emit_interleaved(kernel, schedule)]
+            case MapReduce(), SlidingSchedule():
+                return [emit_sliding(kernel, schedule)]
+            case MapReduce(), ColumnSchedule():
+                return [emit_columns(kernel, schedule)]
             case Sort(), LoopSchedule():
                 return [emit_sort(kernel, schedule)]
             case Matmul(), MatmulSchedule():

@@ -1,8 +1,9 @@
 """The heuristics for kernels that are no anchor: which axis takes the lanes, and how many."""
 
-from graphkiln.backends.common import fitted
-from graphkiln.backends.cpu.access import crossing_loads, is_near
-from graphkiln.backends.cpu.schedules import InterleavedSchedule, LoopSchedule, TransposedSchedule
+from graphkiln.backends.common import accumulator_type, fitted
+from graphkiln.backends.cpu.access import crossing_loads, is_dense, is_near
+from graphkiln.backends.cpu.schedules import ColumnSchedule, InterleavedSchedule, LoopSchedule, SlidingSchedule, TransposedSchedule
+from graphkiln.backends.cpu.windows import sliding_window
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, stride
 from graphkiln.ir.dtypes import FLOAT32
@@ -14,6 +15,9 @@ from graphkiln.ir.plan.tuning import Knobs
 
 _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the lightest kernel.
 _SHORT, _LONGEST_INTERLEAVED = 4, 8
+_LINE_LANES = 16  # The lines of a pool are often short.
+_STREAMS, _MOST_STREAMS = 4, 32  # Rows that are read side by side.
+_WIDE, _COLUMNS = 1024, 2048
 _BLOCK, _SIDE = 4096, 64  # Elements of a transposed block, which stays in the first-level cache.
 
 
@@ -24,6 +28,9 @@ def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
     if isinstance(kernel, MapReduce):
         if not kernel.row and not kernel.also and (schedule := _on_two_axes(kernel, target, grain)):
             return schedule
+        if (window := sliding_window(kernel)) and knobs.pick("sliding", 1, (0, 1)):
+            lanes = min(2 * target.lanes(window.reduction.dtype), _LINE_LANES)
+            return SlidingSchedule(fitted(window.axis.extent, lanes), grain)
         candidates = [*kernel.row[-1:], *kernel.axes[-1:]]
     else:  # The row is taken in order.
         candidates = [axis for axis in kernel.axes[-1:] if stride(kernel.offset, axis) == 1]
@@ -35,11 +42,24 @@ def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
     # Independent vectors hide latency, as long as they fit in the registers.
     costly = any(is_costly(expr) for expr in walk(kernel.value) if vector in expr.axes)
     light_fold = isinstance(kernel, MapReduce) and kernel.row and not costly
-    gathers = any(stride(x.offset, vector) not in (0, 1) for x in walk(kernel.value) if isinstance(x, Load))
+    gathers = any(not is_dense(stride(x.offset, vector)) for x in walk(kernel.value) if isinstance(x, Load))
     scatters = stride(kernel.offset, vector) not in (0, 1)
     contiguous_unroll = 4 if light_fold or _chases(kernel) else 2
     unroll = knobs.pick("unroll", 1 if gathers or scatters else contiguous_unroll, (1, 2, 4, 8))
-    return LoopSchedule(vector, fitted(vector.extent, _register_lanes(kernel, vector, target) * unroll), grain)
+    lanes = fitted(vector.extent, _register_lanes(kernel, vector, target) * unroll)
+    if light_fold and not gathers and _folds_wide_columns(kernel, vector):
+        return ColumnSchedule(_STREAMS, _COLUMNS, lanes, grain)
+    return LoopSchedule(vector, lanes, grain)
+
+
+def _folds_wide_columns(kernel: Loops, vector: Axis) -> bool:
+    """Whether it is one reduction across the lanes, over more rows than the hardware follows, which are far apart."""
+    if not isinstance(kernel, MapReduce) or len(kernel.row) > 1 or vector in kernel.row:
+        return False
+    (row,), (reduction, *others) = kernel.row, [each for stage in kernel.stages for each in stage]
+    if others or kernel.stores_row or kernel.also or accumulator_type(reduction, row.extent, 1) != reduction.dtype:
+        return False
+    return not dims.at_most(row.extent, _MOST_STREAMS) and not dims.at_most(vector.extent, _WIDE)
 
 
 def _on_two_axes(kernel: MapReduce, target: Target, grain: int) -> Schedule | None:

@@ -38,6 +38,24 @@ class InterleavedSchedule:
 
 
 @dataclass(frozen=True)
+class SlidingSchedule:
+    """A reduction over a window that slides along the last axis."""
+
+    lanes: int
+    grain: int
+
+
+@dataclass(frozen=True)
+class ColumnSchedule:
+    """A reduction down long rows of memory. A task takes so many `columns`, and reads so many `rows` at a time."""
+
+    rows: int
+    columns: int
+    lanes: int
+    grain: int
+
+
+@dataclass(frozen=True)
 class Tile:
     """The block of a matrix product that is held in registers."""
 

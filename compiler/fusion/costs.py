@@ -36,6 +36,15 @@ def reason_to_store(
     return "it is costly, and would be computed repeatedly" if repeats > 1 else "its loads would be scattered"
 
 
+def is_read_across(reduction: Node, site: Site, loops: Sequence[Axis]) -> bool:
+    """Whether a reduction that keeps its last axis, such as a pool over channels-last, is read in another order."""
+    source, long = reduction.args[0].shape, [axis for axis in loops if axis.extent != 1]
+    last = next((axis for axis in reversed(range(len(source))) if source[axis] != 1), None)
+    if last is None or last in reduction.attrs["axes"] or not long or dims.at_most(source[last], _NEAR):
+        return False
+    return long[-1] in site.axes and long[-1] not in dims.variables(site.index[last])
+
+
 def _share_inside(site: Site) -> float:
     """Of the reader's points. A part of a concat is computed only along its own stretch of an axis."""
     share = 1.0

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from graphkiln.compiler.fusion.bundles import bundle_results
-from graphkiln.compiler.fusion.costs import reason_to_store
+from graphkiln.compiler.fusion.costs import is_read_across, reason_to_store
 from graphkiln.compiler.fusion.epilogues import Epilogues
 from graphkiln.compiler.fusion.groups import MAX_NODES, Fused, Group, Operand
 from graphkiln.compiler.fusion.indexing import (
@@ -150,9 +150,11 @@ class _Fuser:
                     self.rematerializable[node] = bases.pop(), cost
 
     def _rereads(self, gather: Node) -> bool:
-        """Whether it and its like read their data more than once over."""
+        """Whether it and its like read their data more than once over, as far as can be told before a run."""
         data = gather.args[0]
-        return sum(typical(user.size) for user in self.graph.users[data] if user.op is Op.GATHER) > typical(data.size)
+        gathers = [user for user in self.graph.users[data] if user.op is Op.GATHER]
+        interpolates = len(gathers) > 1 and len(gather.args) > 2 and not isinstance(data.size, int)
+        return interpolates or sum(typical(each.size) for each in gathers) >= typical(data.size)
 
     def _only_multiplied(self, rows: Node) -> bool:
         """Whether all that reads a `dequantize` is products that absorb it, so that its blocks are never gathered."""
@@ -271,6 +273,8 @@ class _Fuser:
             return f"it is read by {kernels} kernels" if kernels > 1 else "it is read at several positions"
         ((group, site),) = uses
         if node.op is Op.REDUCE:
+            if is_read_across(node, site, group.axes):
+                return "its loads would be scattered"
             return _fit_row(group, node, site, folded_lengths(node))
         if node.size == 1 and node not in self.from_reduction:
             return None  # It is computed before the loops.

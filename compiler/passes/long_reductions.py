@@ -6,6 +6,7 @@ from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import rewrite_knowing
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
+from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.ops import Op, identity
 from graphkiln.ir.plan.backend import Capabilities
@@ -13,7 +14,7 @@ from graphkiln.ir.plan.backend import Capabilities
 _LONG, _PARTS = 1 << 16, 64
 _NARROW, _TALL = 1024, 2048
 _BANDS, _LOWEST_BAND = 32, 128
-_STREAMS = 8
+_WIDE_BAND, _FEW = 64, 16  # Rows.
 
 
 def split_long_reductions(graph: Graph, capabilities: Capabilities) -> Graph:
@@ -43,12 +44,14 @@ def _in_parts(node: Node) -> Node | None:
 
 
 def _in_bands(node: Node, goes_back: Callable[[], bool]) -> Node | None:
-    """For the columns of a tall matrix. If it is narrow, bands make more tasks. If it is wide, each pass down a strip
-    of columns would take a line from every page, and in a low band the hardware sees the rows as streams."""
+    """For the columns of a tall matrix. If it is narrow, bands make more tasks. If it is wide, they let each thread
+    read whole rows, which the hardware sees as streams."""
     (x,), axes, new = node.args, node.attrs["axes"], Maker(node)
     first = next((axis for axis in axes if x.shape[axis] != 1), 0)
     end = next((axis for axis in range(first, len(x.shape)) if axis not in axes and x.shape[axis] != 1), first)
     outer, rows, columns = x.shape[:first], dims.product(x.shape[first:end]), dims.product(x.shape[end:])
+    if typical(rows) <= _FEW:
+        return None
     if dims.at_most(columns, _NARROW):
         if dims.at_most(columns, 15) or dims.at_most(rows, _TALL):
             return None
@@ -57,7 +60,7 @@ def _in_bands(node: Node, goes_back: Callable[[], bool]) -> Node | None:
     elif dims.at_most(rows, _LOWEST_BAND) or max(axes) >= end or goes_back():
         return None
     else:
-        bands, height = dims.ceil_div(rows, _STREAMS), _STREAMS
+        bands, height = dims.ceil_div(rows, _WIDE_BAND), _WIDE_BAND
     sums = _fold_pieces(node, new.reshape(x, *outer, rows, columns), first, bands, height)
     return new(Op.REDUCE, new.reshape(sums, *outer, bands, *[1] * (end - first - 1), *x.shape[end:]), **node.attrs)
 

@@ -147,6 +147,9 @@ class Sampler:
         # A widened filter has taps to spare, and so has a batch axis whose scale is 1. A NaN must not pass those.
         widened = self.antialias and not dims.at_most(stretch.down, stretch.up)
         has_spare_taps = widened or (axis < 2 and isinstance(bottom, Poly))
+        if widened and axis == x.ndim - 1 > 0:  # Along the last axis, each of the many taps would be a gather.
+            turned = (*range(axis - 1), axis, axis - 1)
+            return self.sample(x.transpose(*turned), axis - 1, stretch, top, bottom).transpose(*turned)
         if widened:
             return like(x, term(*self._widened(left, past, stretch)).sum(axis + 1))
         places, weights = zip(*self.taps(left, past), strict=True)

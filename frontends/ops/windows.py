@@ -128,9 +128,9 @@ class Pooling:
         return x
 
     def _passes(self) -> list[Pooling]:
-        """Large windows that overlap are folded along one axis at a time, the last first."""
+        """Large windows that overlap are folded along one axis at a time, the last while the tensor is smallest."""
         axes = range(len(self.taps))
-        if math.prod(self.taps) <= sum((self.taps[a] + _PASS_COST) * math.prod(self.strides[:a]) for a in axes):
+        if math.prod(self.taps) <= sum((self.taps[a] + _PASS_COST) * math.prod(self.strides[a + 1 :]) for a in axes):
             return [self]
 
         def only(a: int, values: Sequence[Any], otherwise: Any = 1) -> tuple[Any, ...]:
@@ -140,7 +140,7 @@ class Pooling:
             taps, strides, dilations = only(a, self.taps), only(a, self.strides), only(a, self.dilations)
             return replace(self, taps=taps, strides=strides, dilations=dilations, pads=only(a, self.pads, (0, 0)))
 
-        return [along(a) for a in reversed(axes)]
+        return [along(a) for a in axes]
 
     def mean(self, x: Tensor, count_include_pad: bool) -> Tensor:
         divisor = like(x, 1)

@@ -71,12 +71,12 @@ class CpuFunction(Writer):
         return start, stop
 
     @contextmanager
-    def each_point(self, axes: Sequence[Axis], per_task: Dim) -> Iterator[Dim]:
-        """A loop over this task's run of the points of `axes`. It yields the number of tasks.
+    def each_point(self, axes: Sequence[Axis], per_task: Dim, run: str = "task") -> Iterator[Dim]:
+        """A loop over one run of the points of `axes`, which the variable `run` numbers. It yields the number of runs.
 
         Only the first point takes divisions. From there the axes are counted on, like the wheels of an odometer.
         """
-        points, task = volume(axes), variable("task")
+        points, task = volume(axes), variable(run)
         if not axes or per_task == 1:
             self.split(task, axes)
             yield points

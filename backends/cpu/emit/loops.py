@@ -4,10 +4,11 @@ A task takes a run of the points of the kernel's parallel axes. At each point it
 for each stage of reductions, and one more if it stores the row. The lanes lie along the row, or along the last axis.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from graphkiln.backends.common import accumulator_type, literal, volume
+from graphkiln.backends.cpu.emit.bounds import at_every_tap, matters_if, narrowed
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.names import applied, typed
 from graphkiln.backends.cpu.emit.transposing import Span
@@ -17,13 +18,14 @@ from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import BOOL, INT64, DType
-from graphkiln.ir.expr import Apply, Const, Expr, Load, Reduce, bounds_tests, const, is_costly, tested, walk
+from graphkiln.ir.expr import Apply, Const, Expr, Load, Reduce, const, is_costly, tested, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
 from graphkiln.ir.ops import Op, identity
 from graphkiln.ir.plan.backend import Emitted
 
 _UNROLLED, _SMALL_BODY = 5, 32  # A loop of so many taps is unrolled if its body has at most so many expressions.
 _LARGE = 1 << 18  # Elements. Tasks grow by one grain for each so many, up to four grains.
+_NARROW_TERMS = 16  # That one lane sums in float32 at a time, as in NumPy.
 _SHORT_ROW = 8192  # Elements. The cache holds a few such rows at once.
 
 
@@ -86,7 +88,7 @@ class _LoopNest:
         function, values, lanes = self.function, self.values, self.schedule.lanes
         roots = [] if self.row else [self.kernel.value]
         values.hoist(roots, [vector])
-        low, high, inside = _narrowed(vector, _at_every_tap(self.kernel, vector))
+        low, high, inside = narrowed(vector, at_every_tap(self.kernel, vector))
         if not inside or lanes == 1:
             with values.loop(vector, start, stop, lanes, over=roots):
                 self._body()
@@ -116,7 +118,7 @@ class _LoopNest:
                 loops.enter_context(values.loop(axis, width=self.schedule.lanes, over=roots))
                 continue
             known = (test for test in tests if not values.varies(test) and test.axes.isdisjoint(self.row[place + 1 :]))
-            start, stop, settled = _narrowed(axis, {test: tested(test) or 0 for test in known})
+            start, stop, settled = narrowed(axis, {test: tested(test) or 0 for test in known})
             small = values.lanes and len(walk(*roots)) <= _SMALL_BODY and axis is self.row[-1]
             if small and start == 0 and isinstance(stop, int) and 1 < stop <= _UNROLLED:
                 loops.enter_context(self.function.block(f"for {axis} in {tuple(range(stop))}"))
@@ -130,7 +132,7 @@ class _LoopNest:
         values, lanes = self.values, self.schedule.lanes
         values.hoist(roots, self.row)
         needed = walk(*roots, into=lambda expr: expr not in self.saved and not isinstance(expr, Reduce))
-        needed_again = set(walk(*later, into=lambda expr: expr not in needed))
+        needed_again = set(walk(*later, into=lambda expr: expr not in needed and not isinstance(expr, Reduce)))
         places = {}
         for expr in needed:
             if expr in needed_again and expr not in self.saved and self._worth_saving(expr):
@@ -168,17 +170,41 @@ class _LoopNest:
     def _stage(self, reductions: Sequence[Reduce], number: int, later: Sequence[Expr]) -> None:
         """One pass over the row, which computes reductions that do not depend on each other."""
         totals = {reduction: self._start_total(reduction) for reduction in reductions}
-        tests = [test for test in _matters_if(reductions[0]) if all(test in _matters_if(each) for each in reductions)]
+        long_sums = [total for reduction, total in totals.items() if self._accumulator(reduction) != reduction.dtype]
+        terms = self._start_carrying(long_sums) if long_sums else ""
+        tests = [test for test in matters_if(reductions[0]) if all(test in matters_if(each) for each in reductions)]
         with self._pass([reduction.body for reduction in reductions], later, tests):
             self._prefetch(number)
             for reduction, total in totals.items():
                 self._accumulate(reduction, total)
+            if long_sums:
+                self._carry(terms, long_sums)
         for reduction, total in totals.items():
+            if total in long_sums:
+                total = f"{total}_wide + f64({total})"
             if self._counted_flags(reduction):
                 total = f"i64({total})"
             elif self.along_row:
                 total = f"reduce_{reduction.combine.value}({total})"
             self.values.define(reduction, total if self._accumulator(reduction) == reduction.dtype else f"f32({total})")
+
+    def _start_carrying(self, totals: Sequence[str]) -> str:
+        """Returns the variable that counts the terms in `totals`."""
+        for total in totals:
+            self.function.line(f"{total}_wide = f64({total})")
+        terms = self.values.fresh("terms")
+        self.function.line(f"{terms} = 0")
+        return terms
+
+    def _carry(self, terms: str, totals: Sequence[str]) -> None:
+        """A long float32 sum moves to float64 after every few terms. To widen each would take three times as long."""
+        function = self.function
+        function.line(f"{terms} += 1")
+        with function.block(f"if {terms} == {_NARROW_TERMS}"):
+            function.line(f"{terms} = 0")
+            for total in totals:
+                function.line(f"{total}_wide += f64({total})")
+                function.line(f"{total} = zeros_like({total})")
 
     def _counted_flags(self, reduction: Reduce) -> Expr | None:
         """The bools that a sum along the lanes counts, if that is all it does. Its total is then a scalar."""
@@ -189,7 +215,7 @@ class _LoopNest:
         if self._counted_flags(reduction):
             self.function.line(f"{total} = 0")
         else:
-            self._start(total, reduction.combine, self._accumulator(reduction), across_lanes)
+            self._start(total, reduction.combine, reduction.dtype, across_lanes)
         return total
 
     def _accumulate(self, reduction: Reduce, total: str) -> None:
@@ -201,8 +227,6 @@ class _LoopNest:
             term = values.tile(reduction.body, past_end=literal(identity(reduction.combine, dtype), dtype))
         else:
             term = values.operand(reduction.body, bare=False)
-        if self._accumulator(reduction) != dtype:
-            term = f"f64({term})"
         self.function.line(f"{total} = {applied(reduction.combine, total, term)}")
 
     def _prefetch(self, number: int) -> None:
@@ -253,37 +277,3 @@ def _as_flags(term: Expr) -> Expr | None:
         case Apply(op=Op.WHERE, args=(inside, part, Const(value=0))) if flags := _as_flags(part):
             return Apply(BOOL, Op.WHERE, (inside, flags, const(False, BOOL)))
     return None
-
-
-def _matters_if(reduction: Reduce) -> list[Expr]:
-    """The bounds tests outside which a term changes nothing, as in the padding of a pool."""
-    match reduction.body:
-        case Apply(op=Op.WHERE, args=(condition, _, Const(value=padding))):
-            return bounds_tests(condition) if padding == identity(reduction.combine, reduction.dtype) else []
-    return []
-
-
-def _at_every_tap(kernel: Loops, axis: Axis) -> dict[Expr, Dim]:
-    """The bounds tests that vary along an axis and along the row, each with its formula at its least."""
-    least: dict[Expr, Dim] = {}
-    for test in (test for test in walk(kernel.value) if axis in test.axes and not test.axes.isdisjoint(kernel.row)):
-        dim = tested(test) or 0
-        if dim != 0 and all(isinstance(dims.stride(dim, tap), int) for tap in kernel.row):
-            falling = [tap for tap in kernel.row if dims.fixed(dims.stride(dim, tap) or 0) < 0]
-            least[test] = dims.substitute(dim, {tap: tap.extent - 1 if tap in falling else 0 for tap in kernel.row})
-    return least
-
-
-def _narrowed(axis: Axis, tests: Mapping[Expr, Dim]) -> tuple[Dim, Dim, list[Expr]]:
-    """The range of an axis outside which some test's formula is negative, and the tests that this settles."""
-    starts: list[Dim] = [0]
-    stops, settled = [axis.extent], []
-    for test, dim in tests.items():
-        slope, rest = dims.linear(dim, axis) or (0, 0)
-        if isinstance(slope, int) and slope:
-            if slope > 0:
-                starts.append(-(rest // slope))
-            else:
-                stops.append(rest // -slope + 1)
-            settled.append(test)
-    return dims.maximum(*starts), dims.minimum(*stops), settled

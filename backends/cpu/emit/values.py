@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from graphkiln.backends.common import INFIX, literal
-from graphkiln.backends.cpu.access import MAX_STEP
+from graphkiln.backends.cpu.access import MAX_STEP, is_dense
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
 from graphkiln.backends.cpu.emit.names import PREFIX, applied, typed
@@ -21,6 +21,7 @@ from graphkiln.ir.expr import (
     Expr,
     Index,
     Load,
+    Reduce,
     Reinterpreted,
     bounds_tests,
     conjuncts,
@@ -132,6 +133,12 @@ class Values(Scope):
                 return f"as_{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.bits)})"
             case Apply(op=Op.CAST):
                 return f"{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.args[0])})"
+            case Apply(op=Op.EXP) if _is_softmax_weight(expr):
+                return f"exp_to_one({self.operand(expr.args[0])})"
+            case Apply(op=Op.DIV, args=(weight, Reduce(combine=Op.ADD) as total)) if total.body is weight:
+                if _is_softmax_weight(weight):  # The total is at least 1, so its reciprocal is safe.
+                    return f"{self.operand(weight, bare=False)} * (1.0 / {self.operand(total)})"
+                return self._apply(expr)
             case Apply():
                 return self._shortcut(expr) or self._apply(expr)
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
@@ -212,16 +219,27 @@ class Values(Scope):
             tests += [f"holds({self.operand(other)})" for other in others]
             return f", {' * '.join([enclosed(str(left)), *tests])}"
         tests = [*(f"b8{test}" for test in tests), *(self.operand(other, bare=False) for other in others)]
-        if self.lanes and left is not None:
+        if self.lanes and left is not None and not any(_is_index_test(each) and self.varies(each) for each in others):
             tests.append(f"first({left}, {self.lanes.width})")
         return f", {' & '.join(tests)}" if tests else ""
+
+    def _apart(self, total: Expr) -> tuple[list[Expr], list[Expr]]:
+        """The terms of a sum that are the same in all lanes, and the others."""
+        if not self.varies(total):
+            return [total], []
+        if not (isinstance(total, Apply) and total.op is Op.ADD):
+            return [], [total]
+        (level, varying), (more_level, more_varying) = map(self._apart, total.args)
+        return level + more_level, varying + more_varying
 
     def _load(self, load: Load) -> str:
         """Takes the cheapest primitive that suits how the address changes from one lane to the next."""
         base, scattered, lanes = f"x{load.param}", self.varies(load.indirect), self.lanes
-        indirect = self.operand(load.indirect, bare=False) if load.indirect else None
-        if indirect and not scattered:
-            base += f" + {indirect}"
+        indirect = ""
+        if load.indirect:
+            level, varying = self._apart(load.indirect)
+            base += "".join(f" + {self.operand(term, bare=False)}" for term in level)
+            indirect = " + ".join(self.operand(term, bare=False) for term in varying)
         mask = self._mask(load.mask, self.varies(load))
         if not (lanes and self.varies(load)):
             return f"load({offset(base, load.offset)}, 1{mask})"
@@ -236,5 +254,19 @@ class Values(Scope):
         if isinstance(step, int) and abs(step) <= MAX_STEP * times and not scattered:
             return f"load_spaced({start}, {step}, {times}, {lanes.width}{mask})"
         if isinstance(step, Poly) and not scattered:
-            return f"load_strided({start}, {step}, {lanes.width}{mask})"
+            primitive = "load_stretched" if is_dense(step) else "load_strided"
+            return f"{primitive}({start}, {step}, {lanes.width}{mask})"
         return f"gather({base}, {self._positions(load.offset)}{f' + {indirect}' if scattered else ''}{mask})"
+
+
+def _is_softmax_weight(expr: Expr) -> bool:
+    """Whether it is the `exp` of a value less the greatest of its row."""
+    match expr:
+        case Apply(op=Op.EXP, args=(Apply(op=Op.SUB, args=(value, Reduce(combine=Op.MAX, body=body))),)):
+            return value is body
+    return False
+
+
+def _is_index_test(test: Expr) -> bool:
+    """Whether it asks if an index from data is good. That is false in the lanes past the end of an axis."""
+    return isinstance(test, Apply) and test.op is Op.LE and isinstance(test.args[1], Checked)

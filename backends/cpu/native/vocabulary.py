@@ -67,6 +67,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(functions, name) for name in functions.ULP_BOUNDS},
     "exp_below": functions.exp_below,
     "one_plus_exp": functions.one_plus_exp,
+    "exp_to_one": functions.exp_to_one,
     "anywhere": Vec.any,
     "trunc_div": arithmetic.trunc_div,
     "rem": arithmetic.rem,
@@ -76,6 +77,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{f"as_{TYPE_NAMES[name]}": _reinterpreter(name) for name in TYPE_NAMES if KINDS[name] != "b"},
     "holds": lambda mask: replace(mask, weak=True),
     "fill": _fill,
+    "zeros_like": lambda x: x.full(0),
     "reduce_add": lambda x: arithmetic.fold(x, operator.add),
     "reduce_mul": lambda x: arithmetic.fold(x, operator.mul),
     "reduce_min": lambda x: arithmetic.fold(x, arithmetic.minimum),
@@ -85,8 +87,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         function.__name__: function
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
-            memory.load_spaced, memory.store_interleaved, memory.not_negative, memory.count_lanes,
-            arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
+            memory.load_spaced, memory.load_stretched, memory.store_interleaved, memory.not_negative,
+            memory.count_lanes, arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
             memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,

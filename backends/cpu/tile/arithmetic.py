@@ -13,11 +13,19 @@ UINT16, UINT32 = np.dtype("uint16"), np.dtype("uint32")
 
 
 def minimum(a: Vec, b: Vec) -> Vec:
-    return select((a < b) | (a != a), a, b)
+    return _pick_or_nan(a < b, a, b)
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
-    return select((a > b) | (a != a), a, b)
+    return _pick_or_nan(a > b, a, b)
+
+
+def _pick_or_nan(a_wins: Vec, a: Vec, b: Vec) -> Vec:
+    """Between two tiles, x86's own min and max lose only a NaN in `a`. To set all bits there is quicker than to blend."""
+    if kind(a.dtype) != "f" or min(a.lanes, b.lanes) == 1:
+        return select(a_wins | (a != a), a, b)
+    bits = select(a_wins, a, b).bits_as(np.dtype(f"int{8 * a.dtype.itemsize}"))
+    return select(a != a, -1, bits).bits_as(a.dtype)
 
 
 def larger(a: Vec, b: Vec) -> Vec:

@@ -55,9 +55,9 @@ def _power_of_two(n: Vec) -> Vec:
     return ((n + 127) << 23).bits_as(FLOAT32)
 
 
-def _nearest_power(x: Vec) -> tuple[Vec, Vec]:
-    """The whole number `n` that is nearest to `x / log(2)`, as a float and as an integer."""
-    rounder = 1.5 * 2**23 + 127  # Leaves an integer in the low bits, with the bias that an exponent needs.
+def _nearest_power(x: Vec, bias: int = 0) -> tuple[Vec, Vec]:
+    """The whole number that is nearest to `x / log(2)`, as a float, and as an integer that is `bias` greater."""
+    rounder = 1.5 * 2**23 + 127 + bias  # Leaves an integer in the low bits, biased as an exponent is.
     shifted = fma(x, 1 / math.log(2), rounder)
     return shifted - rounder, shifted.bits_as(INT32) - (0x4B400000 + 127)
 
@@ -71,16 +71,24 @@ def exp(x: Vec) -> Vec:
 
 def one_plus_exp(x: Vec) -> Vec:
     """A sigmoid's denominator, with the bits of `1 + exp(x)`. The sum hides small values, so one power will do."""
-    series, n = _exp_in_parts(_clamp(x, -80, 89), times=2)
-    return fma(series, _power_of_two(n - 1), 1)
+    series, n = _exp_in_parts(_clamp(x, -80, 89), bias=-1)
+    return fma(series, _power_of_two(n), 1)
 
 
-def _exp_in_parts(x: Vec, times: int = 1) -> tuple[Vec, Vec]:
-    """A factor near 1, multiplied by `times`, and the power of two that goes with it."""
-    whole, n = _nearest_power(x)
+def exp_to_one(x: Vec) -> Vec:
+    """The bits of `exp`, for an `x` that is not positive. Then one power of two spans the range, denormals included."""
+    if x.dtype != FLOAT32:
+        return exp(x)
+    series, n = _exp_in_parts(select(x < -110, -110, x), bias=32)  # At the low end, as in `exp`.
+    return series * _power_of_two(n)
+
+
+def _exp_in_parts(x: Vec, bias: int = 0) -> tuple[Vec, Vec]:
+    """A factor near `2**-bias`, and the power of two that goes with it."""
+    whole, n = _nearest_power(x, bias)
     r = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))  # |r| <= log(2) / 2
     coefficients = 1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368716, 0.0013814602
-    return _polynomial(r, [times * each for each in coefficients]), n
+    return _polynomial(r, [each * 2.0**-bias for each in coefficients]), n
 
 
 def exp_below(x: Vec) -> Vec:

@@ -30,7 +30,7 @@ from graphkiln.backends.cpu.tile.vec import (
     select,
     suffix,
 )
-from graphkiln.ir.dtypes import BOOL, INT32, INT64
+from graphkiln.ir.dtypes import BOOL, INT32, INT64, UINT8
 from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.target import CACHE_LINE
 
@@ -88,7 +88,7 @@ def _leading(count: Vec, pointer: Pointer, lanes: int, read: Callable[[Vec | Non
 def store(pointer: Pointer, x: Vec, count: Vec | None = None) -> None:
     assert x.dtype == pointer.dtype, f"a tile of {x.dtype} is stored to {pointer.dtype}"
     b, vector = pointer.b, ir.VectorType(memory_type(pointer.dtype), x.lanes)
-    value = b.zext(x.value, vector) if x.dtype == BOOL else x.value
+    value, stored = (b.zext(x.value, vector), UINT8) if x.dtype == BOOL else (x.value, x.dtype)
     if count is None:
         b.store(value, pointer.to(vector), align=1)
         return
@@ -96,8 +96,26 @@ def store(pointer: Pointer, x: Vec, count: Vec | None = None) -> None:
         with whole:
             b.store(value, pointer.to(vector), align=1)
         with part:
-            name, mask = f"llvm.masked.store.{suffix(vector)}.p0", first(count, x.lanes)
-            call(b, name, ir.VoidType(), value, pointer.to(vector), I32(1), mask.value)
+            if b.module.has_zmm:
+                name, mask = f"llvm.masked.store.{suffix(vector)}.p0", first(count, x.lanes)
+                call(b, name, ir.VoidType(), value, pointer.to(vector), I32(1), mask.value)
+            else:
+                _store_by_halves(pointer.retyped(stored), Vec(b, value, stored), select(count < 0, 0, count))
+
+
+def _store_by_halves(pointer: Pointer, x: Vec, count: Vec) -> None:
+    """One plain store for each bit of the count. Before AVX-512, a masked store is microcode or goes lane by lane."""
+    if x.lanes == 1:
+        return
+    half = 1 << ((x.lanes - 1).bit_length() - 1)
+    low, high = x.shuffle(range(half)), x.shuffle(range(half, 2 * half))
+
+    def after_low() -> Vec:
+        store(pointer, low)
+        return high
+
+    rest = branch((count & half) != 0, after_low, lambda: low)
+    _store_by_halves(pointer + (count & half), rest, count)
 
 
 def prefetch(pointer: Pointer, count: int = 1) -> None:
@@ -118,28 +136,27 @@ def _prefetch(pointer: Pointer, count: int, write: bool) -> None:
 
 def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:
     """Offsets are often a run after all, as inside a reflected pad."""
-    b, lanes = pointer.b, offsets.lanes
+    b, lanes, on = pointer.b, offsets.lanes, _as_tile(mask, offsets)
+    start, all_on = offsets.shuffle([0]), ~(~on).any()
 
-    def with_lane(tile: Vec, lane: Any) -> Vec:
-        element = load(pointer + Vec.of(b, b.extract_element(offsets.value, lane), INT64), 1)
-        return tile.like(b.insert_element(tile.value, element.scalar, lane))
+    def offset_of(tile: Vec, lane: Any) -> Vec:
+        return Vec.of(b, b.extract_element(tile.value, lane), INT64)
 
-    def all_lanes() -> Vec:
-        start = offsets.shuffle([0])
-        return branch(
-            (offsets != arange(start, lanes)).any(),
-            lambda: functools.reduce(with_lane, map(I32, range(lanes)), zeros(pointer, lanes)),
-            lambda: load(pointer + start, lanes),
-        )
+    def spared() -> Vec:
+        """A lane that is off reads what the first that is on does."""
+        return select(on, offsets, offset_of(offsets, _lowest_bit(b, b.bitcast(on.value, ir.IntType(lanes))).scalar))
 
-    def some_lanes() -> Vec:
-        result = Variable(zeros(pointer, lanes))
-        with each_lane(on) as lane:
-            result.set(with_lane(result.get(), lane.scalar))
-        return result.get()
+    def by_lanes() -> Vec:
+        valid, tile = offsets if mask is None else branch(all_on, lambda: offsets, spared), zeros(pointer, lanes)
+        for lane in map(I32, range(lanes)):
+            tile = tile.like(b.insert_element(tile.value, load(pointer + offset_of(valid, lane), 1).scalar, lane))
+        return select(on, tile, zeros(pointer, lanes))
 
-    on = _as_tile(mask, offsets)
-    return all_lanes() if mask is None else branch(~(~on).any(), all_lanes, some_lanes)
+    def scattered() -> Vec:
+        return by_lanes() if mask is None else branch(on.any(), by_lanes, lambda: zeros(pointer, lanes))
+
+    is_run = branch(all_on, lambda: ~(offsets != arange(start, lanes)).any(), lambda: all_on)
+    return branch(~is_run, scattered, lambda: load(pointer + start, lanes))
 
 
 @contextmanager
@@ -149,7 +166,7 @@ def each_lane(mask: Vec) -> Iterator[Vec]:
     rest = Variable(Vec.of(b, b.bitcast(mask.value, word), INT64))
     with repeat(count_lanes(mask)):
         bits = rest.get().scalar
-        yield _as_index(b, call(b, f"llvm.cttz.i{mask.lanes}", word, bits, I1(1)))
+        yield _lowest_bit(b, bits)
         rest.set(Vec.of(b, b.and_(bits, b.sub(bits, word(1))), INT64))
 
 
@@ -158,20 +175,24 @@ def count_lanes(mask: Vec) -> Vec:
     return _as_index(b, call(b, f"llvm.ctpop.i{mask.lanes}", word, b.bitcast(mask.value, word)))
 
 
+def _lowest_bit(b: Any, bits: Any) -> Vec:
+    return _as_index(b, call(b, f"llvm.cttz.i{bits.type.width}", bits.type, bits, I1(1)))
+
+
 def _as_index(b: Any, number: Any) -> Vec:
     return Vec.of(b, (b.zext if number.type.width < 64 else b.trunc)(number, I64), INT64, weak=True)
 
 
 def load_strided(pointer: Pointer, stride: Vec, lanes: int, mask: Vec | None = None) -> Vec:
-    """The stride is known only at run time. It is often that of a broadcast: 1, or else 0."""
+    """The stride is known only at run time."""
     offsets = arange(integer(pointer.b, 0), lanes) * stride
+    near = (stride == 0) | (stride == 1)
+    return branch(near, lambda: load_stretched(pointer, stride, lanes, mask), lambda: gather(pointer, offsets, mask))
 
-    def otherwise() -> Vec:
-        return branch(
-            stride == 0, lambda: load_spaced(pointer, 0, 1, lanes, mask), lambda: gather(pointer, offsets, mask)
-        )
 
-    return branch(stride == 1, lambda: load(pointer, lanes, mask), otherwise)
+def load_stretched(pointer: Pointer, stride: Vec, lanes: int, mask: Vec | None = None) -> Vec:
+    """The stride is that of a broadcast: 1, or else 0."""
+    return branch(stride == 1, lambda: load(pointer, lanes, mask), lambda: load_spaced(pointer, 0, 1, lanes, mask))
 
 
 def load_spaced(pointer: Pointer, step: int, times: int, lanes: int, mask: Vec | None = None) -> Vec:
@@ -240,20 +261,29 @@ def scatter(pointer: Pointer, offsets: Vec, x: Vec, count: Vec | None = None) ->
 
 
 def checked(index: Vec, length: Vec, status: Pointer, check: Vec, mask: Vec | None = None) -> Vec:
-    """See `expr.Checked`. The first thread to find a fault reports it."""
+    """See `expr.Checked`. A lane that is masked off gets -1 too. Sign bits show that all indices are good as they are."""
+    if mask is not None and not mask.weak:
+        index = index.splat(max(index.lanes, mask.lanes))
+    usual = ~((index | (length - 1 - index)) < 0).any()
+    if mask is not None:
+        usual &= (mask >= index.lanes).convert(BOOL) if mask.weak else ~(~mask).any()
+    return branch(usual, lambda: index, lambda: _wrapped_or_reported(index, length, status, check, mask))
+
+
+def _wrapped_or_reported(index: Vec, length: Vec, status: Pointer, check: Vec, mask: Vec | None) -> Vec:
+    """The first thread to find a fault reports it."""
     b = index.b
     position = select(index < 0, index + length, index)
     outside = (position < 0) | (position >= length)
-    if mask is not None and not mask.weak:
-        index, outside = (x.splat(max(x.lanes, mask.lanes)) for x in (index, outside))
-    faults = outside & _as_tile(mask, outside)
+    on = _as_tile(mask, outside)
+    faults = outside & on
     with b.if_then(faults.any().scalar, likely=False):
         won = b.cmpxchg((status + abi.STATUS).value, I64(0), (check + 1).scalar, "monotonic")
         with b.if_then(b.extract_value(won, 1)):
             culprits = select(faults, index, -(2**63))
             culprit = call(b, f"llvm.vector.reduce.smax.{suffix(culprits.value.type)}", I64, culprits.value)
             b.store(culprit, (status + abi.BAD_INDEX).value)
-    return select(outside, -1, position)
+    return select(outside | ~on, -1, position)
 
 
 def _as_tile(mask: Vec | None, like: Vec) -> Vec:
