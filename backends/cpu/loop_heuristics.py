@@ -2,7 +2,13 @@
 
 from graphkiln.backends.common import accumulator_type, fitted
 from graphkiln.backends.cpu.access import crossing_loads, is_dense, is_near
-from graphkiln.backends.cpu.schedules import ColumnSchedule, InterleavedSchedule, LoopSchedule, SlidingSchedule, TransposedSchedule
+from graphkiln.backends.cpu.schedules import (
+    ColumnSchedule,
+    InterleavedSchedule,
+    LoopSchedule,
+    SlidingSchedule,
+    TransposedSchedule,
+)
 from graphkiln.backends.cpu.windows import sliding_window
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, stride

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from graphkiln.backends.common import accumulator_type, volume
 from graphkiln.backends.cpu.access import MAX_STEP
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Axis, Dim
+from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.expr import Checked, Expr, Index, Load, Reduce, walk
 from graphkiln.ir.kernel import MapReduce, substitute
 
@@ -31,7 +31,7 @@ class Window:
         """The reduction whose terms are those at one position of the input, which no window need have a tap at."""
         windows = pow(self.stride, -1, self.dilation)
         taps = (1 - windows * self.stride) // self.dilation
-        moved = {self.axis: position * windows, self.taps: position * taps}
+        moved: dict[Variable, Dim] = {self.axis: position * windows, self.taps: position * taps}
         body = substitute(replace(kernel, value=self.reduction.body), moved, {}).value
         return Reduce(body.dtype, self.reduction.combine, body, kernel.row[:-1])
 

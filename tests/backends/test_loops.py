@@ -35,12 +35,15 @@ def test_sliding_pools(device, name):
     dtype, rank, pool = POOLS[name]
     graph = graph_of(pool, x=(dtype, ["b", 3, *"dhw"[-rank:]]))
     assert "line = lines" in source_of(graph, device)
-    shapes = ((batch, 3, *sides[-rank:]) for batch, *sides in ((1, 1, 3, 3), (0, 2, 5, 9), (9, 3, 18, 37), (1, 1, 4, 5200)))
+    sizes = (1, 1, 3, 3), (0, 2, 5, 9), (9, 3, 18, 37), (1, 1, 4, 5200)
+    shapes = ((batch, 3, *sides[-rank:]) for batch, *sides in sizes)
     check(graph, *({"x": with_specials(random(*shape, dtype=dtype))} for shape in shapes), device=device)
 
 
 def test_a_pool_over_channels_last_is_stored_before_it_is_transposed():
-    graph = graph_of(lambda x: ops.max_pool(ops.conv(x, random(16, 8, 1, 1)), 3, stride=1, padding=1), x=[1, 8, "h", "w"])
+    graph = graph_of(
+        lambda x: ops.max_pool(ops.conv(x, random(16, 8, 1, 1)), 3, stride=1, padding=1), x=[1, 8, "h", "w"]
+    )
     pool = next(source.text for source in sources_of(graph)[1] if source.name.startswith("reduce_max"))
     assert "gather" not in pool and "scatter" not in pool and "load_spaced" not in pool
     check(graph, {"x": random(1, 8, 9, 11)}, rtol=1e-4)

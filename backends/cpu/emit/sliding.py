@@ -66,7 +66,8 @@ class _Sliding:
         tests = {test: tested(test) or 0 for test in matters_if(reduction)}
         start = chunk.start * window.stride
         stop = start + window.span(chunk.stop - chunk.start)
-        low, high, inside = narrowed(position, {test: dim for test, dim in tests.items() if test.axes.isdisjoint(outer)})
+        on_the_line = {test: dim for test, dim in tests.items() if test.axes.isdisjoint(outer)}
+        low, high, inside = narrowed(position, on_the_line)
         low = function.let("low", dims.minimum(dims.maximum(low, start), stop))
         function.line(f"high = max(min({high}, {stop}), {low})")
         high, place = variable("high"), offset("line", dims.of(position) - start)

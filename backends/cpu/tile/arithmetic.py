@@ -21,7 +21,7 @@ def maximum(a: Vec, b: Vec) -> Vec:
 
 
 def _pick_or_nan(a_wins: Vec, a: Vec, b: Vec) -> Vec:
-    """Between two tiles, x86's own min and max lose only a NaN in `a`. To set all bits there is quicker than to blend."""
+    """x86's own min and max lose only a NaN in `a`. Between two tiles, to set all bits there is the quickest cure."""
     if kind(a.dtype) != "f" or min(a.lanes, b.lanes) == 1:
         return select(a_wins | (a != a), a, b)
     bits = select(a_wins, a, b).bits_as(np.dtype(f"int{8 * a.dtype.itemsize}"))
@@ -29,7 +29,7 @@ def _pick_or_nan(a_wins: Vec, a: Vec, b: Vec) -> Vec:
 
 
 def larger(a: Vec, b: Vec) -> Vec:
-    """One instruction, where `maximum` takes four. It keeps a NaN of `b` alone."""
+    """One instruction, where `maximum` takes three or four. It keeps a NaN of `b` alone."""
     return select(a > b, a, b)
 
 

@@ -261,7 +261,7 @@ def scatter(pointer: Pointer, offsets: Vec, x: Vec, count: Vec | None = None) ->
 
 
 def checked(index: Vec, length: Vec, status: Pointer, check: Vec, mask: Vec | None = None) -> Vec:
-    """See `expr.Checked`. A lane that is masked off gets -1 too. Sign bits show that all indices are good as they are."""
+    """See `expr.Checked`. A lane that is masked off gets -1 too. Sign bits tell if all indices are good already."""
     if mask is not None and not mask.weak:
         index = index.splat(max(index.lanes, mask.lanes))
     usual = ~((index | (length - 1 - index)) < 0).any()
