@@ -20,6 +20,7 @@ from graphkiln.ir.quantized import FORMATS
 _LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
 _STREAMED_ROWS, _WIDENED_ROWS = 24, 48
 _ROWS_ON_TILES = 96
+_THIN_TILES = 8  # In a task that takes all the panels.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 
 
@@ -61,11 +62,24 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> M
         rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
     tile = costs.fitted(tile, how, target)
     tiles = -(-rows // tile.rows) if how.micro.paired else rows // tile.rows
-    block_rows = tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64))
+    widened = _widened_rows(kernel, knobs, target, how) if packed else 0
+    panels = _panels(kernel, knobs, tile, how) if packed and not widened else 1
+    block_rows = tile.rows * knobs.pick("tiles", tiles if panels == 1 else _THIN_TILES, powers_of_two(1, 64))
     if packed:
-        return MatmulSchedule(tile, block_rows, how, widened_rows=_widened_rows(kernel, knobs, target, how))
+        return MatmulSchedule(tile, block_rows, how, widened_rows=widened, panels=panels)
     streamed = min(_streamed_rows(kernel, knobs), block_rows)
     return MatmulSchedule(tile, block_rows, how, streamed, streamed_tile_rows=6 if target.registers >= 32 else 3)
+
+
+def _panels(kernel: Matmul, knobs: Knobs, tile: Tile, how: Arithmetic) -> int:
+    """A task of a thin product takes all the panels, so that it writes whole rows, one after another."""
+    depth, columns = kernel.k.extent, kernel.n.extent
+    if not (isinstance(depth, int) and isinstance(columns, int) and 0 < depth <= how.block) or how.micro.on_tiles:
+        return 1
+    panels = -(-columns // tile.columns)
+    if panels < 2 or depth * columns * how.weights.itemsize > costs.SLICE_BYTES:
+        return 1
+    return knobs.pick("panels", panels, (1, panels))
 
 
 def _block_matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> MatmulSchedule:

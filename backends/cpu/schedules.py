@@ -66,7 +66,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class MatmulSchedule:
-    """A task is `block_rows` rows of one panel of `tile.columns` columns."""
+    """A task is `block_rows` rows of `panels` panels of `tile.columns` columns."""
 
     tile: Tile
     block_rows: int
@@ -74,6 +74,11 @@ class MatmulSchedule:
     streamed_rows: int = 0  # Up to this many rows read a right operand that is not packed where it lies.
     streamed_tile_rows: int = 0
     widened_rows: int = 0  # If given, a task with this many rows widens its weights of 16 bits once for all.
+    panels: int = 1  # More only if the weights are packed, and all of them stay in the first-level cache.
+
+    @property
+    def width(self) -> int:
+        return self.panels * self.tile.columns
 
 
 @dataclass(frozen=True)

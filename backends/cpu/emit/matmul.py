@@ -1,8 +1,8 @@
 """Prints matmul kernels. A tile of the product goes through scratch to the epilogue, which is an ordinary loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -45,6 +45,7 @@ class Task:
     count: Dim
     col0: Dim
     right: Dim
+    width: int  # The most columns that a task has.
     panels: Dim  # How many neighbouring tasks have the same rows.
     total: Dim  # How many tasks there are.
 
@@ -57,25 +58,26 @@ class _Block(NamedTuple):
     ahead_width: Dim | None = None  # Of each row of `ahead`, if those do not lie end to end.
 
 
-def place_task(function: CpuFunction, kernel: Matmul, tile: Tile, block_rows: int) -> Task:
+def place_task(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule) -> Task:
     """Finds the task's rows and columns. The blocks of rows are of even size."""
     m, n = kernel.m.extent, kernel.n.extent
-    tiles, blocks = dims.ceil_div(m, tile.rows), dims.ceil_div(m, block_rows)
+    tile, width = schedule.tile, schedule.width
+    tiles, blocks = dims.ceil_div(m, tile.rows), dims.ceil_div(m, schedule.block_rows)
     block = Axis("block", blocks * function.cut(tiles // blocks))
-    panel = Axis("panel", dims.ceil_div(n, tile.columns))
+    panel = Axis("panel", dims.ceil_div(n, width))
     grid = *kernel.axes, block, panel
     function.split(variable("task"), grid)
     start, stop = function.share("tile", block, tiles)
     top = function.let("top", start * tile.rows)
-    col0 = function.let("col0", variable("panel") * tile.columns)
+    col0 = function.let("col0", variable("panel") * width)
     count = function.let("count", dims.minimum(stop * tile.rows, m) - top)
-    end = col0 + tile.columns
-    right = function.let("right", end if n % tile.columns == 0 else dims.minimum(end, n))
-    return Task(top, count, col0, right, panel.extent, volume(grid))
+    end = col0 + width
+    right = function.let("right", end if n % width == 0 else dims.minimum(end, n))
+    return Task(top, count, col0, right, width, panel.extent, volume(grid))
 
 
 def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, tile: Tile) -> None:
-    lanes = epilogue_lanes(kernel.value, kernel.n, tile.columns, tile.lanes)
+    lanes = epilogue_lanes(kernel.value, kernel.n, task.width, tile.lanes)
     with values.loop(kernel.m, row0, row0 + rows):
         values.hoist([kernel.value], [kernel.n])
         with values.loop(kernel.n, task.col0, task.right, lanes, over=[kernel.value]):
@@ -84,12 +86,12 @@ def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row
             values.store()
 
 
-def _prefetch_tile(function: CpuFunction, kernel: Matmul, task: Task, row0: Dim, rows: Dim, columns: int) -> None:
+def _prefetch_tile(function: CpuFunction, kernel: Matmul, row0: Dim, rows: Dim, col0: Dim, columns: int) -> None:
     """What the epilogue will write, and any residual that it will read, arrive while the tile is multiplied."""
     with function.loop(kernel.m.name, row0, row0 + rows):
-        function.prefetch_output(kernel.n, columns, {kernel.n: task.col0})
+        function.prefetch_output(kernel.n, columns, {kernel.n: col0})
         for load in (expr for expr in walk(kernel.value) if isinstance(expr, Load) and kernel.m in expr.axes):
-            function.prefetch(load, kernel.n, columns, {kernel.n: task.col0})
+            function.prefetch(load, kernel.n, columns, {kernel.n: col0})
 
 
 def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
@@ -115,7 +117,10 @@ def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule,
 
 
 class Product(ABC):
-    """One task: a block of rows, times one panel of the right operand. A subclass says how the operands are read."""
+    """One task: a block of rows, times one panel of the right operand, or all of a thin one.
+
+    A subclass says how the operands are read.
+    """
 
     row_tiles: RowTiles
     sums: Matrix
@@ -127,7 +132,7 @@ class Product(ABC):
         function.dtypes[kernel.b.param] = self.how.weights
         if self.how.staged:
             function.tag_scratch()
-        self.task = place_task(function, kernel, self.tile, schedule.block_rows)
+        self.task = place_task(function, kernel, schedule)
         self.values = Values(function)
         self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
 
@@ -156,7 +161,7 @@ class Product(ABC):
         return self.function.block(f"if {k0 + self.how.block} >= {self.kernel.k.extent}")
 
     def _scratch(self, name: str, rows: Dim) -> Matrix:
-        columns = self.tile.columns
+        columns = self.task.width
         return Matrix(self.function.scratch(name, self.dtype, rows * columns), self.dtype, 0, columns)
 
 
@@ -175,7 +180,9 @@ class DenseProduct(Product):
         self.panel_length = self.how.panel_length(kernel.k.extent, self.tile.columns)
         with self.values.nested():
             self.right = picked(self.values, kernel.b, self.task.panels * self.panel_length if self.packed else 1)
-        self.shallow = not (self.blocked or self.how.staged) and dims.at_most(kernel.k.extent, _SHALLOW)
+        brief = dims.at_most(kernel.k.extent * schedule.panels, _SHALLOW)
+        roomy = schedule.panels == 1 or schedule.block_rows * schedule.width * self.dtype.itemsize <= SLICE_BYTES
+        self.shallow = brief and roomy and not (self.blocked or self.how.staged)
         sum_rows = schedule.block_rows if self.blocked or self.shallow else self.tile.rows
         self.sums = self._scratch("sums", max(sum_rows, schedule.streamed_rows))
 
@@ -225,22 +232,34 @@ class DenseProduct(Product):
         finish_tile(self.values, kernel, task, self.sums, task.top, task.count, self.tile)
 
     def _multiplier(self, k0: Dim, depth: Dim) -> Multiply:
+        function, kernel, tile = self.function, self.kernel, self.tile
         weights, ahead, width = self._packed_block(k0, depth) if self.packed else self._unpacked_block(k0, depth)
         widened = self._widened(weights, depth)
 
         def multiply(c: Matrix, row0: Dim, rows: Dim) -> None:
-            if dims.stride(self.kernel.offset, self.kernel.n) == 1:
-                with self._in_last_block(k0):
-                    _prefetch_tile(self.function, self.kernel, self.task, row0, rows, self.tile.columns)
             left, add = self.a.at(row0, self.how.in_row(k0)), "k0 > 0" if self.blocked else "False"
-            rest = rows, depth, self.tile, self.how, add, ahead
-            if widened:
-                with self.function.block(f"if {self.task.count} >= {self.schedule.widened_rows}"):
-                    dot(self.function, c, left, widened, *rest)
-            with self.function.block("else") if widened else nullcontext():
-                dot(self.function, c, left, weights, *rest, ahead_width=width)
+            rest = rows, depth, tile, self.how, add, ahead
+            with self._each_panel() as panel:
+                col0 = panel * tile.columns
+                if dims.stride(kernel.offset, kernel.n) == 1:
+                    with self._in_last_block(k0):
+                        _prefetch_tile(function, kernel, row0, rows, self.task.col0 + col0, tile.columns)
+                if widened:
+                    with function.block(f"if {self.task.count} >= {self.schedule.widened_rows}"):
+                        dot(function, c, left, widened, *rest)
+                with function.block("else") if widened else nullcontext():
+                    right = weights.at(0, panel * self.panel_length)
+                    dot(function, c.at(0, col0), left, right, *rest, ahead_width=width)
 
         return multiply
+
+    @contextmanager
+    def _each_panel(self) -> Iterator[Dim]:
+        if self.schedule.panels == 1:
+            yield 0
+            return
+        with self.function.flushing_denormals(), self.function.loop("j", 0, self.schedule.panels) as panel:
+            yield panel
 
     def _widened(self, weights: Matrix, depth: Dim) -> Matrix | None:
         """A copy in float32 of a block of 16-bit weights, which the tiles of a task with many rows share."""
