@@ -16,7 +16,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, UINT8, Array, DType, as_dtype
 
 ACTIVATION_BLOCK = 32  # On the CPU, a product rounds this many activations to int8 under one scale.
-_SAMPLED_DEPTH, _RARE = 512, 0.007
+_SAMPLED_DEPTH, _RARE = 512, 0.014
 
 Bits = Callable[[Any, Any, int], Any]  # From a byte of the block and a bit in it, this many bits as an integer.
 

@@ -110,7 +110,7 @@ class CpuBackend:
             case Conv(), ConvSchedule():
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
             case Conv(), DepthwiseSchedule():
-                return pack_depthwise(weight, schedule.width)
+                return pack_depthwise(weight, schedule)
             case Matmul(), MatmulSchedule(arithmetic=how) if how.form:
                 return pack_blocks(weight, BlockLayout(how.form, how.micro), schedule.tile.columns)
             case Matmul(), MatmulSchedule():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graphkiln.backends.cpu import costs
-from graphkiln.backends.cpu.micro_kernels import Arithmetic
+from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel, fastest
 from graphkiln.backends.cpu.schedules import (
     MAX_ADDRESSED_ROWS,
     ConvSchedule,
@@ -20,7 +20,7 @@ from graphkiln.backends.cpu.winograd import PAIRS, exact_division
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, Sizes
-from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.ir.expr import Expr, Load
 from graphkiln.ir.kernel import Conv
 from graphkiln.ir.plan.options import Options
@@ -39,6 +39,8 @@ _RESIDENT_BYTES = 512 << 10  # Weights up to this size stay there from one block
 _MAX_ROUNDED_POINTS = 8  # With more, a transform would magnify the error of int16 past that of float16.
 _STAGED_DEPTHWISE = 48 << 10, 64  # The bytes and the channels of a depthwise block that is staged.
 _IN_PLACE_DEPTHWISE = 64 << 10, 192  # The same, for one that is read in place.
+_DEPTHWISE_BYTES = 40 << 10, 192  # The same, for one that is staged as bytes,
+_LEAST_POSITIONS, _MOST_POSITIONS = 98, 392  # and its outputs in each channel.
 _DEPTHWISE_RUN = 7
 
 
@@ -71,7 +73,7 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
     rows = resident_rows if weight_bytes <= _RESIDENT_BYTES else streamed_rows
     widths = [n for n in (1, 2, 4, 8) if n <= panels]
     thin_widths = [n for n in widths if n * depth_bytes * tile.columns <= costs.SLICE_BYTES]
-    if thin_widths and not points and not how.staged:
+    if thin_widths and not points and how.micro.general and not how.panel_header(tile.columns):
         wide = knobs.pick("panels", max(thin_widths), thin_widths)
         rows = knobs.pick("block", max(min(rows // wide, _tiles(tiling, typical) // _TASKS), 64), (32, 64, 128, 256))
         return ConvSchedule(tile, tuple(_blocked(tiling, rows, tile.rows)), wide, how, 0, run, thin=True)
@@ -85,18 +87,39 @@ def choose_conv(kernel: Conv, knobs: Knobs, target: Target, options: Options) ->
 
 
 def choose_depthwise(kernel: Conv, knobs: Knobs, target: Target) -> DepthwiseSchedule:
+    micro = fastest(target)
+    if kernel.source.dtype == UINT8 and micro.rate > 1 and micro.left != INT8:
+        return _depthwise_on_bytes(kernel, knobs, target, micro)
     lanes, tiling = target.lanes(FLOAT32), _tiling(kernel)
-    needed, line = -(-dims.fixed(kernel.n.extent) // lanes), line_of(tiling)
+    needed = -(-dims.fixed(kernel.n.extent) // lanes)
     in_place = _is_dense_load(kernel.source, kernel.k) and kernel.n.extent % lanes == 0
     block_bytes, channels = _IN_PLACE_DEPTHWISE if in_place else _STAGED_DEPTHWISE
     widths = [n for n in range(min(channels // lanes, needed), 0, -1) if not in_place or needed % n == 0]
     width = lanes * knobs.pick("vectors", min(widths, key=lambda n: -needed % n / needed + 0.5 / n), widths)
     positions = block_bytes // (width * FLOAT32.itemsize * math.prod(kernel.strides))
     tiling = _blocked(tiling, knobs.pick("block", max(positions, 48), (32, 64, 128, 256, 512, 1024)), 1)
-    length = line_of(tiling).tiles
+    return DepthwiseSchedule(tuple(tiling), width, lanes, *_window(line_of(tiling)), in_place, FMA)
+
+
+def _depthwise_on_bytes(kernel: Conv, knobs: Knobs, target: Target, micro: MicroKernel) -> DepthwiseSchedule:
+    """A task has whole registers of codes if it can, and neighbouring tasks have the same rows of the image."""
+    lanes, tiling, channels = target.lanes(FLOAT32), _tiling(kernel), dims.fixed(kernel.n.extent)
+    block_bytes, most = _DEPTHWISE_BYTES
+    needed = -(-channels // lanes)
+    widths = range(1, min(most // lanes, needed) + 1)
+    best = max(widths, key=lambda n: (min(math.gcd(n, needed), 4) if needed % n == 0 else 0, n))
+    width = lanes * knobs.pick("vectors", best if 4 * best >= widths[-1] else widths[-1], widths)
+    image = _tiles([tiled for tiled in tiling if tiled.axis], Sizes(defaultdict(lambda: TYPICAL_LENGTH)))
+    shared = max(image * -(-channels // width) // _TASKS, _LEAST_POSITIONS)
+    positions = min(block_bytes // (width * math.prod(kernel.strides)), shared, _MOST_POSITIONS)
+    tiling = _blocked(tiling, knobs.pick("block", max(positions, 48), (32, 64, 128, 256, 512, 1024)), 1)
+    return DepthwiseSchedule(tuple(tiling), width, lanes, *_window(line_of(tiling)), False, micro)
+
+
+def _window(line: TiledAxis) -> tuple[int, int]:
+    """How many outputs and how many taps a depthwise micro-kernel has in registers."""
     run = max(n for n in range(1, _DEPTHWISE_RUN + 1) if line.taps % n == 0) if line.dilation == 1 else 1
-    outputs = min(range(8, 3, -1), key=lambda n: -(-length // n) * (n + 2))
-    return DepthwiseSchedule(tuple(tiling), width, lanes, outputs, run, in_place)
+    return min(range(8, 3, -1), key=lambda n: -(-line.tiles // n) * (n + 2)), run
 
 
 def _is_dense_load(source: Expr, channels: Axis) -> bool:

@@ -19,6 +19,7 @@ _ROUNDED_BLOCK = {INT16: 192, INT8: 128}  # The most values under one scale. Mor
 _PAIRED_WORDS = 96  # Of a block. Twice as many no longer stay in the first-level cache beside the rows.
 _TILES_DEPTH = 4096
 _SHORT_SUM = 256  # A longer one would drift further than those of the plain product do.
+_SHALLOW = 32  # Up to this depth, to look for outliers takes longer than a row that saturates would save.
 _UNLIMITED = 1 << 30
 _FINISH = 7  # For one vector of sums, at the end of a block.
 _ROUND_VECTOR, _ROUND_BLOCK = 6, 60
@@ -47,8 +48,9 @@ def _general_choices(product: Product, target: Target, least_bytes: int) -> list
     left, right, rounding = product.left, product.right, product.rounding
     narrowest, plain = INT8 if least_bytes == 1 else INT16, Arithmetic(FMA, right.dtype, _UNLIMITED)
     if (left, right.dtype) == (UINT8, INT8):
-        micro = fastest(target, least_bytes, may_saturate=right.short_sums > 1)
-        return [Arithmetic(micro, narrowest, _UNLIMITED, run=right.short_sums // 2 if micro.saturates else 1)]
+        micro = fastest(target, least_bytes, may_saturate=right.short_sums > 1 and product.depth > _SHALLOW)
+        run = right.short_sums // 2 if micro.saturates else 1
+        return [Arithmetic(micro, narrowest, _UNLIMITED, run=run, lanes=target.lanes(INT32))]
     if not rounding:
         return [plain]
     weights = narrowest if rounding.startswith("int8") else INT16

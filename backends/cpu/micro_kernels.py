@@ -142,7 +142,7 @@ def fastest(target: Target, least_bytes: int = 1, most_bytes: int = 2, may_satur
     return max(allowed, key=lambda row: row.rate)
 
 
-_HEADER = 32  # Bytes, of which a word or two are used. The rest keeps what follows aligned.
+_HEADER = 32  # Bytes, of which a few words are used. The rest keeps what follows aligned.
 _RUN_GAIN = 1.25  # Two words take five instructions, and not six.
 
 
@@ -158,7 +158,7 @@ class Arithmetic:
     Floats in pieces have no scale. Each step of the depth is there once for each piece, the largest first.
 
     Under a micro-kernel that saturates, the few weights that could make it do so are taken out of their words, and
-    kept as *outliers* after all the panels. Two int32 before a block's words find its outliers.
+    kept as *outliers* after all the panels. Two int32 in a block's header find those of each vector of columns.
     """
 
     micro: MicroKernel
@@ -166,6 +166,7 @@ class Arithmetic:
     block: int  # Values in all but the last.
     scaled: bool = False  # The operands are floats that have been rounded, each block under a scale of its own.
     run: int = 1  # Words whose products are added in 16 bits, if the micro-kernel saturates.
+    lanes: int = 1  # The columns that an outlier has.
     form: BlockFormat | None = None  # Of weights that stay in a block format. `blocks.BlockLayout` then has the layout.
     streaming: MicroKernel | None = None  # For a few rows by a block format, if `micro` needs its panels decoded.
 

@@ -2,7 +2,7 @@
 
 Trained weights are mostly small, so few neighbours among them could ever saturate. Those few are set to zero in their
 word, and become *outliers*: one more word, which meets the same activations. That is stored as its word's number, an
-int32, and then that word for each column.
+int32, and then that word for each column of one vector.
 """
 
 import numpy as np

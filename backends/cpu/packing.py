@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
+from graphkiln.backends.cpu.micro_kernels import Arithmetic
 from graphkiln.backends.cpu.outliers import take_outliers
 from graphkiln.backends.cpu.rounding import balance_columns, in_pieces, own_terms, round_columns
-from graphkiln.backends.cpu.schedules import ConvSchedule
+from graphkiln.backends.cpu.schedules import ConvSchedule, DepthwiseSchedule
 from graphkiln.backends.cpu.winograd import tap_transform
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, INT32, Array, kind
@@ -47,9 +47,13 @@ def pack_conv(weight: Array, filters: int, schedule: ConvSchedule) -> Array:
     return _with_outliers(packed, depth, columns, how)
 
 
-def pack_depthwise(weight: Array, width: int) -> Array:
-    """[*taps, 1, channels] becomes [chunk, taps, width], in float32."""
-    return pack_matrix(weight.reshape(-1, weight.shape[-1]), width, Arithmetic(FMA, FLOAT32, 1))
+def pack_depthwise(weight: Array, schedule: DepthwiseSchedule) -> Array:
+    """[*taps, 1, channels] becomes [chunk, word, tap, channel, run]: a word has the same tap of some runs."""
+    micro, width = schedule.micro, schedule.width
+    runs = weight.reshape(-1, schedule.run, weight.shape[-1])
+    runs = np.pad(runs, [(0, -len(runs) % micro.word), (0, 0), (0, -weight.shape[-1] % width)])
+    words = runs.reshape(-1, micro.word, schedule.run, runs.shape[-1] // width, width)
+    return words.transpose(3, 0, 2, 4, 1).astype(micro.right, order="C")
 
 
 def _panel(part: Array, columns: int, how: Arithmetic) -> Array:
@@ -95,10 +99,12 @@ def _with_outliers(packed: Array, depth: int, columns: int, how: Arithmetic) -> 
     for panel, k0 in itertools.product(range(0, packed.size, packed.shape[-1]), range(0, depth, how.block)):
         start = panel + dims.fixed(how.in_panel(k0, columns))
         words = flat[start : start + min(how.block, depth - k0 + -depth % how.step) * columns].reshape(-1, columns, 4)
-        own = np.concatenate(take_outliers(words, how.run))
-        outliers.append(own)
-        flat[start - 8 : start].view(INT32)[:] = end - start, len(own)
-        end += own.size
+        header = flat[start - how.panel_header(columns) : start].view(INT32).reshape(-1, 2)
+        for vector, column in enumerate(range(0, columns, how.lanes)):
+            own = np.concatenate(take_outliers(words[:, column : column + how.lanes], how.run))
+            outliers.append(own)
+            header[-1 - vector] = end - start, len(own)
+            end += own.size
     return np.concatenate([flat, *(own.reshape(-1) for own in outliers)])
 
 

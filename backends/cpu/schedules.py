@@ -132,6 +132,7 @@ class DepthwiseSchedule:
     outputs: int  # Neighbours along the line, whose sums are in registers at once.
     run: int  # Neighbouring taps, whose weights are.
     in_place: bool  # The input is read where it lies, and not staged.
+    micro: MicroKernel  # One on integers multiplies a word of bytes, each from another run of taps.
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,6 @@ def micro_kernels_of(schedule: object) -> list[MicroKernel]:
     match schedule:
         case MatmulSchedule() | ConvSchedule():
             return [row for row in (schedule.arithmetic.micro, schedule.arithmetic.streaming) if row]
-        case AttentionSchedule():
+        case AttentionSchedule() | DepthwiseSchedule():
             return [schedule.micro]
     return []

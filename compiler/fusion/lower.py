@@ -305,11 +305,14 @@ def _affine(node: Node, x: Expr, scale: Expr, zero: Expr) -> Expr:
     def apply(op: Op, *args: Expr) -> Expr:
         return Apply(FLOAT32, op, args)
 
-    zero = const(zero.value, FLOAT32) if isinstance(zero, Const) else apply(Op.CAST, zero)
+    def shifted(op: Op, value: Expr) -> Expr:
+        """Even a constant zero point stays a code that is cast, so that a back end knows its range."""
+        return value if zero is const(0, zero.dtype) else apply(op, value, apply(Op.CAST, zero))
+
     if node.op is Op.DEQUANTIZE_LINEAR:
-        return apply(Op.MUL, apply(Op.SUB, apply(Op.CAST, x), zero), scale)
+        return apply(Op.MUL, shifted(Op.SUB, apply(Op.CAST, x)), scale)
     steps = apply(Op.ROUND, x if scale is const(1, FLOAT32) else apply(Op.DIV, x, scale))
-    return Apply(node.dtype, Op.CAST, (steps if zero is const(0, FLOAT32) else apply(Op.ADD, steps, zero),))
+    return Apply(node.dtype, Op.CAST, (shifted(Op.ADD, steps),))
 
 
 def _fold(op: Op, terms: list[Expr]) -> Expr:

@@ -155,12 +155,13 @@ class _Direct(_Conv):
 
     def _multiply_all_taps(self, c: Matrix, a: IndirectionBuffer, rows: RowTiles) -> None:
         """The sums stay in registers from one piece to the next."""
-        columns, step = self.tile.columns, self.schedule.panels * self.depth
-        weights = Matrix(f"x{self.kernel.weights}", self.how.weights, 0, columns)
+        how, columns, panels = self.how, self.tile.columns, self.schedule.panels
+        depth = dims.fixed(padded(self.depth, how.step))
+        weights = Matrix(f"x{self.kernel.weights}", how.weights, 0, columns)
         with rows.each() as (row0, height), self.function.loop("j", 0, self.columns, columns) as j:
-            b = weights.at(self._chunk() * self.pieces * step + j // columns * self.depth, 0)
-            shifts = "shifts", self.pieces, step
-            dot(self.function, c.at(row0, j), a.at(row0, 0), b, height, self.depth, self.tile, shifts=shifts)
+            b = weights.at((self._chunk() * self.pieces * panels + j // columns) * depth, 0)
+            shifts = "shifts", self.pieces, panels * depth // how.step
+            dot(self.function, c.at(row0, j), a.at(row0, 0), b, height, depth, self.tile, how, shifts=shifts)
 
 
 class _Winograd(_Conv):

@@ -113,7 +113,7 @@ class Block:
         if rounding:
             row = Matrix(function.scratch("unrounded", FLOAT32, channels + self.lanes), FLOAT32, 0, 0)
         lanes = min(self.lanes, 1 << (channels - 1).bit_length())
-        lanes = lanes if kernel.depthwise else lanes_along(channels, lanes, row.dtype)
+        lanes = lanes_along(math.gcd(channels, self.width) if kernel.depthwise else channels, lanes, row.dtype)
         target = row.at(0, dims.of(kernel.k) - start).address
         crossing = crossing_loads(kernel.source, kernel.k, kernel.inputs[-1]) if self.plain_line else []
         own = Span(kernel.k, start, stop, self.width if kernel.depthwise else channels)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.cpu.access import MAX_STEP, is_dense
+from graphkiln.backends.cpu.emit.codes import find_quantizing
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
 from graphkiln.backends.cpu.emit.names import PREFIX, applied, typed
@@ -27,6 +28,7 @@ from graphkiln.ir.expr import (
     conjuncts,
     const,
     tested,
+    walk,
 )
 from graphkiln.ir.ops import Op
 
@@ -112,6 +114,8 @@ class Values(Scope):
         return super()._is_free(expr) or bool(bounds_tests(expr))
 
     def _print(self, expr: Expr) -> str:
+        if (found := find_quantizing(expr)) and self._is_at_hand(expr, found.steps):
+            return f"{found.primitive}({self.operand(found.steps)}, {self.operand(found.zero)})"
         match expr:
             case Apply(op=Op.WHERE) if bounds_tests(expr.args[0]):
                 return self._choose(expr, *expr.args)
@@ -142,6 +146,10 @@ class Values(Scope):
             case Apply():
                 return self._shortcut(expr) or self._apply(expr)
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
+
+    def _is_at_hand(self, expr: Expr, part: Expr) -> bool:
+        """Whether printing `expr` would come to `part`, and not stop at a variable on the way."""
+        return part in walk(expr, into=lambda each: each is not part and each not in self._names)
 
     def _tests(self, condition: Expr) -> tuple[list[str], list[Expr]]:
         """The parts of a condition that are not known to hold: the bounds tests that are scalars, and the others."""

@@ -43,6 +43,7 @@ def _optimised(source: Source, target: Target) -> Any:
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     # For the micro-kernels.
     module.native_half, module.has_zmm = target.native_half, "+avx512f" in target.features.split(",")
+    module.packs_bytes = _widest_pack(target)
     if source.name == abi.DISPATCHER:
         names: dict[Any, Any] = OPERATORS | vars(dispatcher)
         _export(module, syntax_tree(dispatcher.walk), names, [_WORDS], _in_registers)
@@ -61,6 +62,12 @@ def _optimised(source: Source, target: Target) -> Any:
     passes = llvm.create_pass_builder(_machine(target), options)
     passes.getModulePassManager().run(module, passes)
     return module
+
+
+def _widest_pack(target: Target) -> int:
+    """The bytes of the widest register that x86 can narrow with saturation, or 0 on another family."""
+    features = target.features.split(",")
+    return next((width for name, width in (("avx512bw", 64), ("avx2", 32), ("sse2", 16)) if f"+{name}" in features), 0)
 
 
 @cache

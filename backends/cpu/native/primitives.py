@@ -104,7 +104,9 @@ def _typed_call(primitive: Primitive, args: tuple[Any, ...]) -> Any:
     if primitive.signature.return_annotation is None:
         return signature(types.none, *args)
     parameters = [default_manager[arg].get_value_type() for arg in args]
-    scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), "scratch")
+    module = ir.Module()
+    module.packs_bytes = 0  # No result's type depends on the target.
+    scratch = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "scratch")
     return signature(primitive.emit(ir.IRBuilder(scratch.append_basic_block()), args, scratch.args)[0], *args)
 
 

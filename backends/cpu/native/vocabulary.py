@@ -15,6 +15,7 @@ from graphkiln.backends.cpu.tile import (
     amx,
     arithmetic,
     blocks,
+    codes,
     depthwise,
     functions,
     matrix,
@@ -92,7 +93,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
-            rounding.round_rows, rounding.round_panel, depthwise.slide,
+            rounding.round_rows, rounding.round_panel, depthwise.slide, depthwise.slide_bytes,
+            codes.to_codes, codes.nearest_step,
             blocks.quantize, blocks.unpack_panel, blocks.integer_dot, blocks.couple_rows, blocks.dot_of_couples,
         )
     },

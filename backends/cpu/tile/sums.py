@@ -60,10 +60,13 @@ class Sums:
             step(pairs * 2 + k, prefetches=lines)
 
     def add_outliers(self) -> None:
-        start, count = (load(self.b[0].retyped(INT32) + back, 1).convert(INT64) for back in (-2, -1))
-        with repeat(count) as number:
-            outlier = self.b[0] + (start + number * (4 + 4 * self.columns.stop))
-            self._step(load(outlier.retyped(INT32), 1).convert(INT64) * 4, outlier + 4, run=1)
+        for vector, column in enumerate(self.columns):
+            header = self.b[0].retyped(INT32) + -2 * (vector + 1)
+            start, count = (load(header + place, 1).convert(INT64) for place in (0, 1))
+            with repeat(count) as number:
+                outlier = self.b[0] + (start + number * (4 + 4 * self.lanes))
+                along = load(outlier.retyped(INT32), 1).convert(INT64) * 4
+                self._add_products(along, {column: [load(outlier + 4, 4 * self.lanes)]}, run=1)
 
     def _words(self, values: Pointer) -> Pointer:
         return values if self.micro.word == 1 else values.retyped(INT32)
@@ -81,12 +84,14 @@ class Sums:
         }
 
     def _step(self, along: Vec, panel: Pointer, run: int) -> None:
-        micro, lanes, right = self.micro, self.lanes, self._right(panel, run)
+        self._add_products(along, self._right(panel, run), run)
+
+    def _add_products(self, along: Vec, right: dict[int, list[Vec]], run: int) -> None:
         for row, start in enumerate(self.rows):
-            left = broadcast_words(self._words(start + along), run, lanes)
-            for column in self.columns:
+            left = broadcast_words(self._words(start + along), run, self.lanes)
+            for column, words in right.items():
                 total = self.sums[row, column]
-                total.set(add_products(micro, total.get(), left, right[column]))
+                total.set(add_products(self.micro, total.get(), left, words))
 
     def finish(self, c: Rows, add: Vec, scaled: bool, asymmetric: bool) -> None:
         """What `c` holds is added last, so that a deep product is a sum of short sums, which drifts far less."""
