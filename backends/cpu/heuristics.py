@@ -1,5 +1,6 @@
 """The heuristics that choose a schedule for each kind of kernel, and the options that the tuner has."""
 
+import math
 from dataclasses import replace
 
 from graphkiln.backends.cpu import costs
@@ -8,7 +9,7 @@ from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
 from graphkiln.backends.cpu.schedules import AttentionSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
-from graphkiln.ir.dims.sizes import TYPICAL_LENGTH
+from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, typical
 from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype, kind
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul
 from graphkiln.ir.plan.backend import Schedule
@@ -22,6 +23,8 @@ _STREAMED_ROWS, _WIDENED_ROWS = 24, 48
 _ROWS_ON_TILES = 96
 _THIN_TILES = 8  # In a task that takes all the panels.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
+_WIDEST_TASK, _TASK_BYTES = 256, 16 << 10  # The columns and the weights of a task that multiplies bytes,
+_BYTE_TASKS = 12  # and how many such tasks there should be.
 
 
 def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Schedule:
@@ -63,8 +66,13 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> M
     tile = costs.fitted(tile, how, target)
     tiles = -(-rows // tile.rows) if how.micro.paired else rows // tile.rows
     widened = _widened_rows(kernel, knobs, target, how) if packed else 0
-    panels = _panels(kernel, knobs, tile, how) if packed and not widened else 1
-    block_rows = tile.rows * knobs.pick("tiles", tiles if panels == 1 else _THIN_TILES, powers_of_two(1, 64))
+    panels = 1
+    if how.staged and not how.converts:
+        panels = _panels_of_bytes(kernel, knobs, tile, how, tiles * tile.rows)
+    elif packed and not widened:
+        panels = _panels(kernel, knobs, tile, how)
+        tiles = tiles if panels == 1 else _THIN_TILES
+    block_rows = tile.rows * knobs.pick("tiles", tiles, powers_of_two(1, 64))
     if packed:
         return MatmulSchedule(tile, block_rows, how, widened_rows=widened, panels=panels)
     streamed = min(_streamed_rows(kernel, knobs), block_rows)
@@ -80,6 +88,25 @@ def _panels(kernel: Matmul, knobs: Knobs, tile: Tile, how: Arithmetic) -> int:
     if panels < 2 or depth * columns * how.weights.itemsize > costs.SLICE_BYTES:
         return 1
     return knobs.pick("panels", panels, (1, panels))
+
+
+def _panels_of_bytes(kernel: Matmul, knobs: Knobs, tile: Tile, how: Arithmetic, block_rows: int) -> int:
+    """A task has vectors enough to fill a register with codes, if enough tasks are then left for the threads."""
+    depth, columns = dims.fixed(kernel.k.extent), dims.fixed(kernel.n.extent)
+    if depth > how.block:
+        return 1
+    rows = typical(kernel.m.extent, 1)  # Of one image, or else of a sequence of the usual length.
+    if rows == 1 and kernel.m.extent != 1:
+        rows = TYPICAL_LENGTH
+    blocks, panels = -(-rows // block_rows), -(-columns // tile.columns)
+    counts = [n for n in range(1, panels + 1) if n == 1 or n * tile.columns <= _WIDEST_TASK]
+    cached = (n for n in counts if n * depth * tile.columns * how.weights.itemsize <= _TASK_BYTES)
+
+    def lanes_then_size(count: int) -> tuple[int, int]:
+        return min(math.gcd(count * tile.columns, columns), 4 * tile.lanes), count
+
+    best = max((n for n in cached if blocks * -(-panels // n) >= _BYTE_TASKS), key=lanes_then_size, default=1)
+    return knobs.pick("panels", best, counts)
 
 
 def _block_matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> MatmulSchedule:

@@ -74,7 +74,7 @@ class MatmulSchedule:
     streamed_rows: int = 0  # Up to this many rows read a right operand that is not packed where it lies.
     streamed_tile_rows: int = 0
     widened_rows: int = 0  # If given, a task with this many rows widens its weights of 16 bits once for all.
-    panels: int = 1  # More only if the weights are packed, and all of them stay in the first-level cache.
+    panels: int = 1  # More only if the weights are packed, and a task's stay in the first-level cache.
 
     @property
     def width(self) -> int:

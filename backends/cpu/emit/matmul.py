@@ -27,7 +27,7 @@ from graphkiln.backends.cpu.schedules import MatmulSchedule, Tile
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import FLOAT32
+from graphkiln.ir.dtypes import FLOAT32, INT32, UINT8
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
@@ -95,9 +95,12 @@ def _prefetch_tile(function: CpuFunction, kernel: Matmul, row0: Dim, rows: Dim, 
 
 
 def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
-    """Puts the task's rows in the form that the micro-kernel takes. Each thread does that for itself."""
+    """Puts the task's rows in the micro-kernel's form, unless they have it. Each thread does that for itself."""
     how, lanes, k, values = schedule.arithmetic, schedule.tile.lanes, kernel.k.extent, Values(function)
     left, source = how.micro.left, Matrix.of(kernel.a, kernel.m, kernel.k)
+    whole_words = k % how.step == 0 and source.column_stride == 1
+    if left == source.dtype == UINT8 and whole_words and not how.micro.on_tiles:
+        return source
     pitch = odd_lines(how.row_length(k) + 2 * lanes, left)
     rows = Matrix(function.scratch("staged", left, schedule.block_rows * pitch), left, -task.top * pitch, pitch)
     with function.unless_tagged(variable("task") // task.panels):
@@ -117,7 +120,7 @@ def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule,
 
 
 class Product(ABC):
-    """One task: a block of rows, times one panel of the right operand, or all of a thin one.
+    """One task: a block of rows, times one panel of the right operand, or several of a thin one.
 
     A subclass says how the operands are read.
     """
@@ -178,8 +181,9 @@ class DenseProduct(Product):
         self.row_tiles = RowTiles(function, self.task.count, self.tile.rows, full=self.how.micro.on_tiles)
         self.packed = kernel.params[kernel.b.param].packable
         self.panel_length = self.how.panel_length(kernel.k.extent, self.tile.columns)
+        matrix_length = dims.ceil_div(kernel.n.extent, self.tile.columns) * self.panel_length
         with self.values.nested():
-            self.right = picked(self.values, kernel.b, self.task.panels * self.panel_length if self.packed else 1)
+            self.right = picked(self.values, kernel.b, matrix_length if self.packed else 1)
         brief = dims.at_most(kernel.k.extent * schedule.panels, _SHALLOW)
         roomy = schedule.panels == 1 or schedule.block_rows * schedule.width * self.dtype.itemsize <= SLICE_BYTES
         self.shallow = brief and roomy and not (self.blocked or self.how.staged)
@@ -235,30 +239,41 @@ class DenseProduct(Product):
         function, kernel, tile = self.function, self.kernel, self.tile
         weights, ahead, width = self._packed_block(k0, depth) if self.packed else self._unpacked_block(k0, depth)
         widened = self._widened(weights, depth)
+        narrow_results = kernel.value.dtype.itemsize == 1  # Several panels of them share a cache line.
 
         def multiply(c: Matrix, row0: Dim, rows: Dim) -> None:
             left, add = self.a.at(row0, self.how.in_row(k0)), "k0 > 0" if self.blocked else "False"
-            rest = rows, depth, tile, self.how, add, ahead
+            if narrow_results:
+                self._prefetch(k0, row0, rows, 0, self.task.width)
             with self._each_panel() as panel:
-                col0 = panel * tile.columns
-                if dims.stride(kernel.offset, kernel.n) == 1:
-                    with self._in_last_block(k0):
-                        _prefetch_tile(function, kernel, row0, rows, self.task.col0 + col0, tile.columns)
+                col0, onward = panel * tile.columns, panel * self.panel_length
+                rest = rows, depth, tile, self.how, add, ahead and ahead.at(0, onward)
+                if not narrow_results:
+                    self._prefetch(k0, row0, rows, col0, tile.columns)
                 if widened:
                     with function.block(f"if {self.task.count} >= {self.schedule.widened_rows}"):
                         dot(function, c, left, widened, *rest)
                 with function.block("else") if widened else nullcontext():
-                    right = weights.at(0, panel * self.panel_length)
-                    dot(function, c.at(0, col0), left, right, *rest, ahead_width=width)
+                    dot(function, c.at(0, col0), left, weights.at(0, onward), *rest, ahead_width=width)
 
         return multiply
+
+    def _prefetch(self, k0: Dim, row0: Dim, rows: Dim, col0: Dim, columns: int) -> None:
+        if dims.stride(self.kernel.offset, self.kernel.n) == 1:
+            with self._in_last_block(k0):
+                _prefetch_tile(self.function, self.kernel, row0, rows, self.task.col0 + col0, columns)
 
     @contextmanager
     def _each_panel(self) -> Iterator[Dim]:
         if self.schedule.panels == 1:
             yield 0
             return
-        with self.function.flushing_denormals(), self.function.loop("j", 0, self.schedule.panels) as panel:
+        function, task = self.function, self.task
+        count: Dim = self.schedule.panels
+        if dims.ceil_div(self.kernel.n.extent, self.tile.columns) % count != 0:
+            count = function.let("panels", dims.ceil_div(task.right - task.col0, self.tile.columns))
+        flushing = nullcontext() if self.dtype == INT32 else function.flushing_denormals()
+        with flushing, function.loop("j", 0, count) as panel:
             yield panel
 
     def _widened(self, weights: Matrix, depth: Dim) -> Matrix | None:
@@ -272,11 +287,13 @@ class DenseProduct(Product):
         return widened
 
     def _packed_block(self, k0: Dim, depth: Dim) -> _Block:
-        start = variable("panel") * self.panel_length + self.how.in_panel(k0, self.tile.columns)
+        length = self.schedule.panels * self.panel_length
+        start = variable("panel") * length + self.how.in_panel(k0, self.tile.columns)
         weights = Matrix(self.right, self.how.weights, start, self.how.pitch(self.tile.columns))
         if self._fits_cache():
             return _Block(weights)
-        return _Block(weights, self._share_of(weights.at(depth, 0), depth))
+        following = weights.at(depth, 0) if self.schedule.panels == 1 else weights.at(0, length)
+        return _Block(weights, self._share_of(following, depth))
 
     def _unpacked_block(self, k0: Dim, depth: Dim) -> _Block:
         """Packs the block into scratch, unless a few rows can read it where it lies."""
