@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS, among
 from graphkiln.backends.gpu.footprint import Footprint
 from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import make_recipe
+from graphkiln.engine.sources import Wishes
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import Sizes
 from graphkiln.ir.interpreter import each_value
@@ -95,7 +96,7 @@ def _models(workloads):
         yield model, scheduled, {str(each): partial(sizes_at, scheduled.fused.graph, each.feeds()) for each in own}
     if set(WORKLOADS) <= set(workloads):
         cases = {f"smollm2, {name}": partial(Sizes, {"n": n, "b": 1, "m": 1}) for name, n in TOKENS.items()}
-        yield "smollm2", planned(open_source(gguf_path("Q4_K_M"), CONTEXT)), cases
+        yield "smollm2", planned(open_source(gguf_path("Q4_K_M"), Wishes(CONTEXT))), cases
 
 
 def wide_shares(counted: list[Counted]) -> str:

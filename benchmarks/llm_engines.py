@@ -1,9 +1,11 @@
 """Language models as engines. A request is a function of this module and its arguments, so all do the same work."""
 
+import re
 import time
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice, takewhile
+from pathlib import Path
 
 import numpy as np
 
@@ -73,7 +75,7 @@ class LlamaCpp:
 def language_model(path, threads, **options):
     import graphkiln as gk
 
-    return _engine(gk.LanguageModel(path, threads=threads, context=CONTEXT, **options))
+    return _engine(gk.LanguageModel(path, threads=threads, **{"context": CONTEXT} | options))
 
 
 def llama_cpp(path, threads, flash=False):
@@ -84,11 +86,11 @@ def _engine(llm):
     return lambda request: request[0](llm, *request[1:]), lambda result: result
 
 
-OURS, HALF_CACHE, MANY = "language_model", "language_model with a float16 cache", "language_model of many sequences"
+OURS, MANY, MOST = "language_model", "language_model of many sequences", "language_model with the highest limits"
 PEERS = {"llama.cpp": llama_cpp, "llama.cpp with flash attention": partial(llama_cpp, flash=True)}
 ENGINES = {
     OURS: language_model,
-    HALF_CACHE: partial(language_model, kv="float16"),
+    MOST: partial(language_model, context=1 << 24, sequences=1024),
     MANY: partial(language_model, sequences=SEQUENCES),
     **PEERS,
 }
@@ -140,6 +142,16 @@ def generation_rate(llm, prompt, chat, draft):
     before, start = llm.usage.tokens, time.perf_counter()
     list(pieces)
     return (llm.usage.tokens - before) / (time.perf_counter() - start)
+
+
+def bytes_of_sequences(llm, count, ids):
+    def anonymous():
+        return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    before, sequences = anonymous(), [llm, *(llm.sequence() for _ in range(count - 1))]
+    for sequence in sequences:
+        sequence.eval(ids)
+    return anonymous() - before
 
 
 def logits_along(llm, prompt, ids):

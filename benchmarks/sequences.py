@@ -6,10 +6,10 @@ from statistics import median
 import numpy as np
 
 from benchmarks import llm_engines as tasks
-from benchmarks.gguf_files import gguf_path
+from benchmarks.gguf_files import LARGE, SMALL, gguf_path
 from benchmarks.harness import Engine, alternating
 from benchmarks.language import PROSE
-from benchmarks.llm_engines import HALF_CACHE, MANY, OURS, PEERS
+from benchmarks.llm_engines import MANY, MOST, OURS, PEERS
 
 KINDS = ("Q8_0", "Q4_K_M")
 LONG, SEQUENCES = 2000, (1, 3, 8)
@@ -24,7 +24,7 @@ def sequences(threads, rounds, workloads):
     """As `llm`, after a turn that warms up. Each sequence of a batch has a prompt of 32 tokens, and decodes 64."""
     for kind in KINDS:
         with ExitStack() as stack:
-            names = (OURS, HALF_CACHE, MANY, *PEERS)
+            names = (OURS, MANY, *PEERS)
             engines = {name: stack.enter_context(Engine(name, gguf_path(kind), threads)) for name in names}
             (ids,) = engines[OURS].run((tasks.tokenize, [PROSE * 2])).output
 
@@ -53,13 +53,12 @@ def _against_llama_cpp(found, name, label):
 def _long_context(turns, ids):
     requests = {"turn": (tasks.second_turn, ids[:LONG], ids[LONG : LONG + 32])}
     requests["decode"] = tasks.decode_rate_after, ids[:LONG], ids[LONG : LONG + 40]
-    found = turns({(name, label): each for name in (OURS, HALF_CACHE, *PEERS) for label, each in requests.items()})
+    found = turns({(name, label): each for name in (OURS, *PEERS) for label, each in requests.items()})
     ours, best = found[OURS, "turn"], min(PEERS, key=lambda peer: median(found[peer, "turn"]))
     times = f"{median(ours) * 1e3:.0f} ms", f"{best} {median(found[best, 'turn']) * 1e3:.0f} ms"
     title = f"first token of a turn of 32 tokens, after {LONG:,}"
     yield title, *times, f"{median(found[best, 'turn'] / ours):.2f}x sooner"
     yield f"decode after {LONG:,} tokens", *_against_llama_cpp(found, OURS, "decode")
-    yield f"decode after {LONG:,} tokens, float16 cache", *_against_llama_cpp(found, HALF_CACHE, "decode")
 
 
 def _batches(turns, ids):
@@ -80,4 +79,13 @@ def _drafts(turns):
         yield f"{title}, with drafts", drafted, f"without {plain}", f"{ratio:.2f}x faster"
 
 
-SUITES = {"sequences": sequences}
+def cache_memory(threads, rounds, workloads):
+    """By how much a process's anonymous memory grows when 8 sequences read 3 tokens each. A step's own is included."""
+    for size in SMALL, LARGE:
+        for name, title in (MANY, "8 of 2,048 tokens"), (MOST, "1,024 of 16,777,216 tokens"):
+            with Engine(name, gguf_path("Q4_K_M", size=size), threads) as engine:
+                grown = engine.run((tasks.bytes_of_sequences, 8, [1, 2, 3])).output
+            yield f"{size} Q4_K_M, 8 sequences of 3 tokens, where {title} are allowed", f"{grown / 1e6:.0f} MB", "", ""
+
+
+SUITES = {"sequences": sequences, "cache_memory": cache_memory}

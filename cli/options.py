@@ -12,7 +12,6 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli.flags import FLAGS, SESSION_FLAGS, TUNING_HELP, Flag
 from graphkiln.compiling import model_of
 from graphkiln.engine.recipe import make_recipe
-from graphkiln.engine.sources import Language
 from graphkiln.frontends.checkpoints.names import is_checkpoint_file
 from graphkiln.ir.plan.options import Options
 from graphkiln.model import Model
@@ -35,9 +34,9 @@ Values = Annotated[
     list[str] | None, Option("--value", metavar="NAME", help="Return this value of the model instead of its outputs.")
 ]
 Tuning = Annotated[Path | None, Option(help=TUNING_HELP, readable=False)]
-Context = Annotated[int | None, Option(min=1, help=f"The tokens that the KV cache holds. Default: {Language.context}.")]
+Context = Annotated[int | None, Option(min=1, help="The most tokens in a sequence. Default: the model's own.")]
 Sequences = Annotated[int | None, Option(min=1, help="How many sequences the KV cache holds. Default: 1.")]
-Kv = Annotated[str | None, Option(metavar="TYPE", help="Of the KV cache: float32 (the default), or float16.")]
+Kv = Annotated[str | None, Option(metavar="TYPE", help="KV cache: float32 or float16 (default if quantized).")]
 Quantize = Annotated[str | None, Option(metavar=FLAGS["quantize"].metavar, help=FLAGS["quantize"].help)]
 Threads = Annotated[int | None, Option(help="Default: one for each usable core.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]

@@ -9,7 +9,7 @@ from graphkiln.base.digest import digest, digest_bytes, digest_file
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import decode_text, reading, stamp_of
 from graphkiln.engine.locations import Location
-from graphkiln.engine.sources import Imported, Language, ModelSource, Outputs, select
+from graphkiln.engine.sources import Imported, Language, ModelSource, Outputs, Wishes, select
 from graphkiln.engine.variants import Answers, fed_names, with_variants
 from graphkiln.frontends.checkpoints.names import CONFIG, INDEX, TEXT_FILES, WEIGHTS
 from graphkiln.runtime.storage.cache import Cache
@@ -54,25 +54,22 @@ class _Files:
         return open_folder(self.locate)
 
 
-def open_checkpoint(location: Location, **cache: Any) -> ModelSource:
-    """`cache` has the fields of a `Language` that are not to be the default.
-
-    The weights come last: they are not downloaded for a model that is refused, and with them all else is there.
-    """
+def open_checkpoint(location: Location, wishes: Wishes) -> ModelSource:
+    """The weights come last: they are not downloaded for a model that is refused, and with them all else is there."""
     files = _Files(location)
     if not files.find(CONFIG):
         raise location.no_checkpoint()
     with reading(location.given):
-        is_language = _is_language_model(files)
-        texts = [name for name in TEXT_FILES if files.find(name)] if is_language else []
+        decoder = _decoder_facts(files)
+        texts = [name for name in TEXT_FILES if files.find(name)] if decoder else []
         has_weights = files.find(WEIGHTS) or files.find(INDEX)
     if not has_weights:
         raise location.no_checkpoint()
     with reading(location.given):
         of_graph = [CONFIG, *_weight_files(files)]
     key = digest("checkpoint", *(files.digests[name] for name in of_graph))
-    if is_language:
-        return _language_model(files, of_graph, key, Language(lambda: _text_files(files, texts), **cache))
+    if decoder:
+        return _language_model(files, of_graph, key, wishes.language(lambda: _text_files(files, texts), **decoder))
     return _encoder(files, of_graph, key)
 
 
@@ -104,11 +101,11 @@ def _encoder(files: _Files, of_graph: list[str], key: str) -> ModelSource:
     return replace(with_variants(key, load), with_unshared=None, fills=_FILLS)
 
 
-def _is_language_model(files: _Files) -> bool:
-    """The answer is cached, since a warm start has no time to import the families."""
+def _decoder_facts(files: _Files) -> dict[str, Any]:
+    """An encoder has none. They are cached, since a warm start has no time to import the families."""
     cache, key = Cache(), digest("checkpoint's kind", code_fingerprint(), files.digests[CONFIG])
     if (entry := cache.get("models", key)) is None:
-        from graphkiln.frontends.families.decoders import MODEL_TYPES, is_decoder
+        from graphkiln.frontends.families.decoders import MODEL_TYPES, facts_of, is_decoder
         from graphkiln.frontends.families.encoders import FAMILIES
 
         checkpoint = files.checkpoint()
@@ -118,10 +115,10 @@ def _is_language_model(files: _Files) -> bool:
                 f"checkpoints of the type {checkpoint.architecture!r:.60} are not supported; export the model to ONNX."
                 f" graphkiln reads the encoders {', '.join(FAMILIES)}, and the language models {decoders}"
             )
-        entry = json.dumps(is_decoder(checkpoint)).encode()
+        entry = json.dumps(facts_of(checkpoint) if is_decoder(checkpoint) else {}).encode()
         files.check([CONFIG])
         cache.put("models", key, entry)
-    return bool(json.loads(entry))
+    return dict(json.loads(entry))
 
 
 def _weight_files(files: _Files) -> list[str]:

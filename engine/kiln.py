@@ -73,8 +73,8 @@ class _Kiln:
             tunings = {key: tuning_file.tuning_in(section, None) for key, section in machines.items()}
             if (language := manifest.get("language")) is not None:
                 well_formed(language, _LANGUAGE, "manifest")
-                own = {name: language[name] for name in ("context", "sequences", "kv") if language.get(name)}
-                language = Language(partial(self._tokenizer, language["tokenizer"]), **own)
+                own = {name: language[name] for name in ("sequences", "kv") if language.get(name)}
+                language = Language(partial(self._tokenizer, language["tokenizer"]), language["context"], **own)
         cpu = None
         if self._program and (written_on := self._program.get("machine")) and written_on == machine():
             cpu = _as_dataclass(Target, self._program["cpu"])

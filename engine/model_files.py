@@ -5,19 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.digest import digest, digest_bytes, digest_file
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.base.reading import Folder, decode_text, reading
 from graphkiln.engine.locations import Location
 from graphkiln.engine.metadata import read_metadata
-from graphkiln.engine.sources import SUFFIX, Imported, Language, ModelSource, Outputs, select
+from graphkiln.engine.sources import SUFFIX, Imported, ModelSource, Outputs, Wishes, select
 from graphkiln.engine.variants import Answers, fed_names, with_variants
 from graphkiln.ir.undecided import NoDefaultError
 from graphkiln.runtime.storage.archive import MAGIC
 from graphkiln.runtime.storage.cache import Cache
 from graphkiln.runtime.storage.fingerprint import code_fingerprint
+
+if TYPE_CHECKING:
+    from graphkiln.frontends.gguf.checkpoint import GgufCheckpoint
+    from graphkiln.frontends.gguf.file import GgufFile
 
 _FIRST_PART = "-00001-of-"
 
@@ -35,52 +39,69 @@ class ModelFile:
     def path(self) -> Path:
         return self.location.path
 
-    def source(self, **cache: Any) -> ModelSource:
-        """`cache` has the fields of a `Language` that are not to be the default."""
+    def source(self, wishes: Wishes) -> ModelSource:
         folder = Folder(self.path, self.digest)
         if not self.is_gguf:
             return replace(
                 with_variants(self.digest, partial(_load_file, self, folder), folder), metadata=self.metadata
             )
 
-        language = Language(self.tokenizer_json, **cache)
         # Two split models may have equal first parts. Then only their names tell which later parts are whose.
-        name = [self.path.name] if _FIRST_PART in self.path.name else []
-        key = digest(self.digest, str(language.cache), *name)
+        of_file = digest(self.digest, *[self.path.name] if _FIRST_PART in self.path.name else [])
+        facts = json.loads(self._header(folder, of_file, "facts"))
+        language = wishes.language(partial(self._header, folder, of_file, "tokenizer"), **facts)
+        key = digest(of_file, str(language.cache))
 
         def load(outputs: Outputs) -> Imported:
             from graphkiln.frontends.families.decoders import build_decoder
-            from graphkiln.frontends.gguf.checkpoint import open_gguf
 
             parts: dict[str, str] = {}
-
-            def locate(part: str) -> Path:
-                self.location.fetch(part)
-                parts[part] = folder.digest_of(part)
-                return folder.path / part
-
             with reading(self.location.given):
-                graph = select(build_decoder(open_gguf(self.path, locate), **language.cache), outputs)
+                graph = select(build_decoder(self._checkpoint(folder, parts), **language.cache), outputs)
                 for part in (self.path.name, *parts):
                     folder.digest_of(part)
                 return Imported(graph, key, parts)
 
         return ModelSource(key, load, folder, language)
 
-    def tokenizer_json(self) -> bytes:
-        """Parsing a GGUF file takes seconds and much memory, so this is cached."""
-        cache, key = Cache(), digest("tokenizer", code_fingerprint(), self.digest)
-        if (entry := cache.get("models", key)) is None:
-            from graphkiln.frontends.gguf.file import GgufFile
+    def _checkpoint(self, folder: Folder, parts: dict[str, str]) -> "GgufCheckpoint":
+        """It adds the digests of a split model's later parts to `parts`."""
+        from graphkiln.frontends.gguf.checkpoint import open_gguf
 
-            with reading(self.location.given):
-                file = GgufFile(self.path)
-                keys = file.section("tokenizer.") | {"sampling": file.section("general.sampling.")}
-                keys["model_name"] = file.get("general.name")
-                entry = json.dumps(keys).encode()
-                Folder(self.path, self.digest).digest_of(self.path.name)  # It raises if the file has changed.
-            cache.put("models", key, entry)
-        return entry
+        def locate(part: str) -> Path:
+            self.location.fetch(part)
+            parts[part] = folder.digest_of(part)
+            return folder.path / part
+
+        return open_gguf(self.path, locate)
+
+    def _header(self, folder: Folder, of_file: str, wanted: str) -> bytes:
+        """The "facts" or the "tokenizer", as JSON. Parsing takes seconds and much memory, so it caches both at once."""
+        cache = Cache()
+        keys = {name: digest(name, code_fingerprint(), of_file) for name in ("facts", "tokenizer")}
+        if (entry := cache.get("models", keys[wanted])) is not None:
+            return entry
+
+        from graphkiln.frontends.families.decoders import facts_of
+
+        with reading(self.location.given):
+            checkpoint = self._checkpoint(folder, {})
+            found: dict[str, object] = {"facts": facts_of(checkpoint)}
+            try:
+                found["tokenizer"] = _tokenizer_keys(checkpoint.file)
+            except GraphkilnError:
+                if wanted == "tokenizer":  # The graph needs none.
+                    raise
+            folder.digest_of(self.path.name)  # It raises if the file has changed.
+        entries = {name: json.dumps(value).encode() for name, value in found.items()}
+        for name, entry in entries.items():
+            cache.put("models", keys[name], entry)
+        return entries[wanted]
+
+
+def _tokenizer_keys(file: "GgufFile") -> dict[str, Any]:
+    others = {"sampling": file.section("general.sampling."), "model_name": file.get("general.name")}
+    return file.section("tokenizer.") | others
 
 
 def open_file(location: Location) -> ModelFile:

@@ -14,24 +14,25 @@ from graphkiln.engine.checkpoints import open_checkpoint
 from graphkiln.engine.locations import locate, suffix_of
 from graphkiln.engine.metadata import read_metadata
 from graphkiln.engine.model_files import import_onnx, is_gkir, open_file
-from graphkiln.engine.sources import SUFFIX, Imported, ModelSource, Outputs, select
+from graphkiln.engine.sources import SUFFIX, Imported, ModelSource, Outputs, Wishes, select
 from graphkiln.engine.variants import Answers, with_variants
 from graphkiln.runtime.storage.archive import MAGIC
 
 if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
+_NO_WISHES = Wishes()
 _CACHE_WORDS = {"context": "a context of", "sequences": "a number of sequences of", "kv": "a KV cache of"}
 
 
-def open_saved(source: str | os.PathLike[str], **cache: Any) -> ModelSource:
+def open_saved(source: str | os.PathLike[str], wishes: Wishes = _NO_WISHES) -> ModelSource:
     """A `.kiln`, whatever its name."""
     from graphkiln.engine.kiln import open_kiln
 
     location = locate(source)
     opened, given = open_kiln(location.short_path, location.given), location.given
     for name, saved in opened.language.cache.items() if opened.language else ():
-        if (asked := cache.get(name, saved)) != saved:
+        if (asked := getattr(wishes, name) or saved) != saved:
             raise GraphkilnError(
                 f"{given} was saved with {_CACHE_WORDS[name]} {saved}, not {asked}; compile its source for another"
             )
@@ -44,18 +45,15 @@ def is_saved(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and suffix_of(source) == SUFFIX
 
 
-def open_source(
-    source: object, context: int | None = None, sequences: int | None = None, kv: str | None = None
-) -> ModelSource:
-    """The other arguments are for a language model; see `Language`."""
+def open_source(source: object, wishes: Wishes = _NO_WISHES) -> ModelSource:
+    """`wishes` are for a language model."""
     if isinstance(source, ModelSource):
         return source
     if isinstance(source, str | os.PathLike):
-        cache = {name: value for name, value in (("context", context), ("sequences", sequences), ("kv", kv)) if value}
         if is_saved(source):
-            return open_saved(source, **cache)
+            return open_saved(source, wishes)
         location = locate(source)
-        return open_checkpoint(location, **cache) if location.is_folder else open_file(location).source(**cache)
+        return open_checkpoint(location, wishes) if location.is_folder else open_file(location).source(wishes)
     if isinstance(source, bytes | bytearray | memoryview):
         return _of_bytes(bytes(source))
 

@@ -13,7 +13,7 @@ from graphkiln.base.reading import reading
 from graphkiln.engine.devices import Device, open_device
 from graphkiln.engine.opening import is_saved, open_source
 from graphkiln.engine.progress import Progress
-from graphkiln.engine.sources import Imported, ModelSource, Outputs, Saved
+from graphkiln.engine.sources import Imported, ModelSource, Outputs, Saved, Wishes
 from graphkiln.engine.tuning_file import PathLike, hardware_of, load_tuning
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import Program
@@ -157,7 +157,7 @@ def make_recipe(
             raise GraphkilnError(f"outputs must be a list of value names, not {outputs!r}")
         outputs = names
 
-    opened, choices = open_source(source), None
+    opened, choices = open_source(source, Wishes(quantize=asked.quantize)), None
     if saved := opened.saved:
         device, asked = device or _open_for_saved(saved, asked, arch), asked.over(saved.options)
         choices = None if tuning else saved.tunings.get(hardware_of(device))

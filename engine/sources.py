@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from graphkiln.ir.graph import Graph
 
 Outputs = Sequence[str] | None
+MAX_CONTEXT = 1 << 24  # RoPE counts positions in float32.
 SUFFIX = ".kiln"  # Only the name makes a model file one, so that an .onnx never turns out to hold native code.
 
 
@@ -30,14 +31,29 @@ class Imported:
 class Language:
     """What a language model has besides its graph."""
 
-    tokenizer: Callable[[], bytes]  # JSON: a GGUF file's keys for its tokenizer and sampling, or a checkpoint's files.
-    context: int = 2048  # The KV cache holds this many positions,
+    tokenizer: Callable[[], bytes]  # A GGUF file's `tokenizer.*` keys and its sampling defaults, as JSON.
+    context: int  # The KV cache holds up to this many positions,
     sequences: int = 1  # of this many sequences,
     kv: str = "float32"  # in this type.
 
     @property
     def cache(self) -> dict[str, Any]:
         return {"context": self.context, "sequences": self.sequences, "kv": self.kv}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a user asks of a language model's KV cache. None leaves a choice to the model."""
+
+    context: int | None = None
+    sequences: int | None = None
+    kv: str | None = None
+    quantize: str | None = None  # The option of its compile.
+
+    def language(self, tokenizer: Callable[[], bytes], context: int, quantized: bool) -> Language:
+        """For a model with this context of its own. Quantized products round activations more than float16 does."""
+        kv = self.kv or ("float16" if quantized or self.quantize else "float32")
+        return Language(tokenizer, self.context or min(context, MAX_CONTEXT), self.sequences or 1, kv)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from graphkiln.base.errors import GraphkilnError, needs_memory
 from graphkiln.compiling import model_of
 from graphkiln.engine.opening import open_source
 from graphkiln.engine.recipe import make_recipe
+from graphkiln.engine.sources import MAX_CONTEXT, Wishes
 from graphkiln.ir.plan.options import Options
 from graphkiln.llm.batcher import Batcher
 from graphkiln.llm.kv_cache import KvCache
@@ -17,7 +18,6 @@ from graphkiln.llm.sequence import Sequence
 from graphkiln.llm.vocabulary import Prompt, Vocabulary, template_variables
 from graphkiln.model import Model
 
-_MAX_CONTEXT = 1 << 24  # RoPE counts positions in float32.
 _MAX_SEQUENCES = 1024
 
 
@@ -35,11 +35,12 @@ class LanguageModel(Sequence):
         kv: str | None = None,
         quantize: str | None = None,
     ) -> None:
-        """By default there is one sequence of 2048 tokens, whose `kv` is float32. A `.kiln` has its own values.
+        """By default there is one sequence, with the model's own context. A `.kiln` has its own values.
 
-        `quantize="q8_0"` stores the weights that are floats in 8 bits.
+        `quantize="q8_0"` stores the weights that are floats in 8 bits. With quantized weights, `kv` is float16 by
+        default, and otherwise float32.
         """
-        context = _checked("context", context, _MAX_CONTEXT)
+        context = _checked("context", context, MAX_CONTEXT)
         sequences = _checked("sequences", sequences, _MAX_SEQUENCES)
         if kv is not None and (not isinstance(kv, str) or kv not in ("float32", "float16")):
             raise GraphkilnError(f"kv must be 'float32' or 'float16', not {kv!r:.60}")
@@ -49,7 +50,7 @@ class LanguageModel(Sequence):
             )
         options = Options(device, quantize=quantize)
         options.settled()  # A bad one is refused before a download.
-        source = open_source(path, context, sequences, kv)
+        source = open_source(path, Wishes(context, sequences, kv, quantize))
         if (language := source.language) is None:
             raise GraphkilnError(
                 f"{path}: this is not a GGUF file, nor a language model's checkpoint, nor a .kiln of either"

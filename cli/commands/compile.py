@@ -10,7 +10,7 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.cli import options
 from graphkiln.cli.terminal import print_json, printable, status_line
 from graphkiln.engine.opening import open_source
-from graphkiln.engine.sources import SUFFIX
+from graphkiln.engine.sources import SUFFIX, Wishes
 from graphkiln.ir.plan.options import Options
 
 
@@ -30,7 +30,7 @@ def compile(
     """Compile a model into one file, which loads with no compiling."""
     if output.suffix.lower() != SUFFIX:
         raise GraphkilnError(f"the name {output} must end in {SUFFIX}, which is how other commands know the file")
-    source = open_source(path, context, sequences, kv)
+    source = open_source(path, Wishes(context, sequences, kv, asked.quantize))
     for flag, value in (("context", context), ("sequences", sequences), ("kv", kv)):
         if value is not None and not source.language:
             raise GraphkilnError(f"--{flag} is for language models, and {path} is not one")

@@ -37,7 +37,7 @@ def serve(
     ] = None,
     queue: Annotated[int, Option(min=0, help="How many more may wait. The rest get the status 429.")] = 64,
     context: options.Context = None,
-    kv: Annotated[str | None, Option(help="The type of the KV cache: float32 (the default) or float16.")] = None,
+    kv: options.Kv = None,
     scope: Annotated[bool, Option("--scope", help="Also serve the viewer, which shows each step's tensors.")] = False,
     quantize: options.Quantize = None,
     device: options.Device = None,

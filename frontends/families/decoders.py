@@ -94,10 +94,10 @@ def is_decoder(checkpoint: Checkpoint) -> bool:
     return checkpoint.architecture in (ARCHITECTURES if checkpoint.is_gguf else MODEL_TYPES | MULTIMODAL)
 
 
-def context_length(checkpoint: Checkpoint) -> int:
-    """The longest sequence that the model was made for. It reads no weights."""
+def facts_of(checkpoint: Checkpoint) -> dict[str, int | bool]:
+    """The longest sequence that the model was made for, and whether it is quantized. It reads no weights."""
     family, named = _family_of(checkpoint)
-    return family.context_length(named.config)
+    return {"context": family.context_length(named.config), "quantized": checkpoint.quantized}
 
 
 def build_decoder(checkpoint: Checkpoint, context: int, sequences: int = 1, kv: str = "float32") -> Graph:

@@ -11,6 +11,7 @@ import pytest
 import graphkiln as gk
 from graphkiln.base.errors import NoMemoryError
 from graphkiln.engine.opening import open_source
+from graphkiln.engine.sources import Wishes
 from graphkiln.ir.spans import Span
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
@@ -82,6 +83,20 @@ def test_sequences_grow_in_turn_and_come_and_go(opened, variant, monkeypatch):
     for sequence in sequences.values():
         sequence.close()
     assert not any(value.size for name, value in llm.model.session.state().items() if name.startswith("blk"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "kv"),
+    [
+        ("F16", {}, "float32"),
+        ("Q8_0", {}, "float16"),
+        ("Q8_0", {"kv": "float32"}, "float32"),
+        ("F16", {"quantize": "q8_0"}, "float16"),
+    ],
+)
+def test_the_defaults_follow_the_model(tmp_path, kind, options, kv):
+    path = tiny.write(tmp_path / "m.gguf", metadata={"llama.context_length": 70_000}, types={"weight": kind})
+    assert open_source(path, Wishes(**options)).language.cache == {"context": 70_000, "sequences": 1, "kv": kv}
 
 
 def test_one_long_sequence_does_not_lengthen_the_others(opened):
@@ -185,7 +200,7 @@ def test_an_interrupt_while_the_cache_moves_changes_nothing(opened, monkeypatch)
 @every_backend
 def test_the_compiled_graph_grows_and_slides_by_itself(device, path_of, monkeypatch):
     monkeypatch.setattr(spans, "_BLOCK", 8)
-    graph = from_text(to_text(open_source(path_of("mistral"), 200, 2).load(None).graph))
+    graph = from_text(to_text(open_source(path_of("mistral"), Wishes(200, 2)).load(None).graph))
     model = compile_for(device, graph)
     for start in range(0, 90, 30):
         logits = model.run({"tokens": IDS[start : start + 30] * 2, "start": start, "slots": [1, 0], "offsets": [0, 0]})
@@ -204,7 +219,7 @@ def test_the_compiled_graph_grows_and_slides_by_itself(device, path_of, monkeypa
 
 
 def test_a_table_must_be_what_the_runtime_takes_it_for(path_of):
-    text = to_text(open_source(path_of("llama3"), 8).load(None).graph)
+    text = to_text(open_source(path_of("llama3"), Wishes(8)).load(None).graph)
     for old, new in ("table='kv'", "table='other'"), ("['slots',", "['nothing',"):
         assert old in text
         with pytest.raises(gk.GraphkilnError, match="is not a table of spans"):

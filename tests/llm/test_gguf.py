@@ -11,6 +11,7 @@ import pytest
 import graphkiln as gk
 from benchmarks.workloads import relative_error
 from graphkiln.engine.opening import open_source
+from graphkiln.engine.sources import Wishes
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
 from tests.llm import tiny
@@ -24,7 +25,7 @@ def path(tmp_path):
 
 
 def graph_of(path, context=80):
-    return open_source(path, context).load(None).graph
+    return open_source(path, Wishes(context)).load(None).graph
 
 
 @pytest.mark.parametrize(
