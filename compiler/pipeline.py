@@ -6,6 +6,7 @@ from functools import partial
 
 from graphkiln.base.log import phase
 from graphkiln.compiler.demand.packing import compute_what_is_read
+from graphkiln.compiler.fusion.chains import form_chains
 from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.compiler.fusion.lower import lower
 from graphkiln.compiler.passes.affine import fold_batch_norm
@@ -89,7 +90,10 @@ def make_plan(
     with phase("lower"):
         dense = dense_weights(fused.graph) if backend.capabilities.favours_dense_weights else frozenset()
         narrow = narrow_weights(fused.graph, runs_stepwise(graph)) if backend.capabilities.narrows_weights else {}
-        calls = place(lower(fused, dense, narrow), backend, fallback)
+        lowered = lower(fused, dense, narrow)
+        if backend.capabilities.runs_chains and not tuning.unchained:
+            fused, lowered = form_chains(fused, lowered, tuning.stored)
+        calls = place(lowered, backend, fallback)
     with phase("schedule"):
         scheduled = schedule(graph, states, fused, calls, backend, tuning, keep)
     with phase("plan_memory"):

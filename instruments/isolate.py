@@ -23,8 +23,8 @@ def isolate(
     call, backend, root = placed.call, placed.backend, placed.call.group.root
     schedule = backend.schedule(call.kernel, Knobs(choices))
     data = [
-        backend.pack(call.kernel, schedule, values[arg]) if param.packable else values[arg]
-        for arg, param in zip(call.args, call.kernel.params, strict=True)
+        backend.pack(call.kernel, schedule, number, values[arg]) if param.packable else values[arg]
+        for number, (arg, param) in enumerate(zip(call.args, call.kernel.params, strict=True))
     ]
     launches = backend.emit(call.kernel, schedule)
     if (shared := shared_bytes(placed, launches)) != 0:

@@ -97,15 +97,16 @@ class _Compiler:
         return self.recipe.device.load(splice(self.variants[EXACT], donors), self.recipe.threads)
 
     def compiled(self, chosen: Chosen) -> Executable:
-        return self.recipe.load(self._plan(chosen))
+        return self.recipe.load(self._plan(chosen, unchained=False))
 
     def as_precision(self, precision: str) -> Chosen:
         tuning = replace(self.recipe.tuning, arithmetic={})
         graph = optimize(self.graph, replace(self.recipe.options, precision=precision), tuning)
         return {name: node.attrs["rounding"] for node, name in layers(graph).items() if "rounding" in node.attrs}
 
-    def _plan(self, chosen: Chosen) -> Scheduled:
-        return replace(self.recipe, tuning=replace(self.recipe.tuning, arithmetic=chosen)).plan(self.graph)
+    def _plan(self, chosen: Chosen, unchained: bool = True) -> Scheduled:
+        tuning = replace(self.recipe.tuning, arithmetic=chosen, unchained=unchained)
+        return replace(self.recipe, tuning=tuning).plan(self.graph)
 
 
 class ToleranceSearch:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from graphkiln.base.digest import digest
 from graphkiln.ir import dims
@@ -178,8 +178,59 @@ class Attention(_Kernel):
     sink: Expr | None = None  # The score of one more key, which each query sees and whose value is zero.
 
 
+class Band(NamedTuple):
+    """The symbols of a stage's kernel."""
+
+    image: Symbol
+    top: Symbol  # The first row that it computes,
+    rows: Symbol  # and how many.
+    first: Symbol  # The same, of the rows that the stage before it has computed.
+    held: Symbol
+
+
+BAND = Band(*(Symbol(f"band_{name}") for name in Band._fields))
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One kernel of a chain. A row of its result reads `span` rows of the one before, from `row * stride - pad`."""
+
+    kernel: Matmul | Conv
+    args: tuple[int | None, ...]  # For each of its params, one of the chain's, or None for the result before.
+    height: int  # The rows of its result in one image,
+    pitch: int  # and the elements in each.
+    stride: int = 1
+    pad: int = 0
+    span: int = 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.stride == self.span == 1
+
+    def reach(self, stop: Dim) -> Dim:
+        """Where the rows end that are read by those before `stop`."""
+        return (stop - 1) * self.stride - self.pad + self.span
+
+
+@dataclass(frozen=True)
+class Chain(_Kernel):
+    """Kernels that each read the result of the one before, and of which only the last writes to memory.
+
+    Its one axis is the batch, and `value` only has the result's type. Past the first stage, at most one has a window.
+    """
+
+    stages: tuple[Stage, ...]
+
+    def rows_held(self, rows: int) -> list[int]:
+        """For each stage, how many rows of its result it takes to make this many of the chain's."""
+        held = [rows]
+        for stage in self.stages[:0:-1]:
+            held.insert(0, (held[0] - 1) * stage.stride + stage.span)
+        return held
+
+
 Loops: TypeAlias = MapReduce | Scan | Sort | Scatter  # The kernels that are no anchor.
-Kernel: TypeAlias = Loops | Matmul | Conv | Attention
+Kernel: TypeAlias = Loops | Matmul | Conv | Attention | Chain
 K = TypeVar("K", bound=_Kernel)
 T = TypeVar("T", bound=_Kernel | Expr)
 
@@ -205,7 +256,7 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
     return []
 
 
-_COMPOSITE = (_Kernel, Expr, Axis)
+_COMPOSITE = (_Kernel, Stage, Expr, Axis)
 _CONTENT = (Expr, Axis, Poly)
 
 

@@ -12,6 +12,7 @@ from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import BlockLayout, pack_blocks
 from graphkiln.backends.cpu.emit.attention import emit_attention
 from graphkiln.backends.cpu.emit.blocks import BlockProduct
+from graphkiln.backends.cpu.emit.chain import emit_chain
 from graphkiln.backends.cpu.emit.columns import emit_columns
 from graphkiln.backends.cpu.emit.conv import emit_conv
 from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
@@ -24,6 +25,7 @@ from graphkiln.backends.cpu.micro_kernels import MicroKernel, usable
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
+    ChainSchedule,
     ColumnSchedule,
     ConvSchedule,
     DepthwiseSchedule,
@@ -38,7 +40,7 @@ from graphkiln.base.versions import require_version
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import Array, as_dtype
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort
+from graphkiln.ir.kernel import Attention, Chain, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort
 from graphkiln.ir.plan import abi
 from graphkiln.ir.plan.backend import Capabilities, Emitted, Schedule
 from graphkiln.ir.plan.options import DEFAULTS, Options
@@ -64,11 +66,16 @@ class CpuBackend:
     def capabilities(self) -> Capabilities:
         faster = any(row.stands_in_for_float32 for row in usable(self.target))
         favours_dense = faster and bool(self.options.winograd)
-        return Capabilities(shares_kernels=True, favours_dense_weights=favours_dense, narrows_weights=True)
+        return Capabilities(
+            shares_kernels=True, runs_chains=True, favours_dense_weights=favours_dense, narrows_weights=True
+        )
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
         """A micro-kernel is checked when it is first chosen. If it fails, the choice is made again without it."""
         target = self.target
+        if isinstance(kernel, Chain):
+            stages = tuple(self.schedule(stage.kernel, Knobs()) for stage in kernel.stages)
+            return heuristics.choose_chain(kernel, knobs, target, stages)
         while True:
             schedule = heuristics.choose(kernel, knobs, target, self.options)
             failed = [row.name for row in micro_kernels_of(schedule) if row.twin and not self.passes(row)]
@@ -101,12 +108,20 @@ class CpuBackend:
                 return [emit_depthwise(kernel, schedule)]
             case Attention(), AttentionSchedule():
                 return emit_attention(kernel, schedule)
+            case Chain(), ChainSchedule():
+                stages = zip(kernel.stages, schedule.stages, strict=True)
+                return [emit_chain(kernel, schedule, [self.emit(each.kernel, how)[0] for each, how in stages])]
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
-    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+    def pack(self, kernel: Kernel, schedule: Schedule, param: int, weight: Array) -> Array:
         match kernel, schedule:
+            case Chain(), ChainSchedule():
+                stage, how = next(
+                    pair for pair in zip(kernel.stages, schedule.stages, strict=True) if param in pair[0].args
+                )
+                return self.pack(stage.kernel, how, stage.args.index(param), weight)
             case Matmul(), _ if weight.ndim == 3:
-                return pack_stack(weight, partial(self.pack, kernel, schedule))
+                return pack_stack(weight, partial(self.pack, kernel, schedule, param))
             case Conv(), ConvSchedule():
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
             case Conv(), DepthwiseSchedule():

@@ -7,11 +7,11 @@ from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
 from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
-from graphkiln.backends.cpu.schedules import AttentionSchedule, MatmulSchedule, Tile
+from graphkiln.backends.cpu.schedules import AttentionSchedule, ChainSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, typical
 from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype, kind
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul
+from graphkiln.ir.kernel import Attention, Chain, Conv, Kernel, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
@@ -21,6 +21,7 @@ from graphkiln.ir.quantized import FORMATS
 _LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
 _STREAMED_ROWS, _WIDENED_ROWS = 24, 48
 _ROWS_ON_TILES = 96
+_BAND_BYTES, _LEAST_BANDS = 256 << 10, 4
 _THIN_TILES = 8  # In a task that takes all the panels.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 _WIDEST_TASK, _TASK_BYTES = 256, 16 << 10  # The columns and the weights of a task that multiplies bytes,
@@ -40,6 +41,19 @@ def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Sc
         case Attention():
             return _attention(kernel, knobs, target, options)
     return choose_loops(kernel, knobs, target)
+
+
+def choose_chain(kernel: Chain, knobs: Knobs, target: Target, stages: tuple[Schedule, ...]) -> ChainSchedule:
+    """The tallest band whose values fit the cache, in an even number, since two threads should end together."""
+    height, between = kernel.stages[-1].height, kernel.stages[:-1]
+
+    def held_bytes(rows: int) -> int:
+        held = zip(between, kernel.rows_held(rows), strict=False)
+        return sum(count * stage.pitch * stage.kernel.value.dtype.itemsize for stage, count in held)
+
+    fitting = [rows for rows in range(1, height // _LEAST_BANDS + 1) if held_bytes(rows) <= _BAND_BYTES]
+    rows = knobs.pick("rows", max(fitting, default=1), (n for n in (1, 2, 4, 8, 16) if n < height))
+    return ChainSchedule(min(-(-height // (2 * rows)) * 2, height), target.lanes(FLOAT32), stages)
 
 
 def _tile(knobs: Knobs, target: Target, dtype: DType, vectors: int) -> Tile:

@@ -1,6 +1,6 @@
 """How each kind of kernel runs on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backends.cpu.micro_kernels import Arithmetic, MicroKernel
@@ -146,6 +146,15 @@ class AttentionSchedule:
     # For a cache: a task takes only this many keys, and a second launch joins the parts. A query's result is then the
     # same to the bit whichever others come with it, so a sequence's text does not depend on how its steps were shared.
     part_keys: int = 0
+
+
+@dataclass(frozen=True)
+class ChainSchedule:
+    """A task is one of an image's `bands`."""
+
+    bands: int
+    lanes: int
+    stages: tuple[Hashable, ...]
 
 
 def micro_kernels_of(schedule: object) -> list[MicroKernel]:

@@ -71,7 +71,7 @@ class GpuBackend:
                 return emit_attention(kernel, schedule, self._arithmetic(kernel))
         raise TypeError(f"a {type(kernel).__name__} cannot run under a {type(schedule).__name__}")
 
-    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+    def pack(self, kernel: Kernel, schedule: Schedule, param: int, weight: Array) -> Array:
         """The depth of plain weights goes last, which tensor cores read without a transposition."""
         match kernel, schedule:
             case Matmul(format=""), TiledSchedule():

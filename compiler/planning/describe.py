@@ -11,7 +11,7 @@ from graphkiln.ir.dims import Dim, Variable
 from graphkiln.ir.dtypes import BOOL, kind
 from graphkiln.ir.expr import Apply, Load, Reduce, walk
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, key
+from graphkiln.ir.kernel import BAND, Attention, Chain, Conv, Kernel, Matmul, key
 from graphkiln.ir.ops import ANCHORS, POINTWISE, VIEWS, Op
 from graphkiln.ir.plan import Description
 from graphkiln.ir.plan.backend import Emitted
@@ -63,6 +63,10 @@ def _flops(kernel: Kernel) -> Dim:
         case Conv():
             depth = math.prod(kernel.taps) * (1 if kernel.depthwise else kernel.k.extent)
             return 2 * points * dims.product(axis.extent for axis in kernel.positions) * kernel.n.extent * depth
+        case Chain():
+            return points * sum(
+                dims.substitute(_flops(each.kernel), {BAND.rows: each.height}) for each in kernel.stages
+            )
         case Attention():
             return 2 * points * kernel.query.extent * kernel.key.extent * (kernel.depth.extent + kernel.channel.extent)
     ops = [

@@ -17,7 +17,7 @@ from graphkiln.ir.dims import Dim, Symbol, Variable
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.expr import Load, walk
 from graphkiln.ir.graph import Graph, Node, carried_lengths, loop_number
-from graphkiln.ir.kernel import Kernel, anchor_operands, key, symbols
+from graphkiln.ir.kernel import Chain, Kernel, anchor_operands, key, symbols
 from graphkiln.ir.ops import Op
 from graphkiln.ir.plan import Launch, Length, Place, Plan, Repeat, State, Step
 from graphkiln.ir.plan.backend import Backend, Emitted
@@ -143,10 +143,10 @@ class _Scheduler:
     def _arguments(self, placed: Placed, code: Implementation) -> list[int]:
         call, on_gpu, buffers = placed.call, placed.on_gpu, self.buffers
         args = [
-            buffers.weight(arg, placed.backend.pack(call.kernel, code.schedule, arg.attrs["value"]), on_gpu)
+            buffers.weight(arg, placed.backend.pack(call.kernel, code.schedule, number, arg.attrs["value"]), on_gpu)
             if param.packable
             else buffers.to_read(arg, on_gpu)
-            for arg, param in zip(call.args, call.kernel.params, strict=True)
+            for number, (arg, param) in enumerate(zip(call.args, call.kernel.params, strict=True))
         ]
         return args + [buffers.weight(call.group.root, scalars, on_gpu) for scalars in code.scalars]
 
@@ -184,7 +184,7 @@ def _lengths(call: KernelCall, passed: Mapping[Symbol, Dim] | None) -> dict[Vari
 def _overwritable(call: KernelCall) -> list[Node]:
     """The arguments that the result could replace, because every read of them is at the index of the write."""
     kernel, root = call.kernel, call.group.root
-    if call.group.parts:
+    if call.group.parts or isinstance(kernel, Chain):
         return []
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
     elsewhere = {load.param for load in loads if load.offset != kernel.offset or load.indirect}

@@ -12,7 +12,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim, Poly, Shape, Symbol
 from graphkiln.ir.dtypes import Array, DType
 from graphkiln.ir.expr import Const, Expr, Load
-from graphkiln.ir.kernel import Kernel, Param, key, symbols
+from graphkiln.ir.kernel import Chain, Kernel, Param, key, symbols
 from graphkiln.ir.plan.backend import Backend, Emitted, Schedule
 from graphkiln.ir.plan.tuning import Choices, Knobs, Tuning
 
@@ -36,7 +36,8 @@ def implement(kernels: Sequence[Kernel], backend: Backend, tuning: Tuning) -> di
     for kernel in kernels:
         knobs = Knobs(tuning.kernels.get(key(kernel)))
         schedules[kernel] = backend.schedule(kernel, knobs)
-        pattern, parameters = _pattern(kernel) if backend.capabilities.shares_kernels else (kernel, [])
+        may_share = backend.capabilities.shares_kernels and not isinstance(kernel, Chain)
+        pattern, parameters = _pattern(kernel) if may_share else (kernel, [])
         families[pattern, tuple(knobs.values.items())][kernel] = parameters
     shared: dict[Kernel, Implementation] = {}
     for (_, choices), family in families.items():

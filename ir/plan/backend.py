@@ -37,6 +37,7 @@ class Capabilities:
     multiplies_halves: bool = False  # Its anchors read float16 and bfloat16 as they are, and sum in float32.
     splits_reductions: bool = False  # Its kernels cut a long reduction into parts by themselves.
     shares_kernels: bool = False  # A kernel is no slower when its offsets, sizes and scalars are arguments.
+    runs_chains: bool = False  # It has a cache in which the values inside a `Chain` can stay.
     favours_dense_weights: bool = False  # It has a faster product of float32 for those. See `Param.dense`.
     narrows_weights: bool = False  # It can pack weights of float32 in 16 bits. See `Param.narrow`.
 
@@ -62,7 +63,7 @@ class Backend(Hashable, Protocol):
 
     def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]: ...
 
-    def pack(self, kernel: Kernel, schedule: Schedule, weight: Array) -> Array:
+    def pack(self, kernel: Kernel, schedule: Schedule, param: int, weight: Array) -> Array:
         """A packable parameter, in the layout that the emitted kernel reads."""
 
     def build(self, sources: Sequence[Source]) -> Iterator[tuple[Source, bytes]]:

@@ -12,6 +12,7 @@ class Tuning:
     plain_attention: bool = False  # Leave attention as two products and a softmax.
     stored: Mapping[str, bool] = field(default_factory=dict)  # By a node's origin: against what fusion's costs say.
     arithmetic: Mapping[str, str] = field(default_factory=dict)  # By layer: "float32" or a rounding, so it is lossy.
+    unchained: bool = False  # Give each layer a step of its own, so that it can be timed. No file holds this.
 
     def only(self, keys: Iterable[str]) -> "Tuning":
         """Without the choices for any other kernels."""

@@ -182,6 +182,13 @@ class CpuFunction(Writer):
         with self.flushing_denormals() if has_floats else nullcontext():
             self.line(f"{name}({', '.join(str(value) for _, value in args.values())})")
 
+    def call_kernel(self, source: Source, *args: str) -> None:
+        """Calls one task of another kernel, which is compiled as a micro-kernel for that."""
+        name = abi.MICRO_KERNEL + source.name
+        text, params = source.text.replace(source.name, name, 1), (*source.params, "length", "uint8", "int64")
+        self._micro_kernels |= dict.fromkeys([replace(source, name=name, text=text, params=params), *source.calls])
+        self.line(f"{name}({', '.join(args)})")
+
     def finish(self, tasks: Dim, work: Dim) -> Emitted:
         """`tasks` are those before any cut."""
         source = replace(self.source(), calls=tuple(self._micro_kernels), gives_way=self._gives_way)
