@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from graphkiln.base.digest import digest
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.expr import Apply, Const, Expr, Load, Product, Reduce, is_costly, walk
+from graphkiln.ir.graph import post_order
 from graphkiln.ir.kernel import Kernel, MapReduce, Matmul, expressions, symbols
 from graphkiln.ir.plan.source import Source
 
@@ -99,9 +100,17 @@ class Scope(ABC):
 
     def hoist(self, roots: Iterable[Expr], inner: Collection[Axis]) -> None:
         """Computes now what will not change in the loops over `inner`. LLVM cannot: a store might alias any load."""
-        for expr in walk(*roots, into=lambda expr: expr not in self._names and not expr.axes.isdisjoint(inner)):
+
+        def needed(expr: Expr) -> Sequence[Expr]:
+            return () if expr in self._names or expr.axes.isdisjoint(inner) else self._operands(expr)
+
+        for expr in post_order(roots, needed):
             if expr.axes.isdisjoint(inner) and not self._is_free(expr):
                 self.named(expr)
+
+    def _operands(self, expr: Expr) -> Sequence[Expr]:
+        """Those that its text is made of."""
+        return expr.operands
 
     def _is_free(self, expr: Expr) -> bool:
         return isinstance(expr, Const)

@@ -107,8 +107,8 @@ def _depthwise_on_bytes(kernel: Conv, knobs: Knobs, target: Target, micro: Micro
     block_bytes, most = _DEPTHWISE_BYTES
     needed = -(-channels // lanes)
     widths = range(1, min(most // lanes, needed) + 1)
-    best = max(widths, key=lambda n: (min(math.gcd(n, needed), 4) if needed % n == 0 else 0, n))
-    width = lanes * knobs.pick("vectors", best if 4 * best >= widths[-1] else widths[-1], widths)
+    best = min(widths, key=lambda n: -(-needed // n) * (n + -n % 4 / 2 + 1.5))
+    width = lanes * knobs.pick("vectors", best, widths)
     image = _tiles([tiled for tiled in tiling if tiled.axis], Sizes(defaultdict(lambda: TYPICAL_LENGTH)))
     shared = max(image * -(-channels // width) // _TASKS, _LEAST_POSITIONS)
     positions = min(block_bytes // (width * math.prod(kernel.strides)), shared, _MOST_POSITIONS)

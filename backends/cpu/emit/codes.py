@@ -1,10 +1,13 @@
-"""Finds the expressions that quantize to bytes, for which `tile/codes.py` has shorter ways than their plain ops."""
+"""Finds the expressions on bytes for which `tile/codes.py` has shorter ways than their plain ops."""
 
 from typing import NamedTuple
 
 from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
-from graphkiln.ir.expr import Apply, Expr, const
+from graphkiln.ir.expr import Apply, Expr, const, is_costly, walk
 from graphkiln.ir.ops import Op
+
+_BYTES = UINT8, INT8
+_COSTLY, _LOOK_UP = 8, 16  # What a costly op and a look-up are worth, in plain ops.
 
 
 class Quantizing(NamedTuple):
@@ -29,7 +32,7 @@ def find_quantizing(expr: Expr) -> Quantizing | None:
 
 
 def _codes(expr: Expr) -> Quantizing | None:
-    if expr.dtype not in (UINT8, INT8) or not isinstance(expr, Apply) or expr.op is not Op.CAST:
+    if expr.dtype not in _BYTES or not isinstance(expr, Apply) or expr.op is not Op.CAST:
         return None
     match expr.args[0]:
         case Apply(op=Op.ADD, args=(Apply(op=Op.ROUND, args=(steps,)), Apply(op=Op.CAST, args=(zero,)))):
@@ -39,3 +42,23 @@ def _codes(expr: Expr) -> Quantizing | None:
         case _:
             return None
     return Quantizing("to_codes", steps, zero) if steps.dtype == FLOAT32 and zero.dtype == expr.dtype else None
+
+
+def find_tables(root: Expr) -> dict[Expr, Expr]:
+    """The longest functions from a byte to a byte that are worth a table, as a quantized swish is, with their bytes."""
+    behind: dict[Expr, list[Expr]] = {}  # The bytes through which all that varies reaches each, the earliest first.
+    for expr in walk(root):
+        varying = [behind[operand] for operand in expr.operands if operand.axes] if isinstance(expr, Apply) else []
+        common = [byte for byte in varying[0] if all(byte in others for others in varying)] if varying else []
+        behind[expr] = [*common, expr] if expr.dtype in _BYTES and expr.axes else common
+
+    def is_table(expr: Expr) -> bool:
+        if expr.dtype not in _BYTES or len(behind[expr]) < 2:
+            return False
+        parts = walk(expr, into=lambda each: each is not behind[expr][0])
+        return sum(_COSTLY if is_costly(part) else 1 for part in parts if part.axes) >= _LOOK_UP
+
+    tables: dict[Expr, Expr] = {}
+    for expr in filter(is_table, walk(root, into=lambda each: not is_table(each))):
+        tables |= {expr: behind[expr][0]} | find_tables(behind[expr][0])
+    return tables

@@ -114,6 +114,13 @@ class CpuFunction(Writer):
             self.line(f"tag[0] = {what}")
             yield
 
+    @contextmanager
+    def in_first_task(self) -> Iterator[None]:
+        """A block that fills scratch for all of a thread's tasks. It must come before any `unless_tagged`."""
+        with self.block("if tag[0] == -1"):
+            self.line("tag[0] = -2")
+            yield
+
     def prefetch(self, load: Load, along: Axis, count: int, at: Mapping[Variable, Dim]) -> None:
         """Asks for `count` elements that `load` will read once some axes are `at` other places, if they are a run."""
         if not load.indirect and dims.stride(load.offset, along) == 1:

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from graphkiln.backends.common import padded, volume
 from graphkiln.backends.cpu.costs import SLICE_BYTES
+from graphkiln.backends.cpu.emit.epilogue import finish_row
 from graphkiln.backends.cpu.emit.function import CpuFunction
 from graphkiln.backends.cpu.emit.panels import (
     Matrix,
     RowTiles,
     dot,
     dot_transposed,
-    epilogue_lanes,
     lanes_along,
     odd_lines,
     pack,
@@ -77,13 +77,8 @@ def place_task(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule) 
 
 
 def finish_tile(values: Values, kernel: Matmul, task: Task, product: Matrix, row0: Dim, rows: Dim, tile: Tile) -> None:
-    lanes = epilogue_lanes(kernel.value, kernel.n, task.width, tile.lanes)
     with values.loop(kernel.m, row0, row0 + rows):
-        values.hoist([kernel.value], [kernel.n])
-        with values.loop(kernel.n, task.col0, task.right, lanes, over=[kernel.value]):
-            place = product.at(dims.of(kernel.m) - row0, dims.of(kernel.n) - task.col0)
-            values.define_product(kernel.value, f"load({place.address}, {lanes})")
-            values.store()
+        finish_row(values, kernel, product.at(dims.of(kernel.m) - row0, 0), (task.col0, task.right), tile.lanes)
 
 
 def _prefetch_tile(function: CpuFunction, kernel: Matmul, row0: Dim, rows: Dim, col0: Dim, columns: int) -> None:
@@ -133,10 +128,11 @@ class Product(ABC):
         self.function = function = CpuFunction(kernel)
         self.dtype = self.how.sums if self.how.staged else kernel.a.dtype
         function.dtypes[kernel.b.param] = self.how.weights
+        self.values = Values(function)
         if self.how.staged:
             function.tag_scratch()
+            self.values.tabulate(kernel.value, self.tile.lanes)
         self.task = place_task(function, kernel, schedule)
-        self.values = Values(function)
         self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
 
     @abstractmethod

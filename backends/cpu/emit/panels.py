@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from graphkiln.backends.common import matrix_layout
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
-from graphkiln.backends.cpu.emit.lanes import Lanes
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic
 from graphkiln.backends.cpu.schedules import MAX_ADDRESSED_ROWS, Tile
@@ -14,11 +13,9 @@ from graphkiln.backends.cpu.type_names import TYPE_NAMES
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Shape
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT32, INT64, UINT8, DType
-from graphkiln.ir.expr import Expr, Load, walk
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT64, DType
+from graphkiln.ir.expr import Load
 from graphkiln.ir.plan.target import CACHE_LINE
-
-_LIGHT = 16  # An epilogue of up to this many expressions leaves registers for more vectors.
 
 
 @dataclass(frozen=True)
@@ -240,18 +237,6 @@ def staged_as(value: str, dtype: DType, target: DType) -> str:
 def lanes_along(length: Dim, lanes: int, dtype: DType) -> int:
     """For a loop that reads or writes `dtype`. A narrow one takes a few vectors at a time, to fill a register."""
     return next((n * lanes for n in (4, 2) if n * dtype.itemsize <= 4 and length % (n * lanes) == 0), lanes)
-
-
-def epilogue_lanes(value: Expr, axis: Axis, columns: int, lanes: int) -> int:
-    """The lanes of a loop over `columns` of an axis: a few vectors, unless a load would then be no run."""
-    exprs = walk(value)
-    light = len(exprs) <= _LIGHT and all(expr.dtype == FLOAT32 for expr in exprs)
-    quantized = any(expr.dtype in (UINT8, INT8, INT32) for expr in exprs)  # Four vectors of codes pack into one.
-    multiples = [n * lanes for n in ((4, 3, 2) if light else (4, 2) if quantized else (2,))]
-    wider = [width for width in multiples if axis.extent % width == 0 and columns % width == 0]
-    offsets = [expr.offset for expr in exprs if isinstance(expr, Load)]
-    widths = (*wider, lanes, max(lanes // 2, min(lanes, 8)))
-    return next((width for width in widths if all(map(Lanes(axis, width, None).spacing, offsets))), lanes)
 
 
 def odd_lines(length: Dim, dtype: DType) -> int:

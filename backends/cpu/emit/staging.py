@@ -7,11 +7,13 @@ channels-last, whatever it was. The sums go on to the epilogue without leaving t
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 
 from graphkiln.backends.common import volume
 from graphkiln.backends.cpu.access import crossing_loads
+from graphkiln.backends.cpu.emit.epilogue import finish_row
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
-from graphkiln.backends.cpu.emit.panels import Matrix, epilogue_lanes, lanes_along, round_rows, staged_as
+from graphkiln.backends.cpu.emit.panels import Matrix, lanes_along, round_rows, staged_as
 from graphkiln.backends.cpu.emit.transposing import Span, TransposedLoads
 from graphkiln.backends.cpu.emit.values import Values
 from graphkiln.backends.cpu.micro_kernels import Arithmetic
@@ -49,6 +51,7 @@ class Block:
         self.plain_line = self.line == len(tiling) - 1  # It is not cut into phases.
         self.is_stem = dims.at_most(kernel.k.extent, _FEW_CHANNELS) and self.plain_line and not kernel.depthwise
         self.function.tag_scratch()
+        self.values.tabulate(kernel.value, lanes)
         self.tasks = self._place()
         self.spans = [tiled.span(count) for tiled, count in zip(tiling, self.counts, strict=True)]  # Of the input.
 
@@ -192,13 +195,8 @@ class Block:
 
     def epilogue(self, sums: Matrix, product: str = "{}") -> None:
         """Finishes the present position. `product` is the format that makes the conv's result of the sums."""
-        kernel, values = self.kernel, self.values
-        lanes = epilogue_lanes(kernel.value, kernel.n, self.width, self.lanes)
-        values.hoist([kernel.value], [kernel.n])
-        with values.loop(kernel.n, self.col0, self.col0 + self.columns, lanes, over=[kernel.value]):
-            place = sums.at(0, dims.of(kernel.n) - self.col0).address
-            values.define_product(kernel.value, product.format(f"load({place}, {lanes})"))
-            values.store()
+        span = self.col0, self.col0 + self.columns
+        finish_row(self.values, self.kernel, replace(sums, row_stride=self.width), span, self.lanes, product)
 
     def work(self, depth: int) -> Dim:
         kernel = self.kernel

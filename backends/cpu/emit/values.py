@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.cpu.access import MAX_STEP, is_dense
-from graphkiln.backends.cpu.emit.codes import find_quantizing
+from graphkiln.backends.cpu.emit.codes import find_quantizing, find_tables
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
 from graphkiln.backends.cpu.emit.names import PREFIX, applied, typed
@@ -40,6 +40,23 @@ class Values(Scope):
         super().__init__(function)
         self.lanes: Lanes | None = None
         self._assumed: frozenset[Expr] = frozenset()  # Bounds tests that hold at this point of the function.
+        self.tables: dict[Expr, tuple[str, Expr]] = {}  # What is looked up, with its table and its code.
+
+    def tabulate(self, root: Expr, lanes: int) -> None:
+        """Each thread computes the functions of a byte within `root` for every byte, once. Scratch must have a tag."""
+        function, found = self.function, find_tables(root)
+        if not found:
+            return
+        names = {expr: function.scratch(self.fresh("table"), expr.dtype, 256) for expr in found}
+        with function.in_first_task(), function.loop("code", 0, 256, lanes):
+            for expr, code in found.items():
+                with self.nested():
+                    self.define(code, f"{TYPE_NAMES[code.dtype.name]}(arange(code, {lanes}))")
+                    function.line(f"store({names[expr]} + code, {self.operand(expr)})")
+        self.tables = {expr: (names[expr], code) for expr, code in found.items()}
+
+    def _operands(self, expr: Expr) -> Sequence[Expr]:
+        return [self.tables[expr][1]] if expr in self.tables else expr.operands
 
     @contextmanager
     def loop(
@@ -114,6 +131,9 @@ class Values(Scope):
         return super()._is_free(expr) or bool(bounds_tests(expr))
 
     def _print(self, expr: Expr) -> str:
+        if expr in self.tables:
+            table, code = self.tables[expr]
+            return f"look_up_codes({table}, {self.operand(code)})"
         if (found := find_quantizing(expr)) and self._is_at_hand(expr, found.steps):
             return f"{found.primitive}({self.operand(found.steps)}, {self.operand(found.zero)})"
         match expr:
@@ -148,8 +168,8 @@ class Values(Scope):
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
 
     def _is_at_hand(self, expr: Expr, part: Expr) -> bool:
-        """Whether printing `expr` would come to `part`, and not stop at a variable on the way."""
-        return part in walk(expr, into=lambda each: each is not part and each not in self._names)
+        """Whether printing `expr` would come to `part`, and not stop at a variable or a table on the way."""
+        return part in walk(expr, into=lambda each: not (each is part or each in self._names or each in self.tables))
 
     def _tests(self, condition: Expr) -> tuple[list[str], list[Expr]]:
         """The parts of a condition that are not known to hold: the bounds tests that are scalars, and the others."""

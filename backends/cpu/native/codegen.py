@@ -22,6 +22,7 @@ from graphkiln.ir.plan.source import Source
 from graphkiln.ir.plan.target import Target
 
 _WORDS = PointerType(INT64)
+_SHUFFLES = {"avx512bw": 64, "avx2": 32, "ssse3": 16, "neon": 16}
 
 
 def object_code(source: Source, target: Target) -> bytes:
@@ -43,7 +44,7 @@ def _optimised(source: Source, target: Target) -> Any:
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     # For the micro-kernels.
     module.native_half, module.has_zmm = target.native_half, "+avx512f" in target.features.split(",")
-    module.packs_bytes = _widest_pack(target)
+    module.register_of_bytes = _register_of_bytes(target)
     if source.name == abi.DISPATCHER:
         names: dict[Any, Any] = OPERATORS | vars(dispatcher)
         _export(module, syntax_tree(dispatcher.walk), names, [_WORDS], _in_registers)
@@ -64,10 +65,10 @@ def _optimised(source: Source, target: Target) -> Any:
     return module
 
 
-def _widest_pack(target: Target) -> int:
-    """The bytes of the widest register that x86 can narrow with saturation, or 0 on another family."""
+def _register_of_bytes(target: Target) -> int:
+    """The width of the widest register whose bytes one instruction can shuffle, or 0."""
     features = target.features.split(",")
-    return next((width for name, width in (("avx512bw", 64), ("avx2", 32), ("sse2", 16)) if f"+{name}" in features), 0)
+    return max((width for name, width in _SHUFFLES.items() if f"+{name}" in features), default=0)
 
 
 @cache

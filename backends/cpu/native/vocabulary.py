@@ -94,7 +94,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
             rounding.round_rows, rounding.round_panel, depthwise.slide, depthwise.slide_bytes,
-            codes.to_codes, codes.nearest_step,
+            codes.to_codes, codes.nearest_step, codes.look_up_codes,
             blocks.quantize, blocks.unpack_panel, blocks.integer_dot, blocks.couple_rows, blocks.dot_of_couples,
         )
     },

@@ -1,16 +1,22 @@
-"""Quantizing to bytes: `round(x) + zero`, saturated, with a NaN as the code 0. `zero` has the type of the codes."""
+"""Quantizing to bytes, and looking bytes up in a table.
+
+To quantize is `round(x) + zero`, saturated, with a NaN as the code 0. `zero` has the type of the codes.
+"""
 
 import functools
 
 from llvmlite import ir
 
 from graphkiln.backends.cpu.tile.arithmetic import cast, larger
-from graphkiln.backends.cpu.tile.vec import I32, Vec, call, select
-from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType, extremes
+from graphkiln.backends.cpu.tile.instructions import shuffle_bytes
+from graphkiln.backends.cpu.tile.memory import gather, load
+from graphkiln.backends.cpu.tile.vec import I32, Pointer, Vec, call, on_x86, select
+from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, extremes
 
 _ROUNDER = 1.5 * 2**23  # Beside this, the last place of a float32 is 1.
 _PAST_EVERY_CODE = 512.0
 _CURRENT_ROUNDING = 4
+_SHUFFLED = 16  # The bytes among which a shuffle chooses.
 _CONVERT = {4: "sse2.cvtps2dq", 8: "avx.cvt.ps2dq.256", 16: "avx512.mask.cvtps2dq.512"}
 _PACK = {128: "sse2.{}.128", 256: "avx2.{}", 512: "avx512.{}.512"}
 _PACK_NAMES = {INT16: "packssdw", INT8: "packsswb", UINT8: "packuswb"}
@@ -18,7 +24,7 @@ _PACK_NAMES = {INT16: "packssdw", INT8: "packsswb", UINT8: "packuswb"}
 
 def to_codes(x: Vec, zero: Vec) -> Vec:
     """x86 rounds as it converts, and saturates as it packs. So four vectors take 14 instructions."""
-    lanes = min(x.lanes, x.b.module.packs_bytes // FLOAT32.itemsize)
+    lanes = min(x.lanes, x.b.module.register_of_bytes // FLOAT32.itemsize) if on_x86(x.b) else 0
     if lanes not in _CONVERT or x.lanes // lanes not in (1, 2, 4) or x.lanes % lanes or zero.lanes > 1:
         return cast(x.intrinsic("rint") + zero.convert(FLOAT32), zero.dtype, native_half=False)
     if zero.dtype == INT8:
@@ -40,6 +46,24 @@ def nearest_step(x: Vec, zero: Vec) -> Vec:
         x = select(x == x, x, -point)
     x = larger(x, low)
     return select(x < high, x, high) + _ROUNDER - _ROUNDER
+
+
+def look_up_codes(table: Pointer, codes: Vec) -> Vec:
+    """In a table of 256 bytes. A shuffle reads 16 of them, and each higher bit of a code chooses between two halves."""
+    index, register = codes.bits_as(UINT8), codes.b.module.register_of_bytes
+    if not 1 < index.lanes <= register:
+        return gather(table, index.convert(INT64))
+    lanes = max(1 << (index.lanes - 1).bit_length(), _SHUFFLED)
+    index = index.shuffle([min(lane, index.lanes - 1) for lane in range(lanes)])
+
+    def among(start: int, count: int) -> Vec:
+        if count == _SHUFFLED:
+            part = load(table + start, count).shuffle([lane % count for lane in range(lanes)])
+            return shuffle_bytes(part, index & (count - 1))
+        half = count // 2
+        return select(index & half == 0, among(start, half), among(start + half, half))
+
+    return among(0, 256).shuffle(range(codes.lanes))
 
 
 def _nearest_integers(x: Vec) -> Vec:

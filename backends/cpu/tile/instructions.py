@@ -135,8 +135,13 @@ def look_up(micro: MicroKernel, table: Sequence[int], words: Vec) -> Vec:
     """Replaces each byte by that entry of a table of 16. Every CPU with a row of its own can do that in one step."""
     codes = split(words, UINT8)
     if micro.family:
-        name = f"{micro.family}.{_LOOK_UP[micro.family][8 * codes.lanes]}"
-        found = _intrinsic(name, codes, codes.like(codes.value.type([*table] * (codes.lanes // 16))), codes)
+        found = shuffle_bytes(codes.like(codes.value.type([*table] * (codes.lanes // 16))), codes)
     else:
         found = functools.reduce(lambda x, n: select(codes == n, table[n], x), range(16), codes)
     return split(found, words.dtype)
+
+
+def shuffle_bytes(tables: Vec, codes: Vec) -> Vec:
+    """Each code, which is under 16, picks a byte from the same 128 bits of `tables`."""
+    family = "x86" if on_x86(codes.b) else "aarch64"
+    return _intrinsic(f"{family}.{_LOOK_UP[family][8 * codes.lanes]}", tables, tables, codes)
