@@ -6,6 +6,7 @@ from importlib.metadata import version
 from benchmarks import (
     applications,
     architectures,
+    checkpoints,
     compiling,
     deploy,
     embeddings,
@@ -36,9 +37,10 @@ SUITES = suites.SUITES | deploy.SUITES | instruments.SUITES | language.SUITES | 
 SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES | architectures.SUITES
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
 SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | typed_output.SUITES
-SUITES |= padding.SUITES | embeddings.SUITES | products.SUITES
+SUITES |= padding.SUITES | embeddings.SUITES | checkpoints.SUITES | products.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED, BERT, SD_UNET, SD_VAE)
 OWN_PEERS = {("applications",): ["onnxruntime"], ("typed",): ["llguidance"], ("embeddings",): ["torch"]}
+OWN_PEERS[("checkpoints",)] = ["torch", "transformers"]
 
 
 def main():

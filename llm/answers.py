@@ -39,7 +39,8 @@ class AnswerParser:
         self._thoughts, self._tools = dialect.thoughts, tools or {}
         self._format = dialect.calls  # Of the call that is being read.
         self._formats = {form.opener: form for form in (*reversed(dialect.others), dialect.calls)}
-        self._opener = any_of(self._formats)
+        self._markers = (*(self._formats if tools else ()), *dialect.calls.framing)  # Those that end a run of content.
+        self._marker = any_of(self._markers)
         states = {Thinking.POSSIBLE: self._start, Thinking.BEGUN: self._reasoning, Thinking.OVER: self._answer}
         self._state: Callable[[], Iterator[Part]] = states[thinking]
         self._text, self._ended = "", False
@@ -95,20 +96,28 @@ class AnswerParser:
             self._state = self._content
 
     def _content(self) -> Iterator[Part]:
-        if not self._tools:
-            text, self._text = self._text, ""
+        while self._state == self._content:
+            unsettled = min(map(self._settled, self._markers), default=len(self._text))
+            marker = self._marker.search(self._text)
+            if marker and marker.start() >= unsettled and self._may_grow(marker.start()):
+                marker = None
+            text = self._text[: marker.start() if marker else unsettled]
+            if marker or (self._markers and not self._ended):
+                text = text.rstrip()
             yield from self._write(text)
-            return
-        opener = self._opener.search(self._text)
-        text = self._text[: opener.start() if opener else min(map(self._settled, self._formats))]
-        if opener or not self._ended:
-            text = text.rstrip()
-        yield from self._write(text)
-        if opener:
-            self._format, self._opening = self._formats[opener[0]], self._text[len(text) : opener.end()]
-            self._text, self._state, self._searched = self._text[opener.end() :], self._call, 0
-        else:
-            self._text = self._text[len(text) :]
+            if not marker:
+                self._text = self._text[len(text) :]
+                return
+            if marker[0] in self._formats:
+                self._format, self._opening = self._formats[marker[0]], self._text[len(text) : marker.end()]
+                self._state, self._searched = self._call, 0
+            self._text = self._text[marker.end() :]
+            self._after_marker |= marker[0] not in self._formats
+
+    def _may_grow(self, start: int) -> bool:
+        """Whether more text could make a longer marker of the one at this place."""
+        rest = self._text[start:]
+        return any(marker != rest and marker.startswith(rest) for marker in self._markers)
 
     def _call(self) -> Iterator[Part]:
         """An argument may spell the closer, so the call ends at the first one before which it is whole."""

@@ -24,7 +24,7 @@ _NEXT_OBJECT = re.compile(r"[\s;,]*(?=\{|\[\s*\{)")
 _FUNCTION = re.compile(r"\s*<function=([^\s>]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _FUNCTION_END = re.compile(r"\s*</function>")
-_ESCAPED_PART = re.compile(r'<escape>(.*?)<escape>|"(?:\\.|[^"\\])*"|([^\s{}\[\],:"<]+)(?=:)', re.DOTALL)
+_STRING_OR_KEY = r'"(?:\\.|[^"\\])*"|([^\s{}\[\],:"<]+)(?=:)'
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _ANNOTATIONS = {"title", "description", "default", "examples"}
@@ -96,15 +96,19 @@ def read_python(text: str, signatures: Signatures) -> tuple[list[Call], str]:
     return found, ""
 
 
-def read_escaped(text: str, signatures: Signatures) -> tuple[list[Call], str]:
-    """`call:f{x:<escape>text<escape>}`, which is JSON with other quotes."""
+def escaped_by(quote: str) -> Reader:
+    """`call:f{x:<escape>text<escape>}`, which is JSON with another quote, and with none around its keys."""
+    parts = re.compile(f"{re.escape(quote)}(.*?){re.escape(quote)}|{_STRING_OR_KEY}", re.DOTALL)
 
     def quoted(part: re.Match[str]) -> str:
         return json.dumps(part[part.lastindex]) if part.lastindex else part[0]
 
-    if not (call := re.fullmatch(r"\s*call:([^\s{]+)(.*)", text, re.DOTALL)):
-        return [], text
-    return [_call(call[1], _JSON.decode(_ESCAPED_PART.sub(quoted, call[2])))], ""
+    def read(text: str, signatures: Signatures) -> tuple[list[Call], str]:
+        if not (call := re.fullmatch(r"\s*call:([^\s{]+)(.*)", text, re.DOTALL)):
+            return [], text
+        return [_call(call[1], _JSON.decode(parts.sub(quoted, call[2])))], ""
+
+    return read
 
 
 def properties_of(signature: Schema) -> Schema:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from graphkiln.llm import calls
@@ -17,10 +17,12 @@ class CallFormat:
     closer: str  # Without one, the calls are read when the answer has ended.
     readers: tuple[calls.Reader, ...]  # Each is tried on the text after the opener.
     call: str  # ARGUMENTS stands for a JSON object, and PARAMETERS for a tag around each value.
-    between: str
+    between: str  # Without this, an answer has one call.
     body: str = "CALLS"
     inner: tuple[str, ...] = ()  # Other markers, which may be control tokens too.
     bare: tuple[str, ...] = ()  # An answer that starts with one of these may be a call without the opener.
+    framing: tuple[str, ...] = ()  # These stand between the parts of an answer, and are not content.
+    lead: str = ""  # What comes before the content, made of those.
 
 
 class ThoughtFormat(NamedTuple):
@@ -29,7 +31,7 @@ class ThoughtFormat(NamedTuple):
 
     @property
     def signs(self) -> tuple[str, ...]:
-        return (self.closer,)
+        return self.closer, self.opener
 
 
 def _deepseek(words: str) -> str:
@@ -43,8 +45,53 @@ _MISTRAL_READERS = (
     calls.named_objects(r"(?:\[TOOL_CALLS\])?\s*([^\s\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]"),
 )
 
+_HARMONY = CallFormat(
+    signs=("<|channel|>analysis", "<|constrain|>"),
+    opener="<|channel|>commentary to=functions.",
+    closer="",
+    readers=(calls.named_objects(r"([^\s<]+)[^{]*<\|message\|>"),),
+    call="NAME <|constrain|>json<|message|>ARGUMENTS",
+    between="",
+    inner=("<|constrain|>",),
+    framing=(
+        *(f"<|channel|>{channel}" for channel in ("final", "commentary", "analysis")),
+        *("<|constrain|>json", "<|constrain|>JSON", "<|message|>", "<|end|>", "<|start|>assistant"),
+    ),
+    lead="<|channel|>final<|message|>",
+)
+_TOKEN = re.compile(r"<\|\w+\|?>")
+
 # The first row whose sign is found is the model's own.
 CALL_FORMATS = {
+    "gpt-oss": _HARMONY,
+    "gpt-oss, with the tool before the channel": replace(_HARMONY, opener="to=functions."),
+    "gemma4": CallFormat(
+        signs=("<|tool_call>",),
+        opener="<|tool_call>",
+        closer="<tool_call|>",
+        readers=(calls.escaped_by('<|"|>'),),
+        call="call:NAMEARGUMENTS",
+        between="<tool_call|><|tool_call>",
+        inner=('<|"|>',),
+    ),
+    "lfm2": CallFormat(
+        signs=("<|tool_call_start|>", "<|tool_list_start|>"),
+        opener="<|tool_call_start|>",
+        closer="<|tool_call_end|>",
+        readers=(calls.read_objects, calls.read_python),
+        call=_OBJECT,
+        between=", ",
+        body="[CALLS]",
+    ),
+    "granite3": CallFormat(
+        signs=("<|tool_call|>",),
+        opener="<|tool_call|>",
+        closer="",
+        readers=(calls.read_objects,),
+        call=_OBJECT,
+        between=", ",
+        body="[CALLS]",
+    ),
     "qwen3.5": CallFormat(
         signs=("<parameter=",),
         opener="<tool_call>",
@@ -113,7 +160,7 @@ CALL_FORMATS = {
         signs=("<start_function_call>",),
         opener="<start_function_call>",
         closer="<end_function_call>",
-        readers=(calls.read_escaped,),
+        readers=(calls.escaped_by("<escape>"),),
         call="call:NAMEARGUMENTS",
         between="<end_function_call><start_function_call>",
         inner=("<escape>",),
@@ -127,7 +174,12 @@ CALL_FORMATS = {
         between="```\n```tool_code",
     ),
 }
-THOUGHT_FORMATS = (ThoughtFormat("<think>", "</think>"), ThoughtFormat("[THINK]", "[/THINK]"))
+THOUGHT_FORMATS = (
+    ThoughtFormat("<think>", "</think>"),
+    ThoughtFormat("[THINK]", "[/THINK]"),
+    ThoughtFormat("<|channel>thought", "<channel|>"),
+    ThoughtFormat("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
+)
 
 _Row = TypeVar("_Row", CallFormat, ThoughtFormat)
 
@@ -150,8 +202,11 @@ class Dialect:
 
     @property
     def markers(self) -> set[str]:
-        of_calls = {marker for form in (self.calls, *self.others) for marker in (form.opener, form.closer, *form.inner)}
-        return {*of_calls, *self.thoughts} - {""}
+        """Some are longer than a token, so the tokens in them count too."""
+        whole = set(self.thoughts)
+        for form in (self.calls, *self.others):
+            whole |= {form.opener, form.closer, *form.inner, *form.framing}
+        return {*whole, *_TOKEN.findall(" ".join(whole))} - {""}
 
 
 def _shown(rows: Collection[_Row], templates: str, tokens: Container[str]) -> list[_Row]:

@@ -46,7 +46,8 @@ def answer_grammar(dialect: Dialect, thinking: Thinking, schema: Schema | None, 
 
     required = calling is not None and calling.required
     if schema is not None and not required:
-        answers.append(_json(schema))
+        lead = f"{_quoted(dialect.calls.lead)}? " if dialect.calls.lead else ""
+        answers.append(lead + _json(schema))
     if calling:
         form = dialect.calls
         rules += _call_rules(form, calling)
@@ -61,7 +62,7 @@ def answer_grammar(dialect: Dialect, thinking: Thinking, schema: Schema | None, 
 
 def _call_rules(form: CallFormat, calling: Calling) -> list[str]:
     """`calls` is all that follows the opener."""
-    calls = f"call ({_spelled(form.between)} call)*" if calling.several else "call"
+    calls = f"call ({_spelled(form.between)} call)*" if calling.several and form.between else "call"
     options = []
     for tool in calling.tools:
         fields = {"NAME": _quoted(tool.name)}

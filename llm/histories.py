@@ -102,9 +102,12 @@ class Adapter:
         return bool(with_call) and with_call == self._rendered(asking, _said("assistant", ""))
 
     def _takes_several_calls(self) -> bool:
-        """Llama's templates refuse a second call in a message."""
+        """Llama's templates refuse a second call in a message, and gpt-oss's drops it."""
         asking, calling = self._exchange(self._no_arguments)
-        twice = {**calling, "tool_calls": calling["tool_calls"] * 2}
+        _, marked = self._exchange(self._no_arguments, name=MARK)
+        twice = {**calling, "tool_calls": calling["tool_calls"] + marked["tool_calls"]}
+        if self._shows(asking, marked):
+            return self._shows(asking, twice)
         return bool(self._rendered(asking, twice)) or not self._rendered(asking, calling)
 
     def _exchange(self, arguments: object, name: str = "f", result: str = "", id: str = _ID) -> list[Message]:

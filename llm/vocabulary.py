@@ -103,7 +103,8 @@ class Vocabulary:
         tail = "".join(self.tokenizer.decode(ids[-_TAIL:], special=True)).rstrip()
         if tail.endswith(opener):
             return Thinking.BEGUN
-        return Thinking.OVER if tail.endswith(closer) else Thinking.POSSIBLE
+        opens_turns = bool(self.tokenizer.dialect.calls.framing)  # The closer then ends every prompt.
+        return Thinking.OVER if tail.endswith(closer) and not opens_turns else Thinking.POSSIBLE
 
     def _chat_ids(self, messages: Messages, variables: Mapping[str, Any], most: int | None) -> list[int]:
         from graphkiln.llm.chat import render_chat

@@ -11,6 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import graphkiln as gk
+from benchmarks import checkpoints
 from graphkiln.compiler.demand.skip_padding import zero_padding
 from graphkiln.compiler.pipeline import optimize
 from graphkiln.engine.opening import open_source
@@ -163,3 +164,9 @@ def test_a_config_that_is_refused(bert, tmp_path, changes, message):
     config.write_text(json.dumps(json.loads(config.read_text()) | changes))
     with pytest.raises(gk.GraphkilnError, match=message):
         open_source(config.parent).load(None)
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("repository", [checkpoints.MINILM, checkpoints.CROSS_ENCODER])
+def test_a_published_checkpoint(repository):
+    assert max(checkpoints.encoder_errors(repository, checkpoints.ENCODERS[repository])) < 1e-4

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import groupby, pairwise
 
 import jsonschema
@@ -57,12 +58,25 @@ WRITTEN = [
         "<start_function_call>call:weather{city:<escape>12<escape>,days:2}<end_function_call>"
         "<start_function_call>call:now{}<end_function_call>",
     ),
+    (
+        "gemma4",
+        '<|tool_call>call:weather{city:<|"|>12<|"|>,days:2}<tool_call|><|tool_call>call:now{}<tool_call|>',
+    ),
+    ("lfm2", '<|tool_call_start|>[weather(city="12", days=2), now()]<|tool_call_end|>'),
+    ("granite3", f"<|tool_call|>[{FIRST}, {SECOND}]"),
     ("gemma3", '```tool_code\nprint(weather(city="12", days=2))\nnow()\n```'),
 ]
+FAMILIES = [family for family in CALL_FORMATS if not family.startswith("gpt-oss")]  # That has tests of its own.
+DIFFER_FROM_WHAT_IS_ENFORCED = "functiongemma", "gemma3", "gemma4", "lfm2", "mistral-small"
+ANALYSIS = "<|channel|>analysis<|message|>So.<|end|><|start|>assistant"
 
 
 def dialect(family):
-    return Dialect.of(CALL_FORMATS[family].signs[0], {"</think>"})
+    return Dialect.of(template_of(family), {"</think>"})
+
+
+def template_of(family):
+    return ANALYSIS if family == "gpt-oss" else CALL_FORMATS[family].signs[0]
 
 
 def parsed(family, text, thinking=Thinking.POSSIBLE, tools=TOOLS):
@@ -92,8 +106,43 @@ def test_each_family_is_read_the_same_wherever_the_stream_is_cut(family, text):
         assert parsed(family, f"I will look.\n\n{text}") == ["I will look.", *CALLS]
 
 
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("<|channel|>final<|message|>It is <b>hot</b>. ", ["It is <b>hot</b>. "]),
+        ("<|channel|>final <|constrain|>json<|message|>{}", ["{}"]),
+        (f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}", CALLS[:1]),
+        (f" to=functions.weather<|channel|>commentary json<|message|>{ARGUMENTS}", CALLS[:1]),
+        ("<|channel|>analysis to=functions.now code<|message|>{}", CALLS[1:]),
+        (
+            "<|channel|>commentary<|message|>I will look.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.now<|message|>{}",
+            ["I will look.", CALLS[1]],
+        ),
+    ],
+)
+def test_the_channels_of_gpt_oss(text, parts):
+    assert parsed("gpt-oss", text) == parts
+    assert parsed("gpt-oss", ANALYSIS + text) == [("thought", "So."), *parts]
+    if "to=" not in text:
+        assert parsed("gpt-oss", ANALYSIS + text, tools=None) == [("thought", "So."), *parts]
+
+
+def test_a_schema_follows_the_analysis_of_gpt_oss():
+    tokenizer, compiler = tokenizer_of("gpt-oss")
+    constraint = compiler.compile(answer_grammar(tokenizer.dialect, Thinking.POSSIBLE, WEATHER))
+    ids = [*compiler._tokenizer.greedy_tokenize(f"{ANALYSIS}<|channel|>final<|message|>{ARGUMENTS}"), 2]
+    assert all(id in constraint.allowed(ids[:place]) for place, id in enumerate(ids))
+    assert tokenizer.controls["<|channel|>"] == ids[0]
+
+
+def test_the_thoughts_of_gemma4():
+    parser = AnswerParser(Dialect.of("", {"<|tool_call>", "<channel|>"}), Thinking.POSSIBLE)
+    assert parser.feed("<|channel>thought\nSo.\n<channel|>No.", last=True) == [Reasoning("So."), Content("No.")]
+
+
 def test_every_family_has_an_example():
-    assert {family for family, _ in WRITTEN} == set(CALL_FORMATS)
+    assert {family for family, _ in WRITTEN} == set(FAMILIES)
 
 
 @pytest.mark.parametrize(
@@ -142,22 +191,23 @@ def test_the_template_decides_before_the_vocabulary():
     assert Dialect.of("<tool_call>", {"<|python_tag|>"}).calls is CALL_FORMATS["hermes"]
     found = Dialect.of("", {"<|python_tag|>", "[/THINK]"})
     assert (found.calls, found.thoughts) == (CALL_FORMATS["llama3"], THOUGHT_FORMATS[1])
-    assert [dialect(family).calls for family in CALL_FORMATS] == list(CALL_FORMATS.values())
+    assert [dialect(family).calls for family in FAMILIES] == [CALL_FORMATS[family] for family in FAMILIES]
     assert parsed("mistral", WRITTEN[0][1]) == CALLS
 
 
 def tokenizer_of(family):
     """SentencePiece, with the family's markers as control tokens."""
-    markers = sorted(marker for marker in dialect(family).markers if "`" not in marker)
+    markers = sorted(marker for marker in dialect(family).markers if re.fullmatch(r"[<\[][^<>]*[>\]]", marker))
+    markers += ["<|call|>", "<|return|>"] if family == "gpt-oss" else []  # Beside these, <|end|> ends no text.
     words = ["\u2581", "</parameter>", '"}', *(f"<0x{byte:02X}>" for byte in range(256))]
     tokens, kinds = ["<unk>", "<s>", "</s>", *markers, *words], [2, 3, 3, *[3] * len(markers), 1, 4, 4, *[6] * 256]
     keys = {"model": "llama", "tokens": tokens, "token_type": kinds, "scores": [0] * len(tokens)}
-    tokenizer = Tokenizer(prefixed("ggml", keys) | {"chat_template": CALL_FORMATS[family].signs[0]})
+    tokenizer = Tokenizer(prefixed("ggml", keys) | {"chat_template": template_of(family)})
     assert tokenizer.dialect.calls is CALL_FORMATS[family]
     return tokenizer, GrammarCompiler(tokenizer, len(tokens) + 5)
 
 
-@pytest.mark.parametrize("family", CALL_FORMATS)
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt-oss"])
 @pytest.mark.parametrize("thinking", Thinking)
 def test_whatever_a_grammar_allows_is_read_as_valid_calls(family, thinking):
     tokenizer, compiler = tokenizer_of(family)
@@ -165,8 +215,14 @@ def test_whatever_a_grammar_allows_is_read_as_valid_calls(family, thinking):
     compiled = compiler.compile(answer_grammar(tokenizer.dialect, thinking, None, calling))
     for seed in range(3):
         rng, constraint = random.Random(seed), compiled.copy()
-        ids = tokenizer.split("So.</think>") if thinking is Thinking.BEGUN else []
-        while ids[-1:] != [2]:
+        ids = (
+            compiler._tokenizer.greedy_tokenize(f"So.{tokenizer.dialect.thoughts.closer}")
+            if thinking is Thinking.BEGUN
+            else []
+        )
+        if family == "gpt-oss" and thinking is Thinking.POSSIBLE:  # Chance would never spell the end of a thought.
+            ids = compiler._tokenizer.greedy_tokenize(ANALYSIS)
+        while tokenizer.ends.isdisjoint(ids[-1:]):
             allowed = constraint.allowed(ids)
             ids.append(int(rng.choice(allowed[:130] if rng.random() < 0.9 else allowed)))
         text = "".join(tokenizer.decode(ids, shown=tokenizer.markers))
@@ -189,7 +245,7 @@ def test_a_strict_tool_binds_only_its_calls(family, text):
 
     assert allows("It is <b>hot</b>.") and allows("<think>So.</think>\n\nNo.")
     assert not allows(text.replace("2", "22")) and not allows("<think>So.</think>\n\n" + text.replace("2", "22"))
-    if family not in ("functiongemma", "gemma3", "mistral-small"):  # Their examples differ from what is enforced.
+    if family not in DIFFER_FROM_WHAT_IS_ENFORCED:
         assert allows(text) and allows(f"<think>So.</think>\n\n{text}")
 
 

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import graphkiln as gk
+from benchmarks.checkpoints import CROSS_ENCODER, MINILM
 from benchmarks.models import PUBLISHED, model_path
 from benchmarks.paragraphs import paragraphs
 from benchmarks.serving import launched
@@ -432,3 +433,24 @@ def test_minilm_from_the_hub_agrees_with_onnxruntime():
         ids = np.array([own.encode(text).ids])
         (hidden,) = session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
         assert_close(vector, unit(hidden[0].mean(0)))
+
+
+@pytest.mark.models
+def test_checkpoints_from_the_hub_are_served_as_their_module_files_say():
+    import torch
+    from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+    def first_output(kind, repository, *texts):
+        feeds = AutoTokenizer.from_pretrained(repository)(*texts, truncation=True, max_length=256, return_tensors="pt")
+        with torch.no_grad():
+            return kind.from_pretrained(repository)(**feeds)[0][0].numpy()
+
+    texts = paragraphs(2)
+    embedder, reranker = Embedder(f"hf://{MINILM}"), Reranker(f"hf://{CROSS_ENCODER}")
+    assert (embedder.name, embedder.shares, embedder.limit, reranker.shares) == (MINILM, True, 256, True)
+    for encoder in (embedder, reranker):
+        assert not encoder.model.session.executable.plan.padding_is_read
+    (scores,) = reranker.run([Row(reranker.texts.joined(reranker.texts.split(texts), reranker.limit))])
+    assert abs(scores[0] - first_output(AutoModelForSequenceClassification, CROSS_ENCODER, *texts)[0]) < 1e-4
+    with served(embedder) as client:
+        assert_close(embed(client, texts), [unit(first_output(AutoModel, MINILM, text).mean(0)) for text in texts])
