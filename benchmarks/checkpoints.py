@@ -42,7 +42,7 @@ def encoder_errors(repository, kind, threads=None):
 
 
 def language_errors(repository, threads=None):
-    """Over every row of the logits of a chat, whose tokens must be those of transformers."""
+    """Over the logits of a chat, whose tokens must be those of transformers: half is a prompt, and then come steps."""
     import torch
     import transformers
 
@@ -55,7 +55,9 @@ def language_errors(repository, threads=None):
     network = transformers.AutoModelForCausalLM.from_pretrained(repository, dtype=torch.float32)
     with torch.no_grad():
         expected = network(torch.tensor([ids])).logits[0].numpy()
-    return _errors(llm.evaluate(ids, all_logits=True), expected)
+    half = len(ids) // 2
+    rows = [llm.eval(ids[:half]), *(llm.eval([id]) for id in ids[half:])]
+    return _errors(np.stack(rows), expected[half - 1 :])
 
 
 def _errors(found, expected):
