@@ -26,7 +26,7 @@ from graphkiln.compiler.passes.ranges import find_ranges_by_rows
 from graphkiln.compiler.passes.ranks import sort_only_what_is_read
 from graphkiln.compiler.passes.requantize import requantize
 from graphkiln.compiler.passes.reshape_work import reshape_work
-from graphkiln.compiler.passes.rounding import allow_rounding
+from graphkiln.compiler.passes.rounding import allow_rounding, round_cached_attention
 from graphkiln.compiler.passes.simplify import simplify
 from graphkiln.compiler.planning.buffers import Keep
 from graphkiln.compiler.planning.memory import plan_memory
@@ -65,6 +65,7 @@ def graph_passes(
         pack_codes,
         partial(quantize_weights, format=options.quantize),
         partial(allow_rounding, rounding=options.rounding, chosen=tuning.arithmetic),
+        partial(round_cached_attention, capabilities=capabilities),
     ]
 
 

@@ -10,8 +10,9 @@ import numpy as np
 from graphkiln.backends import workers
 from graphkiln.backends.cpu import heuristics
 from graphkiln.backends.cpu.blocks import BlockLayout, pack_blocks
-from graphkiln.backends.cpu.emit.attention import emit_attention
+from graphkiln.backends.cpu.emit.attention import BlockAttention
 from graphkiln.backends.cpu.emit.blocks import BlockProduct
+from graphkiln.backends.cpu.emit.cached_attention import CachedAttention
 from graphkiln.backends.cpu.emit.chain import emit_chain
 from graphkiln.backends.cpu.emit.columns import emit_columns
 from graphkiln.backends.cpu.emit.conv import emit_conv
@@ -19,9 +20,10 @@ from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
 from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import DenseProduct
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
+from graphkiln.backends.cpu.emit.rounded_attention import RoundedAttention
 from graphkiln.backends.cpu.emit.sliding import emit_sliding
 from graphkiln.backends.cpu.emit.sorting import emit_sort
-from graphkiln.backends.cpu.micro_kernels import MicroKernel, usable
+from graphkiln.backends.cpu.micro_kernels import FMA, MicroKernel, usable
 from graphkiln.backends.cpu.packing import pack_conv, pack_depthwise, pack_matrix, pack_stack
 from graphkiln.backends.cpu.schedules import (
     AttentionSchedule,
@@ -67,7 +69,11 @@ class CpuBackend:
         faster = any(row.stands_in_for_float32 for row in usable(self.target))
         favours_dense = faster and bool(self.options.winograd)
         return Capabilities(
-            shares_kernels=True, runs_chains=True, favours_dense_weights=favours_dense, narrows_weights=True
+            shares_kernels=True,
+            runs_chains=True,
+            favours_dense_weights=favours_dense,
+            narrows_weights=True,
+            rounds_activations=True,
         )
 
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
@@ -106,8 +112,10 @@ class CpuBackend:
                 return [emit_conv(kernel, schedule)]
             case Conv(), DepthwiseSchedule():
                 return [emit_depthwise(kernel, schedule)]
+            case Attention(), AttentionSchedule(parts=0):
+                return [BlockAttention(kernel, schedule).emit()]
             case Attention(), AttentionSchedule():
-                return emit_attention(kernel, schedule)
+                return (CachedAttention if schedule.micro is FMA else RoundedAttention)(kernel, schedule).launches()
             case Chain(), ChainSchedule():
                 stages = zip(kernel.stages, schedule.stages, strict=True)
                 return [emit_chain(kernel, schedule, [self.emit(each.kernel, how)[0] for each, how in stages])]

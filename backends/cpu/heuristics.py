@@ -3,14 +3,17 @@
 import math
 from dataclasses import replace
 
+from graphkiln.backends.common import fitted, padded, volume
 from graphkiln.backends.cpu import costs
 from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
 from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
 from graphkiln.backends.cpu.schedules import AttentionSchedule, ChainSchedule, MatmulSchedule, Tile
 from graphkiln.ir import dims
+from graphkiln.ir.dims import Axis
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, typical
-from graphkiln.ir.dtypes import FLOAT32, DType, as_dtype, kind
+from graphkiln.ir.dtypes import FLOAT16, FLOAT32, DType, as_dtype, kind
+from graphkiln.ir.expr import Load
 from graphkiln.ir.kernel import Attention, Chain, Conv, Kernel, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.options import Options
@@ -18,7 +21,9 @@ from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs, powers_of_two
 from graphkiln.ir.quantized import FORMATS
 
-_LEAST_PART, _MAX_PARTS = 256, 16  # Of a cache's keys.
+_DECODING_TASKS, _MAX_PARTS = 64, 16  # For one sequence's attention over a cache.
+_CACHE_BLOCK = 128  # Keys. It is not tuned: a sliding layer's cache counts on moving its keys by whole blocks.
+_CACHE_SUMS = 1 << 14  # Of a task's queries. They stay in the second-level cache, and share each block's packing.
 _STREAMED_ROWS, _WIDENED_ROWS = 24, 48
 _ROWS_ON_TILES = 96
 _BAND_BYTES, _LEAST_BANDS = 256 << 10, 4
@@ -180,29 +185,60 @@ def _arithmetic(kernel: Matmul, knobs: Knobs, target: Target, options: Options, 
 
 
 def _attention(kernel: Attention, knobs: Knobs, target: Target, options: Options) -> AttentionSchedule:
-    dtype, length, micro = kernel.score.dtype, kernel.key.extent, _attention_micro(kernel, target, options)
+    dtype, micro = kernel.score.dtype, _attention_micro(kernel, target, options)
     if micro.on_tiles:
         tile = Tile(2 * TILE_SIDE, 2 * TILE_SIDE, target.lanes(dtype))
     else:
         wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(dtype)) == 0
         tile = _tile(knobs, target, dtype, vectors=4 if wide else 2)
-    queries = knobs.pick("queries", 96, powers_of_two(16, 512))
-    keys, part = -(-knobs.pick("keys", 128, powers_of_two(64, 1024)) // tile.columns) * tile.columns, 0
-    if kernel.limit and isinstance(length, int) and length and not isinstance(kernel.query.extent, int):
-        part = -(-max(length // _MAX_PARTS, _LEAST_PART) // keys) * keys
-    return AttentionSchedule(tile, queries, keys, micro, part)
+    if not _reads_cache(kernel):
+        queries, keys = (
+            knobs.pick("queries", 96, powers_of_two(16, 512)),
+            knobs.pick("keys", 128, powers_of_two(64, 1024)),
+        )
+        return AttentionSchedule(tile, queries, dims.fixed(padded(keys, tile.columns)), micro)
+    if _CACHE_BLOCK % tile.columns or (tile.columns == tile.lanes and micro is not FMA):
+        tile = Tile(min(tile.rows, 6), 2 * tile.lanes, tile.lanes)
+    queries = max(min(_CACHE_SUMS // max(typical(kernel.channel.extent), 1), 256), 96)
+    heads = max(typical(volume(kernel.axes), 1), 1)  # The number of sequences must not change a sum's order.
+    parts = knobs.pick("parts", fitted(-(-_DECODING_TASKS // heads), _MAX_PARTS, 2), powers_of_two(2, 64))
+    return AttentionSchedule(tile, knobs.pick("queries", queries, powers_of_two(16, 512)), _CACHE_BLOCK, micro, parts)
+
+
+def _reads_cache(kernel: Attention) -> bool:
+    """Whether there may be far more keys than the queries see. A packed batch has limits and picked keys too."""
+    if not kernel.limit or (kernel.q and kernel.q.indirect) or kernel.key.extent == 0:
+        return False
+    return bool(kernel.v.indirect) or (isinstance(kernel.key.extent, int) and not isinstance(kernel.query.extent, int))
+
+
+def _are_rows_of_halves(x: Load | None, key: Axis, along: Axis, lanes: int) -> bool:
+    if x is None or x.dtype != FLOAT16 or along.extent % lanes != 0 or dims.at_most(along.extent, 31):
+        return False
+    return dims.stride(x.offset, along) == 1 and isinstance(dims.stride(x.offset, key), int)
+
+
+def _can_round_cache(kernel: Attention, lanes: int) -> bool:
+    operands = (kernel.k, kernel.depth), (kernel.v, kernel.channel)
+    dense_queries = kernel.q is not None and dims.stride(kernel.q.offset, kernel.depth) == 1
+    return dense_queries and all(_are_rows_of_halves(x, kernel.key, along, lanes) for x, along in operands)
 
 
 def _attention_micro(kernel: Attention, target: Target, options: Options) -> MicroKernel:
-    """Keys and values are rounded as it runs, which only many queries make up for."""
-    depth, width = kernel.depth.extent, kernel.channel.extent
+    """Keys and values are rounded as it runs, which only many queries make up for.
+
+    A cache of float16 is rounded for any number of queries, so that all its steps give a query the same bits.
+    """
+    depth, width, micro = kernel.depth.extent, kernel.channel.extent, fastest(target, least_bytes=2)
+    if not kernel.rounding or not (isinstance(depth, int) and isinstance(width, int)):
+        return FMA
+    if _reads_cache(kernel):
+        return micro if micro.rate > 1 and _can_round_cache(kernel, target.lanes(FLOAT32)) else FMA
     few = dims.at_most(dims.minimum(kernel.query.extent, kernel.key.extent), 31)
-    reads_cache = kernel.limit and not (kernel.q and kernel.q.indirect)  # A packed batch has limits too.
-    if not kernel.rounding or few or reads_cache or not (isinstance(depth, int) and isinstance(width, int)):
+    if few or (kernel.limit and not (kernel.q and kernel.q.indirect)):
         return FMA
     if options.precision == "bfloat16":
         for row in usable(target):
             if row.types[0] == "bfloat16" and row.pieces == 1 and min(depth, width) >= row.shape[2]:
                 return row
-    micro = fastest(target, least_bytes=2)
     return micro if micro.rate > 1 and all(48 <= length <= 256 for length in (depth, width)) else FMA

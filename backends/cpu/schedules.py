@@ -143,9 +143,7 @@ class AttentionSchedule:
     block_queries: int
     block_keys: int
     micro: MicroKernel
-    # For a cache: a task takes only this many keys, and a second launch joins the parts. A query's result is then the
-    # same to the bit whichever others come with it, so a sequence's text does not depend on how its steps were shared.
-    part_keys: int = 0
+    parts: int = 0  # For a cache: how many parts its blocks are dealt to. See `emit.cached_attention`.
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,21 @@
 """Lets products round their operands, under `precision="fast"` and `"int8"`. The back end decides where that pays."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
 
 from graphkiln.compiler.passes.quantized import block_weights, depth_of
-from graphkiln.compiler.passes.rewrite import rewrite_knowing
+from graphkiln.compiler.passes.rewrite import behind, rewrite_knowing
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dims.sizes import typical
-from graphkiln.ir.dtypes import FLOAT32, kind
+from graphkiln.ir.dtypes import FLOAT16, FLOAT32, kind
 from graphkiln.ir.graph import Graph, Node, post_order
-from graphkiln.ir.ops import ANCHORS, ROUNDINGS, Op
+from graphkiln.ir.ops import ANCHORS, ROUNDINGS, VIEWS, Op
+from graphkiln.ir.plan.backend import Capabilities
+from graphkiln.ir.quantized import FORMATS
 
 _NEGLIGIBLE = 0.025
 _LENGTHS = 1, 64, 4096  # They span what a run may bring.
@@ -35,6 +37,37 @@ def allow_rounding(graph: Graph, rounding: str | None, chosen: Mapping[str, str]
         return replace(node, attrs={**node.attrs, "rounding": wanted[original]})
 
     return rewrite_knowing(graph, rule)
+
+
+def round_cached_attention(graph: Graph, capabilities: Capabilities) -> Graph:
+    """Attention over float16 may round to int16 at any precision, if all that reads its result rounds that to bytes."""
+    cached = (node for node in graph.nodes if node.op is Op.ATTENTION and node.args[2:] and _widens_half(node.args[1]))
+    marked = {node for node in cached if capabilities.rounds_activations and _is_rounded_anyway(graph, node)}
+
+    def rule(node: Node, original: Node) -> Node | None:
+        return replace(node, attrs={"rounding": "int16", **node.attrs}) if original in marked else None
+
+    return rewrite_knowing(graph, rule) if marked else graph
+
+
+def _widens_half(values: Node) -> bool:
+    source = behind(values, lambda node: node.op in VIEWS or node.op is Op.CAST)
+    return values.dtype == FLOAT32 and source.dtype == FLOAT16
+
+
+def _is_rounded_anyway(graph: Graph, attention: Node) -> bool:
+    """Whether every way from it leads first to a product with integer weights."""
+
+    def onward(node: Node) -> Sequence[Node]:
+        return graph.users[node] if node is attention or node.op not in ANCHORS else ()
+
+    def rounds(anchor: Node) -> bool:
+        rows = block_weights(anchor)
+        return rows is not None and bool(FORMATS[rows.attrs["format"]].fields)
+
+    reached = (node for node in post_order([attention], onward) if node is not attention)
+    ends_well = all(rounds(node) if node.op in ANCHORS else node not in graph.results for node in reached)
+    return ends_well and attention not in graph.results
 
 
 def layers(graph: Graph) -> dict[Node, str]:

@@ -20,12 +20,12 @@ from graphkiln.backends.cpu.emit.panels import (
     staged_as,
     thin_dot,
 )
-from graphkiln.backends.cpu.emit.queries import Queries, emit_join
+from graphkiln.backends.cpu.emit.queries import Queries, Running
 from graphkiln.backends.cpu.micro_kernels import FMA, Arithmetic, MicroKernel
 from graphkiln.backends.cpu.schedules import AttentionSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
-from graphkiln.ir.dims import Dim, Variable
+from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.kernel import Attention
 from graphkiln.ir.plan.backend import Emitted
 
@@ -37,18 +37,13 @@ _PREFETCHED = 256  # The most elements of a row.
 _MAX_SIZE = 2.0**126  # Neither this nor its inverse is a denormal.
 
 
-class _ScoreTile(NamedTuple):
+class ScoreTile(NamedTuple):
     """`rows` queries from `row0`, by `keys` keys from `key0`."""
 
     row0: Dim
     rows: Dim
     key0: Dim
     keys: Dim
-
-
-def emit_attention(kernel: Attention, schedule: AttentionSchedule) -> list[Emitted]:
-    first = _Attention(kernel, schedule).emit()
-    return [first, emit_join(kernel, schedule)] if schedule.part_keys else [first]
 
 
 def _may_read_in_place(kernel: Attention, lanes: int) -> bool:
@@ -76,52 +71,53 @@ def _rounding(micro: MicroKernel, depth: Dim, span: int) -> Arithmetic | None:
     return Arithmetic(micro, micro.right, block, scaled=not micro.on_tiles)
 
 
-class _Attention(Queries):
-    def __init__(self, kernel: Attention, schedule: AttentionSchedule) -> None:
-        super().__init__(kernel, schedule, task_for_each_part=bool(schedule.part_keys))
+class BlockAttention(Queries):
+    def __init__(self, kernel: Attention, schedule: AttentionSchedule, *within: Axis) -> None:
+        super().__init__(kernel, schedule, *within)
         function, keys = self.function, schedule.block_keys
-        self.head = variable("task") // self.grid[-1].extent  # With its part, if there are parts.
         self.keeps = dims.minimum(self.blocks - 1, 1)  # 1 if packed keys are kept for the head's next task, or else 0.
-        # A thin product sums in another order than a tile does, so parts of a cache never take one.
-        self.may_read_in_place = not schedule.part_keys and _may_read_in_place(kernel, self.tile.lanes)
+        self.may_read_in_place = _may_read_in_place(kernel, self.tile.lanes)
         self.q = Matrix.picked(self.values, kernel.q, kernel.query, kernel.depth) if kernel.q else None
         self.k = Matrix.picked(self.values, kernel.k, kernel.depth, kernel.key) if kernel.k else None
         self.v = Matrix.picked(self.values, kernel.v, kernel.key, kernel.channel)
-        dense = (self.v.row_stride, self.v.column_stride, kernel.channel.extent) == (self.width, 1, self.width)
-        self.values_are_packed = dense and bool(schedule.part_keys)
+        self.values_are_packed = False  # Whether they lie as a product takes them.
         self.masked = has_mask(kernel)
         self.value_sizes: Matrix | None = None  # See `_normalize_values`.
 
         self.key_rounding = _rounding(schedule.micro, kernel.depth.extent, self.span)
         self.value_rounding = _rounding(schedule.micro, keys, self.span)
         self.scores, self.weights = (
-            Matrix(function.scratch(name, self.dtype, self.tile.rows * keys + self.span), self.dtype, 0, keys)
+            Matrix(function.scratch(name, self.dtype, self.tile.rows * keys + self.step), self.dtype, 0, keys)
             for name in ("scores", "weights")
         )
-        self.running = self.of_part(self.head) if schedule.part_keys else self.in_scratch()
+        self.running: Running
 
     def emit(self) -> Emitted:
-        kernel, function = self.kernel, self.function
-        if kernel.limit and not self.schedule.part_keys:
+        kernel, function, block = self.kernel, self.function, self.schedule.block_keys
+        self.running = self.in_scratch()
+        if kernel.limit:
             self.drop_idle_queries()
-        start, begin, end = self._key_range()
-        with function.block(f"if {begin} < {end}") if self.schedule.part_keys else nullcontext():
-            q = self._queries()
-            owner = self.head * self.keeps + variable("task") * (1 - self.keeps)
-            with function.unless_tagged(owner * kernel.key.extent + begin if kernel.window else owner):
-                function.line("tag[1] = 0  # How many keys are packed.")
-            with (
-                function.set_up_for(self.schedule.micro),
-                self._again_unless_finite() if self.masked else nullcontext(),
-            ):
-                self.clear(self.running)
-                with function.loop("key0", begin, end, self.schedule.block_keys) as key0:
-                    keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
-                    self._attend_to_block(q, *self._pack(key0, keys, start), key0, keys, begin)
-        if not self.schedule.part_keys:
-            self.finish(self.running)
+        begin, end = 0, self.fold_limits("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
+        if kernel.window:
+            least = self.fold_limits("least", self.top, self.bottom, "min", end)
+            begin = function.let("begin", dims.maximum((least - kernel.window) // block * block, 0))
+        q = self.queries()
+        owner = self.matrix * self.keeps + variable("task") * (1 - self.keeps)
+        with function.unless_tagged(owner * kernel.key.extent + begin if kernel.window else owner):
+            function.line("tag[1] = 0  # How many keys are packed.")
+        self.attend(q, begin, end, block)
+        self.finish(self.running)
         pairs = volume((*kernel.axes, kernel.query, kernel.key))
-        return self.emitted(pairs * (kernel.depth.extent + kernel.channel.extent + 64))
+        return function.finish(volume(self.grid), pairs * (kernel.depth.extent + kernel.channel.extent + 64))
+
+    def attend(self, q: Matrix | None, begin: Dim, end: Dim, step: int) -> None:
+        """Finds the running sums, over a block of keys at each `step`."""
+        function = self.function
+        with function.set_up_for(self.schedule.micro), self._again_unless_finite() if self.masked else nullcontext():
+            self.clear(self.running)
+            with function.loop("key0", begin, end, step) as key0:
+                keys = function.let("keys", dims.minimum(end - key0, self.schedule.block_keys))
+                self._attend_to_block(q, *self.pack(key0, keys), key0, keys, begin)
 
     @contextmanager
     def _again_unless_finite(self) -> Iterator[None]:
@@ -137,28 +133,21 @@ class _Attention(Queries):
                 function.line("break")
             function.line("tag[1] = 0")
 
-    def _key_range(self) -> tuple[Dim, Dim, Dim]:
-        """Where the task's part of the keys starts, and where those that its queries see begin and end."""
-        kernel, function, size, block = self.kernel, self.function, self.schedule.part_keys, self.schedule.block_keys
-        begin = start = variable("part") * size
-        end = self._fold_limits("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
-        if kernel.window:
-            least = self._fold_limits("least", self.top, self.bottom, "min", end)
-            begin = function.let("begin", dims.maximum((least - kernel.window) // block * block, start))
-        return start, begin, function.let("stop", dims.minimum(end, start + size)) if size else end
-
     def _attend_to_block(self, q: Matrix | None, k: Panels, v: Panels, key0: Dim, keys: Dim, begin: Dim) -> None:
         """Takes each tile of queries through one block of keys."""
         function = self.function
         row_tiles = RowTiles(function, self.bottom - self.top, self.tile.rows, full=self.schedule.micro.on_tiles)
         with row_tiles.each(self.top) as (row0, rows), ExitStack() as blocks:
             if self.kernel.limit:
-                keys = function.let("seen", dims.minimum(self._fold_limits("reach", row0, row0 + rows) - key0, keys))
+                keys = function.let("seen", dims.minimum(self.fold_limits("reach", row0, row0 + rows) - key0, keys))
                 blocks.enter_context(function.block(f"if {keys} > 0"))
-            tile = _ScoreTile(row0, rows, key0, keys)
+            if self.kernel.window:
+                shortest = self.fold_limits("shortest", row0, row0 + rows, "min", variable("reach"))
+                blocks.enter_context(function.block(f"if {shortest - self.kernel.window} < {key0 + keys}"))
+            tile = ScoreTile(row0, rows, key0, keys)
             if q:
                 with function.flushing_denormals():
-                    self._multiply_keys(q, k, tile)
+                    self.multiply_keys(q, k, tile)
             with function.block(f"if key0 == {begin}"):
                 self._start_rows(tile)
             self._softmax_step(tile)
@@ -167,9 +156,9 @@ class _Attention(Queries):
                     self._add_seen_values(tile)
                 blocks.enter_context(function.block("else"))
             with function.flushing_denormals():
-                self._multiply_values(v, tile)
+                self.multiply_values(v, tile)
 
-    def _multiply_keys(self, q: Matrix, k: Panels, tile: _ScoreTile) -> None:
+    def multiply_keys(self, q: Matrix, k: Panels, tile: ScoreTile) -> None:
         function, lanes, depth = self.function, self.tile.lanes, self.kernel.depth.extent
         for in_place in self._ways():
             if in_place and self.q and self.k:
@@ -178,11 +167,11 @@ class _Attention(Queries):
                 thin_dot(function, self.scores, left, right, (tile.rows, depth, tile.keys), width, add=False)
                 continue
             with function.loop("col0", 0, tile.keys, self.tile.columns) as col0:
-                ahead = self._ahead(self.v, tile.key0 + col0)
+                ahead = self.ahead_of_keys(tile.key0, col0)
                 operands = self.scores.at(0, col0), q.at(tile.row0, 0), k(col0)
                 dot(function, *operands, tile.rows, depth, self.tile, self.key_rounding, ahead=ahead)
 
-    def _multiply_values(self, v: Panels, tile: _ScoreTile) -> None:
+    def multiply_values(self, v: Panels, tile: ScoreTile) -> None:
         function, sums = self.function, self.running.sums.at(tile.row0, 0)
         for in_place in self._ways():
             if in_place:
@@ -194,11 +183,11 @@ class _Attention(Queries):
                     self._scale(self.weights.at(row, j), f"load({self.value_sizes.at(j, 0).address}, {self.span})")
             weights = self._left("shares", self.weights, self.tile.rows, tile.rows, tile.keys, self.value_rounding)
             with function.loop("col0", 0, self.width, self.tile.columns) as col0:
-                ahead = self._ahead(self.k, tile.key0 + self.schedule.block_keys * (self.width + col0) // self.width)
+                ahead = self.ahead_of_values(col0)
                 operands = sums.at(0, col0), weights, v(col0)
                 dot(function, *operands, tile.rows, tile.keys, self.tile, self.value_rounding, add="True", ahead=ahead)
 
-    def _add_seen_values(self, tile: _ScoreTile) -> None:
+    def _add_seen_values(self, tile: ScoreTile) -> None:
         """The careful way to multiply by the values: one key at a time, and only if it is not masked."""
         kernel, function, values, lanes = self.kernel, self.function, self.values, self.tile.lanes
         query, key = dims.of(kernel.query), dims.of(kernel.key)
@@ -216,17 +205,12 @@ class _Attention(Queries):
     def _scale(self, place: Matrix, factor: str, lanes: int = 0) -> None:
         self.function.line(f"store({place.address}, load({place.address}, {lanes or self.span}) * {factor})")
 
-    def _ahead(self, cache: Matrix | None, key: Dim) -> Matrix | None:
-        """What the first tile prefetches: the values while it multiplies by the keys, and then the next keys.
+    def ahead_of_keys(self, key0: Dim, col0: Dim) -> Matrix | None:
+        """What to prefetch during the product with a panel of keys."""
+        return None
 
-        It stays in one place if no query sees `key`. That page may never have been touched, which is slow to find out.
-        """
-        dense = self.values_are_packed and self.k and (self.k.row_stride, self.k.column_stride) == (1, self.width)
-        if not (dense and cache):
-            return None
-        self.function.line(f"wanted = min(max(end - ({key}), 0), 1) if t == 0 else 0")
-        wanted = variable("wanted")
-        return Matrix(cache.pointer, cache.dtype, cache.start + key * self.width * wanted, self.tile.columns * wanted)
+    def ahead_of_values(self, col0: Dim) -> Matrix | None:
+        return None
 
     def _ways(self) -> Iterator[bool]:
         """Opens a block for each way to take a product: with keys and values read in place, or packed."""
@@ -237,14 +221,14 @@ class _Attention(Queries):
             with self.function.block(header):
                 yield in_place
 
-    def _fold_limits(self, name: str, top: Dim, bottom: Dim, fold: str = "max", start: Dim = 0) -> Dim:
+    def fold_limits(self, name: str, top: Dim, bottom: Dim, fold: str = "max", start: Dim = 0) -> Dim:
         """The greatest of some queries' limits, or with another `fold` the least."""
         self.function.line(f"{name} = {start}")
         with self.function.loop("query", top, bottom) as query:
             self.function.line(f"{name} = {fold}({name}, {self.limit(query)})")
         return variable(name)
 
-    def _queries(self) -> Matrix | None:
+    def queries(self) -> Matrix | None:
         kernel = self.kernel
         if not self.q:
             return None
@@ -268,15 +252,15 @@ class _Attention(Queries):
         round_rows(self.function, rounded, rows, count, most, depth, how, self.tile.lanes)
         return rounded.at(0, how.row_header)
 
-    def _pack(self, key0: Dim, keys: Dim, start: Dim) -> tuple[Panels, Panels]:
+    def pack(self, key0: Dim, keys: Dim) -> tuple[Panels, Panels]:
         """Copies a block of keys into panels and its values into dense rows, unless an earlier task of the head did.
 
         A head with one task, as in decoding, has nothing to keep, so each block takes the place of the last.
         """
         kernel, function, tile, block = self.kernel, self.function, self.tile, self.schedule.block_keys
         keeps, depth = self.keeps, padded(kernel.depth.extent, tile.lanes)
-        room = dims.maximum(padded(self.schedule.part_keys or kernel.key.extent, block) * keeps, block)
-        first = function.let("first0", (key0 - start) * keeps)
+        room = dims.maximum(padded(kernel.key.extent, block) * keeps, block)
+        first = function.let("first0", key0 * keeps)
         # Floats that are to be rounded are not kept.
         float_room, float_first = (block, 0) if self.value_rounding else (room, first)
         pointer = function.scratch("panels", self.dtype, depth * float_room)
@@ -287,14 +271,14 @@ class _Attention(Queries):
             values = Matrix(pointer, self.dtype, float_first * self.width, self.width)
         k: Panels = lambda column: replace(panels, start=panels.start + column * depth)  # noqa: E731
         v: Panels = partial(values.at, 0)
-        rounded_k = self._rounded_panels("key_codes", self.key_rounding, room, first)
+        rounded_k = self.key_rounding and self.rounded_panels("key_codes", self.key_rounding, room, first)
         columns, first_column = room // block * self.width, first // block * self.width
-        rounded_v = self._rounded_panels("value_codes", self.value_rounding, columns, first_column)
+        rounded_v = self.value_rounding and self.rounded_panels(
+            "value_codes", self.value_rounding, columns, first_column
+        )
         if self.value_rounding and self.value_rounding.scaled and self.masked:
             self.value_sizes = Matrix(function.scratch("sizes", self.dtype, room), self.dtype, first, 1)
-        many = f"{kernel.query.extent} > {_FEW_QUERIES} and " if self.may_read_in_place else ""
-        with function.block(f"if {many}tag[1] < {key0 + keys}"):
-            function.line(f"tag[1] = {key0 + keys}")
+        with self._unless_packed(key0 + keys):
             if self.k:
                 with function.loop("col0", 0, keys, tile.columns) as col0:
                     source = self.k.at(0, key0 + col0)
@@ -310,6 +294,16 @@ class _Attention(Queries):
                 with function.loop("col0", 0, self.width, tile.columns) as col0:
                     round_panel(function, rounded_v(col0), v(col0), keys, self.value_rounding, tile)
         return rounded_k or k, rounded_v or v
+
+    @contextmanager
+    def _unless_packed(self, keys: Dim) -> Iterator[None]:
+        tests = [f"{self.kernel.query.extent} > {_FEW_QUERIES}"] if self.may_read_in_place else []
+        if self.keeps != 0:
+            tests.append(f"tag[1] < {keys}")
+        with self.function.block(f"if {' and '.join(tests)}") if tests else nullcontext():
+            if self.keeps != 0:
+                self.function.line(f"tag[1] = {keys}")
+            yield
 
     def _normalize_values(self, values: Matrix, sizes: Matrix, keys: Dim) -> None:
         """Divides each key's values by their greatest size, by which its weights are multiplied instead.
@@ -327,28 +321,26 @@ class _Attention(Queries):
             with function.loop("j", 0, channels, width) as j:
                 self._scale(values.at(d, j), "(1 / size)", width)
 
-    def _rounded_panels(self, name: str, how: Arithmetic | None, room: Dim, first: Dim) -> Panels | None:
+    def rounded_panels(self, name: str, how: Arithmetic, room: Dim, first: Dim = 0) -> Panels:
         """Sets aside `room` columns of panels. Those of the present block start at `first`."""
-        if how is None:
-            return None
         columns = self.tile.columns
         each = how.panel_length(how.block, columns) // columns
         self.function.scratch(name, how.weights, room * each)
         return lambda column: Matrix(name, how.weights, (first + column) * each + how.in_panel(0, columns), columns)
 
     @contextmanager
-    def _scores(self, tile: _ScoreTile) -> Iterator[Dim]:
+    def _scores(self, tile: ScoreTile) -> Iterator[Dim]:
         """A loop over one query's products, which defines `score`. It yields the place in the block."""
         kernel, function, values = self.kernel, self.function, self.values
         query, key = dims.of(kernel.query), dims.of(kernel.key) - tile.key0
-        with values.loop(kernel.key, tile.key0, tile.key0 + tile.keys, self.span, over=[kernel.score]):
-            values.define_product(kernel.score, f"load({self.scores.at(query - tile.row0, key).address}, {self.span})")
+        with values.loop(kernel.key, tile.key0, tile.key0 + tile.keys, self.step, over=[kernel.score]):
+            values.define_product(kernel.score, f"load({self.scores.at(query - tile.row0, key).address}, {self.step})")
             function.line(f"score = {values.tile(kernel.score, past_end='-inf')}")
             if kernel.limit:
                 function.line(f"score = keep(score, {self.limit(query)} - key, -inf)")
             yield key
 
-    def _start_rows(self, tile: _ScoreTile) -> None:
+    def _start_rows(self, tile: ScoreTile) -> None:
         """The running max starts at the first block's greatest score. From -inf, that block would be taken twice."""
         kernel, function = self.kernel, self.function
         with self.values.loop(kernel.query, tile.row0, tile.row0 + tile.rows):
@@ -357,10 +349,9 @@ class _Attention(Queries):
             with self._scores(tile):
                 function.line("peak = larger(score, peak)")
             function.line(f"store({self.running.maxima.at(dims.of(kernel.query), 0).address}, reduce_larger(peak))")
-            if not self.schedule.part_keys:
-                self._prefetch()
+            self.prefetch_next_head()
 
-    def _prefetch(self) -> None:
+    def prefetch_next_head(self) -> None:
         """Asks for a query's row of the output, and the same row of the next head. Another core often has them."""
         kernel, function = self.kernel, self.function
         row: dict[Variable, Dim] = {kernel.key: dims.of(kernel.query), kernel.depth: 0, kernel.channel: 0}
@@ -371,12 +362,12 @@ class _Attention(Queries):
             if load and head and head in load.axes and isinstance(along.extent, int):
                 function.prefetch(load, along, min(along.extent, _PREFETCHED), row | {head: dims.of(head) + 1})
 
-    def _softmax_step(self, tile: _ScoreTile) -> None:
+    def _softmax_step(self, tile: ScoreTile) -> None:
         """Turns products into weights: each score's `exp`, less the running max. A NaN shows in the weights.
 
         The running max may lag. Only if a score is far above it does it rise, and then the row is taken again.
         """
-        kernel, function, values, lanes = self.kernel, self.function, self.values, self.span
+        kernel, function, values, lanes = self.kernel, self.function, self.values, self.step
         with values.loop(kernel.query, tile.row0, tile.row0 + tile.rows):
             query = dims.of(kernel.query)
             running_max, total = self.running.maxima.at(query, 0).address, self.running.totals.at(query, 0).address
@@ -396,7 +387,7 @@ class _Attention(Queries):
                 function.line("higher = reduce_larger(peak)")
                 function.line("decay, running_max = exp_below(running_max - higher), higher")
                 function.line(f"store({running_max}, running_max)")
-                self._scale(self.running.totals.at(query, 0), "decay")
-                with function.loop("j", 0, self.width, lanes) as j:
+                self._scale(self.running.totals.at(query, 0), "decay", lanes)
+                with function.loop("j", 0, self.width, self.span) as j:
                     self._scale(self.running.sums.at(query, j), "decay")
             function.line(f"store({total}, load({total}, {lanes}) + added)")

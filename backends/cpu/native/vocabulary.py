@@ -18,6 +18,7 @@ from graphkiln.backends.cpu.tile import (
     codes,
     depthwise,
     functions,
+    halves,
     matrix,
     memory,
     rounding,
@@ -95,6 +96,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
             rounding.round_rows, rounding.round_panel, depthwise.slide, depthwise.slide_bytes,
             codes.to_codes, codes.nearest_step, codes.look_up_codes,
+            halves.find_scales, halves.round_queries, halves.round_weights, halves.pack_keys, halves.pack_values,
+            halves.thin_scores, halves.thin_values,
             blocks.quantize, blocks.unpack_panel, blocks.integer_dot, blocks.couple_rows, blocks.dot_of_couples,
         )
     },

@@ -4,7 +4,8 @@ A matrix is a tuple: a pointer, the stride between rows and, if it may not be 1,
 The left operand of `dot` may have a table of the rows' offsets in place of their stride.
 """
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.tile.amx import dot_on_tiles
@@ -105,11 +106,11 @@ def transpose(target: Rows, source: Rows, rows: Vec, columns: Vec, lanes: int, w
         starts = [source[0] + source[1] * select(row0 + row < rows, row0 + row, row0) for row in range(lanes)]
         mask, half = None if whole else first(columns - column0, lanes), rows.b.module.native_half
         tiles = [cast(load(start + column0, lanes, mask), target[0].dtype, half) for start in starts]
-        for row, tile in enumerate(_transposed(tiles)):
+        for row, tile in enumerate(transposed(tiles)):
             store(target[0] + (target[1] * (column0 + row) + row0), tile)
 
 
-def _transposed(tiles: list[Vec]) -> list[Vec]:
+def transposed(tiles: list[Vec]) -> list[Vec]:
     """Zips transpose the small squares within each 128 bits, which then trade places. Each is one instruction."""
     lanes = len(tiles)
     side = min(lanes, 16 // tiles[0].dtype.itemsize)
@@ -157,7 +158,7 @@ def thin_dot_transposed(c: Rows, a: Rows, b: Rows, rows: Vec, depth: Vec, column
             left = load(a[0] + (a[1] * row + k * lanes), lanes)
             for line, total in zip(lines, totals, strict=True):
                 total.set(fma(load(line + k * lanes, lanes), left, total.get()))
-        store(c[0] + (c[1] * row + start), _lane_sums([total.get() for total in totals]))
+        store(c[0] + (c[1] * row + start), fold_lanes([total.get() for total in totals], operator.add))
 
 
 def dot_transposed(c: Rows, a: Rows, b: Rows, rows: Vec, depth: Vec, columns: Vec, max_rows: int, lanes: int) -> None:
@@ -202,17 +203,18 @@ def _store_lane_sums(c: Rows, tiles: list[Vec], width: int) -> None:
     run = min(width, lanes)
     for start in range(0, len(tiles), lanes):
         some = tiles[start : start + lanes]
-        sums = _lane_sums(some + [zeros(c[0], lanes)] * (lanes - len(some)))
+        sums = fold_lanes(some + [zeros(c[0], lanes)] * (lanes - len(some)), operator.add)
         for lane in range(0, len(some), run):
             row, column = divmod(start + lane, width)
             store(c[0] + (c[1] * row + column), sums.shuffle(range(lane, lane + run)))
 
 
-def _lane_sums(tiles: list[Vec]) -> Vec:
-    """Lane `n` of the result has the sum of tile `n`. There are as many tiles as lanes."""
+def fold_lanes(tiles: list[Vec], combine: Callable[[Vec, Vec], Vec]) -> Vec:
+    """Lane `n` of the result combines the lanes of tile `n`. There are as many tiles as lanes."""
     lanes = len(tiles)
     while len(tiles) > 1:
         side = len(tiles) // 2
         even, odd = _traded(lanes, side)
-        tiles = [x.shuffle(even, y) + x.shuffle(odd, y) for x, y in zip(tiles[:side], tiles[side:], strict=True)]
+        pairs = zip(tiles[:side], tiles[side:], strict=True)
+        tiles = [combine(x.shuffle(even, y), x.shuffle(odd, y)) for x, y in pairs]
     return tiles[0]

@@ -53,7 +53,7 @@ def _balancing_scale(peak: Vec, squares: Vec, count: Vec) -> Vec:
     return minimum(exponent, exponent.full(_LARGEST_SCALE)).bits_as(FLOAT32)
 
 
-def _codes(x: Vec, inverse: Vec, zero: Operand = 0) -> Vec:
+def codes_of(x: Vec, inverse: Vec, zero: Operand = 0) -> Vec:
     """In the low bits. Under a scale that is not finite they are junk, and their sums come to NaN or an infinity."""
     return fma(x, inverse, zero + _ROUNDER).bits_as(INT32)
 
@@ -70,7 +70,7 @@ def _scales_and_zeros(sizes: Sequence[_Size], micro: MicroKernel, depth: int, co
         return scale, scale.full(0)
     below = -fold_each(others, larger).bits_as(FLOAT32)
     scale = peak.bits_as(FLOAT32) * (1 / _STEPS) + below * (1 / _STEPS)
-    return scale, ((_codes(below, scale.full(1) / scale) & 255) + int(extremes(dtype)[0])).convert(FLOAT32)
+    return scale, ((codes_of(below, scale.full(1) / scale) & 255) + int(extremes(dtype)[0])).convert(FLOAT32)
 
 
 def round_rows(
@@ -118,7 +118,7 @@ def round_rows(
                     signs = x.like(x.value.type([*map(float, PAIRED_SIGNS)] * (lanes // len(PAIRED_SIGNS))))
                     store(start + k, x * (signs * inverse.shuffle([n])))
                 else:
-                    store(start + k, _codes(x, inverse.shuffle([n]), zero.shuffle([n])).convert(dtype))
+                    store(start + k, codes_of(x, inverse.shuffle([n]), zero.shuffle([n])).convert(dtype))
         if kind.paired:
             _store_own_terms([start.retyped(kind.sums) for start in codes], count, kind, lanes)
 
@@ -182,7 +182,7 @@ def round_panel(target: Pointer, source: Rows, depth: Vec, block: int, columns: 
         with repeat((depth + 1) >> 1) as word:
             even = load(start + source[1] * (word * 2), lanes)
             odd = load(start + source[1] * (word * 2 + 1), lanes, (word * 2 + 1 < depth).splat(1))
-            words = _codes(even, inverse) & 0xFFFF | _codes(odd, inverse) << 16
+            words = codes_of(even, inverse) & 0xFFFF | codes_of(odd, inverse) << 16
             store(target + (word * columns + vector * lanes) * 2, split(words, INT16))
 
 
