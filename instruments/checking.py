@@ -18,13 +18,14 @@ from graphkiln.instruments.scoping import fully_named, named_sources, root_names
 from graphkiln.ir.dtypes import Array, kind
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.interpreter import each_value, evaluate, leaves_of, operands_read
-from graphkiln.ir.kernel import Matmul
+from graphkiln.ir.kernel import Attention, Matmul
 from graphkiln.ir.ops import CONTROL, LEAVES, Op
 from graphkiln.ir.plan.tuning import Knobs
 from graphkiln.ir.quantized import FORMATS, round_activations
 from graphkiln.ir.signature import bind_symbols
 
 _STORAGE_TOLERANCE = 1e-2  # A kernel and the interpreter may round a float16 or a bfloat16 to different neighbours.
+_INT16_TOLERANCE = 5e-3
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,15 @@ def divergences(captured: Capture, tolerance: float) -> Iterator[Divergence]:
         if not all(np.isfinite(_interpret(x, captured)).all() for x in spread):
             continue  # A kernel may spread that across a tile. `first_non_finite` names its source.
         expected = _interpret(group.root, captured, anew=True, largest_code=_largest_code(scheduled.steps[step]))
-        if problem := disagreement(captured[group.root], expected, tolerance):
+        if problem := disagreement(captured[group.root], expected, _allowed(scheduled.steps[step], tolerance)):
             yield Divergence(step, launches[step].kernel, names[group.root][0], launches[step].about.origins, problem)
+
+
+def _allowed(placed: Placed, tolerance: float) -> float:
+    """A quantized model's attention may round to int16 unasked, which the interpreter does not."""
+    kernel = placed.call.kernel
+    rounds = isinstance(kernel, Attention) and kernel.limit and kernel.rounding == "int16"
+    return max(tolerance, _INT16_TOLERANCE) if rounds else tolerance
 
 
 def _largest_code(placed: Placed) -> int:

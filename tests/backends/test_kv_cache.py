@@ -157,7 +157,7 @@ def test_a_slot_that_does_not_exist_is_an_error(device):
 def test_the_keys_of_one_query_are_shared_out_among_tasks():
     graph, _ = slotted(context=2048)
     parts, join = plan_of(graph).steps
-    assert [Sizes({"b": 1, "n": 1})(step.tasks) for step in (parts, join)] == [2 * 8, 2]
+    assert [Sizes({"b": 1, "n": 1})(step.tasks) for step in (parts, join)] == [2 * 16, 2]
 
 
 @every_backend

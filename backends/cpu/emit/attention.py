@@ -97,7 +97,8 @@ class BlockAttention(Queries):
         self.running = self.in_scratch()
         if kernel.limit:
             self.drop_idle_queries()
-        begin, end = 0, self.fold_limits("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
+        begin: Dim = 0
+        end = self.fold_limits("end", self.top, self.bottom) if kernel.limit else kernel.key.extent
         if kernel.window:
             least = self.fold_limits("least", self.top, self.bottom, "min", end)
             begin = function.let("begin", dims.maximum((least - kernel.window) // block * block, 0))
