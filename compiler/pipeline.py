@@ -15,6 +15,7 @@ from graphkiln.compiler.passes.codes import keep_codes
 from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.dense import dense_weights
+from graphkiln.compiler.passes.flag_orders import order_flags_by_counting
 from graphkiln.compiler.passes.gathers import join_gathers
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
@@ -58,6 +59,7 @@ def graph_passes(
         find_ranges_by_rows,
         join_gathers,
         reshape_work,
+        partial(order_flags_by_counting, capabilities=capabilities),
         partial(split_long_reductions, capabilities=capabilities),
         sort_only_what_is_read,
         simplify,

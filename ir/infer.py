@@ -239,9 +239,15 @@ def _argsort(x: Typed, *, axis: int, descending: bool = False, start: Dim = 0, s
     guards = [
         *_valid((start, size)),
         Guard(start + size, "<=", length, need="at least {0} values to choose from, not {1}"),
-        Guard(length, "<=", MAX_SORTED, need="at most {1} values to sort, not {0}"),
     ]
+    if not (x.dtype == BOOL and descending and start == 0 and len(x.shape) == 1):  # To find flags takes no sort.
+        guards.append(Guard(length, "<=", MAX_SORTED, need="at most {1} values to sort, not {0}"))
     return Inferred(INT64, (*x.shape[:axis], size, *x.shape[axis + 1 :]), guards)
+
+
+def _sort(x: Typed, *, axis: int, start: Dim = 0, size: Dim | None = None) -> Inferred:
+    order = _argsort(x, axis=axis, start=start, size=size)
+    return Inferred(_common_dtype([x], "iuf"), order.shape, order.guards)
 
 
 def _sum_type(a: Typed, b: Typed, sums: str | None, rounding: str | None) -> DType:
@@ -367,6 +373,7 @@ _RULES: dict[Op, Callable[..., Inferred]] = {
     Op.REDUCE: _reduce,
     Op.SCAN: _scan,
     Op.ARGSORT: _argsort,
+    Op.SORT: _sort,
     Op.MATMUL: _matmul,
     Op.CONV: _conv,
     Op.ATTENTION: _attention,

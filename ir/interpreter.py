@@ -221,9 +221,10 @@ def _compute(node: Node, args: Sequence[Array], sizes: Sizes) -> Any:
         case Op.SCAN:
             fold = _POINTWISE[attrs["combine"]]
             return fold.accumulate(args[0], attrs["axis"], node.dtype)
-        case Op.ARGSORT:
+        case Op.ARGSORT | Op.SORT:
             order, axis = _argsort(args[0], attrs["axis"], attrs.get("descending", False)), attrs["axis"]
-            return order.take(sizes(attrs.get("start", 0)) + np.arange(sizes(node.shape[axis])), axis)
+            order = order.take(sizes(attrs.get("start", 0)) + np.arange(sizes(node.shape[axis])), axis)
+            return order if node.op is Op.ARGSORT else np.take_along_axis(args[0], order, axis)
         case Op.SCATTER:
             result, picks = args[0].copy(), _picks(node, args[0], args[2:])
             if "combine" in attrs:

@@ -83,9 +83,9 @@ class Scan(_Kernel):
 
 @dataclass(frozen=True)
 class Sort(_Kernel):
-    """Stores the positions along one more axis that put `key` in order, stably and with NaN as the greatest.
+    """Stores each `value` along one more axis in the order of `key`, stably and with NaN as the greatest.
 
-    Of those it stores `count`, from the one at `start`. `value` is the position at which each key starts out.
+    Of those it stores `count`, from the one at `start`. `value` is the position on that axis, or else the key itself.
     """
 
     along: Axis
@@ -93,6 +93,10 @@ class Sort(_Kernel):
     start: Dim
     count: Dim
     descending: bool
+
+    @property
+    def stores_keys(self) -> bool:
+        return self.value == self.key and not self.descending
 
     @property
     def row(self) -> tuple[Axis, ...]:

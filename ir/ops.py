@@ -68,6 +68,7 @@ class Op(Enum):
     REDUCE = "reduce"
     SCAN = "scan"
     ARGSORT = "argsort"
+    SORT = "sort"
 
     MATMUL = "matmul"
     CONV = "conv"
@@ -115,6 +116,7 @@ LEAVES = frozenset({Op.INPUT, Op.CONSTANT, Op.STATE})
 # Index arithmetic on one operand.
 VIEWS = frozenset({Op.RESHAPE, Op.PERMUTE, Op.BROADCAST, Op.SLICE, Op.WINDOWS, Op.WHEN})
 GENERATORS = frozenset({Op.IOTA, Op.DIM})  # Index arithmetic on none.
+SORTS = frozenset({Op.ARGSORT, Op.SORT})
 ANCHORS = frozenset({Op.MATMUL, Op.CONV, Op.ATTENTION})
 CONTROL = frozenset({Op.CARRIED, Op.LOOP, Op.FINAL})  # Their values do not follow from their operands' alone.
 COMBINERS = (Op.ADD, Op.MUL, Op.MIN, Op.MAX)  # What a reduction or a scan folds with.

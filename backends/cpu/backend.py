@@ -35,6 +35,7 @@ from graphkiln.backends.cpu.schedules import (
     LoopSchedule,
     MatmulSchedule,
     SlidingSchedule,
+    SortSchedule,
     TransposedSchedule,
     micro_kernels_of,
 )
@@ -72,6 +73,7 @@ class CpuBackend:
             shares_kernels=True,
             runs_chains=True,
             favours_dense_weights=favours_dense,
+            compresses=True,
             narrows_weights=True,
             rounds_activations=True,
         )
@@ -104,7 +106,7 @@ class CpuBackend:
                 return [emit_sliding(kernel, schedule)]
             case MapReduce(), ColumnSchedule():
                 return [emit_columns(kernel, schedule)]
-            case Sort(), LoopSchedule():
+            case Sort(), SortSchedule():
                 return [emit_sort(kernel, schedule)]
             case Matmul(), MatmulSchedule():
                 return [(BlockProduct if schedule.arithmetic.form else DenseProduct)(kernel, schedule).emit()]

@@ -2,18 +2,20 @@
 
 from graphkiln.backends.common import accumulator_type, fitted
 from graphkiln.backends.cpu.access import crossing_loads, is_dense, is_near
+from graphkiln.backends.cpu.flags import counted_flags, sought_flags
 from graphkiln.backends.cpu.schedules import (
     ColumnSchedule,
     InterleavedSchedule,
     LoopSchedule,
     SlidingSchedule,
+    SortSchedule,
     TransposedSchedule,
 )
 from graphkiln.backends.cpu.windows import sliding_window
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, stride
 from graphkiln.ir.dtypes import FLOAT32
-from graphkiln.ir.expr import Index, Load, is_costly, walk
+from graphkiln.ir.expr import Index, Load, Reduce, is_costly, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Sort, strided_accesses
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.target import Target
@@ -30,7 +32,7 @@ _BLOCK, _SIDE = 4096, 64  # Elements of a transposed block, which stays in the f
 def choose_loops(kernel: Loops, knobs: Knobs, target: Target) -> Schedule:
     grain = knobs.pick("grain", _GRAIN, (1 << 8, 1 << 10, 1 << 14, 1 << 16, 1 << 20))
     if isinstance(kernel, Sort):
-        return LoopSchedule(kernel.along, fitted(kernel.along.extent, 32), grain)
+        return SortSchedule(fitted(kernel.along.extent, 32), target.lanes(kernel.key.dtype), grain)
     if isinstance(kernel, MapReduce):
         if not kernel.row and not kernel.also and (schedule := _on_two_axes(kernel, target, grain)):
             return schedule
@@ -98,5 +100,8 @@ def _is_short(axis: Axis) -> bool:
 
 def _register_lanes(kernel: Loops, vector: Axis, target: Target) -> int:
     """Positions do not count: most are in bounds tests, which take no tile of int64."""
-    dtypes = (expr.dtype for expr in walk(kernel.value) if vector in expr.axes and not isinstance(expr, Index))
+    reductions = [expr for expr in walk(kernel.value) if isinstance(expr, Reduce) and vector in kernel.row]
+    flags = {each: found for each in reductions if (found := counted_flags(each) or sought_flags(each))}
+    tiles = walk(kernel.value, *flags.values(), into=lambda expr: expr not in flags)
+    dtypes = (expr.dtype for expr in tiles if vector in expr.axes and not isinstance(expr, Index))
     return min(target.lanes(dtype) for dtype in (FLOAT32, *dtypes))

@@ -19,6 +19,13 @@ class LoopSchedule:
 
 
 @dataclass(frozen=True)
+class SortSchedule:
+    lanes: int  # Of a pass over the row.
+    register_lanes: int  # The keys that one register holds.
+    grain: int
+
+
+@dataclass(frozen=True)
 class TransposedSchedule:
     """A map that reads along another axis than it writes. It goes by blocks of `rows` of that, and `columns`."""
 

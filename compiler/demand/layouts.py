@@ -224,5 +224,5 @@ _RULES: dict[Op, _Rule] = {
     Op.WINDOWS: _windows,
     Op.CONV: _conv,
     **dict.fromkeys(PRODUCTS, _product),
-    **dict.fromkeys((Op.SLICE, Op.CONCAT, Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.DEQUANTIZE), _along_other_axes),
+    **dict.fromkeys((Op.SLICE, Op.CONCAT, Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.SORT, Op.DEQUANTIZE), _along_other_axes),
 }

@@ -31,7 +31,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Shape
 from graphkiln.ir.dims.sizes import typical
 from graphkiln.ir.graph import Graph, Node
-from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, VIEWS, Op
+from graphkiln.ir.ops import ANCHORS, GENERATORS, LEAVES, POINTWISE, SORTS, VIEWS, Op
 from graphkiln.ir.plan.backend import PLAIN, Capabilities
 
 _MAX_REMATERIALIZED, _MAX_COPIES = 3, 4
@@ -113,7 +113,7 @@ class _Fuser:
         elif node.op is Op.SCATTER:
             self.reasons[node.args[0]] = f"scatter {node.label!r} writes into it"
             self.reasons.setdefault(node, "a scatter is a kernel of its own")
-        elif node.op in (Op.SCAN, Op.ARGSORT):
+        elif node.op in (Op.SCAN, *SORTS):
             self.reasons.setdefault(node, f"{node.op.value} is a kernel of its own")
         elif node.op is Op.LOOP:
             for carried, following in pairs(node):
@@ -207,7 +207,7 @@ class _Fuser:
             return None
         if node in self.bundles:
             return self._start_bundle(node)
-        walked = node.args[1] if node.op is Op.SCATTER else node.args[0] if node.op is Op.ARGSORT else node
+        walked = node.args[1] if node.op is Op.SCATTER else node.args[0] if node.op in SORTS else node
         group = Group(node, new_axes("i", walked.shape))
         if node.op is Op.REDUCE:
             group.row = new_axes("r", folded_lengths(node))
@@ -322,7 +322,7 @@ def _fit_row(group: Group, node: Node, site: Site, lengths: Shape) -> str | None
 
     Each of the node's elements must be needed exactly once outside the row's loops.
     """
-    if group.placed or group.root.op in (Op.SCAN, Op.ARGSORT, Op.SCATTER):
+    if group.placed or group.root.op in (Op.SCAN, *SORTS, Op.SCATTER):
         return "the kernel that reads it has no row to reduce over"
     used = site.axes
     if site.conditions or dims.product(axis.extent for axis in used) != node.size:

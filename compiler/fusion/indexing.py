@@ -145,7 +145,7 @@ def reads(node: Node, site: Site, row: Sequence[Axis] = ()) -> list[tuple[Node, 
             (source,), positions = node.args, iter(index_of(row))
             folded = [axis in node.attrs["axes"] and length != 1 for axis, length in enumerate(source.shape)]
             return [(source, Site(tuple(next(positions) if f else i for f, i in zip(folded, index, strict=True))))]
-        case Op.SCAN | Op.ARGSORT | Op.CARRIED | Op.FINAL:
+        case Op.SCAN | Op.ARGSORT | Op.SORT | Op.CARRIED | Op.FINAL:
             return [(node.args[-1], site)]
     return [(node.args[0], Site(through_view(node, index), conditions))]
 

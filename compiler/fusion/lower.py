@@ -95,13 +95,14 @@ class _Lowering:
             return self._bundle()
         if root.op is Op.SCATTER:
             return self._scatter(root)
-        if root.op in (Op.SCAN, Op.ARGSORT):
+        if root.op in (Op.SCAN, Op.ARGSORT, Op.SORT):
             along, term = group.axes[root.attrs["axis"]], self.value(root.args[0], group.site)
             axes = tuple(axis for axis in group.axes if axis is not along)
             if root.op is Op.SCAN:
                 return Scan(*self._common(axes, term), along, root.attrs["combine"])
             ranks = root.attrs.get("start", 0), root.shape[root.attrs["axis"]], root.attrs.get("descending", False)
-            return Sort(*self._common(axes, Index(INT64, dims.of(along))), along, term, *ranks)
+            value = term if root.op is Op.SORT else Index(INT64, dims.of(along))
+            return Sort(*self._common(axes, value), along, term, *ranks)
         value = self.value(root, group.site)
         row = group.row if any(isinstance(expr, Reduce) for expr in walk(value)) else ()
         return MapReduce(*self._common(tuple(axis for axis in group.axes if axis not in row), value), row)

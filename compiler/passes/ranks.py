@@ -4,11 +4,11 @@ from graphkiln.compiler.passes.parts import Maker
 from graphkiln.compiler.passes.rewrite import rewrite_knowing
 from graphkiln.ir import dims
 from graphkiln.ir.graph import Graph, Node
-from graphkiln.ir.ops import Op
+from graphkiln.ir.ops import SORTS, Op
 
 
 def sort_only_what_is_read(graph: Graph) -> Graph:
-    if not any(node.op is Op.ARGSORT for node in graph.nodes):
+    if not any(node.op in SORTS for node in graph.nodes):
         return graph
     private: set[Node] = set()  # Sorts, and the slices and gathers by them, that have one reader.
 
@@ -17,7 +17,7 @@ def sort_only_what_is_read(graph: Graph) -> Graph:
             node = _narrowed(node, node.args[0], private) or node
             derived = True
         else:
-            derived = node.op is Op.ARGSORT or (node.op is Op.GATHER and not private.isdisjoint(node.args[1:]))
+            derived = node.op in SORTS or (node.op is Op.GATHER and not private.isdisjoint(node.args[1:]))
         if derived and original in graph.read_once:
             private.add(node)
         return node
@@ -35,12 +35,12 @@ def _narrowed(cut: Node, source: Node, private: set[Node]) -> Node | None:
     if source.op is Op.GATHER and len(source.args) - 1 == len(source.args[0].shape):
         indices = (_same_cut(cut, source, index, private) for index in source.args[1:])
         return new(Op.GATHER, source.args[0], *indices, **source.attrs)
-    if source.op is not Op.ARGSORT or abs(steps[source.attrs["axis"]]) != 1:
+    if source.op not in SORTS or abs(steps[source.attrs["axis"]]) != 1:
         return None
     axis = source.attrs["axis"]
     step, size = steps[axis], cut.shape[axis]
     low = (starts[axis] if step > 0 else starts[axis] - size + 1) * dims.minimum(size, 1)
-    part = new(Op.ARGSORT, *source.args, **{**source.attrs, "start": source.attrs.get("start", 0) + low, "size": size})
+    part = new(source.op, *source.args, **{**source.attrs, "start": source.attrs.get("start", 0) + low, "size": size})
     private.add(part)
     starts[axis] = 0 if step > 0 else size - 1
     return new(Op.SLICE, part, **{**cut.attrs, "starts": tuple(starts)})

@@ -12,7 +12,7 @@ from graphkiln.ir.dtypes import BOOL, kind
 from graphkiln.ir.expr import Apply, Load, Reduce, walk
 from graphkiln.ir.graph import Node
 from graphkiln.ir.kernel import BAND, Attention, Chain, Conv, Kernel, Matmul, key
-from graphkiln.ir.ops import ANCHORS, POINTWISE, VIEWS, Op
+from graphkiln.ir.ops import ANCHORS, POINTWISE, SORTS, VIEWS, Op
 from graphkiln.ir.plan import Description
 from graphkiln.ir.plan.backend import Emitted
 
@@ -47,7 +47,7 @@ def in_source_terms(about: Description, source_ops: Mapping[str, str]) -> Descri
 
 def _weight(node: Node) -> int:
     """A step is named after its node of the greatest weight."""
-    if node.op in (Op.REDUCE, Op.SCAN, Op.ARGSORT, Op.SCATTER):
+    if node.op in (Op.REDUCE, Op.SCAN, *SORTS, Op.SCATTER):
         return 4
     if node.op in POINTWISE and kind(node.dtype) == "f":
         return 3 if POINTWISE[node.op].costly else 2

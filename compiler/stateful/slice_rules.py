@@ -45,7 +45,7 @@ class SliceRules:
         self._found: dict[tuple[Node, int], SliceRule] = {}
         self._rules: dict[Op, Callable[[Node, int], SliceRule]] = {
             **dict.fromkeys((*POINTWISE, Op.BROADCAST), self._pointwise),
-            **dict.fromkeys((Op.SCAN, Op.ARGSORT, Op.DEQUANTIZE), self._along_another_axis),
+            **dict.fromkeys((Op.SCAN, Op.ARGSORT, Op.SORT, Op.DEQUANTIZE), self._along_another_axis),
             Op.REDUCE: self._reduce,
             Op.IOTA: self._iota,
             Op.PERMUTE: lambda node, axis: _aligned_rule(node, axis, {0: node.attrs["axes"][axis]}),
@@ -119,7 +119,9 @@ class SliceRules:
 
     def _along_another_axis(self, node: Node, axis: int) -> SliceRule:
         if node.attrs.get("axis") == axis:
-            raise CannotStreamError(node, "it sorts along time" if node.op is Op.ARGSORT else "it sums over time")
+            raise CannotStreamError(
+                node, "it sorts along time" if node.op in (Op.ARGSORT, Op.SORT) else "it sums over time"
+            )
         return _aligned_rule(node, axis, {0: axis})
 
     def _reduce(self, node: Node, axis: int) -> SliceRule:

@@ -24,7 +24,6 @@ from graphkiln.frontends.numpy.rules import (
     tensor,
 )
 from graphkiln.frontends.ops import arrays
-from graphkiln.frontends.ops.basic import positions
 from graphkiln.frontends.ops.searching import searchsorted
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
@@ -61,9 +60,8 @@ def _partitioning(function: Any) -> Any:
             )
         if len(places) != 1 or (recorder().is_known(size) and not array(x).shape[axis]):
             return function(x, axis)
-        slots = arrays.partition_slots(x, places[0] % size, axis)
-        moved = x if function is arrays.sort else positions(x, axis).broadcast_to(x.shape)
-        return arrays.put_along(arrays.full_like(moved, 0), slots, moved, axis)
+        order = arrays.partition(x, places[0] % size, axis)
+        return arrays.take_along(x, order, axis) if function is arrays.sort else order
 
     return partition
 
@@ -134,9 +132,12 @@ def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert:
 @rule(np.unique)
 def _unique(ar: Any, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False) -> Any:
     flat = tensor(np.ravel(ar))
-    firsts, members, counts = arrays.groups(flat, arrays.argsort(flat))
-    extras = firsts, members.reshape(ar.tensor.shape), counts
-    results = [ops.take(flat, firsts), *compress(extras, (return_index, return_inverse, return_counts))]
+    if return_index or return_inverse:
+        firsts, members, counts = arrays.groups(flat, arrays.argsort(flat))
+        extras = firsts, members.reshape(ar.tensor.shape), counts
+        results = [ops.take(flat, firsts), *compress(extras, (return_index, return_inverse, return_counts))]
+    else:
+        results = [*compress(arrays.distinct(flat), (True, return_counts))]
     return tuple(results) if len(results) > 1 else results[0]
 
 

@@ -24,6 +24,7 @@ from graphkiln.frontends.numpy.rules import (
 )
 from graphkiln.frontends.numpy.views import along
 from graphkiln.frontends.ops import arrays, elementary
+from graphkiln.frontends.ops.basic import bitcast
 from graphkiln.frontends.ops.norms import variance
 from graphkiln.frontends.slicing import with_axis
 from graphkiln.frontends.tensor import Tensor
@@ -228,12 +229,21 @@ def _over_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda a, *args, where=True, **kwargs: function(a, *args, where=~np.isnan(a) & where, **kwargs)
 
 
-def _nan_extreme(function: Callable[..., Any], fill: float) -> Callable[..., Any]:
+def _in_order(bits: Tensor) -> Tensor:
+    """From the bits of floats to integers in the same order, and back."""
+    return ops.where(bits < 0, bits ^ identity(Op.MIN, bits.dtype), bits)
+
+
+def _nan_extreme(function: Callable[..., Any], combine: Op) -> Callable[..., Any]:
+    """It takes one pass, over integers: the least and the greatest of those are the bits of NaNs."""
+
     def extreme(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        found = _without_nan(function, fill)(a, axis, keepdims=keepdims)
         if kind(a.dtype) not in "fs":
-            return found
-        return tensor(np.where(np.isnan(a).all(axis, keepdims=keepdims), np.nan, found))
+            return function(a, axis, keepdims=keepdims)
+        x = tensor(a, compute_type(a.dtype))
+        bits = _in_order(elementary.bits_of(x))
+        keys = ops.where(ops.isnan(x), identity(combine, bits.dtype), bits)
+        return bitcast(_in_order(tensor(function(array(keys), axis, keepdims=keepdims))), x.dtype).astype(a.dtype)
 
     return extreme
 
@@ -292,8 +302,8 @@ rules(
         np.nanprod: _without_nan(np.prod, 1),
         np.nancumsum: _without_nan(np.cumsum, 0),
         np.nancumprod: _without_nan(np.cumprod, 1),
-        np.nanmin: _nan_extreme(np.min, np.inf),
-        np.nanmax: _nan_extreme(np.max, -np.inf),
+        np.nanmin: _nan_extreme(np.min, Op.MIN),
+        np.nanmax: _nan_extreme(np.max, Op.MAX),
         np.nanargmin: _nan_position(np.argmin, np.inf),
         np.nanargmax: _nan_position(np.argmax, -np.inf),
         np.nanmean: _over_numbers(_mean),

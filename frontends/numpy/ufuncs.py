@@ -62,9 +62,18 @@ def _is_ordinary(x: Tensor) -> Tensor:
 
 @rounds_once
 def _cbrt(x: Tensor) -> Tensor:
-    """A step of Newton's method undoes the rounding of 1/3."""
-    root = elementary.copysign(abs(x) ** (1 / 3), x)
-    return ops.where(_is_ordinary(x), root - (root - x / (root * root)) / 3, x)
+    """A third of the bits guesses the inverse root, which a series mends. A step of Newton's method then rounds it."""
+    facts = np.finfo(x.dtype)
+    tiny = abs(x) < float(facts.tiny)
+    size = ops.where(tiny, abs(x) * 2.0**60, abs(x))
+    at_one = int(4 / 3 * (facts.maxexp - 1.05) * 2**facts.nmant)
+    inverse = bitcast(at_one - (elementary.bits_of(size) >> 16) * 21845, x.dtype)
+    for _ in range(2):
+        error = 1 - size * inverse * inverse * inverse
+        inverse = inverse + inverse * error * (1 / 3 + error * (2 / 9 + error * (14 / 81)))
+    root = size * inverse * inverse
+    root = root - (root - size / (root * root)) * (1 / 3)
+    return ops.where(_is_ordinary(x), elementary.copysign(ops.where(tiny, root * 2.0**-20, root), x), x)
 
 
 @rounds_once
@@ -82,14 +91,27 @@ def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A denormal is first made normal."""
+    """The two share no value, which would have to be stored."""
     wide = x.astype(compute_type(x.dtype))
-    facts, tiny = np.finfo(wide.dtype), abs(wide) < float(np.finfo(wide.dtype).tiny)
-    bits = elementary.bits_of(ops.where(tiny, wide * 2.0**64, wide))
-    exponent = (bits >> facts.nmant & 2 * facts.maxexp - 1) + facts.minexp
-    fraction = bitcast(bits - (exponent << facts.nmant), wide.dtype).astype(x.dtype)
-    ordinary = _is_ordinary(x)
-    return ops.where(ordinary, fraction, x), ops.where(ordinary, ops.where(tiny, exponent - 64, exponent), 0)
+    return _fraction_of(wide).astype(x.dtype), _exponent_of(wide)
+
+
+def _fraction_of(x: Tensor) -> Tensor:
+    """A denormal is first made normal."""
+    facts = np.finfo(x.dtype)
+    normal = elementary.bits_of(ops.where(abs(x) < float(facts.tiny), x * 2.0**64, x))
+    field = 2 * facts.maxexp - 1 << facts.nmant
+    return ops.where(_is_ordinary(x), bitcast(normal & ~field | -facts.minexp << facts.nmant, x.dtype), x)
+
+
+def _exponent_of(x: Tensor) -> Tensor:
+    """A denormal has that of its bits as a whole number, less a constant."""
+    facts = np.finfo(x.dtype)
+    size = elementary.bits_of(x) & 2 ** (facts.bits - 1) - 1
+    whole = elementary.bits_of(size.astype(x.dtype)) >> facts.nmant
+    field = size >> facts.nmant
+    exponent = ops.where(field == 0, whole + (facts.minexp - facts.nmant), field) + facts.minexp
+    return ops.where((size == 0) | (field == 2 * facts.maxexp - 1), 0, exponent)
 
 
 def _nextafter(x: Tensor, towards: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from graphkiln.frontends.slicing import resolve_axis, resolve_slice, with_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import BOOL, INT64, compute_type
+from graphkiln.ir.dtypes import BOOL, INT32, INT64, UINT8, compute_type
 from graphkiln.ir.ops import Op
 
 
@@ -160,10 +160,7 @@ def put_slice(x: Tensor, axis: int, part: slice, updates: Operand) -> Tensor:
 def nonzero(x: Tensor) -> list[Tensor]:
     """For each axis, the positions of the elements that are not 0. Their count is a length from data."""
     mask = x.astype(BOOL).reshape(x.shape or (1,))
-    builder, size, count = x.builder, dims.product(x.shape), count_true(mask)
-    flat = mask.reshape(size)
-    slots = where(flat, flat.astype(INT64).cumsum(0) - 1, count)  # The zeros all go to a spare slot.
-    found = scatter(builder.constant(0).broadcast_to([count + 1]), builder.arange(size), slots)[:count]
+    found = argsort(mask.reshape(dims.product(x.shape)), descending=True, ranks=(0, count_true(mask)))
     rows: list[Tensor] = []
     for length in mask.shape[:0:-1]:
         higher = found // length
@@ -190,8 +187,11 @@ def argsort(x: Tensor, axis: int = -1, descending: bool = False, ranks: tuple[Di
     return x.builder.make(Op.ARGSORT, x.astype(compute_type(x.dtype)), axis=resolve_axis(axis, x.ndim), **attrs)
 
 
-def sort(x: Tensor, axis: int = -1, descending: bool = False, ranks: tuple[Dim, Dim] | None = None) -> Tensor:
-    return take_along(x, argsort(x, axis, descending, ranks), axis)
+def sort(x: Tensor, axis: int = -1, ranks: tuple[Dim, Dim] | None = None) -> Tensor:
+    """The values in the order of `argsort`."""
+    attrs = {"start": ranks[0], "size": ranks[1]} if ranks else {}
+    keys = x.astype(UINT8 if x.dtype == BOOL else compute_type(x.dtype))
+    return x.builder.make(Op.SORT, keys, axis=resolve_axis(axis, x.ndim), **attrs).astype(x.dtype)
 
 
 def top_k(x: Tensor, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
@@ -200,14 +200,22 @@ def top_k(x: Tensor, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Tens
     return take_along(x, order, axis), order
 
 
-def partition_slots(x: Tensor, rank: Dim, axis: int) -> Tensor:
-    """Where each element goes so that the one of this rank is in its sorted place. The others keep their order."""
+def partition(x: Tensor, rank: Dim, axis: int) -> Tensor:
+    """The positions that put the element of this rank in its sorted place, after those that rank before it.
+
+    On each side the elements keep their order.
+    """
     pivot, at = argsort(x, axis, ranks=(rank, 1)), positions(x, axis)
     value = take_along(x, pivot, axis)
-    tied = (x == value) | (isnan(x) & isnan(value))
-    before = where(tied, at < pivot, (x < value) | isnan(value))
-    count = before.astype(INT64).cumsum(axis)
-    return where(before, count - 1, where(at == pivot, rank, at - count + rank + (at < pivot).astype(INT64)))
+    early = at.astype(INT32) < pivot.astype(INT32)
+    before = (x < value) | (early & (x == value)) | (isnan(value) & (early | ~isnan(x)))
+    order = argsort(before, axis, descending=True)
+    return where(at == rank, pivot, where((at < rank) | (order > pivot), order, _previous(order, axis)))
+
+
+def _previous(x: Tensor, axis: int) -> Tensor:
+    """For each element, the one before it. The first has itself."""
+    return narrow(concat([along(x, axis, slice(1)), x], axis), axis, 0, x.shape[axis])
 
 
 class Groups(NamedTuple):
@@ -224,5 +232,20 @@ def groups(x: Tensor, order: Tensor, equal_nan: bool = True) -> Groups:
     this, previous = (take(x, take(order, maximum(at - back, 0)), axis=-1) for back in (0, 1))
     differs = (this != previous) & ~(isnan(this) & isnan(previous)) if equal_nan else this != previous
     opens = (at == 0) | (differs.any(0) if x.ndim > 1 else differs)
-    firsts, numbers = take(order, *nonzero(opens)), opens.astype(INT64).cumsum(0) - 1
-    return Groups(firsts, scatter(at, numbers, order), scatter(full_like(firsts, 0), 1, numbers, combine="add"))
+    starts, sizes = _runs(opens)
+    return Groups(take(order, starts), scatter(at, opens.astype(INT64).cumsum(0) - 1, order), sizes)
+
+
+def distinct(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A vector's different values in order, and how often each occurs. All NaNs count as one."""
+    ordered = sort(x)
+    previous = _previous(ordered, 0)
+    starts, sizes = _runs((positions(x, 0) == 0) | ((ordered != previous) & ~isnan(previous)))
+    return take(ordered, starts), sizes
+
+
+def _runs(opens: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each starts, and its length."""
+    (starts,) = nonzero(opens)
+    ends = concat([starts, full_like(starts, opens.shape[0], [1])], 0)
+    return starts, narrow(ends, 0, 1, starts.shape[0]) - starts

@@ -13,8 +13,11 @@ from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.slicing import resolve_axis
 from graphkiln.frontends.tensor import Axes, Operand, Tensor
+from graphkiln.ir import dims
 from graphkiln.ir.dtypes import INT64, as_dtype, compute_type, kind
-from graphkiln.ir.ops import COMBINERS, Op
+from graphkiln.ir.ops import COMBINERS, Op, identity
+
+_LONG_VECTOR, _LEAST_BLOCK, _MOST_BLOCKS = 1 << 16, 4096, 256
 
 _P = ParamSpec("_P")
 _MAX_CONCAT = 8  # A kernel tests each part of a concat in turn, so a longer one becomes a tree.
@@ -120,15 +123,31 @@ def _indices(builder: Builder, indices: Sequence[Operand]) -> list[Tensor]:
 
 def argmax(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
     """The first position of the greatest value, or of a NaN."""
-    return _first_position(x, x.max(axis, keepdims=True), axis, keepdims)
+    return _position_of(Tensor.max, x, axis, keepdims)
 
 
 def argmin(x: Tensor, axis: int, keepdims: bool = False) -> Tensor:
-    return _first_position(x, x.min(axis, keepdims=True), axis, keepdims)
+    return _position_of(Tensor.min, x, axis, keepdims)
 
 
-def _first_position(x: Tensor, best: Tensor, axis: int, keepdims: bool) -> Tensor:
-    return where((x == best) | isnan(x), positions(x, axis), x.shape[axis]).min(axis, keepdims)
+def _position_of(extreme: Callable[..., Tensor], x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    """A long vector is read once: for the extreme of each block, and then only the first block that has the best."""
+    length = x.shape[resolve_axis(axis, x.ndim)]
+    if dims.product(x.shape) != length or dims.at_most(length, _LONG_VECTOR):
+        return _first_position(extreme, x, axis, keepdims)
+    blocks, flat = dims.minimum(length // _LEAST_BLOCK + 1, _MOST_BLOCKS), x.reshape(length)
+    each = dims.ceil_div(length, blocks)
+    nothing = like(x, identity(Op.MAX if extreme is Tensor.max else Op.MIN, compute_type(x.dtype)))
+    padded = concat([flat, nothing.broadcast_to([blocks * each - length])], 0)
+    block = _first_position(extreme, extreme(padded.reshape(blocks, each), 1), 0, False)
+    start = block * x.builder.literal(each, INT64)
+    best = take(flat, minimum(start + x.builder.arange(each), length - 1))
+    return (start + _first_position(extreme, best, 0, False)).reshape([1] * (x.ndim if keepdims else x.ndim - 1))
+
+
+def _first_position(extreme: Callable[..., Tensor], x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    matches = (x == extreme(x, axis, keepdims=True)) | isnan(x)
+    return where(matches, positions(x, axis), identity(Op.MIN, INT64)).min(axis, keepdims)
 
 
 def positions(x: Tensor, axis: int) -> Tensor:

@@ -39,6 +39,7 @@ class Capabilities:
     shares_kernels: bool = False  # A kernel is no slower when its offsets, sizes and scalars are arguments.
     runs_chains: bool = False  # It has a cache in which the values inside a `Chain` can stay.
     favours_dense_weights: bool = False  # It has a faster product of float32 for those. See `Param.dense`.
+    compresses: bool = False  # It finds where flags are true in one pass, which takes no sort.
     narrows_weights: bool = False  # It can pack weights of float32 in 16 bits. See `Param.narrow`.
     rounds_activations: bool = False  # It rounds to bytes what it multiplies by weights in a block format of integers.
 

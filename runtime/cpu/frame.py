@@ -106,7 +106,7 @@ class Frame:
     def bind(self, number: int, sizes: Sizes) -> tuple[tuple[int, ...], ...]:
         """Sets up a segment, and returns the shapes of its outputs. Only what has changed is computed and written."""
         words, sizing, segment = self.words, self.code.sizing(number), self.code.plan.segments[number]
-        unknown = (None,) * len(sizing.places)
+        unknown: Sequence[int | None] = (None,) * len(sizing.places)
         evaluate, written = self._bound.pop(number, None) or (sizing.new_evaluator(), unknown)  # It may stop half way.
         sized = Sized._make(evaluate(sizes.symbols))
         if not sized.guards_hold:

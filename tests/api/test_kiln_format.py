@@ -87,6 +87,12 @@ def test_bitcast_and_a_range_of_ranks_keep_their_meaning():
         assert actual["argsort"].tolist() == [3, 2]
 
 
+def test_a_sort_keeps_its_meaning():
+    feeds, graph = {"x": f32(1, -2, 0, 0.5)}, graph_in("v3.sort.gkir")
+    for actual in (interpret(graph, feeds), gk.compile(graph).run(feeds)):
+        assert actual["sort"].tolist() == [0, 0.5]
+
+
 def test_format_2_holds_the_cases_of_a_model():
     model, x = gk.load(FIXTURES / "v2.cases.kiln"), f32([1, 2, 3], [4, 5, 6])
     assert (model(x, [0]).tolist(), model(x, [1]).tolist()) == ([5, 7, 9], [6, 15])

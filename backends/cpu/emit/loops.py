@@ -13,12 +13,13 @@ from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.names import applied, typed
 from graphkiln.backends.cpu.emit.transposing import Span
 from graphkiln.backends.cpu.emit.values import Values
+from graphkiln.backends.cpu.flags import counted_flags, sought_flags
 from graphkiln.backends.cpu.schedules import LoopSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
-from graphkiln.ir.dtypes import BOOL, INT64, DType
-from graphkiln.ir.expr import Apply, Const, Expr, Load, Reduce, const, is_costly, tested, walk
+from graphkiln.ir.dtypes import DType
+from graphkiln.ir.expr import Expr, Load, Reduce, is_costly, tested, walk
 from graphkiln.ir.kernel import Loops, MapReduce, Scan, Scatter
 from graphkiln.ir.ops import Op, identity
 from graphkiln.ir.plan.backend import Emitted
@@ -176,7 +177,8 @@ class _LoopNest:
         with self._pass([reduction.body for reduction in reductions], later, tests):
             self._prefetch(number)
             for reduction, total in totals.items():
-                self._accumulate(reduction, total)
+                with self._where_it_matters(reduction):
+                    self._accumulate(reduction, total)
             if long_sums:
                 self._carry(terms, long_sums)
         for reduction, total in totals.items():
@@ -208,7 +210,7 @@ class _LoopNest:
 
     def _counted_flags(self, reduction: Reduce) -> Expr | None:
         """The bools that a sum along the lanes counts, if that is all it does. Its total is then a scalar."""
-        return _as_flags(reduction.body) if self.along_row and reduction.combine is Op.ADD else None
+        return counted_flags(reduction) if self.along_row else None
 
     def _start_total(self, reduction: Reduce) -> str:
         total, across_lanes = self.values.fresh("total"), self.along_row or self.values.varies(reduction)
@@ -217,6 +219,16 @@ class _LoopNest:
         else:
             self._start(total, reduction.combine, reduction.dtype, across_lanes)
         return total
+
+    @contextmanager
+    def _where_it_matters(self, reduction: Reduce) -> Iterator[None]:
+        """A search for a position, as in argmax, skips the tiles in which nothing matches. That is nearly all."""
+        matches = sought_flags(reduction) if self.along_row else None
+        if matches is None:
+            yield
+            return
+        with self.function.block(f"if holds(anywhere({self.values.tile(matches)}))"), self.values.nested():
+            yield
 
     def _accumulate(self, reduction: Reduce, total: str) -> None:
         values, dtype = self.values, reduction.dtype
@@ -267,13 +279,3 @@ class _LoopNest:
                 update = applied(kernel.combine, f"load({place}, {width}{count})", f"({update})")
             with self.function.block(f"if holds({values.operand(kernel.mask)})"):
                 self.function.line(f"store({place}, {update}{count})")
-
-
-def _as_flags(term: Expr) -> Expr | None:
-    """The bools that a term of int64 stands for. To add those up takes no wide tile."""
-    match term:
-        case Apply(op=Op.CAST, args=(flag,)) if (flag.dtype, term.dtype) == (BOOL, INT64):
-            return flag
-        case Apply(op=Op.WHERE, args=(inside, part, Const(value=0))) if flags := _as_flags(part):
-            return Apply(BOOL, Op.WHERE, (inside, flags, const(False, BOOL)))
-    return None

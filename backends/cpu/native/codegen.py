@@ -45,6 +45,7 @@ def _optimised(source: Source, target: Target) -> Any:
     # For the micro-kernels.
     module.native_half, module.has_zmm = target.native_half, "+avx512f" in target.features.split(",")
     module.register_of_bytes = _register_of_bytes(target)
+    module.has_avx2 = "+avx2" in target.features.split(",")
     if source.name == abi.DISPATCHER:
         names: dict[Any, Any] = OPERATORS | vars(dispatcher)
         _export(module, syntax_tree(dispatcher.walk), names, [_WORDS], _in_registers)

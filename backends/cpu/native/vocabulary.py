@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from graphkiln.backends.cpu.micro_kernels import TABLE
-from graphkiln.backends.cpu.native import pairs
+from graphkiln.backends.cpu.native import keys, pairs
 from graphkiln.backends.cpu.native.primitives import Primitive
 from graphkiln.backends.cpu.native.scalars import ON_SCALARS
 from graphkiln.backends.cpu.tile import (
@@ -16,6 +16,7 @@ from graphkiln.backends.cpu.tile import (
     arithmetic,
     blocks,
     codes,
+    compress,
     depthwise,
     functions,
     halves,
@@ -90,7 +91,8 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
         for function in (
             memory.arange, memory.first, memory.load, memory.load_strided, memory.gather, memory.store, memory.scatter,
             memory.load_spaced, memory.load_stretched, memory.store_interleaved, memory.not_negative,
-            memory.count_lanes, arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered, sorting.collect,
+            memory.count_lanes, arithmetic.same_sign, arithmetic.same_quotient, sorting.ordered,
+            compress.store_wanted, compress.store_pairs, compress.store_positions,
             memory.distance, memory.keep, memory.checked, memory.prefetch, memory.prefetch_to_write,
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
@@ -107,7 +109,7 @@ _CONSTANTS |= {row.name: number for number, row in enumerate(TABLE)}
 _COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
 # A kernel's subscripts are typed, and unlike the dispatcher's not atomic.
 _COMMON |= {operator.getitem: Primitive(memory.element), operator.setitem: Primitive(memory.set_element)}
-_COMMON |= {function.__name__: function for function in pairs.FUNCTIONS}
+_COMMON |= {function.__name__: function for function in (*pairs.FUNCTIONS, *keys.FUNCTIONS)}
 
 
 def _converter(name: str, native_half: bool) -> Primitive:

@@ -1,7 +1,7 @@
 """The vector parts of a sort. It works on *pairs* in scratch: a key, as a signed integer, and its position."""
 
-from graphkiln.backends.cpu.tile.memory import arange, each_lane, load, load_spaced, store, zeros
-from graphkiln.backends.cpu.tile.vec import I1, I32, I64, Pointer, Variable, Vec, call, integer, repeat, select
+from graphkiln.backends.cpu.tile.memory import arange, load, load_spaced, store, zeros
+from graphkiln.backends.cpu.tile.vec import I1, I32, I64, Pointer, Variable, Vec, call, repeat, select
 from graphkiln.ir.dtypes import INT32, INT64, extremes, kind
 
 
@@ -16,21 +16,14 @@ def ordered(x: Vec) -> Vec:
     return x.bits_as(dtype) ^ least if kind(x.dtype) == "u" and x.dtype.itemsize >= 4 else x.convert(dtype)
 
 
-def collect(pairs: Pointer, keys: Vec, start: Vec, wanted: Vec) -> None:
-    """Stores a pair for each lane that is wanted. Lane 0 is at the position `start`."""
-    b, lanes = keys.b, keys.lanes
-    with b.if_then(wanted.any().scalar), b.if_else((~wanted).any().scalar) as (some, every):
-        with every:
-            places = arange(start, lanes).convert(keys.dtype)
-            store(pairs, keys.shuffle([n // 2 + n % 2 * lanes for n in range(2 * lanes)], places))
-        with some:
-            end = Variable(integer(b, 0))
-            spilled = pairs + 2 * lanes
-            store(spilled, keys)
-            with each_lane(wanted) as lane:
-                store(pairs + end.get(), load(spilled + lane, 1))
-                store(pairs + (end.get() + 1), (start + lane).convert(keys.dtype))
-                end.set(end.get() + 2)
+def median(x: Vec, y: Vec, z: Vec) -> Vec:
+    low, high = select(x < y, x, y), select(x < y, y, x)
+    return select(z < low, low, select(z > high, high, z))
+
+
+def is_negative_zero(x: Vec) -> Vec:
+    dtype = INT64 if x.dtype.itemsize == 8 else INT32
+    return x.bits_as(dtype) == extremes(dtype)[0]
 
 
 def sort_by_counting(target: Pointer, pairs: Pointer, count: Vec, lanes: int) -> None:

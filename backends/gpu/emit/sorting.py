@@ -39,7 +39,10 @@ def emit_sort(kernel: Sort, schedule: Tile) -> list[Emitted]:
 
 
 class _MergeSort:
-    """Scratch holds positions and then keys. Each has two sides, of which a merge reads one and writes the other."""
+    """Scratch holds positions, or the values that are stored in their place, and then keys.
+
+    Each has two sides, of which a merge reads one and writes the other.
+    """
 
     def __init__(self, kernel: Sort, block: Tile, *arguments: str) -> None:
         self.block, self.function = block, GpuFunction(kernel, block, arguments)
@@ -101,8 +104,9 @@ class _MergeSort:
         return dims.ceil_div(items, self.block.rows) * dims.is_at_least(self.r.extent, width + 1)
 
     def _find_scratch(self) -> None:
-        self.function.line(f"positions = {pointer('scratch', INT64)}")
-        self.function.line(f"keys = {pointer(f'positions + {self.function.index(2 * self.size)}', self.key_type)}")
+        self.function.line(f"positions = {pointer('scratch', self.kernel.value.dtype)}")
+        after = f"{pointer('scratch', INT64)} + {self.function.index(2 * self.size)}"
+        self.function.line(f"keys = {pointer(after, self.key_type)}")
 
     def _store_if(self, is_last: str, keep: Callable[[], None]) -> None:
         with self.function.block(f"if {is_last}"):
