@@ -107,7 +107,8 @@ class Frame:
         """Sets up a segment, and returns the shapes of its outputs. Only what has changed is computed and written."""
         words, sizing, segment = self.words, self.code.sizing(number), self.code.plan.segments[number]
         unknown: Sequence[int | None] = (None,) * len(sizing.places)
-        evaluate, written = self._bound.pop(number, None) or (sizing.new_evaluator(), unknown)  # It may stop half way.
+        bound = self._bound.pop(number, None)  # First, since binding may stop half way.
+        evaluate, written = bound or (sizing.new_evaluator(), unknown)
         sized = Sized._make(evaluate(sizes.symbols))
         if not sized.guards_hold:
             check_guards(segment.guards, sizes)
