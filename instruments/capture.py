@@ -48,7 +48,7 @@ def capture(call: Call) -> Capture:
     recipe = call.program.recipe
     graph = fully_named(recipe.graph())
     scheduled = recipe.plan(graph)
-    instrumented, watched = watch(scheduled, {group.root for group in scheduled.fused.groups})
+    instrumented, watched = watch(scheduled, {*(group.root for group in scheduled.fused.groups), *scheduled.joins})
     executor, memory = call.executor(recipe.load(instrumented)), recipe.device.memory
     leaves, _ = leaves_of(graph, call.feeds, {name: np.array(x.on_host(memory)) for name, x in executor.state.items()})
     for node in scheduled.fused.graph.states:  # Its kernels see a state's whole buffer, with any spare room.

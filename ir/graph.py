@@ -252,6 +252,10 @@ class Graph:
                 found[node] = frozenset(c for c in shared if self.nesting.of_dims([c]) <= self.loops[node])
         return {node: conditions for node, conditions in found.items() if conditions}
 
+    def run_together(self, a: Node, b: Node) -> bool:
+        """Whether two nodes are in the same loops and branches."""
+        return self.loops[a] == self.loops[b] and self.needed_under.get(a) == self.needed_under.get(b)
+
     @cached_property
     def users(self) -> Mapping[Node, Sequence[Node]]:
         """The distinct nodes that read each node."""

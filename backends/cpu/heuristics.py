@@ -14,7 +14,7 @@ from graphkiln.ir.dims import Axis
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, typical
 from graphkiln.ir.dtypes import FLOAT16, FLOAT32, DType, as_dtype, kind
 from graphkiln.ir.expr import Load
-from graphkiln.ir.kernel import Attention, Chain, Conv, Kernel, Matmul
+from graphkiln.ir.kernel import Attention, Chain, Conv, Loops, Matmul
 from graphkiln.ir.plan.backend import Schedule
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
@@ -33,7 +33,7 @@ _WIDEST_TASK, _TASK_BYTES = 256, 16 << 10  # The columns and the weights of a ta
 _BYTE_TASKS = 12  # and how many such tasks there should be.
 
 
-def choose(kernel: Kernel, knobs: Knobs, target: Target, options: Options) -> Schedule:
+def choose(kernel: Loops | Matmul | Conv | Attention, knobs: Knobs, target: Target, options: Options) -> Schedule:
     match kernel:
         case Matmul() if kernel.format and FORMATS[kernel.format].fields:
             return _block_matmul(kernel, knobs, target, options)

@@ -7,7 +7,7 @@ from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim, Poly, Symbol
 from graphkiln.ir.dims.poly import Monomial, collect, terms_of
 from graphkiln.ir.expr import Load
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Matmul, Scatter, Sort, contents
+from graphkiln.ir.kernel import Attention, Conv, Kernel, MapReduce, Matmul, Scan, Scatter, Sort, contents
 from graphkiln.ir.memo import memo
 
 
@@ -47,6 +47,7 @@ def _implied(kernel: Kernel) -> list[Dim]:
             return [2 * volume((*kernel.axes, *kernel.row))]
         case Scatter():
             return [volume((*kernel.axes, *kernel.row))]
+    assert isinstance(kernel, MapReduce | Scan)
     return [volume(kernel.axes), volume(kernel.row)]
 
 

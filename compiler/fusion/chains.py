@@ -27,7 +27,7 @@ _STEM_CHANNELS = 4
 def form_chains(fused: Fused, calls: list[KernelCall], stored: Mapping[str, bool]) -> tuple[Fused, list[KernelCall]]:
     """`stored` keeps values in memory, by their origins."""
     readers = Counter(arg for call in calls for arg in call.args)
-    private = {node for node, count in readers.items() if count == 1} - set(fused.results)
+    private = {node for node, count in readers.items() if count == 1} - {*fused.results, *fused.views}
     links = {at: pair for at, pair in enumerate(pairwise(calls)) if _may_link(fused, private, *pair)}
     weighed = {writer.group.root: stored.get(writer.group.root.origin, False) for writer, _ in links.values()}
     linked: set[int] = set()
@@ -58,7 +58,7 @@ def _may_link(fused: Fused, private: set[Node], writer: KernelCall, reader: Kern
     graph, middle, root = fused.graph, writer.group.root, reader.group.root
     if _is_pivot(writer) == _is_pivot(reader) or middle not in private or middle not in reader.args:
         return False
-    if graph.loops[middle] != graph.loops[root] or graph.needed_under.get(middle) != graph.needed_under.get(root):
+    if not graph.run_together(middle, root):
         return False
     shape = _shape_between(writer, reader)
     if len(shape) < 4 or not all(isinstance(length, int) and length for length in shape[1:]):
@@ -168,7 +168,8 @@ def _chain(calls: Sequence[KernelCall]) -> KernelCall:
     members = set().union(*(call.group.members for call in calls))
     pivot = next(call.group.conv for call in calls if _is_pivot(call))
     group = replace(last, matmul=None, conv=pivot, members=members, size=sum(call.group.size for call in calls))
-    return KernelCall(group, chain, tuple(node for node, _, _ in params), lengths, ())
+    views = {node: view for call in calls for node, view in call.views.items()}
+    return KernelCall(group, chain, tuple(node for node, _, _ in params), lengths, (), views)
 
 
 def _banded(kernel: Matmul | Conv, shape: Shape, is_first: bool) -> Matmul | Conv:
@@ -177,7 +178,8 @@ def _banded(kernel: Matmul | Conv, shape: Shape, is_first: bool) -> Matmul | Con
     if isinstance(kernel, Matmul):
         width = dims.product(shape[2:-1])
         return _moved(kernel, {kernel.m: ((image * shape[1] + top) * width, rows * width)})
-    moves = {kernel.positions[0]: (image, 1), kernel.inputs[0]: (image, 1), kernel.positions[1]: (top, rows)}
+    moves: dict[Axis, tuple[Dim, Dim]] = dict.fromkeys((kernel.positions[0], kernel.inputs[0]), (image, 1))
+    moves[kernel.positions[1]] = top, rows
     pad = kernel.pads[1] - top * kernel.strides[1]
     if not is_first:  # Only some rows of its input exist.
         moves[kernel.inputs[1]], pad = (first, held), pad + first

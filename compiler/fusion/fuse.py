@@ -5,7 +5,7 @@ it, unless there is a reason to write it to memory. Every group has one root, so
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from graphkiln.compiler.fusion.bundles import bundle_results
@@ -24,6 +24,7 @@ from graphkiln.compiler.fusion.indexing import (
 )
 from graphkiln.compiler.fusion.loops import add_copies, cells, pairs
 from graphkiln.compiler.fusion.operands import in_memory
+from graphkiln.compiler.fusion.views import Joined, join_in_place, unreshaped
 from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.compiler.passes.rewrite import behind, copied
@@ -41,17 +42,14 @@ _MAX_JOINED_LENGTHS = 16  # Each part of a concat is tested against the sum of t
 def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, capabilities: Capabilities = PLAIN) -> Fused:
     """`stored` overrules the cost model, by the origins of nodes."""
     graph, bundles = bundle_results(_separate_results(add_copies(graph)))
-    results = list(map(_unreshaped, graph.results))
-    fuser = _Fuser(graph, results, bundles, stored or {}, capabilities)
+    joined = join_in_place(graph, bundles) if capabilities.writes_views else Joined(graph, bundles, {}, set())
+    graph, results = joined.graph, list(map(unreshaped, joined.graph.results))
+    fuser = _Fuser(joined, results, stored or {}, capabilities)
     for node in graph.nodes:
         fuser.look_ahead(node)
     groups = [group for node in reversed(graph.nodes) if (group := fuser.assign(node))]
-    return Fused(graph, groups[::-1], fuser.operands, results, fuser.reasons, fuser.weighed, capabilities)
-
-
-def _unreshaped(node: Node) -> Node:
-    """The node whose buffer already holds `node`'s elements in order."""
-    return behind(node, lambda x: x.op is Op.RESHAPE)
+    found = fuser.operands, results, fuser.reasons, fuser.weighed
+    return Fused(graph, groups[::-1], *found, capabilities, joined.views, joined.concats)
 
 
 def _separate_results(graph: Graph) -> Graph:
@@ -59,7 +57,7 @@ def _separate_results(graph: Graph) -> Graph:
     stored: set[Node] = set()
 
     def separate(node: Node) -> Node:
-        base = _unreshaped(node)
+        base = unreshaped(node)
         if base.op in LEAVES or base in stored:
             node = base = copied(node, node.origin)
         stored.add(base)
@@ -76,17 +74,20 @@ def _separate_results(graph: Graph) -> Graph:
 class _Fuser:
     def __init__(
         self,
-        graph: Graph,
+        joined: Joined,
         results: list[Node],
-        bundles: Collection[Node],
         stored: Mapping[str, bool],
         capabilities: Capabilities,
     ) -> None:
+        graph, bundles = joined.graph, joined.bundles
         self.stored, self.capabilities = stored, capabilities
+        self.views, self.concats = joined.views, joined.concats
         self.weighed: dict[Node, bool] = {}
         self.epilogues = Epilogues(graph, set(results), capabilities)
         self.graph, self.bundles, self.cells = graph, bundles, cells(graph)
         self.reasons = dict.fromkeys(results, "it is a result") | dict.fromkeys(bundles, "it holds several results")
+        self.reasons |= dict.fromkeys(self.concats, "its parts are written in place")
+        self.reasons |= {node: f"it is written into concat {view.base.label!r}" for node, view in self.views.items()}
         self.operands: dict[tuple[Node, int], Operand] = {}
         # For a reduction, and what is derived from it alone: the folded lengths.
         self.from_reduction: dict[Node, Shape] = {}
@@ -181,7 +182,8 @@ class _Fuser:
             self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=may_widen)
 
     def _read_in_place(self, reader: Node, position: int, strided: slice, **options: bool) -> None:
-        operand = self.operands[reader, position] = in_memory(reader.args[position], self.reasons, strided, **options)
+        operand = in_memory(reader.args[position], self.reasons, self.views, strided, **options)
+        self.operands[reader, position] = operand
         for node in (operand.base, *(operand.pick.gather.args[1:] if operand.pick else ())):
             self._keep_in_memory(node, reader)
 
@@ -197,7 +199,7 @@ class _Fuser:
         if group := self.epilogues.owner.get(node):
             self._read_beside_anchor(group, node)
             return group if node is group.root else None
-        if node.op in LEAVES or not (uses or node in self.reasons):
+        if node.op in LEAVES or node in self.concats or not (uses or node in self.reasons):
             return None
         if node not in self.reasons and (reason := self._refusal(node, uses)):
             self.reasons[node] = reason

@@ -1,5 +1,6 @@
 """Fusion's result: the nodes that each kernel computes, and where in the kernel's loops it computes them."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from graphkiln.compiler.fusion.indexing import Index, Site, grouped_index, index_of, unbroadcast
@@ -34,6 +35,19 @@ class Operand:
         """The offset, or another formula over `axes`."""
         formula = self.offset if formula is None else formula
         return dims.recombine(dims.substitute(formula, dict(zip(self.axes, index, strict=True))))
+
+
+@dataclass(frozen=True)
+class View:
+    """Where a value lies in the buffer of `base`: from `start` on, in runs of `run` elements that are `pitch` apart."""
+
+    base: Node
+    start: Dim
+    run: Dim
+    pitch: Dim
+
+
+Views = Mapping[Node, View]
 
 
 @dataclass(eq=False)
@@ -79,7 +93,9 @@ class Fused:
     graph: Graph
     groups: list[Group]  # In the order in which they run.
     operands: dict[tuple[Node, int], Operand]  # By reader and argument position.
-    results: list[Node]  # For each of `graph.results`, the root of a group of its own.
+    results: list[Node]  # For each of `graph.results`, the root of a group of its own, or one of `concats`.
     reasons: dict[Node, str]  # Why each root is written to memory instead of being fused into its readers.
     weighed: dict[Node, bool]  # The nodes that could be either stored or fused, and whether they are stored.
     capabilities: Capabilities  # Of the back end that the groups were made for.
+    views: Views  # The roots and concats that lie in the buffer of a concat.
+    concats: Collection[Node]  # Those that are in memory once their parts are, and so are in no group.

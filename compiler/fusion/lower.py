@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from graphkiln.compiler.fusion.axes import normalise
-from graphkiln.compiler.fusion.groups import Fused, Group, Operand
+from graphkiln.compiler.fusion.groups import Fused, Group, Operand, Views
 from graphkiln.compiler.fusion.indexing import Index as Position
 from graphkiln.compiler.fusion.indexing import Site, flatten, index_of, new_axes, picks, reads, unbroadcast
+from graphkiln.compiler.fusion.views import address
 from graphkiln.compiler.passes.convs import is_depthwise
 from graphkiln.compiler.passes.halves import attention_half, common_half
 from graphkiln.compiler.passes.quantized import block_weights
@@ -48,6 +49,7 @@ class KernelCall:
     args: tuple[Node, ...]  # One for each of the kernel's params.
     lengths: Shape  # One for each of the kernel's symbols.
     checks: tuple[Check, ...]
+    views: Views  # Of those arguments, or the result, that lie in a concat's buffer.
 
 
 def lower(fused: Fused, dense: frozenset[Node], narrow: Mapping[Node, str]) -> list[KernelCall]:
@@ -65,7 +67,9 @@ class _Lowering:
 
     def call(self) -> KernelCall:
         kernel, lengths = normalise(self._kernel())
-        return KernelCall(self.group, kernel, tuple(node for node, _ in self.params), lengths, tuple(self.checks))
+        args, all_views = tuple(node for node, _ in self.params), self.fused.views
+        views = {node: all_views[node] for node in (*args, self.group.root) if node in all_views}
+        return KernelCall(self.group, kernel, args, lengths, tuple(self.checks), views)
 
     # Kernels
 
@@ -75,7 +79,7 @@ class _Lowering:
         return self._matmul() if self.group.matmul else self._conv() if self.group.conv else self._loops()
 
     def _common(self, axes: tuple[Axis, ...], value: Expr) -> tuple[tuple[Param, ...], tuple[Axis, ...], Dim, Expr]:
-        return self._params(), axes, flatten(self.group.site.index, self.group.root.shape), value
+        return self._params(), axes, address(self.fused.views, self.group.root, self.group.site.index), value
 
     def _params(self) -> tuple[Param, ...]:
         return tuple(
@@ -226,7 +230,8 @@ class _Lowering:
             return const(0, node.dtype)
         if node.op is Op.CONSTANT and node.size == 1:
             return const(node.attrs["value"], node.dtype)
-        return Load(node.dtype, self._param(node), flatten(site.index, node.shape), None, _holds(site.conditions))
+        offset = address(self.fused.views, node, site.index)
+        return Load(node.dtype, self._param(node), offset, None, _holds(site.conditions))
 
     def _compute(self, node: Node, site: Site) -> Expr:
         group = self.group

@@ -3,11 +3,10 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from graphkiln.compiler.fusion.groups import Operand, Pick
+from graphkiln.compiler.fusion.groups import Operand, Pick, Views
 from graphkiln.compiler.fusion.indexing import (
     Index,
     Site,
-    flatten,
     index_of,
     new_axes,
     picks,
@@ -15,6 +14,7 @@ from graphkiln.compiler.fusion.indexing import (
     through_view,
     too_intricate,
 )
+from graphkiln.compiler.fusion.views import address
 from graphkiln.compiler.passes.halves import widens
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis
@@ -25,6 +25,7 @@ from graphkiln.ir.ops import VIEWS, Op
 def in_memory(
     node: Node,
     stored: Container[Node],
+    views: Views,
     strided: slice,
     in_runs: bool = False,
     may_pick: bool = False,
@@ -37,7 +38,7 @@ def in_memory(
     """
     axes = new_axes("o", node.shape)
     index, pick = index_of(axes), None
-    best = Operand(node, axes, flatten(index, node.shape))
+    best = Operand(node, axes, address(views, node, index))
     while node not in stored and not too_intricate(index):
         if node.op in VIEWS:
             index = through_view(node, index)
@@ -46,7 +47,7 @@ def in_memory(
         elif not (may_widen and widens(node)):
             break
         node = node.args[0]
-        offset = flatten(index, node.shape)
+        offset = address(views, node, index)
         dense = not in_runs or dims.stride(offset, axes[-1]) in (0, 1)
         if dense and all(dims.linear(offset, axis) for axis in axes[strided]):
             if pick is None:

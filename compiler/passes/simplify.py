@@ -1,6 +1,7 @@
 """Constant folding and exact algebra. Each rule gives the same value, even for NaN, infinity and signed zero."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
@@ -84,6 +85,22 @@ def slice_one_part_of_a_concat(node: Node) -> Node | None:
         if dims.at_most(0, starts[axis]) and dims.at_most(starts[axis] + node.shape[axis], part.shape[axis]):
             return make(Op.SLICE, part, **{**node.attrs, "starts": tuple(starts)}, origin=node.origin)
         starts[axis] -= part.shape[axis]
+    return None
+
+
+@rules.on(Op.CONCAT)
+def rejoin_neighbouring_slices(node: Node) -> Node | None:
+    """A value that is split and put together again can then be written in place, whole."""
+    axis = node.attrs["axis"]
+    for number, (a, b) in enumerate(pairwise(node.args)):
+        if a.op is not Op.SLICE or b.op is not Op.SLICE or a.args != b.args:
+            continue
+        following = tuple(start + a.shape[n] if n == axis else start for n, start in enumerate(a.attrs["starts"]))
+        shape = tuple(length + b.shape[n] if n == axis else length for n, length in enumerate(a.shape))
+        alike = all(length == b.shape[n] for n, length in enumerate(a.shape) if n != axis)
+        if alike and b.attrs["starts"] == following and {*a.attrs["steps"], *b.attrs["steps"]} == {1}:
+            both = rules(make(Op.SLICE, *a.args, **{**a.attrs, "shape": shape}, origin=a.origin))
+            return node.with_args((*node.args[:number], both, *node.args[number + 2 :]))
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from graphkiln.compiler.fusion.groups import Fused
 from graphkiln.compiler.fusion.loops import cells, resized_cells
+from graphkiln.compiler.fusion.views import base_of
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import UINT8, Array
 from graphkiln.ir.graph import Node
@@ -43,10 +44,11 @@ class Buffers:
             self._reserved[stored, home_is_gpu] = number
             if stored.op is Op.SCATTER:
                 self._reserved[stored.args[0], home_is_gpu] = number
-        self._results = set(fused.results)
+        self._results, self._views = set(fused.results), fused.views
         self._cells, self._resized = cells(graph), resized_cells(graph)
 
     def to_read(self, node: Node, on_gpu: bool) -> int:
+        node = base_of(self._views, node)
         if (node, on_gpu) not in self._holding:
             if node.op is Op.CONSTANT:
                 self._holding[node, on_gpu] = self.weight(node, node.attrs["value"], on_gpu)
@@ -64,7 +66,10 @@ class Buffers:
         return len(self.all) - 1
 
     def to_write(self, node: Node, on_gpu: bool, spent: list[int]) -> int:
-        """A result's own buffer, or else one in the arena: a `spent` one, if there is any."""
+        """A result's own buffer, or else one in the arena: a `spent` one, if there is any. A view has its base's."""
+        if node in self._views:
+            base = self._views[node].base
+            return self._holding[base, on_gpu] if (base, on_gpu) in self._holding else self.to_write(base, on_gpu, [])
         number = self._reserved.get((node, on_gpu))
         if node.op is Op.SCATTER and node.args[0].op is Op.STATE:
             number = spent[0]

@@ -48,7 +48,7 @@ def _outer_axes(kernel: Kernel) -> tuple[Axis, ...]:
             return (*kernel.axes, *kernel.positions, *kernel.inputs)
         case Attention():
             return (*kernel.axes, kernel.query)
-    if kernel.axes and kernel.row and isinstance(kernel, MapReduce):
+    if isinstance(kernel, MapReduce) and kernel.axes and kernel.row:
         along_row = strided_accesses(kernel, kernel.row[-1]) <= strided_accesses(kernel, kernel.axes[-1])
         return kernel.axes if along_row else kernel.axes[:-1]
     return kernel.axes[:-1]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from graphkiln.compiler.fusion.groups import Fused
 from graphkiln.compiler.fusion.loops import in_step_order
 from graphkiln.compiler.fusion.lower import KernelCall
+from graphkiln.compiler.fusion.views import base_of
 from graphkiln.compiler.planning.buffers import Buffers, Keep
 from graphkiln.compiler.planning.count import count
 from graphkiln.compiler.planning.describe import describe, in_source_terms
@@ -34,6 +35,7 @@ class Scheduled:
     sources: dict[Backend, list[Source]]
     fused: Fused
     steps: dict[int, Placed]  # What each launch computes.
+    joins: dict[Node, tuple[int, int]]  # Each concat without a kernel: the step that completes it, and its buffer.
 
 
 def schedule(
@@ -58,7 +60,8 @@ def schedule(
     plan = Plan(original.name, *count(original), fused.graph.guards, tuple(buffers.all), steps, (), lengths, held)
     plan = replace(plan, streaming=original.streaming, defaults=original.defaults, rooms=tuple(buffers.rooms))
     plan = replace(plan, skipped=fused.graph.skipped, padding_is_read=fused.graph.padding_is_read)
-    return Scheduled(plan, buffers.data, {b: list(found) for b, found in sources.items()}, fused, scheduler.computed)
+    listed = {backend: list(found) for backend, found in sources.items()}
+    return Scheduled(plan, buffers.data, listed, fused, scheduler.computed, scheduler.joins)
 
 
 class _Scheduler:
@@ -66,7 +69,10 @@ class _Scheduler:
         graph = fused.graph
         self.home_is_gpu, self.conditions = home_is_gpu, graph.needed_under
         self.calls = {placed.call.group.root: placed for placed in calls}
-        self.order = [node for node in in_step_order(graph) if node in self.calls or node.op is Op.LOOP]
+        self.views, self.concats = fused.views, fused.concats
+        stored = {*self.calls, *self.concats}
+        self.order = [node for node in in_step_order(graph) if node in stored or node.op is Op.LOOP]
+        self.joins: dict[Node, tuple[int, int]] = {}
         self.steps: list[Step] = []
         self.lengths: list[Length] = []
         self.buffers = Buffers(fused, home_is_gpu, self.steps, keep)
@@ -81,7 +87,10 @@ class _Scheduler:
         self.computed: dict[int, Placed] = {}
         self.symbols = dict(zip(fused.results[::-1], [*graph.lengths][::-1], strict=False))
         self.last_reader = {
-            arg: node for node in self.order if node in self.calls for arg in self.calls[node].call.args
+            base_of(self.views, arg): node
+            for node in self.order
+            if node in self.calls
+            for arg in self.calls[node].call.args
         }
         self.loops = {loop_number(node): node for node in graph.nodes if node.op is Op.LOOP}
         self.open: dict[Node, int] = {}  # The loops around the present step, and their first steps.
@@ -96,7 +105,10 @@ class _Scheduler:
             return
         if node.op is Op.CARRIED and (loop := self.loops[loop_number(node)]) not in self.open:
             self._enter(loop)
-        self._launch(self.calls[node])
+        if node in self.concats:
+            self.joins[node] = len(self.steps) - 1, self.buffers.to_read(node, self.home_is_gpu)
+        else:
+            self._launch(self.calls[node])
         self.buffers.deliver(node)
         self.born_in[node] = set(self.open)
         if node in self.symbols:
@@ -189,8 +201,9 @@ def _overwritable(call: KernelCall) -> list[Node]:
     loads = [expr for expr in walk(kernel.value) if isinstance(expr, Load)]
     elsewhere = {load.param for load in loads if load.offset != kernel.offset or load.indirect}
     elsewhere |= {expr.param for expr in walk(*anchor_operands(kernel)) if isinstance(expr, Load)}
+    shared = {*call.views, *(view.base for view in call.views.values())}
     return [
         arg
         for number, arg in enumerate(call.args)
-        if number not in elsewhere and arg.size == root.size and arg.dtype == root.dtype
+        if number not in elsewhere and arg not in shared and arg.size == root.size and arg.dtype == root.dtype
     ]
