@@ -18,7 +18,7 @@ from graphkiln.backends.gpu.size_classes import Tile, TiledSchedule
 from graphkiln.ir import dims
 from graphkiln.ir.dtypes import FLOAT32, Array, kind
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Scan, Scatter, Sort
+from graphkiln.ir.kernel import Attention, Chain, Conv, Kernel, Loops, MapReduce, Matmul, Scan, Scatter, Sort
 from graphkiln.ir.ops import ANCHORS, Op
 from graphkiln.ir.plan.backend import Capabilities, Emitted, Schedule
 from graphkiln.ir.plan.driver import Image
@@ -55,6 +55,7 @@ class GpuBackend:
     def schedule(self, kernel: Kernel, knobs: Knobs) -> Schedule:
         if isinstance(kernel, Loops):
             return loop_schedules.choose(kernel, knobs, self.target.multiprocessors)
+        assert not isinstance(kernel, Chain)
         return schedules.choose(kernel, knobs, self.target.multiprocessors)
 
     def emit(self, kernel: Kernel, schedule: Schedule) -> list[Emitted]:
