@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.conversion import sizes_of, tensors_of
 from benchmarks.models import cached
 
 SMALL, LARGE = "135M", "1.7B"
@@ -15,8 +16,7 @@ QUANTIZED = ("Q8_0", "Q4_0", "Q4_K_M")  # The width, 576, is no multiple of 256,
 OTHER_TYPES = ("Q4_1", "Q5_1", "Q5_K_M", "Q3_K_M", "Q2_K", "IQ4_NL", "IQ4_XS", "MXFP4")  # For `pure` files.
 _FILE_TYPES = {"MXFP4": "MXFP4_MOE"}  # Where llama.cpp has another name.
 _PADDED_WIDTH = 768
-_OFFSET_NORMS = ("gemma3", "qwen35", "qwen35moe")  # In transformers, their norms add 1 to the weights.
-_UNQUANTIZED = ("ssm_conv1d", "ffn_gate_inp")
+_UNQUANTIZED = ("ssm_conv1d", "shortconv.conv", "ffn_gate_inp", "bias")
 
 
 def gguf_path(kind: str, pure: bool = False, size: str = SMALL) -> Path:
@@ -45,84 +45,6 @@ def greedy_ids(network, prompt: list[int], count: int) -> list[int]:
     ids, options = torch.tensor([prompt]), {"do_sample": False, "max_new_tokens": count, "eos_token_id": None}
     mask = torch.ones_like(ids)  # Without one, a token that also serves as padding would be hidden.
     return network.generate(ids, attention_mask=mask, **options)[0, len(prompt) :].tolist()
-
-
-def tensors_of(network, architecture: str) -> dict:
-    """A model's weights as GGUF has them: by its names and, for `llama`, with the pairs of RoPE side by side."""
-    import gguf
-
-    config, tensors = network.config, {}
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, weight in network.named_parameters():
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            half = network.model.layers[0].self_attn.head_dim // 2
-            weight = weight.unflatten(0, (-1, 2, half)).transpose(1, 2).flatten(0, 2)
-        if "linear_attn" in name:
-            name, weight = name.replace("dt_bias", "dt_proj.bias"), _of_linear_attention(config, name, weight)
-        elif architecture in _OFFSET_NORMS and "norm" in name:
-            weight = weight + 1
-        if name.endswith("experts.gate_up_proj"):
-            parts = {
-                name.replace("gate_up", part): half
-                for part, half in zip(("gate", "up"), weight.chunk(2, 1), strict=True)
-            }
-        else:
-            parts = {name: weight.squeeze(0) if "shared_expert_gate" in name else weight}
-        for part, value in parts.items():
-            own = names.get_name(f"{part}.weight" if ".experts." in part else part, (".weight", ".bias"))
-            tensors[own] = value.contiguous().numpy()
-    return tensors
-
-
-def _of_linear_attention(config, name: str, weight):
-    """transformers keeps the heads of values that share keys together, and GGUF has them take turns."""
-    import torch
-
-    if "norm" in name:
-        return weight
-    heads, key_heads = config.linear_num_value_heads, config.linear_num_key_heads
-    keys = 2 * key_heads * config.linear_key_head_dim if "qkv" in name or "conv1d" in name else 0
-    axis = 1 if "out_proj" in name else 0
-    values = torch.arange(keys, weight.shape[axis]).reshape(key_heads, heads // key_heads, -1)
-    weight = weight.index_select(axis, torch.cat([torch.arange(keys), values.transpose(0, 1).flatten()]))
-    return -weight.exp() if "A_log" in name else weight.squeeze(1) if "conv1d" in name else weight
-
-
-def sizes_of(config) -> dict:
-    """The metadata keys that start with the architecture's name, without that. Those that do not apply are None."""
-    given, rope = config.to_dict().get, config.rope_parameters.get("full_attention", config.rope_parameters)
-    head_size, scaled = given("head_dim"), rope["rope_type"] in ("linear", "yarn")
-    rotated_share = rope.get("partial_rotary_factor")
-    return {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_size,
-        "attention.value_length": head_size,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "attention.sliding_window": given("sliding_window"),
-        "final_logit_softcapping": given("final_logit_softcapping"),
-        "rope.freq_base": float(rope["rope_theta"]),
-        "rope.freq_base_swa": config.rope_parameters.get("sliding_attention", {}).get("rope_theta"),
-        "rope.dimension_count": rotated_share and int(rotated_share * head_size),
-        "rope.dimension_sections": [*rope["mrope_section"], 0] if "mrope_section" in rope else None,
-        "rope.scaling.type": rope["rope_type"] if scaled else None,
-        "rope.scaling.factor": rope["factor"] if scaled else None,
-        "rope.scaling.original_context_length": rope.get("original_max_position_embeddings") if scaled else None,
-        **{f"rope.scaling.yarn_{key}": rope.get(key) for key in ("beta_fast", "beta_slow", "truncate")},
-        "expert_count": given("num_experts") or given("num_local_experts"),
-        "expert_used_count": given("num_experts_per_tok"),
-        "expert_feed_forward_length": given("moe_intermediate_size"),
-        "expert_shared_feed_forward_length": given("shared_expert_intermediate_size"),
-        "ssm.conv_kernel": given("linear_conv_kernel_dim"),
-        "ssm.state_size": given("linear_key_head_dim"),
-        "ssm.group_count": given("linear_num_key_heads"),
-        "ssm.time_step_rank": (heads := given("linear_num_value_heads")),
-        "ssm.inner_size": heads and heads * config.linear_value_head_dim,
-    }
 
 
 def vocabulary_of(tokenizer, pre: str) -> dict:

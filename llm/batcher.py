@@ -223,7 +223,7 @@ class Batcher:
         """They are cut to the shortest. Padding the others would cost them more than a longer draft gains."""
         drafts = []
         for _, job, _ in turns:
-            if not (draft := job.draft(self.cache.context - len(job.ids))):
+            if not (draft := job.draft(self.cache.room_after(len(job.ids)))):
                 return [[]] * len(turns)
             drafts.append(draft)
         return [draft[: min(map(len, drafts))] for draft in drafts]

@@ -35,6 +35,7 @@ class _Record:
 
     tokens: list[int] = field(default_factory=list)
     checkpoints: dict[int, list[Saved]] = field(default_factory=dict)  # In the order of their positions.
+    long: bool = False  # Whether it is the start of a sequence past LongRoPE's switch, which changes every key.
 
 
 class _Step(dict[str, Array]):
@@ -67,6 +68,7 @@ class KvCache:
         self._recurrent = bool(executable.plan.placed(Place.NEXT_STATE))  # That can only be extended.
         self.gives_rows = bool(executable.plan.defaults)  # An older `.kiln` gives only the last token's logits.
         self.takes_drafts = self.gives_rows and not self._recurrent
+        self._switch = int(executable.defaults["switch"][0]) if "switch" in executable.defaults else None
         self.lock = fork_safe(threading.RLock())  # To be held from `keep` until `step` has returned.
         self._records: dict[int, _Record] = {}
         self._shortened: set[int] = set()  # The slots that may have more room than their records need.
@@ -104,6 +106,9 @@ class KvCache:
         With `agreed`, the two are known not to differ before that.
         """
         record = self._records.setdefault(slot, _Record())
+        if record.long != self._is_long(len(ids)):
+            self.forget(slot)
+            record = self._records[slot] = _Record(long=not record.long)
         held = record.tokens
         count = min(len(held), most)
         if not agreed and held[:count] != ids[:count]:
@@ -119,10 +124,18 @@ class KvCache:
                 del held[count:]
         return held
 
+    def room_after(self, length: int) -> int:
+        """How many tokens can be added to a sequence in a step, without its start being read again."""
+        if self._switch is not None and length <= self._switch < self.context:
+            return self._switch - length
+        return self.context - length
+
     def step(self, runs: list[Run], rows: int) -> Array:
         """Reads runs of one length, and returns the logits after their last tokens: [runs, rows, vocabulary]."""
         self._prepare(runs)
         feeds = _feeds(runs, rows)
+        if self._switch is not None:
+            feeds["switch"] = np.array([0 if self._is_long(run.total) else self._switch for run in runs], np.int64)
         additions = [run.held + run.tokens if self._recurrent else run.tokens for run in runs]
         if self._recurrent:  # After an interrupt, there is no telling whether the state has moved on.
             for run in runs:
@@ -131,6 +144,9 @@ class KvCache:
         for run, added in zip(runs, additions, strict=True):
             run.held.extend(added)
         return logits.reshape(len(runs), -1, self._vocabulary)
+
+    def _is_long(self, length: int) -> bool:
+        return self._switch is not None and length > self._switch
 
     def _go_back(self, values: Values, slot: int, record: _Record) -> None:
         """To the latest checkpoint, or else to the start."""

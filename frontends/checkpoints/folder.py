@@ -46,9 +46,8 @@ class FolderCheckpoint(Checkpoint):
             raise whole.invalid("model_type", "name the model's architecture")
         text = whole.section("text_config") if whole.get("text_config") else whole
         self.config = JsonConfig({**naming.defaults, **text.values}, text.prefix)
-        if text is not whole and whole.flag(
-            "tie_word_embeddings", True
-        ):  # The output's weight is outside the text part.
+        # The output's weight is no part of the text model, so the whole may tie it too.
+        if text is not whole and whole.flag("tie_word_embeddings", True):
             self.config.values["tie_word_embeddings"] = True
         for config in (whole, text):
             if config.get("quantization_config"):

@@ -77,9 +77,13 @@ class Batch:
     def _recurrences(self) -> Recurrences:
         return Recurrences(self.slots, self.sequences)
 
-    def passes(self, limit: int) -> Tensor:
-        """For each row, whether its sequence has more than `limit` tokens at the end of this run."""
-        return (self.starts + self.length > limit)[:, None].broadcast_to([self.size, self.length]).reshape(self.rows)
+    def is_long(self, switch: int) -> Tensor:
+        """For each row, whether its sequence has more than `switch` tokens, as LongRoPE asks.
+
+        A run that reads only the start of a long sequence says so with a 0 in the optional input `switch`.
+        """
+        limits = self.builder.optional_input("switch", "s", (switch,)).broadcast_to([self.size])
+        return (self.starts + self.length > limits)[:, None].broadcast_to([self.size, self.length]).reshape(self.rows)
 
     def carry(self, name: str, shape: tuple[int, ...], step: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
         """Recurrent state, of this shape for each sequence. A sequence finds zeros there at its first position.

@@ -38,7 +38,7 @@ class Rope:
         """Cosines and sines, [rows, size]. The angles of the first half are negated, which signs the sines."""
         rates = batch.builder.constant(self._rates(self.divisors))
         if self.long:
-            rates = ops.where(batch.passes(self.long.switch)[:, None], self._rates(self.long.divisors), rates)
+            rates = ops.where(batch.is_long(self.long.switch)[:, None], self._rates(self.long.divisors), rates)
         angles = batch.positions.astype("float32")[:, None] * rates
         cos, sin = ops.cos(angles), ops.sin(angles)
         return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)

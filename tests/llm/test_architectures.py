@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
-from benchmarks.gguf_files import padded, prefixed, sizes_of, tensors_of, write_gguf
+from benchmarks.conversion import sizes_of, tensors_of
+from benchmarks.gguf_files import padded, prefixed, write_gguf
 from benchmarks.workloads import relative_error
 from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.families.decoders import build_decoder
