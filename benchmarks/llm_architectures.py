@@ -8,9 +8,10 @@ import numpy as np
 from benchmarks.llm_engines import logits_along
 from benchmarks.workloads import relative_error
 
-# llama.cpp has no window in a `llama` file, refuses RoPE on part of its heads, and does not read YaRN's betas.
-ONLY_TRANSFORMERS = ("mistral", "partial", "yarn_betas")
+# llama.cpp has no window in `llama` and `phi3` files, no RoPE on part of a Llama's head, and no betas for Qwen's YaRN.
+ONLY_TRANSFORMERS = ("mistral", "phi3", "partial", "yarn_betas")
 PROMPT, CONTEXT, TOLERANCE = 50, 80, 1e-4
+PEER_TOLERANCE = 2e-3  # llama.cpp looks GELU up in a table of float16.
 
 
 def llm_architectures(threads, rounds, workloads):
@@ -29,6 +30,8 @@ def llm_architectures(threads, rounds, workloads):
             theirs = None if title in ONLY_TRANSFORMERS else _llama_cpp_logits(path, threads, ids)
         if not (error := relative_error(ours, expected)) < TOLERANCE:
             raise SystemExit(f"graphkiln's {title} differs from that of transformers by {error:.1e}")
+        if theirs is not None and not (distance := max(map(relative_error, ours, theirs))) < PEER_TOLERANCE:
+            raise SystemExit(f"a row of graphkiln's {title} differs from that of llama.cpp by {distance:.1e}")
         peer = "" if theirs is None else f"llama.cpp {relative_error(theirs, expected):.1e}"
         apart = "" if theirs is None else f"{relative_error(ours, theirs):.1e} from llama.cpp"
         yield f"{title}, relative error of the logits from transformers", f"{error:.1e}", peer, apart

@@ -23,7 +23,7 @@ class Gemma2(Decoder):
         "use_bidirectional_attention": ("attention to later tokens", (False, "vision")),
         "hidden_activation": ("this activation", ("gelu_pytorch_tanh", "gelu_new")),
     }
-    largest_depth = 46  # That of the one model whose scale a GGUF file does not give away by its heads.
+    largest_depth = 46  # GGUF has no key for the scale, and only the model with this many layers has an unusual one.
 
     @cached_property
     def weights(self) -> Weights:

@@ -3,12 +3,13 @@
 from functools import cached_property
 from typing import ClassVar
 
+from graphkiln.frontends.checkpoints.config import JsonConfig
 from graphkiln.frontends.families.gemma2 import Gemma2
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.transformer.decoder import Decoder, Heads
 from graphkiln.frontends.transformer.layers import Layer, slides
 from graphkiln.frontends.transformer.rope import Rope
-from graphkiln.frontends.transformer.rope_keys import rope_of, rope_section
+from graphkiln.frontends.transformer.rope_keys import rope_of
 
 
 class Gemma3(Gemma2):
@@ -34,9 +35,8 @@ class Gemma3(Gemma2):
         if not self.window(layer):
             return self.main_rope
         if not self.checkpoint.is_gguf:
-            return rope_of(
-                config, config.section("rope_parameters").section("sliding_attention"), size, "rope_local_base_freq"
-            )
+            section = config.section("rope_parameters").section("sliding_attention")
+            return rope_of(config, section, size, "rope_local_base_freq")
         turned = config.size("rope.dimension_count_swa", min(self.main_rope.size, size))
         if turned > size:
             raise config.invalid("rope.dimension_count_swa", f"be at most {size}")
@@ -46,11 +46,10 @@ class Gemma3(Gemma2):
     def main_rope(self) -> Rope:
         if self.checkpoint.is_gguf:
             return super().main_rope
-        config = self.config
-        section = rope_section(config)
-        if not config.get("rope_scaling"):
-            section = section.section("full_attention")
-        return rope_of(config, section, self.full_head_size())
+        section = self.config.section("rope_parameters").section("full_attention")
+        if (scaling := self.config.section("rope_scaling")).values:
+            section = JsonConfig(section.values | scaling.values, scaling.prefix)
+        return rope_of(self.config, section, self.full_head_size())
 
     def full_head_size(self) -> int:
         return self.config.size("head_dim")

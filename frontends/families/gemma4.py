@@ -1,5 +1,7 @@
-"""Gemma 4: larger heads in the layers with full attention, late layers that reuse keys and values, an embedding for
-each layer, and experts beside the dense network."""
+"""Gemma 4, whose layers with full attention have larger heads.
+
+Its small models have an embedding for each layer, and late layers that reuse keys and values. One has experts.
+"""
 
 from dataclasses import replace
 from functools import cached_property

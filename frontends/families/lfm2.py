@@ -48,7 +48,7 @@ class Lfm2(Decoder):
     def convolves(self, layer: Layer) -> bool:
         config = self.config
         if self.checkpoint.is_gguf:
-            return config.in_layer("num_key_value_heads", layer.number) == 0
+            return bool(config.in_layer("num_key_value_heads", layer.number) == 0)
         if (listed := has_type(config, layer, "conv")) is not None:
             return listed
         return config.get("full_attn_idxs") is not None and layer.number not in config.numbers("full_attn_idxs")

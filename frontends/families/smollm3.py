@@ -17,4 +17,5 @@ class SmolLm3(Llama):
         sliding = has_type(self.config, layer, "sliding_attention")
         if sliding is None:
             sliding = self.config.flag("use_sliding_window") and not self.rope(layer)
-        return self.config.count("sliding_window") or None if sliding else None
+        size = self.config.count("sliding_window")
+        return size if size and sliding else None

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.frontends import ops
@@ -22,7 +23,8 @@ from graphkiln.ir.graph import Graph
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
 
 
-class Heads(NamedTuple):
+@dataclass(frozen=True)
+class Heads:
     count: int
     kv_count: int
     size: int

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import graphkiln as gk
+from benchmarks.gguf_files import SMOLLM, reference
+from benchmarks.workloads import relative_error
 from graphkiln.frontends.checkpoints.folder import open_folder
 from graphkiln.frontends.families.decoders import MODEL_TYPES, build_decoder, context_length
 from graphkiln.frontends.families.defaults import defaults_of
@@ -255,3 +257,12 @@ def test_a_config_with_an_odd_value_is_built_or_refused(tmp_path, variant):
         except gk.GraphkilnError:
             refused += 1
     assert 0 < refused < rounds
+
+
+@pytest.mark.models
+def test_smollm_from_its_published_checkpoint():
+    network, tokenizer = reference()
+    ids = tokenizer("The kiln was fired at dawn, and by noon the potters had 1,200 cups to glaze.").input_ids
+    logits = gk.compile(f"hf://{SMOLLM}").run({"tokens": ids, "start": 0, "wanted": np.arange(len(ids))})["logits"]
+    errors = map(relative_error, logits.reshape(len(ids), -1), tiny.expected_logits(network, ids))
+    np.testing.assert_array_less(list(errors), 1e-4)
