@@ -61,6 +61,7 @@ MODEL_TYPES: dict[str, type[Decoder]] = {
     "gemma2": Gemma2,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4,
     "phi3": Phi3,
     "gpt_oss": GptOss,
     "smollm3": SmolLm3,
@@ -78,11 +79,12 @@ MULTIMODAL = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
 }
 _PREFIXES = "", "model.", "model.language_model.", "language_model.model.", "language_model."
 # What text does not depend on: images and sound, the layers that predict further tokens, and a table of RoPE's.
 _IGNORED = (
-    r"^(model\.)?(visual|vision_tower|multi_modal_projector|embed_vision|audio_tower|embed_audio|mtp)\."
+    r"^(model\.)?(visual|vision_tower|vision_embedder|multi_modal_projector|embed_vision|audio_tower|embed_audio|mtp)\."
     r"|\.rotary_emb\.inv_freq$"
 )
 # GGUF files of Gemma 2 may leave these out.

@@ -8,28 +8,29 @@ _COLUMNS = (
 )
 # fmt: off
 _ROWS = {
-    "gemma2":            (2304,  9216, 26,  8,    4,  256,   8192, 1e-6,   1e4, 4096,  True),
-    "gemma3_text":       (2304,  9216, 26,  8,    4,  256, 131072, 1e-6,   1e6, 4096,  True),
-    "gemma4_text":       (2304,  9216, 30,  8,    4,  256, 131072, 1e-6,  None,  512,  True),
-    "gpt_oss":           (2880,  2880, 36, 64,    8,   64, 131072, 1e-5, 1.5e5,  128, False),
-    "granite":           (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
-    "lfm2":              (2560, 12288, 32, 32,    8, None, 128000, None,   1e6, None,  True),
-    "llama":             (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
-    "ministral":         (4096, 14336, 32, 32,    8, None, 131072, 1e-6,   1e4, 4096, False),
-    "ministral3":        (4096, 14336, 34, 32,    8,  128, 262144, 1e-5,   1e4, None, False),
-    "mistral":           (4096, 14336, 32, 32,    8, None, 131072, 1e-6,   1e4, 4096, False),
-    "mixtral":           (4096, 14336, 32, 32,    8, None, 131072, 1e-5,   1e6, None, False),
-    "phi3":              (3072,  8192, 32, 32, None, None,   4096, 1e-5,   1e4, None, False),
-    "qwen2":             (4096, 22016, 32, 32,   32, None,  32768, 1e-6,   1e4, 4096, False),
-    "qwen2_5_vl_text":   (8192, 29568, 80, 64,    8, None,  32768, 1e-5,   1e6, 4096, False),
-    "qwen2_vl_text":     (8192, 29568, 80, 64,    8, None,  32768, 1e-5,   1e6, 4096, False),
-    "qwen3":             (4096, 22016, 32, 32,   32,  128,  32768, 1e-6,   1e4, 4096, False),
-    "qwen3_5_moe_text":  (2048,  None, 40, 16,    2,  256,  32768, 1e-6,   1e4, None, False),
-    "qwen3_5_text":      (4096, 12288, 32, 16,    4,  256,  32768, 1e-6,   1e4, None, False),
-    "qwen3_moe":         (2048,  6144, 24, 32,    4, None,  32768, 1e-6,   1e4, 4096, False),
-    "qwen3_vl_moe_text": (2048,  5632, 24, 16,   16, None, 128000, 1e-6,   5e5, None,  True),
-    "qwen3_vl_text":     (4096, 22016, 32, 32,   32,  128, 128000, 1e-6,   5e5, None, False),
-    "smollm3":           (2048, 11008, 36, 16,    4, None,  32768, 1e-6,   2e6, None,  True),
+    "gemma2":              (2304,  9216, 26,  8,    4,  256,   8192, 1e-6,   1e4, 4096,  True),
+    "gemma3_text":         (2304,  9216, 26,  8,    4,  256, 131072, 1e-6,   1e6, 4096,  True),
+    "gemma4_text":         (2304,  9216, 30,  8,    4,  256, 131072, 1e-6,  None,  512,  True),
+    "gemma4_unified_text": (2304,  9216, 30,  8,    4,  256, 262144, 1e-6,  None, 1024,  True),
+    "gpt_oss":             (2880,  2880, 36, 64,    8,   64, 131072, 1e-5, 1.5e5,  128, False),
+    "granite":             (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
+    "lfm2":                (2560, 12288, 32, 32,    8, None, 128000, None,   1e6, None,  True),
+    "llama":               (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
+    "ministral":           (4096, 14336, 32, 32,    8, None, 131072, 1e-6,   1e4, 4096, False),
+    "ministral3":          (4096, 14336, 34, 32,    8,  128, 262144, 1e-5,   1e4, None, False),
+    "mistral":             (4096, 14336, 32, 32,    8, None, 131072, 1e-6,   1e4, 4096, False),
+    "mixtral":             (4096, 14336, 32, 32,    8, None, 131072, 1e-5,   1e6, None, False),
+    "phi3":                (3072,  8192, 32, 32, None, None,   4096, 1e-5,   1e4, None, False),
+    "qwen2":               (4096, 22016, 32, 32,   32, None,  32768, 1e-6,   1e4, 4096, False),
+    "qwen2_5_vl_text":     (8192, 29568, 80, 64,    8, None,  32768, 1e-5,   1e6, 4096, False),
+    "qwen2_vl_text":       (8192, 29568, 80, 64,    8, None,  32768, 1e-5,   1e6, 4096, False),
+    "qwen3":               (4096, 22016, 32, 32,   32,  128,  32768, 1e-6,   1e4, 4096, False),
+    "qwen3_5_moe_text":    (2048,  None, 40, 16,    2,  256,  32768, 1e-6,   1e4, None, False),
+    "qwen3_5_text":        (4096, 12288, 32, 16,    4,  256,  32768, 1e-6,   1e4, None, False),
+    "qwen3_moe":           (2048,  6144, 24, 32,    4, None,  32768, 1e-6,   1e4, 4096, False),
+    "qwen3_vl_moe_text":   (2048,  5632, 24, 16,   16, None, 128000, 1e-6,   5e5, None,  True),
+    "qwen3_vl_text":       (4096, 22016, 32, 32,   32,  128, 128000, 1e-6,   5e5, None, False),
+    "smollm3":             (2048, 11008, 36, 16,    4, None,  32768, 1e-6,   2e6, None,  True),
 }
 # fmt: on
 _QWEN35 = {
@@ -40,19 +41,20 @@ _QWEN35 = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
+_GEMMA4 = {
+    "global_head_dim": 512,
+    "attention_k_eq_v": False,
+    "enable_moe_block": False,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    },
+}
 _OTHERS: dict[str, dict[str, Any]] = {
     "gemma2": {"query_pre_attn_scalar": 256, "final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
     "gemma3_text": {"query_pre_attn_scalar": 256, "rope_local_base_freq": 1e4},
-    "gemma4_text": {
-        "global_head_dim": 512,
-        "hidden_size_per_layer_input": 256,
-        "attention_k_eq_v": False,
-        "enable_moe_block": False,
-        "rope_parameters": {
-            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-        },
-    },
+    "gemma4_text": {**_GEMMA4, "hidden_size_per_layer_input": 256},
+    "gemma4_unified_text": _GEMMA4,
     "gpt_oss": {
         "num_experts": 128,
         "num_experts_per_tok": 4,

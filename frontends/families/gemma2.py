@@ -20,7 +20,7 @@ class Gemma2(Decoder):
     fixed_keys: ClassVar = {
         "is_causal": Decoder.fixed_keys["is_causal"],
         "per_layer_config": Decoder.fixed_keys["per_layer_config"],
-        "use_bidirectional_attention": ("attention to later tokens", (False, "vision")),
+        "use_bidirectional_attention": ("attention to later tokens", (False,)),
         "hidden_activation": ("this activation", ("gelu_pytorch_tanh", "gelu_new")),
     }
     largest_depth = 46  # GGUF has no key for the scale, and only the model with this many layers has an unusual one.

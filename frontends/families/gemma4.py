@@ -41,7 +41,10 @@ class Gemma4(Gemma3):
         "blk.{}.ffn_down_exps": ("layers.{}.experts.down_proj", "layers.{}.experts.{}.down_proj"),
         "blk.{}.ffn_down_exps.scale": "layers.{}.router.per_expert_scale",
     }
-    fixed_keys: ClassVar = {key: rule for key, rule in Gemma3.fixed_keys.items() if key != "per_layer_config"}
+    fixed_keys: ClassVar = {
+        **{key: rule for key, rule in Gemma3.fixed_keys.items() if key != "per_layer_config"},
+        "use_bidirectional_attention": ("attention to later tokens of text", (False, "vision")),
+    }
     layer_inputs: Tensor | None = None  # [rows, layers, size]
 
     @cached_property

@@ -11,13 +11,14 @@ import graphkiln as gk
 from benchmarks.gguf_files import SMOLLM, reference
 from benchmarks.workloads import relative_error
 from graphkiln.frontends.checkpoints.folder import open_folder
-from graphkiln.frontends.families.decoders import MODEL_TYPES, build_decoder, context_length
+from graphkiln.frontends.families.decoders import MODEL_TYPES, build_decoder, facts_of
 from graphkiln.frontends.families.defaults import defaults_of
 from tests.llm import tiny
 from tests.llm.folders import change_config, error_of_folder, read_tensors, write_tensors
 
 OLD_KEYS = "rope_parameters", "layer_types", "per_layer_config", "no_rope_layers"  # transformers 4 wrote none of these.
 FACTORS = {key: tiny.options_of("longrope")["rope_parameters"][key] for key in ("short_factor", "long_factor")}
+ONES = np.ones(tiny.WIDTH, np.float32)
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 ODD_VALUES = [None, 0, 1, -1, 2**40, 10**400, 1e-320, 1e308, "x", [], [[]], {}, True]
 TRAINED = {"original_max_position_embeddings": 32}
@@ -112,6 +113,14 @@ def test_the_text_part_of_a_multimodal_model(tmp_path, model_type, variant, text
     assert error_of_folder(tmp_path, network) < 1e-4
 
 
+def test_gemma_without_a_vision_tower(tmp_path):
+    text = tiny.options_of("gemma4", model_type="gemma4_unified_text", hidden_size_per_layer_input=0, pad_token_id=0)
+    network = tiny.seeded({"model_type": "gemma4_unified", "text_config": text}, "AutoModelForImageTextToText")
+    network.save_pretrained(tmp_path)
+    write_tensors(tmp_path, read_tensors(tmp_path) | {"model.vision_embedder.patch_ln1.weight": ONES})
+    assert error_of_folder(tmp_path, network) < 1e-4
+
+
 def test_qwen_vl_with_no_text_config(tmp_path):
     (network := tiny.reference("qwen2vl")).save_pretrained(tmp_path)
     scaling = {"type": "mrope", "mrope_section": [2, 3, 3]}
@@ -127,7 +136,7 @@ def test_gemma_with_its_older_names_and_a_short_config(tmp_path):
     write_tensors(tmp_path, tensors | {"vision_tower.vision_model.post_layernorm.weight": np.ones(3, np.float64)})
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
     assert error_of_folder(tmp_path, network) < 1e-4
-    assert context_length(open_folder(tmp_path.joinpath)) == 131072
+    assert facts_of(open_folder(tmp_path.joinpath))["context"] == 131072
 
 
 @pytest.mark.parametrize(("variant", "transposed"), [("mixtral", False), ("qwen3moe", False), ("qwen3moe", True)])
@@ -180,9 +189,6 @@ def test_shards_of_halves_stay_in_their_files(tmp_path, dtype):
     sorted(tmp_path.glob("*.safetensors"))[1].unlink()
     with pytest.raises(gk.GraphkilnError, match=r"model-00002-of-.* is missing, though .*index.json lists it"):
         built(tmp_path)
-
-
-ONES = np.ones(tiny.WIDTH, np.float32)
 
 
 @pytest.mark.parametrize(
