@@ -51,8 +51,12 @@ class Rope:
     def _rates(self, divisors: tuple[float, ...]) -> Array:
         pairs = np.arange(self.size // 2)
         stretched = np.interp(pairs, self.ramp, (0, 1)) if self.ramp else 1
-        rates = self.base ** (-pairs / len(pairs)) / divisors * (1 - stretched + stretched / self.stretch)
-        return np.concatenate([-rates, rates], dtype=np.float32)
+        with np.errstate(all="ignore"):
+            rates = self.base ** (-pairs / len(pairs)) / divisors * (1 - stretched + stretched / self.stretch)
+            signed = np.concatenate([-rates, rates], dtype=np.float32)
+        if not np.isfinite(signed).all():
+            raise GraphkilnError(f"RoPE's base, {self.base}, and its factors give a rate that is not finite")
+        return signed
 
 
 def yarn_ramp(rope: Rope, trained: int, fast: float, slow: float, truncate: bool) -> tuple[float, float]:

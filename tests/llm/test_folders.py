@@ -203,6 +203,7 @@ def test_shards_of_halves_stay_in_their_files(tmp_path, dtype):
         ("qwen2", {"is_causal": False}, {}, "attention to later tokens"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2}}, {}, "rope_scaling.type is 'dynamic'"),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, {}, "a RoPE for each type of layer"),
+        ("qwen2", {"rope_parameters": {"rope_theta": 1e-300}}, {}, "give a rate that is not finite"),
         ("qwen2", {"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor is not supported in qwen2"),
         ("qwen2", {"per_layer_config": {"1": {"head_dim": 8}}}, {}, "a config for each layer"),
         ("qwen2", {"hidden_size": "64"}, {}, "key 'hidden_size' must be one positive int, not '64'"),
