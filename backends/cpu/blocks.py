@@ -1,22 +1,29 @@
 """How integer weights lie in memory, for the instructions that multiply four pairs of bytes in each 32-bit lane.
 
-A panel is a run of blocks, and each block is its factors and then its *steps* of 32 values. A step is its
-scales and minima, if the format has them, and then planes of words. Everything has one entry for each column, so each
-column has a lane to itself, and no sum ever crosses lanes. A word holds one byte for each of four neighbouring values.
-Codes narrower than a byte share it: a code is cut into parts of four, two and one bits, each with planes of its own.
+A panel is a run of blocks. A block has a *header*, with its `d` and `dmin` and any scales and minima, and *steps* of 32
+codes. Everything has one entry for each column, so each column has a lane to itself, and no sum ever crosses lanes. A
+word holds one byte for each of four neighbours. Words of narrower numbers share *planes*, so that a panel is no larger
+than the file's blocks, unless those have a grid.
+
+The steps of all the panels are dealt in turn to a few *streams*, and the headers follow those. A core that reads
+several distant runs at once keeps more requests in flight, and on a Zen 3 gets a third more from memory.
 """
 
+import math
 from dataclasses import dataclass
-from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from graphkiln.backends.cpu.micro_kernels import MicroKernel
+from graphkiln.ir.dims import Dim, ceil_div, fixed
 from graphkiln.ir.dtypes import INT8, INT16, UINT8, Array, DType, as_dtype
 from graphkiln.ir.quantized import ACTIVATION_BLOCK, BlockFormat, unpack
 
 STEP = ACTIVATION_BLOCK
 WORDS = STEP // 4  # Of whole bytes, in a step.
+STREAMS = 4
+_BATCH = 1 << 19  # Values that are packed at a time.
 
 # The words of a step that a paired row takes in pairs. Scaling needs the multipliers too, so half of them is enough.
 PAIRS = (0, 1), (4, 5)
@@ -31,6 +38,33 @@ def largest_activation(micro: MicroKernel) -> int:
 
 def can_pair(form: BlockFormat) -> bool:
     return form.bits == 4 and not form.levels and form.group == STEP
+
+
+class Part(NamedTuple):
+    """Some bits of each of a word's four numbers."""
+
+    plane: int
+    bit: int  # In the plane's bytes.
+    width: int
+    place: int  # In the number.
+
+
+def parts(bits: int, word: int) -> list[Part]:
+    """Where a word of numbers of so many bits is. Most lie whole in a plane, and the rest fill the bits left over."""
+    planes, words, whole = bits // math.gcd(bits, 8), 8 // math.gcd(bits, 8), 8 // bits
+    first, word = word // words * planes, word % words
+    if word < planes * whole:
+        return [Part(first + word // whole, word % whole * bits, bits, 0)]
+    spare, start, found = 8 - whole * bits, (word - planes * whole) * bits, []
+    for plane in range(planes):
+        low, high = max(start, plane * spare), min(start + bits, (plane + 1) * spare)
+        if low < high:
+            found.append(Part(first + plane, whole * bits + low - plane * spare, high - low, low - start))
+    return found
+
+
+def _plane_count(bits: int, words: int) -> int:
+    return max((part.plane + 1 for word in range(words) for part in parts(bits, word)), default=0)
 
 
 @dataclass(frozen=True)
@@ -55,9 +89,42 @@ class BlockLayout:
         return INT16 if self.widened else INT8
 
     @property
+    def short_sums(self) -> bool:
+        """Whether products are added up in 16 bits."""
+        return self.micro.saturates and not self.widened
+
+    @property
+    def integer_scales(self) -> bool:
+        """Short sums are widened by a multiplication, which applies a group's scale for free. `d` then comes last."""
+        return self.short_sums and self.steps > 1
+
+    @property
+    def run(self) -> int:
+        """The words whose products are added up as integers.
+
+        Short sums start from the correction for the weights' zero, and may wrap around on their way to the result.
+        """
+        words, largest = self.form.group // 4, max(self.zero, self.form.top_level - self.zero)
+        while self.short_sums and 2 * words * largest * 127 >= 2**15:
+            words //= 2
+        return words
+
+    @property
+    def corrections(self) -> int:
+        """Of a step of a row: a sum for each group's minimum, or what each run starts from to take off the zero."""
+        if self.has_minima:
+            return self.groups
+        return WORDS // self.run if self.zero else 0
+
+    @property
+    def code_words(self) -> int:
+        """Of a step of a row."""
+        return WORDS * self.activations.itemsize
+
+    @property
     def row_words(self) -> int:
-        """For each group of a row: its scale, a correction and, for a paired product, its own term."""
-        return 3 if self.micro.paired else 2
+        """Of a step of a row: its codes, its scale, its corrections and, for a paired product, its own term."""
+        return self.code_words + 1 + self.corrections + (1 if self.micro.paired else 0)
 
     @property
     def zero(self) -> int:
@@ -69,9 +136,18 @@ class BlockLayout:
         return STEP // self.form.group
 
     @property
+    def steps(self) -> int:
+        """In a block."""
+        return self.form.values // STEP
+
+    @property
+    def has_minima(self) -> bool:
+        return self.form.dmin is not None
+
+    @property
     def factors(self) -> int:
         """1 for a scale, or 2 with a minimum."""
-        return 1 if self.form.dmin is None else 2
+        return 2 if self.has_minima else 1
 
     @property
     def factor(self) -> DType:
@@ -88,20 +164,21 @@ class BlockLayout:
         return self.factors * self.factor.itemsize
 
     @property
-    def scale_bytes(self) -> int:
-        return self.groups * self.factors if self.form.values > STEP else 0
+    def scale_words(self) -> int:
+        """Of a block's scales, and then its minima."""
+        return self.factors * self.steps * self.groups // 4 if self.steps > 1 else 0
+
+    @property
+    def header_bytes(self) -> int:
+        return self.factor_bytes + 4 * _plane_count(self.form.scale_bits, self.scale_words)
 
     @property
     def step_bytes(self) -> int:
-        return self.scale_bytes + 4 * self.form.bits
-
-    @property
-    def block_bytes(self) -> int:
-        return self.factor_bytes + self.form.values // STEP * self.step_bytes
+        return 4 * self.form.bits
 
     @property
     def two_by_two(self) -> bool:
-        """Whether an instruction takes two rows and two columns. `tile.blocks._Couple` has its operands."""
+        """Whether an instruction takes two rows and two columns. `tile.couples` has its operands."""
         return self.micro.shape[0] == 2
 
     @property
@@ -110,52 +187,74 @@ class BlockLayout:
         return self.form.bits < 8 or self.two_by_two
 
     @property
+    def entries(self) -> int:
+        """A block's header is decoded to a word for each scale, then each minimum, and with integer scales for `d`."""
+        return self.factors * self.steps * self.groups + (1 if self.integer_scales else 0)
+
+    @property
+    def unpacked_words(self) -> int:
+        """Of a step with a byte for each code and, if it is paired, its own term."""
+        return WORDS + (1 if self.micro.paired else 0)
+
+    @property
     def unpacked_bytes(self) -> int:
-        """Of a step with float32 factors for each group, a byte for each code and, if it is paired, its own term."""
-        factors = 4 * self.groups * self.factors * (2 if self.two_by_two else 1)
-        return factors + STEP + (4 if self.micro.paired else 0)
+        """Of a block. In a couple each factor is there twice."""
+        return 4 * (self.entries * (2 if self.two_by_two else 1) + self.steps * self.unpacked_words)
 
-    def mean_step_bytes(self, columns: int) -> int:
-        """Of a panel, with the step's share of its block's factors."""
-        return self.block_bytes * columns * STEP // self.form.values
+    def stream_bytes(self, blocks: Dim) -> Dim:
+        """Of a matrix whose panels have so many blocks in all."""
+        return ceil_div(blocks * self.steps, STREAMS) * self.step_bytes
 
-    def parts(self, word: int) -> list[tuple[int, int, int, int]]:
-        """Where a word's codes are: for each part the plane, the bit in its bytes, the width, and the bit in a code."""
-        widths = [width for width in (8, 4, 2, 1) if self.form.bits & width]
-        places = zip(widths, accumulate(widths, initial=0), strict=False)
-        return [(place + word * width // 8, word * width % 8, width, place) for width, place in places]
+    def matrix_bytes(self, blocks: Dim) -> Dim:
+        return STREAMS * self.stream_bytes(blocks) + blocks * self.header_bytes
 
 
 def pack_blocks(rows: Array, layout: BlockLayout, columns: int) -> Array:
-    """[n, bytes] becomes [panel, block, bytes], some panels at a time to bound the memory that unpacking takes."""
-    form, panels = layout.form, -(-len(rows) // columns)
-    packed = np.empty((panels, rows.shape[1] // form.nbytes, layout.block_bytes * columns), np.uint8)
-    batch = max((1 << 20) // (rows.shape[1] * columns), 1)
+    """Takes [n, bytes] some panels at a time, to bound the memory that unpacking needs."""
+    panels, blocks = -(-len(rows) // columns), rows.shape[1] // layout.form.nbytes
+    packed = np.zeros(fixed(layout.matrix_bytes(panels * blocks)) * columns, UINT8)
+    streams, headers = np.split(packed, [STREAMS * fixed(layout.stream_bytes(panels * blocks)) * columns])
+    streams = streams.reshape(STREAMS, -1, layout.step_bytes * columns)
+    headers = headers.reshape(panels, blocks * layout.header_bytes * columns)
+    batch = max(_BATCH // (blocks * layout.form.values * columns), 1)
     for first in range(0, panels, batch):
         some = rows[first * columns : (first + batch) * columns]
         padded = np.pad(some, [(0, -len(some) % columns), (0, 0)])
-        packed[first : first + batch] = _pack_panels(padded.reshape(-1, columns, rows.shape[1]), layout)
+        headers[first : first + batch], steps = _pack_panels(padded.reshape(-1, columns, rows.shape[1]), layout)
+        numbers = np.arange(len(steps)) + first * blocks * layout.steps
+        streams[numbers % STREAMS, numbers // STREAMS] = steps
     return packed
 
 
-def _pack_panels(rows: Array, layout: BlockLayout) -> Array:
-    (code, scale, minimum), d, dmin = unpack(rows, layout.form)
-    panels, columns, blocks, _ = code.shape
+def _pack_panels(rows: Array, layout: BlockLayout) -> tuple[Array, Array]:
+    """[panel, column, bytes] becomes the headers of each panel, and the steps."""
+    form = layout.form
+    codes, scales, minima, d, dmin = unpack(rows, form)
     if layout.signed and dmin is not None:  # The codes have no zero to be centred on, so the minimum moves.
-        code, dmin = code - 128, dmin - 128 * d
-    code = code if layout.levels else code - layout.form.zero + layout.zero
-    words = code.astype(np.uint8).reshape(panels, columns, blocks, -1, WORDS, 4)
-    planes = np.zeros((*words.shape[:4], layout.form.bits, 4), np.uint8)
-    for word in range(WORDS):
-        for plane, bit, width, place in layout.parts(word):
-            planes[..., plane, :] |= (words[..., word, :] >> place & (1 << width) - 1) << bit
+        codes, dmin = codes - 128, dmin - 128 * d
+    if layout.integer_scales and scales is not None and minima is not None:  # The minima will be divided by `d`.
+        scales, d = np.where(d == 0, 0, scales), np.where(d == 0, 1, d)
+    header = [factor.astype(layout.factor) for factor in (d, dmin) if factor is not None]
+    if scales is not None:
+        both = scales if minima is None else np.concatenate([scales, minima], -1)
+        header.append(_planes(both + form.scale_zero, form.scale_bits))
+    codes = codes if layout.levels else codes + (layout.zero - form.zero)
+    steps = _by_column(_planes(codes.reshape(*rows.shape[:2], -1, STEP), form.bits))
+    headers = np.concatenate([_by_column(part) for part in header], -1)
+    return headers.reshape(len(rows), -1), steps.reshape(-1, steps.shape[-1])
 
-    def by_column(array: Array, outer: int) -> Array:
-        """Moves the columns to just before the last axis, and joins all axes after the first `outer`."""
-        moved = np.ascontiguousarray(np.moveaxis(array, 1, -2)).view(np.uint8)
-        return moved.reshape(*moved.shape[:outer], -1)
 
-    small = (field[..., :: layout.form.group].astype(np.uint8) for field in (scale, minimum) if field is not None)
-    steps = [by_column(part, 3) for part in (*(s.reshape(*words.shape[:4], -1, 1) for s in small), planes)]
-    factors = [by_column(factor.astype(layout.factor), 2) for factor in (d, dmin) if factor is not None]
-    return np.concatenate([*factors, np.concatenate(steps, -1).reshape(panels, blocks, -1)], -1)
+def _by_column(entries: Array) -> Array:
+    """[panel, column, n, entry] becomes [panel, n, bytes], in which the columns vary fastest."""
+    moved = np.ascontiguousarray(entries.transpose(0, 2, 3, 1)).view(UINT8)
+    return moved.reshape(*moved.shape[:2], -1)
+
+
+def _planes(numbers: Array, bits: int) -> Array:
+    """The last axis becomes planes, in uint32."""
+    words = np.ascontiguousarray(numbers, UINT8).view(np.uint32)
+    planes = np.zeros((*words.shape[:-1], _plane_count(bits, words.shape[-1])), np.uint32)
+    for word in range(words.shape[-1]):
+        for plane, bit, width, place in parts(bits, word):
+            planes[..., plane] |= (words[..., word] >> place & ((1 << width) - 1) * 0x01010101) << bit
+    return planes

@@ -47,16 +47,15 @@ class SectionLayout:
 
     @cached_property
     def sections(self) -> dict[str, Section]:
-        """A value is `d * scales * (level - zero) + dmin * minima`, so `dmin` is negated."""
+        """A value is `d * unit * scales * (level - zero) + dmin * minima`, so `dmin` is negated."""
         form, found = self.form, {name: Section(INT32, width) for name, (width, _) in self.parts.items()}
         if form.fields is None:
             return found
-        _, scale, minimum = form.fields(lambda byte, bit, count: 0, 0)
         # A bfloat16 holds any power of two that a byte stands for.
         factor = Section(as_dtype("bfloat16") if form.factor == UINT8 else form.factor, 1, form.values // STEP)
         small = Section(INT8, STEP // form.group)
-        fields = {"d": (form.d, factor), "scales": (scale, small), "dmin": (form.dmin, factor)}
-        fields["minima"] = minimum, small
+        fields = {"d": (form.d, factor), "scales": (form.fields.scale, small), "dmin": (form.dmin, factor)}
+        fields["minima"] = form.fields.minimum, small
         return found | {name: section for name, (field, section) in fields.items() if field is not None}
 
     def length(self, name: str) -> int:
@@ -92,13 +91,13 @@ def _fields(rows: Array, layout: SectionLayout) -> dict[str, Array]:
     if form.fields is None:
         whole = np.pad(rows, [(0, 0), (0, -layout.depth % STEP * form.nbytes)])
         return {"words": np.ascontiguousarray(whole).view(INT32).reshape(by_step)}
-    (code, scale, minimum), d, dmin = unpack(rows, form)
+    code, scale, minimum, d, dmin = unpack(rows, form)
     fields = {
         name: _words((code >> place).astype(UINT8).reshape(by_step), width)
         for name, (width, place) in layout.parts.items()
     }
     small = {"scales": scale, "minima": minimum}
-    fields |= {name: x[..., :: form.group].reshape(by_step) for name, x in small.items() if x is not None}
+    fields |= {name: x.reshape(by_step) for name, x in small.items() if x is not None}
     return fields | {"d": d} | ({} if dmin is None else {"dmin": -dmin})
 
 

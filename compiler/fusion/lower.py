@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 from graphkiln.compiler.fusion.axes import normalise
@@ -17,7 +18,7 @@ from graphkiln.compiler.passes.quantized import block_weights
 from graphkiln.ir import dims
 from graphkiln.ir.decoding import decoded
 from graphkiln.ir.dims import Axis, Dim, Shape
-from graphkiln.ir.dtypes import BOOL, FLOAT32, INT8, INT64
+from graphkiln.ir.dtypes import BOOL, FLOAT32, INT8, INT64, UINT8
 from graphkiln.ir.expr import (
     Apply,
     Checked,
@@ -33,11 +34,11 @@ from graphkiln.ir.expr import (
     not_negative,
     walk,
 )
-from graphkiln.ir.graph import Node
+from graphkiln.ir.graph import Node, make
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
-from graphkiln.ir.quantized import FORMATS, short_sums
+from graphkiln.ir.quantized import FORMATS, grid_ranks, short_sums
 
 
 @dataclass(frozen=True)
@@ -267,13 +268,16 @@ class _Lowering:
         return args[0]
 
     def _dequantize(self, node: Node, site: Site) -> Expr:
-        blocks, mask = self.operands[node, 0], _holds(site.conditions)
+        form, blocks, mask = FORMATS[node.attrs["format"]], self.operands[node, 0], _holds(site.conditions)
 
         def byte(position: Dim) -> Expr:
             offset = blocks.at((*site.index[:-1], position))
             return Load(blocks.base.dtype, self._param(blocks.base), offset, None, mask)
 
-        return decoded(FORMATS[node.attrs["format"]], site.index[-1], byte)
+        def rank(place: Expr) -> Expr:
+            return Load(UINT8, self._param(_grid(form.grid)), 0, place, mask)
+
+        return decoded(form, site.index[-1], byte, rank)
 
     def _pick(self, node: Node, operand: Operand, site: Site, indices: list[Expr]) -> tuple[Dim, Expr, Expr]:
         """Where a gather or a scatter is in its data: a plain offset, one from the indices, and their validity."""
@@ -303,6 +307,11 @@ def _one_of(parts: list[tuple[Expr | None, Expr]]) -> Expr:
         if value is not default:
             result = Apply(value.dtype, Op.WHERE, (inside, value, result))
     return result
+
+
+@cache
+def _grid(name: str) -> Node:
+    return make(Op.CONSTANT, value=grid_ranks(name), origin=f"{name} grid")
 
 
 def _affine(node: Node, x: Expr, scale: Expr, zero: Expr) -> Expr:

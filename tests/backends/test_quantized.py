@@ -8,7 +8,7 @@ import pytest
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.backends.cpu import targets
-from graphkiln.backends.cpu.blocks import largest_activation
+from graphkiln.backends.cpu.blocks import BlockLayout, largest_activation, pack_blocks
 from graphkiln.backends.cpu.costs import for_block_format
 from graphkiln.backends.cpu.micro_kernels import fastest
 from graphkiln.engine.devices import Device
@@ -37,6 +37,7 @@ from tests.support import (
 )
 
 every_format = pytest.mark.parametrize("name", FORMATS)
+WITH_GRIDS = [name for name, form in FORMATS.items() if form.grid]
 
 
 def without(device, *features):
@@ -53,12 +54,17 @@ def blocks_of(name, rows, depth):
     form = FORMATS[name]
     if form.fields is None:
         return (random(rows, depth) / (1 if form.dtype == "int8" else 8)).astype(as_dtype(form.dtype)).view(np.uint8)
+    if form.grid:
+        pytest.importorskip("gguf")
     blocks = np.random.default_rng(0).integers(0, 256, (rows, depth // form.values, form.nbytes), np.uint8)
     for seed, byte in enumerate(byte for byte in (form.d, form.dmin) if byte is not None):
         size = 2.0 ** -(form.level_bits + 2 + 5 * (form.values > 32))
         floats = random(*blocks.shape[:2], 1, seed=seed) * size
         factors = 118 + blocks[..., :1] % 5 if form.factor == np.uint8 else floats.astype(form.factor)
-        blocks[..., byte : byte + factors.itemsize] = factors.view(np.uint8)
+        if isinstance(byte, tuple):
+            blocks[..., byte] = blocks[..., byte] % 16 + (factors.view(np.uint16) >> np.arange(0, 16, 4)) % 16 * 16
+        else:
+            blocks[..., byte : byte + factors.itemsize] = factors.view(np.uint8)
     return blocks.reshape(rows, -1)
 
 
@@ -78,6 +84,12 @@ def as_rounded(x, name, device=HOST):
     if device.gpu or not FORMATS[name].fields:
         return x
     return round_activations(x, largest_activation(for_block_format(FORMATS[name], 32, device.cpu, DEFAULTS).micro))
+
+
+def repacked_bytes(blocks, name):
+    """A grid is looked up beforehand, so its values take whole codes."""
+    form = FORMATS[name]
+    return blocks.nbytes // form.nbytes * (32 * form.bits + 14) if form.grid else blocks.nbytes
 
 
 def linear(blocks, name):
@@ -101,7 +113,10 @@ def test_any_bytes_dequantize_as_gguf_does(device, name):
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        *((name, device) for name in FORMATS for device in (HOST, NO_DOT[1], OLDEST)),
+        *((name, device) for name in FORMATS if name not in WITH_GRIDS for device in (HOST, NO_DOT[1], OLDEST)),
+        *((name, NO_DOT[1]) for name in WITH_GRIDS),
+        ("iq2_xs", OLDEST),
+        ("iq3_s", HOST),
         *((name, device) for name in ("q8_0", "q6_k", "iq4_nl") for device in (*CPUS[1:], NO_DOT[0], NO_DOT[2])),
     ],
     ids=lambda value: value if isinstance(value, str) else f"{value.cpu.name}-{fastest(value.cpu, 1, 1, True).name}",
@@ -110,7 +125,9 @@ def test_products_on_the_cpu(name, device):
     blocks = blocks_of(name, 75, 512)
     model = compile_for(device, linear(blocks, name), threads=2)
     assert model.stats.n_steps == 1
-    assert sum(array.nbytes for array in model.session.executable.code.data.values()) < 1.8 * blocks.nbytes
+    assert sum(array.nbytes for array in model.session.executable.code.data.values()) < 1.8 * repacked_bytes(
+        blocks, name
+    )
     for rows in (1, 0, 2, 7, 150):
         x = random(rows, 512)
         x[:1, :32], x[:1, 32:96] = 0, np.sign(x[:1, 32:96])  # No scale, and every code at its limit.
@@ -118,6 +135,28 @@ def test_products_on_the_cpu(name, device):
         expected = (seen.astype("d") @ values_of(blocks, name).T + random(75)).astype("f")
         for runner in (model, guarded_runner(model, at_end=True)):
             assert_close(runner.run({"x": x})["y0"], expected, atol=3e-5)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q5_0", "q5_1", "mxfp4", "q2_k", "q4_k", "q5_k", "q6_k", "iq3_xxs"])
+def test_sums_in_16_bits_hold_the_extremes(name):
+    """Each of the 256 columns is one byte over and over, and the depth is no whole turn of the streams."""
+    form = FORMATS[name]
+    blocks = blocks_of(name, 256, 3 * form.values).reshape(256, 3, -1)
+    factors = [byte + n for byte in (form.d, form.dmin) if byte is not None for n in range(form.factor.itemsize)]
+    blocks[..., np.setdiff1d(range(form.nbytes), factors)] = np.arange(256)[:, None, None]
+    blocks[::7, 1, form.d : form.d + form.factor.itemsize] = 0  # Only the minima are left.
+    blocks, x = blocks.reshape(256, -1), np.ones((6, 3 * form.values), "f")
+    x[1], x[2, ::2], x[3:] = -1, -1, np.sign(random(3, x.shape[1]))
+    model, weights = compile_for(NO_DOT[1], linear(blocks, name)), values_of(blocks, name).astype("d")
+    for rows in (x, x[:2]):
+        assert (abs(model(rows) - random(256) - rows @ weights.T) <= 1e-6 * (abs(weights).sum(1) + 1)).all()
+
+
+@pytest.mark.parametrize("name", [name for name, form in GGUF_FORMATS.items() if form.fields and not form.grid])
+def test_packed_weights_are_no_larger_than_the_file(name):
+    blocks, layout = blocks_of(name, 32, 512), BlockLayout(FORMATS[name], fastest(HOST.cpu, 1, 1, True))
+    wider_factors = {"iq4_xs": 138 / 136, "mxfp4": 18 / 17}
+    assert pack_blocks(blocks, layout, 16).nbytes == pytest.approx(blocks.nbytes * wider_factors.get(name, 1))
 
 
 @every_gpu
@@ -159,12 +198,13 @@ def test_each_family_gets_its_instruction(name, triple, shape, features, instruc
 
 
 @every_backend
-def test_an_embedding_reads_only_its_rows(device):
-    blocks = blocks_of("q4_k", 50, 256)
+@pytest.mark.parametrize("name", ["q4_k", "iq2_xxs"])
+def test_an_embedding_reads_only_its_rows(device, name):
+    blocks = blocks_of(name, 50, 256)
     graph = graph_of(
-        lambda ids: ops.take(ops.dequantize(ids.builder.constant(blocks), "q4_k"), ids), ids=("int64", ["n"])
+        lambda ids: ops.take(ops.dequantize(ids.builder.constant(blocks), name), ids), ids=("int64", ["n"])
     )
-    assert_close(check(graph, {"ids": [49, 3]}, device=device)[0], by_gguf(blocks, "q4_k")[[49, 3]])
+    assert_close(check(graph, {"ids": [49, 3]}, device=device)[0], by_gguf(blocks, name)[[49, 3]])
     assert all("n" in str(step.about.shape) for step in plan_of(graph, device).steps)
 
 
@@ -201,7 +241,15 @@ def test_blocks_may_be_a_broadcast_array():
 
 
 @pytest.mark.parametrize(
-    ("device", "name"), [(HOST, "q4_k"), (CPUS[0], "q8_0"), (CPUS[2], "f16"), (SIMULATOR, "q4_0"), (SIMULATOR, "f32")]
+    ("device", "name"),
+    [
+        (HOST, "q4_k"),
+        (NO_DOT[1], "iq2_s"),
+        (CPUS[0], "q8_0"),
+        (CPUS[2], "f16"),
+        (SIMULATOR, "q4_0"),
+        (SIMULATOR, "f32"),
+    ],
 )
 def test_a_product_with_picked_experts_reads_their_packed_weights(device, name):
     stack = blocks_of(name, 5 * 37, 256).reshape(5, 37, -1)

@@ -9,7 +9,7 @@ from graphkiln import ops
 from graphkiln.backends.gpu import blocks
 from graphkiln.backends.gpu.blocks import SectionLayout, pack_blocks
 from graphkiln.ir.quantized import FORMATS
-from tests.backends.test_quantized import blocks_of, every_format, linear
+from tests.backends.test_quantized import blocks_of, every_format, linear, repacked_bytes
 from tests.gpu.test_size_classes import H100, classes, running
 from tests.support import check, every_gpu, gpu_listings, graph_of, plan_of, random, with_multiprocessors
 
@@ -38,7 +38,7 @@ def test_weights_are_loaded_128_bits_at_a_time(name, arch):
 def test_packing_adds_little_and_is_the_same_in_batches(name, monkeypatch):
     rows, layout = blocks_of(name, 24, 512), SectionLayout(FORMATS[name], 512, columns=24, panel=8)
     packed = pack_blocks(rows, layout)
-    assert packed.nbytes <= 1.2 * rows.nbytes
+    assert packed.nbytes <= 1.2 * repacked_bytes(rows, name)
     monkeypatch.setattr(blocks, "_BATCH", 1)
     np.testing.assert_array_equal(pack_blocks(rows, layout), packed)
 

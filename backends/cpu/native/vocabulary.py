@@ -14,9 +14,11 @@ from graphkiln.backends.cpu.native.scalars import ON_SCALARS
 from graphkiln.backends.cpu.tile import (
     amx,
     arithmetic,
+    block_operands,
     blocks,
     codes,
     compress,
+    couples,
     depthwise,
     functions,
     halves,
@@ -100,11 +102,12 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             codes.to_codes, codes.nearest_step, codes.look_up_codes,
             halves.find_scales, halves.round_queries, halves.round_weights, halves.pack_keys, halves.pack_values,
             halves.thin_scores, halves.thin_values,
-            blocks.quantize, blocks.unpack_panel, blocks.integer_dot, blocks.couple_rows, blocks.dot_of_couples,
+            block_operands.quantize, block_operands.unpack_panel, blocks.integer_dot,
+            couples.couple_rows, couples.couple_columns, couples.dot_of_couples,
         )
     },
 }  # fmt: skip
-_CONSTANTS = {"inf": math.inf, "nan": math.nan} | blocks.FORMAT_NUMBERS
+_CONSTANTS = {"inf": math.inf, "nan": math.nan} | block_operands.FORMAT_NUMBERS
 _CONSTANTS |= {row.name: number for number, row in enumerate(TABLE)}
 _COMMON = OPERATORS | _CONSTANTS | {name: Primitive(function) for name, function in _PRIMITIVES.items()}
 # A kernel's subscripts are typed, and unlike the dispatcher's not atomic.

@@ -219,14 +219,24 @@ class Pointer:
         return self.b.bitcast(self.value, pointee.as_pointer())
 
 
+def on_stack(b: Any, dtype: DType, count: int) -> Pointer:
+    """Memory of the function's own, which LLVM does not move to registers."""
+    with b.goto_block(b.function.entry_basic_block):
+        b.position_at_start(b.block)
+        start = b.alloca(memory_type(dtype), count)
+        start.align = 64
+        b.asm(ir.FunctionType(ir.VoidType(), [start.type]), "", "r", [start], side_effect=True)
+    return Pointer(b, start, dtype)
+
+
 class Variable:
     """A tile that changes in a loop or a branch. LLVM keeps it in registers.
 
     On Arm a vector of one int64 would live in a vector register, so an index is kept as a scalar there.
     """
 
-    def __init__(self, initial: Vec) -> None:
-        self._like, self._scalar = initial, initial.weak and initial.lanes == 1 and not on_x86(initial.b)
+    def __init__(self, initial: Vec, scalar: bool = False) -> None:
+        self._like, self._scalar = initial, scalar or (initial.weak and initial.lanes == 1 and not on_x86(initial.b))
         with initial.b.goto_block(initial.b.function.entry_basic_block):
             initial.b.position_at_start(initial.b.block)
             self._slot = initial.b.alloca(initial.value.type.element if self._scalar else initial.value.type)
@@ -241,10 +251,10 @@ class Variable:
 
 
 @contextmanager
-def repeat(count: Vec) -> Iterator[Vec]:
-    """A loop from 0 to `count - 1`."""
+def repeat(count: Vec, scalar: bool = False) -> Iterator[Vec]:
+    """A loop from 0 to `count - 1`. LLVM sees through a `scalar` counter, and turns its multiples into additions."""
     b = count.b
-    counter = Variable(integer(b, 0))
+    counter = Variable(integer(b, 0), scalar)
     test, body, after = (b.append_basic_block(name) for name in ("test", "body", "after"))
     b.branch(test)
     b.position_at_end(test)

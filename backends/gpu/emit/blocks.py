@@ -50,6 +50,8 @@ class BlockDecoder:
             sections = {name: self.layout.sections[name] for name in names if name in self.layout.sections}
             if factors := [cast(entry(name), section.dtype, FLOAT32) for name, section in sections.items()]:
                 self.line(f"{product} = {' * '.join(factors)}")
+        if self.form.unit != 1:
+            self.line(f"scale *= {self.form.unit}")
 
     def value(self, position: str) -> str:
         """It is among those of the last `load`."""
