@@ -141,7 +141,7 @@ def unpack(data: Array, form: BlockFormat) -> Unpacked:
 
     def factor(byte: int | tuple[int, ...]) -> Array:
         if isinstance(byte, tuple):
-            halves = bits(np.array(byte), 4, 4).astype(np.uint16) << np.arange(0, 16, 4, np.uint16)
+            halves = bits(np.array(byte), 4, 4).astype(np.uint16) << np.arange(0, 16, 4, dtype=np.uint16)
             joined: Array = halves.sum(-1, np.uint16, keepdims=True).view(form.factor)
             return joined
         stored = np.ascontiguousarray(blocks[..., byte : byte + form.factor.itemsize]).view(form.factor)

@@ -6,15 +6,16 @@ from functools import cache
 import numpy as np
 
 from graphkiln.base.log import log
-from graphkiln.compiler.passes.rewrite import rewrite
+from graphkiln.compiler.passes.rewrite import rewrite_knowing
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT32, Array
-from graphkiln.ir.graph import Graph, Node, make
+from graphkiln.ir.dtypes import FLOAT32, UINT8, Array
+from graphkiln.ir.graph import Graph, Node, make, post_order
 from graphkiln.ir.ops import Op
 from graphkiln.ir.quantized import FORMATS, dequantize, quantize_q8_0
 
 _VALUES_AT_ONCE = 1 << 18  # The temporaries of so many stay in the cache.
+_FLOATS = "f32", "f16", "bf16"
 _LARGE = 1 << 15  # Elements. A smaller matrix stays in the cache as it is.
 _MAX_WEIGHT = 127 * float(np.finfo(np.float16).max)
 
@@ -51,20 +52,26 @@ def has_integer_weights(matmul: Node) -> bool:
 
 
 def quantize_weights(graph: Graph, format: str | None) -> Graph:
-    """Of products with a constant matrix, or with rows in a format of floats, as a checkpoint has them."""
+    """Of products with a constant matrix, or with rows in a format of floats, as a checkpoint has them.
+
+    A gather from the same matrix, as of a tied embedding, still reads the original. It touches only the rows it takes.
+    """
+    if format != "q8_0":
+        return graph
+    routers = _routers(graph)
 
     @cache
     def quantized(weights: Node, stored_as: str | None) -> Node | None:
         blocks = _in_q8_0(weights, stored_as)
         return None if blocks is None else make(Op.CONSTANT, value=blocks, origin=weights.origin)
 
-    def rule(node: Node) -> Node | None:
-        if node.op is not Op.MATMUL:
+    def rule(node: Node, original: Node) -> Node | None:
+        if node.op is not Op.MATMUL or original in routers:
             return None
         a, b = node.args
         if b.op is Op.CONSTANT and b.dtype == FLOAT32 and len(b.shape) == 2:
             blocks, axes = quantized(b, None), (1, 0)
-        elif (rows := block_weights(node)) and FORMATS[rows.attrs["format"]].fields is None:
+        elif (rows := block_weights(node)) and rows.attrs["format"] in _FLOATS:
             blocks, axes = requantized(rows.args[0], rows.attrs["format"]), b.attrs["axes"]
         else:
             return None
@@ -80,7 +87,15 @@ def quantize_weights(graph: Graph, format: str | None) -> Graph:
         inner = requantized(stack, stored_as)
         return inner and make(blocks.op, inner, *picks, origin=blocks.origin, **blocks.attrs)
 
-    return rewrite(graph, rule) if format == "q8_0" else graph
+    return rewrite_knowing(graph, rule)
+
+
+def _routers(graph: Graph) -> set[Node]:
+    """The products that choose among the matrices of a stack. A small error in one would pick another expert."""
+    weights = (block_weights(node) for node in graph.nodes)
+    picks = [rows.args[0].args[1] for rows in weights if rows and rows.args[0].op is Op.GATHER]
+    behind = post_order(picks, lambda node: () if node.op is Op.MATMUL else node.args)
+    return {node for node in behind if node.op is Op.MATMUL}
 
 
 def _in_q8_0(weights: Node, stored_as: str | None) -> Array | None:
@@ -91,17 +106,17 @@ def _in_q8_0(weights: Node, stored_as: str | None) -> Array | None:
     def floats(some: Array) -> Array:
         return dequantize(some, FORMATS[stored_as]) if stored_as else some
 
-    depth = floats(rows[:1]).shape[-1]
-    if len(rows) * depth < _LARGE or depth % FORMATS["q8_0"].values:
+    depth, form = floats(rows[:1]).shape[-1], FORMATS["q8_0"]
+    if len(rows) * depth < _LARGE or depth % form.values:
         return None
     step = max(_VALUES_AT_ONCE // depth, 1)
-    parts, peak = [], 0.0
+    blocks, peak = np.empty((len(rows), depth // form.values * form.nbytes), UINT8), 0.0
     for start in range(0, len(rows), step):
         part = floats(rows[start : start + step])
         peak = np.maximum(peak, abs(part).max())  # It keeps a NaN.
         if peak <= _MAX_WEIGHT:
-            parts.append(quantize_q8_0(part))
+            blocks[start : start + step] = quantize_q8_0(part)
     if not 127 * np.finfo(np.float16).tiny <= peak <= _MAX_WEIGHT:
         log.info("the weights of %r stay as they are: no float16 scale suits their values", weights.label)
         return None
-    return np.concatenate(parts).reshape(*stored.shape[:-1], -1)
+    return blocks.reshape(*stored.shape[:-1], -1)

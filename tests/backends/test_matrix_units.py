@@ -138,7 +138,7 @@ def test_a_prompt_takes_smmla_and_a_token_sdot(name):
     graph = linear(blocks_of(name, 32, 512), name)
     assert "SMMLA" not in texts_of(graph, MAC)[0]
     backend, (source,) = sources_of(graph, GRAVITON)
-    shared, packed = source.calls
+    _, shared, packed = source.calls
     assert "SDOT" in packed.text
     ((_, listing),) = backend.disassemble([shared])
     loop = busiest_loop(listing.decode(), "smmla")

@@ -268,7 +268,7 @@ def test_a_paired_loop_adds_twice_and_then_multiplies_without_spilling(precision
 @pytest.mark.parametrize("name", ["q4_0", "q4_k"])
 def test_a_paired_loop_of_4_bits_saves_a_quarter_of_its_multiplies_without_spilling(name):
     backend, (source,) = sources_of(linear(blocks_of(name, 32, 512), name), ZEN)
-    ((_, listing),) = backend.disassemble(source.calls[:1])
+    ((_, listing),) = backend.disassemble(source.calls[1:2])
     loop = busiest_loop(listing.decode(), "vpdpbusd")
     assert (loop.count("vpdpbusd"), loop.count("vpaddb")) == (12 * 6, 12 * 4)
     assert not [line for line in loop.splitlines() if "%zmm" in line and "(%rsp)" in line]

@@ -11,13 +11,16 @@ from graphkiln.backends.cpu import targets
 from graphkiln.backends.cpu.blocks import BlockLayout, largest_activation, pack_blocks
 from graphkiln.backends.cpu.costs import for_block_format
 from graphkiln.backends.cpu.micro_kernels import fastest
+from graphkiln.compiler.passes.quantized import block_weights
+from graphkiln.compiler.pipeline import optimize
 from graphkiln.engine.devices import Device
+from graphkiln.frontends.ops.experts import route
 from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.dtypes import as_dtype
 from graphkiln.ir.interpreter import interpret
-from graphkiln.ir.plan.options import DEFAULTS
+from graphkiln.ir.plan.options import DEFAULTS, Options
 from graphkiln.ir.quantized import FORMATS, GGUF_FORMATS, dequantize, quantize_q8_0, round_activations
 from tests.guard_pages import guarded_runner
 from tests.support import (
@@ -223,6 +226,30 @@ def test_quantize_takes_large_matrices_only_when_asked():
         assert not list(divergences(capture(call_of(model.session, {"x": x})), 1e-5))
     with pytest.raises(gk.GraphkilnError, match="quantize must be 'q8_0' or None, not 'int4'"):
         gk.compile(dense_model(weight), quantize="int4")
+
+
+@pytest.mark.parametrize("name", ["bf16", "f16", "f32"])
+def test_quantize_takes_a_tied_embedding_and_experts_but_not_their_router(name):
+    table, router = blocks_of(name, 130, 256), blocks_of(name, 128, 256)[::-1]
+    stack = blocks_of(name, 128 * 8, 256).reshape(128, 8, -1)
+
+    def network(ids):
+        tied, scoring, experts = (ops.dequantize(ids.builder.constant(each), name) for each in (table, router, stack))
+        x = ops.take(tied, ids)
+        chosen, _ = route(x @ scoring.transpose(), 1)
+        return x @ tied.transpose(), x[:, None] @ ops.take(experts, chosen[:, 0]).swapaxes(-1, -2)
+
+    def in_8_bits(blocks):
+        return values_of(quantize_q8_0(values_of(blocks, name)), "q8_0")
+
+    graph = optimize(graph_of(network, ids=("int64", ["n"])), Options(quantize="q8_0").settled())
+    formats = [rows.attrs["format"] for node in graph.nodes if (rows := block_weights(node))]
+    assert sorted(formats) == sorted([name, "q8_0", "q8_0"])
+    x = values_of(table, name)[[129, 4]]
+    chosen = (x @ values_of(router, name).T).argmax(1)
+    logits, mixed = interpret(graph, {"ids": np.array([129, 4])}).values()
+    assert_close(logits, x @ in_8_bits(table).T)
+    assert_close(mixed, x[:, None] @ in_8_bits(stack)[chosen].swapaxes(1, 2))
 
 
 def test_bad_blocks_are_refused():

@@ -111,7 +111,7 @@ class _Step:
 
     def totals(self, words: range) -> _Totals:
         """Of one group."""
-        layout, totals = self.layout, {}
+        layout, totals = self.layout, _Totals()
         for row, start in enumerate(self.codes):
             first = self._start(row, words) if layout.zero else zeros(start, self.columns.step)
             totals |= {(row, column): first for column in self.columns}
@@ -237,7 +237,8 @@ class _Tile:
         for (row, column), total in floats.items():
             scale = row_scales(row) if layout.integer_scales else scales(column) * row_scales(row)
             earlier = sums[row, column]
-            spared = (total, scale) if isinstance(earlier, Variable) else ()  # Or the sum would change its register.
+            # On x86 the sum would otherwise move to a factor's register.
+            spared = (total, scale) if on_x86(total.b) and isinstance(earlier, Variable) else ()
             floats[row, column] = settled(fma(total, scale, earlier.get()), *spared)
         for group in groups if layout.has_minima else ():
             minima, row_sums = step.of_columns(1, group), step.of_rows(1 + group)
