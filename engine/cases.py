@@ -1,14 +1,16 @@
 """The guards of a model's programs, and the questions that lead a call to one of them."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.engine.recipe import Recipe
-from graphkiln.ir.dims import Poly
+from graphkiln.ir.dims import Dim, Poly
 from graphkiln.ir.plan.options import Part
-from graphkiln.ir.signature import Unshared, as_input, bind_symbols, check_names, shape_of, symbol_binder
+from graphkiln.ir.signature import TensorSpec, Unshared, as_input, bind_symbols, check_names, shape_of, symbol_binder
 from graphkiln.ir.undecided import Answer, UndecidedError
 from graphkiln.runtime.executor import Feeds
 
@@ -33,6 +35,30 @@ class Case(NamedTuple):
         if self.answers:
             return self._replace(answers=self.answers[:-1])
         return self._replace(unshared=self.unshared[:-1]) if self.unshared else Case()
+
+
+class Shortcut:
+    """Leads from a program straight to its fallback with unshared dims, which a decoder may need at every step.
+
+    It applies while the axes that differed still do. If the fallback then fits the rest, it is the one for the call.
+    """
+
+    def __init__(self, failed: Case, fallback: Case, unshared: Unshared, specs: Sequence[TensorSpec]) -> None:
+        self.failed, self.fallback = failed, fallback
+        numbers = dict(unshared)
+        found: dict[Dim, dict[int, tuple[str, int]]] = defaultdict(dict)
+        for spec in specs:
+            for axis, dim in enumerate(spec.shape):
+                found[dim].setdefault(numbers[spec.name][axis] if spec.name in numbers else 0, (spec.name, axis))
+        self._different = [list(axes.values()) for axes in found.values() if len(axes) > 1]
+
+    def applies(self, case: Case, feeds: Feeds) -> bool:
+        try:
+            return case == self.failed and all(
+                len({feeds[name].shape[axis] for name, axis in axes}) == len(axes) for axes in self._different
+            )
+        except (AttributeError, LookupError, TypeError):  # The program says what is wrong with the feeds.
+            return False
 
 
 class Fork:

@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln.base.errors import GraphkilnError, NonFiniteError, needs_memory, out_of_memory
 from graphkiln.base.forks import after_fork, fork_safe
-from graphkiln.engine.cases import Case
+from graphkiln.engine.cases import Case, Shortcut
 from graphkiln.engine.programs import Compiled, Programs, View
 from graphkiln.ir.dtypes import Array
 from graphkiln.ir.plan import RANDOM_STATE
@@ -34,6 +34,7 @@ class Runner:
         self._memory = programs.recipe.device.memory
         self._executors: dict[Case, Executor] = {}
         self._running: Executor | None = None
+        self._shortcut: Shortcut | None = None
         self._arranging = False
         self._state: Values = {}
         self.reset()
@@ -81,15 +82,23 @@ class Runner:
 
     def serve(self, program: Compiled, feeds: Feeds, ends: bool = False) -> tuple[Case, dict[str, Any]]:
         """Runs a program, or else its fallback, and says which. The caller holds `lock`. A stream `ends` so."""
+        if self._shortcut and self._shortcut.applies(program.case, feeds):
+            fallback = self.programs.program(self._shortcut.fallback)
+            with suppress(NonFiniteError, SharedLengthError):
+                return fallback.case, self.attempt(fallback, feeds, ends)
         try:
             return program.case, self.attempt(program, {**feeds, FINAL: _ENDS} if ends else feeds, ends)
         except (NonFiniteError, SharedLengthError) as error:
             cause = error.with_traceback(None)
         fallback = self.programs.fallback(program.case, cause, feeds)
         try:
-            return self.serve(fallback, feeds, ends)
+            served = self.serve(fallback, feeds, ends)
         except GraphkilnError as error:
             raise (GraphkilnError(f"{cause}, and {error}") if isinstance(cause, SharedLengthError) else error) from None
+        by_inputs_alone = not (program.executable.plan.states or fallback.case.answers)
+        if isinstance(cause, SharedLengthError) and served[0] == fallback.case and by_inputs_alone:
+            self._shortcut = Shortcut(program.case, fallback.case, cause.unshared, program.executable.specs)
+        return served
 
     def state(self) -> dict[str, Array]:
         """A copy on the host. What is still at its start is left out."""

@@ -5,14 +5,16 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.engine import building, tuning_file
+from graphkiln.engine.runner import Runner
 from graphkiln.instruments import tuner
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.plan.tuning import Tuning
-from tests.support import HOST, assert_close, dense_model, graph_of, parsed, random
+from tests.support import HOST, assert_close, dense_model, graph_of, onnx_model, parsed, random
 
 W, X = random(64, 64, 3) / 14, random(1, 64, 300)
 WITH_NAN = np.where(np.arange(300) == 200, np.float32("nan"), X)
@@ -146,3 +148,28 @@ def test_tuning_one_model_leaves_the_others_in_the_cache(monkeypatch, tmp_path):
     assert untuned[0] != tuned and untuned[1] != gk.compile(sources[1]).session.executable.plan.kernels
     monkeypatch.setattr(building, "plan_for", None)
     assert [gk.compile(sources[n]).session.executable.plan.kernels for n in (0, 2)] == [tuned, untuned[2]]
+
+
+def test_lengths_that_keep_differing_go_straight_to_their_program(monkeypatch):
+    nodes = [helper.make_node("Neg", [name], [name.upper()]) for name in "abc"]
+    model = gk.compile(onnx_model(nodes, dict.fromkeys("abc", ("float32", ["n"])), ["A", "B", "C"]))
+    runner, tried, attempt = model.runner(), [], Runner.attempt
+
+    def noted(self, program, *rest):
+        tried.append(program.case.unshared)
+        return attempt(self, program, *rest)
+
+    def programs_tried(*lengths):
+        tried.clear()
+        feeds = dict(zip("abc", map(random, lengths), strict=True))
+        for name, y in runner.run(feeds).items():
+            assert_close(y, -feeds[name.lower()])
+        return list(tried)
+
+    monkeypatch.setattr(Runner, "attempt", noted)
+    usual, unshared = programs_tried(1, 5, 1)
+    assert programs_tried(1, 6, 1) == programs_tried(2, 7, 2) == [unshared]
+    assert programs_tried(3, 3, 3) == [usual]
+    assert programs_tried(1, 2, 3)[:2] == [unshared, usual]
+    with pytest.raises(gk.GraphkilnError, match="input 'c' is missing"):
+        runner.run({"a": random(1), "b": random(2)})
