@@ -118,6 +118,7 @@ class Frame:
         words[abi.WIDEST] = max(self._teams)
         if sized.arena_bytes > len(self._arenas[number]):
             self._arenas[number], written = _with_headroom(sized.arena_bytes), unknown
+        if written is unknown:
             log.debug("at %s, the arena takes %d bytes", sizes.symbols, sized.arena_bytes)
         if (stride := align(sized.scratch_bytes or 1)) > words[abi.SCRATCH_STRIDE]:
             if stride * self.code.threads > len(self._scratch):
