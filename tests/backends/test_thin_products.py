@@ -4,7 +4,7 @@ import pytest
 
 from graphkiln import ops
 from graphkiln.ir.dims.sizes import Sizes
-from tests.support import check, every_cpu, graph_of, plan_of, random
+from tests.support import CPUS, check, every_cpu, graph_of, plan_of, random
 
 
 @every_cpu
@@ -16,3 +16,10 @@ def test_a_task_takes_whole_rows(device, depth, columns):
     check(graph, *cases, device=device)
     (step,) = plan_of(graph, device).steps
     assert Sizes({"n": 24})(step.tasks) == 1
+
+
+@pytest.mark.parametrize(("rows", "columns", "tasks"), [(196, 64, 4), (49, 320, 10), (12, 320, 5), (49, 128, 2)])
+def test_a_few_tasks_come_in_an_even_number(rows, columns, tasks):
+    graph = graph_of(lambda x: x @ random(384, columns), x=["n", 384])
+    (step,) = plan_of(graph, CPUS[0], winograd=False).steps
+    assert Sizes({"n": rows})(step.tasks) == tasks

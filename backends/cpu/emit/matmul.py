@@ -33,6 +33,8 @@ from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
 
 _SHALLOW = 48  # Up to this depth, a tile takes little longer than a change of the float mode.
+_FEW_AND_ODD = 1, 3, 5, 7  # Panels.
+_LEAST_TILES = 3  # In a block that is added for the sake of balance.
 
 Multiply = Callable[[Matrix, Dim, Dim], None]  # Takes where the sums go, the first row of a tile, and its height.
 
@@ -63,8 +65,10 @@ def place_task(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule) 
     m, n = kernel.m.extent, kernel.n.extent
     tile, width = schedule.tile, schedule.width
     tiles, blocks = dims.ceil_div(m, tile.rows), dims.ceil_div(m, schedule.block_rows)
-    block = Axis("block", blocks * function.cut(tiles // blocks))
     panel = Axis("panel", dims.ceil_div(n, width))
+    if panel.extent in _FEW_AND_ODD and not kernel.axes:  # Two threads would end a whole task apart.
+        blocks = dims.maximum(dims.minimum(dims.ceil_div(blocks, 2) * 2, tiles // _LEAST_TILES), blocks)
+    block = Axis("block", blocks * function.cut(tiles // blocks))
     grid = *kernel.axes, block, panel
     function.split(variable("task"), grid)
     start, stop = function.share("tile", block, tiles)
