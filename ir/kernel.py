@@ -132,6 +132,9 @@ class Matmul(_Kernel):
     b: Load
     format: str = ""  # If given, `b` is the first byte of a packable row of such blocks, which holds one column.
     rounding: str = ""  # One of ops.ROUNDINGS or a storage type, if the operands may be rounded to that.
+    prologue: Expr | None = (
+        None  # If given, this is the left operand, and `a` is only one of its loads, at any strides.
+    )
 
 
 @dataclass(frozen=True)
@@ -250,7 +253,7 @@ def anchor_operands(kernel: Kernel) -> list[Expr]:
     """What an anchor reads before its epilogue, or a sort before it stores: not at the position that is written."""
     match kernel:
         case Matmul():
-            return [kernel.a, kernel.b]
+            return [kernel.prologue or kernel.a, kernel.b]
         case Conv():
             return [expr for expr in (kernel.source, kernel.fill) if expr]
         case Sort():

@@ -72,6 +72,7 @@ class CpuBackend:
         return Capabilities(
             shares_kernels=True,
             runs_chains=True,
+            stages_rows=True,
             writes_views=True,
             favours_dense_weights=favours_dense,
             compresses=True,

@@ -80,7 +80,9 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> M
     rows = (16 if packed else 32) * tile.rows  # A task that packs its own panel has more, to share that cost.
     if how.micro.on_tiles:
         rows = _ROWS_ON_TILES
-    elif how.staged and not how.micro.stands_in_for_float32:  # A copy in float32 is no larger than the rows.
+    elif kernel.prologue or (
+        how.staged and not how.micro.stands_in_for_float32
+    ):  # A copy in float32 is no larger than the rows.
         rows = min(max(_STAGED_BYTES // (dims.fixed(kernel.k.extent) * how.micro.left.itemsize), rows // 4), rows)
     tile = costs.fitted(tile, how, target)
     tiles = -(-rows // tile.rows) if how.micro.paired else rows // tile.rows

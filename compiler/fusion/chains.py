@@ -112,7 +112,9 @@ def _meet_in_order(writer: KernelCall, reader: KernelCall, shape: Shape) -> bool
     assert isinstance(before, Matmul | Conv) and isinstance(after, Matmul | Conv)
     written = (before.m, before.n) if isinstance(before, Matmul) else (*before.positions, before.n)
     read, operand = (
-        ((after.m, after.k), after.a) if isinstance(after, Matmul) else ((*after.inputs, after.k), after.source)
+        ((after.m, after.k), after.prologue or after.a)
+        if isinstance(after, Matmul)
+        else ((*after.inputs, after.k), after.source)
     )
     for call, axes in (writer, written), (reader, read):
         lengths = tuple(_in_model(call, axis.extent) for axis in axes)

@@ -24,6 +24,7 @@ from graphkiln.compiler.fusion.indexing import (
 )
 from graphkiln.compiler.fusion.loops import add_copies, cells, pairs
 from graphkiln.compiler.fusion.operands import in_memory
+from graphkiln.compiler.fusion.prologues import has_prologue
 from graphkiln.compiler.fusion.views import Joined, join_in_place, unreshaped
 from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import block_weights
@@ -170,7 +171,9 @@ class _Fuser:
         A cache's keys and values may also be of a storage type.
         """
         matrix, attention = slice(-2, None), self.epilogues.owner[anchor].attention
-        if anchor.op is Op.MATMUL:
+        if anchor.op is Op.MATMUL and not attention and self._has_prologue(anchor):
+            self.epilogues.owner[anchor].sources = new_axes("s", anchor.args[0].shape)
+        elif anchor.op is Op.MATMUL:
             halves = self.capabilities.multiplies_halves
             self._read_in_place(anchor, 0, matrix, may_pick=bool(attention), may_widen=halves)
         if rows := block_weights(anchor):
@@ -180,6 +183,12 @@ class _Fuser:
             is_cache = bool(attention and attention.args[2:])
             may_widen = self.capabilities.multiplies_halves or is_cache
             self._read_in_place(anchor, 1, matrix, may_pick=True, may_widen=may_widen)
+
+    def _has_prologue(self, matmul: Node) -> bool:
+        def is_stored(node: Node) -> bool:
+            return node.op in LEAVES or node in self.reasons or node in self.epilogues.owner
+
+        return self.capabilities.stages_rows and has_prologue(self.graph, matmul, is_stored)
 
     def _read_in_place(self, reader: Node, position: int, strided: slice, **options: bool) -> None:
         operand = in_memory(reader.args[position], self.reasons, self.views, strided, **options)
@@ -239,6 +248,8 @@ class _Fuser:
                 self.uses[node.args[0]][group, Site((*index[:-1], *index_of([group.key])))] = None
             for lengths in node.args[2:]:
                 self.uses[lengths][group, Site(index[:-1])] = None
+        elif node is group.matmul and group.sources:
+            self.uses[node.args[0]][group, Site(index_of(group.sources))] = None
         elif node is group.conv:
             self.uses[node.args[0]][group, group.source_site] = None
             for fill in node.args[2:]:

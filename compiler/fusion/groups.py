@@ -59,7 +59,8 @@ class Group:
     row: tuple[Axis, ...] = ()  # What its reductions run over: some of `axes`, or loops of their own.
     matmul: Node | None = None
     conv: Node | None = None
-    sources: tuple[Axis, ...] = ()  # A conv's loops over its input. Like `axes`, they end with group and channel.
+    # The loops of a matmul's prologue, or of a conv over its input. A conv's end with group and channel, like `axes`.
+    sources: tuple[Axis, ...] = ()
     attention: Node | None = None
     key: Axis | None = None
     parts: tuple[Node, ...] = ()  # If `root` is a bundle, the results in it. The loops are over the first.

@@ -133,6 +133,7 @@ class _Lowering:
     def _matmul(self) -> Matmul:
         (*batch, m, n), node, form = self.group.axes, self.group.matmul, ""
         assert node
+        prologue = None
         if rows := block_weights(node):
             (blocks,), form, k = rows.args, rows.attrs["format"], Axis("k", rows.shape[-1])
             index = self.group.placed[node][:-2]
@@ -141,10 +142,15 @@ class _Lowering:
                 matrix = self._picked(blocks, unbroadcast(index, node.shape[:-2], blocks.shape[:-2]))
                 blocks = blocks.args[0]
             b = Load(blocks.dtype, self._param(blocks, packable=True), dims.of(n) * blocks.shape[-1], matrix, None)
+        elif self.group.sources:
+            k = Axis("k", node.args[1].shape[0])
+            prologue = self.value(node.args[0], Site(index_of((m, k))))
+            a = max((x for x in walk(prologue) if isinstance(x, Load)), key=lambda load: len(load.axes))
+            b = self._operand(node, 1, (), (k, n), packable=True)
         else:
             k, a, b = self._factors(m, n, may_pack=True)
         common = self._common(tuple(batch), self.value(self.group.root, self.group.site))
-        return Matmul(*common, m, n, k, a, b, form, self._rounding(node))
+        return Matmul(*common, m, n, k, a, b, form, self._rounding(node), prologue)
 
     def _conv(self) -> Conv:
         group, node = self.group, self.group.conv

@@ -38,6 +38,7 @@ class Capabilities:
     splits_reductions: bool = False  # Its kernels cut a long reduction into parts by themselves.
     shares_kernels: bool = False  # A kernel is no slower when its offsets, sizes and scalars are arguments.
     writes_views: bool = False  # It runs every kernel, so all the parts of a concat can be written into one buffer.
+    stages_rows: bool = False  # Its matmuls can have a prologue.
     runs_chains: bool = False  # It has a cache in which the values inside a `Chain` can stay.
     favours_dense_weights: bool = False  # It has a faster product of float32 for those. See `Param.dense`.
     compresses: bool = False  # It finds where flags are true in one pass, which takes no sort.

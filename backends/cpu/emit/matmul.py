@@ -28,11 +28,12 @@ from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim
 from graphkiln.ir.dtypes import FLOAT32, INT32, UINT8
-from graphkiln.ir.expr import Load, walk
+from graphkiln.ir.expr import Expr, Load, walk
 from graphkiln.ir.kernel import Matmul
 from graphkiln.ir.plan.backend import Emitted
 
 _SHALLOW = 48  # Up to this depth, a tile takes little longer than a change of the float mode.
+_ROUNDED_ROWS = 4
 _FEW_AND_ODD = 1, 3, 5, 7  # Panels.
 _LEAST_TILES = 3  # In a block that is added for the sake of balance.
 
@@ -100,8 +101,7 @@ def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule,
     whole_words = k % how.step == 0 and source.column_stride == 1
     if left == source.dtype == UINT8 and whole_words and not how.micro.on_tiles:
         return source
-    pitch = odd_lines(how.row_length(k) + 2 * lanes, left)
-    rows = Matrix(function.scratch("staged", left, schedule.block_rows * pitch), left, -task.top * pitch, pitch)
+    rows = _room_for_rows(function, kernel, schedule, task)
     with function.unless_tagged(variable("task") // task.panels):
         if how.converts and source.column_stride == 1:
             target, source = rows.at(task.top, 0), source.at(task.top, 0)
@@ -116,6 +116,39 @@ def _stage_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule,
             if how.converts:
                 round_rows(function, row, dense, 1, 1, k, how, lanes)
     return rows
+
+
+def _compute_rows(
+    function: CpuFunction, kernel: Matmul, prologue: Expr, schedule: MatmulSchedule, task: Task
+) -> Matrix:
+    """Stages the task's rows of a prologue. If they are rounded, that is done a few rows at a time."""
+    how, lanes, k, values = schedule.arithmetic, schedule.tile.lanes, kernel.k.extent, Values(function)
+    rows, end = _room_for_rows(function, kernel, schedule, task), task.top + task.count
+
+    def compute(target: Matrix, start: Dim, stop: Dim) -> None:
+        with values.loop(kernel.m, start, stop):
+            values.hoist([prologue], [kernel.k])
+            with values.loop(kernel.k, width=2 * lanes if k % (2 * lanes) == 0 else lanes, over=[prologue]):
+                place = target.at(dims.of(kernel.m), dims.of(kernel.k))
+                function.line(f"store({place.address}, {values.tile(prologue)})")
+
+    with function.unless_tagged(variable("task") // task.panels):
+        if not how.converts:
+            compute(rows, task.top, end)
+            return rows
+        pitch = odd_lines(k + 2 * lanes, FLOAT32)
+        dense = Matrix(function.scratch("dense", FLOAT32, _ROUNDED_ROWS * pitch), FLOAT32, 0, pitch)
+        with function.loop("first", task.top, end, _ROUNDED_ROWS) as first:
+            count = function.let("some", dims.minimum(end - first, _ROUNDED_ROWS))
+            compute(dense.at(-first, 0), first, first + count)
+            round_rows(function, rows.at(first, 0), dense, count, _ROUNDED_ROWS, k, how, lanes)
+    return rows
+
+
+def _room_for_rows(function: CpuFunction, kernel: Matmul, schedule: MatmulSchedule, task: Task) -> Matrix:
+    how, left = schedule.arithmetic, schedule.arithmetic.micro.left
+    pitch = odd_lines(how.row_length(kernel.k.extent) + 2 * schedule.tile.lanes, left)
+    return Matrix(function.scratch("staged", left, schedule.block_rows * pitch), left, -task.top * pitch, pitch)
 
 
 class Product(ABC):
@@ -133,7 +166,7 @@ class Product(ABC):
         self.dtype = self.how.sums if self.how.staged else kernel.a.dtype
         function.dtypes[kernel.b.param] = self.how.weights
         self.values = Values(function)
-        if self.how.staged:
+        if self.how.staged or kernel.prologue:
             function.tag_scratch()
             self.values.tabulate(kernel.value, self.tile.lanes)
         self.task = place_task(function, kernel, schedule)
@@ -174,7 +207,9 @@ class DenseProduct(Product):
     def __init__(self, kernel: Matmul, schedule: MatmulSchedule) -> None:
         super().__init__(kernel, schedule)
         function = self.function
-        if self.how.staged:
+        if kernel.prologue:
+            self.a = _compute_rows(function, kernel, kernel.prologue, schedule, self.task)
+        elif self.how.staged:
             self.a = _stage_rows(function, kernel, schedule, self.task)
         else:
             self.a = Matrix.of(kernel.a, kernel.m, kernel.k)
