@@ -17,6 +17,7 @@ from benchmarks import (
     integers,
     language,
     llm_architectures,
+    long_context,
     many_cores,
     padding,
     products,
@@ -38,6 +39,7 @@ SUITES |= functions.SUITES | compiling.SUITES | integers.SUITES | sweeps.SUITES 
 SUITES |= many_cores.SUITES | sequences.SUITES | serving.SUITES | streaming.SUITES | tolerances.SUITES
 SUITES |= gpu_plans.SUITES | llm_architectures.SUITES | applications.SUITES | typed_output.SUITES
 SUITES |= padding.SUITES | embeddings.SUITES | checkpoints.SUITES | products.SUITES
+SUITES |= long_context.SUITES
 EVERY_WORKLOAD = (*WORKLOADS, *SMALL_NETWORKS, *QUANTIZED, BERT, SD_UNET, SD_VAE)
 OWN_PEERS = {("applications",): ["onnxruntime"], ("typed",): ["llguidance"], ("embeddings",): ["torch"]}
 OWN_PEERS[("checkpoints",)] = ["torch", "transformers"]
@@ -65,7 +67,8 @@ def main():
 
     packages = [
         *OWN_PEERS.get(tuple(args.suites), suites.PEERS),
-        *["llama-cpp-python"] * any(name.startswith(("llm", "sequences")) for name in args.suites or SUITES),
+        *["llama-cpp-python"]
+        * any(name.startswith(("llm", "sequences", "long_context")) for name in args.suites or SUITES),
     ]
     target, peers = host_target(), ", ".join(f"{name} {version(name)}" for name in packages)
     instructions = (

@@ -39,6 +39,24 @@ def reference(size: str = SMALL):
     return network, transformers.PreTrainedTokenizerFast.from_pretrained(name)
 
 
+def dequantized(kind: str, size: str = SMALL):
+    """The float32 model, with the weights that a file has."""
+    import gguf
+    import torch
+
+    network, _ = reference(size)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(gguf_path(kind, size=size)).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, network.config.num_hidden_layers)
+    for name, weight in network.named_parameters():
+        tensor = tensors[names.get_name(name, (".weight",))]
+        values = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        if "q_proj" in name or "k_proj" in name:
+            half = network.model.layers[0].self_attn.head_dim // 2
+            values = values.unflatten(0, (-1, half, 2)).transpose(1, 2).flatten(0, 2)
+        weight.copy_(values)
+    return network
+
+
 def greedy_ids(network, prompt: list[int], count: int) -> list[int]:
     import torch
 

@@ -77,7 +77,7 @@ def _race(kind, path, ids, expected, threads, rounds, speedups):
         for name in (OURS, *PEERS):
             engines[name] = stack.enter_context(Engine(name, path, threads))
             logits = engines[name].run((tasks.logits_along, ids[:64], ids[64:])).output
-            divergence[name] = _mean_kl(expected, logits)
+            divergence[name] = mean_kl(expected, logits)
             engines[name].run((tasks.prefill_rate, ids[:256]))
         rates = {phase: {name: [] for name in engines} for phase in timed}
         for name in alternating(list(engines), rounds):
@@ -99,7 +99,7 @@ def _means(speedups):
         yield f"{phase}, geometric mean", "", "the faster llama.cpp", f"{geometric_mean(found):.2f}x faster"
 
 
-def _mean_kl(expected, actual):
+def mean_kl(expected, actual):
     def log_softmax(logits):
         shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-CONTEXT, SEQUENCES = 2048, 8
+CONTEXT, LONG_CONTEXT, SEQUENCES = 2048, 4096, 8
 _SETTLING = 16  # Pieces. Those sequences that start first run ahead of their consumers, up to a limit.
 
 
 class LlamaCpp:
     """The interface of `gk.LanguageModel`, over `llama_decode` itself: the Python class copies and keeps more."""
 
-    def __init__(self, path, threads, flash):
+    def __init__(self, path, threads, flash, context):
         import llama_cpp
 
-        options = {"n_ctx": CONTEXT, "n_batch": CONTEXT, "n_threads": threads, "n_threads_batch": threads}
+        options = {"n_ctx": context, "n_batch": context, "n_threads": threads, "n_threads_batch": threads}
         self.api, self.llama = llama_cpp, llama_cpp.Llama(path, **options, flash_attn=flash, verbose=False)
         self.context, self.vocabulary = self.llama.ctx, self.llama.n_vocab()
         self.held = []
@@ -78,8 +78,8 @@ def language_model(path, threads, **options):
     return _engine(gk.LanguageModel(path, threads=threads, **{"context": CONTEXT} | options))
 
 
-def llama_cpp(path, threads, flash=False):
-    return _engine(LlamaCpp(path, threads, flash))
+def llama_cpp(path, threads, flash=False, context=CONTEXT):
+    return _engine(LlamaCpp(path, threads, flash, context))
 
 
 def _engine(llm):
@@ -94,6 +94,8 @@ ENGINES = {
     MANY: partial(language_model, sequences=SEQUENCES),
     **PEERS,
 }
+LONG = {f"{name}, long": name for name in (OURS, *PEERS)}  # The same engines, with a longer context.
+ENGINES |= {name: partial(ENGINES[usual], context=LONG_CONTEXT) for name, usual in LONG.items()}
 
 
 def prefill_rate(llm, ids):
@@ -157,6 +159,10 @@ def bytes_of_sequences(llm, count, ids):
 def logits_along(llm, prompt, ids):
     llm.reset()
     return np.stack([llm.eval(step).copy() for step in (prompt, *([id] for id in ids))])
+
+
+def logits_after_each(llm, ids):
+    return np.stack([llm.eval([id]).copy() for id in ids])
 
 
 def greedy(llm, prompt, count):
