@@ -7,6 +7,7 @@ from graphkiln.backends.cpu.micro_kernels import Arithmetic, MicroKernel
 from graphkiln.ir.dims import Axis, Dim
 
 MAX_ADDRESSED_ROWS = 8  # Of a tile whose rows each need a register for their address.
+MOST_THIN_ROWS = 4  # Up to this many queries round a cache's rows as they read them, and pack no panels.
 
 
 @dataclass(frozen=True)

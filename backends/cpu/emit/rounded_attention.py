@@ -10,14 +10,13 @@ from graphkiln.backends.cpu.emit.attention import Panels, ScoreTile
 from graphkiln.backends.cpu.emit.cached_attention import CachedAttention
 from graphkiln.backends.cpu.emit.panels import Matrix, dot, odd_lines
 from graphkiln.backends.cpu.micro_kernels import Arithmetic
-from graphkiln.backends.cpu.schedules import AttentionSchedule
+from graphkiln.backends.cpu.schedules import MOST_THIN_ROWS, AttentionSchedule
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT16, DType
 from graphkiln.ir.kernel import Attention
 
-_MOST_THIN_ROWS = 4
 # Of the next block, the eighths that each pass prefetches: for the keys and then the values, the scales and the rest.
 _EIGHTHS = {
     ("key", True): range(1),
@@ -45,7 +44,7 @@ class RoundedAttention(CachedAttention):
         )
         for name in ("key", "value"):
             self.function.scratch(f"{name}_scales", self.dtype, 2 * schedule.block_keys)
-        self.function.line(f"is_thin = {self.bottom - self.top} <= {min(_MOST_THIN_ROWS, self.tile.rows)}")
+        self.function.line(f"is_thin = {self.bottom - self.top} <= {min(MOST_THIN_ROWS, self.tile.rows)}")
 
     def queries(self) -> Matrix:
         assert self.q

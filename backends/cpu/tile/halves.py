@@ -11,13 +11,14 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from graphkiln.backends.cpu.micro_kernels import TABLE
+from graphkiln.backends.cpu.schedules import MOST_THIN_ROWS
 from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger, minimum
 from graphkiln.backends.cpu.tile.instructions import add_products, split
 from graphkiln.backends.cpu.tile.matrix import fold_lanes, for_each_height, transposed
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store, zeros
 from graphkiln.backends.cpu.tile.rounding import codes_of
 from graphkiln.backends.cpu.tile.sums import Rows
-from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, fma, repeat, select
+from graphkiln.backends.cpu.tile.vec import Pointer, Variable, Vec, fma, repeat
 from graphkiln.ir.dtypes import FLOAT32, INT16, INT32
 
 _LARGEST_CODE = 10_000  # Of a key or a value. It leaves the other operand about as many steps.
@@ -160,9 +161,9 @@ def thin_scores(
     micro: int,
 ) -> None:
     """`dot` of a few queries and the keys in place. The lanes lie along the depth, and are added up at the end."""
-    for members in _each_height(rows):
-        count = lanes // len(members)  # Keys at a time, so that there are as many sums as lanes.
-        left = [queries[0] + queries[1] * row for row in members]
+    for height in for_each_height(rows, MOST_THIN_ROWS):
+        count = lanes >> (height - 1).bit_length()  # Keys at a time, so that each sum gets a lane.
+        left = [queries[0] + queries[1] * row for row in range(height)]
         with repeat((keys + (count - 1)) / count) as group:
             key0 = group * count
             right = _rows(source, [key0 + n for n in range(count)], keys)
@@ -174,9 +175,10 @@ def thin_scores(
                     for own, of_row in zip(codes, sums, strict=True):
                         of_row[n].set(add_products(TABLE[micro], of_row[n].get(), [own], [words]))
                 _prefetch_share(ahead, key0 * pace, count * pace, k, 2 * lanes, depth)
-            totals = fold_lanes([each.get() for of_row in sums for each in of_row], operator.add).convert(FLOAT32)
-            for n, (row, start) in enumerate(zip(members, left, strict=True)):
-                products = totals.shuffle(range(n * count, (n + 1) * count)) * load(scales[0] + key0, count)
+            tiles = [each.get() for of_row in sums for each in of_row]
+            totals = fold_lanes(tiles + [tiles[0].full(0)] * (lanes - len(tiles)), operator.add).convert(FLOAT32)
+            for row, start in enumerate(left):
+                products = totals.shuffle(range(row * count, (row + 1) * count)) * load(scales[0] + key0, count)
                 store(scores[0] + (scores[1] * row + key0), products * load(start.retyped(FLOAT32) + -1, 1))
 
 
@@ -194,10 +196,10 @@ def thin_values(
     micro: int,
 ) -> None:
     """`dot` of a few rows of weights and the values in place, on top of `sums`, by strips of channels."""
-    for members in _each_height(rows):
-        vectors = max(n for n in range(1, lanes // len(members) + 1) if depth // lanes % n == 0)
+    for height in for_each_height(rows, MOST_THIN_ROWS):
+        vectors = max(n for n in range(1, lanes // height + 1) if depth // lanes % n == 0)
         strips, channels = depth // (vectors * lanes), range(0, vectors * lanes, lanes)
-        left, share = [weights[0] + weights[1] * row for row in members], -(-2 * pace // strips)
+        left, share = [weights[0] + weights[1] * row for row in range(height)], -(-2 * pace // strips)
         with repeat(keys.full(strips)) as strip:
             first, words = strip * channels.stop, _words(keys, lanes)
             totals = [[Variable(zeros(sums[0].retyped(INT32), lanes)) for _ in channels] for _ in left]
@@ -210,17 +212,10 @@ def thin_values(
                         of_row[n].set(add_products(TABLE[micro], of_row[n].get(), [own], [right]))
                 _prefetch(ahead, (strip * words + word) * share, share)
             for row, (start, of_row) in enumerate(zip(left, totals, strict=True)):
-                with rows.b.if_then((rows > row).scalar):
-                    scale = load(start.retyped(FLOAT32) + -1, 1)
-                    for channel, total in zip(channels, of_row, strict=True):
-                        place = sums[0] + (sums[1] * row + first + channel)
-                        store(place, fma(total.get().convert(FLOAT32), scale, load(place, lanes)))
-
-
-def _each_height(rows: Vec) -> Iterator[list[Vec]]:
-    """Code for 1, 2 and 4 rows. It yields their numbers, with the last again in place of one that is missing."""
-    for case in for_each_height(select(rows > 2, 3, rows), 3):
-        yield [minimum(rows.full(row), rows - 1) if row > 2 else rows.full(row) for row in range(1 << case - 1)]
+                scale = load(start.retyped(FLOAT32) + -1, 1)
+                for channel, total in zip(channels, of_row, strict=True):
+                    place = sums[0] + (sums[1] * row + first + channel)
+                    store(place, fma(total.get().convert(FLOAT32), scale, load(place, lanes)))
 
 
 def _words(keys: Vec, lanes: int) -> Vec:
