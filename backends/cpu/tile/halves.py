@@ -140,8 +140,7 @@ def pack_values(
     }
     for place in places.values():
         store(place.retyped(FLOAT32) + -columns, zeros(scales[0], lanes).full(1))
-    with repeat(_words(keys, lanes)) as word:
-        words_at = _value_words(source, scales[1], word, keys, lanes)
+    for word, words_at in _value_words(source, scales[1], keys, lanes):
         for channel, place in places.items():
             store(place + word * columns, words_at(channel))
         _prefetch(ahead, word * (2 * pace), 2 * pace)
@@ -203,8 +202,7 @@ def thin_values(
         with repeat(keys.full(strips)) as strip:
             first, words = strip * channels.stop, _words(keys, lanes)
             totals = [[Variable(zeros(sums[0].retyped(INT32), lanes)) for _ in channels] for _ in left]
-            with repeat(words) as word:
-                words_at = _value_words((source[0] + first, source[1]), scales[1], word, keys, lanes)
+            for word, words_at in _value_words((source[0] + first, source[1]), scales[1], keys, lanes):
                 codes = [load(start.retyped(INT32) + word, 1).splat(lanes) for start in left]
                 for n, channel in enumerate(channels):
                     right = words_at(channel)
@@ -262,9 +260,11 @@ def _key_words(start: Pointer, inverse: Pointer, whole: bool, lanes: int) -> Vec
     return _paired(low, _codes(start + lanes, load(inverse, 1), lanes)) if whole else low & 0xFFFF
 
 
-def _value_words(source: Rows, inverses: Pointer, word: Vec, keys: Vec, lanes: int) -> Callable[[int], Vec]:
-    """For the two keys that share a word: their words at a channel."""
-    key = word + (word & -lanes)
-    low, high = _rows(source, [key, key + lanes], keys)
-    of_low, of_high = load(inverses + key, 1), load(inverses + (key + lanes), 1)
-    return lambda channel: _paired(_codes(low + channel, of_low, lanes), _codes(high + channel, of_high, lanes))
+def _value_words(source: Rows, inverses: Pointer, keys: Vec, lanes: int) -> Iterator[tuple[Vec, Callable[[int], Vec]]]:
+    """A loop over the pairs of keys that share a word. It yields the word's number, and a function of a channel."""
+    last = source[1] * (keys - 1)
+    with repeat(_words(keys, lanes) / lanes) as step, repeat(minimum(keys - step * 2 * lanes, keys.full(lanes))) as n:
+        key = step * 2 * lanes + n
+        low, high = source[0] + source[1] * key, source[0] + minimum(source[1] * (key + lanes), last)
+        of_low, of_high = load(inverses + key, 1), load(inverses + (key + lanes), 1)
+        yield step * lanes + n, lambda at: _paired(_codes(low + at, of_low, lanes), _codes(high + at, of_high, lanes))
