@@ -1,5 +1,6 @@
 """SmolLM2 as GGUF files. F16 is converted from the published weights, and llama.cpp quantizes that."""
 
+import ctypes
 import json
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,8 @@ _REPOSITORY = "HuggingFaceTB/SmolLM2-{}-Instruct"
 SMOLLM = _REPOSITORY.format(SMALL)
 QUANTIZED = ("Q8_0", "Q4_0", "Q4_K_M")  # The width, 576, is no multiple of 256, so most of the last is Q5_0.
 OTHER_TYPES = ("Q4_1", "Q5_1", "Q5_K_M", "Q3_K_M", "Q2_K", "IQ4_NL", "IQ4_XS", "MXFP4")  # For `pure` files.
-_FILE_TYPES = {"MXFP4": "MXFP4_MOE"}  # Where llama.cpp has another name.
+GRID_TYPES = ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")  # Each takes llama.cpp minutes to make.
+_FILE_TYPES = {"MXFP4": "MXFP4_MOE", "IQ2_S": "IQ2_M"}  # Where llama.cpp has another name.
 _PADDED_WIDTH = 768
 _UNQUANTIZED = ("ssm_conv1d", "shortconv.conv", "ffn_gate_inp", "bias")
 
@@ -150,5 +152,18 @@ def _quantize(kind: str, pure: bool, size: str, path: Path) -> None:
 
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.pure = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{_FILE_TYPES.get(kind, kind)}"), pure
-    if llama_cpp.llama_model_quantize(bytes(gguf_path("F16", pure, size)), bytes(path), options) != 0:
+    source = gguf_path("F16", pure, size)
+    if kind in GRID_TYPES:
+        options.imatrix = _equal_importance(source)
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), options) != 0:
         raise SystemExit(f"llama.cpp failed to make the {kind} file")
+
+
+def _equal_importance(path: Path):
+    """llama.cpp makes the smallest types only if it is told how much each input of each matrix matters."""
+    import gguf
+    from llama_cpp import llama_model_imatrix_data as entry
+
+    depths = {tensor.name.encode(): int(tensor.shape[0]) for tensor in gguf.GGUFReader(path).tensors}
+    entries = [entry(name, (ctypes.c_float * depth)(*[1] * depth), depth) for name, depth in depths.items()]
+    return (entry * (len(entries) + 1))(*entries)  # An empty one ends them.

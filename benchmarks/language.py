@@ -9,7 +9,7 @@ from statistics import geometric_mean, median
 import numpy as np
 
 from benchmarks import llm_engines as tasks
-from benchmarks.gguf_files import OTHER_TYPES, QUANTIZED, gguf_path, greedy_ids, reference
+from benchmarks.gguf_files import GRID_TYPES, OTHER_TYPES, QUANTIZED, gguf_path, greedy_ids, reference
 from benchmarks.harness import OURS as FLOAT32
 from benchmarks.harness import Engine, alternating, race
 from benchmarks.llm_engines import CONTEXT, OURS, PEERS
@@ -56,7 +56,7 @@ def llm_types(threads, rounds, workloads):
     Zeros pad the model to a width of 768, which is whole blocks of each type.
     """
     speedups, (ids, expected) = {"decode": []}, _prose(*reference())
-    for kind in OTHER_TYPES:
+    for kind in (*OTHER_TYPES, *GRID_TYPES):
         yield from _race(kind, gguf_path(kind, pure=True), ids, expected, threads, rounds, speedups)
     yield from _means(speedups)
 
