@@ -55,7 +55,7 @@ def graph_passes(
         choose_layouts,
         requantize,
         fold_batch_norm,
-        rewrite_convs,
+        partial(rewrite_convs, capabilities=capabilities),
         find_ranges_by_rows,
         join_gathers,
         reshape_work,

@@ -20,6 +20,7 @@ from graphkiln.backends.cpu.emit.depthwise import emit_depthwise
 from graphkiln.backends.cpu.emit.loops import emit_loops
 from graphkiln.backends.cpu.emit.matmul import DenseProduct
 from graphkiln.backends.cpu.emit.movement import emit_interleaved, emit_transposed
+from graphkiln.backends.cpu.emit.planes import emit_planes
 from graphkiln.backends.cpu.emit.rounded_attention import RoundedAttention
 from graphkiln.backends.cpu.emit.sliding import emit_sliding
 from graphkiln.backends.cpu.emit.sorting import emit_sort
@@ -34,6 +35,7 @@ from graphkiln.backends.cpu.schedules import (
     InterleavedSchedule,
     LoopSchedule,
     MatmulSchedule,
+    PlaneSchedule,
     SlidingSchedule,
     SortSchedule,
     TransposedSchedule,
@@ -73,6 +75,7 @@ class CpuBackend:
             shares_kernels=True,
             runs_chains=True,
             stages_rows=True,
+            convolves_planes=True,
             writes_views=True,
             favours_dense_weights=favours_dense,
             compresses=True,
@@ -116,6 +119,8 @@ class CpuBackend:
                 return [emit_conv(kernel, schedule)]
             case Conv(), DepthwiseSchedule():
                 return [emit_depthwise(kernel, schedule)]
+            case Conv(), PlaneSchedule():
+                return [emit_planes(kernel, schedule)]
             case Attention(), AttentionSchedule(parts=0):
                 return [BlockAttention(kernel, schedule).emit()]
             case Attention(), AttentionSchedule():
@@ -136,6 +141,8 @@ class CpuBackend:
                 return pack_stack(weight, partial(self.pack, kernel, schedule, param))
             case Conv(), ConvSchedule():
                 return pack_conv(weight, dims.fixed(kernel.n.extent), schedule)
+            case Conv(), PlaneSchedule():
+                return np.ascontiguousarray(weight)
             case Conv(), DepthwiseSchedule():
                 return pack_depthwise(weight, schedule)
             case Matmul(), MatmulSchedule(arithmetic=how) if how.form:

@@ -12,6 +12,7 @@ from graphkiln.backends.cpu.schedules import (
     MAX_ADDRESSED_ROWS,
     ConvSchedule,
     DepthwiseSchedule,
+    PlaneSchedule,
     Tile,
     TiledAxis,
     line_of,
@@ -42,6 +43,7 @@ _IN_PLACE_DEPTHWISE = 64 << 10, 192  # The same, for one that is read in place.
 _DEPTHWISE_BYTES = 40 << 10, 192  # The same, for one that is staged as bytes,
 _LEAST_POSITIONS, _MOST_POSITIONS = 98, 392  # and its outputs in each channel.
 _DEPTHWISE_RUN = 7
+_PLANE_BLOCK, _SIGNAL_BLOCK = (32, 128), 1024  # The rows and columns of a block that is channels-first.
 
 
 class _Method(NamedTuple):
@@ -120,6 +122,34 @@ def _window(line: TiledAxis) -> tuple[int, int]:
     """How many outputs and how many taps a depthwise micro-kernel has in registers."""
     run = max(n for n in range(1, _DEPTHWISE_RUN + 1) if line.taps % n == 0) if line.dilation == 1 else 1
     return min(range(8, 3, -1), key=lambda n: -(-line.tiles // n) * (n + 2)), run
+
+
+def writes_planes(kernel: Conv) -> bool:
+    """Whether its result is channels-first, as `passes.convs` allows that of a few convs to be."""
+    along_lines = dims.stride(kernel.offset, kernel.positions[-1]) == 1 and len(kernel.positions) in (2, 3)
+    several = dims.product(axis.extent for axis in (*kernel.axes, kernel.n)) != 1
+    return along_lines and several and kernel.source.dtype == FLOAT32 and not kernel.fill
+
+
+def choose_planes(kernel: Conv, knobs: Knobs, target: Target) -> PlaneSchedule:
+    lanes = target.lanes(FLOAT32)
+    down, across = (
+        TiledAxis(a, kernel.positions[a].extent, 1, kernel.taps[a], kernel.strides[a], kernel.dilations[a])
+        for a in range(len(kernel.positions) - 2, len(kernel.positions))
+    )
+    run = down.taps if down.dilation == 1 and down.taps <= _DEPTHWISE_RUN else 1
+    group = 1 if kernel.depthwise else dims.fixed(kernel.n.extent)
+    filters = next((n for n in (4, 2) if group % n == 0 and n * (run + 4) < target.registers), 1)
+    slots = min((target.registers - 1) // filters - run, 8)
+    if down.axis == 0:
+        across = replace(across, outputs=slots * lanes, tiles=max(_SIGNAL_BLOCK // (slots * lanes), 1))
+        return PlaneSchedule((down, across), lanes, filters, slots, run)
+    if isinstance(down.length, int):
+        slots = min(range(slots, 3, -1), key=lambda n: dims.ceil_div(down.length, n) * (n + 2))
+    rows, columns = _PLANE_BLOCK
+    tiles = knobs.pick("block", max(rows // (slots * down.stride), 1), (1, 2, 4, 8))
+    tiling = replace(down, outputs=slots, tiles=tiles), replace(across, outputs=lanes, tiles=columns // lanes)
+    return PlaneSchedule(tiling, lanes, filters, slots, run)
 
 
 def _is_dense_load(source: Expr, channels: Axis) -> bool:

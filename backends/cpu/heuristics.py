@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from graphkiln.backends.common import fitted, padded, volume
 from graphkiln.backends.cpu import costs
-from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise
+from graphkiln.backends.cpu.conv_heuristics import choose_conv, choose_depthwise, choose_planes, writes_planes
 from graphkiln.backends.cpu.loop_heuristics import choose_loops
 from graphkiln.backends.cpu.micro_kernels import FMA, TILE_SIDE, Arithmetic, MicroKernel, fastest, usable
 from graphkiln.backends.cpu.schedules import AttentionSchedule, ChainSchedule, MatmulSchedule, Tile
@@ -39,6 +39,8 @@ def choose(kernel: Loops | Matmul | Conv | Attention, knobs: Knobs, target: Targ
             return _block_matmul(kernel, knobs, target, options)
         case Matmul():
             return _matmul(kernel, knobs, target, options)
+        case Conv() if writes_planes(kernel):
+            return choose_planes(kernel, knobs, target)
         case Conv(depthwise=True):
             return choose_depthwise(kernel, knobs, target)
         case Conv():

@@ -144,6 +144,17 @@ class DepthwiseSchedule:
 
 
 @dataclass(frozen=True)
+class PlaneSchedule:
+    """For a conv with a channels-first result. A block is some rows and columns, for some filters of one group."""
+
+    tiling: tuple[TiledAxis, TiledAxis]
+    lanes: int
+    filters: int  # Of a tile.
+    slots: int  # The vectors that a tile has for each filter: one above another, or in a signal side by side.
+    run: int  # Taps, one above another, whose weights are in registers.
+
+
+@dataclass(frozen=True)
 class AttentionSchedule:
     """A task is `block_queries` queries of one head, which meet `block_keys` keys at a time."""
 

@@ -14,7 +14,7 @@ from graphkiln.compiler.fusion.indexing import (
     too_intricate,
     unflatten,
 )
-from graphkiln.compiler.passes.convs import is_depthwise
+from graphkiln.compiler.passes.convs import is_depthwise, suits_planes, to_channels_first
 from graphkiln.compiler.passes.halves import widens
 from graphkiln.compiler.passes.quantized import has_integer_weights
 from graphkiln.ir.dims import Axis
@@ -98,6 +98,9 @@ class Epilogues:
             return unflatten(flatten(index, inside[0].shape), node.shape)
         if node.op is Op.PERMUTE and group.attention and node.attrs["axes"][-1] == len(index) - 1:
             return tuple(index[axis] for axis in node.attrs["axes"])  # Joining the heads costs nothing in the store.
+        if to_channels_first(node) and self.capabilities.convolves_planes and group.conv and suits_planes(group.conv):
+            unmoved = index == placed[group.conv]
+            return tuple(index[axis] for axis in node.attrs["axes"]) if unmoved else None
         return None
 
     def _attention_after(self, group: Group) -> Node | None:

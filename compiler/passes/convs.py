@@ -8,10 +8,13 @@ from graphkiln.ir.dims.sizes import Sizes, typical
 from graphkiln.ir.dtypes import FLOAT32, Scalar
 from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.interpreter import evaluate
-from graphkiln.ir.ops import Op
+from graphkiln.ir.ops import POINTWISE, Op
+from graphkiln.ir.plan.backend import PLAIN, Capabilities
 
 _NARROW = 3  # Filters.
 _LIGHT_TAPS = 9
+_PLANAR_CHANNELS, _PLANAR_STRIDE, _PLANAR_DILATION = 8, 8, 32  # The most, of a conv that stays channels-first.
+_PLANAR_LINE = 7  # A shorter line would leave most lanes idle.
 _REORDER_COST = 4  # To put an element of the patches in the weights' order takes as long as to move this many weights.
 _MAX_DEPTHWISE_STRIDE = 512  # Its kernel stages the input of several outputs at once.
 _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
@@ -19,17 +22,51 @@ _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in fl
 rules = Rules()
 
 
-def rewrite_convs(graph: Graph) -> Graph:
+def rewrite_convs(graph: Graph, capabilities: Capabilities = PLAIN) -> Graph:
     convs = [node for node in graph.nodes if node.op is Op.CONV]
     followed = set(post_order((conv.args[0] for conv in convs), lambda node: node.args))
     if not convs:
         return graph
-    return rewrite_knowing(graph, lambda node, old: rules(node if old in followed else _as_stencil(node)))
+
+    def rule(node: Node, old: Node) -> Node:
+        if old in followed or node.op is not Op.CONV:
+            return rules(node)
+        if capabilities.convolves_planes and suits_planes(node) and _ends_channels_first(graph, old):
+            return node
+        return rules(_as_stencil(node))
+
+    return rewrite_knowing(graph, rule)
+
+
+def suits_planes(conv: Node) -> bool:
+    """Whether it sums so few channels, of a channels-first input, that two transpositions would take as long."""
+    (x, w, *fill), groups = conv.args, conv.attrs["groups"]
+    *taps, depth, filters = w.shape
+    if conv.dtype != FLOAT32 or fill or len(taps) > 2 or not _has_few_taps(conv) or w.size == 0:
+        return False
+    readable = w.op is Op.CONSTANT or is_depthwise(conv)
+    small = dims.at_most(depth, _PLANAR_CHANNELS) and max(conv.attrs["strides"]) <= _PLANAR_STRIDE
+    wide = not dims.at_most(conv.shape[-2], _PLANAR_LINE - 1) and max(conv.attrs["dilations"]) <= _PLANAR_DILATION
+    source = behind(x, lambda each: each.op in POINTWISE and each.args[0].shape == each.shape)
+    channels_first = (source.op is Op.PERMUTE and source.attrs["axes"][-1] == 1) or depth * groups == 1
+    return readable and small and wide and channels_first and filters != 1
+
+
+def _ends_channels_first(graph: Graph, conv: Node) -> bool:
+    """Whether one transposition is the only way out of the pointwise ops that follow it."""
+    reached = post_order([conv], lambda node: graph.users[node] if node is conv or node.op in POINTWISE else ())
+    exits = [node for node in reached if node is not conv and node.op not in POINTWISE]
+    return len(exits) == 1 and to_channels_first(exits[0])
+
+
+def to_channels_first(node: Node) -> bool:
+    last = len(node.shape) - 1
+    return node.op is Op.PERMUTE and node.attrs["axes"] == (0, last, *range(1, last))
 
 
 def _as_stencil(node: Node) -> Node:
     """A light depthwise conv that would be transposed there and back, such as an image filter, goes along its lines."""
-    if node.op is not Op.CONV or not is_depthwise(node) or node.dtype != FLOAT32:
+    if not is_depthwise(node) or node.dtype != FLOAT32:
         return node
     x, (*taps, _, channels) = node.args[0], node.args[1].shape
     channels_first = x.op is Op.PERMUTE and x.attrs["axes"][-1] == 1

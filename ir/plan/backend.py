@@ -40,6 +40,7 @@ class Capabilities:
     writes_views: bool = False  # It runs every kernel, so all the parts of a concat can be written into one buffer.
     stages_rows: bool = False  # Its matmuls can have a prologue.
     runs_chains: bool = False  # It has a cache in which the values inside a `Chain` can stay.
+    convolves_planes: bool = False  # Its convs of few channels are as fast if their results are channels-first.
     favours_dense_weights: bool = False  # It has a faster product of float32 for those. See `Param.dense`.
     compresses: bool = False  # It finds where flags are true in one pass, which takes no sort.
     narrows_weights: bool = False  # It can pack weights of float32 in 16 bits. See `Param.narrow`.

@@ -105,7 +105,7 @@ def _typed_call(primitive: Primitive, args: tuple[Any, ...]) -> Any:
         return signature(types.none, *args)
     parameters = [default_manager[arg].get_value_type() for arg in args]
     module = ir.Module()
-    module.register_of_bytes = 0  # No result's type depends on the target.
+    module.register_of_bytes, module.has_zmm = 0, False  # No result's type depends on the target.
     scratch = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), "scratch")
     return signature(primitive.emit(ir.IRBuilder(scratch.append_basic_block()), args, scratch.args)[0], *args)
 

@@ -99,7 +99,7 @@ _PRIMITIVES: dict[str, Callable[..., Any]] = {
             matrix.thin_dot, matrix.thin_dot_transposed, matrix.dot, matrix.dot_transposed, matrix.transpose,
             winograd.to_points, winograd.from_points, system.flush_denormals, amx.set_up_tiles,
             rounding.round_rows, rounding.round_panel, depthwise.slide, depthwise.slide_bytes,
-            codes.to_codes, codes.nearest_step, codes.look_up_codes,
+            depthwise.slide_down, codes.to_codes, codes.nearest_step, codes.look_up_codes,
             halves.find_scales, halves.round_queries, halves.round_weights, halves.pack_keys, halves.pack_values,
             halves.thin_scores, halves.thin_values,
             block_operands.quantize, block_operands.unpack_panel, blocks.integer_dot,

@@ -1,4 +1,4 @@
-"""The micro-kernel of depthwise convs: a window that slides over a line, with a channel in each lane."""
+"""The micro-kernels of convs that sum few channels or none: a window slides in registers."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def slide(
     stride: int,
     lanes: int,
 ) -> None:
-    """`length` outputs of `width` channels, and junk for the rest of the last tile of `outputs`.
+    """`length` outputs of `width` channels, which lie across the lanes, and junk for the rest of the last tile.
 
     `places` has the offset in `source` of each position. The taps come in `runs` of `run` neighbours, each at its start
     in `places`. An input is loaded once for a run, and serves every output of the tile that has a tap on it.
@@ -81,6 +81,41 @@ def slide_bytes(
             add_runs(totals, corner, columns, integer(b, whole), rest)
         for output, total in enumerate(totals):
             store(sums + ((tile * outputs + output) * width + vector * lanes), total.get())
+
+
+def slide_down(
+    sums: Pointer,
+    source: Pointer,
+    weights: Pointer,
+    starts: Pointer,
+    runs: Vec,
+    tiles: Vec,
+    pitches: tuple[Vec, Vec, Vec],
+    step: int,
+    slots: int,
+    filters: int,
+    run: int,
+    stride: int,
+    lanes: int,
+) -> None:
+    """Like `slide`, with the lanes along a line: a tile has `slots` vectors for each of some `filters`.
+
+    Tiles are `step` apart. The `pitches` are those of the slots in `source` and in `sums`, and of the filters' sums.
+    """
+    with repeat(tiles) as tile:
+        totals = [[Variable(zeros(sums, lanes)) for _ in range(slots)] for _ in range(filters)]
+        with repeat(runs) as number:
+            own = weights + number * (run * filters)
+            taps = [[load(own + (tap * filters + n), 1) for tap in range(run)] for n in range(filters)]
+            first = source + element(starts, number) + tile * step
+            for position in range((slots - 1) * stride + run):
+                x = load(first + pitches[0] * position, lanes)
+                for n in range(filters):
+                    for total, tap in _readers(position, totals[n], taps[n], stride):
+                        total.set(fma(x, tap, total.get()))
+        for n in range(filters):
+            for slot, total in enumerate(totals[n]):
+                store(sums + (pitches[2] * n + pitches[1] * slot + tile * step), total.get())
 
 
 def _readers(position: int, totals: list[Variable], taps: list[Vec], stride: int) -> Iterator[tuple[Variable, Vec]]:

@@ -65,6 +65,9 @@ def load(pointer: Pointer, lanes: int, mask: Vec | None = None) -> Vec:
     b, vector = pointer.b, ir.VectorType(memory_type(pointer.dtype), lanes)
     if mask is None:
         value = b.load(pointer.to(vector), align=1)
+    elif mask.weak and pointer.dtype.itemsize < 4 and lanes.bit_count() == 1 and not b.module.has_zmm:
+        count = select(mask < 0, 0, mask)
+        return branch(count >= lanes, lambda: load(pointer, lanes), lambda: _load_by_halves(pointer, lanes, count))
     elif mask.weak:
         return _leading(mask, pointer, lanes, functools.partial(load, pointer, lanes))
     elif mask.lanes == 1:
@@ -73,6 +76,21 @@ def load(pointer: Pointer, lanes: int, mask: Vec | None = None) -> Vec:
         name = f"llvm.masked.load.{suffix(vector)}.p0"
         value = call(b, name, vector, pointer.to(vector), I32(1), mask.value, vector(None))
     return Vec(b, b.icmp_unsigned("!=", value, vector(None)) if pointer.dtype == BOOL else value, pointer.dtype)
+
+
+def _load_by_halves(pointer: Pointer, lanes: int, count: Vec) -> Vec:
+    """One plain load for each bit of the count. Before AVX-512, a masked load of a narrow type goes lane by lane."""
+    if lanes == 1:
+        return zeros(pointer, 1)
+    half, nothing = lanes // 2, zeros(pointer, lanes // 2)
+    rest = branch(
+        (count & (half - 1)) == 0, lambda: nothing, lambda: _load_by_halves(pointer + (count & half), half, count)
+    )
+    return branch(
+        (count & half) != 0,
+        lambda: load(pointer, half).shuffle(range(lanes), rest),
+        lambda: rest.shuffle(range(lanes), nothing),
+    )
 
 
 def _leading(count: Vec, pointer: Pointer, lanes: int, read: Callable[[Vec | None], Vec]) -> Vec:
