@@ -13,8 +13,9 @@ from graphkiln.ir.plan.backend import PLAIN, Capabilities
 
 _NARROW = 3  # Filters.
 _LIGHT_TAPS = 9
-_PLANAR_CHANNELS, _PLANAR_STRIDE, _PLANAR_DILATION = 8, 8, 32  # The most, of a conv that stays channels-first.
-_PLANAR_LINE = 7  # A shorter line would leave most lanes idle.
+_PLANAR_CHANNELS, _PLANAR_TERMS = 8, 100  # The most in each sum of a conv that stays channels-first,
+_PLANAR_STRIDE, _PLANAR_DILATION = 8, 32  # and the longest of its steps.
+_SHORT_LINE = 6  # Such a line would leave most lanes idle.
 _REORDER_COST = 4  # To put an element of the patches in the weights' order takes as long as to move this many weights.
 _MAX_DEPTHWISE_STRIDE = 512  # Its kernel stages the input of several outputs at once.
 _MAX_DEPTHWISE_TAPS = 512  # A sum of this many products of bytes is exact in float32.
@@ -44,12 +45,14 @@ def suits_planes(conv: Node) -> bool:
     *taps, depth, filters = w.shape
     if conv.dtype != FLOAT32 or fill or len(taps) > 2 or not _has_few_taps(conv) or w.size == 0:
         return False
-    readable = w.op is Op.CONSTANT or is_depthwise(conv)
-    small = dims.at_most(depth, _PLANAR_CHANNELS) and max(conv.attrs["strides"]) <= _PLANAR_STRIDE
-    wide = not dims.at_most(conv.shape[-2], _PLANAR_LINE - 1) and max(conv.attrs["dilations"]) <= _PLANAR_DILATION
+    if filters == 1 or not (w.op is Op.CONSTANT or is_depthwise(conv)):
+        return False
+    terms = dims.product(taps) * depth
+    shallow = depth == 1 or (dims.at_most(depth, _PLANAR_CHANNELS) and dims.at_most(terms, _PLANAR_TERMS))
+    near = max(conv.attrs["strides"]) <= _PLANAR_STRIDE and max(conv.attrs["dilations"]) <= _PLANAR_DILATION
     source = behind(x, lambda each: each.op in POINTWISE and each.args[0].shape == each.shape)
     channels_first = (source.op is Op.PERMUTE and source.attrs["axes"][-1] == 1) or depth * groups == 1
-    return readable and small and wide and channels_first and filters != 1
+    return shallow and near and channels_first and not dims.at_most(conv.shape[-2], _SHORT_LINE)
 
 
 def _ends_channels_first(graph: Graph, conv: Node) -> bool:

@@ -71,6 +71,13 @@ def test_convs_of_bytes_are_exact(device, taps, channels, stride, groups):
     check(graph, {"x": x, "fill": 131}, {"x": np.full_like(x, 255), "fill": 255}, device=device)
 
 
+def test_a_task_of_bytes_takes_several_panels_and_the_last_task_fewer(device):
+    w, x = codes(44, 333, dtype=np.int8), codes(600, 44, dtype=np.uint8)
+    graph = graph_of(lambda x: x.builder.make(Op.MATMUL, x, x.builder.constant(w), sums="int32"), x=x)
+    assert "for j in range(panels)" in sources_of(graph, device)[1][-1].text
+    check(graph, {"x": x}, device=device)
+
+
 def test_winograd_on_bytes_is_exact(monkeypatch):
     monkeypatch.setattr(micro_kernels, "TABLE", [row for row in TABLE if row.left.itemsize > 1])
     w, x = codes(3, 3, 96, 80, dtype=np.int8), codes(1, 21, 18, 96, dtype=np.uint8)
@@ -92,8 +99,7 @@ def test_winograd_on_a_signal_of_bytes_is_exact_up_to_the_largest_sums(monkeypat
     check(graph, {"x": x}, {"x": np.full_like(x, 255)}, device=device)
 
 
-@every_cpu
-@pytest.mark.parametrize(("taps", "channels", "stride"), [((3, 3), 24, 1), ((5, 5), 67, 2), ((31,), 130, 1)])
+@pytest.mark.parametrize(("taps", "channels", "stride"), [((3, 3), 24, 1), ((5, 5), 67, 2), ((31,), 230, 1)])
 def test_depthwise_convs_of_bytes_are_exact(device, taps, channels, stride):
     w, x = codes(*taps, 1, channels, dtype=np.int8), codes(2, *[35] * len(taps), channels, dtype=np.uint8)
     graph = graph_of(lambda x: byte_conv(x, w, x[0].reshape(-1)[0], stride, channels), x=x)

@@ -50,7 +50,7 @@ class _Planes:
         function.scratch("weights", FLOAT32, math.prod(self.runs) * schedule.run * schedule.filters)
         function.scratch("starts", INT64, math.prod(self.runs))
         if self.across.stride > 1:
-            function.scratch("line", FLOAT32, self.pitch + self.lanes)
+            function.scratch("lines", FLOAT32, self.plane + self.lanes)
         with self._each_run() as (number, (channel, row, tap)):
             reach, stride = tap * self.across.dilation, self.across.stride
             start = channel * self.plane + row * self.down.dilation * self.pitch
@@ -93,32 +93,40 @@ class _Planes:
         row = kernel.inputs[down.axis]
         if self.is_image:
             function.line(f"{kernel.inputs[0]} = {kernel.positions[0]}")
-        with function.loop("c", 0, self.channels) as channel, function.loop("s", 0, down.span(self.counts[0])) as s:
+        with function.loop("c", 0, self.channels) as channel:
             function.line(f"{kernel.k} = {kernel.n if kernel.depthwise else channel}")
-            function.line(f"{row} = {self.firsts[0] * down.stride + s - kernel.pads[down.axis]}")
-            function.line(f"place = {offset('staged', channel * self.plane + s * self.pitch)}")
-            self._stage_line("place" if across.stride == 1 else "line", f"0 <= {row} < {row.extent}")
+            plane = offset("staged", channel * self.plane)
+            with function.loop("s", 0, down.span(self.counts[0])) as s:
+                function.line(f"{row} = {self.firsts[0] * down.stride + s - kernel.pads[down.axis]}")
+                function.line(f"place = {offset(plane if across.stride == 1 else 'lines', s * self.pitch)}")
+                self._stage_line(f"0 <= {row} < {row.extent}")
             if across.stride > 1:
-                length = dims.ceil_div(across.span(self.counts[1]), across.stride)
-                with function.loop("phase", 0, across.stride), function.loop("at", 0, length, self.lanes):
-                    part = f"load_spaced(line + phase + at * {across.stride}, {across.stride}, 1, {self.lanes})"
-                    function.line(f"store(place + phase * {self.phase} + at, {part})")
+                self._part_phases(plane)
 
-    def _stage_line(self, target: str, is_inside: str) -> None:
+    def _part_phases(self, plane: str) -> None:
+        """In a pass of its own, since a load that spans two recent stores would wait for them."""
+        function, lanes, stride = self.function, self.lanes, self.across.stride
+        length = dims.ceil_div(self.across.span(self.counts[1]), stride)
+        with function.loop("s", 0, self.down.span(self.counts[0])) as s, function.loop("at", 0, length, lanes) as at:
+            for phase in range(stride):
+                part = f"load_spaced({offset('lines', s * self.pitch + at * stride + phase)}, {stride}, 1, {lanes})"
+                function.line(f"store({offset(plane, s * self.pitch + phase * self.phase + at)}, {part})")
+
+    def _stage_line(self, is_inside: str) -> None:
         kernel, function, values, axis = self.kernel, self.function, self.values, self.kernel.inputs[-1]
         first, span = self.firsts[1] * self.across.stride - kernel.pads[-1], self.across.span(self.counts[1])
         start, stop = dims.maximum(first, 0), dims.minimum(first + span, axis.extent)
 
         def pad(begin: Dim, end: Dim) -> None:
             with function.loop("at", begin, end, self.lanes):
-                function.line(f"store({target} + at, fill(f32(0.0), {self.lanes}))")
+                function.line(f"store(place + at, fill(f32(0.0), {self.lanes}))")
 
         function.line("done = 0")
         with function.block(f"if {is_inside} and {start} < {stop}"), values.nested():
             pad(0, start - first)
             values.hoist([kernel.source], [axis])
             with values.loop(axis, start, stop, self.lanes, over=[kernel.source], aligned=False):
-                function.line(f"store({offset(target, dims.of(axis) - first)}, {values.tile(kernel.source)})")
+                function.line(f"store({offset('place', dims.of(axis) - first)}, {values.tile(kernel.source)})")
             function.line(f"done = {stop - first}")
         pad(variable("done"), span)
 
@@ -164,3 +172,5 @@ class _Planes:
                     place = offset("sums", line * self.most_columns + dims.of(column) - column0)
                     values.define_product(kernel.value, f"load({place}, {lanes})")
                     values.store()
+                    if self.filters > self.schedule.filters:  # The next tile writes far from here.
+                        function.prefetch_output(column, lanes, {kernel.n: dims.of(kernel.n) + self.schedule.filters})
