@@ -30,7 +30,7 @@ _BAND_BYTES, _LEAST_BANDS = 256 << 10, 4
 _THIN_TILES = 8  # In a task that takes all the panels.
 _STAGED_BYTES = 256 << 10  # Of a task's rows, which stay in the second-level cache.
 _WIDEST_TASK, _TASK_BYTES = 256, 16 << 10  # The columns and the weights of a task that multiplies bytes,
-_BYTE_TASKS = 12  # and how many such tasks there should be.
+_BYTE_TASKS = 8  # and how many such tasks there should be.
 
 
 def choose(kernel: Loops | Matmul | Conv | Attention, knobs: Knobs, target: Target, options: Options) -> Schedule:
@@ -91,7 +91,7 @@ def _matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> M
     widened = _widened_rows(kernel, knobs, target, how) if packed else 0
     panels = 1
     if how.staged and not how.converts:
-        panels = _panels_of_bytes(kernel, knobs, tile, how, tiles * tile.rows)
+        panels, tiles = _task_of_bytes(kernel, knobs, tile, how, tiles)
     elif packed and not widened:
         panels = _panels(kernel, knobs, tile, how)
         tiles = tiles if panels == 1 else _THIN_TILES
@@ -113,23 +113,28 @@ def _panels(kernel: Matmul, knobs: Knobs, tile: Tile, how: Arithmetic) -> int:
     return knobs.pick("panels", panels, (1, panels))
 
 
-def _panels_of_bytes(kernel: Matmul, knobs: Knobs, tile: Tile, how: Arithmetic, block_rows: int) -> int:
-    """A task has vectors enough to fill a register with codes, if enough tasks are then left for the threads."""
+def _task_of_bytes(kernel: Matmul, knobs: Knobs, tile: Tile, how: Arithmetic, tiles: int) -> tuple[int, int]:
+    """Its panels, and its tiles of rows, which are about `tiles`. Two threads get equal shares of the rows.
+
+    A task has vectors enough to fill a register with codes, if enough tasks are then left.
+    """
     depth, columns = dims.fixed(kernel.k.extent), dims.fixed(kernel.n.extent)
-    if depth > how.block:
-        return 1
     rows = typical(kernel.m.extent, 1)  # Of one image, or else of a sequence of the usual length.
-    if rows == 1 and kernel.m.extent != 1:
+    if rows <= 1 and kernel.m.extent != 1:
         rows = TYPICAL_LENGTH
-    blocks, panels = -(-rows // block_rows), -(-columns // tile.columns)
+    total, panels = -(-rows // tile.rows), -(-columns // tile.columns)
+    if total > tiles or (total >= 4 and panels % 2 and panels < _BYTE_TASKS):
+        tiles = -(-total // (2 * max(round(total / tiles / 2), 1)))
+    if depth > how.block:
+        return 1, tiles
     counts = [n for n in range(1, panels + 1) if n == 1 or n * tile.columns <= _WIDEST_TASK]
     cached = (n for n in counts if n * depth * tile.columns * how.weights.itemsize <= _TASK_BYTES)
+    enough = (n for n in cached if -(-total // tiles) * -(-panels // n) >= _BYTE_TASKS)
 
     def lanes_then_size(count: int) -> tuple[int, int]:
         return min(math.gcd(count * tile.columns, columns), 4 * tile.lanes), count
 
-    best = max((n for n in cached if blocks * -(-panels // n) >= _BYTE_TASKS), key=lanes_then_size, default=1)
-    return knobs.pick("panels", best, counts)
+    return knobs.pick("panels", max(enough, key=lanes_then_size, default=1), counts), tiles
 
 
 def _block_matmul(kernel: Matmul, knobs: Knobs, target: Target, options: Options) -> MatmulSchedule:

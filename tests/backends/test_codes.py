@@ -31,9 +31,10 @@ def texts_of(graph, device=HOST):
 @every_cpu
 @pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(131), np.int8(-77)])
 def test_quantizing_rounds_to_even_saturates_and_gives_a_nan_the_code_0(device, zero):
-    graph = graph_of(lambda x, y: (quantize(x, 1, zero), dequantize(quantize(y, 1, zero), 2, zero)), x=["n"], y=["n"])
+    graph = graph_of(lambda x, y: (quantize(x, 1, zero), dequantize(quantize(y, 1, zero), 2, zero)), x=["n"], y=["m"])
     assert "to_codes" in texts_of(graph, device) and "nearest_step" in texts_of(graph, device)
-    _, values = check(graph, {"x": _STEPS, "y": _STEPS}, device=device, rtol=0, atol=0)
+    y = _STEPS if zero.dtype == np.uint8 else _STEPS[1:]  # Signed codes that are only dequantized become unsigned.
+    _, values = check(graph, {"x": _STEPS, "y": y}, device=device, rtol=0, atol=0)
     assert not np.signbit(values[values == 0]).any()
 
 
@@ -77,5 +78,5 @@ def test_vnni_takes_a_column_of_a_depthwise_window_at_once_and_packs_whole_regis
     graph = graph_of(lambda x: hard_swish(byte_conv(x, w, x.builder.constant(zero), groups=64), zero), x=shape)
     backend, (source,) = sources_of(graph, device)
     listings = dict(backend.disassemble([source, *source.calls]))
-    assert listings[source.calls[0]].count(b"vpdpbusd") == 8 * 3
+    assert listings[source.calls[0]].count(b"\tvpdpbusd\t") == 8 * 3
     assert b"vpackuswb\t%zmm" in listings[source]

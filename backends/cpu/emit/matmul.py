@@ -168,7 +168,7 @@ class Product(ABC):
         self.values = Values(function)
         if self.how.staged or kernel.prologue:
             function.tag_scratch()
-            self.values.tabulate(kernel.value, self.tile.lanes)
+            self.values.prepare_epilogue(kernel.value, self.tile.lanes)
         self.task = place_task(function, kernel, schedule)
         self.blocked = not dims.at_most(kernel.k.extent, self.how.block)
 

@@ -51,7 +51,7 @@ class Block:
         self.plain_line = self.line == len(tiling) - 1  # It is not cut into phases.
         self.is_stem = dims.at_most(kernel.k.extent, _FEW_CHANNELS) and self.plain_line and not kernel.depthwise
         self.function.tag_scratch()
-        self.values.tabulate(kernel.value, lanes)
+        self.values.prepare_epilogue(kernel.value, lanes)
         self.tasks = self._place()
         self.spans = [tiled.span(count) for tiled, count in zip(tiling, self.counts, strict=True)]  # Of the input.
 

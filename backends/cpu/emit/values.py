@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphkiln.backends.common import INFIX, literal
 from graphkiln.backends.cpu.access import MAX_STEP, is_dense
-from graphkiln.backends.cpu.emit.codes import find_quantizing, find_tables
+from graphkiln.backends.cpu.emit.codes import Quantizing, find_quantizing, find_tables
 from graphkiln.backends.cpu.emit.function import CpuFunction, offset
 from graphkiln.backends.cpu.emit.lanes import Lanes, Segments
 from graphkiln.backends.cpu.emit.names import PREFIX, applied, typed
@@ -42,8 +42,13 @@ class Values(Scope):
         self._assumed: frozenset[Expr] = frozenset()  # Bounds tests that hold at this point of the function.
         self.tables: dict[Expr, tuple[str, Expr]] = {}  # What is looked up, with its table and its code.
 
-    def tabulate(self, root: Expr, lanes: int) -> None:
-        """Each thread computes the functions of a byte within `root` for every byte, once. Scratch must have a tag."""
+    def prepare_epilogue(self, root: Expr, lanes: int) -> None:
+        """Computes its tables and its scalars, ahead of all loops. Scratch must have a tag."""
+        self._tabulate(root, lanes)
+        self.hoist([root], root.axes)
+
+    def _tabulate(self, root: Expr, lanes: int) -> None:
+        """Each thread computes the functions of a byte within `root` for every byte, once."""
         function, found = self.function, find_tables(root)
         if not found:
             return
@@ -56,7 +61,10 @@ class Values(Scope):
         self.tables = {expr: (names[expr], code) for expr, code in found.items()}
 
     def _operands(self, expr: Expr) -> Sequence[Expr]:
-        return [self.tables[expr][1]] if expr in self.tables else expr.operands
+        if expr in self.tables:
+            return [self.tables[expr][1]]
+        found = self._quantizing(expr)
+        return (found.steps, found.zero) if found else expr.operands
 
     @contextmanager
     def loop(
@@ -134,7 +142,7 @@ class Values(Scope):
         if expr in self.tables:
             table, code = self.tables[expr]
             return f"look_up_codes({table}, {self.operand(code)})"
-        if (found := find_quantizing(expr)) and self._is_at_hand(expr, found.steps):
+        if found := self._quantizing(expr):
             return f"{found.primitive}({self.operand(found.steps)}, {self.operand(found.zero)})"
         match expr:
             case Apply(op=Op.WHERE) if bounds_tests(expr.args[0]):
@@ -167,9 +175,12 @@ class Values(Scope):
                 return self._shortcut(expr) or self._apply(expr)
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
 
-    def _is_at_hand(self, expr: Expr, part: Expr) -> bool:
-        """Whether printing `expr` would come to `part`, and not stop at a variable or a table on the way."""
-        return part in walk(expr, into=lambda each: not (each is part or each in self._names or each in self.tables))
+    def _quantizing(self, expr: Expr) -> Quantizing | None:
+        """Its short way is not taken past a part that has a variable or a table."""
+        if (found := find_quantizing(expr)) is None:
+            return None
+        reached = walk(expr, into=lambda each: not (each is found.steps or each in self._names or each in self.tables))
+        return found if found.steps in reached else None
 
     def _tests(self, condition: Expr) -> tuple[list[str], list[Expr]]:
         """The parts of a condition that are not known to hold: the bounds tests that are scalars, and the others."""
