@@ -1,5 +1,6 @@
 """Writes a kernel as a Python function, in either back end's dialect. No text from a model is ever part of it."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ class Writer:
         self.dtypes = [*(param.dtype for param in kernel.params), kernel.value.dtype]
         self._lines: list[str] = []
         self._depth = 1
+        self.numbers = itertools.count(1)  # Of its variables, whichever scope makes them.
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
@@ -68,7 +70,6 @@ class Scope(ABC):
         self.function = function
         self._names: ChainMap[Expr, str] = ChainMap()
         self._uses = Counter(operand for expr in expressions(function.kernel) for operand in expr.operands)
-        self._variables = 0
 
     @abstractmethod
     def _print(self, expr: Expr) -> str: ...
@@ -80,8 +81,7 @@ class Scope(ABC):
         self._names = self._names.parents
 
     def fresh(self, prefix: str) -> str:
-        self._variables += 1
-        return f"{prefix}{self._variables}"
+        return f"{prefix}{next(self.function.numbers)}"
 
     def define(self, expr: Expr, text: str) -> str:
         self._names[expr] = name = text if text.isidentifier() else self.fresh("v")
