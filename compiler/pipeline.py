@@ -16,7 +16,7 @@ from graphkiln.compiler.passes.convs import rewrite_convs
 from graphkiln.compiler.passes.cse import merge_duplicates
 from graphkiln.compiler.passes.dense import dense_weights
 from graphkiln.compiler.passes.flag_orders import order_flags_by_counting
-from graphkiln.compiler.passes.gathers import join_gathers
+from graphkiln.compiler.passes.gathers import lighten_gathers
 from graphkiln.compiler.passes.integer_products import multiply_codes
 from graphkiln.compiler.passes.layouts import choose_layouts
 from graphkiln.compiler.passes.long_reductions import split_long_reductions
@@ -57,7 +57,7 @@ def graph_passes(
         fold_batch_norm,
         partial(rewrite_convs, capabilities=capabilities),
         find_ranges_by_rows,
-        join_gathers,
+        lighten_gathers,
         reshape_work,
         partial(order_flags_by_counting, capabilities=capabilities),
         partial(split_long_reductions, capabilities=capabilities),

@@ -1,6 +1,6 @@
 """The heuristics for kernels that are no anchor: which axis takes the lanes, and how many."""
 
-from graphkiln.backends.common import accumulator_type, fitted
+from graphkiln.backends.common import accumulator_type, fitted, volume
 from graphkiln.backends.cpu.access import crossing_loads, is_dense, is_near
 from graphkiln.backends.cpu.flags import counted_flags, sought_flags
 from graphkiln.backends.cpu.schedules import (
@@ -25,7 +25,7 @@ _GRAIN = 4096  # Elements. Claiming a task then costs a few percent of even the 
 _SHORT, _LONGEST_INTERLEAVED = 4, 8
 _LINE_LANES = 16  # The lines of a pool are often short.
 _STREAMS, _MOST_STREAMS = 4, 32  # Rows that are read side by side.
-_WIDE, _COLUMNS = 1024, 2048
+_WIDE, _COLUMNS, _CACHED = 1024, 2048, 1 << 18  # Elements.
 _BLOCK, _SIDE = 4096, 64  # Elements of a transposed block, which stays in the first-level cache.
 
 
@@ -66,6 +66,8 @@ def _folds_wide_columns(kernel: Loops, vector: Axis) -> bool:
         return False
     (row,), (reduction, *others) = kernel.row, [each for stage in kernel.stages for each in stage]
     if others or kernel.stores_row or kernel.also or accumulator_type(reduction, row.extent, 1) != reduction.dtype:
+        return False
+    if dims.at_most(volume(kernel.axes) * row.extent, _CACHED):
         return False
     return not dims.at_most(row.extent, _MOST_STREAMS) and not dims.at_most(vector.extent, _WIDE)
 

@@ -10,7 +10,7 @@ from graphkiln.ir.dims import Axis, Dim, Variable
 from graphkiln.ir.expr import Checked, Expr, Index, Load, Reduce, walk
 from graphkiln.ir.kernel import MapReduce, substitute
 
-_MAX_DILATION, _MAX_SPAN = 16, 4096
+_MAX_STRIDE, _MAX_DILATION, _MAX_SPAN = 8, 16, 4096
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def sliding_window(kernel: MapReduce) -> Window | None:
     if any(accumulator_type(reduction, terms, 1) != reduction.dtype for terms in (volume(outer), taps.extent)):
         return None
     overlap = not dims.at_most(window.span(1), window.stride)
-    return window if window.stride <= (2 * MAX_STEP if outer else MAX_STEP) and (outer or overlap) else None
+    return window if window.stride <= _MAX_STRIDE and (outer or overlap) else None
 
 
 def _steps(body: Expr, axis: Axis, taps: Axis) -> tuple[int, int] | None:

@@ -5,13 +5,14 @@ import math
 import numpy as np
 
 from graphkiln.frontends.ops.arrays import full_like, narrow
-from graphkiln.frontends.ops.basic import ceil, concat, cos, like, minimum, sin, sqrt, where
+from graphkiln.frontends.ops.basic import ceil, concat, cos, like, maximum, minimum, sin, sqrt, where
 from graphkiln.frontends.tensor import Tensor
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Dim
-from graphkiln.ir.dtypes import FLOAT64
+from graphkiln.ir.dtypes import FLOAT64, INT64
 
 _SHORT = 256  # Up to this length, a transform is one product.
+_LOPSIDED = 3  # The greater factor of a length may be this many times the side of its chirps' transform.
 _MAX_TABLE = 40_000_000  # Roots. More are computed in each run, since a small file can ask for any number.
 
 
@@ -19,11 +20,11 @@ def dft(z: Tensor) -> Tensor:
     """From [..., n, parts] to [..., n, 2]. A long one takes memory in proportion to n."""
     n = z.shape[-2]
     if not isinstance(n, int):
-        return _by_chirps(z)
+        return _of_any_length(z)
     if n <= _SHORT:
         return _by_matrix(z)
     factor = max(factor for factor in range(1, _SHORT + 1) if n % factor == 0 and factor * factor <= n)
-    return _by_chirps(z) if factor == 1 else _by_factors(z, factor, n // factor, recurse=True)
+    return _by_chirps(z, math.isqrt(2 * n) + 1) if factor == 1 else _by_factors(z, factor, n // factor, recurse=True)
 
 
 def inverse_dft(z: Tensor) -> Tensor:
@@ -74,13 +75,24 @@ def _by_factors(z: Tensor, rows: Dim, columns: Dim, *, recurse: bool) -> Tensor:
     return (dft(twiddled) if recurse else _by_matrix(twiddled)).swapaxes(-2, -3).reshape(*batch, n, 2)
 
 
-def _by_chirps(z: Tensor) -> Tensor:
-    """Bluestein's method, for any length: a convolution with a chirp, through transforms of a square length."""
+def _of_any_length(z: Tensor) -> Tensor:
+    """Each run looks for two factors of about one size, which take a fraction of the time of chirps."""
+    n, builder = z.shape[-2], z.builder
+    side = builder.measure(ceil(sqrt(builder.literal(2 * n + 1, FLOAT64))))
+    tried = builder.arange(side) + 1
+    quotients = builder.literal(n, INT64) // tried
+    fits = (quotients * tried == n) & (tried <= quotients) & (quotients <= _LOPSIDED * side)
+    rows = builder.measure(maximum(where(fits, tried, 0).max(), 0))
+
+    def factored() -> list[Tensor]:
+        return [_by_factors(builder.inside(z), rows, n // rows, recurse=False)]
+
+    return builder.either(dims.minimum(rows, 1), factored, lambda: [_by_chirps(builder.inside(z), side)])[0]
+
+
+def _by_chirps(z: Tensor, side: Dim) -> Tensor:
+    """Bluestein's method, for any length: a convolution with a chirp, through transforms of the length `side**2`."""
     (*batch, n, _), builder = z.shape, z.builder
-    if isinstance(n, int):
-        side: Dim = math.isqrt(2 * n) + 1
-    else:
-        side = builder.measure(ceil(sqrt(builder.literal(2 * n + 1, FLOAT64))))
     size = side * side
     at = builder.arange(size)
     distance = minimum(at, -at + size)

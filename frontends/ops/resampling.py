@@ -25,6 +25,7 @@ from graphkiln.ir.dtypes import FLOAT32, FLOAT64, DType, compute_type, extremes,
 
 Positions: TypeAlias = tuple[Tensor, Dim]  # Numerators, and their denominator.
 _SIMPLE = 4096  # The greatest denominator of a fraction that a rounded scale is taken to mean.
+_COLOURS = 4
 _FINE = 2**32  # The denominator of any other scale that comes from data.
 
 
@@ -36,6 +37,12 @@ class Stretch:
     new: Dim
     up: Dim
     down: Dim
+
+    def seems_to_shrink(self, x: Tensor) -> bool:
+        """An image of any size that is fitted to a fixed one is mostly larger."""
+        is_image = x.ndim == 4 and dims.at_most(x.shape[1], _COLOURS)
+        fitted = isinstance(self.old, Poly) and isinstance(self.new, int) and self.new > _COLOURS
+        return dims.at_most(self.up + 1, self.down) or (is_image and fitted)
 
     @staticmethod
     def to(old: Dim, new: Dim) -> Stretch:
@@ -112,7 +119,7 @@ class Sampler:
     def stretch_all(self, x: Tensor, stretches: Mapping[int, Stretch], coordinates: str) -> Tensor:
         """The axes that only a run can tell to stay as they are, and the last axis, which takes gathers, go while the
         tensor is smallest."""
-        shrinks = self.antialias or any(dims.at_most(s.up + 1, s.down) for s in stretches.values())
+        shrinks = self.antialias or any(s.seems_to_shrink(x) for s in stretches.values())
         order = sorted(stretches, key=lambda axis: (axis >= 2, -axis), reverse=shrinks)
         if kind(x.dtype) in "iu":  # Each axis is rounded and clipped, so the order shows. This is Pillow's.
             order = sorted(stretches, reverse=True)

@@ -71,10 +71,23 @@ def test_every_length_of_a_last_tile_is_stored(device, dtype):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
-def test_a_pad_of_rows_and_columns_is_one_pass(mode):
-    graph = graph_of(lambda x: ops.pad(x, [(2, 1), (3, 4)], mode=mode), x=[2, "h", "w"])
+@pytest.mark.parametrize("width", ["w", 70])
+def test_a_pad_of_rows_and_columns_is_one_pass_that_copies_the_middle(mode, width):
+    graph = graph_of(lambda x: ops.pad(x, [(2, 1), (3, 4)], mode=mode), x=[2, "h", width])
     assert sum("gather" in kernel for kernel in plan_of(graph).kernels) == 1
-    check(graph, *({"x": random(2, *sides)} for sides in ((1, 2), (5, 9), (3, 70))))
+    assert "same_sign" in source_of(graph)
+    widths = (1, 2, 9, 70) if width == "w" else (70,)
+    check(graph, *({"x": random(2, height, n)} for height in (1, 5) for n in widths))
+
+
+@every_cpu
+def test_rows_that_are_picked_and_joined_are_read_as_runs(device):
+    def joined(a, b, ids):
+        return ops.concat([ops.take(a, ids), ops.take(b, ids)], -1)
+
+    graph = graph_of(joined, a=[9, "m"], b=[9, 21], ids=("int64", ["n"]))
+    assert " gather(" not in source_of(graph, device)
+    check(graph, {"a": random(9, 37), "b": random(9, 21), "ids": np.array([8, 0, -1, 3])}, device=device)
 
 
 @every_cpu

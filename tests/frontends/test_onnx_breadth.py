@@ -113,6 +113,14 @@ def test_integer_products_are_exact_past_the_reach_of_floats(depth, constant):
     assert gk.compile(single.model()).run(single.feeds)["y0"].tolist() == [[255 * 255 * depth] * 3] * 2
 
 
+def test_a_transform_of_any_length_takes_factors_or_chirps():
+    model = gk.compile(graph_of(dft, z=[2, "n", 1]))
+    for n in 1024, 1021, 1, 2, 7, 2 * 263, 600, 0:
+        z = random(2, n, 1)
+        exact = np.fft.fft(z[..., 0].astype(np.float64)) if n else np.zeros((2, 0), complex)
+        assert_close(model.run({"z": z})["y0"], np.stack([exact.real, exact.imag], -1).astype(np.float32), atol=1e-4)
+
+
 @pytest.mark.parametrize("length", [1, 600, 1021, 2 * 263, "n"])
 def test_a_long_transform_needs_no_square_matrix(length):
     graph, n = graph_of(dft, z=[2, length, 2]), 777 if length == "n" else length

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim
-from graphkiln.ir.expr import Expr, Index, Load, tested, walk
+from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, is_costly, tested, walk
 
 _SHORTEST = 6  # Positions of a segment that a fixed divisor ends.
 _MAX_CUTS = 24
@@ -26,6 +26,19 @@ class Lanes:
     aligned: bool = True  # Each tile starts at a multiple of its width.
     steady: Mapping[Call, Dim] = field(default_factory=dict)  # What each division comes to in the present segment.
     level: Collection[Expr] = ()  # The bounds tests that have one result throughout the present segment.
+
+    def varies(self, expr: Expr) -> bool:
+        """Whether the lanes of a tile may differ. An index that only its part of a concat ties to the axis does not."""
+        if self.axis not in expr.axes or not self.level:
+            return self.axis in expr.axes
+        parts = walk(expr, into=lambda part: self.axis in part.axes and part not in self.level)
+        return any(self.axis in part.axes and not self._passes_on(part) for part in parts)
+
+    def _passes_on(self, expr: Expr) -> bool:
+        """Whether it differs between lanes only if an operand does. A costly value may come as a tile from scratch."""
+        if isinstance(expr, Load):
+            return self.axis not in dims.variables(expr.offset)
+        return isinstance(expr, Apply | Checked) and not is_costly(expr)
 
     def formula(self, dim: Dim) -> Dim:
         """The same in this segment, and linear if it can be."""
@@ -55,9 +68,12 @@ class Lanes:
 
 
 class Segments:
-    """Where a loop by tiles is cut, for the sake of some expressions. `inner` are the loops inside it."""
+    """Where a loop by tiles is cut, for the sake of some expressions. `inner` are the loops inside it.
 
-    def __init__(self, lanes: Lanes, roots: Sequence[Expr], inner: Collection[Axis]) -> None:
+    The tests that are `assumed` hold throughout the loop.
+    """
+
+    def __init__(self, lanes: Lanes, roots: Sequence[Expr], inner: Collection[Axis], assumed: Collection[Expr]) -> None:
         self.axis, self.inner = lanes.axis, inner
         self.start = variable(f"{self.axis}_start")
         self.quotients: dict[Dim, str] = {}  # The variables to define at a segment's start, by their formulas.
@@ -69,7 +85,8 @@ class Segments:
         for call in dict.fromkeys(call for formula in formulas for call in _divisions(formula, self.axis)):
             self._cut_at_carry(call)
         for expr in exprs:
-            self._cut_at_flip(expr)
+            if expr not in assumed:
+                self._cut_at_flip(expr)
         mended = (dims.stride(_replaced(dim, self.steady), self.axis) for dim in formulas if not lanes.spacing(dim))
         self.worthwhile = len(self.lengths) <= _MAX_CUTS and bool(self.level or any(s is not None for s in mended))
 

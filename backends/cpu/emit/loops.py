@@ -112,20 +112,20 @@ class _LoopNest:
                 self._scatter(self.kernel)
 
     def _row_loops(self, loops: ExitStack, roots: Sequence[Expr], tests: Sequence[Expr]) -> None:
-        """Opens a loop for each axis of the row. One that is not across the lanes runs only where `tests` hold."""
+        """Opens a loop for each axis of the row, which runs only where `tests` hold."""
         values = self.values
         for place, axis in enumerate(self.row):
-            if axis is self.schedule.vector:
-                loops.enter_context(values.loop(axis, width=self.schedule.lanes, over=roots))
-                continue
             known = (test for test in tests if not values.varies(test) and test.axes.isdisjoint(self.row[place + 1 :]))
             start, stop, settled = narrowed(axis, {test: tested(test) or 0 for test in known})
+            loops.enter_context(values.assuming(settled))
+            if axis is self.schedule.vector:
+                loops.enter_context(values.loop(axis, start, stop, self.schedule.lanes, roots, aligned=not settled))
+                continue
             small = values.lanes and len(walk(*roots)) <= _SMALL_BODY and axis is self.row[-1]
             if small and start == 0 and isinstance(stop, int) and 1 < stop <= _UNROLLED:
                 loops.enter_context(self.function.block(f"for {axis} in {tuple(range(stop))}"))
             else:
                 loops.enter_context(values.loop(axis, start, stop))
-            loops.enter_context(values.assuming(settled))
 
     @contextmanager
     def _pass(self, roots: Sequence[Expr], later: Sequence[Expr] = (), tests: Sequence[Expr] = ()) -> Iterator[None]:
@@ -139,7 +139,7 @@ class _LoopNest:
             if expr in needed_again and expr not in self.saved and self._worth_saving(expr):
                 places[expr] = self.function.scratch(values.fresh("saved"), expr.dtype, self.row_size + lanes)
         with ExitStack() as loops:
-            self._row_loops(loops, roots, tests)
+            self._row_loops(loops, roots, () if places else tests)  # What is saved is needed for the whole row.
             for expr in needed:
                 if expr in self.saved:
                     values.define(expr, f"load({self.saved[expr]}, {lanes})")

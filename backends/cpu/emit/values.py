@@ -84,7 +84,7 @@ class Values(Scope):
         outer, stop, function = self.lanes, axis.extent if stop is None else stop, self.function
         lanes = Lanes(axis, width or 1, None, aligned)
         with self.nested(), ExitStack() as blocks:
-            cut = Segments(lanes, over, inner) if lanes.width > 1 and over else None
+            cut = Segments(lanes, over, inner, self._assumed) if lanes.width > 1 and over else None
             if cut and cut.worthwhile:
                 start, stop = blocks.enter_context(self._segments(cut, start, stop))
                 lanes = replace(lanes, aligned=False, steady=cut.steady, level=cut.level)
@@ -129,7 +129,7 @@ class Values(Scope):
             self.function.line(f"scatter(out, {self._positions(at)}, {value}{lanes.count})")
 
     def varies(self, expr: Expr | None) -> bool:
-        return expr is not None and self.lanes is not None and self.lanes.axis in expr.axes
+        return expr is not None and self.lanes is not None and self.lanes.varies(expr)
 
     def _widened(self, expr: Expr, wide: bool) -> str:
         text = self.operand(expr)
@@ -147,6 +147,8 @@ class Values(Scope):
         match expr:
             case Apply(op=Op.WHERE) if bounds_tests(expr.args[0]):
                 return self._choose(expr, *expr.args)
+            case Apply(op=Op.LE) if self.lanes and expr in self.lanes.level:
+                return f"b8(0 <= {self.lanes.formula(tested(expr) or 0)})"
             case Apply(op=Op.LE) if (dim := tested(expr)) is not None and self.lanes and self.varies(expr):
                 step = self.lanes.stride(dim)
                 if isinstance(step, int) and abs(step) < 1 << 20:
@@ -186,7 +188,7 @@ class Values(Scope):
         """The parts of a condition that are not known to hold: the bounds tests that are scalars, and the others."""
         scalars, others, lanes = [], [], self.lanes
         for part in (part for part in conjuncts(condition) if part not in self._assumed):
-            if (dim := tested(part)) is not None and (not self.varies(part) or (lanes and part in lanes.level)):
+            if (dim := tested(part)) is not None and not self.varies(part):
                 scalars.append(f"0 <= {lanes.formula(dim) if lanes else dim}")
             else:
                 others.append(part)

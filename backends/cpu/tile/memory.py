@@ -41,8 +41,11 @@ def arange(start: Vec, lanes: int) -> Vec:
 
 def first(count: Vec, lanes: int) -> Vec:
     """The mask of the leading `count` lanes."""
-    positions = Vec(count.b, ir.VectorType(I32, lanes)(list(range(lanes))), INT32)
-    return positions < select(count < lanes, count, lanes)
+    return _lane_numbers(count.b, lanes) < select(count < lanes, count, lanes)
+
+
+def _lane_numbers(b: Any, lanes: int) -> Vec:
+    return Vec(b, ir.VectorType(I32, lanes)(list(range(lanes))), INT32)
 
 
 def not_negative(start: Vec, step: int, lanes: int) -> Vec:
@@ -155,26 +158,28 @@ def _prefetch(pointer: Pointer, count: int, write: bool) -> None:
 def gather(pointer: Pointer, offsets: Vec, mask: Vec | None = None) -> Vec:
     """Offsets are often a run after all, as inside a reflected pad."""
     b, lanes, on = pointer.b, offsets.lanes, _as_tile(mask, offsets)
-    start, all_on = offsets.shuffle([0]), ~(~on).any()
 
-    def offset_of(tile: Vec, lane: Any) -> Vec:
-        return Vec.of(b, b.extract_element(tile.value, lane), INT64)
-
-    def spared() -> Vec:
-        """A lane that is off reads what the first that is on does."""
-        return select(on, offsets, offset_of(offsets, _lowest_bit(b, b.bitcast(on.value, ir.IntType(lanes))).scalar))
+    def element_at(lane: Any) -> Vec:
+        return load(pointer + Vec.of(b, b.extract_element(offsets.value, lane), INT64), 1)
 
     def by_lanes() -> Vec:
-        valid, tile = offsets if mask is None else branch(all_on, lambda: offsets, spared), zeros(pointer, lanes)
+        tile = zeros(pointer, lanes)
         for lane in map(I32, range(lanes)):
-            tile = tile.like(b.insert_element(tile.value, load(pointer + offset_of(valid, lane), 1).scalar, lane))
-        return select(on, tile, zeros(pointer, lanes))
+            tile = tile.like(b.insert_element(tile.value, element_at(lane).scalar, lane))
+        return tile
 
-    def scattered() -> Vec:
-        return by_lanes() if mask is None else branch(on.any(), by_lanes, lambda: zeros(pointer, lanes))
+    def all_lanes() -> Vec:
+        start = offsets.shuffle([0])
+        return branch((offsets != arange(start, lanes)).any(), by_lanes, lambda: load(pointer + start, lanes))
 
-    is_run = branch(all_on, lambda: ~(offsets != arange(start, lanes)).any(), lambda: all_on)
-    return branch(~is_run, scattered, lambda: load(pointer + start, lanes))
+    def some_lanes() -> Vec:
+        """Each is blended in. An insertion at a lane that is no constant would go through memory, and stall."""
+        tile = Variable(zeros(pointer, lanes))
+        with each_lane(on) as lane:
+            tile.set(select(_lane_numbers(b, lanes) == lane, element_at(lane.scalar), tile.get()))
+        return tile.get()
+
+    return all_lanes() if mask is None else branch(~(~on).any(), all_lanes, some_lanes)
 
 
 @contextmanager
@@ -184,17 +189,13 @@ def each_lane(mask: Vec) -> Iterator[Vec]:
     rest = Variable(Vec.of(b, b.bitcast(mask.value, word), INT64))
     with repeat(count_lanes(mask)):
         bits = rest.get().scalar
-        yield _lowest_bit(b, bits)
+        yield _as_index(b, call(b, f"llvm.cttz.i{mask.lanes}", word, bits, I1(1)))
         rest.set(Vec.of(b, b.and_(bits, b.sub(bits, word(1))), INT64))
 
 
 def count_lanes(mask: Vec) -> Vec:
     b, word = mask.b, ir.IntType(mask.lanes)
     return _as_index(b, call(b, f"llvm.ctpop.i{mask.lanes}", word, b.bitcast(mask.value, word)))
-
-
-def _lowest_bit(b: Any, bits: Any) -> Vec:
-    return _as_index(b, call(b, f"llvm.cttz.i{bits.type.width}", bits.type, bits, I1(1)))
 
 
 def _as_index(b: Any, number: Any) -> Vec:
@@ -283,9 +284,10 @@ def checked(index: Vec, length: Vec, status: Pointer, check: Vec, mask: Vec | No
     if mask is not None and not mask.weak:
         index = index.splat(max(index.lanes, mask.lanes))
     usual = ~((index | (length - 1 - index)) < 0).any()
-    if mask is not None:
-        usual &= (mask >= index.lanes).convert(BOOL) if mask.weak else ~(~mask).any()
-    return branch(usual, lambda: index, lambda: _wrapped_or_reported(index, length, status, check, mask))
+    position = branch(usual, lambda: index, lambda: _wrapped_or_reported(index, length, status, check, mask))
+    if mask is None:
+        return position
+    return keep(position, mask, position.full(-1)) if mask.weak else select(mask, position, -1)
 
 
 def _wrapped_or_reported(index: Vec, length: Vec, status: Pointer, check: Vec, mask: Vec | None) -> Vec:
@@ -293,15 +295,14 @@ def _wrapped_or_reported(index: Vec, length: Vec, status: Pointer, check: Vec, m
     b = index.b
     position = select(index < 0, index + length, index)
     outside = (position < 0) | (position >= length)
-    on = _as_tile(mask, outside)
-    faults = outside & on
+    faults = outside & _as_tile(mask, outside)
     with b.if_then(faults.any().scalar, likely=False):
         won = b.cmpxchg((status + abi.STATUS).value, I64(0), (check + 1).scalar, "monotonic")
         with b.if_then(b.extract_value(won, 1)):
             culprits = select(faults, index, -(2**63))
             culprit = call(b, f"llvm.vector.reduce.smax.{suffix(culprits.value.type)}", I64, culprits.value)
             b.store(culprit, (status + abi.BAD_INDEX).value)
-    return select(outside | ~on, -1, position)
+    return select(outside, -1, position)
 
 
 def _as_tile(mask: Vec | None, like: Vec) -> Vec:
