@@ -40,6 +40,16 @@ def test_sliding_pools(device, name):
     check(graph, *({"x": with_specials(random(*shape, dtype=dtype))} for shape in shapes), device=device)
 
 
+@every_cpu
+def test_wide_windows_that_do_not_overlap_visit_only_their_inside(device):
+    def pools(x):
+        return ops.max_pool(x, 11, padding=4, ceil_mode=True), ops.avg_pool(ops.exp(x), 40, padding=[(3, 20)])
+
+    graph = graph_of(pools, x=[1, 2, "n"])
+    assert "same_sign" not in source_of(graph, device)
+    check(graph, *({"x": with_specials(random(1, 2, n))} for n in (17, 64, 333)), device=device)
+
+
 def test_a_pool_over_channels_last_is_stored_before_it_is_transposed():
     graph = graph_of(
         lambda x: ops.max_pool(ops.conv(x, random(16, 8, 1, 1)), 3, stride=1, padding=1), x=[1, 8, "h", "w"]

@@ -22,7 +22,7 @@ def maximum(a: Vec, b: Vec) -> Vec:
 
 def _pick_or_nan(a_wins: Vec, a: Vec, b: Vec) -> Vec:
     """x86's own min and max lose only a NaN in `a`. Between two tiles, to set all bits there is the quickest cure."""
-    if kind(a.dtype) != "f" or min(a.lanes, b.lanes) == 1:
+    if kind(a.dtype) != "f" or a.weak or b.weak or a.lanes != b.lanes:
         return select(a_wins | (a != a), a, b)
     bits = select(a_wins, a, b).bits_as(np.dtype(f"int{8 * a.dtype.itemsize}"))
     return select(a != a, -1, bits).bits_as(a.dtype)
