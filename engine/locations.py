@@ -6,7 +6,7 @@ import posixpath
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
@@ -15,7 +15,7 @@ from graphkiln.engine import hub
 from graphkiln.engine.addresses import Address, is_address
 from graphkiln.engine.listings import file_with_tag, no_checkpoint
 from graphkiln.engine.sources import SUFFIX
-from graphkiln.frontends.checkpoints.names import CONFIG
+from graphkiln.frontends.checkpoints.names import CONFIG, is_checkpoint_file
 
 _MODEL_SUFFIXES = (".onnx", ".gguf", ".gkir", SUFFIX)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
@@ -74,8 +74,7 @@ def locate(source: str | os.PathLike[str]) -> Location:
     if "\0" in (text := os.fspath(source)):
         raise GraphkilnError(f"{text!r:.60} is not a path; pass a file's name, not its content")
     given = Address.parse(text) if is_address(text) else Path(text)
-    if _suffix(given) == ".safetensors":
-        raise GraphkilnError(f"{given} holds only weights; name its folder, {given.parent}, which must have {CONFIG}")
+    _refuse_part_of_checkpoint(given)
     if isinstance(given, Address):
         return _download(given)
     if not text:
@@ -94,7 +93,7 @@ def model_name(source: str) -> str:
     """What a server's clients call a language model: its file, its folder, or its repository with any tag."""
     given = Address.parse(source) if is_address(source) else Path(source)
     if _suffix(given) in _MODEL_SUFFIXES or os.path.isfile(source):  # noqa: PTH113 (it never raises)
-        return (given.path if isinstance(given, Address) else given).stem
+        return _last_part(given).stem
     if isinstance(given, Address):
         return f"{given.repo}:{given.tag}" if given.tag else given.repo
     return Path(os.path.abspath(given)).name  # noqa: PTH100 (it also removes "..")
@@ -115,8 +114,20 @@ def parse_json(text: str, kind: type = dict) -> Any:
     return content
 
 
+def _last_part(given: Path | Address) -> PurePath:
+    return PurePath((given.path if isinstance(given, Address) else given).name)
+
+
 def _suffix(given: Path | Address) -> str:
-    return (given.path if isinstance(given, Address) else given).suffix.lower()
+    return _last_part(given).suffix.lower()
+
+
+def _refuse_part_of_checkpoint(given: Path | Address) -> None:
+    name = _last_part(given).name
+    if _suffix(given) == ".safetensors":
+        raise GraphkilnError(f"{given} holds only weights; name its folder, {given.parent}, which must have {CONFIG}")
+    if is_checkpoint_file(name) or name.startswith("pytorch_model.bin"):
+        raise GraphkilnError(f"{given} is only a part of a checkpoint; name its folder, {given.parent}")
 
 
 def _download(address: Address) -> Location:

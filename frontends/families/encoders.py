@@ -27,11 +27,14 @@ _Head = Callable[[Encoder, EncoderFamily, Tensor], dict[str, Tensor]]
 
 
 def build_encoder(checkpoint: Checkpoint, fed: Collection[str] = ()) -> Graph:
-    """`fed` names the inputs that the graph has only on request: `position_ids`, and RoBERTa's `token_type_ids`."""
+    """`fed` names the inputs that the graph has only on request: `position_ids`, and `token_type_ids` but for BERT."""
     family = FAMILIES[checkpoint.architecture]
     checkpoint = checkpoint.named(family.naming)
     head, encoder = _head_of(checkpoint), Encoder(checkpoint, fed, family.keys)
-    graph = encoder.builder.build(head(encoder, family, family.body(encoder)))
+    outputs = head(encoder, family, family.body(encoder))
+    if "token_type_ids" in fed and "token_types" not in family.naming.tensors:
+        encoder.input("token_type_ids")  # Its tokenizer may give them all the same, and transformers ignores them.
+    graph = encoder.builder.build(outputs)
     checkpoint.refuse_unread()
     for name in set(fed).difference(spec.name for spec in graph.input_specs):
         raise NoDefaultError(name)

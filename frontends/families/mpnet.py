@@ -8,7 +8,7 @@ from graphkiln.frontends.tensor import Tensor
 from graphkiln.frontends.transformer.encoder import Encoder, EncoderFamily, naming
 
 _TENSORS: dict[str, str | tuple[str, ...]] = {
-    **bert.TENSORS,
+    **{role: name for role, name in bert.TENSORS.items() if role != "token_types"},
     **roberta.CLASSIFIER,
     "blk.{}.attn_q": "encoder.layer.{}.attention.attn.q",
     "blk.{}.attn_k": "encoder.layer.{}.attention.attn.k",

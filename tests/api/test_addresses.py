@@ -81,6 +81,7 @@ def test_the_forms_of_an_address(text, meant):
         ("https://huggingface.co/spaces/o/r", "among the hub's spaces"),
         ("hf://o/r/sub/model.safetensors", "holds only weights; name its folder, hf://o/r/sub,"),
         ("some/where/model.safetensors", "holds only weights; name its folder, some/where,"),
+        ("https://hf.co/o/r/blob/v2/config.json", "part of a checkpoint; name its folder, hf://o/r@v2$"),
         ("owner/repo-1.5b", "for a repository on the hub, write hf://owner/repo-1.5b"),
     ],
 )

@@ -122,6 +122,13 @@ def test_the_rare_inputs_and_the_pooler(tmp_path):
     assert_close(found["pooler_output"], expected(reference, feeds)["pooler_output"], 1e-4, 1e-5)
 
 
+@pytest.mark.parametrize("name", ["DistilBertModel", "MPNetModel"])
+def test_token_types_are_ignored_by_a_family_that_has_none(name, tmp_path):
+    reference, feeds = saved(name, tmp_path), batch()
+    found = interpret(open_source(tmp_path).with_fed(("token_type_ids",)).load(None).graph, feeds)
+    assert_close(found["last_hidden_state"], expected(reference, feeds)["last_hidden_state"], 1e-4, 1e-5)
+
+
 def test_roberta_keeps_two_positions_for_itself(tmp_path):
     saved("RobertaModel", tmp_path)
     ids = np.full((1, POSITIONS - 1), 5)
