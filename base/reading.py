@@ -1,10 +1,12 @@
 """Reading a user's file: its text, its name in errors, and the files that belong with it."""
 
 import codecs
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from graphkiln.base.digest import digest_file
 from graphkiln.base.errors import GraphkilnError, out_of_memory
@@ -32,6 +34,21 @@ def decode_text(data: bytes) -> str:
         return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise GraphkilnError(f"byte {error.start} is not UTF-8 text") from None
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    with reading(path):
+        return parse_json(decode_text(path.read_bytes()), kind)
+
+
+def parse_json(text: str, kind: type = dict) -> Any:
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise GraphkilnError(f"it is not JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise GraphkilnError(f"it must hold a JSON {'object' if kind is dict else 'list'}")
+    return content
 
 
 def stamp_of(file: int | Path) -> tuple[int, ...]:

@@ -43,13 +43,14 @@ def pinned(file: Address, copy: Path) -> Address:
 
 def list_files(folder: Address) -> list[str]:
     """The paths of all the files in a folder and below it, from that folder."""
-    from huggingface_hub import errors, list_repo_files
+    from huggingface_hub import constants, errors, model_info
 
-    try:
-        paths = list_repo_files(folder.repo, revision=folder.revision)
+    try:  # Without a network this fails at once, where `list_repo_files` keeps trying for half a minute.
+        files = model_info(folder.repo, revision=folder.revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).siblings
     except Exception as error:
         answered = isinstance(error, errors.HfHubHTTPError | errors.HFValidationError)
         raise GraphkilnError(f"cannot download {folder}: {_explain(error) if answered else _UNREACHABLE}") from error
+    paths = [file.rfilename for file in files or ()]
     prefix = f"{folder.path}/" if folder.path.parts else ""
     return sorted(path.removeprefix(prefix) for path in paths if path.startswith(prefix))
 

@@ -1,16 +1,14 @@
 """From a path or an address to a file or a checkpoint's folder on this machine, and to the files beside that."""
 
-import json
 import os
 import posixpath
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.base.reading import decode_text, reading
+from graphkiln.base.reading import reading
 from graphkiln.engine import hub
 from graphkiln.engine.addresses import Address, is_address
 from graphkiln.engine.listings import file_with_tag, no_checkpoint
@@ -97,21 +95,6 @@ def model_name(source: str) -> str:
     if isinstance(given, Address):
         return f"{given.repo}:{given.tag}" if given.tag else given.repo
     return Path(os.path.abspath(given)).name  # noqa: PTH100 (it also removes "..")
-
-
-def read_json(path: Path, kind: type = dict) -> Any:
-    with reading(path):
-        return parse_json(decode_text(path.read_bytes()), kind)
-
-
-def parse_json(text: str, kind: type = dict) -> Any:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise GraphkilnError(f"it is not JSON: {error}") from None
-    if not isinstance(content, kind):
-        raise GraphkilnError(f"it must hold a JSON {'object' if kind is dict else 'list'}")
-    return content
 
 
 def _last_part(given: Path | Address) -> PurePath:

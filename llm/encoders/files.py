@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.base.reading import reading
+from graphkiln.base.reading import read_json, reading
 from graphkiln.engine.addresses import Address
-from graphkiln.engine.locations import locate, model_name, read_json
+from graphkiln.engine.locations import locate, model_name
 
 _GENERIC_FOLDERS = ("onnx", "")
 

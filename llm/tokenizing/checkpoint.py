@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from graphkiln.base.errors import GraphkilnError
-from graphkiln.base.reading import reading
-from graphkiln.engine.locations import parse_json
+from graphkiln.base.reading import parse_json, reading
 from graphkiln.frontends.checkpoints import names
 from graphkiln.llm.tokenizing.conventions import ending_ids
 from graphkiln.llm.tokenizing.description import BYTE_TOKENS, SPACE, Description, Kind, Script, Stages

@@ -40,13 +40,13 @@ def hub(tmp_path, monkeypatch, empty_cache):
         (snapshot / file).write_text(hub.files[file])
         return str(snapshot / file)
 
-    def list_files(repo, revision):
+    def model_info(repo, revision, timeout):
         if not hub.online:
             raise errors.OfflineModeIsEnabled
-        return list(hub.files)
+        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in hub.files])
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *args, **options: str(snapshot))
     return hub
 
