@@ -87,7 +87,8 @@ class CpuBackend:
         """A micro-kernel is checked when it is first chosen. If it fails, the choice is made again without it."""
         target = self.target
         if isinstance(kernel, Chain):
-            stages = tuple(self.schedule(stage.kernel, Knobs()) for stage in kernel.stages)
+            # Winograd's tiles would start where a band does, and so results would depend on the thread count.
+            stages = tuple(self.schedule(stage.kernel, Knobs({"points": 0})) for stage in kernel.stages)
             return heuristics.choose_chain(kernel, knobs, target, stages)
         while True:
             schedule = heuristics.choose(kernel, knobs, target, self.options)

@@ -13,9 +13,10 @@ from graphkiln.compiler.fusion.indexing import flatten, index_of
 from graphkiln.compiler.fusion.lower import KernelCall
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis, Dim, Shape, Variable
+from graphkiln.ir.dtypes import FLOAT32
 from graphkiln.ir.expr import Load, Product, walk
 from graphkiln.ir.graph import Node
-from graphkiln.ir.kernel import BAND, Chain, Conv, K, Matmul, Param, Stage, substitute, symbols
+from graphkiln.ir.kernel import BAND, Chain, Conv, K, Matmul, Param, Stage, anchor_operands, substitute, symbols
 
 # Of one image's value between two stages. A smaller one gains little, and has too few rows to share among many threads.
 _LEAST_BYTES = 384 << 10
@@ -58,7 +59,7 @@ def _may_link(fused: Fused, private: set[Node], writer: KernelCall, reader: Kern
     graph, middle, root = fused.graph, writer.group.root, reader.group.root
     if _is_pivot(writer) == _is_pivot(reader) or middle not in private or middle not in reader.args:
         return False
-    if not graph.run_together(middle, root):
+    if middle.dtype != FLOAT32 or not graph.run_together(middle, root):  # Convs of bytes are not bound by memory.
         return False
     shape = _shape_between(writer, reader)
     if len(shape) < 4 or not all(isinstance(length, int) and length for length in shape[1:]):
@@ -111,17 +112,13 @@ def _meet_in_order(writer: KernelCall, reader: KernelCall, shape: Shape) -> bool
     before, after, middle = writer.kernel, reader.kernel, reader.args.index(writer.group.root)
     assert isinstance(before, Matmul | Conv) and isinstance(after, Matmul | Conv)
     written = (before.m, before.n) if isinstance(before, Matmul) else (*before.positions, before.n)
-    read, operand = (
-        ((after.m, after.k), after.prologue or after.a)
-        if isinstance(after, Matmul)
-        else ((*after.inputs, after.k), after.source)
-    )
+    read = (after.m, after.k) if isinstance(after, Matmul) else (*after.inputs, after.k)
+    operand, *others = anchor_operands(after)
     for call, axes in (writer, written), (reader, read):
         lengths = tuple(_in_model(call, axis.extent) for axis in axes)
         if lengths not in (shape, (dims.product(shape[:-1]), shape[-1])):
             return False
-    elsewhere = (after.value, *([after.fill] if isinstance(after, Conv) and after.fill else []))
-    if any(isinstance(expr, Load) and expr.param == middle for expr in walk(*elsewhere)):
+    if any(isinstance(expr, Load) and expr.param == middle for expr in walk(after.value, *others)):
         return False
     loads = [expr for expr in walk(operand) if isinstance(expr, Load) and expr.param == middle]
     return before.offset == _dense(written) and all(x.offset == _dense(read) and not x.indirect for x in loads)
