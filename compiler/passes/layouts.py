@@ -120,6 +120,7 @@ class _Sinking:
 
     def _slice(self, x: _Storage) -> _Storage | None:
         cuts: list[tuple[Dim, int, Dim]] = []
+        x = self._with_channels_joined(x)
         for axis, cut in enumerate(zip(self.attrs["starts"], self.attrs["steps"], self.node.shape, strict=True)):
             own = x.lengths(axis)
             if len(own) > 1 and cut != (0, 1, dims.product(own)):
@@ -127,6 +128,17 @@ class _Sinking:
             cuts += [cut] if len(own) == 1 else [(0, 1, length) for length in own]
         starts, steps, shape = (x.arrange([cut[field] for cut in cuts]) for field in range(3))
         return self._again(x, x.stored, starts=starts, steps=steps, shape=shape)
+
+    def _with_channels_joined(self, x: _Storage) -> _Storage:
+        """After a channel shuffle, the last stored axes are the parts of one axis in another order. They become one."""
+        last = len(x.stored.shape) - 1
+        channels = next(part for part in x.parts if last in part)
+        first = last + 1 - len(channels)
+        if first == last or min(channels) != first:
+            return x
+        shuffled = self.new.permute(x.stored, *range(first), *channels)
+        stored = self.new.reshape(shuffled, *shuffled.shape[:first], dims.product(shuffled.shape[first:]))
+        return _Storage(stored, tuple((first,) if part == channels else part for part in x.parts))
 
     def _along_one_axis(self, x: _Storage) -> _Storage | None:
         node, own = self.node, self.attrs["axis"]

@@ -10,7 +10,7 @@ from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.ir.plan import Launch
-from tests.support import CPUS, HOST, SIMULATOR, check, compile_for, graph_of, plan_of, random
+from tests.support import CPUS, HOST, SIMULATOR, assert_close, check, compile_for, graph_of, plan_of, random
 
 
 @pytest.fixture
@@ -89,3 +89,11 @@ def test_a_value_that_is_read_elsewhere_stays_in_memory(small):
 )
 def test_small_images_unknown_sizes_and_gpus_have_no_chains(shape, device):
     assert "chain" not in kinds(graph_of(lambda x: block(x, padding=1), x=shape), device)
+
+
+def test_a_chain_can_be_tuned(small, tmp_path):
+    graph, feeds = graph_of(lambda x: block(x, padding=1), x=[1, 19, 11, 8]), {"x": random(1, 19, 11, 8)}
+    model = gk.compile(graph)
+    before = model.run(feeds)["y0"]
+    gk.tune(model, feeds, budget_s=1, path=tmp_path / "tuning.json")
+    assert_close(model.run(feeds)["y0"], before)

@@ -61,6 +61,17 @@ def test_nothing_is_transposed_between_convs(name):
     check(graph, {"x": random(2, 5, 7, 16)}, atol=2e-4)
 
 
+def test_channels_stay_last_through_a_shuffle_and_a_split():
+    def network(x):
+        x = conv(x.transpose(0, 3, 1, 2))
+        shuffled = x.reshape(-1, 2, 16, 5, 7).transpose(0, 2, 1, 3, 4).reshape(x.shape)
+        return ops.concat([shuffled[:, :16], conv(shuffled[:, 16:], 16)], 1).transpose(0, 2, 3, 1)
+
+    graph = graph_of(network, x=["batch", 5, 7, 16])
+    assert [node.attrs["axes"] for node in optimize(graph).nodes if node.op is Op.PERMUTE] == [(0, 1, 2, 4, 3)]
+    check(graph, {"x": random(2, 5, 7, 16)}, atol=2e-4)
+
+
 def test_any_views_and_folds_after_a_conv_keep_their_values():
     def step(rng, x):
         axis, other = map(int, rng.integers(x.ndim, size=2))
