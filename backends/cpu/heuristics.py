@@ -200,12 +200,15 @@ def _attention(kernel: Attention, knobs: Knobs, target: Target, options: Options
     else:
         wide = target.registers >= 32 and kernel.channel.extent % (4 * target.lanes(dtype)) == 0
         tile = _tile(knobs, target, dtype, vectors=4 if wide else 2)
-    if not _reads_cache(kernel):
-        queries, keys = (
-            knobs.pick("queries", 96, powers_of_two(16, 512)),
-            knobs.pick("keys", 128, powers_of_two(64, 1024)),
-        )
-        return AttentionSchedule(tile, queries, dims.fixed(padded(keys, tile.columns)), micro)
+    if _reads_cache(kernel):
+        return _cached_attention(kernel, knobs, tile, micro)
+    queries = knobs.pick("queries", 96, powers_of_two(16, 512))
+    keys = knobs.pick("keys", 128, powers_of_two(64, 1024))
+    return AttentionSchedule(tile, queries, dims.fixed(padded(keys, tile.columns)), micro)
+
+
+def _cached_attention(kernel: Attention, knobs: Knobs, tile: Tile, micro: MicroKernel) -> AttentionSchedule:
+    """A block of keys must be whole panels, and the codes of int16 come in pairs of vectors."""
     if _CACHE_BLOCK % tile.columns or (tile.columns == tile.lanes and micro is not FMA):
         tile = Tile(min(tile.rows, 6), 2 * tile.lanes, tile.lanes)
     queries = max(min(_CACHE_SUMS // max(typical(kernel.channel.extent), 1), 256), 96)
@@ -215,10 +218,15 @@ def _attention(kernel: Attention, knobs: Knobs, target: Target, options: Options
 
 
 def _reads_cache(kernel: Attention) -> bool:
-    """Whether there may be far more keys than the queries see. A packed batch has limits and picked keys too."""
-    if not kernel.limit or (kernel.q and kernel.q.indirect) or kernel.key.extent == 0:
+    """Whether a run brings any number of queries to keys that are held: in a fixed room, or picked head by head.
+
+    A packed batch has limits and picked keys too, but there the heads of a key lie side by side.
+    """
+    if not kernel.limit or isinstance(kernel.query.extent, int) or (kernel.q and kernel.q.indirect):
         return False
-    return bool(kernel.v.indirect) or (isinstance(kernel.key.extent, int) and not isinstance(kernel.query.extent, int))
+    if isinstance(kernel.key.extent, int):
+        return kernel.key.extent > 0
+    return bool(kernel.v.indirect) and dims.stride(kernel.v.offset, kernel.key) == kernel.channel.extent
 
 
 def _are_rows_of_halves(x: Load | None, key: Axis, along: Axis, lanes: int) -> bool:

@@ -155,4 +155,4 @@ class CachedAttention(BlockAttention):
         return Matrix(start.pointer, start.dtype, start.start, variable("pace"))
 
     def prefetch_next_head(self) -> None:
-        pass
+        """The next head's keys are no rows beside these."""

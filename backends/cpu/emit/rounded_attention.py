@@ -17,14 +17,6 @@ from graphkiln.ir.dims import Dim
 from graphkiln.ir.dtypes import INT16, DType
 from graphkiln.ir.kernel import Attention
 
-# Of the next block, the eighths that each pass prefetches: for the keys and then the values, the scales and the rest.
-_EIGHTHS = {
-    ("key", True): range(1),
-    ("key", False): range(1, 4),
-    ("value", True): range(4, 5),
-    ("value", False): range(5, 8),
-}
-
 
 class _Block(NamedTuple):
     """The keys or the values of one block: a row of `depth` for each key."""
@@ -32,6 +24,7 @@ class _Block(NamedTuple):
     name: str
     rows: Matrix
     depth: int
+    eighths: range  # Of the next block, which its passes prefetch. That for the scales takes the first.
 
 
 class RoundedAttention(CachedAttention):
@@ -106,10 +99,10 @@ class RoundedAttention(CachedAttention):
     def _keys(self, key0: Dim) -> _Block:
         assert self.k
         rows = Matrix(self.k.pointer, self.k.dtype, self.k.at(0, key0).start, self.k.column_stride)
-        return _Block("key", rows, self.depth)
+        return _Block("key", rows, self.depth, range(4))
 
     def _values(self, key0: Dim) -> _Block:
-        return _Block("value", self.v.at(key0, 0), self.channels)
+        return _Block("value", self.v.at(key0, 0), self.channels, range(4, 8))
 
     def _find_scales(self, block: _Block, keys: Dim) -> None:
         self._call("find_scales", block, keys)
@@ -129,7 +122,8 @@ class RoundedAttention(CachedAttention):
         **args: tuple[DType | None, Dim | str],
     ) -> None:
         """Calls a pass over a block. `first` and `last` are its own arguments, around those that all passes have."""
-        eighths, eighth = _EIGHTHS[block.name, name == "find_scales"], min(self.depth, self.channels) // 8
+        eighths = block.eighths[:1] if name == "find_scales" else block.eighths[1:]
+        eighth = min(self.depth, self.channels) // 8
         k, v = (of(variable("next0")).rows.at(0, keys * eighths.start * eighth) for of in (self._keys, self._values))
         operands = f"(scales, scales + {self.schedule.block_keys}), (source, {block.rows.row_stride}), keys, (k, v)"
         shape = f"pace={len(eighths) * eighth}, depth={block.depth}, lanes={self.tile.lanes}"
