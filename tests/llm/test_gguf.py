@@ -10,10 +10,12 @@ import pytest
 
 import graphkiln as gk
 from benchmarks.workloads import relative_error
+from graphkiln.compiler.pipeline import optimize
 from graphkiln.engine.opening import open_source
 from graphkiln.engine.sources import Wishes
 from graphkiln.ir.interpreter import interpret
 from graphkiln.ir.ops import Op
+from graphkiln.ir.plan.backend import Capabilities
 from tests.llm import tiny
 
 IDS = np.random.default_rng(0).integers(0, tiny.VOCABULARY, 70)
@@ -36,6 +38,17 @@ def test_prefill_and_decode_match_transformers(path, variant, types):
     expected = tiny.expected_logits(tiny.reference(variant), IDS)
     for end in (37, 38, 39, 69, 70):
         assert relative_error(llm.eval(IDS[llm.position : end]), expected[end - 1]) < 1e-4
+
+
+def test_a_quantized_model_gives_the_same_bits_however_its_tokens_come(path):
+    llm, ids = gk.LanguageModel(tiny.write(path, "qwen3", types={"": "Q8_0"}), context=400), np.tile(IDS, 5)
+    whole = llm.eval(ids)
+    llm.reset()
+    for end in (1, 127, 129, 145, 347, 349, 350):
+        last = llm.eval(ids[llm.position : end])
+    np.testing.assert_array_equal(last, whole)
+    graph = optimize(graph_of(path), capabilities=Capabilities(rounds_activations=True))
+    assert [node.attrs.get("rounding") for node in graph.nodes if node.op is Op.ATTENTION] == ["int16", "int16"]
 
 
 def test_the_gpu_plan_matches_transformers(path):
