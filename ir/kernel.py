@@ -28,6 +28,8 @@ class Param:
     packable: bool = False  # A constant read by this kernel's product alone, so its layout is the schedule's.
     # Of packable int8; see `quantized.short_sums`. It only guides the schedule, so it is no part of a kernel's key.
     short_sums: int = field(default=1, repr=False)
+    # Of a conv's packable int8; see `quantized.has_small_sums`. No part of the key.
+    small_sums: bool = field(default=False, repr=False)
     # Of packable float32: the product's error may be relative to the norms. See `passes.dense`. No part of the key.
     dense: bool = field(default=False, repr=False)
     # Of packable float32 that few rows read: a type of 16 bits that holds it exactly. No part of the key.

@@ -15,6 +15,7 @@ from graphkiln.ir.dtypes import FLOAT16, FLOAT32, UINT8, Array, DType, as_dtype
 from graphkiln.ir.fields import Field, Fields
 
 ACTIVATION_BLOCK = 32  # On the CPU, a product rounds this many activations to int8 under one scale.
+SMALL_SUM = 2**25 - 1  # It leaves six bits of an int32 free.
 _SAMPLED_DEPTH, _RARE = 512, 0.014
 
 
@@ -203,3 +204,10 @@ def short_sums(weights: Array) -> int:
         if runs.size and overflows_16_bits(runs).mean() < _RARE:
             return count
     return 1
+
+
+def has_small_sums(weights: Array) -> bool:
+    """For int8 [..., columns]: whether no uint8 could take the size of a column's sum past `SMALL_SUM`."""
+    columns = weights.reshape(-1, weights.shape[-1])
+    above, below = (side(columns, 0).sum(0, np.int64) for side in (np.maximum, np.minimum))
+    return bool((255 * np.maximum(above, -below) <= SMALL_SUM).all())

@@ -17,19 +17,19 @@ from graphkiln.backends.cpu.schedules import (
     TiledAxis,
     line_of,
 )
-from graphkiln.backends.cpu.winograd import PAIRS, exact_division
+from graphkiln.backends.cpu.winograd import PAIRS, WHOLE_PAIRS, exact_division, tap_transform
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Axis
 from graphkiln.ir.dims.sizes import TYPICAL_LENGTH, Sizes
 from graphkiln.ir.dtypes import FLOAT32, INT8, UINT8
 from graphkiln.ir.expr import Expr, Load
-from graphkiln.ir.kernel import Conv
+from graphkiln.ir.kernel import Conv, Param
 from graphkiln.ir.plan.options import Options
 from graphkiln.ir.plan.target import Target
 from graphkiln.ir.plan.tuning import Knobs
+from graphkiln.ir.quantized import SMALL_SUM
 
 _MAX_POINTS = {1: 10, 2: 6}  # By the number of transformed axes. More would take the error past 1e-5.
-_MAX_WHOLE_POINTS = {1: 6, 2: 4}  # For bytes.
 _MAX_TAPS = 16
 _MAX_SPAN = 4096  # Input positions of one axis in a block, however long the stride.
 _TYPICAL_CHUNK = 50_000_000  # Multiplies of one conv in a stream. A codec's layers take about this many for two frames.
@@ -190,7 +190,7 @@ def _methods(kernel: Conv, target: Target, options: Options, most: int, lanes: i
             elif how.converts:  # The transform would magnify the error of one piece of bfloat16.
                 accurate = points <= most_rounded and (how.scaled or how.micro.pieces > 1)
             else:
-                accurate = _is_exact(points, tiling, channels)
+                accurate = _is_exact(points, tiling, channels, right)
             if accurate:
                 yield _Method(points, tiling, costs.in_even_blocks(how, depth, most, lanes), 1)
 
@@ -201,11 +201,16 @@ def _known_tiles(tiling: Sequence[TiledAxis]) -> int | None:
     return tiles if isinstance(tiles, int) else None
 
 
-def _is_exact(points: int, tiling: Sequence[TiledAxis], channels: int) -> bool:
+def _is_exact(points: int, tiling: Sequence[TiledAxis], channels: int, weights: Param) -> bool:
     """Whether bytes can take a transform: the transformed taps must fit int16, and the shifted sums int32."""
-    axes = sum(tiled.outputs > 1 for tiled in tiling)
+    if points not in WHOLE_PAIRS:
+        return False
+    transformed = [tiled for tiled in tiling if tiled.outputs > 1]
+    growth = math.prod(abs(tap_transform(points, tiled.segment_taps, INT8)).sum(1).max() for tiled in transformed)
     largest = math.prod(tiled.taps for tiled in tiling) * channels * 255 * 128
-    return points <= _MAX_WHOLE_POINTS[axes] and largest << exact_division(points, axes)[1] < 2**31
+    if weights.small_sums:
+        largest = min(largest, SMALL_SUM)
+    return bool(growth * 128 < 2**15) and largest << exact_division(points, len(transformed))[1] < 2**31
 
 
 def _tile(kernel: Conv, knobs: Knobs, target: Target) -> Tile:

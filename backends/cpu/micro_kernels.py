@@ -197,6 +197,8 @@ class Arithmetic:
             return 2 * ((registers - 2) // (2 * vectors + 1))
         operands = self.run * (vectors * self.micro.spread + 1)
         temporaries = 1 + self.run if self.micro.saturates else 0
+        if self.micro.name == "VPMADDWD":  # It does not add its products to the sums.
+            temporaries = 1
         return (registers - operands - temporaries) // vectors
 
     @property

@@ -13,6 +13,7 @@ from graphkiln.ir.dtypes import Array, DType, kind
 # By the number of points: the `p` that gave the least rounding error in a search over sixteenths.
 PAIRS = {4: (1.0,), 6: (0.625, 1.5625), 8: (0.5, 1.0, 2.0), 10: (0.4375, 0.8125, 1.25, 2.375)}
 # Bytes are convolved exactly. Their points are whole, and their transformed taps are multiplied up to be so too.
+# At infinity they are whole already. There the products are multiplied up instead, since the taps must fit int16.
 WHOLE_PAIRS = {4: (1.0,), 6: (1.0, 2.0)}
 DENOMINATORS = {4: 2, 6: 24}
 
@@ -41,4 +42,6 @@ def tap_transform(points: int, taps: int, dtype: DType) -> Array:
     finite = np.array([0, *(sign * p for p in pairs_for(points, dtype) for sign in (1, -1))])
     scales = np.prod(finite[:, None] - finite + np.eye(len(finite)), axis=1)
     matrix = np.vstack([finite[:, None] ** np.arange(taps) / scales[:, None], np.eye(taps)[-1]])
-    return matrix if kind(dtype) == "f" else np.rint(matrix * DENOMINATORS[points])
+    if kind(dtype) != "f":
+        matrix[:-1] = np.rint(matrix[:-1] * DENOMINATORS[points])
+    return matrix

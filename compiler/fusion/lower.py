@@ -38,7 +38,7 @@ from graphkiln.ir.graph import Node, make
 from graphkiln.ir.kernel import Attention, Conv, Kernel, Loops, MapReduce, Matmul, Param, Scan, Scatter, Sort
 from graphkiln.ir.ops import POINTWISE, Op
 from graphkiln.ir.plan import Check
-from graphkiln.ir.quantized import FORMATS, grid_ranks, short_sums
+from graphkiln.ir.quantized import FORMATS, grid_ranks, has_small_sums, short_sums
 
 
 @dataclass(frozen=True)
@@ -83,16 +83,13 @@ class _Lowering:
         return self._params(), axes, address(self.fused.views, self.group.root, self.group.site.index), value
 
     def _params(self) -> tuple[Param, ...]:
-        return tuple(
-            Param(
-                node.dtype,
-                packable,
-                short_sums(node.attrs["value"]) if packable and node.dtype == INT8 else 1,
-                dense=packable and node in self.dense,
-                narrow=self.narrow.get(node, "") if packable else "",
-            )
-            for node, packable in self.params
-        )
+        return tuple(self._packable(node) if packable else Param(node.dtype) for node, packable in self.params)
+
+    def _packable(self, node: Node) -> Param:
+        if node.dtype != INT8:
+            return Param(node.dtype, True, dense=node in self.dense, narrow=self.narrow.get(node, ""))
+        weights = node.attrs["value"]
+        return Param(INT8, True, short_sums(weights), small_sums=bool(self.group.conv) and has_small_sums(weights))
 
     def _loops(self) -> Loops:
         group, root = self.group, self.group.root

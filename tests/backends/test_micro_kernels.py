@@ -86,6 +86,16 @@ def test_winograd_on_bytes_is_exact(monkeypatch):
     check(graph, {"x": x}, {"x": np.full_like(x, 255)}, device=device)
 
 
+@pytest.mark.parametrize(("weight", "points"), [(114, 6), (115, 4)])
+def test_the_largest_transform_of_bytes_needs_weights_whose_sums_are_small(monkeypatch, weight, points):
+    monkeypatch.setattr(micro_kernels, "TABLE", [row for row in TABLE if row.left.itemsize > 1])
+    w, x = codes(3, 3, 128, 128, dtype=np.int8), codes(1, 40, 40, 128, dtype=np.uint8)
+    w[..., 0], w[..., 1], w[:, :, 0, 2] = weight, -weight, -128
+    graph, device = graph_of(lambda x: byte_conv(x, w, x[0, 0, 0, 0]), x=x), Device(replace(HOST.cpu, name="words"))
+    assert re.search(rf"to_points.*, {points}, \d+\)", sources_of(graph, device)[1][-1].text)
+    check(graph, {"x": x}, {"x": np.full_like(x, 255)}, {"x": x // 128 * 255}, device=device)
+
+
 @pytest.mark.parametrize(
     ("taps", "channels", "points"), [(3, 200, 6), (7, 131, 6), (11, 747, 6), (11, 748, None), (5, 1700, 4)]
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 from graphkiln.backends.cpu.tile.memory import load, store
 from graphkiln.backends.cpu.tile.vec import Operand, Pointer, Vec, fma
-from graphkiln.backends.cpu.winograd import even_polynomial, pairs_for
+from graphkiln.backends.cpu.winograd import DENOMINATORS, even_polynomial, pairs_for
 from graphkiln.ir.dtypes import kind
 
 Grid = tuple[Any, ...]
@@ -34,6 +34,8 @@ def from_points(target: Grid, source: Grid, points: int, outputs: int, lanes: in
 
     def transform(products: Sequence[Vec]) -> list[Vec]:
         zero, *middle, infinity = products
+        if kind(infinity.dtype) != "f":
+            infinity *= DENOMINATORS[points]
         pairs = list(zip(middle[::2], middle[1::2], strict=True))
         halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
         result = []
