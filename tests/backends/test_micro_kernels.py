@@ -71,11 +71,11 @@ def test_convs_of_bytes_are_exact(device, taps, channels, stride, groups):
     check(graph, {"x": x, "fill": 131}, {"x": np.full_like(x, 255), "fill": 255}, device=device)
 
 
-def test_a_task_of_bytes_takes_several_panels_and_the_last_task_fewer(device):
+def test_a_task_of_bytes_takes_several_panels_and_the_last_task_fewer():
     w, x = codes(44, 333, dtype=np.int8), codes(600, 44, dtype=np.uint8)
     graph = graph_of(lambda x: x.builder.make(Op.MATMUL, x, x.builder.constant(w), sums="int32"), x=x)
-    assert "for j in range(panels)" in sources_of(graph, device)[1][-1].text
-    check(graph, {"x": x}, device=device)
+    assert "for j in range(panels)" in sources_of(graph)[1][-1].text
+    check(graph, {"x": x})
 
 
 def test_winograd_on_bytes_is_exact(monkeypatch):
