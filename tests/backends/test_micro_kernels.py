@@ -121,7 +121,11 @@ def test_depthwise_convs_of_bytes_are_exact(device, taps, channels, stride):
 @pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2, "dilation": (1, 2)}, {"dilation": 3, "padding": 4}])
 def test_depthwise_convs_of_floats(device, options):
     w, bias = random(44, 1, 3, 4), random(44)
-    graph = graph_of(lambda x: ops.relu(ops.conv(ops.tanh(x), w, bias, groups=44, **options)), x=["n", 44, "h", "w"])
+
+    def channels_last(x):
+        return ops.relu(ops.conv(ops.tanh(x), w, bias, groups=44, **options)).transpose(0, 2, 3, 1)
+
+    graph = graph_of(channels_last, x=["n", 44, "h", "w"])
     check(graph, {"x": random(2, 44, 9, 11)}, {"x": random(1, 44, 37, 50)}, device=device)
 
 
