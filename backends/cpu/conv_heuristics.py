@@ -144,8 +144,8 @@ def choose_planes(kernel: Conv, knobs: Knobs, target: Target) -> PlaneSchedule:
     if down.axis == 0:
         across = replace(across, outputs=slots * lanes, tiles=max(_SIGNAL_BLOCK // (slots * lanes), 1))
         return PlaneSchedule((down, across), lanes, filters, slots, run)
-    if isinstance(down.length, int):
-        slots = min(range(slots, 3, -1), key=lambda n: dims.ceil_div(down.length, n) * (n + 2))
+    if isinstance(height := down.length, int):
+        slots = min(range(slots, 3, -1), key=lambda n: -(-height // n) * (n + 2))
     rows, columns = _PLANE_BLOCK
     tiles = knobs.pick("block", max(rows // (slots * down.stride), 1), (1, 2, 4, 8))
     tiling = replace(down, outputs=slots, tiles=tiles), replace(across, outputs=lanes, tiles=columns // lanes)
