@@ -19,16 +19,18 @@ class Timing:
 
 
 def benchmark(session: Session, feeds: Feeds, warmup: int, iterations: int) -> Timing:
-    runs, executor = _runs(warmup, iterations), call_of(session, feeds).executor()
-    times = [executor.time(lambda: executor.run(feeds)) for _ in executor.repeats(runs)][warmup:]
+    runs, call = _runs(warmup, iterations), call_of(session, feeds)
+    executor = call.executor()
+    times = [executor.time(lambda: executor.run(call.feeds)) for _ in executor.repeats(runs)][warmup:]
     return Timing(float(np.mean(times)), float(np.median(times)), min(times))
 
 
 def profile(session: Session, feeds: Feeds, warmup: int, iterations: int) -> Profile:
     from graphkiln.instruments.roofline import roofline_of
 
-    recipe, runs, executor = session.programs.recipe, _runs(warmup, iterations), call_of(session, feeds).executor()
-    trace = median_trace([executor.trace(feeds)[1] for _ in executor.repeats(runs)][warmup:])
+    recipe, runs, call = session.programs.recipe, _runs(warmup, iterations), call_of(session, feeds)
+    executor = call.executor()
+    trace = median_trace([executor.trace(call.feeds)[1] for _ in executor.repeats(runs)][warmup:])
     return make_profile(trace, roofline_of(recipe.device, recipe.threads))
 
 

@@ -107,6 +107,8 @@ def test_inputs_are_optional_in_a_model_its_file_and_its_pickle(bert, tmp_path):
         for count in (1, 2, 3):
             given = dict(list(feeds.items())[:count])
             assert_close(each(*given.values()), expected(reference, given)["last_hidden_state"], 1e-4, 1e-5)
+    for instrument in (model.benchmark, model.profile):
+        assert instrument({"input_ids": feeds["input_ids"]}, 0, 1)
     with pytest.raises(gk.GraphkilnError, match="input 'input_ids' is missing"):
         model(attention_mask=feeds["attention_mask"])
     with pytest.raises(gk.GraphkilnError, match=r"unknown input 'attention_masks'.*did you mean"):
