@@ -57,7 +57,14 @@ def join_in_place(graph: Graph, bundles: set[Node]) -> Joined:
     if not concats or not any(node.op in ANCHORS for node in graph.nodes):
         return Joined(graph, bundles, {}, set())
     chooser = _Chooser(graph, bundles)
-    for concat in reversed(concats):  # The last of a dense block's concats holds all the others.
+    # The last of a dense block's concats holds all the others. Those wait until every part has its place.
+    waiting = []
+    for concat in reversed(concats):
+        if any(unreshaped(part) in chooser.views for part in concat.args):
+            waiting.append(concat)
+        else:
+            chooser.consider(concat)
+    for concat in reversed(waiting):
         chooser.consider(concat)
     if not any(chooser.copies.values()):
         return Joined(graph, bundles, chooser.views, set(chooser.copies))
@@ -141,7 +148,7 @@ class _Chooser:
         return part.op is Op.REDUCE or (part.op in POINTWISE and len(self._readers(part)) > 1)
 
     def _may_move(self, node: Node, view: View) -> bool:
-        if node in self.views or node in self.results or _cut(node, view.run) is None:
+        if node in self.views or node in self.copies or node in self.results or _cut(node, view.run) is None:
             return False
         if any(user.op is Op.CONV and user.args[1] is node for user in self.graph.users[node]):
             return False  # Weights are dense.

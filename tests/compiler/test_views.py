@@ -6,6 +6,7 @@ from onnx import helper, numpy_helper
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.engine.kernels import build_kernels
 from graphkiln.engine.recipe import make_recipe
 from graphkiln.frontends.ops.arrays import nonzero
@@ -14,6 +15,7 @@ from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
 from graphkiln.instruments.isolate import isolate
 from graphkiln.ir.plan import Launch, Program
+from graphkiln.ir.plan.backend import Capabilities
 from graphkiln.ir.plan.options import Options
 from graphkiln.runtime.storage.cache import Cache
 from tests.support import SIMULATOR, assert_close, check, graph_of, onnx_model, parsed, plan_of, random
@@ -58,6 +60,31 @@ def test_a_convnet_has_steps_only_for_its_products(network, products):
     graph = graph_of(channels_last(network), x=["n", "h", "w", 6])
     assert len(steps(graph)) == products
     check(graph, *({"x": random(*shape, 6)} for shape in [(2, 5, 7), (0, 3, 3), (1, 1, 13)]))
+
+
+def test_concats_of_concats_are_views_too(monkeypatch):
+    monkeypatch.setattr("graphkiln.frontends.ops.basic._MAX_CONCAT", 3)
+
+    def dense(x):
+        features = [linear(x, 8)]
+        for _ in range(6):
+            features.append(linear(ops.concat(features, axis=1), 8))
+        return ops.concat(features, axis=1)
+
+    graph = graph_of(dense, x=[5, 8])
+    assert steps(graph) == ["matmul"] * 7
+    check(graph, {"x": random(5, 8)})
+
+
+def test_a_concat_that_grows_by_a_part_at_a_time_is_one_buffer():
+    def growing(x):
+        joined = linear(x, 8)
+        for _ in range(40):
+            joined = ops.concat([joined, linear(x := linear(x, 8), 8)], axis=1)
+        return joined
+
+    fused = fuse(graph_of(growing, x=[2, 8]), capabilities=Capabilities(writes_views=True))
+    assert len(fused.concats) == 40
 
 
 def test_a_gpu_copies_the_parts():
