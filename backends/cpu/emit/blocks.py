@@ -69,16 +69,11 @@ class BlockProduct(Product):
                 unpack = "couple_columns" if layout.two_by_two else "unpack_panel"
                 body = f"{unpack}(copy, {_WEIGHTS}, blocks, {self.kind}, {self.shape})"
                 self._call("unpack", body, copy=(UINT8, copy))
-        share = function.let("share", dims.ceil_div(layout.stream_bytes(1) * columns, tiles))
 
         def multiply(c: Matrix, row0: Dim, rows: Dim) -> None:
             tile: _Arguments = {"c": (FLOAT32, c.address), "rows": (None, rows)}
             with function.block(f"if {tiles} > 1"):
-                shared: _Arguments = {
-                    "copy": (UINT8, copy),
-                    "ahead": (None, variable("t") * share),
-                    "share": (None, share),
-                }
+                shared: _Arguments = {"copy": (UINT8, copy), "tile": (None, "t"), "tiles": (None, tiles)}
                 self._shared_dot(row0, tile | shared)
             with function.block("else"):
                 kind = f"{self.kernel.format.upper()}, {(self.how.streaming or self.how.micro).name}"
@@ -92,7 +87,7 @@ class BlockProduct(Product):
         return f"max_rows={self.tile.rows}, {self.shape}"
 
     def _shared_dot(self, row0: Dim, args: _Arguments) -> None:
-        rest = f"{_WEIGHTS}, rows, blocks, {self.kind}, {self._tile_shape}, shared=(copy, ahead, share)"
+        rest = f"{_WEIGHTS}, rows, blocks, {self.kind}, {self._tile_shape}, shared=(copy, tile, tiles)"
         if self.layout.two_by_two:
             couples = offset("couples", (row0 - self.task.top) * self.blocks * self.layout.unpacked_bytes)
             self._call("dot", f"dot_of_couples(c, couples, {rest})", **args, couples=(UINT8, couples))

@@ -83,7 +83,7 @@ def _own_term(codes: Vec, layout: BlockLayout) -> Vec:
 Weights = tuple[
     Pointer, Vec, Vec
 ]  # A packed matrix, the bytes of each stream, and the number of a panel's first block.
-Shared = tuple[Pointer, Vec, Vec]  # A panel's unpacked copy, and what a tile gives `prefetch_share` for the next.
+Shared = tuple[Pointer, Vec, Vec]  # A panel's unpacked copy, a tile's number, and how many tiles use it.
 
 
 @dataclass(frozen=True)
@@ -136,16 +136,27 @@ class Packed:
         prefetch(self._header() + (step * length + _AHEAD), length)
         prefetch(self._step(step) + _AHEAD, self.layout.step_bytes * self.columns)
 
-    def prefetch_share(self, start: Vec, length: Vec) -> None:
-        """The header, and a tile's share of the block's bytes in each stream. That is at most half of them."""
+    def prefetch_share(self, turn: Vec, tiles: Vec) -> None:
+        """Of the panel that starts here. Two or more tiles share the work, and each has a turn for each block."""
         layout = self.layout
-        prefetch(self._header(), layout.header_bytes * self.columns)
-        if layout.steps == 1:
-            prefetch(self._step(0) + start, layout.step_bytes * self.columns // 2)
-            return
-        with repeat((length + (CACHE_LINE - 1)) / CACHE_LINE, scalar=True) as line:
-            for step in range(STREAMS):
-                prefetch(self._step(step) + (start + line * CACHE_LINE))
+
+        def share_of(starts: list[Pointer], block_bytes: int) -> None:
+            share = (tiles + (block_bytes - 1)) / tiles
+
+            def ask(line: Index) -> None:
+                for start in starts:
+                    prefetch(start + (turn * share + line * CACHE_LINE))
+
+            if layout.steps == 1:
+                for line in range(-(-block_bytes // (2 * CACHE_LINE))):
+                    ask(line)
+            else:
+                with repeat((share + (CACHE_LINE - 1)) / CACHE_LINE, scalar=True) as number:
+                    ask(number)
+
+        share_of([self._header()], layout.header_bytes * self.columns)
+        codes = layout.steps * layout.step_bytes * self.columns // STREAMS
+        share_of([self._step(step) for step in range(STREAMS)], codes)
 
     def _header(self) -> Pointer:
         matrix, stream, first = self.weights

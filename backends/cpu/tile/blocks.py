@@ -57,8 +57,10 @@ def integer_dot(
         with repeat(blocks, scalar=True) as number:
             block: Packed | Unpacked = Packed(layout, weights, number, columns, lanes)
             if shared:
-                Packed(layout, weights, number + blocks, columns, lanes).prefetch_share(*shared[1:])
-                block = Unpacked.of(layout, shared[0], number, columns, lanes) if layout.unpacks else block
+                copy, t, tiles = shared
+                Packed(layout, weights, blocks, columns, lanes).prefetch_share(t * blocks + number, tiles)
+                if layout.unpacks:
+                    block = Unpacked.of(layout, copy, number, columns, lanes)
             tile.add_block(sums, block, number * layout.steps, streams=not shared)
         for (row, column), total in sums.items():
             store(c + (row * columns + column), total.get())

@@ -93,11 +93,11 @@ def dot_of_couples(
 ) -> None:
     """It gives what `integer_dot` does, to the bit. `c` needs room for an even number of rows."""
     layout, across = layout_of(form, micro), columns // 2
-    (panel, *share), steps = shared, blocks * layout.steps
+    (panel, t, tiles), steps = shared, blocks * layout.steps
     for down in for_each_height((rows + 1) >> 1, max_rows // 2):
         sums = {place: Variable(zeros(c, 4)) for place in itertools.product(range(down), range(across))}
         with repeat(blocks) as number:
-            Packed(layout, weights, number + blocks, columns, lanes).prefetch_share(*share)
+            Packed(layout, weights, blocks, columns, lanes).prefetch_share(t * blocks + number, tiles)
             with each_step(layout, c.b) as within:
                 step = number * layout.steps + within
                 left = [_Couple(layout, a, steps * n + step) for n in range(down)]
