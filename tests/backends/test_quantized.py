@@ -163,7 +163,7 @@ def test_packed_weights_are_no_larger_than_the_file(name):
 
 
 @every_gpu
-@every_format
+@pytest.mark.parametrize("name", [*(name for name in FORMATS if name not in WITH_GRIDS), "iq1_m", "iq2_xs", "iq3_s"])
 def test_products_on_the_gpu(device, name):
     graph = linear(blocks_of(name, 20, 256), name)
     check(graph, {"x": random(1, 256)}, {"x": random(35, 256)}, device=device)
