@@ -35,7 +35,7 @@ def test_sdot_is_used_though_llvm_does_not_report_it(pytestconfig, monkeypatch, 
         patch.setattr(targets, "_hardware_capabilities", lambda: capabilities)
         device = Device(targets.host_target.__wrapped__())
     backend, sources = sources_of(linear(blocks_of("q4_0", 8, 64), "q4_0"), device)
-    micro_kernels = [called for source in sources for called in source.calls]
+    micro_kernels = [called for source in sources for called in source.calls if "max_rows" in called.text]
     assert {b"\tsdot" in listing for _, listing in backend.disassemble(micro_kernels)} == {has_sdot}
 
 

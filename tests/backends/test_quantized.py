@@ -197,7 +197,8 @@ def test_each_family_gets_its_instruction(name, triple, shape, features, instruc
     backend, sources = sources_of(linear(blocks_of(name, 8, 64), name), device)
     if (name, instruction) == ("iq4_nl", "vpmaddubsw"):  # Its levels are whole bytes, which could saturate that.
         instruction = "vpmaddwd"
-    assert all(instruction in text.decode() for _, text in backend.disassemble(sources[0].calls))
+    products = [called for called in sources[0].calls if "max_rows" in called.text]
+    assert {instruction in text.decode() for _, text in backend.disassemble(products)} == {True}
 
 
 @every_backend
