@@ -166,7 +166,10 @@ class RandomGraph:
         return self.conv(x, transposed=True)
 
     def sort(self, x):
-        return arrays.sort(x, self.axis(x), descending=self.rng.random() < 0.5)
+        axis = self.axis(x)
+        if self.rng.random() < 0.5:
+            return arrays.take_along(x, arrays.argsort(x, axis, descending=True), axis)
+        return arrays.sort(x, axis)
 
     def transpose(self, x):
         return x.transpose(self.rng.sample(range(x.ndim), x.ndim))
