@@ -52,7 +52,10 @@ class Rope:
         pairs = np.arange(self.size // 2)
         stretched = np.interp(pairs, self.ramp, (0, 1)) if self.ramp else 1
         with np.errstate(all="ignore"):
-            rates = self.base ** (-pairs / len(pairs)) / divisors * (1 - stretched + stretched / self.stretch)
+            # These are rounded where transformers rounds them, since a late position magnifies a rate's last bit.
+            exponents = (pairs / len(pairs)).astype(np.float32)
+            plain = 1 / np.power(self.base, exponents, dtype=np.float64).astype(np.float32)
+            rates = plain / np.array(divisors, np.float64) * (1 - stretched + stretched / self.stretch)
             signed = np.concatenate([-rates, rates], dtype=np.float32)
         if not np.isfinite(signed).all():
             raise GraphkilnError(f"RoPE's base, {self.base}, and its factors give a rate that is not finite")

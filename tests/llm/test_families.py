@@ -5,7 +5,11 @@ import pytest
 
 import graphkiln as gk
 from benchmarks.workloads import relative_error
+from graphkiln.frontends.builder import Builder
 from graphkiln.frontends.gguf.checkpoint import open_gguf
+from graphkiln.frontends.transformer.batch import Batch
+from graphkiln.frontends.transformer.rope import Rope
+from graphkiln.ir.interpreter import interpret
 from tests.llm import tiny
 from tests.llm.folders import IDS, error_of, error_of_folder
 from tests.llm.stepping import endless, steps_of
@@ -19,7 +23,7 @@ def test_a_folder_matches_transformers(tmp_path, variant):
     assert error_of_folder(tmp_path, network, ends=(50, 51, 70)) < 1e-4
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS[VARIANTS.index("qwen2vl") :])  # Other tests compile the earlier ones.
 def test_a_gguf_file_matches_transformers(tmp_path, variant):
     assert error_of(open_gguf(tiny.write(tmp_path / "m.gguf", variant)), tiny.reference(variant)) < 1e-4
 
@@ -74,3 +78,13 @@ def test_short_and_long_sequences_share_a_step(longrope):
     logits = model.run({"tokens": IDS[[60, 10]], "start": 0, "slots": [0, 1], "offsets": [60, 10], "wanted": [0, 1]})
     for actual, end in zip(logits["logits"].reshape(2, -1), (61, 11), strict=True):
         assert relative_error(actual, last_logits(IDS[:end])) < 1e-4
+
+
+def test_late_positions_turn_as_in_transformers():
+    """There, the last bit of a rate is worth thousandths of a radian."""
+    import torch
+
+    cos, _ = Rope(32, tiny.BASE).tables(Batch(builder := Builder(), 100_001, 1, "float32"))
+    actual = interpret(builder.build({"cos": cos}), {"tokens": IDS[:1], "start": 100_000}, {})["cos"]
+    expected, _ = tiny.reference("qwen3").model.rotary_emb(torch.zeros(1), torch.tensor([[100_000]]))
+    assert np.mean(abs(actual - expected[0].numpy()) < 1e-6) > 0.9  # Its own `pow` is now and then a bit off.
