@@ -54,18 +54,18 @@ def _plain(width: int, zero_points: bool) -> BlockFormat:
     return BlockFormat(32, start + 4 * width, width, fields.in_order(start, width), factor=FLOAT32, **offset)
 
 
-def _table(*values: int) -> dict[str, Any]:
+def _table(*values: int, **others: Any) -> dict[str, Any]:
     filled = [*values, *[0] * (16 - len(values))]
-    return {"levels": tuple(value - min(values) for value in filled), "zero": -min(values)}
+    return {"levels": tuple(value - min(values) for value in filled), "zero": -min(values), **others}
 
 
-def _signed(*magnitudes: int) -> dict[str, Any]:
-    return _table(*magnitudes, *(-magnitude for magnitude in magnitudes))
+def _signed(*magnitudes: int, **others: Any) -> dict[str, Any]:
+    return _table(*magnitudes, *(-magnitude for magnitude in magnitudes), **others)
 
 
-_IQ1 = _table(-7, 1, 9, 0, -9, -1, 7, 0) | {"unit": 1 / 8, "grid": "IQ1_S", "scale_bits": 4}  # An eighth off -1, 0, 1.
-_IQ2 = _signed(8, 25, 43, 0) | {"unit": 1 / 8}
-_IQ3_XXS = _signed(4, 12, 20, 28, 36, 44, 52, 62) | {"unit": 1 / 4}
+_IQ1 = _table(-7, 1, 9, 0, -9, -1, 7, 0, unit=1 / 8, grid="IQ1_S", scale_bits=4)  # An eighth off -1, 0, 1.
+_IQ2 = _signed(8, 25, 43, 0, unit=1 / 8)
+_IQ3_XXS = _signed(4, 12, 20, 28, 36, 44, 52, 62, unit=1 / 4)
 _IQ4 = _table(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _FP4 = _signed(0, 1, 2, 3, 4, 6, 8, 12)  # Twice the values of E2M1.
 GGUF_FORMATS = {
