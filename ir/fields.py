@@ -36,7 +36,7 @@ def _half_word(bits: Bits, byte: Any) -> Any:
     return bits(byte, 0, 8) + bits(byte + 1, 0, 7) * 256
 
 
-def in_order(start: int, width: int) -> Fields:
+def consecutive(start: int, width: int) -> Fields:
     """Codes of 4 or 8 bits, as in ONNX's MatMulNBits."""
     return Fields(partial(_nibble, start) if width == 4 else lambda bits, j: bits(start + j, 0, 8))
 

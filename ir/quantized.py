@@ -51,7 +51,7 @@ def _plain(width: int, zero_points: bool) -> BlockFormat:
     """A float32 scale, and then the codes in order, as in ONNX's MatMulNBits. `dmin` is the zero point's value."""
     start = 8 if zero_points else 4
     offset: dict[str, Any] = {"dmin": 4} if zero_points else {"zero": 1 << width - 1}
-    return BlockFormat(32, start + 4 * width, width, fields.in_order(start, width), factor=FLOAT32, **offset)
+    return BlockFormat(32, start + 4 * width, width, fields.consecutive(start, width), factor=FLOAT32, **offset)
 
 
 def _table(*values: int, **others: Any) -> dict[str, Any]:

@@ -21,10 +21,10 @@ from graphkiln.backends.cpu.blocks import (
     parts,
 )
 from graphkiln.backends.cpu.micro_kernels import TABLE
-from graphkiln.backends.cpu.tile.arithmetic import cast, fold, larger
-from graphkiln.backends.cpu.tile.instructions import add_products, look_up, split
+from graphkiln.backends.cpu.tile.arithmetic import UINT32, cast, fold, larger
+from graphkiln.backends.cpu.tile.instructions import add_products, in_order, look_up, split
 from graphkiln.backends.cpu.tile.memory import load, prefetch, store
-from graphkiln.backends.cpu.tile.vec import Pointer, Vec, integer, on_stack, repeat, select
+from graphkiln.backends.cpu.tile.vec import Pointer, Vec, integer, on_stack, on_x86, repeat, select
 from graphkiln.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
 from graphkiln.ir.plan.target import CACHE_LINE
 from graphkiln.ir.quantized import FORMATS
@@ -176,11 +176,19 @@ class Packed:
         planes, found = start.retyped(INT32), []
         for plane, bit, width, place in parts(bits, word):
             stored = load(planes + (plane * self.columns + column), self.lanes)
+            if width < bits and on_x86(stored.b):  # Masked before they move, such parts share a register for the mask.
+                part = in_order(stored & (((1 << width) - 1) << bit) * 0x01010101).bits_as(UINT32)
+                found.append(_moved(part, bit, place).bits_as(INT32))
+                continue
             moved = split(stored, UINT8) if self.layout.micro.family == "aarch64" else stored  # x86 cannot shift bytes.
-            moved = split(moved >> (bit - place) if bit > place else moved << (place - bit), INT32)
+            moved = split(_moved(moved, bit, place), INT32)
             found.append(moved if width == 8 else moved & (((1 << width) - 1) << place) * 0x01010101)
         joined: Vec = functools.reduce(operator.or_, found)
         return joined
+
+
+def _moved(x: Vec, bit: int, place: int) -> Vec:
+    return x >> (bit - place) if bit > place else x << (place - bit)
 
 
 def _widened(words: Vec, byte: int, dtype: DType, signed: bool) -> Vec:
