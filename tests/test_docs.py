@@ -19,7 +19,6 @@ from graphkiln.ir.text.parser import from_text
 from graphkiln.llm.server.chats import ChatRequest
 from graphkiln.llm.server.requests import TextRequest
 from graphkiln.llm.server.retrieval_requests import EmbeddingRequest, RerankRequest
-from tests.llm import tiny
 from tests.support import f32
 
 ROOT = Path(__file__).parents[1]
@@ -37,7 +36,6 @@ def test_the_readme_from_top_to_bottom(tmp_path, monkeypatch, capsys):
     exec(example, scope := {})
     assert (scope["hidden"].shape, scope["y"].shape) == ((1, 4, 384), (4,))
 
-    tiny.write("model.gguf")
     monkeypatch.setattr("graphkiln.cli.commands.scope.time", Mock(sleep=Mock(side_effect=KeyboardInterrupt)))
     for line in commands.splitlines():
         monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
