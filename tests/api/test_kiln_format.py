@@ -88,7 +88,7 @@ def test_bitcast_and_a_range_of_ranks_keep_their_meaning():
 
 
 def test_a_sort_keeps_its_meaning():
-    feeds, graph = {"x": f32(1, -2, 0, 0.5)}, graph_in("v3.sort.gkir")
+    feeds, graph = {"x": f32(1, -2, 0, 0.5)}, graph_in("v1.sort.gkir")
     for actual in (interpret(graph, feeds), gk.compile(graph).run(feeds)):
         assert actual["sort"].tolist() == [0, 0.5]
 
@@ -136,6 +136,14 @@ def test_a_language_model_of_format_2_has_several_sequences_a_window_and_a_cache
     llm.eval([7, 8])
     logits = llm.sequence().eval([286, 9, 272, 314, 5])
     assert_close(logits[:4], f32(0.204568, 0.586250, -1.653424, -0.965449), atol=1e-3)
+
+
+def test_a_language_model_of_format_3_has_pools_and_a_checkpoint_s_tokenizer():
+    """It is a Gemma 2, whose window has slid by the end."""
+    llm = gk.LanguageModel(FIXTURES / "v3.language.kiln")
+    assert (llm.context, llm.sequences, ids := llm.tokenize("we'LL pay")) == (1000, 2, [286, 9, 272, 314])
+    llm.eval(ids * 99)
+    assert_close(llm.eval(ids)[:4], f32(1.5844223, -0.7098266, -1.1634197, -1.9525268))
 
 
 def test_a_pickle_of_format_1_opens_with_its_state():
