@@ -36,9 +36,19 @@ def map_tensors(path: Path) -> dict[str, Stored]:
     header, data = parse_object(whole[8 : 8 + length].tobytes()), whole[8 + length :]
     header.pop("__metadata__", None)
     tensors = {name: _view(name, entry, data) for name, entry in header.items()}
-    if sum(len(tensor.data) for tensor in tensors.values()) > len(data):
-        raise GraphkilnError("the file is damaged: its tensors overlap")
+    _check_layout([entry["data_offsets"] for entry in header.values()], len(data))
     return tensors
+
+
+def _check_layout(spans: list[list[int]], size: int) -> None:
+    """The format has no checksum. All that shows a shift of the data is that the tensors must fill it exactly."""
+    filled = 0
+    for start, end in [*sorted(spans), [size, size]]:
+        if start < filled:
+            raise GraphkilnError("the file is damaged: its tensors overlap")
+        if start > filled:
+            raise GraphkilnError(f"the file is damaged: {start - filled} of its bytes belong to no tensor")
+        filled = end
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
