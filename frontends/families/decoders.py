@@ -8,7 +8,7 @@ from graphkiln.frontends.families.gemma2 import Gemma2
 from graphkiln.frontends.families.gemma3 import Gemma3
 from graphkiln.frontends.families.gemma4 import Gemma4
 from graphkiln.frontends.families.gpt_oss import GptOss
-from graphkiln.frontends.families.granite import Granite
+from graphkiln.frontends.families.granite import Granite, Granite4
 from graphkiln.frontends.families.lfm2 import Lfm2
 from graphkiln.frontends.families.llama import Llama, Mistral
 from graphkiln.frontends.families.mistral3 import Mistral3
@@ -66,6 +66,7 @@ MODEL_TYPES: dict[str, type[Decoder]] = {
     "gpt_oss": GptOss,
     "smollm3": SmolLm3,
     "granite": Granite,
+    "granitemoehybrid": Granite4,
     "lfm2": Lfm2,
 }
 # The multimodal models whose text part runs by itself, and its type unless the config names another.
@@ -112,12 +113,16 @@ def _family_of(checkpoint: Checkpoint) -> tuple[type[Decoder], Checkpoint]:
     name = checkpoint.architecture
     if checkpoint.is_gguf:
         family = _look_up(ARCHITECTURES, name)
-        return family, checkpoint.named(Naming({}, defaults=_GGUF_DEFAULTS.get(name, {})))
-    if name in MULTIMODAL:
-        text_type = str(checkpoint.config.get("model_type", name))
-        name = MULTIMODAL[name] if text_type == name else text_type
-    family = _look_up(MODEL_TYPES, name)
-    return family, checkpoint.named(Naming(family.tensors, _PREFIXES, _IGNORED, defaults_of(name)))
+        naming = Naming({}, defaults=_GGUF_DEFAULTS.get(name, {}))
+    else:
+        if name in MULTIMODAL:
+            text_type = str(checkpoint.config.get("model_type", name))
+            name = MULTIMODAL[name] if text_type == name else text_type
+        family = _look_up(MODEL_TYPES, name)
+        naming = Naming(family.tensors, _PREFIXES, _IGNORED, defaults_of(name))
+    named = checkpoint.named(naming)
+    family.check(named.config)
+    return family, named
 
 
 def _look_up(families: dict[str, type[Decoder]], name: str) -> type[Decoder]:

@@ -14,6 +14,7 @@ _ROWS = {
     "gemma4_unified_text": (2304,  9216, 30,  8,    4,  256, 262144, 1e-6,  None, 1024,  True),
     "gpt_oss":             (2880,  2880, 36, 64,    8,   64, 131072, 1e-5, 1.5e5,  128, False),
     "granite":             (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
+    "granitemoehybrid":    (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
     "lfm2":                (2560, 12288, 32, 32,    8, None, 128000, None,   1e6, None,  True),
     "llama":               (4096, 11008, 32, 32, None, None,   2048, 1e-6,   1e4, None, False),
     "ministral":           (4096, 14336, 32, 32,    8, None, 131072, 1e-6,   1e4, 4096, False),
@@ -66,6 +67,7 @@ _OTHERS: dict[str, dict[str, Any]] = {
         },
     },
     "granite": {"attention_multiplier": 1.0},
+    "granitemoehybrid": {"attention_multiplier": 1.0, "num_local_experts": 8, "shared_intermediate_size": 1024},
     "lfm2": {"norm_eps": 1e-5, "conv_L_cache": 3},
     "ministral3": {
         "rope_parameters": {

@@ -80,8 +80,6 @@ class Decoder:
 
     def __init__(self, checkpoint: Checkpoint, batch: Batch) -> None:
         self.checkpoint, self.config, self.batch, self.builder = checkpoint, checkpoint.config, batch, batch.builder
-        for key, (feature, accepted) in self.fixed_keys.items():
-            self.config.require(key, feature, *accepted)
         self.width = self.config.size("hidden_size")
         blocks, spare = self.config.size("num_hidden_layers"), self.config.count("nextn_predict_layers")
         if blocks <= spare:
@@ -92,6 +90,12 @@ class Decoder:
         self._rope_tables: dict[Rope, tuple[Tensor, Tensor]] = {}
 
     @classmethod
+    def check(cls, config: Config) -> None:
+        """Refuses a config of another model than the class builds, before any weights are downloaded for it."""
+        for key, (feature, accepted) in cls.fixed_keys.items():
+            config.require(key, feature, *accepted)
+
+    @classmethod
     def context_length(cls, config: Config) -> int:
         return config.size("max_position_embeddings", 2048)
 
@@ -100,15 +104,18 @@ class Decoder:
         return Weights(self.checkpoint, self.builder, self.config.real("rms_norm_eps"))
 
     def build(self) -> Graph:
-        vocabulary = self.checkpoint.rows("token_embd.weight")
+        tied, stored = self.config.flag("tie_word_embeddings", True), "token_embd.weight"
+        if tied and not self.checkpoint.is_gguf and not self.weights.has(stored) and self.weights.has("output.weight"):
+            stored = "output.weight"  # Of two names for one tensor, safetensors keeps either.
+        vocabulary = self.checkpoint.rows(stored)
         with self.builder.scope("token_embd") as name:
-            table = self.weights.matrix(name, vocabulary, self.width)
+            table = self.weights.dequantize(name, self.checkpoint.matrix(stored, vocabulary, self.width))
             x = self.builder.name(name, self.embed(ops.take(table, self.batch.tokens)))
         for number in range(self.depth):
             x = self.layer(Layer(number), x)
         with self.builder.scope("output"):
             last = self.weights.norm(self.output_norm, ops.take(x, self.batch.wanted))
-            if self.weights.has("output.weight") or not self.config.flag("tie_word_embeddings", True):
+            if self.weights.has("output.weight") or not tied:
                 logits = self.weights.linear("output", last, vocabulary)
             else:
                 logits = last @ table.transpose()

@@ -28,3 +28,11 @@ def dense(
 ) -> Tensor:
     gate, up = (weights.linear(f"{layer}.ffn_{part}{suffix}", x, hidden) for part in ("gate", "up"))
     return weights.linear(f"{layer}.ffn_down{suffix}", activation(layer, gate, up, suffix), width_of(x))
+
+
+def dense_joined(weights: Weights, layer: Layer, x: Tensor, hidden: int) -> Tensor:
+    """`ffn_up` has the gate's rows before its own."""
+    both = weights.read(f"{layer}.ffn_up", 2 * hidden, width_of(x))
+    gate = weights.apply(f"{layer}.ffn_gate", x, both.rows(slice(hidden)))
+    up = weights.apply(f"{layer}.ffn_up", x, both.rows(slice(hidden, None)))
+    return weights.linear(f"{layer}.ffn_down", SWIGLU(layer, gate, up), width_of(x))

@@ -150,6 +150,26 @@ def test_experts_in_two_stacks(tmp_path, variant, transposed):
     assert error_of_folder(tmp_path, network) < 1e-4
 
 
+def test_a_tied_embedding_under_the_name_of_the_output(tmp_path):
+    (network := tiny.reference("llama3")).save_pretrained(tmp_path)
+    tensors, name = read_tensors(tmp_path), "model.embed_tokens.weight"
+    write_tensors(tmp_path, tensors | {name: None, "lm_head.weight": tensors[name]})
+    assert error_of_folder(tmp_path, network) < 1e-4
+
+
+@pytest.mark.parametrize("positions", ["rope", "nope"])
+def test_the_plain_models_of_granite_4(tmp_path, positions):
+    own = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 32}
+    options = tiny.options_of("granite", model_type="granitemoehybrid", layer_types=["full_attention"] * 2, **own)
+    tiny.seeded(options).save_pretrained(tmp_path)
+    change_config(tmp_path, layer_types=["attention"] * 2, position_embedding_type=positions)
+    assert error_of_folder(tmp_path, loaded(tmp_path)) < 1e-4
+    for keys, message in [({"num_local_experts": 4}, "experts"), ({"layer_types": ["mamba", "attention"]}, "Mamba")]:
+        change_config(tmp_path, **keys)
+        with pytest.raises(gk.GraphkilnError, match=message):
+            facts_of(open_folder(tmp_path.joinpath))
+
+
 @pytest.mark.parametrize("keys", [{"mlp_only_layers": [1]}, {"decoder_sparse_step": 2}])
 def test_layers_without_experts(tmp_path, keys):
     (network := tiny.seeded(tiny.options_of("qwen3moe", **keys))).save_pretrained(tmp_path)
@@ -237,6 +257,9 @@ def test_damaged_weights(tmp_path):
         (data[:100], "truncated or damaged: it has 100 bytes"),
         (data[:-1], "truncated or damaged: tensor .* ends past it"),
         (data.replace(b'"shape":[64]', b'"shape":[-4]', 1), "damaged: it describes tensor"),
+        (data[:8] + data[8:].replace(b"\n", b"\r\n"), r"damaged: \d+ of its bytes belong to no tensor"),
+        (data.replace(b"[0,81920]", b"[4,81924]"), "damaged: 4 of its bytes belong to no tensor"),
+        (data.replace(b"[81920,163840]", b"[81916,163836]"), "damaged: its tensors overlap"),
         (data.replace(b":", b";", 1), "JSON cannot be parsed"),
     ]:
         path.write_bytes(damaged)
