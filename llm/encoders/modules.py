@@ -3,10 +3,13 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import reading
+from graphkiln.frontends.checkpoints.checkpoint import Naming
+from graphkiln.frontends.checkpoints.config import JsonConfig
+from graphkiln.frontends.checkpoints.folder import FolderCheckpoint
+from graphkiln.frontends.checkpoints.tensor_file import map_tensors
 from graphkiln.llm.encoders.files import ModelFiles
 from graphkiln.llm.encoders.heads import ACTIVATIONS, POOLINGS, Dense, EmbeddingHead
 
@@ -74,12 +77,15 @@ def _dense(files: ModelFiles, folder: str) -> Dense:
     if activation not in ACTIVATIONS:
         raise GraphkilnError(f"the activation {activation!r:.60} of {folder} is not supported")
     path = files.require(f"{folder}/model.safetensors")
-    try:
-        tensors = load_file(path)
-        weight = tensors["linear.weight"].astype(np.float32)
-    except (OSError, KeyError, SafetensorError) as error:
-        raise GraphkilnError(f"{path} does not hold a linear layer: {error}") from None
-    return Dense(weight, tensors.get("linear.bias", np.zeros(1)).astype(np.float32), activation)
+    with reading(path):
+        tensors = map_tensors(path)
+        layer = FolderCheckpoint(JsonConfig({"model_type": "Dense"}), lambda: tensors, Naming({"linear": "linear"}))
+        weight = layer.values("linear.weight", *layer.shape("linear.weight"))
+        bias = layer.values("linear.bias", len(weight)) if layer.has("linear.bias") else np.zeros(1, np.float32)
+        layer.refuse_unread()
+    if config.get("use_residual"):
+        raise GraphkilnError(f"the residual connection of {folder} is not supported")
+    return Dense(weight, bias, activation)
 
 
 def _default_prompt(config: dict[str, Any]) -> str:

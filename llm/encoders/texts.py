@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from tokenizers.normalizers import BertNormalizer
 
 from graphkiln.base.errors import GraphkilnError
+from graphkiln.base.reading import decode_text, reading
 from graphkiln.llm.encoders.files import ModelFiles
 
 _USUAL_LIMIT = 512
@@ -41,8 +42,10 @@ class TextReader:
 
     def __init__(self, files: ModelFiles, *, pairs: bool) -> None:
         path = files.require("tokenizer.json")
+        with reading(path):
+            text = decode_text(path.read_bytes())
         try:
-            self._tokenizer = Tokenizer.from_file(str(path))
+            self._tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing more specific.
             raise GraphkilnError(f"{path} is not a tokenizer: {error}") from None
         self._tokenizer.no_padding()  # The file has whatever its author's last call asked for.

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import openai
 import pytest
@@ -222,6 +223,13 @@ def test_texts_are_cut_as_the_tokenizer_would(tmp_path, side):
     assert TextReader(files, pairs=False).given(tokenizer().encode(LONG).ids, 12).ids == own.encode(LONG).ids
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_tokenizer_as_windows_saves_it(tmp_path, encoding):
+    files, path = ModelFiles(written(tmp_path, network(), {})), tmp_path / "tokenizer.json"
+    path.write_text(path.read_text("utf-8"), encoding)
+    assert TextReader(files, pairs=False).split(["a b"]) == [[4, 5]]
+
+
 def test_the_tokenizers_config_decides_the_case(tmp_path):
     files = ModelFiles(written(tmp_path, network(), {"tokenizer_config.json": {"do_lower_case": True}}))
     assert TextReader(files, pairs=False).split(["A b"]) == [[4, 5]]
@@ -377,6 +385,9 @@ def test_the_modules_of_sentence_transformers(tmp_path):
     save_file({"linear.weight": weight, "linear.bias": bias}, tmp_path / "2_Dense/model.safetensors")
     joined = [np.concatenate([pool(alone(network(), text)) for pool in POOLED.values()]) for text in TEXTS[:2]]
     assert_close(interpreted(source), np.tanh(joined @ weight.T + bias))
+    weight = weight.astype(ml_dtypes.bfloat16)
+    save_file({"linear.weight": weight}, tmp_path / "2_Dense/model.safetensors")
+    assert_close(interpreted(source), np.tanh(joined @ weight.astype(np.float32).T))
 
 
 def test_a_graph_may_pool_by_itself_unless_the_option_overrides_that(tmp_path):
