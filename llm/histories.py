@@ -78,7 +78,7 @@ class Adapter:
         adapted: list[Message] = []
         for message in history:
             if isinstance(calls := message.get("tool_calls"), list | tuple):
-                adapted.append({**message, "tool_calls": list(map(adapted_call, calls))})
+                adapted.append({**_with_thinking(message), "tool_calls": list(map(adapted_call, calls))})
             elif message["role"] == "tool":
                 adapted.append({**message, "tool_call_id": id_of(message.get("tool_call_id", _ID))})
             else:
@@ -178,6 +178,12 @@ def _with_names(history: list[Message]) -> list[Message]:
         name = names.get(str(message.get("tool_call_id"))) if message["role"] == "tool" else None
         named.append({**message, "name": name} if name and "name" not in message else message)
     return named
+
+
+def _with_thinking(message: Message) -> Message:
+    """The templates of gpt-oss and LFM2.5 read a call's reasoning under this name, and gpt-oss's not beside content."""
+    thought = message.get("reasoning_content")
+    return {"thinking": thought, **message} if isinstance(thought, str) and not message["content"] else message
 
 
 def _calls_as_content(message: Message) -> Message:

@@ -31,13 +31,15 @@ def describe(files: Files) -> Description:
             " writes one"
         )
     whole, settings = _parsed(files, names.TOKENIZER), _parsed(files, names.TOKENIZER_CONFIG)
-    special = _special_tokens(_parsed(files, names.SPECIAL_TOKENS)) | _special_tokens(settings)
+    older = _parsed(files, names.SPECIAL_TOKENS)
+    special = _special_tokens(older) | _special_tokens(settings)
+    declared = {*special.values(), *_further_special_tokens(older), *_further_special_tokens(settings)}
     with reading(names.TOKENIZER_CONFIG):
         of_settings = _added_in_settings(settings)
     with reading(names.TOKENIZER):
-        model, added = _model(whole.get("model")), _added(whole.get("added_tokens") or [])
-        taken = {entry["content"] for entry in added.values()}
-        added = {id: entry for id, entry in of_settings.items() if entry["content"] not in taken} | added
+        model = _model(whole.get("model"))
+        added = _with_settings(_added(whole.get("added_tokens") or []), of_settings)
+        added = _declared_only(declared, model["vocab"]) | added
         model["vocab"] |= {entry["content"]: id for id, entry in added.items()}
         tokens, kinds = _tokens(model, added, special)
         script, prefixed = _script(whole)
@@ -113,7 +115,6 @@ def _added(entries: Any) -> dict[int, _Object]:
 
 
 def _added_in_settings(settings: _Object) -> dict[int, _Object]:
-    """transformers adds those that `tokenizer.json` lacks."""
     listed = settings.get("added_tokens_decoder") or {}
     try:
         return _added([{**entry, "id": int(id)} for id, entry in listed.items()])
@@ -121,10 +122,40 @@ def _added_in_settings(settings: _Object) -> dict[int, _Object]:
         raise GraphkilnError("added_tokens_decoder must map ids to tokens") from None
 
 
+def _with_settings(added: dict[int, _Object], of_settings: dict[int, _Object]) -> dict[int, _Object]:
+    """As in transformers, the settings add tokens, and decide how those of `tokenizer.json` are found."""
+    ids, merged = {entry["content"]: id for id, entry in added.items()}, added.copy()
+    for number, entry in of_settings.items():
+        if (id := ids.get(entry["content"])) is None:
+            merged.setdefault(number, entry)
+        else:
+            merged[id] = added[id] | entry | {"special": added[id].get("special") or entry.get("special")}
+    return merged
+
+
+def _declared_only(declared: set[str], vocabulary: Mapping[str, int]) -> dict[int, _Object]:
+    """A token that the settings call special may be an ordinary one in `tokenizer.json`. Texts need each character."""
+    found = (token for token in declared if token in vocabulary and len(token) > 1)
+    return {vocabulary[token]: {"content": token, "special": True} for token in found}
+
+
 def _special_tokens(settings: _Object) -> dict[str, str]:
-    entries = {key: entry for key, entry in settings.items() if key.endswith("_token")}
-    spelled = {key: entry.get("content") if isinstance(entry, dict) else entry for key, entry in entries.items()}
-    return {key: token for key, token in spelled.items() if isinstance(token, str)}
+    """By their roles. Those of one family, such as `image_token`, may be in an object of their own."""
+    own = settings.get("extra_special_tokens")
+    entries = (own if isinstance(own, dict) else {}) | settings
+    return {key: token for key, entry in entries.items() if key.endswith("_token") and (token := _spelling(entry))}
+
+
+def _further_special_tokens(settings: _Object) -> list[str]:
+    lists = (settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    return [_spelling(entry) for entries in lists if isinstance(entries, list) for entry in entries]
+
+
+def _spelling(entry: object) -> str:
+    match entry:
+        case str(token) | {"content": str(token)}:
+            return token
+    return ""
 
 
 def _tokens(model: _Object, added: dict[int, _Object], special: dict[str, str]) -> tuple[list[str], list[int]]:

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, proces
 from benchmarks.gguf_files import prefixed
 from graphkiln.base.errors import GraphkilnError
 from graphkiln.llm.answers import Thinking
+from graphkiln.llm.chat import render_chat
 from graphkiln.llm.grammars import answer_grammar
 from graphkiln.llm.tokenizer import Tokenizer
 from graphkiln.llm.vocabulary import Vocabulary
@@ -131,6 +132,31 @@ def test_tokens_that_only_the_settings_add():
     tokenizer = Tokenizer(metadata(tokenizer_config=settings))
     assert tokenizer.split("<|box|>") == [900]
     assert list(tokenizer.decode([899, 900], special=True)) == ["<|box|>"]
+
+
+@pytest.mark.parametrize("key", ["additional_special_tokens", "extra_special_tokens"])
+def test_the_settings_amend_the_tokens_as_in_transformers(tmp_path, key):
+    import transformers
+
+    whole = json.loads(library("prefixed").to_str())
+    ids = {entry["content"]: entry["id"] for entry in whole["added_tokens"]}
+    whole["added_tokens"] = [entry for entry in whole["added_tokens"] if entry["content"] not in ("<s>", "</s>")]
+    changed = {str(ids["<think>"]): {"content": "<think>", "special": True, "rstrip": True, "normalized": False}}
+    settings = {"eos_token": "</s>", key: ["<s>"], "added_tokens_decoder": changed}
+    described = metadata(tokenizer=whole | {"normalizer": None}, tokenizer_config=settings)
+    for name, text in described["files"].items():
+        (tmp_path / name).write_text(text, "utf-8")
+    tokenizer, own = Tokenizer(described), transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    text = "a</s><s>b<think>\tc"
+    assert tokenizer.encode(text) == own.encode(text)
+    assert {"<s>", "</s>", "<think>"} <= tokenizer.controls.keys()
+
+
+def test_the_reasoning_before_a_call_reaches_a_template_that_calls_it_thinking():
+    template = "{% for m in messages %}{{ m.thinking }}|{{ m.content }}|{{ m.tool_calls }}{% endfor %}"
+    calling = {"role": "assistant", "reasoning_content": "So.", "tool_calls": [{"function": {"name": "f"}}]}
+    assert render_chat(template, [calling]).text.startswith("So.||")
+    assert render_chat(template, [calling | {"content": "Wait."}]).text.startswith("|Wait.|")
 
 
 def test_the_sampling_that_a_checkpoint_recommends():
