@@ -8,7 +8,7 @@ from graphkiln.llm.tokenizing.conventions import ENDING_ROLES, PRE_TOKENIZERS, P
 from graphkiln.llm.tokenizing.description import BYTE_TOKENS, SPACE, Description, Kind, Script, Stages
 
 _MAX_PIECE = 1024  # Characters. Trying each cut of a piece takes quadratic time.
-_PHI3 = re.compile("phi-?3", re.IGNORECASE)
+_PHI3 = re.compile(r"phi-?3|\bphi 3", re.IGNORECASE)
 _SAMPLING_KEYS = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -77,7 +77,7 @@ def _damaged(why: str) -> GraphkilnError:
 
 
 def _matching(metadata: dict[str, Any], tokens: list[str], kinds: list[int]) -> dict[int, dict[str, bool]]:
-    """Phi-3's added tokens take along the blanks after them. GGUF cannot say so, and llama.cpp goes by the name."""
+    """Phi-3's added tokens take along the blanks after them. GGUF cannot say so, so the model's name must tell."""
     if not _PHI3.search(str(metadata.get("model_name"))):
         return {}
     added = (id for id, kind in enumerate(kinds) if kind in (Kind.CONTROL, Kind.USER_DEFINED, Kind.UNKNOWN))

@@ -198,7 +198,10 @@ def test_gemma4_in_gguf_joins_pieces_by_its_merges():
     assert Tokenizer(prefixed("ggml", {"model": "gemma4", **keys})).encode(tiny.TEXT) == own.encode(tiny.TEXT).ids
 
 
-@pytest.mark.parametrize(("name", "rest"), [("Phi 3", [4, 5, 6]), ("Phi3", [4, 6]), ("phi-3.5-mini", [4, 6])])
+@pytest.mark.parametrize(
+    ("name", "rest"),
+    [("Delphi 3", [4, 5, 6]), ("Phi3", [4, 6]), ("phi-3.5-mini", [4, 6]), ("Phi 3.5 Mini Instruct", [4, 6])],
+)
 def test_the_turns_of_phi3_in_gguf_take_along_their_line_breaks(name, rest):
     tokens = ["<unk>", "<s>", "</s>", "<|user|>", "▁", "\n", "a"]
     keys = {"model": "llama", "tokens": tokens, "token_type": [2, 3, 3, 3, 1, 1, 1], "scores": [0] * 7}
