@@ -4,10 +4,15 @@ import math
 import os
 from pathlib import Path
 
-# In each version of cgroups: the controller, the files of the limit and the usage, and the line of reclaimable bytes.
+# In each version of cgroups: the controller, the files of the limit and the usage, and the lines of `memory.stat`
+# that count the cached files: the inactive, the active, and those of either that are mapped.
 _MEMORY_FILES = (
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ("", ("memory.max", "memory.current"), ("inactive_file", "active_file", "file_mapped")),
+    (
+        "memory",
+        ("memory.limit_in_bytes", "memory.usage_in_bytes"),
+        ("total_inactive_file", "total_active_file", "total_mapped_file"),
+    ),
 )
 
 
@@ -21,11 +26,14 @@ def usable_cores(root: Path = Path("/")) -> int:
 def free_bytes(root: Path = Path("/")) -> float:
     """Linux grants any allocation, and kills the process that then uses more than this. Elsewhere it is infinite."""
     free = [1024 * _figures(root / "proc/meminfo").get("MemAvailable:", math.inf)]
-    for controller, *names, reclaimable in _MEMORY_FILES:
+    for controller, names, lines in _MEMORY_FILES:
         for folder in _groups(root, controller):
             limit, usage = (_read(folder / name) for name in names)
             if limit.isdecimal() and usage.isdecimal():
-                free.append(int(limit) - int(usage) + _figures(folder / "memory.stat").get(reclaimable, 0))
+                figures = _figures(folder / "memory.stat")
+                inactive, active, mapped = (figures.get(line, 0) for line in lines)
+                reclaimable = inactive + max(active - mapped, 0)  # Weights are mapped, and should stay in memory.
+                free.append(int(limit) - int(usage) + reclaimable)
     return max(min(free), 0)
 
 

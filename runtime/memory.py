@@ -17,6 +17,7 @@ from graphkiln.runtime.limits import free_bytes
 _ALIGNMENT = 128  # Two cache lines, which some CPUs fetch together.
 _HUGE_PAGE = 2 << 20
 _COPIED = 1 << 15  # Bytes. A copy of a state skips each run of this many that are all zero.
+_BUFFERED = 1 << 19  # Bytes that a move within a state may take besides.
 _HEADROOM = 128 << 20  # Bytes that a growing state leaves to the rest of a run.
 _DATA_FIELD = object.__basicsize__  # An ndarray's first field is its data pointer; that is part of NumPy's ABI.
 _read_word = ctypes.c_int64.from_address
@@ -94,7 +95,13 @@ class HostMemory:
             raise NoMemoryError(f"it takes {nbytes / 2**20:,.0f} MiB more, and {free / 2**20:,.0f} MiB is free")
 
     def copy_rows(self, target: Array, to: int, source: Array, start: int, bands: int, count: int) -> None:
-        target[:bands, to : to + count] = source[:bands, start : start + count]
+        """Within one array, NumPy copies through a buffer if the bands interleave. So large pieces go one by one."""
+        into, out_of = target[:bands, to : to + count], source[:bands, start : start + count]
+        if target is source and out_of.nbytes > _BUFFERED:
+            for band in range(bands):
+                into[band] = out_of[band]
+        else:
+            into[...] = out_of
 
     def copy_of(self, name: str, array: Array) -> Array:
         copy = self.zeros(name, array.shape, array.dtype)
