@@ -110,6 +110,12 @@ class Runner:
         with self.lock:
             self._check_usable()
             self._state = held_in(self._memory, state)
+            self.free_spares()
+
+    def free_spares(self) -> None:
+        """Those are buffers that the state has had, which are kept for its next values."""
+        with self.lock:
+            self._check_usable()
             for executor in self._executors.values():
                 executor.restart(self._state)
 

@@ -34,8 +34,8 @@ def leaves_of(graph: Graph, feeds: Mapping[str, object], state: Mapping[str, Arr
     arrays, sizes = check_feeds(graph.input_specs, {**default_feeds(graph.defaults), **feeds})
     leaves = dict(zip(graph.inputs, arrays, strict=True))
     for node in graph.states:
-        initial = np.zeros(sizes.shape(node.attrs["initial"]), node.dtype) if "initial" in node.attrs else None
-        leaves[node] = state.get(node.attrs["name"], node.attrs.get("value", initial))
+        value = state.get(node.attrs["name"], node.attrs.get("value"))
+        leaves[node] = np.zeros(sizes.shape(node.attrs["initial"]), node.dtype) if value is None else value
     return leaves, bind_symbols([node.spec for node in leaves], [array.shape for array in leaves.values()])
 
 

@@ -176,11 +176,18 @@ class Batcher:
     def _free_memory(self) -> bool:
         """Drops the prefix that has been idle longest, or else the checkpoints. It says whether there were any."""
         idle = sorted((slot for slot in self._slots.values() if slot.job is None), key=lambda slot: slot.served)
-        if not (any(self.cache.forget(slot.number) for slot in idle) or self.cache.forget_checkpoints()):
+        if not (any(self.cache.forget(slot.number) for slot in idle) or self._give_up_checkpoints()):
             return False
         with suppress(NoMemoryError):
             self.cache.trim(fully=True)
         return True
+
+    def _give_up_checkpoints(self) -> bool:
+        """The present jobs make no more of them, or a step that is tried again would take the same memory again."""
+        for slot in self._slots.values():
+            if job := slot.job:
+                job.marks = []
+        return self.cache.forget_checkpoints()
 
     def _turn(self, slot: CacheSlot) -> _Turn | None:
         if slot.closed:

@@ -80,11 +80,11 @@ class KvCache:
         return sorted({*positions[:1], *positions[1 - _CHECKPOINTS :]})
 
     def forget(self, slot: int) -> bool:
-        """Says whether it held anything. It needs no lock: a step in progress adds to a record that is gone."""
+        """Says whether it had a record. It needs no lock: a step in progress adds to a record that is gone."""
         record = self._records.pop(slot, None)
         if record:
             self._shortened.add(slot)
-        return bool(record and record.tokens)
+        return record is not None
 
     def forget_checkpoints(self) -> bool:
         """Says whether there were any."""
@@ -95,10 +95,12 @@ class KvCache:
 
     def trim(self, fully: bool = False) -> None:
         """Frees the room that no record needs. Unless `fully`, a little is not worth it."""
-        with self.lock, self._runner.arranging() as values:
-            self._cut(values)
-            for table in self._tables:
-                table.trim(values, fully)
+        with self.lock:
+            self._runner.free_spares()
+            with self._runner.arranging() as values:
+                self._cut(values)
+                for table in self._tables:
+                    table.trim(values, fully)
 
     def keep(self, slot: int, ids: list[int], most: int, agreed: bool) -> list[int]:
         """Cuts the slot's record down to a prefix of `ids` that has `most` tokens or fewer, and returns it.
@@ -140,7 +142,12 @@ class KvCache:
         if self._recurrent:  # After an interrupt, there is no telling whether the state has moved on.
             for run in runs:
                 run.held.clear()
-        logits: Array = self.model.run(feeds)["logits"]
+        try:
+            logits: Array = self.model.run(feeds)["logits"]
+        except NoMemoryError:  # Then it has not.
+            for run, added in zip(runs, additions, strict=True):
+                run.held.extend(added[: -len(run.tokens)])
+            raise
         for run, added in zip(runs, additions, strict=True):
             run.held.extend(added)
         return logits.reshape(len(runs), -1, self._vocabulary)
@@ -149,8 +156,10 @@ class KvCache:
         return self._switch is not None and length > self._switch
 
     def _go_back(self, values: Values, slot: int, record: _Record) -> None:
-        """To the latest checkpoint, or else to the start."""
+        """To the latest checkpoint, or else to the start. A checkpoint is of no use without the other layers' keys."""
         position = max(record.checkpoints, default=0)
+        if not all(table.can_go_on(values, slot, position) for table in self._tables if table.keeps_all):
+            position = 0
         kept = record.tokens[:position]
         record.tokens.clear()
         self._shortened.add(slot)

@@ -58,6 +58,8 @@ class SpanTable:
             slot, start = self._checked(int(slot), sum(map(int, parts)), count)
             low, high = ranges.get(slot, (start, start + 1))
             ranges[slot] = min(low, start), max(high, start + count)
+        if self.state.name not in values:  # The graph's own start would claim rows that the pools lack.
+            self._put(values, 0, Span())
         self._resize(values, self._rows(values))  # An interrupt may have left the pools unequal.
         spans = {slot: self.reserve(values, slot, *positions) for slot, positions in ranges.items()}
         if self._longest:
@@ -85,8 +87,9 @@ class SpanTable:
         return new
 
     def can_go_on(self, values: Values, slot: int, start: int) -> bool:
-        """Whether a slot has not dropped any position that one at `start` reads."""
-        return self._span(values, slot).first <= self._first_kept(start)
+        """Whether a slot has all that a token at `start` reads. Recurrent state has one row for every position."""
+        span = self._span(values, slot)
+        return span.first <= self._first_kept(start) and min(start, self._limit) <= span.end
 
     def cut(self, values: Values, slot: int, end: int) -> None:
         """Gives up the room of the positions from `end` on, but for some to grow into."""

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import tracemalloc
+import weakref
 from functools import cache
 from unittest import mock
 
@@ -12,6 +14,9 @@ import graphkiln as gk
 from graphkiln.base.errors import NoMemoryError
 from graphkiln.engine.opening import open_source
 from graphkiln.engine.sources import Wishes
+from graphkiln.instruments.calls import call_of
+from graphkiln.instruments.capture import capture
+from graphkiln.instruments.checking import divergences
 from graphkiln.ir.spans import Span
 from graphkiln.ir.text.parser import from_text
 from graphkiln.ir.text.printer import to_text
@@ -197,6 +202,83 @@ def test_an_interrupt_while_the_cache_moves_changes_nothing(opened, monkeypatch)
     assert interrupts > 8
 
 
+@pytest.mark.parametrize("variant", ["gemma3", "qwen35"])
+def test_a_sequence_whose_move_was_given_up_is_read_again(opened, variant):
+    llm, prompt, copy_rows = opened(variant), [*IDS[:20], END, *IDS[20:200]], memory.HostMemory.copy_rows
+    other = llm.sequence()
+    other.eval(IDS[:3])
+    expected = read(llm, prompt)
+    other.close()
+
+    def interrupted(self, target, to, source, start, bands, count):
+        copy_rows(self, target, to, source, start, bands, count)
+        if target is source and count > 1:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(memory.HostMemory, "copy_rows", interrupted), pytest.raises(KeyboardInterrupt):
+        llm.eval(IDS[:1000])
+    assert read(llm, prompt) == expected
+
+
+@pytest.mark.parametrize("variant", ["gemma3", "qwen35"])
+def test_a_step_that_lacks_memory_after_a_checkpoint_is_not_tried_for_ever(opened, variant):
+    llm, failures = opened(variant), []
+
+    def limited(self, feeds, run=gk.Model.run):
+        if feeds["start"] + len(feeds["tokens"]) > 21:
+            failures.append(feeds)
+            raise NoMemoryError("no more") if len(failures) < 5 else KeyError
+        return run(self, feeds)
+
+    with mock.patch.object(gk.Model, "run", limited), pytest.raises(NoMemoryError):
+        read(llm, [*IDS[:20], END, *IDS[20:30]])
+
+
+def test_a_recurrent_sequence_outlasts_a_shortage_and_gives_its_memory_back(opened):
+    llm, starts = opened("qwen35"), []
+    idle = llm.sequence()
+    idle.eval(IDS[:3])
+    llm.eval(IDS[:30])
+
+    def short_once(self, feeds, run=gk.Model.run):
+        starts.append(feeds["start"])
+        if len(starts) == 1:
+            raise NoMemoryError("no more")
+        return run(self, feeds)
+
+    with mock.patch.object(gk.Model, "run", short_once):
+        assert_close(llm.eval(IDS[30:31]), expected("qwen35")[30])
+    assert starts == [30, 30]
+    with llm.model.session.shared.arranging() as values:
+        pools = [weakref.ref(held.array) for name, held in values.items() if "ssm" in name]
+    llm.reset()
+    assert {pool() is None for pool in pools} == {True}
+
+
+def test_a_first_run_on_no_sequences_changes_nothing(opened):
+    model, none = opened("llama3").model, np.zeros(0, np.int64)
+    model.run({"start": 0} | dict.fromkeys(("tokens", "slots", "offsets", "wanted"), none))
+    assert_close(model(IDS[:3], 0), expected("llama3")[2])
+
+
+def test_a_move_within_a_pool_takes_little_memory():
+    pool = np.arange(1 << 22, dtype=np.float32).reshape(4, -1, 64)
+    half = pool.shape[1] // 2
+    wanted = pool[:3, half:].copy()
+    tracemalloc.start()
+    memory.HOST_MEMORY.copy_rows(pool, 0, pool, half, 3, half)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    np.testing.assert_array_equal(pool[:3, :half], wanted)
+    assert pool[3, 0, 0] == 3 << 20
+
+
+def test_check_takes_no_memory_for_the_whole_context(opened):
+    call = call_of(opened("llama3").model.session, {"tokens": IDS[:3], "start": 0})
+    assert not list(divergences(capture(call), 1e-4))
+
+
 @every_backend
 def test_the_compiled_graph_grows_and_slides_by_itself(device, path_of, monkeypatch):
     monkeypatch.setattr(spans, "_BLOCK", 8)
@@ -241,6 +323,14 @@ def test_a_table_must_be_what_the_runtime_takes_it_for(path_of):
                 "sys/fs/cgroup/pod/memory.stat": "anon 700\ninactive_file 50",
             },
             150,
+        ),
+        (
+            {
+                "sys/fs/cgroup/memory.max": "1000",
+                "sys/fs/cgroup/memory.current": "1000",
+                "sys/fs/cgroup/memory.stat": "inactive_file 50\nactive_file 800\nfile_mapped 300",
+            },
+            550,
         ),
         ({"sys/fs/cgroup/memory/memory.limit_in_bytes": "80", "sys/fs/cgroup/memory/memory.usage_in_bytes": "50"}, 30),
     ],
