@@ -31,7 +31,7 @@ def download_if_there(file: Address) -> Path | None:
     try:
         return download(file)
     except GraphkilnError as error:
-        if _means_absent(error.__cause__):
+        if _means_absent(file, error.__cause__):
             return None
         raise
 
@@ -72,14 +72,18 @@ def _is_commit(address: Address) -> bool:
     return len(revision := address.revision or "") == 40 and set(revision) <= set("0123456789abcdef")
 
 
-def _means_absent(error: BaseException | None) -> bool:
-    """Offline, the copies from before are all that there is. A hub that is failing says nothing about the file."""
+def _means_absent(file: Address, error: BaseException | None) -> bool:
+    """Offline, the copies from before are all that there is. One failed request says nothing about the file."""
     from huggingface_hub import errors
 
-    if not isinstance(error, errors.EntryNotFoundError):
-        return False
-    refusal = error.__cause__
-    return not isinstance(refusal, errors.HfHubHTTPError) or refusal.response.status_code in (403, 404)
+    if not isinstance(error, errors.LocalEntryNotFoundError):
+        return isinstance(error, errors.EntryNotFoundError)
+    if isinstance(refusal := error.__cause__, errors.HfHubHTTPError):
+        return refusal.response.status_code in (403, 404)
+    try:
+        return file.path.name not in list_files(file.parent)
+    except GraphkilnError:
+        return True
 
 
 def _explain(error: Exception) -> str:

@@ -128,7 +128,10 @@ def log_probabilities(logits: Array, tokens: list[int]) -> list[float]:
 
 def check_logits(logits: Array) -> None:
     if not math.isfinite(peak := logits.max()):
-        raise GraphkilnError(f"the model's logits hold {peak}; `graphkiln check` finds where that starts")
+        raise GraphkilnError(
+            f"the model's logits hold {peak}; `graphkiln check` finds where that starts, and if that is a cache of"
+            " float16, kv='float32' has more range"
+        )
 
 
 def check_count(name: str, value: object) -> int:

@@ -28,10 +28,10 @@ GGUF_FILES = [
 @pytest.fixture
 def hub(tmp_path, monkeypatch, empty_cache):
     """Its `files` are the repository's texts, and `downloads` lists what has been fetched."""
-    hub, snapshot = SimpleNamespace(files={}, downloads=[], online=True), tmp_path / "snapshots" / COMMIT
+    hub, snapshot = SimpleNamespace(files={}, downloads=[], online=True, dropped=()), tmp_path / "snapshots" / COMMIT
 
     def download(repo, file, revision):
-        if not hub.online and not (snapshot / file).is_file():
+        if file in hub.dropped or (not hub.online and not (snapshot / file).is_file()):
             raise errors.LocalEntryNotFoundError(file)
         if file not in hub.files:
             raise errors.EntryNotFoundError(file)
@@ -175,6 +175,14 @@ def test_the_weights_of_a_model_that_is_refused_stay_on_the_hub(hub, config, mes
     with pytest.raises(gk.GraphkilnError, match=message):
         gk.LanguageModel("hf://o/r")
     assert hub.downloads == [("config.json", None)]
+
+
+def test_a_file_whose_request_fails_is_not_taken_to_be_absent(hub):
+    hub.files = {"config.json": BERT, "generation_config.json": "{}"}
+    hub.dropped, location = ("generation_config.json", "chat_template.jinja"), locate("hf://o/r")
+    assert location.find("chat_template.jinja") is None
+    with pytest.raises(gk.GraphkilnError, match=r"cannot download .*generation_config\.json"):
+        location.find("generation_config.json")
 
 
 def test_what_a_server_calls_a_model(tmp_path):

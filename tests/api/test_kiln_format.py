@@ -141,7 +141,8 @@ def test_a_language_model_of_format_2_has_several_sequences_a_window_and_a_cache
 def test_a_language_model_of_format_3_has_pools_and_a_checkpoint_s_tokenizer():
     """It is a Gemma 2, whose window has slid by the end."""
     llm = gk.LanguageModel(FIXTURES / "v3.language.kiln")
-    assert (llm.context, llm.sequences, ids := llm.tokenize("we'LL pay")) == (1000, 2, [286, 9, 272, 314])
+    ids = llm.tokenize("we'LL pay")
+    assert (llm.context, llm.sequences, ids) == (1000, 2, [286, 9, 272, 314])
     llm.eval(ids * 99)
     assert_close(llm.eval(ids)[:4], f32(1.5844223, -0.7098266, -1.1634197, -1.9525268))
 
