@@ -67,7 +67,7 @@ def _folds_wide_columns(kernel: Loops, vector: Axis) -> bool:
     (row,), (reduction, *others) = kernel.row, [each for stage in kernel.stages for each in stage]
     if others or kernel.stores_row or kernel.also or accumulator_type(reduction, row.extent, 1) != reduction.dtype:
         return False
-    if dims.at_most(volume(kernel.axes) * row.extent, _CACHED):
+    if vector not in reduction.axes or dims.at_most(volume(kernel.axes) * row.extent, _CACHED):
         return False
     return not dims.at_most(row.extent, _MOST_STREAMS) and not dims.at_most(vector.extent, _WIDE)
 

@@ -5,6 +5,7 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.ops.basic import bitcast, positions
 from graphkiln.frontends.ops.resampling import Sampler, Stretch
 from tests.support import HOST, check, every_cpu, graph_of, plan_of, random, run, sources_of
 
@@ -67,6 +68,10 @@ def test_reductions_down_wide_columns(device):
     check(graph, *({"v": random(m), "x": random(m, n)} for m, n in shapes), device=device, atol=1e-4)
 
 
+def test_wide_columns_that_are_all_alike():
+    run(lambda v, x: v[:, :1].broadcast_to([100, 5000]).sum(0) + x, random(100, 8), random(5000), atol=1e-4)
+
+
 def test_a_long_sum_of_equal_terms_does_not_drift():
     x = np.full((2, 3_000_001), 0.1, np.float32)
     (sums,) = gk.compile(graph_of(lambda x: x.sum(1), x=[2, "n"])).run({"x": x}).values()
@@ -98,6 +103,23 @@ def test_rows_that_are_picked_and_joined_are_read_as_runs(device):
     graph = graph_of(joined, a=[9, "m"], b=[9, 21], ids=("int64", ["n"]))
     assert " gather(" not in source_of(graph, device)
     check(graph, {"a": random(9, 37), "b": random(9, 21), "ids": np.array([8, 0, -1, 3])}, device=device)
+
+
+ON_LEVEL_PARTS = {
+    "exp": ops.exp,
+    "softmax": ops.softmax,
+    "sum": lambda x: ops.tanh(x).sum(1),
+    "bits": lambda x: bitcast(x, np.dtype("int32")),
+    "one column": lambda x: ops.concat([ops.exp(x[:, :1]), x * positions(x, 1).astype(x.dtype)], 1),
+}
+
+
+@pytest.mark.parametrize("name", ON_LEVEL_PARTS)
+def test_parts_of_a_concat_that_are_the_same_in_all_lanes(name):
+    def joined(a, b):
+        return ON_LEVEL_PARTS[name](ops.concat([a.broadcast_to([3, 40]), b.broadcast_to([3, 30])], 1))
+
+    run(joined, random(3, 1), random(3, 1, seed=1))
 
 
 @every_cpu

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from graphkiln.backends.writer import variable
 from graphkiln.ir import dims
 from graphkiln.ir.dims import Atom, Axis, Call, Dim
-from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, is_costly, tested, walk
+from graphkiln.ir.expr import Apply, Checked, Expr, Index, Load, Reinterpreted, tested, walk
 
 _SHORTEST = 6  # Positions of a segment that a fixed divisor ends.
 _MAX_CUTS = 24
@@ -26,6 +26,7 @@ class Lanes:
     aligned: bool = True  # Each tile starts at a multiple of its width.
     steady: Mapping[Call, Dim] = field(default_factory=dict)  # What each division comes to in the present segment.
     level: Collection[Expr] = ()  # The bounds tests that have one result throughout the present segment.
+    reloaded: frozenset[Expr] = frozenset()  # The values that come from scratch, as whole tiles.
 
     def varies(self, expr: Expr) -> bool:
         """Whether the lanes of a tile may differ. An index that only its part of a concat ties to the axis does not."""
@@ -35,10 +36,12 @@ class Lanes:
         return any(self.axis in part.axes and not self._passes_on(part) for part in parts)
 
     def _passes_on(self, expr: Expr) -> bool:
-        """Whether it differs between lanes only if an operand does. A costly value may come as a tile from scratch."""
+        """Whether it differs between lanes only if an operand does."""
+        if expr in self.reloaded:
+            return False
         if isinstance(expr, Load):
             return self.axis not in dims.variables(expr.offset)
-        return isinstance(expr, Apply | Checked) and not is_costly(expr)
+        return isinstance(expr, Apply | Checked | Reinterpreted)
 
     def formula(self, dim: Dim) -> Dim:
         """The same in this segment, and linear if it can be."""

@@ -142,10 +142,11 @@ class _LoopNest:
             self._row_loops(loops, roots, () if places else tests)  # What is saved is needed for the whole row.
             for expr in needed:
                 if expr in self.saved:
-                    values.define(expr, f"load({self.saved[expr]}, {lanes})")
+                    values.reload(expr, self.saved[expr])
             for expr, place in places.items():
                 self.saved[expr] = offset(place, dims.of(self.row[0]))
-                self.function.line(f"store({self.saved[expr]}, {values.named(expr)})")
+                values.named(expr)
+                self.function.line(f"store({self.saved[expr]}, {values.tile(expr)})")
             yield
 
     def _worth_saving(self, expr: Expr) -> bool:

@@ -128,6 +128,12 @@ class Values(Scope):
         else:
             self.function.line(f"scatter(out, {self._positions(at)}, {value}{lanes.count})")
 
+    def reload(self, expr: Expr, place: str) -> None:
+        """Takes a value from scratch, where an earlier loop left it. Lanes past the end of the axis hold junk."""
+        assert self.lanes
+        self.define(expr, f"load({place}, {self.lanes.width})")
+        self.lanes = replace(self.lanes, reloaded=self.lanes.reloaded | {expr})
+
     def varies(self, expr: Expr | None) -> bool:
         return expr is not None and self.lanes is not None and self.lanes.varies(expr)
 
@@ -260,9 +266,16 @@ class Values(Scope):
             tests += [f"holds({self.operand(other)})" for other in others]
             return f", {' * '.join([enclosed(str(left)), *tests])}"
         tests = [*(f"b8{test}" for test in tests), *(self.operand(other, bare=False) for other in others)]
-        if self.lanes and left is not None and not any(_is_index_test(each) and self.varies(each) for each in others):
+        if self.lanes and left is not None and not any(map(self._fails_past_the_end, others)):
             tests.append(f"first({left}, {self.lanes.width})")
         return f", {' & '.join(tests)}" if tests else ""
+
+    def _fails_past_the_end(self, test: Expr) -> bool:
+        """Whether it asks if an index that this loop has checked is good. None is in the lanes past the end."""
+        match test:
+            case Apply(op=Op.LE, args=(_, Checked() as index)) if self.lanes and self.varies(index):
+                return self.lanes.reloaded.isdisjoint([test, index])
+        return False
 
     def _apart(self, total: Expr) -> tuple[list[Expr], list[Expr]]:
         """The terms of a sum that are the same in all lanes, and the others."""
@@ -306,8 +319,3 @@ def _is_softmax_weight(expr: Expr) -> bool:
         case Apply(op=Op.EXP, args=(Apply(op=Op.SUB, args=(value, Reduce(combine=Op.MAX, body=body))),)):
             return value is body
     return False
-
-
-def _is_index_test(test: Expr) -> bool:
-    """Whether it asks if an index from data is good. That is false in the lanes past the end of an axis."""
-    return isinstance(test, Apply) and test.op is Op.LE and isinstance(test.args[1], Checked)
