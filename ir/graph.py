@@ -227,6 +227,10 @@ class Graph:
         carried = (length for node in self.nodes if node.op is Op.LOOP for length in carried_lengths(node))
         return frozenset(self.lengths).union(*((length.symbol, length.final) for length in carried))
 
+    def awaited_by(self, *nodes: Node) -> frozenset[str]:
+        """The computed symbols in their shapes."""
+        return self.computed_symbols & {v.name for node in nodes for dim in node.shape for v in dims.variables(dim)}
+
     @property
     def loops(self) -> Mapping[Node, frozenset[int]]:
         """The loops in whose iterations each node varies."""

@@ -54,12 +54,15 @@ def fuse(graph: Graph, stored: Mapping[str, bool] | None = None, capabilities: C
 
 
 def _separate_results(graph: Graph) -> Graph:
-    """Each result needs a buffer of its own, so one that is a leaf, or repeats another, gets a copy."""
+    """Each result needs a buffer of its own, so one that is a leaf, or repeats another, gets a copy.
+
+    So does one whose elements may be computed before its shape is known, since its buffer does not exist till then.
+    """
     stored: set[Node] = set()
 
     def separate(node: Node) -> Node:
         base = unreshaped(node)
-        if base.op in LEAVES or base in stored:
+        if base.op in LEAVES or base in stored or not graph.awaited_by(node) <= graph.awaited_by(base):
             node = base = copied(node, node.origin)
         stored.add(base)
         return node

@@ -118,13 +118,12 @@ class _Chooser:
             self.copies[concat] = copies
 
     def _runs_with(self, part: Node, concat: Node) -> bool:
-        """Whether a part is computed just when its concat is, and the concat's buffer can be sized by then."""
+        """Whether a part is computed just when its concat is, and the lengths of all the parts are known by then."""
         graph, axis = self.graph, concat.attrs["axis"]
         if part.size == 0 or (*part.shape[:axis], concat.shape[axis], *part.shape[axis + 1 :]) != concat.shape:
             return False
         root = unreshaped(part)
-        late = {symbol.name for symbol in dims.variables(concat.size)} & graph.computed_symbols
-        if not late <= {symbol.name for symbol in dims.variables(root.size)}:
+        if not graph.awaited_by(*concat.args) <= graph.awaited_by(root):
             return False
         return all(graph.run_together(node, concat) for node in (part, root))
 

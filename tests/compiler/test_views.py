@@ -9,7 +9,7 @@ from graphkiln import ops
 from graphkiln.compiler.fusion.fuse import fuse
 from graphkiln.engine.kernels import build_kernels
 from graphkiln.engine.recipe import make_recipe
-from graphkiln.frontends.ops.arrays import nonzero
+from graphkiln.frontends.ops.arrays import count_true, narrow, nonzero
 from graphkiln.instruments.calls import call_of
 from graphkiln.instruments.capture import capture
 from graphkiln.instruments.checking import divergences
@@ -168,6 +168,26 @@ def test_a_part_is_not_written_before_its_concat_has_a_length():
         return ops.concat([early, linear(late, 8)]), ops.concat([linear(late, 9), linear(late, 10)], axis=1)
 
     check(graph_of(joined, x=["n", 8]), *({"x": random(n, 8)} for n in (9, 30, 0)))
+
+
+def test_a_part_is_not_written_before_it_has_a_place():
+    """The concat's length is known from the start, but not those of its parts."""
+
+    def inserted(x):
+        middle = linear(x, 8, seed=1)
+        cut = count_true(middle[:, 0] > 0)
+        return ops.concat([linear(narrow(x, 0, 0, cut), 8), middle, linear(narrow(x, 0, cut, x.shape[0] - cut), 8)])
+
+    check(graph_of(inserted, x=["n", 8]), *({"x": random(n, 8)} for n in (9, 30)))
+
+
+def test_a_result_is_not_written_before_it_has_a_shape():
+    def reshaped(x):
+        part, alone = linear(x, 8), linear(x, 8, seed=1)
+        rows = count_true(part[:3, 0] + alone[:3, 0] > -100)
+        return ops.concat([part, linear(x, 8, seed=2)], axis=1).reshape(rows, -1), alone.reshape(rows, -1)
+
+    check(graph_of(reshaped, x=[6, 8]), {"x": random(6, 8)})
 
 
 def test_parts_are_written_into_the_next_state():
