@@ -121,9 +121,7 @@ class Frame:
         if written is unknown:
             log.debug("at %s, the arena takes %d bytes", sizes.symbols, sized.arena_bytes)
         if (stride := align(sized.scratch_bytes or 1)) > words[abi.SCRATCH_STRIDE]:
-            if stride * self.code.threads > len(self._scratch):
-                self._scratch = _with_headroom(stride * self.code.threads)
-            words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = address(self._scratch), stride
+            self._widen_scratch(stride)
         for room, nbytes in zip(segment.rooms, sized.rooms, strict=True):
             self._make_room(room.buffer, nbytes)
         steps, arena = self._step_words, address(self._arenas[number])
@@ -137,6 +135,12 @@ class Frame:
                 words[at] = arena + value
         self._bound[number] = evaluate, sized.numbers
         return sized.output_shapes
+
+    def _widen_scratch(self, stride: int) -> None:
+        """It takes effect in one statement, so that Ctrl-C cannot leave the address of freed memory."""
+        nbytes, words = stride * self.code.threads, self.words
+        scratch = self._scratch if nbytes <= len(self._scratch) else _with_headroom(nbytes)
+        self._scratch, words[abi.SCRATCH], words[abi.SCRATCH_STRIDE] = scratch, address(scratch), stride
 
     def _make_room(self, number: int, nbytes: int) -> None:
         if self.code.plan.buffers[number].on_gpu:
