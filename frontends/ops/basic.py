@@ -147,7 +147,8 @@ def _position_of(extreme: Callable[..., Tensor], x: Tensor, axis: int, keepdims:
 
 def _first_position(extreme: Callable[..., Tensor], x: Tensor, axis: int, keepdims: bool) -> Tensor:
     matches = (x == extreme(x, axis, keepdims=True)) | isnan(x)
-    return where(matches, positions(x, axis), identity(Op.MIN, INT64)).min(axis, keepdims)
+    first = where(matches, positions(x, axis), identity(Op.MIN, INT64)).min(axis, keepdims)
+    return first if dims.at_most(1, x.shape[axis]) else minimum(first, x.shape[axis])  # An empty axis gives 0.
 
 
 def positions(x: Tensor, axis: int) -> Tensor:

@@ -119,6 +119,7 @@ def test_the_first_extreme_of_a_long_vector(device):
     model = compile_for(device, graph_of(lambda x: (ops.argmax(x, 0), ops.argmin(x, 0)), x=["n"]))
     for x in cases:
         assert model(x) == (x.argmax(), x.argmin())
+    assert model(random(0)) == (0, 0)
 
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
