@@ -106,10 +106,11 @@ def in_even_blocks(how: Arithmetic, depth: int, most: int, lanes: int) -> Arithm
 
 
 def fitted(tile: Tile, how: Arithmetic, target: Target) -> Tile:
-    """The tile that the micro-kernel has the registers for."""
+    """The tile that the micro-kernel has the registers for. One that is too wide keeps a row, which spills."""
     if how.micro.on_tiles:
         return Tile(2 * TILE_SIDE, 2 * TILE_SIDE, tile.lanes)
-    return replace(tile, rows=min(tile.rows, how.most_rows(target.registers, tile.columns // tile.lanes)))
+    most = how.most_rows(target.registers, tile.columns // tile.lanes)
+    return replace(tile, rows=min(tile.rows, max(most, 1)))
 
 
 def product_cost(how: Arithmetic, rows: int, depth: int, columns: int, lanes: int) -> float:

@@ -56,6 +56,20 @@ def test_a_function_of_a_byte_is_looked_up(device, width, zero):
     assert len(np.unique(y)) > 50
 
 
+def test_a_table_follows_the_scale_and_the_zero_point_of_each_run():
+    w, x = codes(20, 64, dtype=np.int8), codes(3000, 20, dtype=np.uint8)
+
+    def layer(x, scale, zero):
+        make = x.builder.make
+        sums = make(Op.MATMUL, x, x.builder.constant(w), sums="int32")
+        y = make(Op.DEQUANTIZE_LINEAR, quantize(sums.astype("float32") * 2**-9, 1, np.uint8(128)), scale, zero)
+        return make(Op.QUANTIZE, y * y / (abs(y) + 1) / 8, scale, zero)
+
+    graph = graph_of(layer, x=x, scale=[], zero=("uint8", []))
+    assert "look_up_codes" in texts_of(graph)
+    check(graph, {"x": x, "scale": 1.0, "zero": 7}, {"x": x, "scale": 0.25, "zero": 200})
+
+
 def test_a_look_up_may_come_before_a_residual_of_ragged_bytes():
     w, x, zero = codes(3, 3, 1, 43, dtype=np.int8), codes(2, 9, 11, 43, dtype=np.uint8), np.uint8(120)
 

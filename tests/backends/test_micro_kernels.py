@@ -11,10 +11,14 @@ from graphkiln.backends.cpu import micro_kernels, targets
 from graphkiln.backends.cpu.micro_kernels import TABLE
 from graphkiln.backends.cpu.rounding import round_columns
 from graphkiln.compiler.passes.rounding import allow_rounding
+from graphkiln.engine.building import build_program, plan_for
 from graphkiln.engine.devices import Device
 from graphkiln.ir.dtypes import INT16
 from graphkiln.ir.interpreter import interpret
+from graphkiln.ir.kernel import key
 from graphkiln.ir.ops import Op
+from graphkiln.ir.plan.tuning import Tuning
+from graphkiln.runtime.storage.cache import Cache
 from tests.guard_pages import guarded_runner
 from tests.support import CPUS, HOST, check, compile_for, every_cpu, graph_of, random, sources_of
 
@@ -76,6 +80,17 @@ def test_a_task_of_bytes_takes_several_panels_and_the_last_task_fewer():
     graph = graph_of(lambda x: x.builder.make(Op.MATMUL, x, x.builder.constant(w), sums="int32"), x=x)
     assert "for j in range(panels)" in sources_of(graph)[1][-1].text
     check(graph, {"x": x})
+
+
+def test_the_widest_tile_that_the_tuner_tries_keeps_each_vectors_outliers():
+    """Small weights are summed four at a time, which leaves AVX2 no registers for such a tile."""
+    w, x = codes(128, 100, dtype=np.int8) // 8, codes(9, 128, dtype=np.uint8)
+    w[:8, ::13], x[0] = -128, 255
+    graph = byte_matmul(w)
+    (placed,) = plan_for(graph, HOST).steps.values()
+    planned = plan_for(graph, HOST, tuning=Tuning({key(placed.call.kernel): {"vectors": 4}}))
+    executor = HOST.load(build_program(planned, Cache())[0], 2).executor()
+    np.testing.assert_array_equal(executor.run({"x": x})["y0"], x.astype(int) @ w)
 
 
 def test_winograd_on_bytes_is_exact(monkeypatch):
