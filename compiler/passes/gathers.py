@@ -14,20 +14,23 @@ from graphkiln.ir.graph import Graph, Node, post_order
 from graphkiln.ir.ops import Op
 
 
-def _quotient(a: Dim, b: Dim) -> Dim:
-    """Within an axis that has a position, its length is not 0. The prover does not know that unless it is shown."""
-    axes = [variable for variable in dims.variables(a) if isinstance(variable, Axis)]
-    at_least_zero = any(dims.at_most(0, a - (axis.extent - 1)) for axis in axes)
-    return 0 if at_least_zero and dims.at_most(a + 1, b) else a // b
+def _no_quotient(a: Dim, b: Dim) -> Dim | None:
+    """0, if it is proved that `0 <= a < b`. Any other division may be by 0, which formulas take no account of.
+
+    Within an axis that has a position, its length is not 0. The prover does not know that unless it is shown.
+    """
+    lasts = [variable.extent - 1 for variable in dims.variables(a) if isinstance(variable, Axis)]
+    not_negative = any(dims.at_most(0, a - least) for least in (0, *lasts))
+    return 0 if not_negative and dims.at_most(a + 1, b) else None
 
 
 _SHORTEST_RUN = 16
 _MAX_NODES, _MAX_FORMULA = 24, 200  # Of an index that is read as a formula, and that formula's characters.
-_ON_DIMS: dict[Op, Callable[..., Dim]] = {
+_ON_DIMS: dict[Op, Callable[..., Dim | None]] = {
     Op.ADD: operator.add,
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
-    Op.FLOOR_DIV: _quotient,
+    Op.FLOOR_DIV: _no_quotient,
     Op.MIN: dims.minimum,
     Op.MAX: dims.maximum,
     Op.ABS: lambda x: dims.maximum(x, -x),
@@ -94,7 +97,7 @@ def _run_in(index: Node, length: Dim) -> tuple[Dim, Dim] | None:
 
 def _formula(nodes: list[Node], position: Dim) -> Dim | None:
     """One element of the last of these nodes, if they only compute with positions and lengths."""
-    formulas: dict[Node, Dim] = {}
+    formulas: dict[Node, Dim | None] = {}
     for node in nodes:
         if node.dtype != INT64 or node.shape not in ((), nodes[-1].shape):
             return None
@@ -108,6 +111,6 @@ def _formula(nodes: list[Node], position: Dim) -> Dim | None:
             formulas[node] = value
         else:
             return None
-        if len(str(formulas[node])) > _MAX_FORMULA:
+        if formulas[node] is None or len(str(formulas[node])) > _MAX_FORMULA:
             return None
     return formulas[nodes[-1]]

@@ -131,6 +131,18 @@ def test_gathers_whose_indices_are_runs_in_places(device):
         gk.compile(graph).run({"x": random(2, 40), "at": np.arange(9, 41)})
 
 
+def test_an_index_that_divides_by_zero_is_no_run():
+    graph = graph_of(
+        lambda x, m: ops.take(x, x.builder.arange(x.shape[0]) * m.shape[0] // m.shape[0]), x=["n"], m=["m"]
+    )
+    check(graph, *({"x": random(20), "m": random(m)} for m in (0, 3)))
+
+
+def test_a_value_may_exceed_the_greatest_of_an_empty_row():
+    graph = graph_of(lambda v, x: ops.exp(v - v.broadcast_to([3, *x.shape]).max(1, keepdims=True)), v=[3, 1], x=["n"])
+    check(graph, *({"v": random(3, 1), "x": random(n)} for n in (0, 4)))
+
+
 def test_softmax_keeps_its_smallest_weights_and_its_nans():
     x = np.tile(np.linspace(-120, 0, 999, dtype=np.float32), (4, 1))
     x[1, 5], x[2, 500], x[3, 7] = -np.inf, np.nan, np.inf

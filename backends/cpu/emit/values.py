@@ -175,10 +175,8 @@ class Values(Scope):
                 return f"{TYPE_NAMES[expr.dtype.name]}({self.operand(expr.args[0])})"
             case Apply(op=Op.EXP) if _is_softmax_weight(expr):
                 return f"exp_to_one({self.operand(expr.args[0])})"
-            case Apply(op=Op.DIV, args=(weight, Reduce(combine=Op.ADD) as total)) if total.body is weight:
-                if _is_softmax_weight(weight):  # The total is at least 1, so its reciprocal is safe.
-                    return f"{self.operand(weight, bare=False)} * (1.0 / {self.operand(total)})"
-                return self._apply(expr)
+            case Apply(op=Op.DIV, args=(weight, total)) if _is_softmax_total(total, weight):
+                return f"{self.operand(weight, bare=False)} * (1.0 / {self.operand(total)})"
             case Apply():
                 return self._shortcut(expr) or self._apply(expr)
         raise AssertionError(f"{type(expr).__name__} is defined by the kernel's loops")
@@ -314,8 +312,13 @@ class Values(Scope):
 
 
 def _is_softmax_weight(expr: Expr) -> bool:
-    """Whether it is the `exp` of a value less the greatest of its row."""
+    """Whether it is the `exp` of a value less the greatest of its row. One that varies along the row is part of it."""
     match expr:
-        case Apply(op=Op.EXP, args=(Apply(op=Op.SUB, args=(value, Reduce(combine=Op.MAX, body=body))),)):
-            return value is body
+        case Apply(op=Op.EXP, args=(Apply(op=Op.SUB, args=(value, Reduce(combine=Op.MAX) as greatest)),)):
+            return value is greatest.body and not value.axes.isdisjoint(greatest.row)
     return False
+
+
+def _is_softmax_total(total: Expr, weight: Expr) -> bool:
+    """Such a total is at least 1, so its reciprocal is safe."""
+    return isinstance(total, Reduce) and total.combine is Op.ADD and total.body is weight and _is_softmax_weight(weight)
