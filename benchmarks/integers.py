@@ -9,7 +9,7 @@ import graphkiln as gk
 from benchmarks.harness import OURS, Engine, race, race_row
 from benchmarks.models import SPECTRUM, model_path
 from benchmarks.suites import PEERS, kokoro_errors
-from benchmarks.workloads import KOKORO, KOKORO_INT8, QUANTIZED, WORKLOADS, among, relative_error
+from benchmarks.workloads import KOKORO, KOKORO_INT8, QUANTIZED, SMALL_NETWORKS, WORKLOADS, among, relative_error
 
 
 def _reply(name, workload, threads):
@@ -105,7 +105,7 @@ def fast(threads, rounds, workloads):
 
 def fast_against_openvino(threads, rounds, workloads):
     """OpenVINO at its default precision, which is bfloat16 where the CPU has it. Errors are against onnxruntime."""
-    for workload in among(workloads, *WORKLOADS):
+    for workload in among(workloads, *WORKLOADS, *SMALL_NETWORKS[:1]):
         path, peer = model_path(workload.model), "openvino_default"
         result = race(path, workload.feeds(), [peer], threads, rounds, None, ours="fast")
         exact, *outputs = (_reply(name, workload, threads).output for name in (PEERS[0], "fast", peer))
