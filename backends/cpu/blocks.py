@@ -183,8 +183,8 @@ class BlockLayout:
 
     @property
     def unpacks(self) -> bool:
-        """Whether the rows that share a panel should read a copy with a byte for each code."""
-        return self.form.bits < 8 or self.two_by_two
+        """Whether the rows that share a panel should read a copy in one piece, with a byte for each code."""
+        return self.form.bits < 8 or self.two_by_two or self.widened
 
     @property
     def entries(self) -> int:
