@@ -83,8 +83,9 @@ def cache_memory(threads, rounds, workloads):
     """By how much a process's anonymous memory grows when 8 sequences read 3 tokens each. A step's own is included."""
     for size in SMALL, LARGE:
         for name, title in (MANY, "8 of 2,048 tokens"), (MOST, "1,024 of 16,777,216 tokens"):
-            with Engine(name, gguf_path("Q4_K_M", size=size), threads) as engine:
-                grown = engine.run((tasks.bytes_of_sequences, 8, [1, 2, 3])).output
+            for _ in range(2):  # The first process may compile, and would then reuse the memory that this has freed.
+                with Engine(name, gguf_path("Q4_K_M", size=size), threads) as engine:
+                    grown = engine.run((tasks.bytes_of_sequences, 8, [1, 2, 3])).output
             yield f"{size} Q4_K_M, 8 sequences of 3 tokens, where {title} are allowed", f"{grown / 1e6:.0f} MB", "", ""
 
 
