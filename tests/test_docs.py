@@ -61,8 +61,15 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.models
+def test_the_example_of_a_checkpoint():
+    ids = np.array([[101, 7592, 102]])
+    exec(blocks("docs/api.md", "python")[1], scope := {"gk": gk, "ids": ids, "mask": np.ones_like(ids)})
+    assert scope["hidden"].shape == (1, 3, 384)
+
+
 def test_the_api_examples():
-    exec("".join(blocks("docs/api.md", "python")[1:]), scope := {"gk": gk, "np": np})
+    exec("".join(blocks("docs/api.md", "python")[2:]), scope := {"gk": gk, "np": np})
     assert scope["rms_norm"](f32(3, 3), f32(2), eps=0).tolist() == [2, 2]
     np.testing.assert_allclose([scope["model"](np.full((1, 4), 5, "f"))[0, 0] for _ in range(2)], [20, 18])
 

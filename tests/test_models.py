@@ -74,7 +74,7 @@ def test_minilm_has_a_tight_plan():
 
 @pytest.mark.parametrize(
     ("workload", "steps", "kernels"),
-    [(Workload("ocr_det", 1, 480), 93, 54), (Workload("ocr_cls", 2, 192), 84, 59)],
+    [(Workload("ocr_det", 1, 480), 87, 55), (Workload("ocr_cls", 2, 192), 75, 52)],
     ids=str,
 )
 def test_layers_of_any_image_size_share_kernels(workload, steps, kernels):

@@ -10,6 +10,7 @@ import graphkiln as gk
 from graphkiln.cli.feeds import gather_feeds
 from graphkiln.cli.tensor_files import read_arrays, write_arrays
 from graphkiln.engine.opening import open_source
+from graphkiln.engine.sources import Wishes
 from graphkiln.engine.tuning_file import hardware_of, load_tuning
 from graphkiln.runtime.storage.cache import Cache
 from tests.llm import tiny
@@ -43,10 +44,10 @@ def test_odd_paths_and_upper_case(folder, suffix):
 
 def test_a_gguf_file_and_the_cache_at_odd_paths(folder, monkeypatch):
     monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(folder))
-    source = open_source(tiny.write(folder / "petit modèle.GGUF", layers=1), context=8)
+    source = open_source(tiny.write(folder / "petit modèle.GGUF", layers=1), Wishes(context=8))
     assert list(source.load(None).graph.outputs) == ["logits"]
     assert json.loads(source.language.tokenizer())["chat_template"] == tiny.TEMPLATE
-    assert len(list(Cache().entries("models"))) == 1
+    assert len(list(Cache().entries("models"))) == 2  # Its tokenizer, and the facts that the defaults follow.
 
 
 @saved_as

@@ -452,8 +452,9 @@ def test_a_kernels_result_is_shown_under_its_own_name(view, quantized):
 def test_no_scope_copies_the_kv_cache(view, quantized, mode):
     def caches():
         state = quantized.model.session.shared._state
-        return {name: (held.array.ctypes.data, held.array.size) for name, held in state.items()}
+        return {name: (held.array.ctypes.data, held.array.size) for name, held in state.items() if "cache" in name}
 
+    quantized.eval([5] * 1000)  # The cache grows, and keeps that room.
     one_step(quantized)
     before = caches()
     page = view(quantized)

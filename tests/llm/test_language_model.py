@@ -175,11 +175,11 @@ def test_chat_goes_through_the_template(llm):
     assert plain == "".join(llm.generate([{"role": "user", "content": "Hi"}], 8))
 
 
-def test_the_example_in_the_docs(path, monkeypatch, capsys):
-    monkeypatch.chdir(path.parent)
+@pytest.mark.models
+def test_the_example_in_the_docs(capsys):
     exec(blocks("docs/llm.md", "python")[0], scope := {})
-    assert scope["logits"].shape == (tiny.VOCABULARY,)
-    assert capsys.readouterr().out.strip()
+    assert scope["logits"].shape == (49152,)
+    assert capsys.readouterr().out.endswith(" Paris\n")
 
 
 def test_ids_need_no_tokenizer(tmp_path, expected):
