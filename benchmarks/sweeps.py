@@ -14,15 +14,16 @@ import graphkiln as gk
 from benchmarks.workloads import relative_error
 
 _TURN, _PAUSE = 0.03, 0.06  # Seconds. In the pause, idle threads stop spinning.
+_BLAS_PAUSE = 0.25  # Those of NumPy's BLAS spin longer, and would take a core from the next turn.
 
 
-def _turn(call):
+def _turn(call, pause=_PAUSE):
     times, end = [], time.perf_counter() + _TURN
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    time.sleep(_PAUSE)
+    time.sleep(pause)
     return median(times)
 
 
@@ -31,15 +32,15 @@ def chosen(cases):
     return {name: make for name, make in cases.items() if any(word in name for word in words)}
 
 
-def _sweep(calls, peer, limit, rounds):
+def _sweep(calls, peer, limit, rounds, pause=_PAUSE):
     """Each of `calls` is a name, and our call and the peer's, which give an array or several."""
     ratios = {}
     for name, ours, theirs in calls:
         actual, expected = (np.nan_to_num(np.array(call(), np.float64)) for call in (ours, theirs))
         if not (np.array_equal(actual, expected) or relative_error(actual, expected) <= 1e-4):
             raise SystemExit(f"the engines disagree on {name}")
-        time.sleep(3 * _PAUSE)  # BLAS's threads, which that woke, spin longer.
-        own, other = np.array([(_turn(ours), _turn(theirs)) for _ in range(min(rounds, 5))]).T
+        time.sleep(_BLAS_PAUSE)
+        own, other = np.array([(_turn(ours), _turn(theirs, pause)) for _ in range(min(rounds, 5))]).T
         ratios[name] = median(own / other)
         yield (
             name,
@@ -75,7 +76,7 @@ def numpy(threads, rounds, workloads):
         function, *args = make()
         return name, partial(gk.jit(lambda *x: function(*x), threads=threads), *args), partial(function, *args)
 
-    yield from _sweep((calls(*case) for case in chosen(CASES).items()), "NumPy", 1.5, rounds)
+    yield from _sweep((calls(*case) for case in chosen(CASES).items()), "NumPy", 1.5, rounds, _BLAS_PAUSE)
 
 
 SUITES = {suite.__name__: suite for suite in (ops, numpy)}
